@@ -1,0 +1,44 @@
+cmake_minimum_required(VERSION 3.22)
+project(qhost VERSION 0.1.0 LANGUAGES C)
+
+option(QHOST_CUDA "Build the CUDA back end if the toolkit is installed" ON)
+option(QHOST_TESTS "Build the tests" ON)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_FLAGS_RELEASE "-O2")
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+include_directories(${PROJECT_SOURCE_DIR})
+add_compile_definitions(_GNU_SOURCE QHOST_VERSION="${PROJECT_VERSION}")
+add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wshadow;-Wno-missing-field-initializers>")
+
+find_package(OpenMP REQUIRED COMPONENTS C)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET luajit libcjson libcurl libpcre2-8 libedit libutf8proc)
+
+include(cmake/kernels.cmake)
+
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS host/*.c)
+list(FILTER host_sources EXCLUDE REGEX "/host/cli/[^/]*$")
+file(GLOB cli_sources CONFIGURE_DEPENDS host/cli/*.c)
+file(GLOB_RECURSE module_sources CONFIGURE_DEPENDS lua/qhost/*.lua host/bind/*_module.c)
+
+add_custom_command(
+  OUTPUT modules.c
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DOUTPUT=modules.c
+          -P ${PROJECT_SOURCE_DIR}/cmake/embed_modules.cmake
+  DEPENDS ${module_sources} cmake/embed_modules.cmake
+  VERBATIM)
+
+add_library(qhost_host STATIC ${host_sources} ${PROJECT_BINARY_DIR}/modules.c)
+target_link_libraries(qhost_host PUBLIC qhost_kernels PkgConfig::LIBRARIES)
+
+add_executable(qhost ${cli_sources})
+target_link_libraries(qhost PRIVATE qhost_host)
+
+if(QHOST_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

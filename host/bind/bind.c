@@ -1,0 +1,93 @@
+#include "host/bind/bind.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+void bind_raise(lua_State *L, const Error *error) {
+    lua_pushstring(L, error->message);
+    lua_error(L);
+    abort();
+}
+
+void bind_raisef(lua_State *L, const char *format, ...) {
+    Error error;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(error.message, sizeof error.message, format, arguments);
+    va_end(arguments);
+    bind_raise(L, &error);
+}
+
+bool bind_is_integer(lua_State *L, int index, int64_t low, int64_t high) {
+    if (lua_type(L, index) != LUA_TNUMBER) return false;
+    double value = lua_tonumber(L, index);
+    return value >= (double)low && value <= (double)high && value == floor(value);
+}
+
+// A number as itself, anything else by its type.
+static const char *describe(lua_State *L, int index) {
+    return lua_type(L, index) == LUA_TNUMBER ? lua_tostring(L, index) : luaL_typename(L, index);
+}
+
+int64_t bind_integer(lua_State *L, int index, const char *name, int64_t low, int64_t high) {
+    if (!bind_is_integer(L, index, low, high))
+        bind_raisef(L, "%s must be an integer from %" PRId64 " to %" PRId64 ", got %s", name, low, high,
+                    describe(L, index));
+    return (int64_t)lua_tonumber(L, index);
+}
+
+void *bind_buffer(lua_State *L, size_t count, size_t size) {
+    luaL_checkstack(L, LUA_MINSTACK, "too many buffers");
+    return memset(lua_newuserdata(L, count * size), 0, count * size);
+}
+
+int32_t *bind_token_ids(lua_State *L, int index, const char *name, int vocabulary, int *count) {
+    if (index < 0) index += lua_gettop(L) + 1;
+    if (!lua_istable(L, index))
+        bind_raisef(L, "%s must be a list of token ids, got %s", name, luaL_typename(L, index));
+    *count = (int)lua_objlen(L, index);
+    int32_t *ids = bind_buffer(L, *count, sizeof *ids);
+    for (int i = 0; i < *count; i++) {
+        lua_rawgeti(L, index, i + 1);
+        if (!bind_is_integer(L, -1, 0, vocabulary - 1))
+            bind_raisef(L, "%s[%d] is %s, but token ids are integers in the range 0 to %d", name, i + 1,
+                        describe(L, -1), vocabulary - 1);
+        ids[i] = (int32_t)lua_tointeger(L, -1);
+        lua_pop(L, 1);
+    }
+    return ids;
+}
+
+static int close_handle(lua_State *L) {
+    const HandleKind *kind = lua_touserdata(L, lua_upvalueindex(1));
+    void **slot = luaL_checkudata(L, 1, kind->name);
+    if (*slot) kind->destroy(*slot);
+    *slot = NULL;
+    return 0;
+}
+
+void **bind_new_handle(lua_State *L, const HandleKind *kind) {
+    void **slot = lua_newuserdata(L, sizeof *slot);
+    *slot = NULL;
+    if (luaL_newmetatable(L, kind->name)) {
+        lua_newtable(L);
+        luaL_register(L, NULL, kind->methods);
+        lua_pushlightuserdata(L, (void *)kind);
+        lua_pushcclosure(L, close_handle, 1);
+        lua_pushvalue(L, -1);
+        lua_setfield(L, -4, "__gc");
+        lua_setfield(L, -2, "close");
+        lua_setfield(L, -2, "__index");
+    }
+    lua_setmetatable(L, -2);
+    return slot;
+}
+
+void *bind_handle(lua_State *L, int index, const HandleKind *kind) {
+    void **slot = luaL_checkudata(L, index, kind->name);
+    if (!*slot) bind_raisef(L, "this %s is closed", kind->name);
+    return *slot;
+}

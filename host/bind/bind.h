@@ -1,0 +1,38 @@
+// What the Lua bindings share. Only bindings raise Lua errors, and only once they hold nothing to free.
+#pragma once
+
+#include <lauxlib.h>
+#include <lua.h>
+#include <stdint.h>
+
+#include "host/base/error.h"
+
+// Registers the native modules, "qhost.native.NAME", and the modules of lua/ in package.preload.
+void bind_register_modules(lua_State *L);
+
+// Raise a message without a source position. They never return.
+_Noreturn void bind_raise(lua_State *L, const Error *error);
+_Noreturn void bind_raisef(lua_State *L, const char *format, ...) PRINTF_LIKE(2);
+
+// Whether the value at `index` is a whole number from `low` to `high`. 1.9 and "1" are not.
+bool bind_is_integer(lua_State *L, int index, int64_t low, int64_t high);
+int64_t bind_integer(lua_State *L, int index, const char *name, int64_t low, int64_t high);
+
+// Zeroed memory that the collector owns, so that raising can't leak it. It is pushed on the stack, and
+// lives while it stays there.
+void *bind_buffer(lua_State *L, size_t count, size_t size);
+
+// Copies the list of token ids at `index` into a bind_buffer. Each must be below `vocabulary`.
+int32_t *bind_token_ids(lua_State *L, int index, const char *name, int vocabulary, int *count);
+
+// A handle is a userdata that owns one C object. Every kind has an idempotent :close(), which __gc backs up.
+typedef struct {
+    const char *name;
+    void (*destroy)(void *object);
+    const luaL_Reg *methods;
+} HandleKind;
+
+// Pushes a closed handle, and returns the slot in which to put its object.
+void **bind_new_handle(lua_State *L, const HandleKind *kind);
+// The object of the handle at `index`. Raises for another type or a closed handle.
+void *bind_handle(lua_State *L, int index, const HandleKind *kind);

@@ -1,0 +1,128 @@
+#include "host/io/file.h"
+
+#include <errno.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "host/base/memory.h"
+
+enum { JSON_FILE_LIMIT = 256 << 20 }; // GLM-5.2's index and the largest tokenizers are near 30 MB
+
+bool file_exists(const char *path) {
+    struct stat status;
+    return stat(path, &status) == 0 && !S_ISDIR(status.st_mode);
+}
+
+bool folder_exists(const char *path) {
+    struct stat status;
+    return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
+}
+
+bool folder_make(const char *path, Error *error) {
+    if (!*path) return FAIL(error, "can't make a folder with an empty name");
+    char *prefix = string_format("%s/", path);
+    bool made = true;
+    for (char *slash = strchr(prefix + 1, '/'); made && slash; slash = strchr(slash + 1, '/')) {
+        *slash = '\0';
+        int cause = mkdir(prefix, 0777) == 0 ? 0 : errno;
+        if (cause && !folder_exists(prefix))
+            made = FAIL(error, "can't make the folder %s: %s", prefix, strerror(cause));
+        *slash = '/';
+    }
+    free(prefix);
+    return made;
+}
+
+static char *read_stream(FILE *stream, size_t limit, size_t *size, Error *error) {
+    size_t capacity = 4096, used = 0;
+    char *bytes = NULL;
+    for (; used <= limit && !feof(stream) && !ferror(stream); capacity *= 2) {
+        bytes = memory_resize(bytes, capacity + 1, 1);
+        used += fread(bytes + used, 1, capacity - used, stream);
+    }
+    if (!bytes || ferror(stream)) {
+        error_set(error, "%s", strerror(errno));
+    } else if (used > limit) {
+        error_set(error, "it is over the limit of %zu bytes", limit);
+    } else {
+        bytes[used] = '\0';
+        if (size) *size = used;
+        return bytes;
+    }
+    free(bytes);
+    return NULL;
+}
+
+char *file_read(const char *path, size_t limit, size_t *size, Error *error) {
+    FILE *stream = fopen(path, "rb");
+    if (!stream) {
+        error_set(error, "can't read %s: %s", path, strerror(errno));
+        return NULL;
+    }
+    char *bytes = read_stream(stream, limit, size, error);
+    if (!bytes) error_prefix(error, "can't read %s", path);
+    fclose(stream);
+    return bytes;
+}
+
+cJSON *file_read_json(const char *path, Error *error) {
+    char *text = file_read(path, JSON_FILE_LIMIT, NULL, error);
+    if (!text) return NULL;
+    const char *end = text;
+    cJSON *json = cJSON_ParseWithOpts(text, &end, true);
+    if (!json) {
+        int line = 1;
+        for (const char *c = text; c < end; c++) line += *c == '\n';
+        error_set(error, "%s:%d: not valid JSON", path, line);
+    } else if (!cJSON_IsObject(json)) {
+        error_set(error, "%s: expected a JSON object", path);
+        cJSON_Delete(json);
+        json = NULL;
+    }
+    free(text);
+    return json;
+}
+
+bool draft_open(Draft *draft, const char *path, Error *error) {
+    *draft =
+        (Draft){.path = string_format("%s", path), .draft_path = string_format("%s.%d.part", path, getpid())};
+    draft->stream = fopen(draft->draft_path, "wb");
+    if (draft->stream) return true;
+    error_set(error, "can't write %s: %s", path, strerror(errno));
+    draft_discard(draft);
+    return false;
+}
+
+bool draft_commit(Draft *draft, Error *error) {
+    bool whole = fflush(draft->stream) == 0 && !ferror(draft->stream) && fsync(fileno(draft->stream)) == 0 &&
+                 rename(draft->draft_path, draft->path) == 0;
+    if (!whole) error_set(error, "can't write %s: %s", draft->path, strerror(errno));
+    draft_discard(draft);
+    return whole;
+}
+
+void draft_discard(Draft *draft) {
+    if (draft->stream) {
+        fclose(draft->stream);
+        unlink(draft->draft_path);
+    }
+    free(draft->path);
+    free(draft->draft_path);
+    *draft = (Draft){0};
+}
+
+bool file_write(const char *path, const void *bytes, size_t size, Error *error) {
+    Draft draft;
+    if (!draft_open(&draft, path, error)) return false;
+    fwrite(bytes, 1, size, draft.stream);
+    return draft_commit(&draft, error);
+}
+
+bool file_write_json(const char *path, const cJSON *json, Error *error) {
+    char *text = cJSON_Print(json);
+    if (!text) return FAIL(error, "can't write %s: out of memory", path);
+    bool written = file_write(path, text, strlen(text), error);
+    free(text);
+    return written;
+}

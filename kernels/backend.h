@@ -1,0 +1,236 @@
+// The table of operations that the model is written over. kernels/cpu and kernels/cuda each fill it in.
+//
+// - Operations run in order and may return before they finish. One that fails records why, and the next
+//   `wait` reports it.
+// - Structs are passed in host memory. The arrays they point to are device memory, unless marked "host".
+// - Outputs come first. A tensor has the back end's activation type unless a comment says otherwise, and
+//   at least one row. Arithmetic is fp32.
+// - Widths, column offsets and strides are multiples of `width_multiple`. The exception is the width of
+//   logits, router logits and index weights, which is free.
+// - A forward result for one row doesn't depend on the other rows. cuBLASLt's products are the exception.
+#pragma once
+
+#include "kernels/tensor.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// Which rows of a product meet which matrix of a weight stack.
+//   With `row_starts`, rows [row_starts[g], row_starts[g + 1]) meet matrix g. A group may be empty.
+//   Without, head h meets matrix h, or the only matrix of a stack of one.
+typedef const int32_t *RowStarts;
+
+// out = scale * in W^T + low L^T, or with `transposed`, scale * in W + low L.
+// The second term is a LoRA's outer factor, and is absent when `low` is.
+typedef struct {
+    Tensor out; // may be F32 for a plain product with one head and no second term
+    Tensor in;
+    Weight weight; // BF16, NVFP4 or the activation type
+    Tensor low;
+    Weight low_weight; // BF16
+    RowStarts row_starts;
+    float scale;
+    bool transposed;
+    bool accumulate; // add to what `out` holds
+} Product;
+
+// Consecutive rows that hold consecutive positions of one sequence.
+typedef struct {
+    int32_t first_row, rows, first_position;
+    int32_t first_page; // where the sequence's pages start in Layout.pages
+} Segment;
+
+// Where each row of a packed batch finds the keys of its sequence, from position 0 to its own.
+// Sampling reads pages of a cache. Training reads the batch's own rows, as pages of one row, so that
+// sequences can share the rows of a common prefix.
+typedef struct {
+    int segment_count;
+    int max_rows, max_keys; // of the longest segment and the longest sequence
+    int page_shift;         // log2 of the rows in a page
+    const Segment *segments;
+    const int32_t *segment_of_row, *positions; // [rows]
+    const int32_t *pages;
+    // Training only, [rows]: key row k is an earlier position of query row q iff k <= q < viewers_end[k].
+    const int32_t *viewers_end;
+} Layout;
+
+HOST_DEVICE int layout_key_row(const Layout *layout, int first_page, int position) {
+    int page = layout->pages[first_page + (position >> layout->page_shift)];
+    return page << layout->page_shift | (position & ((1 << layout->page_shift) - 1));
+}
+
+// The key positions that each row attends to, ascending: [rows, count], of which a row at position p uses
+// the first min(p + 1, count). A count of 0 means every key.
+typedef struct {
+    int32_t *positions;
+    int count;
+} Selection;
+
+// Causal attention. Head h reads key head h / (heads / key_heads).
+// In absorbed MLA there is one key head, and `values` is a view of the first columns of `keys`.
+typedef struct {
+    Tensor out;     // [rows, heads, value_cols]
+    float *log_sum; // [rows, heads]: log-sum-exp of the scaled scores, written for the backward pass
+    Tensor queries; // [rows, heads, key_cols]
+    Tensor keys;    // [key_rows, key_heads, key_cols]
+    Tensor values;  // [key_rows, key_heads, value_cols]
+    Layout layout;
+    Selection selection;
+    float scale;
+} Attention;
+
+// A router scores experts by sigmoid(logit), and picks the `top_k` best by score + bias, ties going to the
+// lower index. With several groups, it picks within the `top_groups` whose two best sum highest.
+// A pick weighs scale * score, over the sum of the picked scores + 1e-20 if `normalize`.
+typedef struct {
+    int experts, top_k, groups, top_groups;
+    bool normalize;
+    float scale;
+    const float *bias; // [experts]
+} Router;
+
+// A router's picks. Each is one row of the expert products; rows are ordered by expert, then by token.
+typedef struct {
+    int32_t *experts;      // [tokens, top_k], best first
+    int32_t *row_of_pick;  // [tokens, top_k]
+    int32_t *token_of_row; // [tokens * top_k]
+    float *row_weights;    // [tokens * top_k]
+    int32_t *row_starts;   // [experts + 1]
+} Routing;
+
+// One row of logits as a distribution, softmax(logits / temperature) over the allowed ids.
+typedef struct {
+    int32_t token;       // log_softmax: the id to score
+    int32_t allowed_set; // a row of Choices.allowed, or -1 for every id
+    float temperature;   // above 0
+    // sample: keep the `top_k` likeliest ids (0 for all), then the fewest of those that hold `top_p` of
+    // their mass; ids that tie with a kept one stay. Then take the first id, in id order, at which the
+    // running mass exceeds `uniform` of the kept mass.
+    int32_t top_k;
+    float top_p, uniform;
+} Choice;
+
+typedef struct {
+    const Choice *rows;
+    const uint32_t *allowed; // [sets, (vocabulary + 31) / 32]: id i is bit i % 32 of word i / 32
+} Choices;
+
+typedef struct {
+    int32_t token;
+    float logp, entropy; // before any top-k or top-p cut
+    float log_sum;       // log-sum-exp of logits / temperature
+} Score;
+
+typedef struct {
+    float logp, entropy;
+} ScoreGradient;
+
+// With g = gradient_scale * gradient, master = master * (1 - lr * weight_decay) - lr * direction, where the
+// direction is g without moments, and (mean / correction1) / (sqrt(variance / correction2) + epsilon) with
+// them. It then refreshes `rounded` and clears the gradient.
+typedef struct {
+    size_t count; // a multiple of 8
+    float *master, *gradient;
+    float *mean, *variance; // NULL for plain SGD
+    uint16_t *rounded;      // the masters in bf16
+    float gradient_scale, lr, weight_decay;
+    float beta1, beta2, correction1, correction2, epsilon;
+} Update;
+
+typedef struct Backend Backend;
+
+typedef struct {
+    // Memory
+    void (*close)(Backend *);
+    void *(*allocate)(Backend *, size_t bytes); // 256-byte aligned; NULL, and no failure, if it doesn't fit
+    void (*release)(Backend *, void *memory);   // waits for its users; NULL is allowed
+    size_t (*available)(Backend *);             // bytes
+    void (*zero)(Backend *, void *memory, size_t bytes);
+    void (*upload)(Backend *, void *memory, const void *host, size_t bytes);   // `host` is free on return
+    void (*download)(Backend *, void *host, const void *memory, size_t bytes); // `host` is ready on return
+    const char *(*wait)(Backend *); // the first failure since the last wait, or NULL
+
+    // Weights. A checkpoint's NVFP4 is row-major: codes [rows, cols / 2] and scales [rows, cols / 16].
+    // out[r, c] = deviation * noise_bell(seed, r * cols + c); one head, F32 or BF16, any width.
+    void (*fill_noise)(Backend *, Tensor out, uint64_t seed, float deviation);
+    void (*nvfp4_quantize)(Backend *, uint8_t *codes, uint8_t *scales, Tensor in, float tensor_scale);
+    size_t (*nvfp4_bytes)(int rows, int cols); // of one matrix of a Weight
+    // Sets matrix `index` from the checkpoint's layout. The caller sets its tensor scale.
+    void (*nvfp4_store)(Backend *, Weight weight, int index, const uint8_t *codes, const uint8_t *scales);
+
+    // Products
+    void (*product)(Backend *, const Product *);
+    // gradient [count, d_out.cols, in.cols] += d_out^T in, over the rows or heads that met each matrix.
+    void (*weight_gradient)(Backend *, float *gradient, int count, Tensor d_out, Tensor in, RowStarts);
+
+    // Rows
+    void (*copy)(Backend *, Tensor out, Tensor in);         // between any two types
+    void (*add)(Backend *, Tensor out, Tensor a, Tensor b); // `out` may be `a`
+    // out[r] = in[rows[r]]; `in` may be BF16. These three take one head.
+    void (*gather_rows)(Backend *, Tensor out, Tensor in, const int32_t *rows);
+    void (*scatter_rows)(Backend *, Tensor out, Tensor in, const int32_t *rows); // out[rows[r]] = in[r]
+    // out[r] += in[rows[j]] for j from starts[r] to starts[r + 1], in that order. Without `starts`, every
+    // row has in.rows / out.rows terms.
+    void (*sum_rows)(Backend *, Tensor out, Tensor in, const int32_t *rows, const int32_t *starts);
+
+    // Norms, over the columns of each head. `out` may be `in`, and `d_in` may be `d_out`.
+    void (*rms_norm)(Backend *, Tensor out, Tensor in, const float *gain, float epsilon);
+    void (*rms_norm_backward)(Backend *, Tensor d_in, Tensor d_out, Tensor in, const float *gain,
+                              float epsilon, bool accumulate);
+    void (*layer_norm)(Backend *, Tensor out, Tensor in, const float *gain, const float *bias, float epsilon);
+
+    // Rotary positions. angles, F32 [rows, 2 * pairs], holds the cosines and then the sines of the fp32
+    // product position * frequency.
+    void (*rope_angles)(Backend *, Tensor angles, const int32_t *positions, const float *frequencies);
+    // Turns pair i, columns (2i, 2i + 1) if `interleaved` or else (i, i + pairs). `inverse` turns it back,
+    // which is the backward pass. `out` may be `in`.
+    void (*rope)(Backend *, Tensor out, Tensor in, Tensor angles, bool interleaved, bool inverse);
+
+    // out = silu(gate) * up * row_weights[r]; one head. Weights and their gradient may be NULL.
+    void (*swiglu)(Backend *, Tensor out, Tensor gate, Tensor up, const float *row_weights);
+    // `d_gate` may be `gate`, and `d_up` may be `up`.
+    void (*swiglu_backward)(Backend *, Tensor d_gate, Tensor d_up, float *d_row_weights, Tensor d_out,
+                            Tensor gate, Tensor up, const float *row_weights);
+
+    // Routing. logits: F32 [tokens, experts].
+    void (*route)(Backend *, const Routing *, Tensor logits, const Router *);
+    void (*route_backward)(Backend *, Tensor d_logits, const float *d_row_weights, const Routing *,
+                           Tensor logits, const Router *);
+
+    // Attention
+    // Selects each row's best keys by the sum over heads of weights[r, h] * relu(queries[r, h] . key), ties
+    // going to the earlier position. keys: [key_rows, 1, cols]. weights: F32 [rows, 1, heads].
+    void (*select_keys)(Backend *, Selection, Tensor queries, Tensor weights, Tensor keys, const Layout *);
+    void (*attention)(Backend *, const Attention *);
+    // When values are a view of keys, `d_values` is absent and `d_keys` takes both gradients.
+    void (*attention_backward)(Backend *, Tensor d_queries, Tensor d_keys, Tensor d_values, Tensor d_out,
+                               const Attention *);
+
+    // The output head. logits: F32 [rows, vocabulary]. `sample` scores its pick exactly as `log_softmax`
+    // would.
+    void (*log_softmax)(Backend *, Score *scores, Tensor logits, Choices);
+    void (*log_softmax_backward)(Backend *, Tensor d_logits, const ScoreGradient *, const Score *scores,
+                                 Tensor logits, Choices);
+    void (*sample)(Backend *, Score *scores, Tensor logits, Choices);
+
+    // The optimizer
+    void (*sum_squares)(Backend *, double *sum, const float *values, size_t count); // count: as Update's
+    void (*update)(Backend *, const Update *);
+} BackendOps;
+
+struct Backend {
+    const BackendOps *ops;
+    const char *name;      // "cpu" or "cuda"
+    char description[128]; // for people: the card, or the thread count
+    DType activation_type;
+    int width_multiple;
+};
+
+Backend *cpu_backend_open(void);
+// NULL, with the reason in `why`, if this build or this machine has no usable GPU.
+Backend *cuda_backend_open(int device, char *why, size_t why_size);
+
+#ifdef __cplusplus
+}
+#endif

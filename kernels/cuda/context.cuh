@@ -1,0 +1,44 @@
+// The state behind the CUDA back end, shared by its launchers.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_runtime.h>
+
+#include "kernels/backend.h"
+
+using bf16 = __nv_bfloat16;
+
+struct CudaBackend : Backend {
+    cudaStream_t stream;
+    int multiprocessors;
+    void *scratch_memory;
+    size_t scratch_bytes;
+    bool failed;
+    char failure[256];
+
+    // Records the first failure for the next wait.
+    void fail(const char *format, ...) __attribute__((format(printf, 2, 3)));
+    bool check(cudaError_t status, const char *what);
+    void check_launch(const char *kernel) {
+        check(cudaGetLastError(), kernel);
+    }
+    // Memory that is valid until the current operation ends. Null, with a failure, if it doesn't fit.
+    void *scratch(size_t bytes);
+};
+
+inline CudaBackend &cuda(Backend *backend) {
+    return *static_cast<CudaBackend *>(backend);
+}
+
+template <typename T>
+__host__ __device__ constexpr T ceil_div(T a, T b) {
+    return (a + b - 1) / b;
+}
+
+// Each family of operations enters its own launchers in the table.
+void cuda_add_product_ops(BackendOps &ops); // weights and products
+void cuda_add_attention_ops(BackendOps &ops);
+void cuda_add_row_ops(BackendOps &ops); // rows, norms, rotary positions and SwiGLU
+void cuda_add_routing_ops(BackendOps &ops);
+void cuda_add_head_ops(BackendOps &ops);
+void cuda_add_optimizer_ops(BackendOps &ops);

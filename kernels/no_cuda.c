@@ -1,0 +1,10 @@
+// Takes the place of kernels/cuda in a build without the CUDA toolkit.
+#include <stdio.h>
+
+#include "kernels/backend.h"
+
+Backend *cuda_backend_open(int device, char *why, size_t why_size) {
+    (void)device;
+    snprintf(why, why_size, "this qhost was built without CUDA");
+    return NULL;
+}

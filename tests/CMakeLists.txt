@@ -1,0 +1,24 @@
+# A test that exits with 77 was skipped, and has said why.
+
+# tests/unit/NAME_test.c is a program.
+file(GLOB unit_tests CONFIGURE_DEPENDS unit/*_test.c)
+foreach(source IN LISTS unit_tests)
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE qhost_host)
+  add_test(NAME unit/${name} COMMAND ${name})
+  set_tests_properties(unit/${name} PROPERTIES SKIP_RETURN_CODE 77)
+endforeach()
+
+# tests/lua/NAME_test.lua runs inside qhost, from the repository's root.
+file(GLOB lua_tests CONFIGURE_DEPENDS lua/*_test.lua)
+foreach(source IN LISTS lua_tests)
+  get_filename_component(name ${source} NAME_WE)
+  add_test(NAME lua/${name} COMMAND qhost ${source} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(lua/${name} PROPERTIES SKIP_RETURN_CODE 77)
+endforeach()
+
+# tests/ops holds each CUDA operation against its CPU twin.
+if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/ops/CMakeLists.txt)
+  add_subdirectory(ops)
+endif()
