@@ -1,6 +1,7 @@
 #include "host/io/file.h"
 
 #include <errno.h>
+#include <ftw.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -32,6 +33,26 @@ bool folder_make(const char *path, Error *error) {
     }
     free(prefix);
     return made;
+}
+
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place) {
+    (void)status, (void)kind, (void)place;
+    return remove(path);
+}
+
+bool path_remove(const char *path, Error *error) {
+    enum { OPEN_FOLDERS = 16 };
+    char *name = string_format("%s", path); // without final slashes, which would follow a link
+    for (size_t end = strlen(name); end > 0 && name[end - 1] == '/'; end--) name[end - 1] = '\0';
+    const char *slash = strrchr(name, '/'), *last = slash ? slash + 1 : name;
+    bool removed = true;
+    if (!*last || strcmp(last, ".") == 0 || strcmp(last, "..") == 0) {
+        removed = FAIL(error, "can't remove '%s': the path must end in a name", path);
+    } else if (nftw(name, remove_entry, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS) != 0 && errno != ENOENT) {
+        removed = FAIL(error, "can't remove %s: %s", path, strerror(errno));
+    }
+    free(name);
+    return removed;
 }
 
 static char *read_stream(FILE *stream, size_t limit, size_t *size, Error *error) {

@@ -1,0 +1,99 @@
+// Files and folders for Lua. lua/types/files.lua describes each function.
+#include <dirent.h>
+#include <errno.h>
+#include <string.h>
+
+#include "host/base/memory.h"
+#include "host/bind/bind.h"
+#include "host/io/file.h"
+
+static const size_t READ_LIMIT = 0x7fffff00; // LuaJIT's longest string
+
+static const char *check_path(lua_State *L, int index) {
+    if (lua_type(L, index) != LUA_TSTRING)
+        bind_raisef(L, "a path must be a string, got %s", luaL_typename(L, index));
+    const char *path = lua_tostring(L, index);
+    if (strlen(path) != lua_objlen(L, index)) bind_raisef(L, "the path %s... has a NUL byte", path);
+    return path;
+}
+
+static int files_exists(lua_State *L) {
+    const char *path = check_path(L, 1);
+    lua_pushboolean(L, file_exists(path) || folder_exists(path));
+    return 1;
+}
+
+static int files_is_folder(lua_State *L) {
+    lua_pushboolean(L, folder_exists(check_path(L, 1)));
+    return 1;
+}
+
+static int files_make_folder(lua_State *L) {
+    Error error;
+    if (!folder_make(check_path(L, 1), &error)) bind_raise(L, &error);
+    return 0;
+}
+
+static int files_read(lua_State *L) {
+    Error error;
+    size_t size;
+    char *bytes = file_read(check_path(L, 1), READ_LIMIT, &size, &error);
+    if (!bytes) bind_raise(L, &error);
+    lua_pushlstring(L, bytes, size);
+    free(bytes);
+    return 1;
+}
+
+static int files_write(lua_State *L) {
+    Error error;
+    size_t size;
+    const char *path = check_path(L, 1), *bytes = luaL_checklstring(L, 2, &size);
+    if (!file_write(path, bytes, size, &error)) bind_raise(L, &error);
+    return 0;
+}
+
+static int is_child(const struct dirent *entry) {
+    return strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0;
+}
+
+static int compare_names(const struct dirent **a, const struct dirent **b) {
+    return strcmp((*a)->d_name, (*b)->d_name);
+}
+
+static int files_list(lua_State *L) {
+    const char *path = check_path(L, 1);
+    struct dirent **entries;
+    int count = scandir(path, &entries, is_child, compare_names);
+    if (count < 0) bind_raisef(L, "can't list %s: %s", path, strerror(errno));
+    lua_createtable(L, count, 0);
+    for (int i = 0; i < count; i++) {
+        lua_pushstring(L, entries[i]->d_name);
+        lua_rawseti(L, -2, i + 1);
+        free(entries[i]);
+    }
+    free(entries);
+    return 1;
+}
+
+static int files_rename(lua_State *L) {
+    const char *from = check_path(L, 1), *to = check_path(L, 2);
+    if (rename(from, to) != 0) bind_raisef(L, "can't rename %s to %s: %s", from, to, strerror(errno));
+    return 0;
+}
+
+static int files_remove(lua_State *L) {
+    Error error;
+    if (!path_remove(check_path(L, 1), &error)) bind_raise(L, &error);
+    return 0;
+}
+
+int bind_files_module(lua_State *L) {
+    static const luaL_Reg functions[] = {
+        {"exists", files_exists}, {"is_folder", files_is_folder}, {"make_folder", files_make_folder},
+        {"read", files_read},     {"write", files_write},         {"list", files_list},
+        {"rename", files_rename}, {"remove", files_remove},       {0},
+    };
+    lua_newtable(L);
+    luaL_register(L, NULL, functions);
+    return 1;
+}

@@ -1,0 +1,147 @@
+// The native half of lua/qhost/json.lua.
+#include <cjson/cJSON.h>
+#include <ctype.h>
+#include <stdio.h>
+#include <string.h>
+#include <utf8proc.h>
+
+#include "host/bind/bind.h"
+
+enum { TEXT = 1, NULL_VALUE, KEY_ORDERS }; // the arguments of decode
+
+// cJSON ends a string at \u0000 and rounds large integers, so the tree is walked together with its text:
+// `cursor` stays just after the last string or number that was converted.
+typedef struct {
+    lua_State *L;
+    const char *text, *cursor;
+} Decoder;
+
+static _Noreturn void raise_at(lua_State *L, const char *text, const char *fault) {
+    size_t line = 1, column = 1;
+    for (const char *c = text; c < fault; c++) {
+        line += *c == '\n';
+        column = *c == '\n' ? 1 : column + ((*c & 0xc0) != 0x80);
+    }
+    if (!strchr(text, '\n')) bind_raisef(L, "not valid JSON at column %zu", column);
+    bind_raisef(L, "not valid JSON at line %zu, column %zu", line, column);
+}
+
+static void push_string(Decoder *decoder, const char *decoded) {
+    // cJSON wrote on past each NUL, so the whole string is there: one C string more for each \u0000.
+    size_t length = strlen(decoded);
+    const char *c = strchr(decoder->cursor, '"') + 1;
+    for (; *c != '"'; c++) {
+        if (*c != '\\' || *++c != 'u') continue;
+        for (int i = 1; i <= 4; i++)
+            if (!isxdigit((unsigned char)c[i])) raise_at(decoder->L, decoder->text, c - 1);
+        if (strncmp(c, "u0000", 5) == 0) length += 1 + strlen(decoded + length + 1);
+    }
+    decoder->cursor = c + 1;
+    lua_pushlstring(decoder->L, decoded, length);
+}
+
+static void push_number(Decoder *decoder, double value) {
+    const char *literal = strpbrk(decoder->cursor, "-0123456789");
+    size_t length = strspn(literal, "-+.eE0123456789");
+    decoder->cursor = literal + length;
+    bool is_rounded = false;
+    if ((value >= 0x1p53 || value <= -0x1p53) && strspn(literal, "-0123456789") == length) {
+        char digits[80];
+        is_rounded = (size_t)snprintf(digits, sizeof digits, "%.0f", value) != length ||
+                     strncmp(digits, literal, length) != 0;
+    }
+    if (is_rounded) {
+        lua_pushlstring(decoder->L, literal, length);
+    } else {
+        lua_pushnumber(decoder->L, value);
+    }
+}
+
+static void push_value(Decoder *decoder, const cJSON *json);
+
+static void push_array(Decoder *decoder, const cJSON *json) {
+    lua_newtable(decoder->L);
+    int count = 0;
+    for (const cJSON *item = json->child; item; item = item->next) {
+        push_value(decoder, item);
+        lua_rawseti(decoder->L, -2, ++count);
+    }
+}
+
+static void push_object(Decoder *decoder, const cJSON *json) {
+    lua_State *L = decoder->L;
+    lua_newtable(L);
+    int object = lua_gettop(L), count = 0;
+    lua_pushvalue(L, object);
+    lua_newtable(L);
+    for (const cJSON *item = json->child; item; item = item->next) {
+        push_string(decoder, item->string);
+        lua_pushvalue(L, -1);
+        lua_rawseti(L, -3, ++count);
+        push_value(decoder, item);
+        lua_rawset(L, object);
+    }
+    lua_rawset(L, KEY_ORDERS);
+}
+
+static void push_value(Decoder *decoder, const cJSON *json) {
+    luaL_checkstack(decoder->L, LUA_MINSTACK, "JSON is nested too deeply");
+    if (cJSON_IsObject(json)) {
+        push_object(decoder, json);
+    } else if (cJSON_IsArray(json)) {
+        push_array(decoder, json);
+    } else if (cJSON_IsString(json)) {
+        push_string(decoder, json->valuestring);
+    } else if (cJSON_IsNumber(json)) {
+        push_number(decoder, json->valuedouble);
+    } else if (cJSON_IsBool(json)) {
+        lua_pushboolean(decoder->L, cJSON_IsTrue(json));
+    } else {
+        lua_pushvalue(decoder->L, NULL_VALUE);
+    }
+}
+
+static void destroy_tree(void *tree) {
+    cJSON_Delete(tree);
+}
+
+static const HandleKind tree_kind = {"JSON tree", destroy_tree, (const luaL_Reg[]){{0}}};
+
+static int decode(lua_State *L) {
+    size_t size;
+    const char *text = luaL_checklstring(L, TEXT, &size), *end = text;
+    luaL_checktype(L, KEY_ORDERS, LUA_TTABLE);
+    void **tree = bind_new_handle(L, &tree_kind);
+    *tree = cJSON_ParseWithOpts(text, &end, true);
+    if (!*tree || end != text + size) raise_at(L, text, end);
+    push_value(&(Decoder){L, text, text}, *tree);
+    destroy_tree(*tree);
+    *tree = NULL;
+    return 1;
+}
+
+static int repair_utf8(lua_State *L) {
+    size_t size;
+    const char *text = luaL_checklstring(L, 1, &size);
+    luaL_Buffer repaired;
+    luaL_buffinit(L, &repaired);
+    for (size_t at = 0; at < size;) {
+        int32_t codepoint;
+        ptrdiff_t length = utf8proc_iterate((const uint8_t *)text + at, (ptrdiff_t)(size - at), &codepoint);
+        if (length > 0) {
+            luaL_addlstring(&repaired, text + at, length);
+            at += length;
+        } else {
+            luaL_addstring(&repaired, "\xef\xbf\xbd");
+            at++;
+        }
+    }
+    luaL_pushresult(&repaired);
+    return 1;
+}
+
+int bind_json_module(lua_State *L) {
+    lua_newtable(L);
+    luaL_register(L, NULL, (const luaL_Reg[]){{"decode", decode}, {"repair_utf8", repair_utf8}, {0}});
+    return 1;
+}

@@ -1,0 +1,14 @@
+// What Lua's os library lacks. lua/types/system.lua describes each function.
+#include "host/base/clock.h"
+#include "host/bind/bind.h"
+
+static int system_clock(lua_State *L) {
+    lua_pushnumber(L, clock_seconds());
+    return 1;
+}
+
+int bind_system_module(lua_State *L) {
+    lua_newtable(L);
+    luaL_register(L, NULL, (const luaL_Reg[]){{"clock", system_clock}, {0}});
+    return 1;
+}

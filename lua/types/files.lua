@@ -1,0 +1,39 @@
+---@meta qhost.native.files
+local files = {}
+
+---Whether there is a file or a folder at `path`.
+---@param path string
+---@return boolean
+function files.exists(path) end
+
+---@param path string
+---@return boolean
+function files.is_folder(path) end
+
+---Makes the folder and its missing parents.
+---@param path string
+function files.make_folder(path) end
+
+---@param path string
+---@return string
+function files.read(path) end
+
+---The file appears whole or not at all.
+---@param path string
+---@param bytes string
+function files.write(path, bytes) end
+
+---The names in a folder, sorted.
+---@param folder string
+---@return string[]
+function files.list(folder) end
+
+---@param from string
+---@param to string
+function files.rename(from, to) end
+
+---Removes a file, a link or a whole folder, never what a link points to. A missing path is no error.
+---@param path string
+function files.remove(path) end
+
+return files

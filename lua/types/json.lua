@@ -1,0 +1,15 @@
+---@meta qhost.native.json
+local json = {}
+
+---@param text string
+---@param null any stands for null
+---@param key_orders table<table, string[]> receives each object's keys, in file order
+---@return any
+function json.decode(text, null, key_orders) end
+
+---Replaces each byte that isn't part of a UTF-8 character by U+FFFD.
+---@param text string
+---@return string
+function json.repair_utf8(text) end
+
+return json
