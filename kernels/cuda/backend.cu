@@ -1,0 +1,149 @@
+// Opening a GPU, and its memory. Every operation runs on one stream.
+#include <algorithm>
+#include <cstdarg>
+#include <cstdio>
+#include <new>
+
+#include "kernels/cuda/context.cuh"
+
+void CudaBackend::fail(const char *format, ...) {
+    if (failed) return;
+    failed = true;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(failure, sizeof failure, format, arguments);
+    va_end(arguments);
+}
+
+bool CudaBackend::check(cudaError_t status, const char *what) {
+    if (status == cudaSuccess) return true;
+    fail("CUDA failed in %s: %s", what, cudaGetErrorString(status));
+    cudaGetLastError(); // or the next launch would report it again
+    return false;
+}
+
+namespace {
+
+void *allocate(Backend *backend, size_t bytes) {
+    void *memory = nullptr;
+    cudaError_t status = cudaMalloc(&memory, std::max<size_t>(bytes, 1));
+    if (status == cudaErrorMemoryAllocation)
+        cudaGetLastError();
+    else
+        cuda(backend).check(status, "allocate");
+    return status == cudaSuccess ? memory : nullptr;
+}
+
+void release(Backend *backend, void *memory) {
+    if (!memory) return;
+    CudaBackend &gpu = cuda(backend);
+    gpu.check(cudaStreamSynchronize(gpu.stream), "an earlier operation");
+    gpu.check(cudaFree(memory), "release");
+}
+
+size_t available(Backend *backend) {
+    size_t free_bytes = 0, total_bytes = 0;
+    cuda(backend).check(cudaMemGetInfo(&free_bytes, &total_bytes), "available");
+    return free_bytes;
+}
+
+void zero(Backend *backend, void *memory, size_t bytes) {
+    CudaBackend &gpu = cuda(backend);
+    gpu.check(cudaMemsetAsync(memory, 0, bytes, gpu.stream), "zero");
+}
+
+// The driver stages pageable memory before it returns, so `host` is free without a wait.
+void upload(Backend *backend, void *memory, const void *host, size_t bytes) {
+    CudaBackend &gpu = cuda(backend);
+    gpu.check(cudaMemcpyAsync(memory, host, bytes, cudaMemcpyHostToDevice, gpu.stream), "upload");
+}
+
+void download(Backend *backend, void *host, const void *memory, size_t bytes) {
+    CudaBackend &gpu = cuda(backend);
+    gpu.check(cudaMemcpyAsync(host, memory, bytes, cudaMemcpyDeviceToHost, gpu.stream), "download");
+    gpu.check(cudaStreamSynchronize(gpu.stream), "an earlier operation");
+}
+
+const char *wait_for_stream(Backend *backend) {
+    CudaBackend &gpu = cuda(backend);
+    gpu.check(cudaStreamSynchronize(gpu.stream), "an earlier operation");
+    if (!gpu.failed) return nullptr;
+    gpu.failed = false;
+    return gpu.failure;
+}
+
+void close_backend(Backend *backend) {
+    CudaBackend &gpu = cuda(backend);
+    release(backend, gpu.scratch_memory);
+    if (gpu.stream) cudaStreamDestroy(gpu.stream);
+    delete &gpu;
+}
+
+BackendOps make_ops() {
+    BackendOps ops = {};
+    ops.close = close_backend;
+    ops.allocate = allocate;
+    ops.release = release;
+    ops.available = available;
+    ops.zero = zero;
+    ops.upload = upload;
+    ops.download = download;
+    ops.wait = wait_for_stream;
+    return ops;
+}
+
+bool find_device(CudaBackend &gpu, int device) {
+    int driver = 0, count = 0;
+    cudaDriverGetVersion(&driver);
+    cudaError_t status = cudaGetDeviceCount(&count);
+    if (driver == 0)
+        gpu.fail("no NVIDIA driver is installed");
+    else if (status == cudaErrorInsufficientDriver)
+        gpu.fail("the NVIDIA driver supports CUDA %d.%d, but this qhost was built with CUDA %d.%d",
+                 driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+    else if (status != cudaSuccess)
+        gpu.fail("no usable GPU: %s", cudaGetErrorString(status));
+    else if (device < 0 || device >= count)
+        gpu.fail("there is no GPU %d: this machine has %d", device, count);
+    return !gpu.failed;
+}
+
+bool start(CudaBackend &gpu, int device) {
+    cudaDeviceProp card;
+    if (!find_device(gpu, device) || !gpu.check(cudaGetDeviceProperties(&card, device), "opening the GPU"))
+        return false;
+    if (card.major != 9 || card.minor != 0) {
+        gpu.fail("%.100s has compute capability %d.%d, but qhost needs a Hopper GPU (9.0), such as an H100",
+                 card.name, card.major, card.minor);
+        return false;
+    }
+    static const BackendOps ops = make_ops();
+    gpu.ops = &ops;
+    gpu.name = "cuda";
+    snprintf(gpu.description, sizeof gpu.description, "%.100s", card.name);
+    gpu.activation_type = DTYPE_BF16;
+    gpu.width_multiple = 8;
+    gpu.multiprocessors = card.multiProcessorCount;
+    return gpu.check(cudaSetDevice(device), "opening the GPU") &&
+           gpu.check(cudaStreamCreateWithFlags(&gpu.stream, cudaStreamNonBlocking), "opening the GPU");
+}
+
+} // namespace
+
+void *CudaBackend::scratch(size_t bytes) {
+    if (scratch_memory && bytes <= scratch_bytes) return scratch_memory;
+    release(this, scratch_memory);
+    // Growing waits for the stream, so leave room for the next few requests.
+    scratch_bytes = std::max<size_t>(bytes + bytes / 8, 1 << 20);
+    scratch_memory = allocate(this, scratch_bytes);
+    if (!scratch_memory) fail("out of GPU memory: an operation needs %zu MiB of scratch space", bytes >> 20);
+    return scratch_memory;
+}
+
+Backend *cuda_backend_open(int device, char *why, size_t why_size) {
+    CudaBackend *gpu = new (std::nothrow) CudaBackend();
+    if (gpu && start(*gpu, device)) return gpu;
+    snprintf(why, why_size, "%s", gpu ? gpu->failure : "out of memory");
+    if (gpu) close_backend(gpu);
+    return nullptr;
+}

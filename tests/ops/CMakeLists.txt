@@ -1,0 +1,9 @@
+# One program: ops_test [--cpu] [FILTER ...]
+if(NOT cpu_sources)
+  return()
+endif()
+file(GLOB ops_sources CONFIGURE_DEPENDS *.c)
+add_executable(ops_test ${ops_sources})
+target_link_libraries(ops_test PRIVATE qhost_kernels)
+add_test(NAME ops/twins COMMAND ops_test)
+set_tests_properties(ops/twins PROPERTIES SKIP_RETURN_CODE 77)
