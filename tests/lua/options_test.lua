@@ -7,9 +7,10 @@ local schema = {
   optimizer = { type = "string", choices = { "adamw", "sgd" }, default = "adamw" },
 }
 
-t.test("defaults fill the gaps", function()
-  t.equal(options.check("f", { lr = 1 }, schema), { lr = 1, steps = 10, optimizer = "adamw" })
-end)
+t.test(
+  "defaults fill the gaps",
+  function() t.equal(options.check("f", { lr = 1 }, schema), { lr = 1, steps = 10, optimizer = "adamw" }) end
+)
 
 t.test("each fault is named", function()
   t.raises("f: unknown option 'setps' (did you mean 'steps'?)", options.check, "f", { setps = 1 }, schema)

@@ -24,7 +24,9 @@ local function difference(got, want, tolerance, path)
     return nil
   end
   if got == want then return nil end
-  if type(got) == "number" and type(want) == "number" and math.abs(got - want) <= tolerance then return nil end
+  if type(got) == "number" and type(want) == "number" and math.abs(got - want) <= tolerance then
+    return nil
+  end
   return ("%s is %q, expected %q"):format(path, tostring(got), tostring(want))
 end
 
