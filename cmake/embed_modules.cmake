@@ -16,7 +16,7 @@ foreach(file IN LISTS scripts)
   file(READ ${ROOT}/lua/${file} bytes HEX)
   string(REGEX REPLACE "(..)" "0x\\1," bytes "${bytes}")
   string(APPEND text "static const unsigned char ${symbol}[] = {${bytes}0};\n")
-  string(APPEND embedded "    {\"${name}\", \"@${file}\", ${symbol}, sizeof ${symbol} - 1},\n")
+  string(APPEND embedded "    {\"${name}\", \"@lua/${file}\", ${symbol}, sizeof ${symbol} - 1},\n")
 endforeach()
 
 string(APPEND text "\nconst NativeModule native_modules[] = {\n${native}    {0},\n};\n")

@@ -10,5 +10,7 @@ static int system_clock(lua_State *L) {
 int bind_system_module(lua_State *L) {
     lua_newtable(L);
     luaL_register(L, NULL, (const luaL_Reg[]){{"clock", system_clock}, {0}});
+    lua_pushliteral(L, QHOST_VERSION);
+    lua_setfield(L, -2, "version");
     return 1;
 }

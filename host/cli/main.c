@@ -1,17 +1,51 @@
+// Starts Lua, and hands the command line to lua/qhost/cli.
 #include <lualib.h>
+#include <signal.h>
 
 #include "host/bind/bind.h"
+#include "host/cli/stack_guard.h"
 
-int main(int argc, char **argv) {
-    if (argc != 2) {
-        fputs("usage: qhost RECIPE.lua\n", stderr);
-        return 2;
-    }
-    lua_State *L = luaL_newstate();
+typedef struct {
+    char **arguments; // ends with NULL
+    int status;
+} Command;
+
+static int run_command(lua_State *L) {
+    Command *command = lua_touserdata(L, 1);
     luaL_openlibs(L);
     bind_register_modules(L);
-    int status = luaL_dofile(L, argv[1]);
-    if (status) fprintf(stderr, "qhost: %s\n", lua_tostring(L, -1));
+    lua_getglobal(L, "require");
+    lua_pushliteral(L, "qhost.cli");
+    lua_call(L, 1, 1);
+    lua_getfield(L, -1, "main");
+    lua_newtable(L);
+    for (int i = 0; command->arguments[i]; i++) {
+        lua_pushstring(L, command->arguments[i]);
+        lua_rawseti(L, -2, i + 1);
+    }
+    lua_call(L, 1, 1);
+    command->status = (int)lua_tointeger(L, -1);
+    return 0;
+}
+
+int main(int argc, char **argv) {
+    stack_guard_install();
+    signal(SIGPIPE, SIG_DFL);         // `qhost ... | head` ends with its reader, whatever the parent set
+    setvbuf(stdout, NULL, _IOLBF, 0); // a log keeps stdout and stderr in order, and loses neither
+
+    lua_State *L = luaL_newstate();
+    if (!L) {
+        fputs("qhost: out of memory\n", stderr);
+        return 1;
+    }
+    Command command = {.arguments = argv + (argc > 0), .status = 1};
+    if (lua_cpcall(L, run_command, &command) != 0)
+        fprintf(stderr, "qhost: %s\n", lua_isstring(L, -1) ? lua_tostring(L, -1) : "unknown error");
     lua_close(L);
-    return status;
+
+    if ((fflush(stdout) != 0 || ferror(stdout)) && command.status == 0) {
+        fputs("qhost: can't write to standard output\n", stderr);
+        return 1;
+    }
+    return command.status;
 }

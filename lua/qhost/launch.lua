@@ -4,6 +4,8 @@
 ---@field device? "cpu"|"cuda" nil leaves the choice to qhost
 ---@field recipe? string the recipe's path
 ---@field overrides table<string, string> the key=value arguments
-local launch = { overrides = {} }
+---@field consumed table<string, true> the keys of those that q.config has applied
+---@field help? boolean whether q.config should list the recipe's settings and exit
+local launch = { overrides = {}, consumed = {} }
 
 return launch

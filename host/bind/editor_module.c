@@ -1,0 +1,97 @@
+// The REPL's line editor, over libedit. lua/types/editor.lua describes each function.
+#include <errno.h>
+#include <histedit.h>
+#include <langinfo.h>
+#include <locale.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "host/base/memory.h"
+#include "host/bind/bind.h"
+
+enum { HISTORY_LINES = 1000 };
+
+typedef struct {
+    EditLine *line;
+    History *history;
+    char *history_path; // NULL when there is nowhere to keep it
+    const char *prompt;
+} Editor;
+
+static const HandleKind editor_kind;
+
+static const char *current_prompt(EditLine *line) {
+    void *editor;
+    el_get(line, EL_CLIENTDATA, &editor);
+    return ((Editor *)editor)->prompt;
+}
+
+static void remember(Editor *editor, const char *text) {
+    HistEvent event;
+    if (!text[strspn(text, " \t")]) return;
+    history(editor->history, &event, H_ENTER, text);
+    if (editor->history_path) history(editor->history, &event, H_SAVE, editor->history_path);
+}
+
+static int editor_read(lua_State *L) {
+    Editor *editor = bind_handle(L, 1, &editor_kind);
+    editor->prompt = luaL_checkstring(L, 2);
+    int count;
+    const char *text = el_gets(editor->line, &count);
+    if (!text) {
+        lua_pushnil(L);
+        lua_pushboolean(L, count < 0 && errno == EINTR);
+        return 2;
+    }
+    lua_pushlstring(L, text, strcspn(text, "\n"));
+    remember(editor, lua_tostring(L, -1));
+    return 1;
+}
+
+static void editor_destroy(void *object) {
+    Editor *editor = object;
+    if (editor->line) el_end(editor->line);
+    if (editor->history) history_end(editor->history);
+    free(editor->history_path);
+    free(editor);
+}
+
+static const luaL_Reg methods[] = {{"read", editor_read}, {0}};
+static const HandleKind editor_kind = {"line editor", editor_destroy, methods};
+
+static int editor_open(lua_State *L) {
+    const char *history_path = luaL_optstring(L, 1, NULL);
+    if (!isatty(STDIN_FILENO) || !isatty(STDOUT_FILENO)) return 0;
+    // libedit drops the characters that the locale lacks, and containers often set none.
+    setlocale(LC_CTYPE, "");
+    if (strcmp(nl_langinfo(CODESET), "UTF-8") != 0) setlocale(LC_CTYPE, "C.UTF-8");
+
+    void **slot = bind_new_handle(L, &editor_kind);
+    Editor *editor = *slot = NEW(Editor, 1);
+    editor->line = el_init("qhost", stdin, stdout, stderr);
+    editor->history = history_init();
+    if (!editor->line || !editor->history) bind_raisef(L, "can't start the line editor");
+
+    HistEvent event;
+    history(editor->history, &event, H_SETSIZE, HISTORY_LINES);
+    history(editor->history, &event, H_SETUNIQUE, 1);
+    if (history_path) {
+        editor->history_path = string_format("%s", history_path);
+        history(editor->history, &event, H_LOAD, history_path);
+    }
+    el_set(editor->line, EL_CLIENTDATA, editor);
+    el_set(editor->line, EL_PROMPT, current_prompt);
+    el_set(editor->line, EL_EDITOR, "emacs");
+    el_set(editor->line, EL_SIGNAL, 1);
+    el_set(editor->line, EL_HIST, history, editor->history);
+    el_set(editor->line, EL_BIND, "^R", "em-inc-search-prev", NULL);
+    el_set(editor->line, EL_BIND, "^W", "ed-delete-prev-word", NULL);
+    el_source(editor->line, NULL);
+    return 1;
+}
+
+int bind_editor_module(lua_State *L) {
+    lua_newtable(L);
+    luaL_register(L, NULL, (const luaL_Reg[]){{"open", editor_open}, {0}});
+    return 1;
+}

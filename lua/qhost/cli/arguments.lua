@@ -1,0 +1,131 @@
+-- Parses the command line. Flags may stand anywhere before a "--".
+local files = require "qhost.files"
+local options = require "qhost.options"
+local usage = require "qhost.usage"
+
+---@class qhost.Arguments
+---@field words string[] what is neither a flag nor an override: the recipe, or a command and its operands
+---@field overrides table<string, string>
+---@field code string[] each -e
+---@field device? "cpu"|"cuda"
+---@field modules? string[]
+---@field interactive? boolean
+---@field help? boolean
+---@field version? boolean
+
+local arguments = {}
+
+---@param text string
+---@return string[]
+local function split_at_commas(text)
+  local items = {}
+  for item in (text .. ","):gmatch "%s*(.-)%s*," do
+    items[#items + 1] = item
+  end
+  return items
+end
+
+---@param name string
+---@param text string
+local function check_one_rank(name, text)
+  local size = tonumber(text:match "^%d+$" or "0")
+  if size == 0 then usage.fail("%s must be a positive integer, got '%s'", name, text) end
+  if size > 1 then usage.fail("%s is %s, but this version of qhost runs on one rank", name, text) end
+end
+
+---@param text string
+local function check_parallel(text)
+  local groups = { tp = true, ep = true, etp = true }
+  for _, item in ipairs(split_at_commas(text)) do
+    local group, size = item:match "^(%w+)%s*=%s*(.*)$"
+    if not group then usage.fail("--parallel takes sizes such as tp=1,ep=1,etp=1, got '%s'", text) end
+    if not groups[group] then
+      usage.fail("--parallel has no '%s'%s", group, options.suggest(group, groups))
+    end
+    check_one_rank("--parallel " .. group, size)
+  end
+end
+
+local SWITCHES = { ["-i"] = "interactive", ["-h"] = "help", ["--help"] = "help", ["--version"] = "version" }
+
+---The flags that take a value.
+---@type table<string, fun(parsed: qhost.Arguments, value: string)>
+local FLAGS = {
+  ["-e"] = function(parsed, code) table.insert(parsed.code, code) end,
+  ["--ranks"] = function(_, count) check_one_rank("--ranks", count) end,
+  ["--parallel"] = function(_, sizes) check_parallel(sizes) end,
+  ["--device"] = function(parsed, device)
+    if device ~= "cpu" and device ~= "cuda" then
+      usage.fail("--device must be cpu or cuda, got '%s'", device)
+    end
+    parsed.device = device
+  end,
+  ["--modules"] = function(parsed, names)
+    parsed.modules = split_at_commas(names)
+    for _, name in ipairs(parsed.modules) do
+      if name == "" then usage.fail("--modules takes names joined by commas, got '%s'", names) end
+    end
+  end,
+}
+
+---@param name string
+local function reject_flag(name)
+  local known = {}
+  for _, flags in ipairs { SWITCHES, FLAGS } do
+    for flag in pairs(flags) do
+      known[flag] = true
+    end
+  end
+  usage.fail(
+    "unknown flag '%s'%s; a recipe's settings are written key=value",
+    name,
+    options.suggest(name, known)
+  )
+end
+
+---@param parsed qhost.Arguments
+---@param flag string
+---@param rest string[] the arguments that follow, from which a value is taken
+local function add_flag(parsed, flag, rest)
+  local name, value = flag:match "^(%-%-[^=]+)=(.*)$"
+  name = name or flag
+  if SWITCHES[name] then
+    if value then usage.fail("%s takes no value", name) end
+    parsed[SWITCHES[name]] = true
+  elseif FLAGS[name] then
+    FLAGS[name](parsed, value or table.remove(rest, 1) or usage.fail("%s needs a value", name))
+  else
+    reject_flag(name)
+  end
+end
+
+---@param parsed qhost.Arguments
+---@param word string
+local function add_word(parsed, word)
+  local key, value = word:match "^([%a_][%w_.-]*)=(.*)$"
+  local is_path = parsed.words[1] == "quantize" or (#parsed.words == 0 and files.exists(word))
+  if key and not is_path then
+    parsed.overrides[key] = value
+  else
+    table.insert(parsed.words, word)
+  end
+end
+
+---@param given string[]
+---@return qhost.Arguments
+function arguments.parse(given)
+  local parsed, rest, flags_ended = { words = {}, overrides = {}, code = {} }, { unpack(given) }, false
+  while #rest > 0 do
+    local argument = table.remove(rest, 1)
+    if flags_ended or not argument:find "^%-" then
+      add_word(parsed, argument)
+    elseif argument == "--" then
+      flags_ended = true
+    else
+      add_flag(parsed, argument, rest)
+    end
+  end
+  return parsed
+end
+
+return arguments

@@ -1,0 +1,98 @@
+-- Strict globals: only typed code, in the REPL or after -e, may make one. It also has the library as q.
+local options = require "qhost.options"
+
+local globals = {}
+
+---The chunk names of typed code.
+globals.REPL, globals.COMMAND_LINE = "=(repl)", "=(command line)"
+
+local SEARCHED_LEVELS = 50
+
+---@type table<any, true>
+local declared = {} -- so that a global may hold nil
+
+---@param name any
+---@param value any
+local function declare(name, value)
+  declared[name] = true
+  rawset(_G, name, value)
+end
+
+---Calls `visit` with each local of the function at `level`, which counts from the caller.
+---@param level integer
+---@param visit fun(name: string, value: any)
+local function each_local(level, visit)
+  for index = 1, math.huge do
+    local name, value = debug.getlocal(level + 1, index)
+    if not name then return end
+    if not name:find "^%(" then visit(name, value) end -- the others are the compiler's
+  end
+end
+
+---The globals, and the locals on the stack in the file that `source` names.
+---@param source string
+---@return table<any, any>
+local function names_in_reach(source)
+  local names = {}
+  for name in pairs(_G) do
+    names[name] = true
+  end
+  for level = 2, SEARCHED_LEVELS do
+    local frame = debug.getinfo(level, "S")
+    if not frame then break end
+    if frame.source == source then each_local(level, function(name) names[name] = true end) end
+  end
+  return names
+end
+
+---@param source string
+---@return boolean
+local function is_typed(source) return source == globals.REPL or source == globals.COMMAND_LINE end
+
+local Strict = {}
+
+function Strict.__index(_, name)
+  if declared[name] then return nil end
+  local source = debug.getinfo(2, "S").source
+  if name == "q" and is_typed(source) then return require "qhost" end
+  local suggestion = options.suggest(name, names_in_reach(source))
+  error(("unknown global '%s'%s"):format(tostring(name), suggestion), 2)
+end
+
+function Strict.__newindex(_, name, value)
+  local caller = debug.getinfo(2, "S")
+  if not (is_typed(caller.source) or declared[name] or caller.what == "C") then
+    local suggestion = options.suggest(name, names_in_reach(caller.source))
+    error(
+      ("assignment to unknown global '%s'%s; declare it with 'local'"):format(tostring(name), suggestion),
+      2
+    )
+  end
+  declare(name, value)
+end
+
+function globals.make_strict() setmetatable(_G, Strict) end
+
+---Turns the top-level locals of the running chunk with this name into globals.
+---@param chunk_name string
+function globals.keep_locals(chunk_name)
+  for level = 2, SEARCHED_LEVELS do
+    local frame = debug.getinfo(level, "S")
+    if not frame then break end
+    if frame.what == "main" and frame.source == chunk_name then
+      each_local(level, declare)
+      break
+    end
+  end
+end
+
+---Compiles `source`, which is valid, so that its top-level locals become globals when it ends.
+---@param source string
+---@param chunk_name string
+---@return function? chunk nil if the source ends with a return, which nothing may follow
+function globals.compile_keeping_locals(source, chunk_name)
+  local ending = ('\ndo require("qhost.cli.globals").keep_locals(%q) end'):format(chunk_name)
+  return (loadstring(source .. ending, chunk_name))
+end
+
+return globals

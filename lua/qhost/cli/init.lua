@@ -1,0 +1,139 @@
+-- The qhost command.
+local arguments = require "qhost.cli.arguments"
+local failure = require "qhost.cli.failure"
+local files = require "qhost.files"
+local globals = require "qhost.cli.globals"
+local inspect = require "qhost.inspect"
+local interrupt = require "qhost.native.interrupt"
+local launch = require "qhost.launch"
+local progress = require "qhost.native.progress"
+local recipe = require "qhost.cli.recipe"
+local repl = require "qhost.cli.repl"
+local system = require "qhost.native.system"
+local usage = require "qhost.usage"
+
+local cli = {}
+
+local HELP = [[
+qhost post-trains NVFP4 models with LoRA, from recipes written in Lua.
+
+usage:
+  qhost [FLAG ...] RECIPE.lua [key=value ...]   run a recipe; key=value overrides its config
+  qhost RECIPE.lua --help                       list the recipe's settings
+  qhost [FLAG ...]                              start the REPL
+  qhost quantize SRC DST [--modules a,b,c]      write a bf16 checkpoint as NVFP4, in ModelOpt's layout
+
+flags:
+  -e CODE                      run a string of Lua, before the recipe if there is one
+  -i                           enter the REPL afterwards, with the recipe's top-level locals
+  --device cpu|cuda            default: cuda where there is one
+  --ranks N                    processes on this node; this version runs on one
+  --parallel tp=1,ep=1,etp=1   sizes of the process groups
+  -h, --help                   show this
+  --version                    show the version]]
+
+---@param parsed qhost.Arguments
+local function quantize(parsed)
+  if #parsed.words ~= 3 or parsed.interactive or #parsed.code > 0 then
+    usage.fail "usage: qhost quantize SRC DST [--modules a,b,c]"
+  end
+  require("qhost.model").quantize(parsed.words[2], parsed.words[3], { modules = parsed.modules })
+end
+
+local function reject_unused_overrides()
+  for _, key in ipairs(inspect.sorted_keys(launch.overrides)) do
+    if not launch.consumed[key] then
+      usage.fail(
+        "%s=%s has no effect: %s doesn't call q.config",
+        key,
+        launch.overrides[key],
+        launch.recipe or "the code"
+      )
+    end
+  end
+end
+
+---Fits Lua's own functions to qhost.
+local function adapt_standard_library()
+  local print, exit = print, os.exit
+  rawset(_G, "print", function(...)
+    progress.clear()
+    print(...)
+  end)
+  rawset(os, "exit", function(status, close)
+    progress.clear()
+    local succeeded = status == nil or status == true or status == 0
+    if succeeded and not launch.help and failure.guard(reject_unused_overrides) ~= 0 then status = 2 end
+    exit(status, close)
+  end)
+  globals.make_strict()
+end
+
+---Runs each -e, then the recipe.
+---@param parsed qhost.Arguments
+local function run_code(parsed)
+  for _, code in ipairs(parsed.code) do
+    local chunk, message = loadstring(code, globals.COMMAND_LINE)
+    if not chunk then error(message, 0) end
+    chunk()
+  end
+  if launch.recipe then
+    local chunk, may_have_settings = recipe.load(launch.recipe, parsed.interactive)
+    if not (may_have_settings or launch.help) then reject_unused_overrides() end
+    if may_have_settings or not launch.help then chunk() end
+  end
+  if launch.help then return print(launch.recipe .. " has no settings") end
+  reject_unused_overrides()
+end
+
+---@param parsed qhost.Arguments
+local function check_recipe_command(parsed)
+  local path, extra = parsed.words[1], parsed.words[2]
+  if extra and not files.exists(path) and not path:find "[./]" then
+    usage.fail("'%s' is neither a recipe nor a command; see qhost --help", path)
+  end
+  if extra then usage.fail("unexpected argument '%s'; a recipe's settings are written key=value", extra) end
+  if parsed.modules then usage.fail "--modules belongs to qhost quantize" end
+  local key = next(parsed.overrides)
+  if key and not path and #parsed.code == 0 then
+    usage.fail("%s=%s needs a recipe", key, parsed.overrides[key])
+  end
+end
+
+---@param parsed qhost.Arguments
+---@return integer? status nil for success
+local function dispatch(parsed)
+  local word = parsed.words[1]
+  launch.device = parsed.device
+  if parsed.version then return print("qhost " .. system.version) end
+  if parsed.help and (word == nil or word == "quantize") then return print(HELP) end
+  if word == "quantize" then return quantize(parsed) end
+
+  check_recipe_command(parsed)
+  launch.recipe, launch.overrides, launch.help = word, parsed.overrides, parsed.help
+  adapt_standard_library()
+  if not word and #parsed.code == 0 then return repl.run() end
+  if not parsed.interactive or parsed.help then return run_code(parsed) end
+
+  -- With -i, the REPL also follows an error or Ctrl-C, so that what was loaded isn't lost.
+  interrupt.set_action "raise"
+  local status = failure.guard(
+    function() run_code(parsed) end,
+    function() globals.keep_locals("@" .. tostring(word)) end
+  )
+  if status == 2 then return status end
+  launch.overrides, launch.consumed = {}, {}
+  return math.max(repl.run(), status)
+end
+
+---@param given string[] the command line, without the program's name
+---@return integer status
+function cli.main(given)
+  interrupt.set_action "exit"
+  local status
+  local failed = failure.guard(function() status = dispatch(arguments.parse(given)) end)
+  progress.clear()
+  return status or failed
+end
+
+return cli

@@ -1,0 +1,89 @@
+-- Lua values as text for people. Large tables are cut short, and strings can't drive the terminal.
+local native = require "qhost.native.json"
+
+local inspect = {}
+
+local MAX_DEPTH, MAX_ITEMS, WIDTH = 4, 50, 100
+local ESCAPES = { ['"'] = '\\"', ["\\"] = "\\\\", ["\n"] = "\\n", ["\r"] = "\\r", ["\t"] = "\\t" }
+
+---@param bytes string
+---@return string
+local function escape(bytes) return ESCAPES[bytes] or ("\\%03d"):rep(#bytes):format(bytes:byte(1, -1)) end
+
+---@param text string
+---@return string
+local function quote(text)
+  local is_utf8 = native.repair_utf8(text) == text
+  local beyond_ascii = is_utf8 and "\194[\128-\159]" or "[\128-\255]" -- in UTF-8, the C1 controls
+  return '"' .. text:gsub('[%c"\\]', escape):gsub(beyond_ascii, escape) .. '"'
+end
+
+---A table's keys: numbers in order, then strings in order, then the rest.
+---@param value table
+---@return any[]
+function inspect.sorted_keys(value)
+  local keys, ranks = {}, { number = 1, string = 2 }
+  for key in pairs(value) do
+    keys[#keys + 1] = key
+  end
+  table.sort(keys, function(a, b)
+    local rank_a, rank_b = ranks[type(a)] or 3, ranks[type(b)] or 3
+    if rank_a ~= rank_b then return rank_a < rank_b end
+    return rank_a < 3 and a < b
+  end)
+  return keys
+end
+
+---One line if it fits. Otherwise a list fills its lines, and anything else has an item on each.
+---@param items string[]
+---@param margin string
+---@param is_list boolean
+---@return string
+local function lay_out(items, margin, is_list)
+  local line = "{ " .. table.concat(items, ", ") .. " }"
+  if #margin + #line <= WIDTH and not line:find "\n" then return line end
+  local lines = {}
+  for _, item in ipairs(items) do
+    local joined = is_list and #lines > 0 and lines[#lines] .. " " .. item .. ","
+    if joined and #joined <= WIDTH and not joined:find "\n" then
+      lines[#lines] = joined
+    else
+      lines[#lines + 1] = margin .. "  " .. item .. ","
+    end
+  end
+  return "{\n" .. table.concat(lines, "\n") .. "\n" .. margin .. "}"
+end
+
+---@param value any
+---@param depth integer
+---@param open table<table, true> the tables that contain this value
+---@return string
+local function format(value, depth, open)
+  if type(value) == "string" then return quote(value) end
+  local metatable = debug.getmetatable(value)
+  if type(value) ~= "table" or (metatable and rawget(metatable, "__tostring")) then return tostring(value) end
+  if next(value) == nil then return "{}" end
+  if open[value] then return "<cycle>" end
+  if depth == MAX_DEPTH then return "{...}" end
+
+  open[value] = true
+  local keys, items, is_list = inspect.sorted_keys(value), {}, true
+  for i = 1, math.min(#keys, MAX_ITEMS) do
+    local key = keys[i]
+    is_list = is_list and key == i
+    items[i] = format(value[key], depth + 1, open)
+    if not is_list then
+      local is_name = type(key) == "string" and key:find "^[%a_][%w_]*$"
+      items[i] = (is_name and key or "[" .. format(key, MAX_DEPTH, open) .. "]") .. " = " .. items[i]
+    end
+  end
+  open[value] = nil
+  if #keys > MAX_ITEMS then items[#items + 1] = ("... %d more"):format(#keys - MAX_ITEMS) end
+  return lay_out(items, ("  "):rep(depth), is_list)
+end
+
+---@param value any
+---@return string
+function inspect.format(value) return format(value, 0, {}) end
+
+return inspect

@@ -1,0 +1,14 @@
+-- Mistakes on the command line. They exit with status 2, and have no traceback.
+local usage = {}
+
+local UsageError = { __tostring = function(self) return self.message end }
+
+---@param format string
+---@param ... any
+function usage.fail(format, ...) error(setmetatable({ message = format:format(...) }, UsageError)) end
+
+---@param value any what was raised
+---@return boolean
+function usage.is_error(value) return getmetatable(value) == UsageError end
+
+return usage

@@ -1,0 +1,43 @@
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+@pytest.fixture(scope="session")
+def qhost():
+    """The binary under test."""
+    path = Path(os.environ.get("QHOST", ROOT / "build/qhost")).resolve()
+    if not path.is_file():
+        pytest.exit(f"{path} is missing: build it, or set QHOST", returncode=1)
+    return path
+
+
+@pytest.fixture
+def run_qhost(qhost, tmp_path):
+    """Runs the binary in the test's own folder, and captures its output as text."""
+
+    def run(*arguments, input="", env=None):
+        return subprocess.run(
+            [qhost, *arguments],
+            cwd=tmp_path,
+            input=input,
+            env=env,
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+
+    return run
+
+
+@pytest.fixture
+def interruptible():
+    """Lets children see Ctrl-C even when the tests run as a background job, which ignores it."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
