@@ -38,6 +38,17 @@ function data.read(path)
   return records
 end
 
+---The shortest exact form of `number` without an exponent, as a person would write it.
+---@param number number
+---@return string
+local function decimal(number)
+  for places = 0, 30 do
+    local text = ("%." .. places .. "f"):format(number)
+    if tonumber(text) == number then return text end
+  end
+  return tostring(number)
+end
+
 ---A field as text. Numbers and booleans count, since spreadsheets and scripts write answers that way.
 ---@param record table
 ---@param name string
@@ -47,7 +58,8 @@ local function text_of(record, name)
   if value == nil then
     error(("the record has no '%s', only: %s"):format(name, table.concat(json.keys(record), ", ")), 0)
   end
-  if type(value) == "number" or type(value) == "boolean" then return json.encode(value) end
+  if type(value) == "number" then return decimal(value) end
+  if type(value) == "boolean" then return tostring(value) end
   if type(value) ~= "string" then error(("'%s' must be text"):format(name), 0) end
   return value
 end
@@ -115,7 +127,7 @@ local ENCODING = {
 local function encode_all(records, max_length, encode)
   local kept, first_long, bar = {}, nil, progress.new("tokenizing", #records)
   for index, record in ipairs(records) do
-    local origin, ok, encoded = origins[record] or "record " .. index, pcall(encode, record)
+    local origin, ok, encoded = origins[record] or ("record " .. index), pcall(encode, record)
     if not ok then error(("%s: %s"):format(origin, tostring(encoded)), 0) end
     if #encoded.tokens <= max_length then
       kept[#kept + 1] = encoded

@@ -281,12 +281,12 @@ local at_most = binary("clamp", smaller, chosen(1))
 ---@param high qhost.Operand?
 ---@return qhost.Vector
 function Vector:clamp(low, high)
-  if low == nil and high == nil then fail("'clamp' needs a lower or an upper bound") end
+  if not (low or high) then fail("'clamp' needs a lower or an upper bound") end
   if type(low) == "number" and type(high) == "number" and low > high then
     fail(("'clamp' has its lower bound %g above its upper bound %g"):format(low, high))
   end
-  local raised = low == nil and self or at_least(self, low)
-  return high == nil and raised or at_most(raised, high)
+  local raised = low and at_least(self, low) or self
+  return high and at_most(raised, high) or raised
 end
 
 ---The same values, with no gradient.

@@ -1,0 +1,31 @@
+-- What `require "qhost"` gives a recipe.
+local options = require "qhost.options"
+
+local q = {
+  config = require "qhost.config",
+  data = require "qhost.data",
+  game = require "qhost.game",
+  load = function(...) return require("qhost.model").load(...) end,
+  random = require "qhost.random",
+  rl = require "qhost.rl",
+  run = require("qhost.run").open,
+  schedule = require "qhost.schedule",
+}
+
+---Makes an unknown field of `library` an error.
+---@param name string
+---@param library table
+local function make_strict(name, library)
+  setmetatable(library, {
+    __index = function(_, key)
+      error(("%s has no field '%s'%s"):format(name, tostring(key), options.suggest(key, library)), 2)
+    end,
+  })
+end
+
+for name, field in pairs(q) do
+  if type(field) == "table" then make_strict("q." .. name, field) end
+end
+make_strict("q", q)
+
+return q
