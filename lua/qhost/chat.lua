@@ -1,0 +1,287 @@
+-- A chat as a sequence: the template's tokens, masked to what the model itself would write.
+--
+-- The template is rendered once, noting what it writes for each message. So the mask never comes from
+-- searching the text, which a user's message could fool, or from assuming that earlier turns stay as they were.
+local json = require "qhost.json"
+local native = require "qhost.native.tokenizer"
+local options = require "qhost.options"
+local values = require "qhost.jinja.values"
+
+local chat = {}
+
+local ROLES = { system = true, developer = true, user = true, assistant = true, tool = true }
+local REASONING_FIELDS = { "reasoning_content", "thinking", "reasoning" } -- templates read the first two
+
+---@param format string
+---@param ... any
+local function fail(format, ...) error("chat: " .. format:format(...), 0) end
+
+---@param message any
+---@param path string
+local function check_message(message, path)
+  if type(message) ~= "table" then
+    fail("%s must be a table with a role and content, got %s", path, type(message))
+  end
+  if type(message.role) ~= "string" then
+    fail("%s.role must be a string, got %s", path, type(message.role))
+  end
+  local content, calls = message.content, message.tool_calls
+  if type(calls) ~= "nil" and calls ~= json.null and (type(calls) ~= "table" or json.is_object(calls)) then
+    fail("%s.tool_calls must be a list", path)
+  end
+  if content == nil or content == json.null then
+    if type(calls) ~= "table" then fail("%s has no content", path) end
+  elseif type(content) ~= "string" and type(content) ~= "table" then
+    fail("%s.content must be a string or a list of parts, got %s", path, type(content))
+  end
+end
+
+---A message as transformers hands it to a template: without null fields, and with reasoning under both names.
+---@param message any
+---@param path string
+---@return qhost.jinja.Dict
+local function import_message(message, path)
+  check_message(message, path)
+  local given, imported = values.import(message, path), values.dict()
+  for _, key in ipairs(given.keys) do
+    if given.map[key] ~= values.none then values.put(imported, key, given.map[key]) end
+  end
+  for _, field in ipairs(REASONING_FIELDS) do
+    local reasoning = imported.map[field]
+    if reasoning then
+      values.put(imported, "reasoning_content", reasoning)
+      values.put(imported, "thinking", imported.map.thinking or reasoning)
+      break
+    end
+  end
+  return imported
+end
+
+---@param role string
+---@return qhost.jinja.Dict
+local function stand_in(role) return import_message({ role = role, content = "..." }, role) end
+
+---@param a string
+---@param b string
+---@return integer
+local function common_prefix_size(a, b)
+  local size = 0
+  while size < #a and a:byte(size + 1) == b:byte(size + 1) do
+    size = size + 1
+  end
+  return size
+end
+
+---One call's state.
+---@class qhost.Chat
+---@field handle qhost.TokenizerHandle
+---@field template qhost.jinja.Template
+---@field variables table<string, any>
+---@field stop_ids integer[]
+---@field is_stop table<integer, true>
+---@field messages qhost.jinja.Dict[]
+---@field cues table<string, string[]> by the role that precedes the assistant
+---@field text string
+---@field tokens integer[]
+---@field ends integer[] the position in `text` of each token's last byte
+local Chat = {}
+Chat.__index = Chat
+
+---Renders the first `count` messages, and then `extra` if given.
+---@param count integer
+---@param overrides table<string, any> variables
+---@param extra? qhost.jinja.Dict
+---@return string text
+---@return table<integer, qhost.jinja.Span> spans by message
+function Chat:render(count, overrides, extra)
+  local messages = values.list {}
+  for i = 1, count do
+    messages[i] = self.messages[i]
+  end
+  messages[count + 1] = extra
+  local variables = { messages = messages, add_generation_prompt = false }
+  for _, source in ipairs { self.variables, overrides } do
+    for name, value in pairs(source) do
+      variables[name] = value
+    end
+  end
+  return self.template:render(variables, messages)
+end
+
+---@param index integer
+---@return string?
+function Chat:role(index) return self.messages[index] and self.messages[index].map.role end
+
+---Where message `index` lies, for a template that doesn't write it in a loop over the messages: it is what
+---the message adds to those before it. Nil if it adds nothing.
+---@param index integer
+---@return qhost.jinja.Span?
+function Chat:span_by_difference(index)
+  local before, after = index > 1 and self:render(index - 1, {}) or "", self:render(index, {})
+  if before == after then return nil end
+  if common_prefix_size(before, after) < #before or common_prefix_size(after, self.text) < #after then
+    fail("can't tell where %s writes messages[%d], so can't mask it", self.template.name, index)
+  end
+  return { first = #before + 1, last = #after }
+end
+
+---The generation prompt that would follow the first `count` messages and `extra`.
+---@param count integer
+---@param enable_thinking boolean? nil for the caller's choice
+---@param extra? qhost.jinja.Dict
+---@return string
+function Chat:cue(count, enable_thinking, extra)
+  local plain, spans = self:render(count, { enable_thinking = enable_thinking }, extra)
+  local cued = self:render(count, { enable_thinking = enable_thinking, add_generation_prompt = true }, extra)
+  local last_span = spans[extra and count + 1 or count]
+  return cued:sub(math.min(common_prefix_size(plain, cued), last_span and last_span.last or #cued) + 1)
+end
+
+---How many bytes at the start of an assistant's turn a generation prompt would supply. The prompt for
+---thinking turned off counts too, where it matches whole: those are the template's empty think tags.
+---@param index integer
+---@param turn string
+---@param opens boolean whether no user has spoken yet
+---@return integer
+function Chat:cue_size(index, turn, opens)
+  local key, extra = opens and "" or self:role(index - 1) or "", opens and stand_in("user") or nil
+  self.cues[key] = self.cues[key] or { self:cue(index - 1, nil, extra), self:cue(index - 1, false, extra) }
+  local size = common_prefix_size(self.cues[key][1], turn)
+  for _, cue in ipairs(self.cues[key]) do
+    local found = native.search(turn, cue, 1) -- an opening turn may start with a default system prompt
+    if found and (found == 1 or opens) then size = math.max(size, found - 1 + #cue) end
+  end
+  return size
+end
+
+---The index of the token that holds the byte at `position`, or one past the last.
+---@param position integer
+---@return integer
+function Chat:token_at(position)
+  local low, high = 1, #self.ends + 1
+  while low < high do
+    local middle = math.floor((low + high) / 2)
+    if self.ends[middle] < position then
+      low = middle + 1
+    else
+      high = middle
+    end
+  end
+  return low
+end
+
+---The stop token that opens the turn after the last message, in a template such as GLM's.
+---@return integer?
+function Chat:next_marker()
+  local count = #self.messages
+  local role = values.is_set(self.messages[count].map.tool_calls) and "tool" or "user"
+  local text, spans = self:render(count, {}, stand_in(role))
+  local span = spans[count + 1]
+  local marker = self.handle:encode(text:sub(span and span.first or #self.text + 1))[1]
+  return self.is_stop[marker] and marker or nil
+end
+
+---The index of the last token to train in an assistant's turn: its stop token, which is appended if the chat
+---ends without one.
+---@param index integer
+---@param first integer the turn's first token after the cue
+---@param span qhost.jinja.Span
+---@return integer
+function Chat:find_stop(index, first, span)
+  local tokens, last = self.tokens, math.min(self:token_at(span.last), #self.tokens)
+  local closer = last
+  while
+    closer >= first
+    and not self.is_stop[tokens[closer]]
+    and not self.handle:decode({ tokens[closer] }):find("%S")
+  do
+    closer = closer - 1
+  end
+  if closer >= first and self.is_stop[tokens[closer]] then return closer end
+  if self.is_stop[tokens[last + 1]] then return last + 1 end
+
+  local ends_chat = index == #self.messages and last == #tokens
+  local stop = ends_chat and self:next_marker()
+  if not stop then
+    -- A base model's config may not list the special token with which its template ends a turn.
+    if closer >= first and self.handle:is_special(tokens[closer]) then return closer end
+    if not ends_chat then return last end
+    stop = self.stop_ids[1]
+      or fail("the template ends the assistant's turn with no stop token, and the model names none")
+  end
+  tokens[last + 1] = stop
+  return last + 1
+end
+
+---@param spans table<integer, qhost.jinja.Span>
+---@return integer[]
+function Chat:mask(spans)
+  local trained, opens, answered = {}, true, false
+  for index = 1, #self.messages do
+    local role, span = self:role(index), spans[index]
+    -- A template may move a system prompt, or a question that precedes every answer, out of its loop.
+    local may_move = role == "system" or role == "developer" or (role == "user" and not answered)
+    if not span and not may_move then
+      span = self:span_by_difference(index)
+        or fail(
+          "the template writes nothing for messages[%d], of role '%s'%s",
+          index,
+          role,
+          ROLES[role] and "" or options.suggest(role, ROLES)
+        )
+    end
+    if role == "assistant" then
+      local first =
+        self:token_at(span.first + self:cue_size(index, self.text:sub(span.first, span.last), opens))
+      for position = first, self:find_stop(index, first, span) do
+        trained[position] = 1
+      end
+    end
+    opens, answered = opens and role ~= "user", answered or role == "assistant"
+  end
+  local mask = {}
+  for position = 1, #self.tokens do
+    mask[position] = position > 1 and trained[position] or 0
+  end
+  return mask
+end
+
+---@class qhost.ChatSetup
+---@field handle qhost.TokenizerHandle
+---@field template qhost.jinja.Template
+---@field stop_ids integer[]
+---@field variables table<string, any> plain Lua data
+
+---@param setup qhost.ChatSetup
+---@param messages any
+---@param add_generation_prompt boolean
+---@return { tokens: integer[], mask: integer[] }
+function chat.sequence(setup, messages, add_generation_prompt)
+  if type(messages) ~= "table" or #messages == 0 or json.is_object(messages) then
+    fail("messages must be a list of one or more { role =, content = }")
+  end
+  local self = setmetatable({
+    handle = setup.handle,
+    template = setup.template,
+    stop_ids = setup.stop_ids,
+    is_stop = {},
+    variables = {},
+    messages = {},
+    cues = {},
+  }, Chat)
+  for _, id in ipairs(setup.stop_ids) do
+    self.is_stop[id] = true
+  end
+  for name, value in pairs(setup.variables) do
+    self.variables[name] = values.import(value, name)
+  end
+  for i, message in ipairs(messages) do
+    self.messages[i] = import_message(message, ("messages[%d]"):format(i))
+  end
+
+  local text, spans = self:render(#messages, { add_generation_prompt = add_generation_prompt })
+  self.text, self.tokens, self.ends = text, self.handle:encode(text, true)
+  return { tokens = self.tokens, mask = self:mask(spans) }
+end
+
+return chat

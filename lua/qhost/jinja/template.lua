@@ -1,0 +1,40 @@
+-- Jinja templates, rendered as transformers renders chat templates.
+local compiler = require "qhost.jinja.compiler"
+local globals = require "qhost.jinja.globals"
+local lexer = require "qhost.jinja.lexer"
+local limits = require "qhost.jinja.limits"
+local parser = require "qhost.jinja.parser"
+
+local template = {}
+
+---@class qhost.jinja.Template
+---@field name string
+---@field body qhost.jinja.Statement
+local Template = {}
+Template.__index = Template
+
+---@param source string
+---@param name string names the template in errors
+---@return qhost.jinja.Template
+function template.compile(source, name)
+  local body = limits.run(name, function() return compiler.compile(parser.parse(lexer.scan(source))) end)
+  return setmetatable({ name = name, body = body }, Template)
+end
+
+---@param variables table<string, any> made by qhost.jinja.values
+---@param watched? any[] values that the template loops over
+---@return string text
+---@return table<integer, qhost.jinja.Span> spans what a loop wrote for each watched value, if anything
+function Template:render(variables, watched)
+  local scope, output = { globals }, { size = 0, watched = {}, spans = {} }
+  for name, value in pairs(variables) do
+    scope[name] = value
+  end
+  for i, value in ipairs(watched or {}) do
+    output.watched[value] = i
+  end
+  limits.run(self.name, function() return self.body(scope, output) end)
+  return table.concat(output), output.spans
+end
+
+return template
