@@ -1,0 +1,125 @@
+// From logits to log-probs, entropies and samples.
+#include "kernels/cpu/context.h"
+
+// One row's distribution, in a thread's scratch. Both arrays are padded to whole vectors.
+typedef struct {
+    float *scaled; // logits / temperature, and -inf for an id that isn't allowed
+    float *mass;   // exp(scaled - its maximum)
+    int size, padded;
+} Distribution;
+
+static size_t room_for(Tensor logits) {
+    return 2 * ((size_t)logits.cols + 2 * LANES);
+}
+
+static Distribution scale_row(float *scratch, Tensor logits, Choices choices, int row) {
+    float *own = scratch + omp_get_thread_num() * room_for(logits);
+    Distribution d = {own, own + room_for(logits) / 2, logits.cols,
+                      (logits.cols + LANES - 1) / LANES * LANES};
+    Choice choice = choices.rows[row];
+    const float *values = floats_at(logits, row, 0);
+    for (int id = 0; id < d.size; id++) d.scaled[id] = values[id] / choice.temperature;
+    for (int id = d.size; id < d.padded; id++) d.scaled[id] = -INFINITY;
+    if (choice.allowed_set >= 0) {
+        const uint32_t *allowed = choices.allowed + (size_t)choice.allowed_set * ((d.size + 31) / 32);
+        for (int id = 0; id < d.size; id++)
+            if (!(allowed[id / 32] >> id % 32 & 1)) d.scaled[id] = -INFINITY;
+    }
+    return d;
+}
+
+// Fills in the masses, and returns a Score without its token.
+static Score summarize(Distribution d) {
+    Floats tops = splat(-INFINITY);
+    for (int id = 0; id < d.padded; id += LANES) {
+        Floats z = load(d.scaled + id, LANES);
+        tops = where(z > tops, z, tops);
+    }
+    float largest = tops[0];
+    for (int i = 1; i < LANES; i++) largest = fmaxf(largest, tops[i]);
+
+    double sum = 0, weighted = 0;
+    for (int first = 0; first < d.padded; first += 1024) { // short fp32 runs keep a long sum accurate
+        Floats sums = {0}, weighted_sums = {0};
+        for (int id = first; id < smaller(first + 1024, d.padded); id += LANES) {
+            Floats gap = load(d.scaled + id, LANES) - largest, mass = exponential(gap);
+            store(d.mass + id, LANES, mass);
+            sums += mass;
+            weighted_sums += where(mass == 0.0f, mass, mass * gap);
+        }
+        sum += total(sums);
+        weighted += total(weighted_sums);
+    }
+    return (Score){.entropy = (float)(log(sum) - weighted / sum), .log_sum = (float)(largest + log(sum))};
+}
+
+static double mass_from(Distribution d, float threshold) {
+    double sum = 0;
+    for (int id = 0; id < d.size; id++) sum += d.scaled[id] >= threshold ? d.mass[id] : 0;
+    return sum;
+}
+
+static int draw(Distribution d, Choice choice) {
+    float threshold = -INFINITY;
+    if (choice.top_k > 0 && choice.top_k < d.size)
+        threshold = cpu_threshold(d.scaled, NULL, d.size, (float)choice.top_k);
+    if (choice.top_p < 1) {
+        float wanted = fmaxf((float)(choice.top_p * mass_from(d, threshold)), 1); // the likeliest id weighs 1
+        threshold = fmaxf(threshold, cpu_threshold(d.scaled, d.mass, d.size, wanted));
+    }
+    double left = choice.uniform * mass_from(d, threshold);
+    int token = 0;
+    for (int id = 0; id < d.size && left >= 0; id++) {
+        if (d.scaled[id] >= threshold && d.mass[id] > 0) {
+            token = id;
+            left -= d.mass[id];
+        }
+    }
+    return token;
+}
+
+static void score_rows(Backend *backend, Score *scores, Tensor logits, Choices choices, bool sampling) {
+    float *scratch = cpu_scratch(backend, omp_get_max_threads() * room_for(logits));
+    if (!scratch) return;
+    PARALLEL_FOR(4 * elements(logits))
+    for (int row = 0; row < logits.rows; row++) {
+        Distribution d = scale_row(scratch, logits, choices, row);
+        Score score = summarize(d);
+        score.token = sampling ? draw(d, choices.rows[row]) : choices.rows[row].token;
+        score.logp = d.scaled[score.token] - score.log_sum;
+        scores[row] = score;
+    }
+}
+
+static void log_softmax(Backend *backend, Score *scores, Tensor logits, Choices choices) {
+    score_rows(backend, scores, logits, choices, false);
+}
+
+static void sample(Backend *backend, Score *scores, Tensor logits, Choices choices) {
+    score_rows(backend, scores, logits, choices, true);
+}
+
+// d logp / dz_j = [j = token] - p_j, and d entropy / dz_j = -p_j (log p_j + entropy).
+static void log_softmax_backward(Backend *backend, Tensor d_logits, const ScoreGradient *gradients,
+                                 const Score *scores, Tensor logits, Choices choices) {
+    float *scratch = cpu_scratch(backend, omp_get_max_threads() * room_for(logits));
+    if (!scratch) return;
+    PARALLEL_FOR(4 * elements(logits))
+    for (int row = 0; row < logits.rows; row++) {
+        Distribution d = scale_row(scratch, logits, choices, row);
+        float *out = floats_at(d_logits, row, 0), temperature = choices.rows[row].temperature;
+        float d_logp = gradients[row].logp / temperature, d_entropy = gradients[row].entropy / temperature;
+        for (int id = 0; id < d.size; id += LANES) {
+            Floats logp = load(d.scaled + id, LANES) - scores[row].log_sum, p = exponential(logp);
+            store(out + id, d.size - id,
+                  where(p == 0.0f, p, -p * (d_logp + d_entropy * (logp + scores[row].entropy))));
+        }
+        out[scores[row].token] += d_logp;
+    }
+}
+
+void cpu_add_head_ops(BackendOps *ops) {
+    ops->log_softmax = log_softmax;
+    ops->log_softmax_backward = log_softmax_backward;
+    ops->sample = sample;
+}
