@@ -2,9 +2,13 @@
 #include <dirent.h>
 #include <errno.h>
 #include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "host/base/memory.h"
 #include "host/bind/bind.h"
+#include "host/io/digest.h"
 #include "host/io/file.h"
 
 static const size_t READ_LIMIT = 0x7fffff00; // LuaJIT's longest string
@@ -87,11 +91,62 @@ static int files_remove(lua_State *L) {
     return 0;
 }
 
+static int files_size(lua_State *L) {
+    struct stat status;
+    if (stat(check_path(L, 1), &status) != 0) return 0;
+    lua_pushnumber(L, (double)status.st_size);
+    return 1;
+}
+
+static int files_link(lua_State *L) {
+    const char *target = check_path(L, 1), *path = check_path(L, 2);
+    if (symlink(target, path) != 0) bind_raisef(L, "can't make the link %s: %s", path, strerror(errno));
+    return 0;
+}
+
+static int files_digest(lua_State *L) {
+    Error error;
+    char text[DIGEST_TEXT_SIZE];
+    size_t prefix_size;
+    const char *path = check_path(L, 1), *prefix = luaL_optlstring(L, 3, "", &prefix_size);
+    if (!digest_file(text, luaL_checkstring(L, 2), prefix, prefix_size, path, &error)) bind_raise(L, &error);
+    lua_pushstring(L, text);
+    return 1;
+}
+
+static void unlock(void *stream) {
+    fclose(stream);
+}
+
+static const HandleKind lock_kind = {"file lock", unlock, (const luaL_Reg[]){{0}}};
+
+static int files_try_lock(lua_State *L) {
+    const char *path = check_path(L, 1);
+    void **slot = bind_new_handle(L, &lock_kind);
+    *slot = fopen(path, "ae");
+    if (!*slot) bind_raisef(L, "can't lock %s: %s", path, strerror(errno));
+    // Some cluster file systems have no locks at all. The work then goes on without one.
+    if (flock(fileno(*slot), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return 1;
+    unlock(*slot);
+    *slot = NULL;
+    return 0;
+}
+
 int bind_files_module(lua_State *L) {
     static const luaL_Reg functions[] = {
-        {"exists", files_exists}, {"is_folder", files_is_folder}, {"make_folder", files_make_folder},
-        {"read", files_read},     {"write", files_write},         {"list", files_list},
-        {"rename", files_rename}, {"remove", files_remove},       {0},
+        {"exists", files_exists},
+        {"is_folder", files_is_folder},
+        {"make_folder", files_make_folder},
+        {"read", files_read},
+        {"write", files_write},
+        {"list", files_list},
+        {"rename", files_rename},
+        {"remove", files_remove},
+        {"size", files_size},
+        {"link", files_link},
+        {"digest", files_digest},
+        {"try_lock", files_try_lock},
+        {0},
     };
     lua_newtable(L);
     luaL_register(L, NULL, functions);

@@ -36,4 +36,30 @@ function files.rename(from, to) end
 ---@param path string
 function files.remove(path) end
 
+---@param path string
+---@return number? bytes nil if there is no such file
+function files.size(path) end
+
+---Makes a symbolic link at `path`.
+---@param target string
+---@param path string
+function files.link(target, path) end
+
+---The hash, in hexadecimal, of `prefix` followed by the file's bytes.
+---@param path string
+---@param algorithm "sha1"|"sha256"
+---@param prefix? string
+---@return string
+function files.digest(path, algorithm, prefix) end
+
+---@class qhost.FileLock
+local FileLock = {}
+
+function FileLock:close() end
+
+---Locks the file, which it makes if need be, until the lock is closed or the process ends.
+---@param path string
+---@return qhost.FileLock? lock nil while another holds it
+function files.try_lock(path) end
+
 return files

@@ -9,4 +9,7 @@ system.version = ""
 ---@return number
 function system.clock() end
 
+---@param seconds integer
+function system.sleep(seconds) end
+
 return system

@@ -1,0 +1,108 @@
+-- One model's folder in the cache that huggingface_hub also uses:
+--   blobs/ETAG               a file's bytes
+--   snapshots/COMMIT/NAME    a link to its blob
+--   refs/REVISION            the commit that a branch or tag last named
+local files = require "qhost.files"
+local progress = require "qhost.progress"
+local settings = require "qhost.hub.settings"
+local system = require "qhost.native.system"
+
+local COMMIT = "^" .. ("%x"):rep(40) .. "$"
+
+---@class qhost.hub.Cache
+---@field package folder string
+---@field package locks string
+local Cache = {}
+Cache.__index = Cache
+
+---@param model string "owner/name"
+---@return qhost.hub.Cache
+function Cache.open(model)
+  local root, name = settings.cache(), "models--" .. model:gsub("/", "--")
+  return setmetatable({ folder = root .. "/" .. name, locks = root .. "/.locks/" .. name }, Cache)
+end
+
+---@param path string
+---@return string path
+local function with_parent(path)
+  files.make_folder(path:match "^(.*)/")
+  return path
+end
+
+---@param commit string
+---@return string
+function Cache:snapshot(commit) return self.folder .. "/snapshots/" .. commit end
+
+---@param revision string
+---@return string?
+function Cache:commit_of(revision)
+  local ref = self.folder .. "/refs/" .. revision
+  if files.exists(ref) and not files.is_folder(ref) then revision = files.read(ref):gsub("%s+$", "") end
+  return revision:match(COMMIT)
+end
+
+---@param revision string
+---@param commit string
+function Cache:set_commit(revision, commit)
+  if self:commit_of(revision) ~= commit then
+    files.write(with_parent(self.folder .. "/refs/" .. revision), commit)
+  end
+end
+
+---Whether the bytes at `path` are the file's. A mirror's etag may be no hash; then only the size tells.
+---@param file qhost.hub.File
+---@param path string
+---@return boolean
+local function is_intact(file, path)
+  local size, hash = files.size(path), file.etag:lower():match "^%x+$" or ""
+  if not size or size ~= (file.size or size) then return false end
+  if #hash == 64 then return files.digest(path, "sha256") == hash end
+  if #hash == 40 then return files.digest(path, "sha1", ("blob %d"):format(size) .. "\0") == hash end
+  return true
+end
+
+---@param file qhost.hub.File
+---@param blob string
+---@param fetch fun(path: string)
+local function fill_blob(file, blob, fetch)
+  local partial = with_parent(blob .. ".incomplete")
+  -- What an earlier run left may be damaged, so a resumed download gets a second try from the start.
+  for _ = 1, files.exists(partial) and 2 or 1 do
+    fetch(partial)
+    if is_intact(file, partial) then return files.rename(partial, blob) end
+    files.remove(partial)
+  end
+  error(file.name .. " arrived damaged: its size or hash isn't what the hub announced", 0)
+end
+
+---@param file qhost.hub.File
+---@return qhost.FileLock
+function Cache:lock(file)
+  local path = with_parent(("%s/%s.lock"):format(self.locks, file.etag))
+  local lock = files.try_lock(path)
+  if not lock then progress.say("waiting for another process that is downloading " .. file.name) end
+  while not lock do
+    system.sleep(1)
+    lock = files.try_lock(path)
+  end
+  return lock
+end
+
+---Puts a file in its commit's snapshot.
+---@param file qhost.hub.File
+---@param fetch fun(path: string) completes the file at that path; not called if the cache has the bytes
+function Cache:add(file, fetch)
+  local blob, link = self.folder .. "/blobs/" .. file.etag, self:snapshot(file.commit) .. "/" .. file.name
+  local lock = self:lock(file)
+  local ok, message = pcall(function()
+    if files.exists(link) then return end
+    if not files.exists(blob) then fill_blob(file, blob, fetch) end
+    local _, depth = file.name:gsub("/", "")
+    files.remove(link) -- one whose blob was deleted
+    files.link(("../"):rep(depth + 2) .. "blobs/" .. file.etag, with_parent(link))
+  end)
+  lock:close()
+  if not ok then error(message, 0) end
+end
+
+return Cache

@@ -1,0 +1,169 @@
+-- Models from the Hugging Face hub, kept in its standard cache.
+local Cache = require "qhost.hub.cache"
+local Remote = require "qhost.hub.remote"
+local files = require "qhost.files"
+local json = require "qhost.json"
+local progress = require "qhost.progress"
+local settings = require "qhost.hub.settings"
+
+local hub = {}
+
+local CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+local OPTIONAL_FILES = {
+  "generation_config.json",
+  "hf_quant_config.json",
+  "tokenizer.json",
+  "tokenizer_config.json",
+  "special_tokens_map.json",
+  "chat_template.jinja",
+}
+
+---Whether `path` stays inside the folder that it is joined to.
+---@param path string
+---@return boolean
+local function stays_inside(path) return not (path:find "[%c\\]" or ("/" .. path .. "/"):find "/%.?%.?/") end
+
+---@param name string an owner's or a model's
+---@return boolean
+local function is_name(name)
+  return #name <= 96
+    and not (
+      name:find "[^%w_.-]"
+      or name:find "^[.-]"
+      or name:find "[.-]$"
+      or name:find "%-%-"
+      or name:find "%.%."
+    )
+end
+
+---@param id any
+---@return string? model "owner/name", or nil if `id` is no hub id
+---@return string revision
+local function parse_id(id)
+  local owner, name, rest = (type(id) == "string" and id or ""):match "^([^/@]+)/([^@]+)(.*)$"
+  local revision = (rest or ""):match "^@(.*)" or "main"
+  return owner and is_name(owner) and is_name(name) and stays_inside(revision) and owner .. "/" .. name or nil,
+    revision
+end
+
+---Whether `text` has the form "owner/name" or "owner/name@revision". A relative path may have it too.
+---@param text any
+---@return boolean
+function hub.is_id(text) return parse_id(text) ~= nil end
+
+---The files that hold the weights, by the index in `snapshot`.
+---@param snapshot string
+---@return string[]
+local function shard_names(snapshot)
+  local index = json.read(snapshot .. "/" .. INDEX)
+  local weight_map, names = type(index) == "table" and index.weight_map, {}
+  if type(weight_map) ~= "table" or not next(weight_map) then error(INDEX .. " has no weight_map", 0) end
+  for _, name in pairs(weight_map) do
+    if not (type(name) == "string" and stays_inside(name) and name:find "%.safetensors$") then
+      error(
+        ("%s names %s, which is not a safetensors file inside the model"):format(INDEX, json.encode(name)),
+        0
+      )
+    end
+    names[name] = true
+  end
+  return json.keys(names)
+end
+
+---The revision's snapshot, if the cache has its config and all its weights.
+---@param cache qhost.hub.Cache
+---@param revision string
+---@return string?
+local function complete_snapshot(cache, revision)
+  local commit = cache:commit_of(revision)
+  if not commit then return nil end
+  local snapshot = cache:snapshot(commit)
+  local function has(name) return files.exists(snapshot .. "/" .. name) end
+  for _, name in ipairs(has(INDEX) and not has(WEIGHTS) and shard_names(snapshot) or { WEIGHTS }) do
+    if not has(name) then return nil end
+  end
+  return has(CONFIG) and snapshot or nil
+end
+
+---Adds one file to a commit's snapshot.
+---@param remote qhost.hub.Remote
+---@param cache qhost.hub.Cache
+---@param commit string
+---@param name string
+---@param label? string
+---@return boolean found false if the model has no such file
+local function add_file(remote, cache, commit, name, label)
+  if files.exists(cache:snapshot(commit) .. "/" .. name) then return true end
+  local file, failure = remote:describe(commit, name)
+  if failure then error(failure, 0) end
+  if not file then return false end
+  file.commit = commit
+  cache:add(file, function(path)
+    local line = progress.new("downloading " .. (label or name), file.size)
+    remote:fetch(file, path, function(size) line:update(size, ("%.0f MB"):format(size / 1e6)) end)
+    line:finish()
+  end)
+  return true
+end
+
+---The weights come last, so that a snapshot that has them has everything.
+---@param remote qhost.hub.Remote
+---@param cache qhost.hub.Cache
+---@param commit string
+local function fill_snapshot(remote, cache, commit)
+  if not add_file(remote, cache, commit, CONFIG) then error("the hub has no " .. CONFIG .. " for it", 0) end
+  for _, name in ipairs(OPTIONAL_FILES) do
+    add_file(remote, cache, commit, name)
+  end
+  local snapshot = cache:snapshot(commit)
+  if add_file(remote, cache, commit, WEIGHTS) then return end
+  if not add_file(remote, cache, commit, INDEX) then
+    error(("it has neither %s nor %s"):format(WEIGHTS, INDEX), 0)
+  end
+  local shards = shard_names(snapshot)
+  for i, name in ipairs(shards) do
+    if not add_file(remote, cache, commit, name, ("shard %d of %d"):format(i, #shards)) then
+      error(("%s names %s, which the hub doesn't have"):format(INDEX, name), 0)
+    end
+  end
+end
+
+---@param model string
+---@param revision string
+---@return string snapshot
+local function download(model, revision)
+  local cache = Cache.open(model)
+  local cached = complete_snapshot(cache, revision)
+  if settings.is_offline() then
+    return cached or error("HF_HUB_OFFLINE is set, and the cache lacks all or part of it", 0)
+  end
+
+  local remote = Remote.open(model)
+  local config, failure = remote:describe(revision, CONFIG, cached and 1 or nil)
+  if config then
+    fill_snapshot(remote, cache, config.commit)
+    cache:set_commit(revision, config.commit) -- only now, so that the previous snapshot serves until then
+  end
+  remote:close()
+  if config then return cache:snapshot(config.commit) end
+
+  failure = failure or ("the hub has no such model, or it has no " .. CONFIG)
+  if not cached then error(failure, 0) end
+  progress.say(("using the cached %s: %s"):format(model, failure))
+  return cached
+end
+
+---Fetches the files that qhost reads, unless the cache has them, and returns their folder.
+---@param id string "owner/name" or "owner/name@revision"
+---@return string
+function hub.download(id)
+  local model, revision = parse_id(id)
+  if not model then
+    error(("'%s' is not a hub id, as in owner/name or owner/name@revision"):format(tostring(id)), 0)
+  end
+  local ok, result = pcall(download, model, revision)
+  if not ok then error(("can't download %s: %s"):format(id, tostring(result)), 0) end
+  return result
+end
+
+return hub
