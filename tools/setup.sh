@@ -1,0 +1,64 @@
+# shellcheck shell=bash
+# Sourced by ./run, ./test and .ci/run. It installs only what is missing.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+PATH=$PATH:/usr/local/cuda/bin
+missing=()
+
+fail() {
+  echo "qhost: $*" >&2
+  exit 1
+}
+
+# need PACKAGE COMMAND...: asks for the Debian package unless the command succeeds.
+need() {
+  "${@:2}" >/dev/null 2>&1 || missing+=("$1")
+}
+
+install_missing() {
+  ((${#missing[@]} > 0)) || return 0
+  command -v apt-get >/dev/null || fail "install what Debian calls ${missing[*]}, then try again"
+  local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -q)
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null || fail "as root, run: apt-get install ${missing[*]}"
+    apt=(sudo "${apt[@]}")
+  fi
+  echo "qhost: installing ${missing[*]}"
+  "${apt[@]}" update || true # one broken source needn't stop the others
+  "${apt[@]}" install -y --no-install-recommends --no-remove "${missing[@]}"
+  missing=()
+}
+
+# build TARGET
+build() {
+  need build-essential hash cc c++ make
+  need cmake hash cmake
+  need pkg-config hash pkg-config
+  need ca-certificates test -d /etc/ssl/certs
+  need libluajit-5.1-dev pkg-config luajit
+  need libcjson-dev pkg-config libcjson
+  need libcurl4-openssl-dev pkg-config libcurl
+  need libssl-dev pkg-config libcrypto
+  need libpcre2-dev pkg-config libpcre2-8
+  need libedit-dev pkg-config libedit
+  need libutf8proc-dev pkg-config libutf8proc
+  install_missing
+
+  local options=(--log-level=NOTICE)
+  if [[ $(nvcc --version 2>/dev/null) =~ release\ ([0-9]+) ]] && ((BASH_REMATCH[1] < 12)); then
+    echo "qhost: building for the CPU alone, since the CUDA code needs version 12 of the toolkit or later"
+    options+=(-DQHOST_CUDA=OFF)
+  fi
+  cmake -S "$root" -B "$root/build" "${options[@]}"
+  cmake --build "$root/build" --target "$1" --parallel "${JOBS:-$(nproc)}"
+}
+
+# install_python_packages REQUIREMENTS: into .venv.
+install_python_packages() {
+  if [[ ! -x $root/.venv/bin/pip ]]; then
+    need python3-venv python3 -c "import ensurepip"
+    install_missing
+    python3 -m venv "$root/.venv"
+  fi
+  "$root/.venv/bin/pip" install --quiet --disable-pip-version-check --requirement "$1"
+}
