@@ -1,0 +1,62 @@
+// A back end and its memory: lasting allocations, and one workspace for the call in progress.
+//
+// The workspace holds two stacks that grow towards each other. To learn how much a computation needs,
+// rehearse it: the same code runs, but RUN skips the operations and only the stacks move.
+#pragma once
+
+#include "host/base/error.h"
+#include "kernels/backend.h"
+
+#define GIB(bytes) ((double)(bytes) / (1 << 30))
+
+typedef enum {
+    KEPT,     // what a later stage reads: activations for the backward pass, the KV cache
+    TEMPORARY // what one block reads
+} Lifetime;
+
+typedef struct {
+    size_t used[2]; // by Lifetime
+} Mark;
+
+typedef struct {
+    Backend *backend;
+    int batch_rows, head_rows; // more rows at once than these gain no speed
+
+    size_t held, peak; // bytes, the workspace included
+    size_t limit;      // on `held`; 0 for whatever the device has
+
+    char *workspace;
+    size_t workspace_bytes;
+    Mark top;
+    uint64_t epoch; // changes whenever the workspace's contents stop being valid
+    bool rehearsing;
+    size_t rehearsed_bytes;
+} Device;
+
+#define RUN(device, operation, ...) \
+    ((device)->rehearsing ? (void)0 : (device)->backend->ops->operation((device)->backend, __VA_ARGS__))
+
+// `name` is "cpu", "cuda", or NULL for CUDA where there is a usable GPU.
+bool device_open(Device *device, const char *name, Error *error);
+void device_close(Device *device);
+bool device_wait(Device *device, Error *error);
+
+// `purpose` names the memory in the message if it doesn't fit.
+void *device_allocate(Device *device, size_t bytes, const char *purpose, Error *error);
+void device_release(Device *device, void *memory, size_t bytes); // NULL is allowed
+
+void workspace_rehearse(Device *device);      // empties the stacks and starts counting
+size_t workspace_rehearsed(Device *device);   // ends the rehearsal with the bytes it needed
+bool workspace_fits(Device *device, size_t bytes);
+size_t workspace_room(Device *device);        // the most that workspace_begin can give
+bool workspace_begin(Device *device, size_t bytes, const char *purpose, Error *error);
+void workspace_drop(Device *device);
+
+void *workspace_take(Device *device, Lifetime lifetime, size_t bytes);
+void *workspace_upload(Device *device, Lifetime lifetime, const void *host, size_t bytes);
+Tensor workspace_tensor(Device *device, Lifetime lifetime, DType type, int rows, int heads, int cols);
+// Gives back what one stack has taken since `mark`, which is a copy of `top`.
+void workspace_return(Device *device, Lifetime lifetime, Mark mark);
+
+// Keeps a copy of an ARRAY's items in the workspace.
+#define UPLOAD_ARRAY(device, array) workspace_upload(device, KEPT, (array).items, (array).count * sizeof *(array).items)

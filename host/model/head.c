@@ -1,0 +1,87 @@
+#include "host/model/head.h"
+
+#include <string.h>
+
+#include "host/model/linear.h"
+
+static size_t set_words(int vocabulary) {
+    return ((size_t)vocabulary + 31) / 32;
+}
+
+int allowed_sets_add(AllowedSets *sets, int vocabulary, const int32_t *ids, int count) {
+    size_t words = set_words(vocabulary), start = sets->words.count;
+    for (size_t i = 0; i < words; i++) ARRAY_PUSH(sets->words, 0);
+    uint32_t *set = sets->words.items + start;
+    for (int i = 0; i < count; i++) set[ids[i] / 32] |= 1u << ids[i] % 32;
+    if (start && memcmp(set - words, set, words * sizeof *set) == 0) sets->words.count = start;
+    return (int)(sets->words.count / words) - 1;
+}
+
+bool allowed_sets_hold(const AllowedSets *sets, int vocabulary, int set, int32_t id) {
+    return sets->words.items[set * set_words(vocabulary) + id / 32] >> id % 32 & 1;
+}
+
+Targets targets_upload(Device *device, int count, const int32_t *rows, const Choice *choices, const AllowedSets *allowed) {
+    Targets targets = {.count = count};
+    targets.rows = workspace_upload(device, KEPT, rows, count * sizeof *rows);
+    targets.choices.rows = workspace_upload(device, KEPT, choices, count * sizeof *choices);
+    targets.choices.allowed = UPLOAD_ARRAY(device, allowed->words);
+    targets.scores = workspace_take(device, KEPT, count * sizeof(Score));
+    return targets;
+}
+
+typedef struct {
+    Tensor input, logits;
+    LinearTape projection;
+    Choices choices;
+    Score *scores;
+} Chunk;
+
+// The logits of the chunk that starts at target `first`, in temporary memory.
+static Chunk chunk_forward(const Pass *pass, const Targets *targets, Tensor hidden, int first) {
+    const Model *model = pass->model;
+    int count = MIN(pass->device->head_rows, targets->count - first);
+    Chunk chunk = {.choices = {targets->choices.rows + first, targets->choices.allowed}, .scores = targets->scores + first};
+    chunk.input = pass_tensor(pass, TEMPORARY, count, 1, hidden.cols);
+    chunk.logits = workspace_tensor(pass->device, TEMPORARY, DTYPE_F32, count, 1, model->config.vocabulary);
+    Tensor normed = pass_like(pass, TEMPORARY, chunk.input);
+    RUN(pass->device, gather_rows, chunk.input, hidden, targets->rows + first);
+    RUN(pass->device, rms_norm, normed, chunk.input, vector_floats(model->final_norm), model->config.norm_epsilon);
+    chunk.projection = linear_apply(pass, chunk.logits, model->head, normed);
+    return chunk;
+}
+
+static void predict(const Pass *pass, const Targets *targets, Tensor hidden, bool sampling) {
+    Mark mark = pass->device->top;
+    for (int first = 0; first < targets->count; first += pass->device->head_rows) {
+        Chunk chunk = chunk_forward(pass, targets, hidden, first);
+        if (sampling)
+            RUN(pass->device, sample, chunk.scores, chunk.logits, chunk.choices);
+        else
+            RUN(pass->device, log_softmax, chunk.scores, chunk.logits, chunk.choices);
+        workspace_return(pass->device, TEMPORARY, mark);
+    }
+}
+
+void head_score(const Pass *pass, const Targets *targets, Tensor hidden) {
+    predict(pass, targets, hidden, false);
+}
+
+void head_sample(const Pass *pass, const Targets *targets, Tensor hidden) {
+    predict(pass, targets, hidden, true);
+}
+
+Tensor head_backward(const Pass *pass, const Targets *targets, Tensor hidden, const ScoreGradient *gradients) {
+    const Model *model = pass->model;
+    Tensor d_inputs = pass_tensor(pass, TEMPORARY, targets->count, 1, hidden.cols);
+    Mark mark = pass->device->top;
+    for (int first = 0; first < targets->count; first += pass->device->head_rows) {
+        Chunk chunk = chunk_forward(pass, targets, hidden, first);
+        Tensor d_logits = pass_like(pass, TEMPORARY, chunk.logits), d_input = tensor_rows(d_inputs, first, chunk.input.rows);
+        RUN(pass->device, log_softmax_backward, d_logits, gradients + first, chunk.scores, chunk.logits, chunk.choices);
+        linear_backward(pass, &chunk.projection, d_input, OVERWRITE, d_logits);
+        RUN(pass->device, rms_norm_backward, d_input, d_input, chunk.input, vector_floats(model->final_norm), model->config.norm_epsilon, false);
+        workspace_return(pass->device, TEMPORARY, mark);
+    }
+    return d_inputs;
+}

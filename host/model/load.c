@@ -1,0 +1,123 @@
+#include "host/model/load.h"
+
+#include "host/base/progress.h"
+#include "kernels/numbers.h"
+
+static bool check_widths(const Model *model, Error *error) {
+    const ModelConfig *c = &model->config;
+    const Backend *backend = model->device.backend;
+    const struct {
+        const char *field;
+        int width;
+    } widths[] = {
+        {"hidden_size", c->hidden},
+        {"intermediate_size", c->mlp_cols},
+        {"moe_intermediate_size", c->moe.expert_cols},
+        {c->attention == ATTENTION_MLA ? "qk_rope_head_dim" : "head_dim", c->rope_cols},
+        {"q_lora_rank", c->mla.query_latent},
+        {"kv_lora_rank", c->mla.latent},
+        {"qk_nope_head_dim", c->mla.plain_cols},
+        {"v_head_dim", c->mla.value_cols},
+        {"index_head_dim", c->indexer.cols},
+    };
+    for (size_t i = 0; i < COUNT_OF(widths); i++)
+        if (widths[i].width % backend->width_multiple)
+            return FAIL(error, "%s is %d, but the %s device needs a multiple of %d; try --device cpu", widths[i].field,
+                        widths[i].width, backend->name, backend->width_multiple);
+    return true;
+}
+
+// The next slice of the weights' allocation, or NULL while there is none and the slices are only counted.
+static void *slice(Model *model, size_t *used, size_t bytes) {
+    size_t start = *used;
+    *used += round_up(bytes, 256);
+    return model->weights ? (char *)model->weights + start : NULL;
+}
+
+static size_t lay_out_weights(Model *model, const WeightSource *source) {
+    const Backend *backend = model->device.backend;
+    size_t used = 0;
+    for (size_t i = 0; i < model->modules.count; i++) {
+        Module *module = model->modules.items[i];
+        DType type = source_staged_type(source, module);
+        for (int part = 0; part < module->part_count; part++) {
+            Weight *w = &module->parts[part].weight;
+            w->type = type == DTYPE_F32 ? backend->activation_type : type;
+            size_t matrix_bytes = type == DTYPE_NVFP4 ? backend->ops->nvfp4_bytes(w->rows, w->cols)
+                                                      : (size_t)w->rows * w->cols * dtype_size(w->type);
+            w->data = slice(model, &used, w->count * matrix_bytes);
+            if (type == DTYPE_NVFP4) w->tensor_scales = slice(model, &used, w->count * sizeof(float));
+        }
+    }
+    for (size_t i = 0; i < model->vectors.count; i++) {
+        Vector *vector = model->vectors.items[i];
+        if (vector->is_linear_bias) vector->values.type = backend->activation_type;
+        vector->values.data = slice(model, &used, vector->values.cols * sizeof(float));
+    }
+    model->rope_frequencies = slice(model, &used, sizeof model->config.rope_frequencies);
+    return used;
+}
+
+static void store_matrix(Device *device, const Linear *linear, int matrix, const StagedMatrix *staged) {
+    Weight w = linear->weight;
+    for (int i = 0; i < linear_slices(linear); i++) {
+        int index = matrix * linear_slices(linear) + i, first_row = linear->first_row + i * linear->row_step;
+        if (w.type == DTYPE_NVFP4) {
+            size_t first = (size_t)first_row * w.cols;
+            RUN(device, nvfp4_store, w, index, staged->codes + first / 2, staged->scales + first / NVFP4_BLOCK);
+            RUN(device, upload, w.tensor_scales + index, &staged->tensor_scale, sizeof(float));
+        } else {
+            char *out = (char *)w.data + (size_t)index * w.rows * w.cols * dtype_size(w.type);
+            RUN(device, copy, tensor_matrix(out, w.type, w.rows, w.cols), tensor_rows(staged->values, first_row, w.rows));
+        }
+    }
+}
+
+static bool load_matrices(Model *model, const WeightSource *source, Error *error) {
+    double done = 0;
+    Progress progress = progress_begin("loading", model_parameter_count(model));
+    bool loaded = true;
+    for (size_t i = 0; loaded && i < model->modules.count; i++) {
+        const Module *module = model->modules.items[i];
+        for (int matrix = 0; loaded && matrix < module->matrices; matrix++) {
+            StagedMatrix staged;
+            loaded = source_stage(&staged, source, &model->device, module, matrix, error);
+            for (int part = 0; loaded && part < module->part_count; part++)
+                store_matrix(&model->device, &module->parts[part], matrix, &staged);
+            done += (double)module->rows * module->cols;
+            progress_update(&progress, done, NULL);
+        }
+    }
+    progress_end(&progress);
+    return loaded;
+}
+
+static bool load_vector(Device *device, const Vector *vector, const WeightSource *source, Error *error) {
+    float *values = source_vector(source, vector, error);
+    if (!values) return false;
+    Tensor out = vector->values;
+    uint16_t *halves = NEW(uint16_t, out.cols);
+    for (int i = 0; i < out.cols; i++) halves[i] = bf16_encode(values[i]);
+    RUN(device, upload, out.data, out.type == DTYPE_F32 ? (void *)values : halves, out.cols * dtype_size(out.type));
+    free(halves);
+    free(values);
+    return true;
+}
+
+bool model_load(Model *model, const WeightSource *source, const char *device_name, size_t memory_limit, Error *error) {
+    Device *device = &model->device;
+    if (!source_check(source, model, error) || !device_open(device, device_name, error) || !check_widths(model, error))
+        return false;
+    device->limit = memory_limit;
+    model->weight_bytes = lay_out_weights(model, source);
+    model->weights = device_allocate(device, model->weight_bytes, "the base weights", error);
+    if (!model->weights) return false;
+    lay_out_weights(model, source);
+
+    if (!load_matrices(model, source, error)) return false;
+    for (size_t i = 0; i < model->vectors.count; i++)
+        if (!load_vector(device, model->vectors.items[i], source, error)) return false;
+    RUN(device, upload, model->rope_frequencies, model->config.rope_frequencies, sizeof model->config.rope_frequencies);
+    workspace_drop(device);
+    return device_wait(device, error);
+}

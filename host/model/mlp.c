@@ -1,0 +1,86 @@
+#include "host/model/mlp.h"
+
+// An expert's routing weight scales its hidden row rather than its output. The weight's gradient then needs
+// nothing beyond what SwiGLU keeps. `out` may be `x`.
+static void swiglu_forward(const Pass *pass, MlpTape *tape, Tensor out, const Mlp *mlp, Tensor x, const Routing *routing) {
+    RowStarts starts = routing ? routing->row_starts : NULL;
+    Tensor hidden = pass_tensor(pass, pass_input_of(pass, mlp->down), x.rows, 1, mlp->gate->weight.rows);
+    *tape = (MlpTape){
+        .gate = {mlp->gate, x, starts},
+        .up = {mlp->up, x, starts},
+        .down = {mlp->down, hidden, starts},
+        .row_weights = routing ? routing->row_weights : NULL,
+    };
+    tape->gates = pass_like(pass, pass_taped(pass), hidden);
+    tape->ups = pass_like(pass, pass_taped(pass), hidden);
+    linear_forward(pass, &tape->gate, tape->gates);
+    linear_forward(pass, &tape->up, tape->ups);
+    RUN(pass->device, swiglu, hidden, tape->gates, tape->ups, tape->row_weights);
+    linear_forward(pass, &tape->down, out);
+}
+
+// Overwrites the tape's gates and ups with their gradients. `d_x` may be `d_out`.
+static void swiglu_backward(const Pass *pass, const MlpTape *tape, Tensor d_x, float *d_row_weights, Tensor d_out) {
+    Mark mark = pass->device->top;
+    Tensor d_hidden = pass_like(pass, TEMPORARY, tape->gates);
+    linear_backward(pass, &tape->down, d_hidden, OVERWRITE, d_out);
+    RUN(pass->device, swiglu_backward, tape->gates, tape->ups, d_row_weights, d_hidden, tape->gates, tape->ups, tape->row_weights);
+    linear_backward(pass, &tape->gate, d_x, OVERWRITE, tape->gates);
+    linear_backward(pass, &tape->up, d_x, ADD, tape->ups);
+    workspace_return(pass->device, TEMPORARY, mark);
+}
+
+void mlp_forward(const Pass *pass, MlpTape *tape, Tensor out, const Mlp *mlp, Tensor x) {
+    swiglu_forward(pass, tape, out, mlp, x, NULL);
+}
+
+void mlp_backward(const Pass *pass, const MlpTape *tape, Tensor d_x, Tensor d_out) {
+    swiglu_backward(pass, tape, d_x, NULL, d_out);
+}
+
+static Routing take_routing(const Pass *pass, const Router *router, int tokens) {
+    Routing routing;
+    size_t bytes = sizeof(int32_t) * tokens * router->top_k;
+    routing.experts = workspace_take(pass->device, pass_taped(pass), bytes);
+    routing.row_of_pick = workspace_take(pass->device, pass_taped(pass), bytes);
+    routing.token_of_row = workspace_take(pass->device, pass_taped(pass), bytes);
+    routing.row_weights = workspace_take(pass->device, pass_taped(pass), bytes);
+    routing.row_starts = workspace_take(pass->device, pass_taped(pass), sizeof(int32_t) * (router->experts + 1));
+    return routing;
+}
+
+// A copy of each token's row for each of its experts.
+static Tensor dispatch(const Pass *pass, const MoeTape *tape, Tensor tokens) {
+    Tensor rows = pass_tensor(pass, TEMPORARY, tokens.rows * tape->router.top_k, 1, tokens.cols);
+    RUN(pass->device, gather_rows, rows, tokens, tape->routing.token_of_row);
+    return rows;
+}
+
+void moe_forward(const Pass *pass, MoeTape *tape, Tensor out, const Moe *moe, Tensor x) {
+    tape->router = pass->model->config.moe.router;
+    tape->router.bias = vector_floats(moe->router_bias);
+    tape->logits = workspace_tensor(pass->device, pass_taped(pass), DTYPE_F32, x.rows, 1, tape->router.experts);
+    tape->scoring = linear_apply(pass, tape->logits, moe->router, x);
+    tape->routing = take_routing(pass, &tape->router, x.rows);
+    RUN(pass->device, route, &tape->routing, tape->logits, &tape->router);
+
+    Tensor rows = dispatch(pass, tape, x);
+    swiglu_forward(pass, &tape->experts, rows, &moe->experts, rows, &tape->routing);
+    RUN(pass->device, sum_rows, out, rows, tape->routing.row_of_pick, NULL);
+}
+
+void moe_backward(const Pass *pass, const MoeTape *tape, Tensor d_x, Tensor d_out) {
+    MlpTape experts = tape->experts;
+    // Dispatching again is cheaper than keeping top_k copies of the input.
+    if (pass_lora(pass, experts.gate.linear) || pass_lora(pass, experts.up.linear))
+        experts.gate.in = experts.up.in = dispatch(pass, tape, tape->scoring.in);
+    Tensor d_rows = dispatch(pass, tape, d_out);
+    float *d_row_weights = workspace_take(pass->device, TEMPORARY, sizeof(float) * d_rows.rows);
+    swiglu_backward(pass, &experts, tensor_present(d_x) ? d_rows : d_x, d_row_weights, d_rows);
+    if (!tensor_present(d_x)) return;
+    RUN(pass->device, sum_rows, d_x, d_rows, tape->routing.row_of_pick, NULL);
+
+    Tensor d_logits = pass_like(pass, TEMPORARY, tape->logits);
+    RUN(pass->device, route_backward, d_logits, d_row_weights, &tape->routing, tape->logits, &tape->router);
+    linear_backward(pass, &tape->scoring, d_x, ADD, d_logits);
+}

@@ -1,0 +1,128 @@
+// A frozen model: its layers, and the checkpoint tensors that they come from.
+#pragma once
+
+#include "host/base/memory.h"
+#include "host/model/config.h"
+#include "host/model/device.h"
+
+typedef enum {
+    ROLE_EMBEDDING,
+    ROLE_HEAD,
+    ROLE_ROUTER,
+    ROLE_INDEXER,
+    ROLE_ATTENTION,
+    ROLE_MLP,
+    ROLE_SHARED_EXPERT,
+    ROLE_EXPERT,
+} Role;
+
+// A one-dimensional tensor of the checkpoint.
+typedef struct {
+    char *name;
+    Tensor values;  // one row; F32, except that a linear layer's bias has the activation type
+    bool is_linear_bias;
+    float seeded_value;
+} Vector;
+
+typedef struct Module Module;
+
+// What a layer multiplies by: rows of a module's matrix, or of each expert's.
+typedef struct {
+    int id; // below Model.linear_count
+    const Module *module;
+    Weight weight;
+    int first_row, row_step; // matrix i of a stack of heads starts at row first_row + i * row_step
+    const Vector *bias;
+} Linear;
+
+// A matrix [rows, cols] of the checkpoint, "PARENT.LEAF.weight", or one for each expert,
+// "PARENT.E.LEAF.weight". It is what LoRA targets and quantization choose among.
+struct Module {
+    char *parent; // empty, or ending in a dot
+    const char *leaf;
+    Role role;
+    int layer; // -1 outside the layers
+    int matrices, rows, cols;
+    bool quantize;      // make it NVFP4 if it isn't stored so
+    Module *next_fused; // a ring of the modules that servers fuse, which need equal tensor scales
+    int part_count;
+    Linear parts[2];
+};
+
+typedef struct {
+    const Linear *query, *key, *value, *output;
+    const Vector *query_norm, *key_norm; // optional
+} Gqa;
+
+typedef struct {
+    const Linear *query, *key, *head_weights; // NULL in a layer that reuses a selection
+    const Vector *key_gain, *key_bias;
+} Indexer;
+
+typedef struct {
+    const Linear *query_down, *query_up, *latent_down, *output;
+    const Linear *key_up, *value_up; // the two parts of kv_b_proj, a matrix for each head
+    const Vector *query_norm, *latent_norm;
+    Indexer indexer;
+} Mla;
+
+typedef struct {
+    const Linear *gate, *up, *down;
+} Mlp;
+
+typedef struct {
+    const Linear *router; // NULL in a dense layer
+    const Vector *router_bias;
+    Mlp experts;
+} Moe;
+
+typedef struct {
+    const Vector *attention_norm, *mlp_norm;
+    union {
+        Gqa gqa;
+        Mla mla;
+    };
+    Mlp mlp; // the dense MLP, or the shared experts
+    Moe moe;
+} Layer;
+
+typedef struct {
+    ModelConfig config;
+    const Linear *embedding, *head;
+    Layer *layers;
+    const Vector *final_norm;
+
+    ARRAY(Module *) modules;
+    ARRAY(Vector *) vectors;
+    int linear_count;
+
+    // These are set by model_load.
+    Device device;
+    void *weights; // one allocation, which every weight points into
+    size_t weight_bytes;
+    float *rope_frequencies;
+
+    int owners;
+} Model;
+
+// The model that a config.json describes, without weights.
+Model *model_declare(const char *config_path, Error *error);
+Model *model_retain(Model *model);
+void model_release(Model *model); // the last owner frees it
+double model_parameter_count(const Model *model); // of its matrices
+
+typedef struct {
+    char text[256];
+} Name;
+
+// The module's name for one of its matrices, between `prefix` and `suffix`.
+Name module_name(const Module *module, int matrix, const char *prefix, const char *suffix);
+
+// The matrices of a Linear's stack that come from each matrix of its module: its heads, or 1.
+static inline int linear_slices(const Linear *linear) {
+    return linear->weight.count / linear->module->matrices;
+}
+
+static inline const float *vector_floats(const Vector *vector) {
+    return vector->values.data;
+}

@@ -1,0 +1,62 @@
+// One trip of packed rows through the model. Training, scoring, prefill and decoding differ only in here.
+#pragma once
+
+#include "host/model/model.h"
+
+// An adapter's share of one Linear, which then computes x W^T + scale * x A^T B^T.
+typedef struct {
+    Weight a, b; // BF16; absent when `a.count` is 0
+    float *d_a, *d_b;
+    float scale;
+} Lora;
+
+// What a layer remembers of each earlier position, [cache rows, cols].
+typedef struct {
+    Tensor keys;       // GQA: keys, then values. MLA: the latent, then the rotary key.
+    Tensor index_keys; // where the layer has an indexer
+} LayerCache;
+
+typedef struct {
+    const Model *model;
+    Device *device;
+    const Lora *loras; // by Linear.id; NULL for the base alone
+    int rows;
+    const int32_t *tokens;
+    Layout layout;
+
+    const LayerCache *caches;  // by layer; NULL when the rows hold whole sequences
+    const int32_t *cache_rows; // where each row's keys go
+
+    // The decoder sets these as it goes.
+    Tensor angles;
+    bool taping; // a backward pass will follow this block
+} Pass;
+
+static inline const Lora *pass_lora(const Pass *pass, const Linear *linear) {
+    return pass->loras && pass->loras[linear->id].a.count ? &pass->loras[linear->id] : NULL;
+}
+
+static inline Tensor pass_tensor(const Pass *pass, Lifetime lifetime, int rows, int heads, int cols) {
+    return workspace_tensor(pass->device, lifetime, pass->device->backend->activation_type, rows, heads, cols);
+}
+
+static inline Tensor pass_like(const Pass *pass, Lifetime lifetime, Tensor shape) {
+    return pass_tensor(pass, lifetime, shape.rows, shape.heads, shape.cols);
+}
+
+// The lifetime of what the backward pass reads.
+static inline Lifetime pass_taped(const Pass *pass) {
+    return pass->taping ? KEPT : TEMPORARY;
+}
+
+// The lifetime of a Linear's input, which only an adapter's gradient reads.
+static inline Lifetime pass_input_of(const Pass *pass, const Linear *linear) {
+    return pass_lora(pass, linear) ? pass_taped(pass) : TEMPORARY;
+}
+
+// Every key that the rows may read: their own `fresh` ones, or the cache once those are in it.
+static inline Tensor pass_all_keys(const Pass *pass, const Tensor *cache, Tensor fresh) {
+    if (!cache) return fresh;
+    RUN(pass->device, scatter_rows, *cache, fresh, pass->cache_rows);
+    return *cache;
+}

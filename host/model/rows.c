@@ -1,0 +1,39 @@
+#include "host/model/rows.h"
+
+void rows_add_segment(Rows *rows, const int32_t *tokens, int count, int first_position, const int32_t *pages) {
+    int keys = first_position + count;
+    Segment segment = {(int32_t)rows->tokens.count, count, first_position, (int32_t)rows->pages.count};
+    for (int i = 0; i < count; i++) {
+        ARRAY_PUSH(rows->tokens, tokens[i]);
+        ARRAY_PUSH(rows->positions, first_position + i);
+        ARRAY_PUSH(rows->segment_of_row, (int32_t)rows->segments.count);
+    }
+    for (int page = 0; page <= (keys - 1) >> rows->page_shift; page++) ARRAY_PUSH(rows->pages, pages[page]);
+    ARRAY_PUSH(rows->segments, segment);
+    rows->max_rows = MAX(rows->max_rows, count);
+    rows->max_keys = MAX(rows->max_keys, keys);
+}
+
+void rows_upload(const Rows *rows, Pass *pass) {
+    Layout *layout = &pass->layout;
+    *layout = (Layout){(int)rows->segments.count, rows->max_rows, rows->max_keys, rows->page_shift};
+    pass->rows = (int)rows->tokens.count;
+    pass->tokens = UPLOAD_ARRAY(pass->device, rows->tokens);
+    layout->segments = UPLOAD_ARRAY(pass->device, rows->segments);
+    layout->segment_of_row = UPLOAD_ARRAY(pass->device, rows->segment_of_row);
+    layout->positions = UPLOAD_ARRAY(pass->device, rows->positions);
+    layout->pages = UPLOAD_ARRAY(pass->device, rows->pages);
+}
+
+void rows_clear(Rows *rows) {
+    rows->segments.count = rows->tokens.count = rows->positions.count = rows->segment_of_row.count = rows->pages.count = 0;
+    rows->max_rows = rows->max_keys = 0;
+}
+
+void rows_free(Rows *rows) {
+    free(rows->segments.items);
+    free(rows->tokens.items);
+    free(rows->positions.items);
+    free(rows->segment_of_row.items);
+    free(rows->pages.items);
+}

@@ -1,0 +1,31 @@
+// Where a model's weights come from, a checkpoint or a seed, and how one matrix reaches a device.
+#pragma once
+
+#include "host/io/safetensors.h"
+#include "host/model/model.h"
+
+typedef struct {
+    TensorFiles *files; // NULL to draw the weights from `seed`
+    uint64_t seed;
+} WeightSource;
+
+// One matrix in the device's workspace, in a checkpoint's layout.
+typedef struct {
+    Tensor values; // BF16 or F32; absent for NVFP4
+    uint8_t *codes, *scales;
+    float tensor_scale;
+} StagedMatrix;
+
+// Checks that every tensor is there with the right shape, and that none would be silently left out.
+bool source_check(const WeightSource *source, const Model *model, Error *error);
+
+// NVFP4, BF16, or F32 for a matrix stored as F32 or F16. These follow source_check.
+DType source_stored_type(const WeightSource *source, const Module *module);
+DType source_staged_type(const WeightSource *source, const Module *module);
+
+// Brings a matrix to the workspace, where it stays until the next call, and quantizes it if the module asks.
+bool source_stage(StagedMatrix *staged, const WeightSource *source, Device *device, const Module *module,
+                  int matrix, Error *error);
+
+// A vector's values in host memory, to be freed.
+float *source_vector(const WeightSource *source, const Vector *vector, Error *error);
