@@ -5,6 +5,7 @@ local options = require "qhost.options"
 local usage = require "qhost.usage"
 
 local BOOLEANS = { ["true"] = true, ["false"] = false }
+local NEAR_BOOLEANS = { yes = true, no = true, on = true, off = true } -- as text, "no" would count as true
 local PATH_KEYS = { model = true, out = true, data = true } -- out=2024 is a folder, not a number
 
 ---@param key string
@@ -12,14 +13,16 @@ local PATH_KEYS = { model = true, out = true, data = true } -- out=2024 is a fol
 ---@param default any false means unset, and takes a value of any type
 ---@return any
 local function convert(key, text, default)
-  local kind, number, boolean = type(default), tonumber(text), BOOLEANS[text]
+  local kind, number, boolean = type(default), tonumber(text), BOOLEANS[text:lower()]
   if number ~= number then number = nil end
   if text == "" and PATH_KEYS[key] then usage.fail("%s= needs a value", key) end
   if kind == "string" or (default == false and PATH_KEYS[key]) then return text end
   if kind == "number" then return number or usage.fail("%s must be a number, got '%s'", key, text) end
   if kind ~= "boolean" then usage.fail("%s is a %s, so it can only be changed in the recipe", key, kind) end
   if boolean ~= nil then return boolean end
-  if default == true then usage.fail("%s must be true or false, got '%s'", key, text) end
+  if default == true or NEAR_BOOLEANS[text:lower()] then
+    usage.fail("%s must be true or false, got '%s'", key, text)
+  end
   return number or text
 end
 

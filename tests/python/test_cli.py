@@ -83,6 +83,7 @@ def test_code_runs_in_order_and_may_make_globals(recipe):
         ("out=false", "false"),
         ("extra=0.5", 0.5),
         ("extra=true", True),
+        ("extra=False", False),
         ("extra=nan", "nan"),
     ],
 )
@@ -99,6 +100,7 @@ def test_overrides_take_the_type_of_their_default(recipe, override, value):
         ("steps=1,5", "steps must be a number, got '1,5'"),
         ("steps=nan", "steps must be a number, got 'nan'"),
         ("fast=1", "fast must be true or false, got '1'"),
+        ("extra=no", "extra must be true or false, got 'no'"),
         ("out=", "out= needs a value"),
         ("betas=1", "betas is a table, so it can only be changed in the recipe"),
     ],
