@@ -89,6 +89,9 @@ BackendOps make_ops() {
     ops.upload = upload;
     ops.download = download;
     ops.wait = wait_for_stream;
+    cuda_add_attention_ops(ops);
+    cuda_add_routing_ops(ops);
+    cuda_add_head_ops(ops);
     return ops;
 }
 

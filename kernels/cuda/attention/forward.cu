@@ -1,0 +1,173 @@
+// Attention's forward pass: a thread block takes one tile through its keys, with a running softmax.
+//
+// One warpgroup does it all, except at the latent width, whose output needs the registers of two. There the
+// first scores the keys and the second loads them, and each sums half of the value columns.
+#include "kernels/cuda/attention/launchers.cuh"
+
+namespace {
+
+enum Barrier { BLOCK_LOADED = 1, BLOCK_SCORED };
+
+template <typename W>
+constexpr int THREADS = W::LATENT ? 2 * WARPGROUP : WARPGROUP;
+
+template <typename W>
+struct Shared {
+    Panel queries[W::KEY];
+    KeyBlock<W> blocks[2];
+    // From the first warpgroup to the second
+    Panel weights;
+    float factors[PANEL];
+};
+
+// Of a thread's two lines, in base 2.
+struct RunningSoftmax {
+    float peak[2] = {-INFINITY, -INFINITY};
+    float sum[2] = {}; // over the thread's own columns
+
+    // Turns a block's scores into weights. What earlier blocks gave must be multiplied by `factors`.
+    __device__ void add(Operand &weights, float (&factors)[2], const Sums &scores, float scale) {
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            float best = -INFINITY;
+#pragma unroll
+            for (int n = r; n < PAIRS; n += 2) best = fmaxf(best, fmaxf(scores[2 * n], scores[2 * n + 1]));
+            best = fmaxf(peak[r], __fmul_rn(row_reduce(best, Max()), scale));
+            factors[r] = fast_exp2(peak[r] - best);
+            peak[r] = best;
+            sum[r] = __fmul_rn(sum[r], factors[r]);
+#pragma unroll
+            for (int n = r; n < PAIRS; n += 2) {
+                float first = fast_exp2(fmaf(scores[2 * n], scale, -best));
+                float second = fast_exp2(fmaf(scores[2 * n + 1], scale, -best));
+                sum[r] += first + second;
+                weights[n] = pack_bf16(first, second);
+            }
+        }
+    }
+
+    // Gives the factors that normalize the output.
+    __device__ void finish(float (&factors)[2], const Attention &a, const Tile &tile) const {
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            float total = row_reduce(sum[r], Sum());
+            factors[r] = 1 / total;
+            Line line = tile.line(thread_row(r));
+            if (a.log_sum && line.present && threadIdx.x % 4 == 0)
+                a.log_sum[(int64_t)line.row * a.queries.heads + line.head] =
+                    (peak[r] + log2f(total)) / LOG2_E;
+        }
+    }
+};
+
+template <typename W>
+__device__ void start_block_load(KeyBlock<W> &block, const Attention &a, const KeyRows &rows) {
+#pragma unroll
+    for (int p = 0; p < W::KEY; p++) block.start_load(p, a, rows);
+    copy_async_commit();
+}
+
+template <typename W>
+__device__ void score_block(Sums &scores, Panel (&queries)[W::KEY], KeyBlock<W> &block) {
+    begin_products();
+#pragma unroll
+    for (int p = 0; p < W::KEY; p++) multiply_transposed(scores, queries[p], block.key(p), p > 0);
+    finish_products(scores);
+}
+
+template <typename W, int PANELS>
+__device__ void add_values(Sums (&out)[PANELS], const float (&factors)[2], Operand &weights,
+                           KeyBlock<W> &block, int first_panel) {
+    if (__any_sync(ALL_LANES, factors[0] != 1 || factors[1] != 1)) {
+#pragma unroll
+        for (int i = 0; i < PANELS * 2 * PAIRS; i++)
+            out[i / (2 * PAIRS)][i % (2 * PAIRS)] *= factors[i / 2 % 2];
+    }
+    begin_products(out, weights);
+    multiply<PANELS>(out, weights, &block.value(first_panel));
+    finish_products(out, weights);
+}
+
+// Passes the factors, and whatever the first warpgroup has written, to the second.
+template <typename W, bool SCORES>
+__device__ void hand_over(float (&factors)[2], Shared<W> &shared) {
+    if (SCORES) {
+        if (threadIdx.x % 4 == 0)
+            for (int r = 0; r < 2; r++) shared.factors[thread_row(r)] = factors[r];
+        arrive_threads(BLOCK_SCORED, THREADS<W>);
+    } else {
+        sync_threads(BLOCK_SCORED, THREADS<W>);
+        for (int r = 0; r < 2; r++) factors[r] = shared.factors[thread_row(r)];
+    }
+}
+
+template <typename W, bool SCORES, bool LOADS>
+__device__ void attend(const Attention &a, const Tile &tile) {
+    constexpr int PANELS = W::LATENT ? W::VALUE / 2 : W::VALUE, FIRST_PANEL = SCORES ? 0 : PANELS;
+    Shared<W> &shared = shared_memory<Shared<W>>();
+    KeyList keys(a.layout, a.selection, tile.piece);
+    int visible[2] = {tile.visible(tile.line(thread_row(0)), keys),
+                      tile.visible(tile.line(thread_row(1)), keys)};
+
+    KeyRows next_rows;
+    if (SCORES) start_load(shared.queries, tile.lines_in(a.queries), a.queries.cols);
+    if (LOADS) start_block_load(shared.blocks[0], a, keys.block_rows(0));
+    if (LOADS) next_rows = keys.block_rows(1);
+    copy_async_commit();
+
+    RunningSoftmax softmax;
+    Sums out[PANELS] = {};
+    float factors[2];
+    for (int b = 0; b < keys.blocks(); b++) {
+        if (LOADS || b == 0) finish_loads();
+        sync_threads(BLOCK_LOADED, THREADS<W>);
+        if (LOADS && b + 1 < keys.blocks()) {
+            start_block_load(shared.blocks[(b + 1) % 2], a, next_rows);
+            next_rows = keys.block_rows(b + 2);
+        }
+        Operand weights;
+        if (SCORES) {
+            Sums scores;
+            score_block<W>(scores, shared.queries, shared.blocks[b % 2]);
+            hide_keys(scores, b, visible);
+            softmax.add(weights, factors, scores, a.scale * LOG2_E);
+            if (W::LATENT) write_operand(shared.weights, weights);
+        }
+        if (W::LATENT) hand_over<W, SCORES>(factors, shared);
+        if (!SCORES) read_operand(weights, shared.weights);
+        add_values(out, factors, weights, shared.blocks[b % 2], FIRST_PANEL);
+    }
+
+    sync_threads(BLOCK_LOADED, THREADS<W>); // frees the queries' panels and the factors
+    if (SCORES) softmax.finish(factors, a, tile);
+    if (W::LATENT) hand_over<W, SCORES>(factors, shared);
+    RowPointers target = tile.lines_in(a.out);
+#pragma unroll
+    for (int p = FIRST_PANEL; p < FIRST_PANEL + PANELS; p++)
+        store_sums(target, p * PANEL, a.out.cols, out[p - FIRST_PANEL], factors, shared.queries[p]);
+}
+
+template <typename W>
+__global__ __launch_bounds__(THREADS<W>) void attention_kernel(const __grid_constant__ Attention a,
+                                                               const __grid_constant__ Tiling tiling,
+                                                               Bands bands) {
+    Tile tile = find_tile(a.layout, tiling, bands);
+    if (tile.piece.empty()) return;
+    if constexpr (!W::LATENT)
+        attend<W, true, true>(a, tile);
+    else if (warpgroup_index() == 0)
+        attend<W, true, false>(a, tile);
+    else
+        attend<W, false, true>(a, tile);
+}
+
+} // namespace
+
+void launch_attention(CudaBackend &gpu, const Attention &a, const Tiling &tiling) {
+    Bands bands = {0, a.queries.rows, tiling.rows};
+    with_width(max(a.keys.cols, a.values.cols), [&](auto width) {
+        using W = decltype(width);
+        launch(gpu, "attention", attention_kernel<W>, tile_grid(a, tiling, bands), THREADS<W>,
+               sizeof(Shared<W>), a, tiling, bands);
+    });
+}

@@ -1,0 +1,193 @@
+// 64 x 64 matrices, the unit of every product in attention: bf16 panels in shared memory, and their
+// counterparts in the registers of a warpgroup. A wider matrix is an array of them, padded with zeros.
+#pragma once
+
+#include "kernels/cuda/vector.cuh"
+#include "kernels/cuda/wgmma.cuh"
+
+constexpr int PANEL = 64;
+
+// Rows of eight 16-byte chunks, in wgmma's 128-byte swizzle.
+struct alignas(1024) Panel {
+    uint4 chunks[PANEL][8];
+
+    __device__ uint4 *at(int row, int chunk) {
+        return &chunks[row][chunk ^ (row & 7)];
+    }
+
+    __device__ uint32_t address(int row = 0, int chunk = 0) const {
+        return shared_address(this) + swizzled(row, chunk);
+    }
+};
+
+// A thread holds 16 pairs of adjacent columns. Pair n is in the thread's row n % 2, at pair_col(n).
+constexpr int PAIRS = 16;
+using Sums = float[2 * PAIRS];
+
+// The same in bf16, as the left side of a product.
+struct Operand {
+    uint32_t steps[4][4];
+
+    __device__ uint32_t &operator[](int pair) {
+        return steps[pair / 4][pair % 4];
+    }
+};
+
+// The compiler can tell that a warp agrees on this.
+__device__ inline int warpgroup_index() {
+    return __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
+}
+
+__device__ inline int thread_row(int which) {
+    return threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 32 / 4 + 8 * which;
+}
+
+__device__ inline int pair_col(int pair) {
+    return pair / 2 * 8 + threadIdx.x % 4 * 2;
+}
+
+// Over the four threads that share a row.
+template <typename Combine>
+__device__ inline float row_reduce(float value, Combine combine) {
+    return warp_reduce<4>(value, combine);
+}
+
+// Between global and shared memory. Each thread of a warpgroup moves one chunk of four rows, all among the
+// 16 rows whose sums its warp holds.
+
+constexpr int COPIED_ROWS = 4;
+
+__device__ inline int copied_row(int i) {
+    return threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 32 / 8 + 4 * i;
+}
+
+// Where those rows start in global memory. A null row reads as zeros and is never written.
+struct RowPointers {
+    bf16 *rows[COPIED_ROWS];
+};
+
+// Starts copying columns [first_col, first_col + 64) of rows that are `cols` wide.
+__device__ inline void start_load(Panel &panel, const RowPointers &source, int first_col, int cols) {
+    int chunk = threadIdx.x % 8, col = first_col + 8 * chunk;
+#pragma unroll
+    for (int i = 0; i < COPIED_ROWS; i++)
+        copy_async(panel.address(copied_row(i), chunk), source.rows[i] + col, source.rows[i] && col < cols);
+}
+
+template <int COUNT>
+__device__ inline void start_load(Panel (&panels)[COUNT], const RowPointers &source, int cols) {
+#pragma unroll
+    for (int p = 0; p < COUNT; p++) start_load(panels[p], source, p * PANEL, cols);
+}
+
+// Waits for all but the thread's last PENDING groups of copies. A barrier then shows them to the tensor
+// cores.
+template <int PENDING = 0>
+__device__ inline void finish_loads() {
+    copy_async_wait<PENDING>();
+    fence_async_proxy();
+}
+
+__device__ inline void store(const RowPointers &target, int first_col, int cols, Panel &panel) {
+    int chunk = threadIdx.x % 8, col = first_col + 8 * chunk;
+#pragma unroll
+    for (int i = 0; i < COPIED_ROWS; i++)
+        if (target.rows[i] && col < cols)
+            *reinterpret_cast<uint4 *>(target.rows[i] + col) = *panel.at(copied_row(i), chunk);
+}
+
+// Between shared memory and registers. A warp touches only its own 16 rows, unless it transposes.
+
+__device__ inline void write_operand(Panel &panel, const Operand &operand) {
+    int row = threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 16, half = threadIdx.x % 32 / 16;
+#pragma unroll
+    for (int step = 0; step < 4; step++)
+        store_matrices(panel.address(row, 2 * step + half), operand.steps[step]);
+}
+
+__device__ inline void read_operand(Operand &operand, Panel &panel) {
+    int row = threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 16, half = threadIdx.x % 32 / 16;
+#pragma unroll
+    for (int step = 0; step < 4; step++)
+        load_matrices(operand.steps[step], panel.address(row, 2 * step + half));
+}
+
+__device__ inline void read_transposed(Operand &operand, Panel &panel) {
+    int lane = threadIdx.x % 32, row = lane / 16 * 8 + lane % 8;
+    int chunk = threadIdx.x % WARPGROUP / 32 * 2 + lane / 8 % 2;
+#pragma unroll
+    for (int step = 0; step < 4; step++)
+        load_matrices<true>(operand.steps[step], panel.address(16 * step + row, chunk));
+}
+
+// Stores sums * factors[row] in bf16, by way of a panel that nothing else is using.
+__device__ inline void store_sums(const RowPointers &target, int first_col, int cols, const Sums &sums,
+                                  const float (&factors)[2], Panel &staging) {
+    Operand rounded;
+#pragma unroll
+    for (int n = 0; n < PAIRS; n++)
+        rounded[n] = pack_bf16(sums[2 * n] * factors[n % 2], sums[2 * n + 1] * factors[n % 2]);
+    write_operand(staging, rounded);
+    __syncwarp();
+    store(target, first_col, cols, staging);
+}
+
+// Products. They run in the background, from begin_products until finish_products. To do other work
+// meanwhile, call wgmma_commit before it and await_products after it.
+
+// Keeps the compiler from moving a use of these registers across this point.
+__device__ inline void pin(Sums &sums) {
+    wgmma_pin(sums);
+}
+
+__device__ inline void pin(Operand &operand) {
+#pragma unroll
+    for (int n = 0; n < PAIRS; n++) asm volatile("" : "+r"(operand[n])::"memory");
+}
+
+template <int COUNT>
+__device__ inline void pin(Sums (&sums)[COUNT]) {
+#pragma unroll
+    for (Sums &panel : sums) pin(panel);
+}
+
+template <typename... Registers>
+__device__ inline void begin_products(Registers &...registers) {
+    (pin(registers), ...);
+    wgmma_fence();
+}
+
+template <typename... Registers>
+__device__ inline void await_products(Registers &...registers) {
+    wgmma_wait<0>();
+    (pin(registers), ...);
+}
+
+template <typename... Registers>
+__device__ inline void finish_products(Registers &...registers) {
+    wgmma_commit();
+    await_products(registers...);
+}
+
+// sums = a b^T, or with `accumulate`, sums += a b^T.
+__device__ inline void multiply_transposed(Sums &sums, const Panel &a, const Panel &b, bool accumulate) {
+    uint64_t left = wgmma_descriptor(a.address()), right = wgmma_descriptor(b.address());
+#pragma unroll
+    for (int step = 0; step < 4; step++)
+        Wgmma<PANEL>::multiply(sums, left + 2 * step, right + 2 * step, accumulate || step > 0);
+}
+
+// sums = a b, or with `accumulate`, sums += a b, for COUNT panels of each.
+template <int COUNT>
+__device__ inline void multiply(Sums *sums, const Operand &a, const Panel *b, bool accumulate = true) {
+    if constexpr (COUNT > 4) {
+        multiply<COUNT / 2>(sums, a, b, accumulate);
+        multiply<COUNT - COUNT / 2>(sums + COUNT / 2, a, b + COUNT / 2, accumulate);
+    } else if constexpr (COUNT > 0) {
+        uint64_t right = wgmma_descriptor(b->address(), sizeof(Panel));
+#pragma unroll
+        for (int step = 0; step < 4; step++)
+            Wgmma<COUNT * PANEL>::template multiply<Major::MN>(*sums, a.steps[step], right + 128 * step,
+                                                               accumulate || step > 0);
+    }
+}

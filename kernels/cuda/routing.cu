@@ -1,0 +1,192 @@
+// The router: a warp picks each token's experts, and a counting sort orders the picks by expert.
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/threshold.cuh"
+
+namespace {
+
+constexpr int BATCH = 32; // tokens in a thread block, so that those which picked an expert fit one word
+constexpr int THREADS = 32 * BATCH, MAX_EXPERTS = THREADS;
+
+// The counting sort's scratch, both [batches, experts].
+struct Tally {
+    uint32_t *pickers; // bit t: token t of the batch picked the expert
+    int32_t *earlier;  // its picks in earlier batches; a last row holds its total
+};
+
+__device__ float sigmoid(float logit) {
+    return 1 / (1 + expf(-logit));
+}
+
+// Ranks stand in for scores, so that even NaNs give distinct, valid picks. Rank 0 is out of the running.
+__device__ uint32_t live_rank(float score) {
+    return max(rank_of(score), 1u);
+}
+
+// The warp finds the highest of `count` ranks, the first if several tie, and takes it out of the running.
+__device__ int take_best(uint32_t *ranks, int count) {
+    uint32_t best = 0, index = 0;
+    for (int i = threadIdx.x % 32; i < count; i += 32)
+        if (ranks[i] > best) best = ranks[index = i];
+    index = __reduce_min_sync(ALL_LANES, best == __reduce_max_sync(ALL_LANES, best) ? index : ~0u);
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) ranks[index] = 0;
+    __syncwarp();
+    return index;
+}
+
+// Leaves rank 0 for the groups that the token may pick from.
+__device__ void choose_groups(uint32_t *group_ranks, const float *logits, const Router &router) {
+    int size = router.experts / router.groups;
+    for (int group = threadIdx.x % 32; group < router.groups; group += 32) {
+        float first = -INFINITY, second = -INFINITY;
+        for (int e = group * size; e < (group + 1) * size; e++) {
+            float score = sigmoid(logits[e]) + router.bias[e];
+            second = fmaxf(second, fminf(first, score));
+            first = fmaxf(first, score);
+        }
+        group_ranks[group] = live_rank(size > 1 ? first + second : first);
+    }
+    __syncwarp();
+    for (int i = 0; i < router.top_groups; i++) take_best(group_ranks, router.groups);
+}
+
+__global__ __launch_bounds__(THREADS) void pick_experts_kernel(Routing routing, Tensor logits, Router router,
+                                                               Tally tally) {
+    __shared__ uint32_t pickers[MAX_EXPERTS];
+    extern __shared__ uint32_t all_ranks[]; // [BATCH, experts + groups]
+    int warp = threadIdx.x / 32, lane = threadIdx.x % 32, token = blockIdx.x * BATCH + warp;
+    pickers[threadIdx.x] = 0;
+    __syncthreads();
+
+    if (token < logits.rows) {
+        const float *row = element<float>(logits, token);
+        uint32_t *ranks = all_ranks + warp * (router.experts + router.groups),
+                 *group_ranks = ranks + router.experts;
+        if (router.groups > 1) choose_groups(group_ranks, row, router);
+#pragma unroll 4
+        for (int e = lane; e < router.experts; e += 32) {
+            bool barred = router.groups > 1 && group_ranks[e / (router.experts / router.groups)];
+            ranks[e] = barred ? 0 : live_rank(sigmoid(row[e]) + router.bias[e]);
+        }
+        for (int k = 0; k < router.top_k; k++) {
+            int expert = take_best(ranks, router.experts);
+            if (lane) continue;
+            routing.experts[(int64_t)token * router.top_k + k] = expert;
+            atomicOr(&pickers[expert], 1u << warp);
+        }
+    }
+    __syncthreads();
+    if (threadIdx.x < router.experts)
+        tally.pickers[blockIdx.x * router.experts + threadIdx.x] = pickers[threadIdx.x];
+}
+
+// One warp for each expert.
+__global__ void count_picks_kernel(Tally tally, int batches) {
+    int expert = blockIdx.x, experts = gridDim.x, total = 0;
+    for (int first = 0; first <= batches; first += 32) {
+        int batch = first + threadIdx.x;
+        int picks = batch < batches ? __popc(tally.pickers[batch * experts + expert]) : 0;
+        int running = warp_running_sum(picks);
+        if (batch <= batches) tally.earlier[batch * experts + expert] = total + running - picks;
+        total += __shfl_sync(ALL_LANES, running, 31);
+    }
+}
+
+// A token's picks, seen by its warp.
+struct Picks {
+    const float *logits;
+    const int32_t *experts;
+    int count;
+
+    __device__ float score(int k) const {
+        return sigmoid(logits[experts[k]]);
+    }
+
+    template <typename Term>
+    __device__ float sum(Term term) const {
+        float total = 0;
+        for (int k = threadIdx.x % 32; k < count; k += 32) total += term(k);
+        return warp_reduce(total, Sum());
+    }
+
+    __device__ float divisor(const Router &router) const {
+        return router.normalize ? sum([&](int k) { return score(k); }) + 1e-20f : 1;
+    }
+};
+
+__global__ __launch_bounds__(THREADS) void place_picks_kernel(Routing routing, Tensor logits, Router router,
+                                                              Tally tally) {
+    __shared__ int32_t first_rows[MAX_EXPERTS]; // of this batch's picks
+    int expert = threadIdx.x, batch_start = blockIdx.x * router.experts;
+    uint32_t total = expert < router.experts ? tally.earlier[gridDim.x * router.experts + expert] : 0;
+    uint32_t running = warp_running_sum(total);
+    uint32_t end = sum_of_earlier_warps(__shfl_sync(ALL_LANES, running, 31)) + running;
+    if (expert < router.experts) {
+        first_rows[expert] = end - total + tally.earlier[batch_start + expert];
+        if (blockIdx.x == 0) routing.row_starts[expert + 1] = end;
+    }
+    if (blockIdx.x == 0 && expert == 0) routing.row_starts[0] = 0;
+    __syncthreads();
+
+    int warp = threadIdx.x / 32, token = blockIdx.x * BATCH + warp;
+    if (token >= logits.rows) return;
+    int64_t first_pick = (int64_t)token * router.top_k;
+    Picks picks = {element<float>(logits, token), routing.experts + first_pick, router.top_k};
+    float divisor = picks.divisor(router);
+    for (int k = threadIdx.x % 32; k < router.top_k; k += 32) {
+        int e = picks.experts[k],
+            row = first_rows[e] + __popc(tally.pickers[batch_start + e] & ((1u << warp) - 1));
+        routing.row_of_pick[first_pick + k] = row;
+        routing.token_of_row[row] = token;
+        routing.row_weights[row] = router.scale * picks.score(k) / divisor;
+    }
+}
+
+void route(Backend *backend, const Routing *routing, Tensor logits, const Router *router) {
+    CudaBackend &gpu = cuda(backend);
+    if (router->experts > MAX_EXPERTS)
+        return gpu.fail("route: %d experts are too many (at most %d)", router->experts, MAX_EXPERTS);
+    int batches = ceil_div(logits.rows, BATCH);
+    size_t words = (size_t)(batches + 1) * router->experts;
+    auto *scratch = static_cast<uint32_t *>(gpu.scratch(2 * words * sizeof(uint32_t)));
+    if (!scratch) return;
+    Tally tally = {scratch, reinterpret_cast<int32_t *>(scratch + words)};
+    size_t rank_bytes = BATCH * (router->experts + router->groups) * sizeof(uint32_t);
+    launch(gpu, "route", pick_experts_kernel, batches, THREADS, rank_bytes, *routing, logits, *router, tally);
+    launch(gpu, "route's count", count_picks_kernel, router->experts, 32, 0, tally, batches);
+    launch(gpu, "route's sort", place_picks_kernel, batches, THREADS, 0, *routing, logits, *router, tally);
+}
+
+__global__ __launch_bounds__(THREADS) void route_backward_kernel(Tensor d_logits, const float *d_row_weights,
+                                                                 Routing routing, Tensor logits,
+                                                                 Router router) {
+    int token = blockIdx.x * BATCH + threadIdx.x / 32, lane = threadIdx.x % 32;
+    if (token >= logits.rows) return;
+    int64_t first_pick = (int64_t)token * router.top_k;
+    Picks picks = {element<float>(logits, token), routing.experts + first_pick, router.top_k};
+    auto d_weight = [&](int k) { return d_row_weights[routing.row_of_pick[first_pick + k]]; };
+    float divisor = picks.divisor(router);
+    float mean =
+        router.normalize ? picks.sum([&](int k) { return d_weight(k) * picks.score(k); }) / divisor : 0;
+
+    bf16 *d_row = element(d_logits, token);
+    for (int e = lane; e < router.experts; e += 32) d_row[e] = 0.0f;
+    __syncwarp();
+    for (int k = lane; k < router.top_k; k += 32) {
+        float score = picks.score(k);
+        d_row[picks.experts[k]] = router.scale * (d_weight(k) - mean) / divisor * score * (1 - score);
+    }
+}
+
+void route_backward(Backend *backend, Tensor d_logits, const float *d_row_weights, const Routing *routing,
+                    Tensor logits, const Router *router) {
+    launch(cuda(backend), "route_backward", route_backward_kernel, ceil_div(logits.rows, BATCH), THREADS, 0,
+           d_logits, d_row_weights, *routing, logits, *router);
+}
+
+} // namespace
+
+void cuda_add_routing_ops(BackendOps &ops) {
+    ops.route = route;
+    ops.route_backward = route_backward;
+}

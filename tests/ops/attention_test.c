@@ -1,0 +1,315 @@
+// Attention and its indexer, over tries of sequences as in training and over a paged cache as in sampling.
+#include <math.h>
+#include <string.h>
+
+#include "tests/ops/twin.h"
+
+// Weights are rounded to bf16 before they meet the values, and so is the result. The gradients also pass
+// through the rounded output and score gradients. Early rows, which average few keys, are up to ten times
+// the typical size, and so are their errors.
+#define OUTPUT ((Tolerance){3.5e-3, 4e-2})
+#define GRADIENT ((Tolerance){7e-3, 0.15})
+
+typedef struct {
+    const char *name;
+    int segments, min_rows, max_rows;
+    bool branching; // each sequence starts with some of the one before it
+    int first_rows; // of the first segment, if not 0
+} Shape;
+
+// A layout in host memory.
+typedef struct {
+    int rows, page_count, segment_count, page_shift;
+    Segment *segments;
+    int32_t *pages;
+} Batch;
+
+static int end_position(Segment segment) {
+    return segment.first_position + segment.rows;
+}
+
+static Batch draw_trie(Run *run, Shape shape) {
+    Batch batch = {.segment_count = shape.segments};
+    batch.segments = host_array(run, shape.segments * sizeof(Segment));
+    for (int s = 0, length = 0; s < shape.segments; s++) {
+        int rows = shape.min_rows + random_below(run, shape.max_rows - shape.min_rows + 1);
+        if (s == 0 && shape.first_rows) rows = shape.first_rows;
+        bool branches = shape.branching && random_below(run, 8);
+        int shared = !branches              ? 0
+                     : random_below(run, 3) ? length - random_below(run, length / 2 + 1)
+                                            : length;
+        batch.segments[s] = (Segment){batch.rows, rows, shared, batch.page_count};
+        length = shared + rows;
+        batch.rows += rows;
+        batch.page_count += length;
+    }
+    batch.pages = host_array(run, batch.page_count * sizeof(int32_t));
+    for (int s = 0; s < shape.segments; s++) {
+        Segment segment = batch.segments[s];
+        int32_t *pages = batch.pages + segment.first_page;
+        for (int p = 0; p < end_position(segment); p++)
+            pages[p] = p < segment.first_position ? batch.pages[batch.segments[s - 1].first_page + p]
+                                                  : segment.first_row + p - segment.first_position;
+    }
+    return batch;
+}
+
+static Layout upload_layout(Run *run, const Batch *batch) {
+    size_t bytes = batch->rows * sizeof(int32_t);
+    int32_t *segment_of_row = host_array(run, bytes), *positions = host_array(run, bytes);
+    int32_t *viewers_end = host_array(run, bytes);
+    Layout layout = {.segment_count = batch->segment_count, .page_shift = batch->page_shift};
+    for (int s = 0; s < batch->segment_count; s++) {
+        Segment segment = batch->segments[s];
+        for (int r = 0; r < segment.rows; r++) {
+            segment_of_row[segment.first_row + r] = s;
+            positions[segment.first_row + r] = segment.first_position + r;
+        }
+        for (int p = 0; p < end_position(segment) && !batch->page_shift; p++)
+            viewers_end[batch->pages[segment.first_page + p]] = segment.first_row + segment.rows;
+        if (segment.rows > layout.max_rows) layout.max_rows = segment.rows;
+        if (end_position(segment) > layout.max_keys) layout.max_keys = end_position(segment);
+    }
+    layout.segments = uploaded_array(run, batch->segments, batch->segment_count * sizeof(Segment));
+    layout.pages = uploaded_array(run, batch->pages, batch->page_count * sizeof(int32_t));
+    layout.segment_of_row = uploaded_array(run, segment_of_row, bytes);
+    layout.positions = uploaded_array(run, positions, bytes);
+    layout.viewers_end = batch->page_shift ? NULL : uploaded_array(run, viewers_end, bytes);
+    return layout;
+}
+
+// A few rows from each segment of a trie, as a sampler would meet them. Pages are in reverse order, and cache
+// rows after a segment's end are NaN.
+typedef struct {
+    Batch batch;
+    int32_t *trie_row, *trie_row_of_key; // -1 for an unused cache row
+    int key_rows;
+} Replay;
+
+static Replay draw_replay(Run *run, const Batch *trie, int max_rows) {
+    enum { PAGE_SHIFT = 4, PAGE = 1 << PAGE_SHIFT };
+    int all_pages = trie->page_count / PAGE + trie->segment_count;
+    Replay replay = {{.segment_count = trie->segment_count, .page_shift = PAGE_SHIFT},
+                     .key_rows = all_pages * PAGE};
+    Batch *batch = &replay.batch;
+    batch->segments = host_array(run, trie->segment_count * sizeof(Segment));
+    batch->pages = host_array(run, all_pages * sizeof(int32_t));
+    replay.trie_row = host_array(run, trie->rows * sizeof(int32_t));
+    replay.trie_row_of_key = host_array(run, replay.key_rows * sizeof(int32_t));
+    memset(replay.trie_row_of_key, -1, replay.key_rows * sizeof(int32_t));
+    for (int s = 0; s < trie->segment_count; s++) {
+        Segment whole = trie->segments[s];
+        int skipped = random_below(run, whole.rows), left = whole.rows - skipped;
+        Segment part = {batch->rows, left < max_rows ? left : max_rows, whole.first_position + skipped,
+                        batch->page_count};
+        batch->segments[s] = part;
+        for (int r = 0; r < part.rows; r++) replay.trie_row[batch->rows++] = whole.first_row + skipped + r;
+        for (int p = 0; p < end_position(part); p++) {
+            batch->page_count += p % PAGE == 0;
+            int page = batch->pages[batch->page_count - 1] = all_pages - batch->page_count;
+            replay.trie_row_of_key[page * PAGE + p % PAGE] = trie->pages[whole.first_page + p];
+        }
+    }
+    return replay;
+}
+
+// Rows of 4-byte values, or poison for row -1.
+static void *picked_rows(Run *run, const void *values, size_t width, const int32_t *rows, int count) {
+    char *picked = memset(host_array(run, count * width * 4), 0xFF, count * width * 4);
+    for (int r = 0; r < count; r++)
+        if (rows[r] >= 0)
+            memcpy(picked + r * width * 4, (const char *)values + rows[r] * width * 4, width * 4);
+    return picked;
+}
+
+static Tensor picked_tensor(Run *run, Tensor t, const int32_t *rows, int count) {
+    Tensor picked = typed_tensor(run, t.type, count, t.heads, t.cols);
+    write_tensor(run, picked, picked_rows(run, read_tensor(run, t), (size_t)t.heads * t.cols, rows, count));
+    return picked;
+}
+
+// Attention
+
+typedef struct {
+    int heads, key_heads, key_cols;
+    int latent; // values are this many of the keys' columns, or their own if 0
+    int selected;
+    Shape shape;
+} AttentionCase;
+
+// Entries that a row doesn't use are far out of range.
+static int32_t *draw_selection(Run *run, const Batch *trie, int count) {
+    size_t bytes = (size_t)trie->rows * count * sizeof(int32_t);
+    int32_t *selection = memset(host_array(run, bytes), 0x7F, bytes), *row = selection;
+    for (int s = 0; s < trie->segment_count; s++)
+        for (int keys = trie->segments[s].first_position + 1; keys <= end_position(trie->segments[s]);
+             keys++) {
+            for (int p = 0, taken = 0; p < keys; p++)
+                if (random_below(run, keys - p) < count - taken) row[taken++] = p;
+            row += count;
+        }
+    return selection;
+}
+
+static void attend(Run *run, Attention *a) {
+    a->out = poisoned_tensor(run, a->queries.rows, a->queries.heads, a->values.cols);
+    a->log_sum = poisoned_array(run, (size_t)a->queries.rows * a->queries.heads * sizeof(float));
+    run->ops->attention(run->backend, a);
+}
+
+static void check_backward(Run *run, const AttentionCase *c, const Attention *a) {
+    int rows = a->queries.rows;
+    Tensor d_out = random_tensor(run, rows, c->heads, a->values.cols, 1);
+    Tensor d_queries = poisoned_tensor(run, rows, c->heads, c->key_cols), d_keys[2], d_values = {0};
+    if (!c->latent) d_values = poisoned_tensor(run, rows, c->key_heads, c->key_cols);
+    for (int i = 0; i < 2; i++) {
+        d_keys[i] = poisoned_tensor(run, rows, c->key_heads, c->key_cols);
+        run->ops->attention_backward(run->backend, d_queries, d_keys[i], d_values, d_out, a);
+    }
+    expect_close(run, "d_queries", d_queries, GRADIENT);
+    expect_close(run, "d_keys", d_keys[0], GRADIENT);
+    if (!c->latent) expect_close(run, "d_values", d_values, GRADIENT);
+    if (!c->selected) expect_identical(run, "d_keys again", d_keys[1], d_keys[0]);
+}
+
+static void check_replay(Run *run, const AttentionCase *c, const Attention *trained, const int32_t *selection,
+                         Replay replay) {
+    int rows = replay.batch.rows;
+    Attention a = {.layout = upload_layout(run, &replay.batch), .scale = trained->scale};
+    a.queries = picked_tensor(run, trained->queries, replay.trie_row, rows);
+    a.keys = picked_tensor(run, trained->keys, replay.trie_row_of_key, replay.key_rows);
+    a.values = c->latent ? tensor_cols(a.keys, 0, c->latent)
+                         : picked_tensor(run, trained->values, replay.trie_row_of_key, replay.key_rows);
+    if (c->selected) {
+        void *picked = picked_rows(run, selection, c->selected, replay.trie_row, rows);
+        a.selection = (Selection){uploaded_array(run, picked, (size_t)rows * c->selected * sizeof(int32_t)),
+                                  c->selected};
+    }
+    attend(run, &a);
+    expect_identical(run, "out from a cache", a.out, picked_tensor(run, trained->out, replay.trie_row, rows));
+}
+
+static void check_full_selection(Run *run, const Attention *selective, int first_segment_rows) {
+    Attention a = *selective;
+    int rows = a.selection.count < first_segment_rows ? a.selection.count : first_segment_rows;
+    a.selection = (Selection){0};
+    attend(run, &a);
+    expect_identical(run, "rows that select every key", tensor_rows(selective->out, 0, rows),
+                     tensor_rows(a.out, 0, rows));
+}
+
+static void attention_case(Run *run, const void *parameters) {
+    const AttentionCase *c = parameters;
+    Batch trie = draw_trie(run, c->shape);
+    Attention a = {.layout = upload_layout(run, &trie), .scale = 1.5f / sqrtf((float)c->key_cols)};
+    a.queries = random_tensor(run, trie.rows, c->heads, c->key_cols, 1);
+    a.keys = random_tensor(run, trie.rows, c->key_heads, c->key_cols, 1);
+    a.values = c->latent ? tensor_cols(a.keys, 0, c->latent)
+                         : random_tensor(run, trie.rows, c->key_heads, c->key_cols, 1);
+    int32_t *selection = c->selected ? draw_selection(run, &trie, c->selected) : NULL;
+    if (selection)
+        a.selection = (Selection){
+            uploaded_array(run, selection, (size_t)trie.rows * c->selected * sizeof(int32_t)), c->selected};
+
+    attend(run, &a);
+    expect_close(run, "out", a.out, OUTPUT);
+    expect_floats(run, "log_sum", a.log_sum, (size_t)trie.rows * c->heads, FP32_ROUNDING);
+    check_backward(run, c, &a);
+    check_replay(run, c, &a, selection, draw_replay(run, &trie, 1));
+    check_replay(run, c, &a, selection, draw_replay(run, &trie, 70));
+    if (selection) check_full_selection(run, &a, trie.segments[0].rows);
+}
+
+static const Shape SHORT = {"short", 1, 9, 9}, FEW = {"separate", 3, 60, 200},
+                   TRIE = {"trie", 7, 1, 150, true}, TWIGS = {"twigs", 300, 1, 12, true};
+
+static void add_attention_case(AttentionCase c) {
+    twin_case(attention_case, &c, "attention %s %d/%d heads, %d/%d cols, %d selected, %s",
+              c.latent ? "latent" : "grouped", c.heads, c.key_heads, c.key_cols, c.latent, c.selected,
+              c.shape.name);
+}
+
+TWIN_SUITE(attention_suite) {
+    const AttentionCase widths[] = {
+        {9, 3, 64},           {8, 4, 128},           {2, 2, 48},
+        {5, 1, 80},           {4, 2, 256},           {3, 3, 136},
+        {72, 1, 8},           {4, 1, 48, 32},        {6, 1, 48, 32, 5},
+        {8, 1, 96, 64, 24},   {16, 1, 160, 128, 70}, {6, 1, 328, 264},
+        {8, 1, 576, 512, 24}, {80, 1, 24, 16, 24},
+    };
+    const Shape shapes[] = {SHORT, FEW, TRIE, TWIGS};
+    for (size_t w = 0; w < COUNT_OF(widths); w++)
+        for (size_t s = 0; s < COUNT_OF(shapes); s++) {
+            AttentionCase c = widths[w];
+            c.shape = shapes[s];
+            add_attention_case(c);
+        }
+    const AttentionCase large[] = {
+        {64, 1, 576, 512, 0, {"large trie", 3, 100, 180, true}},
+        {64, 1, 576, 512, 270, {"large sequence", 1, 330, 330}},
+        {2, 2, 16, 0, 0, {"large, of several spans", 9, 300, 1500, true}},
+        {1, 1, 8, 0, 0, {"large, of 70,000 segments", 70000, 1, 2}},
+        {64, 1, 16, 8, 0, {"large, in several passes", 700, 1, 24, true, 600}},
+        {64, 1, 16, 8, 520, {"large, in several passes", 500, 1, 24, true, 600}},
+    };
+    for (size_t i = 0; i < COUNT_OF(large); i++) add_attention_case(large[i]);
+}
+
+// The indexer
+
+typedef struct {
+    int heads, cols, selected;
+    int spread; // inputs are whole numbers up to this, so scores are exact, and often tie if it is small
+    Shape shape;
+} IndexerCase;
+
+static Tensor whole_numbers(Run *run, Tensor t, int spread) {
+    size_t count = (size_t)t.rows * t.heads * t.cols;
+    float *values = host_array(run, count * sizeof *values);
+    for (size_t i = 0; i < count; i++) values[i] = (float)(random_below(run, 2 * spread + 1) - spread);
+    write_tensor(run, t, values);
+    return t;
+}
+
+static void check_selection(Run *run, const Batch *batch, int count, Tensor queries, Tensor weights,
+                            Tensor keys) {
+    size_t entries = (size_t)batch->rows * count;
+    Selection selection = {poisoned_array(run, entries * sizeof(int32_t)), count};
+    Layout layout = upload_layout(run, batch);
+    run->ops->select_keys(run->backend, selection, queries, weights, keys, &layout);
+    expect_ints(run, "selection", selection.positions, entries);
+}
+
+static void indexer_case(Run *run, const void *parameters) {
+    const IndexerCase *c = parameters;
+    Batch trie = draw_trie(run, c->shape);
+    Tensor queries = whole_numbers(run, poisoned_tensor(run, trie.rows, c->heads, c->cols), c->spread);
+    Tensor keys = whole_numbers(run, poisoned_tensor(run, trie.rows, 1, c->cols), c->spread);
+    Tensor weights = whole_numbers(run, typed_tensor(run, DTYPE_F32, trie.rows, 1, c->heads), c->spread);
+    check_selection(run, &trie, c->selected, queries, weights, keys);
+
+    Replay replay = draw_replay(run, &trie, 3);
+    check_selection(run, &replay.batch, c->selected,
+                    picked_tensor(run, queries, replay.trie_row, replay.batch.rows),
+                    picked_tensor(run, weights, replay.trie_row, replay.batch.rows),
+                    picked_tensor(run, keys, replay.trie_row_of_key, replay.key_rows));
+}
+
+TWIN_SUITE(indexer_suite) {
+    const IndexerCase cases[] = {
+        {1, 8, 5, 1, TRIE},
+        {4, 32, 24, 9, TRIE},
+        {3, 16, 5, 2, TWIGS},
+        {12, 72, 24, 9, FEW},
+        {32, 128, 100, 9, TRIE},
+        {64, 256, 24, 5, FEW},
+        {33, 136, 1, 5, TWIGS},
+        {4, 32, 2048, 9, FEW},
+        {4, 32, 24, 9, SHORT},
+        {32, 128, 2048, 9, {"large", 1, 2500, 2500}},
+        {2, 8, 300, 30, {"large, in several passes", 2, 7000, 9000, true}},
+    };
+    for (const IndexerCase *c = cases; c < cases + COUNT_OF(cases); c++)
+        twin_case(indexer_case, c, "select_keys %d heads, %d cols, %d selected, %s", c->heads, c->cols,
+                  c->selected, c->shape.name);
+}
