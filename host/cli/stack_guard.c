@@ -1,18 +1,18 @@
 #include "host/cli/stack_guard.h"
 
-#include <pthread.h>
 #include <signal.h>
 #include <stdint.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 enum { HANDLER_STACK_SIZE = 64 << 10, LARGEST_FRAME = 1 << 20 };
 
-static uintptr_t stack_limit; // the lowest address to which the main thread's stack can grow
+static uintptr_t stack_top, stack_size; // the main thread's, which grows down
 
 static void on_fault(int number, siginfo_t *fault, void *context) {
     (void)context;
     uintptr_t address = (uintptr_t)fault->si_addr;
-    if (address + LARGEST_FRAME > stack_limit && address < stack_limit + LARGEST_FRAME) {
+    if (address < stack_top && stack_top - address < stack_size + LARGEST_FRAME) {
         static const char message[] = "qhost: stack overflow: a function calls itself without end\n";
         (void)!write(STDERR_FILENO, message, sizeof message - 1);
         _exit(1);
@@ -21,13 +21,10 @@ static void on_fault(int number, siginfo_t *fault, void *context) {
 }
 
 void stack_guard_install(void) {
-    pthread_attr_t attributes;
-    if (pthread_getattr_np(pthread_self(), &attributes) != 0) return;
-    void *lowest;
-    size_t size;
-    pthread_attr_getstack(&attributes, &lowest, &size);
-    pthread_attr_destroy(&attributes);
-    stack_limit = (uintptr_t)lowest;
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_STACK, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return;
+    stack_top = (uintptr_t)__builtin_frame_address(0);
+    stack_size = limit.rlim_cur;
 
     static char handler_stack[HANDLER_STACK_SIZE];
     sigaltstack(&(stack_t){.ss_sp = handler_stack, .ss_size = sizeof handler_stack}, NULL);
