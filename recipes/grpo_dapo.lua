@@ -30,7 +30,7 @@ local lr_scale = q.schedule.parse(cfg.lr_scale or 1, cfg.steps)
 local entropy_bonus = q.schedule.parse(cfg.entropy_bonus or 0, cfg.steps)
 local HELD_OUT_LEVELS = 100 -- levels 1 to 100; training draws from those above
 
-local model = q.load(cfg.model, { quantize = cfg.quantize, seed = cfg.seed })
+local model = q.load(cfg.model, { quantize = cfg.quantize })
 local policy = model:lora { rank = cfg.rank, targets = cfg.targets, seed = cfg.seed }
 local player = q.rl.player(policy, model.tokenizer, q.game.buttons)
 local run = q.run(policy, cfg)

@@ -34,7 +34,7 @@ if not cfg.data then
 end
 local records = q.data.read(cfg.data)
 
-local model = q.load(cfg.model, { quantize = cfg.quantize, seed = cfg.seed })
+local model = q.load(cfg.model, { quantize = cfg.quantize })
 local questions = q.data.questions(model.tokenizer, records, { chat = cfg.chat, max_length = cfg.max_length })
 local train, held_out = q.data.split(questions, { seed = cfg.seed, held_out = cfg.held_out or nil })
 local policy = model:lora { rank = cfg.rank, targets = cfg.targets, seed = cfg.seed }

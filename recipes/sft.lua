@@ -23,7 +23,7 @@ local cfg = q.config {
 local lr_scale = q.schedule.parse(cfg.lr_scale or 1, cfg.steps)
 local records = cfg.data and q.data.read(cfg.data) or q.game.demonstrations(q.random.new(cfg.seed), 2000)
 
-local model = q.load(cfg.model, { quantize = cfg.quantize, seed = cfg.seed })
+local model = q.load(cfg.model, { quantize = cfg.quantize })
 local examples = q.data.sequences(model.tokenizer, records, { chat = cfg.chat, max_length = cfg.max_length })
 local train, held_out = q.data.split(examples, { seed = cfg.seed, held_out = cfg.held_out or nil })
 local policy = model:lora { rank = cfg.rank, targets = cfg.targets, seed = cfg.seed }

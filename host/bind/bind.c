@@ -39,6 +39,44 @@ int64_t bind_integer(lua_State *L, int index, const char *name, int64_t low, int
     return (int64_t)lua_tonumber(L, index);
 }
 
+static void push_field(lua_State *L, int table, const char *name) {
+    luaL_checktype(L, table, LUA_TTABLE);
+    lua_getfield(L, table, name);
+}
+
+int64_t bind_integer_field(lua_State *L, int table, const char *name, int64_t low, int64_t high) {
+    push_field(L, table, name);
+    int64_t value = bind_integer(L, -1, name, low, high);
+    lua_pop(L, 1);
+    return value;
+}
+
+double bind_number_field(lua_State *L, int table, const char *name, double low, double high) {
+    push_field(L, table, name);
+    double value = lua_tonumber(L, -1);
+    if (lua_type(L, -1) != LUA_TNUMBER || !(value >= low && value <= high))
+        bind_raisef(L, "%s must be a number from %g to %g, got %s", name, low, high, describe(L, -1));
+    lua_pop(L, 1);
+    return value;
+}
+
+bool bind_flag_field(lua_State *L, int table, const char *name) {
+    push_field(L, table, name);
+    bool value = lua_toboolean(L, -1);
+    lua_pop(L, 1);
+    return value;
+}
+
+void bind_set_number(lua_State *L, const char *name, double value) {
+    lua_pushnumber(L, value);
+    lua_setfield(L, -2, name);
+}
+
+void bind_set_string(lua_State *L, const char *name, const char *value) {
+    lua_pushstring(L, value);
+    lua_setfield(L, -2, name);
+}
+
 void *bind_buffer(lua_State *L, size_t count, size_t size) {
     luaL_checkstack(L, LUA_MINSTACK, "too many buffers");
     return memset(lua_newuserdata(L, count * size), 0, count * size);

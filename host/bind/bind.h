@@ -7,6 +7,8 @@
 
 #include "host/base/error.h"
 
+#define BIND_MAX_INTEGER (INT64_C(1) << 53) // that a Lua number holds exactly
+
 // Registers the native modules, "qhost.native.NAME", and the modules of lua/ in package.preload.
 void bind_register_modules(lua_State *L);
 
@@ -17,6 +19,15 @@ _Noreturn void bind_raisef(lua_State *L, const char *format, ...) PRINTF_LIKE(2)
 // Whether the value at `index` is a whole number from `low` to `high`. 1.9 and "1" are not.
 bool bind_is_integer(lua_State *L, int index, int64_t low, int64_t high);
 int64_t bind_integer(lua_State *L, int index, const char *name, int64_t low, int64_t high);
+
+// Fields of the table at `table`, which must be present. Only bind_flag_field reads nil, as false.
+int64_t bind_integer_field(lua_State *L, int table, const char *name, int64_t low, int64_t high);
+double bind_number_field(lua_State *L, int table, const char *name, double low, double high);
+bool bind_flag_field(lua_State *L, int table, const char *name);
+
+// Sets a field of the table on top of the stack.
+void bind_set_number(lua_State *L, const char *name, double value);
+void bind_set_string(lua_State *L, const char *name, const char *value);
 
 // Zeroed memory that the collector owns, so that raising can't leak it. It is pushed on the stack, and
 // lives while it stays there.

@@ -15,8 +15,9 @@ size_t stored_dtype_size(const char *dtype) {
     static const struct {
         const char *name;
         size_t size;
-    } known[] = {{"BOOL", 1}, {"U8", 1},  {"I8", 1},  {"F8_E4M3", 1}, {"F8_E5M2", 1}, {"F16", 2}, {"BF16", 2}, {"I16", 2},
-                 {"U16", 2},  {"F32", 4}, {"I32", 4}, {"U32", 4},     {"F64", 8},     {"I64", 8}, {"U64", 8}};
+    } known[] = {{"BOOL", 1}, {"U8", 1},   {"I8", 1},  {"F8_E4M3", 1}, {"F8_E5M2", 1},
+                 {"F16", 2},  {"BF16", 2}, {"I16", 2}, {"U16", 2},     {"F32", 4},
+                 {"I32", 4},  {"U32", 4},  {"F64", 8}, {"I64", 8},     {"U64", 8}};
     for (size_t i = 0; i < COUNT_OF(known); i++)
         if (strcmp(dtype, known[i].name) == 0) return known[i].size;
     return 0;
@@ -47,30 +48,38 @@ static int read_sizes(int64_t *out, const cJSON *list, int limit) {
 static bool parse_entry(StoredTensor *tensor, const cJSON *entry, int64_t data_bytes, Error *error) {
     const char *dtype = cJSON_GetStringValue(cJSON_GetObjectItemCaseSensitive(entry, "dtype"));
     int64_t offsets[2];
-    tensor->dims = read_sizes(tensor->shape, cJSON_GetObjectItemCaseSensitive(entry, "shape"), STORED_MAX_DIMS);
-    if (!dtype || tensor->dims < 0 || read_sizes(offsets, cJSON_GetObjectItemCaseSensitive(entry, "data_offsets"), 2) != 2 ||
+    tensor->dims =
+        read_sizes(tensor->shape, cJSON_GetObjectItemCaseSensitive(entry, "shape"), STORED_MAX_DIMS);
+    if (!dtype || tensor->dims < 0 ||
+        read_sizes(offsets, cJSON_GetObjectItemCaseSensitive(entry, "data_offsets"), 2) != 2 ||
         offsets[0] > offsets[1])
         return FAIL(error, "needs a valid dtype, shape and data_offsets");
     double needed = (double)stored_dtype_size(dtype);
     if (needed == 0) return FAIL(error, "has the unknown dtype %s", dtype);
     for (int i = 0; i < tensor->dims; i++) needed *= (double)tensor->shape[i];
     if (needed != (double)(offsets[1] - offsets[0]))
-        return FAIL(error, "its shape needs %.0f bytes, but its data_offsets span %" PRId64, needed, offsets[1] - offsets[0]);
-    if (offsets[1] > data_bytes) return FAIL(error, "its data ends past the end of the file, which is cut short");
+        return FAIL(error, "its shape needs %.0f bytes, but its data_offsets span %" PRId64, needed,
+                    offsets[1] - offsets[0]);
+    if (offsets[1] > data_bytes)
+        return FAIL(error, "its data ends past the end of the file, which is cut short");
     snprintf(tensor->dtype, sizeof tensor->dtype, "%s", dtype);
     tensor->offset += offsets[0];
     tensor->bytes = offsets[1] - offsets[0];
     return true;
 }
 
-static bool add_entries(TensorFiles *files, const cJSON *header, int64_t data_start, int64_t data_bytes, Error *error) {
+static bool add_entries(TensorFiles *files, const cJSON *header, int64_t data_start, int64_t data_bytes,
+                        Error *error) {
     if (!cJSON_IsObject(header)) return FAIL(error, "its header isn't a JSON object");
     for (const cJSON *entry = header->child; entry; entry = entry->next) {
         if (strcmp(entry->string, "__metadata__") == 0) continue;
         StoredTensor tensor = {.file = (int)files->files.count - 1, .offset = data_start};
-        if (!parse_entry(&tensor, entry, data_bytes, error)) return FAIL_IN(error, "tensor %s", entry->string);
+        if (!parse_entry(&tensor, entry, data_bytes, error))
+            return FAIL_IN(error, "tensor %s", entry->string);
         const StoredTensor *earlier = tensor_files_find(files, entry->string);
-        if (earlier) return FAIL(error, "tensor %s is also in %s", entry->string, files->files.items[earlier->file].path);
+        if (earlier)
+            return FAIL(error, "tensor %s is also in %s", entry->string,
+                        files->files.items[earlier->file].path);
         tensor.name = string_format("%s", entry->string);
         name_map_put(&files->by_name, tensor.name, strlen(tensor.name), (int)files->tensors.count);
         ARRAY_PUSH(files->tensors, tensor);
@@ -84,7 +93,8 @@ static bool read_header(TensorFiles *files, int descriptor, Error *error) {
     if (fstat(descriptor, &status)) return FAIL(error, "%s", strerror(errno));
     if (!read_at(descriptor, &size, sizeof size, 0, error)) return false;
     int64_t data_start = (int64_t)(sizeof size + size);
-    if (size > HEADER_LIMIT) return FAIL(error, "not a safetensors file: its header would take %" PRIu64 " bytes", size);
+    if (size > HEADER_LIMIT)
+        return FAIL(error, "not a safetensors file: its header would take %" PRIu64 " bytes", size);
     char *text = NEW(char, size + 1);
     bool read = read_at(descriptor, text, size, sizeof size, error);
     cJSON *header = read ? cJSON_Parse(text) : NULL;
@@ -102,7 +112,8 @@ static bool add_file(TensorFiles *files, const char *path, Error *error) {
 }
 
 static bool add_shard(TensorFiles *files, const char *name, Error *error) {
-    if (strchr(name, '/')) return FAIL(error, "the index of %s names a shard outside it: %s", files->path, name);
+    if (strchr(name, '/'))
+        return FAIL(error, "the index of %s names a shard outside it: %s", files->path, name);
     char *path = string_format("%s/%s", files->path, name);
     bool added = add_file(files, path, error);
     free(path);
@@ -144,10 +155,13 @@ TensorFiles *tensor_files_open(const char *path, Error *error) {
 
 TensorFiles *tensor_files_open_model(const char *folder, Error *error) {
     TensorFiles *files = tensor_files_new(folder);
-    char *single = string_format("%s/model.safetensors", folder), *index = string_format("%s.index.json", single);
-    bool opened = file_exists(single)  ? add_file(files, single, error)
-                  : file_exists(index) ? add_shards(files, index, error)
-                                       : FAIL(error, "%s has neither model.safetensors nor model.safetensors.index.json", folder);
+    char *single = string_format("%s/model.safetensors", folder),
+         *index = string_format("%s.index.json", single);
+    bool opened =
+        file_exists(single) ? add_file(files, single, error)
+        : file_exists(index)
+            ? add_shards(files, index, error)
+            : FAIL(error, "%s has neither model.safetensors nor model.safetensors.index.json", folder);
     free(single);
     free(index);
     if (opened) return files;
@@ -185,7 +199,8 @@ static ShapeText shape_text(const int64_t *shape, int dims) {
     return out;
 }
 
-const StoredTensor *tensor_files_take(TensorFiles *files, const char *name, int rows, int cols, Error *error) {
+const StoredTensor *tensor_files_take(TensorFiles *files, const char *name, int rows, int cols,
+                                      Error *error) {
     StoredTensor *tensor = tensor_files_find(files, name);
     if (!tensor) {
         error_set(error, "%s: tensor %s is missing", files->path, name);
@@ -221,7 +236,8 @@ static float f16_decode(uint16_t half) {
 float *tensor_files_read_floats(const TensorFiles *files, const StoredTensor *tensor, Error *error) {
     bool is_f16 = strcmp(tensor->dtype, "F16") == 0, is_f32 = strcmp(tensor->dtype, "F32") == 0;
     if (!is_f16 && !is_f32 && strcmp(tensor->dtype, "BF16") != 0) {
-        error_set(error, "%s: tensor %s has dtype %s, expected BF16, F16 or F32", files->path, tensor->name, tensor->dtype);
+        error_set(error, "%s: tensor %s has dtype %s, expected BF16, F16 or F32", files->path, tensor->name,
+                  tensor->dtype);
         return NULL;
     }
     void *stored = tensor_files_read(files, tensor, error);
@@ -231,7 +247,8 @@ float *tensor_files_read_floats(const TensorFiles *files, const StoredTensor *te
     if (!is_f32) {
         const uint16_t *halves = stored;
         values = memory_resize(NULL, count, sizeof *values);
-        for (size_t i = 0; i < count; i++) values[i] = is_f16 ? f16_decode(halves[i]) : bf16_decode(halves[i]);
+        for (size_t i = 0; i < count; i++)
+            values[i] = is_f16 ? f16_decode(halves[i]) : bf16_decode(halves[i]);
         free(stored);
     }
     for (size_t i = 0; i < count; i++) {

@@ -2,8 +2,10 @@
 
 #include <string.h>
 
-void tensor_writer_declare(TensorWriter *writer, const char *name, const char *dtype, int dims, const int64_t *shape) {
-    StoredTensor tensor = {.name = string_format("%s", name), .dims = dims, .bytes = stored_dtype_size(dtype)};
+void tensor_writer_declare(TensorWriter *writer, const char *name, const char *dtype, int dims,
+                           const int64_t *shape) {
+    StoredTensor tensor = {
+        .name = string_format("%s", name), .dims = dims, .bytes = stored_dtype_size(dtype)};
     snprintf(tensor.dtype, sizeof tensor.dtype, "%s", dtype);
     for (int i = 0; i < dims; i++) tensor.bytes *= tensor.shape[i] = shape[i];
     if (writer->tensors.count) {
@@ -33,12 +35,14 @@ static void add_sizes(cJSON *entry, const char *key, const int64_t *sizes, int c
 static char *header_text(const TensorWriter *writer, int shard) {
     cJSON *header = cJSON_CreateObject();
     cJSON_AddStringToObject(cJSON_AddObjectToObject(header, "__metadata__"), "format", "pt");
-    for (size_t i = writer->appended; i < writer->tensors.count && writer->tensors.items[i].file == shard; i++) {
+    for (size_t i = writer->appended; i < writer->tensors.count && writer->tensors.items[i].file == shard;
+         i++) {
         const StoredTensor *tensor = &writer->tensors.items[i];
         cJSON *entry = cJSON_AddObjectToObject(header, tensor->name);
         cJSON_AddStringToObject(entry, "dtype", tensor->dtype);
         add_sizes(entry, "shape", tensor->shape, tensor->dims);
-        add_sizes(entry, "data_offsets", (int64_t[]){tensor->offset, tensor->offset + (int64_t)tensor->bytes}, 2);
+        add_sizes(entry, "data_offsets", (int64_t[]){tensor->offset, tensor->offset + (int64_t)tensor->bytes},
+                  2);
     }
     char *text = cJSON_PrintUnformatted(header);
     cJSON_Delete(header);
@@ -47,8 +51,10 @@ static char *header_text(const TensorWriter *writer, int shard) {
 
 static bool begin_shard(TensorWriter *writer, int shard, Error *error) {
     char *name = shard_name(writer, shard), *header = header_text(writer, shard);
-    char *path = writer->shard_limit ? string_format("%s/%s", writer->path, name) : string_format("%s", writer->path);
-    bool begun = header ? draft_open(&writer->draft, path, error) : FAIL(error, "can't write %s: out of memory", path);
+    char *path =
+        writer->shard_limit ? string_format("%s/%s", writer->path, name) : string_format("%s", writer->path);
+    bool begun =
+        header ? draft_open(&writer->draft, path, error) : FAIL(error, "can't write %s: out of memory", path);
     if (begun) {
         uint64_t size = round_up(strlen(header), 8); // spaces pad it, so that the data is aligned
         fwrite(&size, sizeof size, 1, writer->draft.stream);
@@ -85,7 +91,8 @@ bool tensor_writer_append(TensorWriter *writer, const void *bytes, Error *error)
     bool written = fwrite(bytes, 1, tensor->bytes, writer->draft.stream) == tensor->bytes;
     bool last = ++writer->appended == writer->tensors.count;
     // Committing is also what reports a failed write.
-    if ((!written || last || tensor[1].file != tensor->file) && !draft_commit(&writer->draft, error)) return false;
+    if ((!written || last || tensor[1].file != tensor->file) && !draft_commit(&writer->draft, error))
+        return false;
     return !last || shard_count(writer) == 1 || write_index(writer, error);
 }
 

@@ -15,6 +15,7 @@ typedef struct {
     Draft draft;
 } TensorWriter;
 
-void tensor_writer_declare(TensorWriter *writer, const char *name, const char *dtype, int dims, const int64_t *shape);
+void tensor_writer_declare(TensorWriter *writer, const char *name, const char *dtype, int dims,
+                           const int64_t *shape);
 bool tensor_writer_append(TensorWriter *writer, const void *bytes, Error *error);
 void tensor_writer_free(TensorWriter *writer); // a file appears once its last tensor is appended

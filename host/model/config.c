@@ -59,7 +59,8 @@ static const char *text(Fields f, const char *name, const char *fallback) {
 
 static void require_text(Fields f, const char *name, const char *supported) {
     const char *value = text(f, name, supported);
-    if (strcmp(value, supported) != 0) REFUSE(f, "%s '%s' isn't supported, only '%s'", name, value, supported);
+    if (strcmp(value, supported) != 0)
+        REFUSE(f, "%s '%s' isn't supported, only '%s'", name, value, supported);
 }
 
 // Reads a list with one of two words for each layer, if it is there. A longer list belongs to a model that
@@ -81,13 +82,15 @@ static bool layer_list(bool *out, int layers, Fields f, const char *name, const 
 static float llama3_frequency(float frequency, Fields rope) {
     float factor = positive(rope, "factor", REQUIRED), low = positive(rope, "low_freq_factor", REQUIRED);
     float high = positive(rope, "high_freq_factor", REQUIRED);
-    float turns = positive(rope, "original_max_position_embeddings", REQUIRED) * frequency / (float)(2 * M_PI);
+    float turns =
+        positive(rope, "original_max_position_embeddings", REQUIRED) * frequency / (float)(2 * M_PI);
     float kept = turns <= low ? 0 : turns >= high ? 1 : (turns - low) / (high - low);
     return (1 - kept) * frequency / factor + kept * frequency;
 }
 
 static void read_rope(ModelConfig *c, Fields f) {
-    Fields rope = {field(f, "rope_scaling") ? field(f, "rope_scaling") : field(f, "rope_parameters"), f.error};
+    Fields rope = {field(f, "rope_scaling") ? field(f, "rope_scaling") : field(f, "rope_parameters"),
+                   f.error};
     float theta = positive(rope, "rope_theta", positive(f, "rope_theta", 10000));
     const char *type = text(rope, "rope_type", text(rope, "type", "default"));
     if (positive(rope, "partial_rotary_factor", positive(f, "partial_rotary_factor", 1)) != 1)
@@ -113,7 +116,8 @@ static void read_gqa(ModelConfig *c, Fields f, int default_head_cols) {
     c->rope_cols = integer(f, "head_dim", default_head_cols, 2, 2 * MAX_ROPE_PAIRS);
     c->gqa.key_heads = integer(f, "num_key_value_heads", c->heads, 1, MAX_HEADS);
     if (c->heads % c->gqa.key_heads)
-        REFUSE(f, "num_attention_heads (%d) must be a multiple of num_key_value_heads (%d)", c->heads, c->gqa.key_heads);
+        REFUSE(f, "num_attention_heads (%d) must be a multiple of num_key_value_heads (%d)", c->heads,
+               c->gqa.key_heads);
 }
 
 static void read_llama(ModelConfig *c, Fields f) {
@@ -149,12 +153,15 @@ static void read_indexer(ModelConfig *c, Fields f) {
     if (layer_list(runs_in, c->layers, f, "indexer_types", "full", "shared")) {
         // The list overrides the other two forms.
     } else if (pattern) {
-        if (strspn(pattern, "FS") < (size_t)c->layers) REFUSE(f, "index_topk_pattern needs F or S for each layer");
-        for (int layer = 0; layer < c->layers && pattern[layer]; layer++) runs_in[layer] = pattern[layer] == 'F';
+        if (strspn(pattern, "FS") < (size_t)c->layers)
+            REFUSE(f, "index_topk_pattern needs F or S for each layer");
+        for (int layer = 0; layer < c->layers && pattern[layer]; layer++)
+            runs_in[layer] = pattern[layer] == 'F';
     } else if (!layer_list(runs_in, c->layers, f, "index_topk_pattern", "full", "shared")) {
         int every = integer(f, "index_topk_freq", 1, 1, MAX_LAYERS);
         int offset = integer(f, "index_skip_topk_offset", 2, 0, MAX_LAYERS);
-        for (int layer = 0; layer < c->layers; layer++) runs_in[layer] = MAX(layer - offset + 1, 0) % every == 0;
+        for (int layer = 0; layer < c->layers; layer++)
+            runs_in[layer] = MAX(layer - offset + 1, 0) % every == 0;
     }
     if (!runs_in[0]) REFUSE(f, "layer 0 has no indexer, and no earlier layer to share one with");
 }
@@ -166,7 +173,8 @@ static void read_moe(ModelConfig *c, Fields f) {
     router->groups = integer(f, "n_group", 1, 1, MAX(router->experts / 2, 1));
     router->top_groups = integer(f, "topk_group", 1, 1, router->groups);
     if (router->experts % router->groups) REFUSE(f, "n_routed_experts must be a multiple of n_group");
-    router->top_k = integer(f, "num_experts_per_tok", REQUIRED, 1, router->experts / router->groups * router->top_groups);
+    router->top_k =
+        integer(f, "num_experts_per_tok", REQUIRED, 1, router->experts / router->groups * router->top_groups);
     router->normalize = flag(f, "norm_topk_prob", true);
     router->scale = positive(f, "routed_scaling_factor", 2.5f);
     c->moe.expert_cols = width(f, "moe_intermediate_size");
@@ -191,7 +199,8 @@ static const struct {
 static void read_quantization(Fields f) {
     Fields quantization = {field(f, "quantization_config"), f.error};
     require_text(quantization, "quant_method", "modelopt");
-    if (!strstr(text(quantization, "quant_algo", "NVFP4"), "NVFP4")) require_text(quantization, "quant_algo", "NVFP4");
+    if (!strstr(text(quantization, "quant_algo", "NVFP4"), "NVFP4"))
+        require_text(quantization, "quant_algo", "NVFP4");
 }
 
 static void read_fields(ModelConfig *c, Fields f) {
@@ -199,7 +208,8 @@ static void read_fields(ModelConfig *c, Fields f) {
     size_t family = 0;
     while (family < COUNT_OF(families) && strcmp(type, families[family].model_type) != 0) family++;
     if (family == COUNT_OF(families)) {
-        REFUSE(f, "unknown architecture: model_type is '%s', and qhost runs glm_moe_dsa, llama and qwen3", type);
+        REFUSE(f, "unknown architecture: model_type is '%s', and qhost runs glm_moe_dsa, llama and qwen3",
+               type);
         return;
     }
     *c = (ModelConfig){0};

@@ -30,7 +30,8 @@ static Tensor block_forward(const Pass *pass, BlockTape *tape, int block) {
 }
 
 // Adds the block's share to `d_hidden`, if anything below needs it.
-static void block_backward(const Pass *pass, const BlockTape *tape, int block, Tensor d_hidden, bool passes_down) {
+static void block_backward(const Pass *pass, const BlockTape *tape, int block, Tensor d_hidden,
+                           bool passes_down) {
     const ModelConfig *c = &pass->model->config;
     const Layer *layer = &pass->model->layers[block / 2];
     Tensor d_x = passes_down ? pass_like(pass, TEMPORARY, d_hidden) : (Tensor){0};
@@ -42,7 +43,9 @@ static void block_backward(const Pass *pass, const BlockTape *tape, int block, T
     } else {
         gqa_backward(pass, &tape->gqa, d_x, &layer->gqa, d_hidden);
     }
-    if (passes_down) RUN(pass->device, rms_norm_backward, d_hidden, d_x, tape->input, block_gain(pass, block), c->norm_epsilon, true);
+    if (passes_down)
+        RUN(pass->device, rms_norm_backward, d_hidden, d_x, tape->input, block_gain(pass, block),
+            c->norm_epsilon, true);
 }
 
 // Room for an indexer's choice, unless no row has enough keys to need one.
@@ -58,7 +61,8 @@ static Tensor embed(Pass *pass) {
     pass->angles = workspace_tensor(pass->device, KEPT, DTYPE_F32, pass->rows, 1, model->config.rope_cols);
     RUN(pass->device, rope_angles, pass->angles, pass->layout.positions, model->rope_frequencies);
     Tensor hidden = pass_tensor(pass, KEPT, pass->rows, 1, table.cols);
-    RUN(pass->device, gather_rows, hidden, tensor_matrix(table.data, table.type, table.rows, table.cols), pass->tokens);
+    RUN(pass->device, gather_rows, hidden, tensor_matrix(table.data, table.type, table.rows, table.cols),
+        pass->tokens);
     return hidden;
 }
 

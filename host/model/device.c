@@ -40,7 +40,8 @@ static size_t available_bytes(const Device *device) {
 
 static void *try_allocate(Device *device, size_t bytes) {
     // The host overcommits, so ask first.
-    void *memory = bytes <= available_bytes(device) ? device->backend->ops->allocate(device->backend, bytes) : NULL;
+    void *memory =
+        bytes <= available_bytes(device) ? device->backend->ops->allocate(device->backend, bytes) : NULL;
     if (!memory) return NULL;
     device->held += bytes;
     device->peak = MAX(device->peak, device->held);
@@ -54,8 +55,8 @@ void *device_allocate(Device *device, size_t bytes, const char *purpose, Error *
         memory = try_allocate(device, bytes);
     }
     if (!memory)
-        error_set(error, "out of %s memory: %.3g GiB needed for %s, %.3g GiB free", device->backend->name, GIB(bytes),
-                  purpose, GIB(available_bytes(device)));
+        error_set(error, "out of %s memory: %.3g GiB needed for %s, %.3g GiB free", device->backend->name,
+                  GIB(bytes), purpose, GIB(available_bytes(device)));
     return memory;
 }
 

@@ -33,7 +33,7 @@ typedef struct {
     size_t rehearsed_bytes;
 } Device;
 
-#define RUN(device, operation, ...) \
+#define RUN(device, operation, ...)                                                                          \
     ((device)->rehearsing ? (void)0 : (device)->backend->ops->operation((device)->backend, __VA_ARGS__))
 
 // `name` is "cpu", "cuda", or NULL for CUDA where there is a usable GPU.
@@ -45,10 +45,10 @@ bool device_wait(Device *device, Error *error);
 void *device_allocate(Device *device, size_t bytes, const char *purpose, Error *error);
 void device_release(Device *device, void *memory, size_t bytes); // NULL is allowed
 
-void workspace_rehearse(Device *device);      // empties the stacks and starts counting
-size_t workspace_rehearsed(Device *device);   // ends the rehearsal with the bytes it needed
+void workspace_rehearse(Device *device);    // empties the stacks and starts counting
+size_t workspace_rehearsed(Device *device); // ends the rehearsal with the bytes it needed
 bool workspace_fits(Device *device, size_t bytes);
-size_t workspace_room(Device *device);        // the most that workspace_begin can give
+size_t workspace_room(Device *device); // the most that workspace_begin can give
 bool workspace_begin(Device *device, size_t bytes, const char *purpose, Error *error);
 void workspace_drop(Device *device);
 
@@ -59,4 +59,5 @@ Tensor workspace_tensor(Device *device, Lifetime lifetime, DType type, int rows,
 void workspace_return(Device *device, Lifetime lifetime, Mark mark);
 
 // Keeps a copy of an ARRAY's items in the workspace.
-#define UPLOAD_ARRAY(device, array) workspace_upload(device, KEPT, (array).items, (array).count * sizeof *(array).items)
+#define UPLOAD_ARRAY(device, array)                                                                          \
+    workspace_upload(device, KEPT, (array).items, (array).count * sizeof *(array).items)

@@ -14,7 +14,8 @@ typedef struct {
     Progress progress;
 } Export;
 
-static bool put(Export *e, const char *name, const char *dtype, int dims, const int64_t *shape, const void *bytes, Error *error) {
+static bool put(Export *e, const char *name, const char *dtype, int dims, const int64_t *shape,
+                const void *bytes, Error *error) {
     if (!e->writing) {
         tensor_writer_declare(&e->writer, name, dtype, dims, shape);
         return true;
@@ -24,7 +25,8 @@ static bool put(Export *e, const char *name, const char *dtype, int dims, const 
 }
 
 // Takes the place of the source's tensor of that name, if it has one.
-static bool put_new(Export *e, Name name, const char *dtype, int rows, int cols, const void *bytes, Error *error) {
+static bool put_new(Export *e, Name name, const char *dtype, int rows, int cols, const void *bytes,
+                    Error *error) {
     const TensorFiles *files = e->source->files;
     const StoredTensor *old = files ? tensor_files_find(files, name.text) : NULL;
     if (old) e->replaced[old - files->tensors.items] = true;
@@ -39,8 +41,10 @@ static bool put_matrix(Export *e, const Module *module, int matrix, Error *error
     if (!module->quantize) return put_new(e, weight, "BF16", rows, cols, staged.values.data, error);
     const float uncalibrated = 1; // servers require an activation scale, and qhost quantizes only weights
     return put_new(e, weight, "U8", rows, cols / 2, staged.codes, error) &&
-           put_new(e, module_name(module, matrix, "", ".weight_scale"), "F8_E4M3", rows, cols / NVFP4_BLOCK, staged.scales, error) &&
-           put_new(e, module_name(module, matrix, "", ".weight_scale_2"), "F32", 0, 0, &staged.tensor_scale, error) &&
+           put_new(e, module_name(module, matrix, "", ".weight_scale"), "F8_E4M3", rows, cols / NVFP4_BLOCK,
+                   staged.scales, error) &&
+           put_new(e, module_name(module, matrix, "", ".weight_scale_2"), "F32", 0, 0, &staged.tensor_scale,
+                   error) &&
            put_new(e, module_name(module, matrix, "", ".input_scale"), "F32", 0, 0, &uncalibrated, error);
 }
 
@@ -53,7 +57,8 @@ static bool put_seeded_vector(Export *e, const Vector *vector, Error *error) {
 
 static bool put_copy(Export *e, const StoredTensor *tensor, Error *error) {
     void *bytes = e->writing ? tensor_files_read(e->source->files, tensor, error) : NULL;
-    bool written = (bytes || !e->writing) && put(e, tensor->name, tensor->dtype, tensor->dims, tensor->shape, bytes, error);
+    bool written = (bytes || !e->writing) &&
+                   put(e, tensor->name, tensor->dtype, tensor->dims, tensor->shape, bytes, error);
     free(bytes);
     return written;
 }
@@ -73,7 +78,8 @@ static bool put_all(Export *e, const Model *model, Error *error) {
     return true;
 }
 
-bool model_export(const Model *model, const WeightSource *source, const char *folder, size_t shard_limit, Error *error) {
+bool model_export(const Model *model, const WeightSource *source, const char *folder, size_t shard_limit,
+                  Error *error) {
     Export e = {.source = source, .writer = {.path = folder, .shard_limit = shard_limit}};
     if (!source_check(source, model, error) || !device_open(&e.device, "cpu", error)) return false;
     e.replaced = NEW(bool, source->files ? source->files->tensors.count : 0);

@@ -5,4 +5,5 @@
 
 // Writes the source's tensors into `folder`, quantizing the modules that ask for it. Every other tensor of a
 // checkpoint is copied as it is.
-bool model_export(const Model *model, const WeightSource *source, const char *folder, size_t shard_limit, Error *error);
+bool model_export(const Model *model, const WeightSource *source, const char *folder, size_t shard_limit,
+                  Error *error);

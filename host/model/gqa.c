@@ -3,7 +3,8 @@
 #include <math.h>
 
 // Projects x to `heads` [rows, heads, cols], norms them if there is a `norm`, and turns them.
-static LinearTape heads_forward(const Pass *pass, Tensor heads, Tensor *raw, const Linear *linear, const Vector *norm, Tensor x) {
+static LinearTape heads_forward(const Pass *pass, Tensor heads, Tensor *raw, const Linear *linear,
+                                const Vector *norm, Tensor x) {
     const ModelConfig *c = &pass->model->config;
     *raw = norm ? pass_like(pass, pass_taped(pass), heads) : heads;
     LinearTape tape = linear_apply(pass, tensor_join(*raw), linear, x);
@@ -12,14 +13,18 @@ static LinearTape heads_forward(const Pass *pass, Tensor heads, Tensor *raw, con
     return tape;
 }
 
-static void heads_backward(const Pass *pass, const LinearTape *tape, Tensor d_x, Tensor d_heads, Tensor raw, const Vector *norm) {
+static void heads_backward(const Pass *pass, const LinearTape *tape, Tensor d_x, Tensor d_heads, Tensor raw,
+                           const Vector *norm) {
     const ModelConfig *c = &pass->model->config;
     RUN(pass->device, rope, d_heads, d_heads, pass->angles, c->rope_interleaved, true);
-    if (norm) RUN(pass->device, rms_norm_backward, d_heads, d_heads, raw, vector_floats(norm), c->norm_epsilon, false);
+    if (norm)
+        RUN(pass->device, rms_norm_backward, d_heads, d_heads, raw, vector_floats(norm), c->norm_epsilon,
+            false);
     linear_backward(pass, tape, d_x, ADD, tensor_join(d_heads));
 }
 
-void gqa_forward(const Pass *pass, GqaTape *tape, Tensor out, const Gqa *gqa, const LayerCache *cache, Tensor x) {
+void gqa_forward(const Pass *pass, GqaTape *tape, Tensor out, const Gqa *gqa, const LayerCache *cache,
+                 Tensor x) {
     const ModelConfig *c = &pass->model->config;
     Lifetime taped = pass_taped(pass);
     int key_heads = c->gqa.key_heads, width = key_heads * c->rope_cols;

@@ -10,5 +10,6 @@ typedef struct {
 } GqaTape;
 
 // x and out: [rows, hidden]
-void gqa_forward(const Pass *pass, GqaTape *tape, Tensor out, const Gqa *gqa, const LayerCache *cache, Tensor x);
+void gqa_forward(const Pass *pass, GqaTape *tape, Tensor out, const Gqa *gqa, const LayerCache *cache,
+                 Tensor x);
 void gqa_backward(const Pass *pass, const GqaTape *tape, Tensor d_x, const Gqa *gqa, Tensor d_out);

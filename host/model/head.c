@@ -21,7 +21,8 @@ bool allowed_sets_hold(const AllowedSets *sets, int vocabulary, int set, int32_t
     return sets->words.items[set * set_words(vocabulary) + id / 32] >> id % 32 & 1;
 }
 
-Targets targets_upload(Device *device, int count, const int32_t *rows, const Choice *choices, const AllowedSets *allowed) {
+Targets targets_upload(Device *device, int count, const int32_t *rows, const Choice *choices,
+                       const AllowedSets *allowed) {
     Targets targets = {.count = count};
     targets.rows = workspace_upload(device, KEPT, rows, count * sizeof *rows);
     targets.choices.rows = workspace_upload(device, KEPT, choices, count * sizeof *choices);
@@ -41,12 +42,14 @@ typedef struct {
 static Chunk chunk_forward(const Pass *pass, const Targets *targets, Tensor hidden, int first) {
     const Model *model = pass->model;
     int count = MIN(pass->device->head_rows, targets->count - first);
-    Chunk chunk = {.choices = {targets->choices.rows + first, targets->choices.allowed}, .scores = targets->scores + first};
+    Chunk chunk = {.choices = {targets->choices.rows + first, targets->choices.allowed},
+                   .scores = targets->scores + first};
     chunk.input = pass_tensor(pass, TEMPORARY, count, 1, hidden.cols);
     chunk.logits = workspace_tensor(pass->device, TEMPORARY, DTYPE_F32, count, 1, model->config.vocabulary);
     Tensor normed = pass_like(pass, TEMPORARY, chunk.input);
     RUN(pass->device, gather_rows, chunk.input, hidden, targets->rows + first);
-    RUN(pass->device, rms_norm, normed, chunk.input, vector_floats(model->final_norm), model->config.norm_epsilon);
+    RUN(pass->device, rms_norm, normed, chunk.input, vector_floats(model->final_norm),
+        model->config.norm_epsilon);
     chunk.projection = linear_apply(pass, chunk.logits, model->head, normed);
     return chunk;
 }
@@ -71,16 +74,20 @@ void head_sample(const Pass *pass, const Targets *targets, Tensor hidden) {
     predict(pass, targets, hidden, true);
 }
 
-Tensor head_backward(const Pass *pass, const Targets *targets, Tensor hidden, const ScoreGradient *gradients) {
+Tensor head_backward(const Pass *pass, const Targets *targets, Tensor hidden,
+                     const ScoreGradient *gradients) {
     const Model *model = pass->model;
     Tensor d_inputs = pass_tensor(pass, TEMPORARY, targets->count, 1, hidden.cols);
     Mark mark = pass->device->top;
     for (int first = 0; first < targets->count; first += pass->device->head_rows) {
         Chunk chunk = chunk_forward(pass, targets, hidden, first);
-        Tensor d_logits = pass_like(pass, TEMPORARY, chunk.logits), d_input = tensor_rows(d_inputs, first, chunk.input.rows);
-        RUN(pass->device, log_softmax_backward, d_logits, gradients + first, chunk.scores, chunk.logits, chunk.choices);
+        Tensor d_logits = pass_like(pass, TEMPORARY, chunk.logits),
+               d_input = tensor_rows(d_inputs, first, chunk.input.rows);
+        RUN(pass->device, log_softmax_backward, d_logits, gradients + first, chunk.scores, chunk.logits,
+            chunk.choices);
         linear_backward(pass, &chunk.projection, d_input, OVERWRITE, d_logits);
-        RUN(pass->device, rms_norm_backward, d_input, d_input, chunk.input, vector_floats(model->final_norm), model->config.norm_epsilon, false);
+        RUN(pass->device, rms_norm_backward, d_input, d_input, chunk.input, vector_floats(model->final_norm),
+            model->config.norm_epsilon, false);
         workspace_return(pass->device, TEMPORARY, mark);
     }
     return d_inputs;

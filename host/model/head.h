@@ -22,7 +22,8 @@ typedef struct {
 } Targets;
 
 // `rows` and `choices` are in host memory.
-Targets targets_upload(Device *device, int count, const int32_t *rows, const Choice *choices, const AllowedSets *allowed);
+Targets targets_upload(Device *device, int count, const int32_t *rows, const Choice *choices,
+                       const AllowedSets *allowed);
 
 void head_score(const Pass *pass, const Targets *targets, Tensor hidden);
 void head_sample(const Pass *pass, const Targets *targets, Tensor hidden);

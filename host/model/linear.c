@@ -20,7 +20,8 @@ static Tensor multiply(const Pass *pass, const Linear *linear, Product product, 
 }
 
 void linear_forward(const Pass *pass, LinearTape *tape, Tensor out) {
-    Product product = {.out = out, .in = tape->in, .row_starts = tape->row_starts, .transposed = tape->transposed};
+    Product product = {
+        .out = out, .in = tape->in, .row_starts = tape->row_starts, .transposed = tape->transposed};
     tape->low = multiply(pass, tape->linear, product, pass_taped(pass));
     if (tape->linear->bias) {
         Tensor bias = tape->linear->bias->values;
@@ -41,7 +42,11 @@ LinearTape linear_apply(const Pass *pass, Tensor out, const Linear *linear, Tens
 void linear_backward(const Pass *pass, const LinearTape *tape, Tensor d_in, WriteMode mode, Tensor d_out) {
     Mark mark = pass->device->top;
     RowStarts starts = tape->row_starts;
-    Product product = {.out = d_in, .in = d_out, .row_starts = starts, .transposed = !tape->transposed, .accumulate = mode == ADD};
+    Product product = {.out = d_in,
+                       .in = d_out,
+                       .row_starts = starts,
+                       .transposed = !tape->transposed,
+                       .accumulate = mode == ADD};
     Tensor d_low = multiply(pass, tape->linear, product, TEMPORARY);
     const Lora *lora = pass_lora(pass, tape->linear);
     if (lora && tape->transposed) {

@@ -22,8 +22,8 @@ static bool check_widths(const Model *model, Error *error) {
     };
     for (size_t i = 0; i < COUNT_OF(widths); i++)
         if (widths[i].width % backend->width_multiple)
-            return FAIL(error, "%s is %d, but the %s device needs a multiple of %d; try --device cpu", widths[i].field,
-                        widths[i].width, backend->name, backend->width_multiple);
+            return FAIL(error, "%s is %d, but the %s device needs a multiple of %d; try --device cpu",
+                        widths[i].field, widths[i].width, backend->name, backend->width_multiple);
     return true;
 }
 
@@ -64,11 +64,13 @@ static void store_matrix(Device *device, const Linear *linear, int matrix, const
         int index = matrix * linear_slices(linear) + i, first_row = linear->first_row + i * linear->row_step;
         if (w.type == DTYPE_NVFP4) {
             size_t first = (size_t)first_row * w.cols;
-            RUN(device, nvfp4_store, w, index, staged->codes + first / 2, staged->scales + first / NVFP4_BLOCK);
+            RUN(device, nvfp4_store, w, index, staged->codes + first / 2,
+                staged->scales + first / NVFP4_BLOCK);
             RUN(device, upload, w.tensor_scales + index, &staged->tensor_scale, sizeof(float));
         } else {
             char *out = (char *)w.data + (size_t)index * w.rows * w.cols * dtype_size(w.type);
-            RUN(device, copy, tensor_matrix(out, w.type, w.rows, w.cols), tensor_rows(staged->values, first_row, w.rows));
+            RUN(device, copy, tensor_matrix(out, w.type, w.rows, w.cols),
+                tensor_rows(staged->values, first_row, w.rows));
         }
     }
 }
@@ -98,15 +100,18 @@ static bool load_vector(Device *device, const Vector *vector, const WeightSource
     Tensor out = vector->values;
     uint16_t *halves = NEW(uint16_t, out.cols);
     for (int i = 0; i < out.cols; i++) halves[i] = bf16_encode(values[i]);
-    RUN(device, upload, out.data, out.type == DTYPE_F32 ? (void *)values : halves, out.cols * dtype_size(out.type));
+    RUN(device, upload, out.data, out.type == DTYPE_F32 ? (void *)values : halves,
+        out.cols * dtype_size(out.type));
     free(halves);
     free(values);
     return true;
 }
 
-bool model_load(Model *model, const WeightSource *source, const char *device_name, size_t memory_limit, Error *error) {
+bool model_load(Model *model, const WeightSource *source, const char *device_name, size_t memory_limit,
+                Error *error) {
     Device *device = &model->device;
-    if (!source_check(source, model, error) || !device_open(device, device_name, error) || !check_widths(model, error))
+    if (!source_check(source, model, error) || !device_open(device, device_name, error) ||
+        !check_widths(model, error))
         return false;
     device->limit = memory_limit;
     model->weight_bytes = lay_out_weights(model, source);
@@ -117,7 +122,8 @@ bool model_load(Model *model, const WeightSource *source, const char *device_nam
     if (!load_matrices(model, source, error)) return false;
     for (size_t i = 0; i < model->vectors.count; i++)
         if (!load_vector(device, model->vectors.items[i], source, error)) return false;
-    RUN(device, upload, model->rope_frequencies, model->config.rope_frequencies, sizeof model->config.rope_frequencies);
+    RUN(device, upload, model->rope_frequencies, model->config.rope_frequencies,
+        sizeof model->config.rope_frequencies);
     workspace_drop(device);
     return device_wait(device, error);
 }

@@ -15,5 +15,6 @@ typedef struct {
 } MlaTape;
 
 // x and out: [rows, hidden]
-void mla_forward(const Pass *pass, MlaTape *tape, Tensor out, const Mla *mla, const LayerCache *cache, Tensor x);
+void mla_forward(const Pass *pass, MlaTape *tape, Tensor out, const Mla *mla, const LayerCache *cache,
+                 Tensor x);
 void mla_backward(const Pass *pass, const MlaTape *tape, Tensor d_x, const Mla *mla, Tensor d_out);

@@ -2,7 +2,8 @@
 
 // An expert's routing weight scales its hidden row rather than its output. The weight's gradient then needs
 // nothing beyond what SwiGLU keeps. `out` may be `x`.
-static void swiglu_forward(const Pass *pass, MlpTape *tape, Tensor out, const Mlp *mlp, Tensor x, const Routing *routing) {
+static void swiglu_forward(const Pass *pass, MlpTape *tape, Tensor out, const Mlp *mlp, Tensor x,
+                           const Routing *routing) {
     RowStarts starts = routing ? routing->row_starts : NULL;
     Tensor hidden = pass_tensor(pass, pass_input_of(pass, mlp->down), x.rows, 1, mlp->gate->weight.rows);
     *tape = (MlpTape){
@@ -20,11 +21,13 @@ static void swiglu_forward(const Pass *pass, MlpTape *tape, Tensor out, const Ml
 }
 
 // Overwrites the tape's gates and ups with their gradients. `d_x` may be `d_out`.
-static void swiglu_backward(const Pass *pass, const MlpTape *tape, Tensor d_x, float *d_row_weights, Tensor d_out) {
+static void swiglu_backward(const Pass *pass, const MlpTape *tape, Tensor d_x, float *d_row_weights,
+                            Tensor d_out) {
     Mark mark = pass->device->top;
     Tensor d_hidden = pass_like(pass, TEMPORARY, tape->gates);
     linear_backward(pass, &tape->down, d_hidden, OVERWRITE, d_out);
-    RUN(pass->device, swiglu_backward, tape->gates, tape->ups, d_row_weights, d_hidden, tape->gates, tape->ups, tape->row_weights);
+    RUN(pass->device, swiglu_backward, tape->gates, tape->ups, d_row_weights, d_hidden, tape->gates,
+        tape->ups, tape->row_weights);
     linear_backward(pass, &tape->gate, d_x, OVERWRITE, tape->gates);
     linear_backward(pass, &tape->up, d_x, ADD, tape->ups);
     workspace_return(pass->device, TEMPORARY, mark);
@@ -45,7 +48,8 @@ static Routing take_routing(const Pass *pass, const Router *router, int tokens) 
     routing.row_of_pick = workspace_take(pass->device, pass_taped(pass), bytes);
     routing.token_of_row = workspace_take(pass->device, pass_taped(pass), bytes);
     routing.row_weights = workspace_take(pass->device, pass_taped(pass), bytes);
-    routing.row_starts = workspace_take(pass->device, pass_taped(pass), sizeof(int32_t) * (router->experts + 1));
+    routing.row_starts =
+        workspace_take(pass->device, pass_taped(pass), sizeof(int32_t) * (router->experts + 1));
     return routing;
 }
 
@@ -59,7 +63,8 @@ static Tensor dispatch(const Pass *pass, const MoeTape *tape, Tensor tokens) {
 void moe_forward(const Pass *pass, MoeTape *tape, Tensor out, const Moe *moe, Tensor x) {
     tape->router = pass->model->config.moe.router;
     tape->router.bias = vector_floats(moe->router_bias);
-    tape->logits = workspace_tensor(pass->device, pass_taped(pass), DTYPE_F32, x.rows, 1, tape->router.experts);
+    tape->logits =
+        workspace_tensor(pass->device, pass_taped(pass), DTYPE_F32, x.rows, 1, tape->router.experts);
     tape->scoring = linear_apply(pass, tape->logits, moe->router, x);
     tape->routing = take_routing(pass, &tape->router, x.rows);
     RUN(pass->device, route, &tape->routing, tape->logits, &tape->router);

@@ -115,7 +115,8 @@ static Mla declare_mla(Scope scope, const ModelConfig *c) {
     mla.key_up = add_part(scope.model, up, c->heads, 0, plain);
     mla.value_up = add_part(scope.model, up, c->heads, plain, value);
     mla.output = add_linear(biased, "o_proj", c->hidden, c->heads * value);
-    if (c->indexer.runs_in[scope.layer]) mla.indexer = declare_indexer(within(scope, "indexer", ROLE_INDEXER), c);
+    if (c->indexer.runs_in[scope.layer])
+        mla.indexer = declare_indexer(within(scope, "indexer", ROLE_INDEXER), c);
     return mla;
 }
 
@@ -141,7 +142,8 @@ static void declare_layer(Layer *layer, Scope scope, const ModelConfig *c) {
         layer->mlp = declare_mlp(mlp, c, c->mlp_cols);
         return;
     }
-    layer->moe.router = add_linear(within(scope, "mlp", ROLE_ROUTER), "gate", c->moe.router.experts, c->hidden);
+    layer->moe.router =
+        add_linear(within(scope, "mlp", ROLE_ROUTER), "gate", c->moe.router.experts, c->hidden);
     layer->moe.router_bias = add_vector(mlp, "gate", ".e_score_correction_bias", c->moe.router.experts, 0);
     layer->moe.experts = declare_mlp(within(mlp, "experts", ROLE_EXPERT), c, c->moe.expert_cols);
     layer->mlp = declare_mlp(within(mlp, "shared_experts", ROLE_SHARED_EXPERT), c, c->moe.shared_cols);
@@ -193,7 +195,8 @@ void model_release(Model *model) {
 Name module_name(const Module *module, int matrix, const char *prefix, const char *suffix) {
     Name name;
     if (module->role == ROLE_EXPERT)
-        snprintf(name.text, sizeof name.text, "%s%s%d.%s%s", prefix, module->parent, matrix, module->leaf, suffix);
+        snprintf(name.text, sizeof name.text, "%s%s%d.%s%s", prefix, module->parent, matrix, module->leaf,
+                 suffix);
     else
         snprintf(name.text, sizeof name.text, "%s%s%s%s", prefix, module->parent, module->leaf, suffix);
     return name;

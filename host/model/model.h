@@ -19,7 +19,7 @@ typedef enum {
 // A one-dimensional tensor of the checkpoint.
 typedef struct {
     char *name;
-    Tensor values;  // one row; F32, except that a linear layer's bias has the activation type
+    Tensor values; // one row; F32, except that a linear layer's bias has the activation type
     bool is_linear_bias;
     float seeded_value;
 } Vector;
@@ -108,7 +108,7 @@ typedef struct {
 // The model that a config.json describes, without weights.
 Model *model_declare(const char *config_path, Error *error);
 Model *model_retain(Model *model);
-void model_release(Model *model); // the last owner frees it
+void model_release(Model *model);                 // the last owner frees it
 double model_parameter_count(const Model *model); // of its matrices
 
 typedef struct {

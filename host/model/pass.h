@@ -37,7 +37,8 @@ static inline const Lora *pass_lora(const Pass *pass, const Linear *linear) {
 }
 
 static inline Tensor pass_tensor(const Pass *pass, Lifetime lifetime, int rows, int heads, int cols) {
-    return workspace_tensor(pass->device, lifetime, pass->device->backend->activation_type, rows, heads, cols);
+    return workspace_tensor(pass->device, lifetime, pass->device->backend->activation_type, rows, heads,
+                            cols);
 }
 
 static inline Tensor pass_like(const Pass *pass, Lifetime lifetime, Tensor shape) {

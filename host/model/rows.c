@@ -1,6 +1,7 @@
 #include "host/model/rows.h"
 
-void rows_add_segment(Rows *rows, const int32_t *tokens, int count, int first_position, const int32_t *pages) {
+void rows_add_segment(Rows *rows, const int32_t *tokens, int count, int first_position,
+                      const int32_t *pages) {
     int keys = first_position + count;
     Segment segment = {(int32_t)rows->tokens.count, count, first_position, (int32_t)rows->pages.count};
     for (int i = 0; i < count; i++) {
@@ -26,7 +27,8 @@ void rows_upload(const Rows *rows, Pass *pass) {
 }
 
 void rows_clear(Rows *rows) {
-    rows->segments.count = rows->tokens.count = rows->positions.count = rows->segment_of_row.count = rows->pages.count = 0;
+    rows->segments.count = rows->tokens.count = rows->positions.count = rows->segment_of_row.count =
+        rows->pages.count = 0;
     rows->max_rows = rows->max_keys = 0;
 }
 

@@ -26,7 +26,7 @@ local function is_finite(value) return type(value) == "number" and value - value
 ---The positions of a sequence at which the loss applies.
 ---@param sequence table
 ---@return integer[]
-local function masked_positions(sequence)
+function loss.masked_positions(sequence)
   local positions, mask = {}, sequence.mask
   for i = 2, #sequence.tokens do
     if not mask or mask[i] == 1 then positions[#positions + 1] = i end
@@ -40,7 +40,7 @@ end
 local function new_tape(sequences, totals)
   local owner, lengths = {}, {}
   for index, sequence in ipairs(sequences) do
-    lengths[index] = #masked_positions(sequence)
+    lengths[index] = #loss.masked_positions(sequence)
     for _ = 1, lengths[index] do
       owner[#owner + 1] = index
     end
@@ -59,7 +59,7 @@ local function field_fault(sequence, value)
   if #value ~= #sequence.tokens then
     return ("has %d entries, but the sequence has %d tokens"):format(#value, #sequence.tokens)
   end
-  for _, i in ipairs(masked_positions(sequence)) do
+  for _, i in ipairs(loss.masked_positions(sequence)) do
     if not is_finite(value[i]) then
       return ("is %s at token %d"):format(type(value[i]) == "number" and value[i] or "not a number", i)
     end
@@ -96,7 +96,7 @@ local function field_values(sequences, name, span)
     if span == "field" then
       values[#values + 1] = value
     else
-      for _, i in ipairs(masked_positions(sequence)) do
+      for _, i in ipairs(loss.masked_positions(sequence)) do
         values[#values + 1] = type(value) == "table" and value[i] or value
       end
     end

@@ -80,7 +80,9 @@ end
 ---@return table<string, any>
 function options.check(caller, given, schema)
   if given == nil then given = {} end
-  if type(given) ~= "table" then error(("%s: options must be a table, got %s"):format(caller, type(given)), 0) end
+  if type(given) ~= "table" then
+    error(("%s: options must be a table, got %s"):format(caller, type(given)), 0)
+  end
   for key in pairs(given) do
     if not schema[key] then
       error(("%s: unknown option '%s'%s"):format(caller, tostring(key), options.suggest(key, schema)), 0)
@@ -102,6 +104,15 @@ function options.check(caller, given, schema)
     checked[key] = value
   end
   return checked
+end
+
+---Catches `object.method(...)` written for `object:method(...)`.
+---@param self any
+---@param class table
+---@param noun string
+---@param method string
+function options.check_self(self, class, noun, method)
+  if getmetatable(self) ~= class then error(("call it with a colon: %s:%s(...)"):format(noun, method), 0) end
 end
 
 return options

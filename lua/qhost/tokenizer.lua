@@ -39,11 +39,7 @@ local CHAT_OPTIONS = {
 
 ---@param self any
 ---@param method string
-local function check_self(self, method)
-  if getmetatable(self) ~= Tokenizer then
-    error(("call it with a colon: tokenizer:%s(...)"):format(method), 0)
-  end
-end
+local function check_self(self, method) options.check_self(self, Tokenizer, "tokenizer", method) end
 
 ---The ids of a text. No special token is added, but those spelt out in the text are recognised.
 ---@param text string

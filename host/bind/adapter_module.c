@@ -1,0 +1,123 @@
+#include <float.h>
+#include <math.h>
+
+#include "host/bind/model_module.h"
+#include "host/train/peft.h"
+
+static const HandleKind adapter_handle;
+static const char *const buffer_names[] = {"masters", "gradient", "adam_mean", "adam_variance", NULL};
+
+Adapter *bind_optional_adapter(lua_State *L, int index, const Model *model) {
+    if (lua_isnoneornil(L, index)) return NULL;
+    Adapter *adapter = bind_handle(L, index, &adapter_handle);
+    if (adapter->model != model) bind_raisef(L, "this adapter belongs to another model");
+    return adapter;
+}
+
+static int create(lua_State *L) {
+    Model *model = bind_loaded_model(L, 1);
+    int rank = (int)bind_integer_field(L, 3, "rank", 1, MAX_RANK);
+    float scale = (float)bind_number_field(L, 3, "scale", 0, FLT_MAX);
+    const bool *targeted = bind_module_choice(L, 2, model);
+    if (!lua_objlen(L, 2)) bind_raisef(L, "an adapter needs at least one module");
+    void **slot = bind_new_handle(L, &adapter_handle);
+    Error error;
+    *slot = adapter_create(model, targeted, rank, scale, &error);
+    if (!*slot) bind_raise(L, &error);
+    return 1;
+}
+
+static int find_targets(lua_State *L) {
+    const Model *model = bind_loaded_model(L, 1);
+    const char *path = luaL_checkstring(L, 2);
+    bool *targeted = bind_buffer(L, model->modules.count, sizeof *targeted);
+    Error error;
+    if (!peft_find_targets(targeted, model, path, &error)) bind_raise(L, &error);
+    lua_newtable(L);
+    for (int i = 0, count = 0; i < (int)model->modules.count; i++) {
+        if (!targeted[i]) continue;
+        lua_pushinteger(L, i + 1);
+        lua_rawseti(L, -2, ++count);
+    }
+    return 1;
+}
+
+static int seed(lua_State *L) {
+    Adapter *adapter = bind_handle(L, 1, &adapter_handle);
+    Error error;
+    if (!adapter_seed(adapter, bind_integer(L, 2, "seed", -BIND_MAX_INTEGER, BIND_MAX_INTEGER), &error))
+        bind_raise(L, &error);
+    return 0;
+}
+
+static int check_file(lua_State *L) {
+    const Adapter *adapter = bind_handle(L, 1, &adapter_handle);
+    Error error;
+    if (!peft_check(adapter, luaL_checkstring(L, 2), &error)) bind_raise(L, &error);
+    return 0;
+}
+
+static int read_buffer(lua_State *L) {
+    Adapter *adapter = bind_handle(L, 1, &adapter_handle);
+    BufferKind kind = luaL_checkoption(L, 2, NULL, buffer_names);
+    Error error;
+    if (!peft_read(adapter, kind, luaL_checkstring(L, 3), &error)) bind_raise(L, &error);
+    return 0;
+}
+
+static int write_buffer(lua_State *L) {
+    static const char *const types[] = {"f32", "bf16", NULL};
+    Adapter *adapter = bind_handle(L, 1, &adapter_handle);
+    BufferKind kind = luaL_checkoption(L, 2, NULL, buffer_names);
+    const char *path = luaL_checkstring(L, 3);
+    DType type = luaL_checkoption(L, 4, NULL, types) ? DTYPE_BF16 : DTYPE_F32;
+    Error error;
+    if (!adapter_require(adapter, kind, &error) || !peft_write(adapter, kind, path, type, &error))
+        bind_raise(L, &error);
+    return 0;
+}
+
+static int discard_buffer(lua_State *L) {
+    Adapter *adapter = bind_handle(L, 1, &adapter_handle);
+    adapter_discard(adapter, GRADIENT + luaL_checkoption(L, 2, NULL, buffer_names + GRADIENT));
+    return 0;
+}
+
+static int step(lua_State *L) {
+    StepOptions options = {
+        .adam_step = bind_integer_field(L, 2, "adam_step", 0, BIND_MAX_INTEGER),
+        .lr = bind_number_field(L, 2, "lr", 0, FLT_MAX),
+        .max_grad_norm = bind_number_field(L, 2, "max_grad_norm", DBL_MIN, INFINITY),
+        .weight_decay = bind_number_field(L, 2, "weight_decay", 0, FLT_MAX),
+        .beta1 = bind_number_field(L, 2, "beta1", 0, 0.9999999),
+        .beta2 = bind_number_field(L, 2, "beta2", 0, 0.9999999),
+        .epsilon = bind_number_field(L, 2, "eps", 1e-30, 1),
+    };
+    double grad_norm;
+    Error error;
+    if (!adapter_step(bind_handle(L, 1, &adapter_handle), &options, &grad_norm, &error))
+        bind_raise(L, &error);
+    lua_pushnumber(L, grad_norm);
+    return 1;
+}
+
+static void release(void *adapter) {
+    adapter_release(adapter);
+}
+
+static const luaL_Reg methods[] = {
+    {"seed", seed},
+    {"check", check_file},
+    {"read", read_buffer},
+    {"write", write_buffer},
+    {"discard", discard_buffer},
+    {"step", step},
+    {0},
+};
+static const HandleKind adapter_handle = {"policy", release, methods};
+
+int bind_adapter_module(lua_State *L) {
+    lua_newtable(L);
+    luaL_register(L, NULL, (const luaL_Reg[]){{"create", create}, {"find_targets", find_targets}, {0}});
+    return 1;
+}

@@ -1,0 +1,159 @@
+#include <float.h>
+#include <math.h>
+
+#include "host/bind/model_module.h"
+#include "host/train/sweep.h"
+
+static const HandleKind sweep_handle;
+
+// Pushes a field of the sequence, with no metamethod, so that no Lua code runs while the batch is read.
+static bool has_field(lua_State *L, int sequence, const char *name) {
+    lua_pushstring(L, name);
+    lua_rawget(L, sequence);
+    return !lua_isnil(L, -1);
+}
+
+static float read_temperature(lua_State *L, int sequence, int number) {
+    if (!has_field(L, sequence, "temperature")) return 1;
+    double temperature = lua_type(L, -1) == LUA_TNUMBER ? lua_tonumber(L, -1) : 0;
+    if (!(temperature >= 1e-6 && temperature <= 1e6))
+        bind_raisef(L, "sequence %d: temperature must be a number from 1e-6 to 1e6", number);
+    return (float)temperature;
+}
+
+static int read_allowed_set(lua_State *L, Sweep *sweep, int sequence, int number) {
+    if (!has_field(L, sequence, "allowed")) return -1;
+    int vocabulary = sweep->model->config.vocabulary, count;
+    const char *name = lua_pushfstring(L, "sequence %d: allowed", number);
+    const int32_t *ids = bind_token_ids(L, -2, name, vocabulary, &count);
+    return allowed_sets_add(&sweep->allowed, vocabulary, ids, count);
+}
+
+// A flag for each token. The first is never set, since nothing predicts it.
+static const bool *read_mask(lua_State *L, int sequence, int number, int length) {
+    bool *mask = bind_buffer(L, length, sizeof *mask), given = has_field(L, sequence, "mask");
+    if (given && (!lua_istable(L, -1) || (int)lua_objlen(L, -1) != length))
+        bind_raisef(L, "sequence %d: mask must be a list with an entry for each of its %d tokens", number,
+                    length);
+    for (int i = 0; i < length; i++) {
+        mask[i] = i > 0;
+        if (!given) continue;
+        lua_rawgeti(L, -1, i + 1);
+        if (!bind_is_integer(L, -1, 0, 1))
+            bind_raisef(L, "sequence %d: mask[%d] must be 0 or 1", number, i + 1);
+        mask[i] &= lua_tointeger(L, -1) == 1;
+        lua_pop(L, 1);
+    }
+    return mask;
+}
+
+// Scoring covers every token, and training the masked ones. Allowed ids restrict only masked tokens.
+static void read_sequence(lua_State *L, Sweep *sweep, int number) {
+    const ModelConfig *config = &sweep->model->config;
+    int table = lua_gettop(L), length;
+    if (!lua_istable(L, table) || !has_field(L, table, "tokens"))
+        bind_raisef(L, "sequence %d must be a table with a field 'tokens'", number);
+    const char *name = lua_pushfstring(L, "sequence %d: tokens", number);
+    const int32_t *tokens = bind_token_ids(L, table + 1, name, config->vocabulary, &length);
+    if (length < 1 || length > config->max_positions)
+        bind_raisef(L,
+                    "sequence %d has %d tokens, but the model takes from 1 to %d (max_position_embeddings)",
+                    number, length, config->max_positions);
+    const bool *mask = read_mask(L, table, number, length);
+    float temperature = read_temperature(L, table, number);
+    int allowed_set = read_allowed_set(L, sweep, table, number);
+
+    Sequence *sequence = sweep_add_sequence(sweep, length);
+    for (int i = 0; i < length; i++) {
+        int32_t target = mask[i] || !sweep->options.training ? tokens[i] : -1,
+                set = mask[i] ? allowed_set : -1;
+        if (set >= 0 && !allowed_sets_hold(&sweep->allowed, config->vocabulary, set, tokens[i]))
+            bind_raisef(L, "sequence %d: tokens[%d] is %d, which isn't among its allowed ids", number, i + 1,
+                        tokens[i]);
+        sequence->tokens[i] = tokens[i];
+        sequence->choices[i] = (Choice){.token = target, .allowed_set = set, .temperature = temperature};
+    }
+}
+
+static int begin(lua_State *L) {
+    SweepOptions options = {
+        .training = bind_flag_field(L, 4, "training"),
+        .row_limit = (int)bind_integer_field(L, 4, "row_limit", 0, 1 << 24),
+    };
+    lua_getfield(L, 4, "recompute");
+    options.recompute = lua_isnil(L, -1)       ? RECOMPUTE_IF_NEEDED
+                        : lua_toboolean(L, -1) ? RECOMPUTE_ALWAYS
+                                               : RECOMPUTE_NEVER;
+    luaL_checktype(L, 3, LUA_TTABLE);
+    void **slot = bind_new_handle(L, &sweep_handle);
+    Model *model = bind_loaded_model(L, 1);
+    Adapter *adapter = bind_optional_adapter(L, 2, model);
+    if (options.training && !adapter) bind_raisef(L, "training needs an adapter");
+    Sweep *sweep = *slot = sweep_create(model, adapter, options);
+    for (int number = 1, top = lua_gettop(L); number <= (int)lua_objlen(L, 3); number++) {
+        lua_rawgeti(L, 3, number);
+        read_sequence(L, sweep, number);
+        lua_settop(L, top);
+    }
+    return 1;
+}
+
+static int forward(lua_State *L) {
+    Sweep *sweep = bind_handle(L, 1, &sweep_handle);
+    Error error;
+    if (!sweep_forward(sweep, &error)) bind_raise(L, &error);
+    const Packing *packing = &sweep->packing;
+    if (!packing->members.count) return 0;
+    lua_createtable(L, (int)packing->members.count, 0);
+    for (size_t i = 0; i < packing->members.count; i++) {
+        lua_pushinteger(L, packing->members.items[i] + 1);
+        lua_rawseti(L, -2, (int)i + 1);
+    }
+    int count = (int)packing->choices.count;
+    lua_createtable(L, count, 0);
+    lua_createtable(L, count, 0);
+    for (int i = 0; i < count; i++) {
+        if (!isfinite(sweep->scores[i].logp)) bind_raisef(L, "the model's logits aren't finite");
+        lua_pushnumber(L, sweep->scores[i].logp);
+        lua_rawseti(L, -3, i + 1);
+        lua_pushnumber(L, sweep->scores[i].entropy);
+        lua_rawseti(L, -2, i + 1);
+    }
+    return 3;
+}
+
+static float read_gradient(lua_State *L, int list, int index) {
+    lua_rawgeti(L, list, index + 1);
+    double value = lua_tonumber(L, -1);
+    if (lua_type(L, -1) != LUA_TNUMBER || !(fabs(value) <= FLT_MAX))
+        bind_raisef(L, "the loss's gradient at a token doesn't fit in a 32-bit float");
+    lua_pop(L, 1);
+    return (float)value;
+}
+
+static int backward(lua_State *L) {
+    Sweep *sweep = bind_handle(L, 1, &sweep_handle);
+    luaL_checktype(L, 2, LUA_TTABLE);
+    luaL_checktype(L, 3, LUA_TTABLE);
+    if (!sweep->options.training) bind_raisef(L, "this sweep only scores");
+    int count = (int)sweep->packing.choices.count;
+    ScoreGradient *gradients = bind_buffer(L, count, sizeof *gradients);
+    for (int i = 0; i < count; i++)
+        gradients[i] = (ScoreGradient){read_gradient(L, 2, i), read_gradient(L, 3, i)};
+    Error error;
+    if (!sweep_backward(sweep, gradients, &error)) bind_raise(L, &error);
+    return 0;
+}
+
+static void destroy(void *sweep) {
+    sweep_free(sweep);
+}
+
+static const HandleKind sweep_handle = {
+    "sweep", destroy, (const luaL_Reg[]){{"forward", forward}, {"backward", backward}, {0}}};
+
+int bind_sweep_module(lua_State *L) {
+    lua_newtable(L);
+    luaL_register(L, NULL, (const luaL_Reg[]){{"begin", begin}, {0}});
+    return 1;
+}

@@ -1,0 +1,27 @@
+// Sampling from the model with the live adapter.
+#pragma once
+
+#include "host/sample/scheduler.h"
+#include "host/sample/stops.h"
+#include "host/train/adapter.h"
+
+typedef struct {
+    int n, max_tokens;
+    Choice choice; // its temperature, top_k and top_p
+    const int32_t *allowed;
+    int allowed_count; // 0 for every id
+    Stops stops;
+    uint64_t seed;
+} SampleOptions;
+
+typedef struct {
+    const int32_t *tokens; // at least one, and fewer than the model's positions
+    int length;
+} PromptTokens;
+
+// Fills in `requests`, which are zeroed: the `n` of the first prompt, then those of the next. A request's
+// draws depend on the seed and on its place in that list alone.
+bool sample_completions(Request *requests, Model *model, const Adapter *adapter, const PromptTokens *prompts,
+                        int prompt_count, const SampleOptions *options, Error *error);
+
+void request_free(Request *request);

@@ -1,0 +1,156 @@
+#include "host/train/adapter.h"
+
+#include "host/model/decoder.h"
+#include "kernels/numbers.h"
+
+enum { FACTOR_ALIGNMENT = 128 }; // values, so that a bf16 factor starts on 256 bytes
+
+static size_t take_values(Adapter *adapter, Weight factor) {
+    size_t start = adapter->count;
+    adapter->count += round_up((size_t)factor.count * factor.rows * factor.cols, FACTOR_ALIGNMENT);
+    return start;
+}
+
+static void add_module(Adapter *adapter, const Module *module, float scale) {
+    Weight a = {NULL, DTYPE_BF16, module->matrices, adapter->padded_rank, module->cols};
+    size_t a_offset = take_values(adapter, a);
+    for (const Linear *linear = module->parts; linear < module->parts + module->part_count; linear++) {
+        Weight b = {NULL, DTYPE_BF16, linear->weight.count, linear->weight.rows, adapter->padded_rank};
+        adapter->loras[linear->id] = (Lora){a, b, .scale = scale};
+        adapter->offsets[linear->id] = (FactorOffsets){a_offset, take_values(adapter, b)};
+    }
+    adapter->first_block = MIN(adapter->first_block, module_block(module));
+}
+
+// Points each Lora into the buffers.
+static void link_factors(Adapter *adapter) {
+    float *gradient = adapter->buffers[GRADIENT];
+    for (int id = 0; id < adapter->model->linear_count; id++) {
+        Lora *lora = &adapter->loras[id];
+        FactorOffsets at = adapter->offsets[id];
+        lora->a.data = adapter->rounded + at.a;
+        lora->b.data = adapter->rounded + at.b;
+        lora->d_a = gradient ? gradient + at.a : NULL;
+        lora->d_b = gradient ? gradient + at.b : NULL;
+    }
+}
+
+static void *allocate_zeros(Adapter *adapter, size_t value_size, const char *purpose, Error *error) {
+    Device *device = &adapter->model->device;
+    void *memory = device_allocate(device, adapter->count * value_size, purpose, error);
+    if (memory) RUN(device, zero, memory, adapter->count * value_size);
+    return memory;
+}
+
+bool adapter_require(Adapter *adapter, BufferKind kind, Error *error) {
+    static const char *const purposes[] = {"the adapter's masters", "the adapter's gradient",
+                                           "AdamW's first moment", "AdamW's second moment"};
+    if (adapter->buffers[kind]) return true;
+    adapter->buffers[kind] = allocate_zeros(adapter, sizeof(float), purposes[kind], error);
+    link_factors(adapter);
+    if (adapter->buffers[kind]) return true;
+    Error cause = *error;
+    return FAIL(error, "%s; lower the rank or target fewer modules", cause.message);
+}
+
+void adapter_discard(Adapter *adapter, BufferKind kind) {
+    device_release(&adapter->model->device, adapter->buffers[kind], adapter->count * sizeof(float));
+    adapter->buffers[kind] = NULL;
+}
+
+Adapter *adapter_create(Model *model, const bool *targeted, int rank, float scale, Error *error) {
+    Adapter *adapter = NEW(Adapter, 1);
+    *adapter = (Adapter){
+        .model = model_retain(model),
+        .rank = rank,
+        .padded_rank = (int)round_up(rank, model->device.backend->width_multiple),
+        .first_block = INT32_MAX,
+        .loras = NEW(Lora, model->linear_count),
+        .offsets = NEW(FactorOffsets, model->linear_count),
+        .owners = 1,
+    };
+    for (size_t i = 0; i < model->modules.count; i++)
+        if (targeted[i]) add_module(adapter, model->modules.items[i], scale);
+    adapter->rounded = allocate_zeros(adapter, sizeof(uint16_t), "the adapter", error);
+    if (adapter->rounded && adapter_require(adapter, MASTERS, error)) return adapter;
+    adapter_release(adapter);
+    return NULL;
+}
+
+Adapter *adapter_retain(Adapter *adapter) {
+    adapter->owners++;
+    return adapter;
+}
+
+void adapter_release(Adapter *adapter) {
+    if (--adapter->owners) return;
+    for (BufferKind kind = 0; kind < BUFFER_KINDS; kind++) adapter_discard(adapter, kind);
+    device_release(&adapter->model->device, adapter->rounded, adapter->count * sizeof(uint16_t));
+    model_release(adapter->model);
+    free(adapter->loras);
+    free(adapter->offsets);
+    free(adapter);
+}
+
+void adapter_round_masters(Adapter *adapter) {
+    Device *device = &adapter->model->device;
+    int rows = (int)(adapter->count / FACTOR_ALIGNMENT);
+    RUN(device, copy, tensor_matrix(adapter->rounded, DTYPE_BF16, rows, FACTOR_ALIGNMENT),
+        tensor_matrix(adapter->buffers[MASTERS], DTYPE_F32, rows, FACTOR_ALIGNMENT));
+    device->epoch++;
+}
+
+bool adapter_seed(Adapter *adapter, uint64_t seed, Error *error) {
+    Model *model = adapter->model;
+    for (size_t i = 0; i < model->modules.count; i++) {
+        const Module *module = model->modules.items[i];
+        if (!adapter_targets(adapter, module)) continue;
+        float *a = adapter->buffers[MASTERS] + adapter->offsets[module->parts[0].id].a;
+        float deviation = 1 / sqrtf(3 * (float)module->cols); // as PEFT's initialization has
+        for (int matrix = 0; matrix < module->matrices;
+             matrix++, a += (size_t)adapter->padded_rank * module->cols)
+            RUN(&model->device, fill_noise, tensor_matrix(a, DTYPE_F32, adapter->rank, module->cols),
+                noise_bits(noise_bits(seed, i), matrix), deviation);
+    }
+    adapter_round_masters(adapter);
+    return device_wait(&model->device, error);
+}
+
+static bool gradient_norm(Adapter *adapter, double *norm, Error *error) {
+    Device *device = &adapter->model->device;
+    if (!workspace_begin(device, sizeof *norm, "the gradient's norm", error)) return false;
+    double *sum = workspace_take(device, KEPT, sizeof *sum);
+    RUN(device, sum_squares, sum, adapter->buffers[GRADIENT], adapter->count);
+    RUN(device, download, norm, sum, sizeof *sum);
+    *norm = sqrt(*norm);
+    return device_wait(device, error);
+}
+
+bool adapter_step(Adapter *adapter, const StepOptions *options, double *grad_norm, Error *error) {
+    for (BufferKind kind = GRADIENT; kind <= (options->adam_step ? ADAM_VARIANCE : GRADIENT); kind++)
+        if (!adapter_require(adapter, kind, error)) return false;
+    if (!gradient_norm(adapter, grad_norm, error)) return false;
+    if (!isfinite(*grad_norm)) {
+        adapter_discard(adapter, GRADIENT);
+        return FAIL(error, "the gradient isn't finite, so it was cleared and the adapter is unchanged");
+    }
+    Update update = {
+        .count = adapter->count,
+        .master = adapter->buffers[MASTERS],
+        .gradient = adapter->buffers[GRADIENT],
+        .mean = options->adam_step ? adapter->buffers[ADAM_MEAN] : NULL,
+        .variance = options->adam_step ? adapter->buffers[ADAM_VARIANCE] : NULL,
+        .rounded = adapter->rounded,
+        .gradient_scale =
+            (float)(*grad_norm > options->max_grad_norm ? options->max_grad_norm / *grad_norm : 1),
+        .lr = (float)options->lr,
+        .weight_decay = (float)options->weight_decay,
+        .beta1 = (float)options->beta1,
+        .beta2 = (float)options->beta2,
+        .correction1 = (float)(1 - pow((float)options->beta1, (double)options->adam_step)),
+        .correction2 = (float)(1 - pow((float)options->beta2, (double)options->adam_step)),
+        .epsilon = (float)options->epsilon,
+    };
+    RUN(&adapter->model->device, update, &update);
+    return device_wait(&adapter->model->device, error);
+}

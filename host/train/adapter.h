@@ -1,0 +1,57 @@
+// A LoRA adapter and its optimizer. Every factor is a slice of the same few flat buffers.
+#pragma once
+
+#include "host/model/pass.h"
+
+enum { MAX_RANK = 4096 };
+
+// The fp32 buffers. All but the masters are allocated on first use, so that scoring and sampling don't pay.
+typedef enum { MASTERS, GRADIENT, ADAM_MEAN, ADAM_VARIANCE, BUFFER_KINDS } BufferKind;
+
+// Where a Linear's factors start in every buffer. The parts of one module share A.
+typedef struct {
+    size_t a, b;
+} FactorOffsets;
+
+typedef struct {
+    Model *model;
+    int rank;
+    int padded_rank; // the extra rows of A and columns of B are zero, and their gradients keep them so
+    int first_block; // the lowest that it changes
+    Lora *loras;     // by Linear.id, as are the offsets
+    FactorOffsets *offsets;
+
+    size_t count;
+    float *buffers[BUFFER_KINDS];
+    uint16_t *rounded; // the masters in bf16, which is what the model computes with
+    int owners;
+} Adapter;
+
+static inline bool role_takes_adapter(Role role) {
+    return role >= ROLE_ATTENTION;
+}
+
+// An adapter of zeros on the modules that `targeted` marks, by index. At least one must be marked.
+Adapter *adapter_create(Model *model, const bool *targeted, int rank, float scale, Error *error);
+Adapter *adapter_retain(Adapter *adapter);
+void adapter_release(Adapter *adapter);
+
+static inline bool adapter_targets(const Adapter *adapter, const Module *module) {
+    return adapter->loras[module->parts[0].id].a.count > 0;
+}
+
+// Draws each A at random. B stays zero, so the model is unchanged.
+bool adapter_seed(Adapter *adapter, uint64_t seed, Error *error);
+
+bool adapter_require(Adapter *adapter, BufferKind kind, Error *error); // zeroed if it is new
+void adapter_discard(Adapter *adapter, BufferKind kind);               // any but the masters
+void adapter_round_masters(Adapter *adapter);                          // after they are written
+
+typedef struct {
+    int64_t adam_step; // counts from 1, or is 0 for plain SGD
+    double lr, max_grad_norm, weight_decay, beta1, beta2, epsilon;
+} StepOptions;
+
+// Updates the masters and clears the gradient. `grad_norm` is from before clipping. A gradient that isn't
+// finite is cleared without an update, and is an error.
+bool adapter_step(Adapter *adapter, const StepOptions *options, double *grad_norm, Error *error);

@@ -1,0 +1,40 @@
+// Packs sequences into the rows of a pass, with no padding, and with a common prefix held only once.
+//
+// Sorted by their tokens, sequences are the leaves of a trie in depth-first order: each shares a prefix with
+// the one before it, and adds rows for the rest.
+#pragma once
+
+#include "host/model/head.h"
+#include "host/model/rows.h"
+
+typedef struct {
+    int index; // in the caller's batch
+    int length;
+    int32_t *tokens;
+    Choice *choices; // [length]: how to score each token; `token` is -1 where it isn't a target
+    // packing_sort sets these.
+    int targets;
+    int inputs; // the tokens before its last target
+    int shared; // of those, how many the sequence before it has too
+} Sequence;
+
+void packing_sort(Sequence *sequences, int count);
+
+// How many of the sorted sequences, and at least one, fit in `limit` rows and as many targets.
+int packing_count_within(const Sequence *sequences, int count, int limit);
+
+// Empty when zeroed.
+typedef struct {
+    Rows rows;
+    ARRAY(int32_t) viewers_end;
+    ARRAY(int32_t) members; // the sequences' indices, ascending
+    // The targets, member by member.
+    ARRAY(int32_t) target_rows;
+    ARRAY(Choice) choices;
+    // The targets of row r are targets_by_row[row_starts[r]] up to row_starts[r + 1].
+    ARRAY(int32_t) targets_by_row, row_starts;
+} Packing;
+
+// Replaces what `packing` holds with a run of sorted sequences.
+void packing_build(Packing *packing, const Sequence *sequences, int count);
+void packing_free(Packing *packing);

@@ -1,0 +1,151 @@
+#include "host/train/peft.h"
+
+#include "host/io/safetensors_writer.h"
+#include "kernels/numbers.h"
+
+// One tensor of the file: A [rank, module cols] or B [module rows, rank].
+typedef struct {
+    const Module *module;
+    int matrix;
+    bool is_b;
+    int rows, cols;
+} Factor;
+
+typedef ARRAY(Factor) Factors;
+
+static Name factor_key(Factor factor) {
+    return module_name(factor.module, factor.matrix, "base_model.model.",
+                       factor.is_b ? ".lora_B.weight" : ".lora_A.weight");
+}
+
+static Factors list_factors(const Adapter *adapter) {
+    Factors factors = {0};
+    for (size_t i = 0; i < adapter->model->modules.count; i++) {
+        const Module *module = adapter->model->modules.items[i];
+        for (int matrix = 0; adapter_targets(adapter, module) && matrix < module->matrices; matrix++) {
+            ARRAY_PUSH(factors, (Factor){module, matrix, false, adapter->rank, module->cols});
+            ARRAY_PUSH(factors, (Factor){module, matrix, true, module->rows, adapter->rank});
+        }
+    }
+    return factors;
+}
+
+typedef enum { TO_DEVICE, TO_HOST } Direction;
+
+// Moves [rows, cols] between dense host rows and device rows that are `stride` apart.
+static void move_rows(Device *device, Direction direction, float *host, float *memory, int rows, int cols,
+                      int stride) {
+    size_t bytes = sizeof(float) * rows * stride;
+    float *padded = NEW(float, (size_t)rows *stride);
+    if (direction == TO_HOST) RUN(device, download, padded, memory, bytes);
+    for (size_t row = 0; row < (size_t)rows; row++) {
+        float *dense = host + row * cols, *spaced = padded + row * stride;
+        memcpy(direction == TO_HOST ? dense : spaced, direction == TO_HOST ? spaced : dense,
+               cols * sizeof(float));
+    }
+    if (direction == TO_DEVICE) RUN(device, upload, memory, padded, bytes);
+    free(padded);
+}
+
+static void move_factor(const Adapter *adapter, BufferKind kind, Direction direction, Factor factor,
+                        float *host) {
+    Device *device = &adapter->model->device;
+    const Module *module = factor.module;
+    int padded = adapter->padded_rank;
+    if (!factor.is_b) {
+        float *a = adapter->buffers[kind] + adapter->offsets[module->parts[0].id].a;
+        move_rows(device, direction, host, a + (size_t)factor.matrix * padded * factor.cols, factor.rows,
+                  factor.cols, factor.cols);
+        return;
+    }
+    for (const Linear *linear = module->parts; linear < module->parts + module->part_count; linear++) {
+        float *b = adapter->buffers[kind] + adapter->offsets[linear->id].b;
+        for (int i = 0, rows = linear->weight.rows; i < linear_slices(linear); i++) {
+            size_t index = (size_t)factor.matrix * linear_slices(linear) + i;
+            size_t first_row = linear->first_row + (size_t)i * linear->row_step;
+            move_rows(device, direction, host + first_row * factor.cols, b + index * rows * padded, rows,
+                      factor.cols, padded);
+        }
+    }
+}
+
+bool peft_find_targets(bool *targeted, const Model *model, const char *path, Error *error) {
+    TensorFiles *files = tensor_files_open(path, error);
+    if (!files) return false;
+    bool any = false;
+    for (size_t i = 0; i < model->modules.count; i++) {
+        const Module *module = model->modules.items[i];
+        for (int matrix = 0; role_takes_adapter(module->role) && matrix < module->matrices; matrix++)
+            targeted[i] |= tensor_files_find(files, factor_key((Factor){module, matrix}).text) != NULL;
+        any |= targeted[i];
+    }
+    if (!any)
+        error_set(error, "%s has no key that matches this model; its first is %s", path,
+                  files->tensors.count ? files->tensors.items[0].name : "missing");
+    tensor_files_close(files);
+    return any;
+}
+
+// Reads every factor, and gives it to the adapter's buffer unless `kind` is BUFFER_KINDS.
+static bool read_factors(const Adapter *adapter, BufferKind kind, const char *path, Error *error) {
+    TensorFiles *files = tensor_files_open(path, error);
+    if (!files) return false;
+    Factors factors = list_factors(adapter);
+    bool read = true;
+    for (size_t i = 0; read && i < factors.count; i++) {
+        Factor factor = factors.items[i];
+        const StoredTensor *tensor =
+            tensor_files_take(files, factor_key(factor).text, factor.rows, factor.cols, error);
+        float *values = tensor ? tensor_files_read_floats(files, tensor, error) : NULL;
+        read = values != NULL;
+        if (read && kind != BUFFER_KINDS) move_factor(adapter, kind, TO_DEVICE, factor, values);
+        free(values);
+    }
+    for (size_t i = 0; read && i < files->tensors.count; i++)
+        read = files->tensors.items[i].used ||
+               FAIL(error, "%s: the key %s matches no attention or MLP module of the adapter", path,
+                    files->tensors.items[i].name);
+    free(factors.items);
+    tensor_files_close(files);
+    return read;
+}
+
+bool peft_check(const Adapter *adapter, const char *path, Error *error) {
+    return read_factors(adapter, BUFFER_KINDS, path, error);
+}
+
+bool peft_read(Adapter *adapter, BufferKind kind, const char *path, Error *error) {
+    if (!adapter_require(adapter, kind, error) || !read_factors(adapter, kind, path, error)) return false;
+    if (kind == MASTERS) adapter_round_masters(adapter);
+    return device_wait(&adapter->model->device, error);
+}
+
+static bool write_factor(TensorWriter *writer, const Adapter *adapter, BufferKind kind, Factor factor,
+                         DType type, Error *error) {
+    size_t count = (size_t)factor.rows * factor.cols;
+    float *values = NEW(float, count);
+    uint16_t *halves = NEW(uint16_t, count);
+    move_factor(adapter, kind, TO_HOST, factor, values);
+    for (size_t i = 0; type == DTYPE_BF16 && i < count; i++) halves[i] = bf16_encode(values[i]);
+    bool written = device_wait(&adapter->model->device, error) &&
+                   tensor_writer_append(writer, type == DTYPE_BF16 ? (void *)halves : values, error);
+    free(values);
+    free(halves);
+    return written;
+}
+
+bool peft_write(const Adapter *adapter, BufferKind kind, const char *path, DType type, Error *error) {
+    TensorWriter writer = {.path = path};
+    Factors factors = list_factors(adapter);
+    for (size_t i = 0; i < factors.count; i++) {
+        Factor factor = factors.items[i];
+        tensor_writer_declare(&writer, factor_key(factor).text, type == DTYPE_BF16 ? "BF16" : "F32", 2,
+                              (int64_t[]){factor.rows, factor.cols});
+    }
+    bool written = true;
+    for (size_t i = 0; written && i < factors.count; i++)
+        written = write_factor(&writer, adapter, kind, factors.items[i], type, error);
+    free(factors.items);
+    tensor_writer_free(&writer);
+    return written;
+}

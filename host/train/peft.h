@@ -1,0 +1,16 @@
+// An adapter's buffers as safetensors files, under PEFT's keys: a pair of factors for each module and expert.
+#pragma once
+
+#include "host/io/safetensors.h"
+#include "host/train/adapter.h"
+
+// Marks, by index, the modules for which the file has factors.
+bool peft_find_targets(bool *targeted, const Model *model, const char *path, Error *error);
+
+// Whether the file holds exactly the adapter's factors, at their shapes and with finite values.
+bool peft_check(const Adapter *adapter, const char *path, Error *error);
+
+// Follows peft_check.
+bool peft_read(Adapter *adapter, BufferKind kind, const char *path, Error *error);
+
+bool peft_write(const Adapter *adapter, BufferKind kind, const char *path, DType type, Error *error);

@@ -1,0 +1,169 @@
+-- Scoring and sampling, which a model and a policy share.
+local options = require "qhost.options"
+local sampler = require "qhost.native.sampler"
+local sweep = require "qhost.native.sweep"
+
+local inference = {}
+
+---Every per-token array lines up with `tokens`.
+---@class qhost.Sequence
+---@field tokens integer[]
+---@field mask? integer[] 1 where the loss applies; by default all but the first
+---@field temperature? number
+---@field allowed? integer[] the ids that a masked token is chosen among
+---@field sample_logp? number[]
+---@field text? string
+---@field finish? "stop"|"length"
+---@field [string] any
+
+---@class qhost.Score
+---@field logp number[]
+---@field entropy number[]
+
+---@class qhost.SampleOptions
+---@field n? integer
+---@field max_tokens? integer
+---@field temperature? number 0 is greedy
+---@field top_p? number
+---@field top_k? integer
+---@field stop? string|integer|(string|integer)[]
+---@field ignore_eos? boolean
+---@field allowed? integer[]
+---@field seed? integer
+
+local SAMPLE_OPTIONS = {
+  n = { type = "integer", min = 1, default = 1 },
+  max_tokens = { type = "integer", min = 1, default = 256 },
+  temperature = { type = "number", min = 0, default = 1 },
+  top_p = { type = "number", min = 0, max = 1, default = 1 },
+  top_k = { type = "integer", min = 0, default = 0 },
+  stop = { type = "string|integer|table", default = {} },
+  ignore_eos = { type = "boolean", default = false },
+  allowed = { type = "table" },
+  seed = { type = "integer" },
+}
+
+---@param caller string
+---@param list any
+---@param expected string
+function inference.check_list(caller, list, expected)
+  local count = 0
+  for _ in pairs(type(list) == "table" and list or {}) do
+    count = count + 1
+  end
+  if type(list) ~= "table" or count ~= #list then
+    error(("%s: expected a list of %s"):format(caller, expected), 0)
+  end
+end
+
+---@param model qhost.Model
+---@param adapter? qhost.AdapterHandle
+---@param batch qhost.Sequence[]
+---@return qhost.Score[]
+function inference.score(model, adapter, batch)
+  inference.check_list("score", batch, "sequences, such as { { tokens = { 1, 2 } } }")
+  local micro_batches, scores = sweep.begin(model._handle, adapter, batch, { row_limit = 0 }), {}
+  for members, logp, entropy in micro_batches.forward, micro_batches do
+    local at = 0
+    for _, index in ipairs(members) do
+      local score = { logp = { 0 }, entropy = { 0 } }
+      for i = 2, #batch[index].tokens do
+        at = at + 1
+        score.logp[i], score.entropy[i] = logp[at], entropy[at]
+      end
+      scores[index] = score
+    end
+  end
+  micro_batches:close()
+  return scores
+end
+
+---Sorts the `stop` option and the model's own stop tokens into `o.stop_ids` and `o.stop_strings`.
+---@param model qhost.Model
+---@param o table
+local function sort_stops(model, o)
+  o.stop_ids, o.stop_strings = {}, {}
+  for _, stop in ipairs(type(o.stop) == "table" and o.stop or { o.stop }) do
+    table.insert(type(stop) == "string" and o.stop_strings or o.stop_ids, stop)
+  end
+  for _, id in ipairs(o.ignore_eos and {} or model._stop_ids) do
+    table.insert(o.stop_ids, id)
+  end
+  if #o.stop_strings > 0 and not model.tokenizer then
+    error("sample: stop strings need a model with a tokenizer", 0)
+  end
+  o.tokenizer = model.tokenizer and model.tokenizer._handle
+end
+
+---The completion's text, without what stopped it.
+---@param tokenizer qhost.Tokenizer
+---@param tokens integer[] loses its stop token
+---@param o table
+---@return string
+local function completion_text(tokenizer, tokens, o)
+  for _, id in ipairs(o.stop_ids) do
+    if tokens[#tokens] == id then
+      tokens[#tokens] = nil
+      break
+    end
+  end
+  local text = tokenizer:decode(tokens)
+  local ending = #text
+  for _, stop in ipairs(o.stop_strings) do
+    ending = math.min(ending, (text:find(stop, 1, true) or math.huge) - 1)
+  end
+  return text:sub(1, ending)
+end
+
+---@param prompt integer[]
+---@param completion qhost.Completion
+---@return qhost.Sequence
+local function join(prompt, completion)
+  local tokens, mask, sample_logp = {}, {}, {}
+  for i, id in ipairs(prompt) do
+    tokens[i], mask[i], sample_logp[i] = id, 0, 0
+  end
+  for i, id in ipairs(completion.tokens) do
+    tokens[#prompt + i], mask[#prompt + i], sample_logp[#prompt + i] = id, 1, completion.logp[i]
+  end
+  return { tokens = tokens, mask = mask, sample_logp = sample_logp, finish = completion.finish }
+end
+
+---@param model qhost.Model
+---@param adapter? qhost.AdapterHandle
+---@param draws { seed: integer, calls: integer } seeds the calls that bring no seed of their own
+---@param prompts integer[][]
+---@param opts? qhost.SampleOptions
+---@return qhost.Sequence[][]
+function inference.sample(model, adapter, draws, prompts, opts)
+  inference.check_list("sample", prompts, "prompts, each a list of token ids")
+  local o = options.check("sample", opts, SAMPLE_OPTIONS)
+  sort_stops(model, o)
+  if o.temperature == 0 then
+    o.temperature, o.top_k = 1, 1
+  end
+  o.stream = 0
+  if not o.seed then
+    draws.calls = draws.calls + 1
+    o.seed, o.stream = draws.seed, draws.calls
+  end
+  local completions = sampler.sample(model._handle, adapter, prompts, o)
+
+  local groups, allowed = {}, o.allowed and {}
+  for i, id in ipairs(o.allowed or {}) do
+    allowed[i] = id
+  end
+  for index, prompt in ipairs(prompts) do
+    groups[index] = {}
+    for i = 1, o.n do
+      local completion = completions[(index - 1) * o.n + i]
+      local sequence = join(prompt, completion)
+      sequence.temperature, sequence.allowed = o.temperature, allowed
+      sequence.text = model.tokenizer and completion_text(model.tokenizer, completion.tokens, o)
+      groups[index][i] = sequence
+    end
+  end
+  return groups
+end
+
+return inference

@@ -1,0 +1,180 @@
+-- Finding and loading a frozen model.
+local builtin = require "qhost.model.builtin"
+local files = require "qhost.files"
+local hub = require "qhost.hub"
+local inference = require "qhost.model.inference"
+local json = require "qhost.json"
+local launch = require "qhost.launch"
+local modules = require "qhost.model.modules"
+local native = require "qhost.native.model"
+local options = require "qhost.options"
+local policy = require "qhost.model.policy"
+local quantize = require "qhost.model.quantize"
+local tokenizer = require "qhost.tokenizer"
+
+local model = {}
+
+local GIB = 2 ^ 30
+
+---@class qhost.Model
+---@field name string as it was given to q.load
+---@field folder string
+---@field device "cpu"|"cuda"
+---@field vocab_size integer
+---@field tokenizer? qhost.Tokenizer
+---@field _handle qhost.ModelHandle
+---@field _stop_ids integer[]
+---@field _draws { seed: integer, calls: integer }
+local Model = {}
+Model.__index = Model
+
+---@class qhost.LoadOptions
+---@field quantize? "nvfp4"|false
+---@field modules? string|string[] what to quantize
+---@field max_memory_gib? number
+---@field exact? boolean
+---@field parallel? { tp?: integer, ep?: integer, etp?: integer }
+
+local LOAD_OPTIONS = {
+  quantize = { type = "string|boolean", choices = { "nvfp4" } },
+  modules = { type = "string|table" },
+  max_memory_gib = { type = "number", min = 0, max = 2 ^ 20, default = 0 },
+  exact = { type = "boolean" },
+  parallel = { type = "table" },
+}
+
+---@param opts? qhost.LoadOptions
+---@return table<string, any>
+local function check_options(opts)
+  local o, size = options.check("q.load", opts, LOAD_OPTIONS), { type = "integer", min = 1 }
+  if o.quantize == true then error("q.load: option 'quantize' must be \"nvfp4\" or false", 0) end
+  if o.modules and not o.quantize then error("q.load: option 'modules' needs quantize = \"nvfp4\"", 0) end
+  for name, ranks in
+    pairs(options.check("q.load: parallel", o.parallel, { tp = size, ep = size, etp = size }))
+  do
+    if ranks > 1 then error(("q.load: %s = %d, but this version runs on one rank"):format(name, ranks), 0) end
+  end
+  return o
+end
+
+---@param name any a folder, a hub id or builtin:NAME
+---@return string folder
+---@return boolean has_weights false for a built-in model whose weights are drawn on the device
+local function locate(name)
+  if type(name) ~= "string" then error("a model is named by a string, got " .. type(name), 0) end
+  if name:find "^builtin:" then return builtin.make(name:match ":(.*)") end
+  if files.is_folder(name) then return name, true end
+  if files.exists(name) then error(("the model %s is a file; give its folder"):format(name), 0) end
+  if hub.is_id(name) then return hub.download(name), true end
+  error(
+    ("there is no model '%s': it is neither a folder, a hub id (owner/name) nor builtin:NAME"):format(name),
+    0
+  )
+end
+
+---The ids that end a completion, by the model's two configs.
+---@param folder string
+---@return integer[]
+local function read_stop_ids(folder)
+  local ids = {}
+  for _, path in ipairs { folder .. "/config.json", folder .. "/generation_config.json" } do
+    local config = files.exists(path) and json.read(path) or json.object()
+    if not json.is_object(config) then error(path .. ": expected a JSON object", 0) end
+    local given = config.eos_token_id
+    if given == nil or given == json.null then given = {} end
+    for _, id in ipairs(type(given) == "table" and given or { given }) do
+      options.check(path, { eos_token_id = id }, { eos_token_id = { type = "integer", min = 0 } })
+      ids[#ids + 1] = id
+    end
+  end
+  return ids
+end
+
+---@param name string a Hugging Face folder, a hub id or builtin:NAME
+---@param opts? qhost.LoadOptions
+---@return qhost.Model
+function model.load(name, opts)
+  local o = check_options(opts)
+  local folder, has_weights = locate(name)
+  local handle = native.declare(folder .. "/config.json")
+  local stop_ids = read_stop_ids(folder)
+  local text = tokenizer.load(folder, stop_ids)
+  local quantized = (o.quantize or not has_weights)
+      and modules.to_quantize("modules", handle:modules(), o.modules)
+    or {}
+  collectgarbage() -- the collector doesn't see the device memory behind a dropped model
+  handle:load(
+    has_weights and folder or builtin.SEED,
+    quantized,
+    launch.device,
+    math.ceil(o.max_memory_gib * GIB)
+  )
+
+  local facts = handle:describe()
+  if o.exact and facts.device ~= "cpu" then
+    handle:close()
+    error("q.load: this version has exact = true only on the CPU", 0)
+  end
+  local self =
+    { name = name, folder = folder, device = facts.device, vocab_size = facts.vocabulary, tokenizer = text }
+  self._handle, self._stop_ids, self._draws = handle, {}, { seed = 0, calls = 0 }
+  for _, id in ipairs(text and text.stop_ids or stop_ids) do
+    if id < self.vocab_size then table.insert(self._stop_ids, id) end
+  end
+  return setmetatable(self, Model)
+end
+
+---`qhost quantize`.
+---@param name string
+---@param folder string
+---@param opts { modules?: string[] }
+function model.quantize(name, folder, opts)
+  if name:find "^builtin:" then error(name .. " is quantized already", 0) end
+  quantize.copy(locate(name), folder, opts.modules)
+end
+
+---@param self any
+---@param method string
+local function check_self(self, method) options.check_self(self, Model, "model", method) end
+
+---@param opts? qhost.LoraOptions
+---@return qhost.Policy
+function Model:lora(opts)
+  check_self(self, "lora")
+  return policy.new(self, opts)
+end
+
+---@param batch qhost.Sequence[]
+---@return qhost.Score[]
+function Model:score(batch)
+  check_self(self, "score")
+  return inference.score(self, nil, batch)
+end
+
+---@param prompts integer[][]
+---@param opts? qhost.SampleOptions
+---@return qhost.Sequence[][] groups `n` sequences for each prompt
+function Model:sample(prompts, opts)
+  check_self(self, "sample")
+  return inference.sample(self, nil, self._draws, prompts, opts)
+end
+
+---The device memory that the base weights take, and that the model and its adapters hold now and at most.
+---@return { base_gib: number, held_gib: number, peak_gib: number }
+function Model:memory()
+  check_self(self, "memory")
+  local facts = self._handle:describe()
+  return {
+    base_gib = facts.base_bytes / GIB,
+    held_gib = facts.held_bytes / GIB,
+    peak_gib = facts.peak_bytes / GIB,
+  }
+end
+
+---Frees the weights once the model's policies are closed too, rather than when all are collected.
+function Model:close()
+  check_self(self, "close")
+  self._handle:close()
+end
+
+return model

@@ -1,0 +1,328 @@
+-- A model with a LoRA adapter: the thing that trains.
+local adapter = require "qhost.native.adapter"
+local files = require "qhost.files"
+local inference = require "qhost.model.inference"
+local json = require "qhost.json"
+local loss = require "qhost.loss"
+local modules = require "qhost.model.modules"
+local options = require "qhost.options"
+local peft = require "qhost.model.peft"
+local progress = require "qhost.progress"
+local sweep = require "qhost.native.sweep"
+
+local policy = {}
+
+---@class qhost.Policy
+---@field model qhost.Model
+---@field rank integer
+---@field package _handle qhost.AdapterHandle
+---@field package _shape qhost.AdapterShape
+---@field package _draws { seed: integer, calls: integer }
+---@field package _adam_steps integer
+---@field package _partial boolean? a backward call failed after adding some of its batch to the gradient
+local Policy = {}
+Policy.__index = Policy
+
+---@class qhost.LoraOptions
+---@field rank? integer
+---@field alpha? number the update is scaled by alpha / rank; by default, by 1
+---@field targets? string|string[]
+---@field seed? integer
+---@field from? string a PEFT folder
+
+local LORA_OPTIONS = {
+  rank = { type = "integer", min = 1 },
+  alpha = { type = "number", min = 0 },
+  targets = { type = "string|table" },
+  seed = { type = "integer", default = 0 },
+  from = { type = "string" },
+}
+
+---@param model qhost.Model
+---@param o table
+---@return qhost.AdapterShape
+local function choose_shape(model, o)
+  if not o.from then
+    local rank = o.rank or 64
+    local chosen = modules.choose("targets", model._handle:modules(), o.targets or "mlp")
+    return { rank = rank, alpha = o.alpha or rank, use_rslora = false, modules = chosen }
+  end
+  if o.rank or o.alpha or o.targets then error("lora: 'from' brings its own rank, alpha and targets", 0) end
+  local shape = peft.read_config(o.from) --[[@as qhost.AdapterShape]]
+  shape.modules = adapter.find_targets(model._handle, o.from .. peft.TENSORS)
+  return shape
+end
+
+---@param model qhost.Model
+---@param opts? qhost.LoraOptions
+---@return qhost.Policy
+function policy.new(model, opts)
+  local o = options.check("lora", opts, LORA_OPTIONS)
+  local shape = choose_shape(model, o)
+  collectgarbage() -- the collector doesn't see the device memory behind a dropped policy
+  local handle =
+    adapter.create(model._handle, shape.modules, { rank = shape.rank, scale = peft.scale(shape) })
+  if o.from then
+    handle:read("masters", o.from .. peft.TENSORS)
+  else
+    handle:seed(o.seed)
+  end
+  local self = { model = model, rank = shape.rank, _handle = handle, _shape = shape, _adam_steps = 0 }
+  self._draws = { seed = o.seed, calls = 0 }
+  return setmetatable(self, Policy)
+end
+
+---@param self any
+---@param method string
+local function check_self(self, method) options.check_self(self, Policy, "policy", method) end
+
+---@param batch qhost.Sequence[]
+---@return qhost.Score[]
+function Policy:score(batch)
+  check_self(self, "score")
+  return inference.score(self.model, self._handle, batch)
+end
+
+---@param prompts integer[][]
+---@param opts? qhost.SampleOptions
+---@return qhost.Sequence[][] groups `n` sequences for each prompt
+function Policy:sample(prompts, opts)
+  check_self(self, "sample")
+  return inference.sample(self.model, self._handle, self._draws, prompts, opts)
+end
+
+---@class qhost.BackwardStats
+---@field loss number
+---@field terms table<string, number>
+---@field tokens integer that are masked
+---@field sequences integer
+---@field entropy? number the mean over those tokens
+---@field logp_gap? number the mean of |sample_logp - logp|, where the batch has sample_logp
+
+---@class qhost.Tally
+---@field terms table<string, number>
+---@field entropy number
+---@field gap number
+---@field gap_tokens integer
+
+---@param tally qhost.Tally
+---@param sequences qhost.Sequence[]
+---@param terms table<string, number>
+---@param logp number[]
+---@param entropy number[]
+local function add_to_tally(tally, sequences, terms, logp, entropy)
+  for name, value in pairs(terms) do
+    tally.terms[name] = (tally.terms[name] or 0) + value
+  end
+  local at = 0
+  for _, sequence in ipairs(sequences) do
+    local sampled = type(sequence.sample_logp) == "table" and sequence.sample_logp or {}
+    for _, i in ipairs(loss.masked_positions(sequence)) do
+      at = at + 1
+      tally.entropy = tally.entropy + entropy[at]
+      if type(sampled[i]) == "number" then
+        tally.gap, tally.gap_tokens = tally.gap + math.abs(sampled[i] - logp[at]), tally.gap_tokens + 1
+      end
+    end
+  end
+end
+
+---@param tally qhost.Tally
+---@param totals qhost.Totals
+---@return qhost.BackwardStats
+local function stats_of(tally, totals)
+  local stats =
+    { loss = 0, terms = json.object(tally.terms), tokens = totals.tokens, sequences = totals.sequences }
+  for _, name in ipairs(json.keys(tally.terms)) do
+    stats.loss = stats.loss + tally.terms[name]
+  end
+  stats.entropy = totals.tokens > 0 and tally.entropy / totals.tokens or nil
+  stats.logp_gap = tally.gap_tokens > 0 and tally.gap / tally.gap_tokens or nil
+  return stats
+end
+
+---Half a batch must never reach the weights.
+---@param self qhost.Policy
+---@return string? remark
+local function drop_partial_gradient(self)
+  if not self._partial then return nil end
+  self._handle:discard "gradient"
+  self._partial = nil
+  return "an earlier backward failed partway through its batch, so the gradient was cleared"
+end
+
+local BACKWARD_OPTIONS = {
+  micro_batch_tokens = { type = "integer", min = 1, default = 0 },
+  recompute = { type = "boolean" },
+}
+
+---Adds the gradient of `loss_function` over the batch to the adapter's.
+---@param batch qhost.Sequence[]
+---@param loss_function qhost.Loss
+---@param opts? { micro_batch_tokens?: integer, recompute?: boolean } by default, both follow the free memory
+---@return qhost.BackwardStats
+function Policy:backward(batch, loss_function, opts)
+  check_self(self, "backward")
+  inference.check_list("backward", batch, "sequences, such as { { tokens = { 1, 2 } } }")
+  if type(loss_function) ~= "function" then error("backward: the loss must be a function", 0) end
+  local o = options.check("backward", opts, BACKWARD_OPTIONS)
+  local plan = { training = true, row_limit = o.micro_batch_tokens, recompute = o.recompute }
+  local micro_batches = sweep.begin(self.model._handle, self._handle, batch, plan)
+  local remark = drop_partial_gradient(self)
+  if remark then progress.say("backward: " .. remark) end
+
+  local totals = { tokens = 0, sequences = #batch, batch = batch }
+  for _, sequence in ipairs(batch) do
+    totals.tokens = totals.tokens + #loss.masked_positions(sequence)
+  end
+  if #batch > 0 and totals.tokens == 0 then error("backward: the batch has no masked token", 0) end
+  local tally = { terms = {}, entropy = 0, gap = 0, gap_tokens = 0 }
+  for members, logp, entropy in micro_batches.forward, micro_batches do
+    local sequences = {}
+    for i, index in ipairs(members) do
+      sequences[i] = batch[index]
+    end
+    local terms, d_logp, d_entropy = loss.evaluate(loss_function, sequences, logp, entropy, totals)
+    self._partial = true
+    micro_batches:backward(d_logp, d_entropy)
+    add_to_tally(tally, sequences, terms, logp, entropy)
+  end
+  self._partial = nil
+  micro_batches:close()
+  return stats_of(tally, totals)
+end
+
+---@class qhost.StepOptions
+---@field lr number
+---@field optimizer? "adamw"|"sgd"
+---@field max_grad_norm? number
+---@field betas? number[]
+---@field eps? number
+---@field weight_decay? number
+
+local STEP_OPTIONS = {
+  lr = { type = "number", min = 0, required = true },
+  optimizer = { type = "string", choices = { "adamw", "sgd" }, default = "adamw" },
+  max_grad_norm = { type = "number", min = 0, default = 1 },
+  betas = { type = "table", default = { 0.9, 0.999 } },
+  eps = { type = "number", min = 0, default = 1e-8 },
+  weight_decay = { type = "number", min = 0, default = 0 },
+}
+
+---Updates the adapter and clears its gradient.
+---@param opts qhost.StepOptions
+---@return { grad_norm: number, lr: number } stats the norm is from before clipping
+function Policy:step(opts)
+  check_self(self, "step")
+  local o = options.check("step", opts, STEP_OPTIONS)
+  if #o.betas ~= 2 then error("step: option 'betas' must be a list of two numbers", 0) end
+  if o.max_grad_norm == 0 then
+    error("step: option 'max_grad_norm' must be above 0; math.huge turns it off", 0)
+  end
+  local remark = drop_partial_gradient(self)
+  if remark then error("step: " .. remark, 0) end
+  o.beta1, o.beta2, o.adam_step = o.betas[1], o.betas[2], o.optimizer == "adamw" and self._adam_steps + 1 or 0
+  local grad_norm = self._handle:step(o)
+  self._adam_steps = math.max(self._adam_steps, o.adam_step)
+  return { grad_norm = grad_norm, lr = o.lr }
+end
+
+---@param method string
+---@param folder any
+local function check_folder(method, folder)
+  if type(folder) ~= "string" then
+    error(("%s: expected a folder's path, got %s"):format(method, type(folder)), 0)
+  end
+end
+
+---Writes a PEFT folder.
+---@param folder string
+---@param opts? { dtype?: "bf16"|"f32" }
+function Policy:save(folder, opts)
+  check_self(self, "save")
+  check_folder("save", folder)
+  local o = options.check(
+    "save",
+    opts,
+    { dtype = { type = "string", choices = { "bf16", "f32" }, default = "bf16" } }
+  )
+  files.make_folder(folder)
+  self._handle:write("masters", folder .. peft.TENSORS, o.dtype)
+  peft.write_config(folder, self.model, self._shape)
+end
+
+local STATE, STATE_VERSION, MOMENTS = "/policy.json", 1, { "adam_mean", "adam_variance" }
+
+---Writes all that training needs to go on exactly: the masters as a PEFT folder, AdamW's moments and counters.
+---@param folder string
+function Policy:save_state(folder)
+  check_self(self, "save_state")
+  check_folder("save_state", folder)
+  self:save(folder, { dtype = "f32" })
+  for _, moment in ipairs(self._adam_steps > 0 and MOMENTS or {}) do
+    self._handle:write(moment, ("%s/%s.safetensors"):format(folder, moment), "f32")
+  end
+  local draws = self._draws
+  json.write(
+    folder .. STATE,
+    { version = STATE_VERSION, adam_steps = self._adam_steps, seed = draws.seed, sample_calls = draws.calls }
+  )
+end
+
+---@param path string
+---@return table<string, integer>
+local function read_counters(path)
+  local state = json.read(path)
+  if not json.is_object(state) or state.version ~= STATE_VERSION then
+    error(("%s isn't in format %d, the one that this qhost reads"):format(path, STATE_VERSION), 0)
+  end
+  local count = { type = "integer", min = 0, required = true }
+  return options.check(
+    path,
+    state,
+    { version = count, adam_steps = count, sample_calls = count, seed = { type = "integer", required = true } }
+  )
+end
+
+---Goes back to what save_state wrote. Nothing changes unless all of it fits this policy.
+---@param folder string
+function Policy:load_state(folder)
+  check_self(self, "load_state")
+  check_folder("load_state", folder)
+  local state, saved, own = read_counters(folder .. STATE), peft.read_config(folder), self._shape
+  if saved.rank ~= own.rank or saved.alpha ~= own.alpha or saved.use_rslora ~= own.use_rslora then
+    error(
+      ("%s holds rank %d and alpha %g, not %d and %g"):format(
+        folder,
+        saved.rank,
+        saved.alpha,
+        own.rank,
+        own.alpha
+      ),
+      0
+    )
+  end
+  local paths = { masters = folder .. peft.TENSORS }
+  for _, moment in ipairs(state.adam_steps > 0 and MOMENTS or {}) do
+    paths[moment] = ("%s/%s.safetensors"):format(folder, moment)
+  end
+  for _, path in pairs(paths) do
+    self._handle:check(path)
+  end
+  for _, buffer in ipairs { "gradient", unpack(MOMENTS) } do
+    self._handle:discard(buffer)
+  end
+  for buffer, path in pairs(paths) do
+    self._handle:read(buffer, path)
+  end
+  self._adam_steps, self._partial, self._draws =
+    state.adam_steps, nil, { seed = state.seed, calls = state.sample_calls }
+end
+
+---Frees the adapter's memory now, rather than when the policy is collected.
+function Policy:close()
+  check_self(self, "close")
+  self._handle:close()
+end
+
+return policy
