@@ -16,6 +16,10 @@ local REASONING_FIELDS = { "reasoning_content", "thinking", "reasoning" } -- tem
 ---@param ... any
 local function fail(format, ...) error("chat: " .. format:format(...), 0) end
 
+---@param value any
+---@return boolean
+local function is_list(value) return type(value) == "table" and not json.is_object(value) end
+
 ---@param message any
 ---@param path string
 local function check_message(message, path)
@@ -26,14 +30,29 @@ local function check_message(message, path)
     fail("%s.role must be a string, got %s", path, type(message.role))
   end
   local content, calls = message.content, message.tool_calls
-  if type(calls) ~= "nil" and calls ~= json.null and (type(calls) ~= "table" or json.is_object(calls)) then
+  if calls ~= nil and calls ~= json.null and not is_list(calls) then
     fail("%s.tool_calls must be a list", path)
   end
   if content == nil or content == json.null then
     if type(calls) ~= "table" then fail("%s has no content", path) end
-  elseif type(content) ~= "string" and type(content) ~= "table" then
-    fail("%s.content must be a string or a list of parts, got %s", path, type(content))
+  elseif type(content) ~= "string" and not is_list(content) then
+    local got = type(content) == "table" and "an object" or type(content)
+    fail("%s.content must be a string or a list of parts, got %s", path, got)
   end
+end
+
+---Many templates write any role that they are given, and "Assistant" would then be trained on nothing.
+---@param role string
+---@param path string
+---@param template qhost.jinja.Template
+local function check_role(role, path, template)
+  if ROLES[role] or template.strings[role] then return end
+  fail(
+    "%s has the role %s, which the template doesn't know%s",
+    path,
+    json.encode(role),
+    options.suggest(role, ROLES)
+  )
 end
 
 ---A message as transformers hands it to a template: without null fields, and with reasoning under both names.
@@ -113,15 +132,13 @@ end
 function Chat:role(index) return self.messages[index] and self.messages[index].map.role end
 
 ---Where message `index` lies, for a template that doesn't write it in a loop over the messages: it is what
----the message adds to those before it. Nil if it adds nothing.
+---the message adds to those before it. Nil unless it only adds.
 ---@param index integer
 ---@return qhost.jinja.Span?
 function Chat:span_by_difference(index)
   local before, after = index > 1 and self:render(index - 1, {}) or "", self:render(index, {})
-  if before == after then return nil end
-  if common_prefix_size(before, after) < #before or common_prefix_size(after, self.text) < #after then
-    fail("can't tell where %s writes messages[%d], so can't mask it", self.template.name, index)
-  end
+  local appends = #after > #before and after:sub(1, #before) == before and self.text:sub(1, #after) == after
+  if not appends then return nil end
   return { first = #before + 1, last = #after }
 end
 
@@ -175,7 +192,8 @@ end
 function Chat:next_marker()
   local count = #self.messages
   local role = values.is_set(self.messages[count].map.tool_calls) and "tool" or "user"
-  local text, spans = self:render(count, {}, stand_in(role))
+  local accepted, text, spans = pcall(self.render, self, count, {}, stand_in(role))
+  if not accepted then return nil end
   local span = spans[count + 1]
   local marker = self.handle:encode(text:sub(span and span.first or #self.text + 1))[1]
   return self.is_stop[marker] and marker or nil
@@ -213,31 +231,44 @@ function Chat:find_stop(index, first, span)
   return last + 1
 end
 
+---Fills in the spans that the rendering didn't give, and checks that no message lies inside another's.
+---@param spans table<integer, qhost.jinja.Span>
+function Chat:complete_spans(spans)
+  local answered, written = false, 0
+  for index = 1, #self.messages do
+    local role = self:role(index)
+    answered = answered or role == "assistant"
+    -- A template may move a system prompt, or a question that precedes every answer, out of its loop.
+    local may_move = role == "system" or role == "developer" or (role == "user" and not answered)
+    if not may_move then
+      local span = spans[index] or self:span_by_difference(index)
+      if not span or span.first <= written then
+        fail(
+          "can't mask messages[%d]: the template drops this %s message, or writes it out of turn",
+          index,
+          role
+        )
+      end
+      ---@cast span qhost.jinja.Span
+      spans[index], written = span, span.last
+    end
+  end
+end
+
 ---@param spans table<integer, qhost.jinja.Span>
 ---@return integer[]
 function Chat:mask(spans)
-  local trained, opens, answered = {}, true, false
+  local trained, opens = {}, true
   for index = 1, #self.messages do
-    local role, span = self:role(index), spans[index]
-    -- A template may move a system prompt, or a question that precedes every answer, out of its loop.
-    local may_move = role == "system" or role == "developer" or (role == "user" and not answered)
-    if not span and not may_move then
-      span = self:span_by_difference(index)
-        or fail(
-          "the template writes nothing for messages[%d], of role '%s'%s",
-          index,
-          role,
-          ROLES[role] and "" or options.suggest(role, ROLES)
-        )
-    end
-    if role == "assistant" then
+    opens = opens and self:role(index) ~= "user"
+    if self:role(index) == "assistant" then
+      local span = spans[index]
       local first =
         self:token_at(span.first + self:cue_size(index, self.text:sub(span.first, span.last), opens))
       for position = first, self:find_stop(index, first, span) do
         trained[position] = 1
       end
     end
-    opens, answered = opens and role ~= "user", answered or role == "assistant"
   end
   local mask = {}
   for position = 1, #self.tokens do
@@ -257,7 +288,7 @@ end
 ---@param add_generation_prompt boolean
 ---@return { tokens: integer[], mask: integer[] }
 function chat.sequence(setup, messages, add_generation_prompt)
-  if type(messages) ~= "table" or #messages == 0 or json.is_object(messages) then
+  if not is_list(messages) or #messages == 0 then
     fail("messages must be a list of one or more { role =, content = }")
   end
   local self = setmetatable({
@@ -276,11 +307,14 @@ function chat.sequence(setup, messages, add_generation_prompt)
     self.variables[name] = values.import(value, name)
   end
   for i, message in ipairs(messages) do
-    self.messages[i] = import_message(message, ("messages[%d]"):format(i))
+    local path = ("messages[%d]"):format(i)
+    self.messages[i] = import_message(message, path)
+    check_role(message.role, path, setup.template)
   end
 
   local text, spans = self:render(#messages, { add_generation_prompt = add_generation_prompt })
   self.text, self.tokens, self.ends = text, self.handle:encode(text, true)
+  self:complete_spans(spans)
   return { tokens = self.tokens, mask = self:mask(spans) }
 end
 

@@ -16,6 +16,7 @@ Parser.__index = Parser
 local CONSTANTS = {
   ["true"] = true, True = true, ["false"] = false, False = false, none = values.none, None = values.none,
 }
+local MACRO_EXTRAS = { varargs = true, kwargs = true }
 local COMPARISONS = { "==", "!=", "<", "<=", ">", ">=", "in" }
 local ARITHMETIC = { { "+", "-" }, { "~" }, { "*", "/", "//", "%" }, { "**" } } -- loosest first
 
@@ -123,6 +124,7 @@ function Parser:primary()
   local type = self:peek().type
   if type == "name" then
     local name = self:name()
+    if MACRO_EXTRAS[name] then limits.fail("'%s' is not supported", name) end
     return CONSTANTS[name] ~= nil and constant(CONSTANTS[name]) or { type = "name", name = name }
   elseif type == "string" then
     local parts = {}

@@ -20,7 +20,12 @@ end
 
 filters.string = builtin({}, text_of)
 filters.safe = filters.string
-filters.title = builtin({}, function(value) return strings.title(text_of(value), "[^-%s({[<]+") end)
+filters.title = builtin({}, function(value)
+  return strings.title(
+    text_of(value),
+    function(character) return not (strings.SPACES[character] or character:find("[-({[<]")) end
+  )
+end)
 
 filters.trim = builtin(
   { "chars" },

@@ -94,6 +94,7 @@ local JSON_ESCAPES = { ['"'] = '\\"', ["\b"] = "\\b", ["\f"] = "\\f" }
 ---@param character string
 ---@return string?
 local function python_escape(character)
+  limits.spend(1)
   local code = strings.to_code(character)
   local invisible = code == 0xAD or code == 0xFEFF or (code >= 0x200B and code <= 0x200F)
   if code > 0xA0 and not invisible and not strings.SPACES[character] then return nil end
@@ -123,6 +124,7 @@ end
 ---@param character string
 ---@return string
 local function json_escape(character)
+  limits.spend(1)
   local code = strings.to_code(character)
   if code < 0x10000 then return ESCAPES[character] or JSON_ESCAPES[character] or ("\\u%04x"):format(code) end
   return ("\\u%04x\\u%04x"):format(0xD800 + math.floor((code - 0x10000) / 0x400), 0xDC00 + code % 0x400)

@@ -34,7 +34,12 @@ for _, name in ipairs { "upper", "lower", "capitalize" } do
   methods.string[name] = builtin({}, strings[name])
 end
 
-methods.string.title = builtin({}, function(text) return strings.title(text, "[%a\128-\255]+") end)
+methods.string.title = builtin({}, function(text)
+  return strings.title(
+    text,
+    function(character) return strings.upper(character) ~= strings.lower(character) end
+  )
+end)
 methods.string.splitlines = builtin({}, function(text) return values.list(strings.lines(text)) end)
 methods.string.isdigit = builtin({}, function(text) return text ~= "" and not text:find("%D") end)
 

@@ -176,11 +176,16 @@ function strings.capitalize(text)
 end
 
 ---@param text string
----@param word string the pattern of a word
+---@param in_word fun(character: string): boolean
 ---@return string
-function strings.title(text, word)
-  limits.spend(#text)
-  return (text:gsub(word, strings.capitalize))
+function strings.title(text, in_word)
+  local characters, continues = strings.characters(text), false
+  limits.spend(8 * #characters)
+  for i, character in ipairs(characters) do
+    characters[i] = continues and strings.lower(character) or strings.upper(character)
+    continues = in_word(character)
+  end
+  return table.concat(characters)
 end
 
 return strings

@@ -9,6 +9,7 @@ local template = {}
 
 ---@class qhost.jinja.Template
 ---@field name string
+---@field strings table<string, true> its string literals
 ---@field body qhost.jinja.Statement
 local Template = {}
 Template.__index = Template
@@ -17,8 +18,16 @@ Template.__index = Template
 ---@param name string names the template in errors
 ---@return qhost.jinja.Template
 function template.compile(source, name)
-  local body = limits.run(name, function() return compiler.compile(parser.parse(lexer.scan(source))) end)
-  return setmetatable({ name = name, body = body }, Template)
+  return limits.run(name, function()
+    local tokens, strings = lexer.scan(source), {}
+    for _, token in ipairs(tokens) do
+      if token.type == "string" then strings[token.value] = true end
+    end
+    return setmetatable(
+      { name = name, strings = strings, body = compiler.compile(parser.parse(tokens)) },
+      Template
+    )
+  end)
 end
 
 ---@param variables table<string, any> made by qhost.jinja.values
