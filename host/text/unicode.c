@@ -122,10 +122,16 @@ static void compose_run(TextBuffer *composed, Text run) {
     free(characters);
 }
 
+// Whether a character that never joins what precedes it starts here, so that what follows composes alone.
+// That holds for ASCII. It also holds for U+11A7, which utf8proc drops after a Hangul syllable.
+static bool starts_run(Text text, size_t offset) {
+    const char *bytes = text.bytes + offset;
+    return !(*bytes & 0x80) || (text.size - offset >= 3 && memcmp(bytes, "\xE1\x86\xA7", 3) == 0);
+}
+
 void unicode_compose(TextBuffer *composed, Offsets *origins, Text text) {
-    // An ASCII character never joins what precedes it, so each one starts a run that composes alone.
     for (size_t start = 0, end = 1; start < text.size; start = end++) {
-        while (end < text.size && (text.bytes[end] & 0x80)) end++;
+        while (end < text.size && !starts_run(text, end)) end++;
         size_t before = composed->count;
         if (end - start == 1)
             ARRAY_PUSH(*composed, text.bytes[start]);

@@ -5,6 +5,7 @@
 local json = require "qhost.json"
 local native = require "qhost.native.tokenizer"
 local options = require "qhost.options"
+local strings = require "qhost.jinja.strings"
 local values = require "qhost.jinja.values"
 
 local chat = {}
@@ -163,10 +164,19 @@ end
 function Chat:cue_size(index, turn, opens)
   local key, extra = opens and "" or self:role(index - 1) or "", opens and stand_in("user") or nil
   self.cues[key] = self.cues[key] or { self:cue(index - 1, nil, extra), self:cue(index - 1, false, extra) }
-  local size = common_prefix_size(self.cues[key][1], turn)
+  -- An earlier turn may lack the end of the prompt, such as its think tags. Only whole tokens match.
+  local size, shared = 0, common_prefix_size(self.cues[key][1], turn)
+  for _, token_end in ipairs((select(2, self.handle:encode(self.cues[key][1], true)))) do
+    if token_end <= shared then size = token_end end
+  end
   for _, cue in ipairs(self.cues[key]) do
-    local found = native.search(turn, cue, 1) -- an opening turn may start with a default system prompt
-    if found and (found == 1 or opens) then size = math.max(size, found - 1 + #cue) end
+    -- Stray white space may surround a prompt, and a default system prompt may precede an opening turn's.
+    for _, form in ipairs { cue, strings.strip(cue, "both") } do
+      local found = native.search(turn, form, 1)
+      if found and (opens or not turn:sub(1, found - 1):find("%S")) then
+        size = math.max(size, found - 1 + #form)
+      end
+    end
   end
   return size
 end
@@ -240,7 +250,8 @@ function Chat:complete_spans(spans)
     answered = answered or role == "assistant"
     -- A template may move a system prompt, or a question that precedes every answer, out of its loop.
     local may_move = role == "system" or role == "developer" or (role == "user" and not answered)
-    if not may_move then
+    local grouped = role == "tool" and self:role(index - 1) == "tool" -- may be written with the one before
+    if not may_move and not grouped then
       local span = spans[index] or self:span_by_difference(index)
       if not span or span.first <= written then
         fail(

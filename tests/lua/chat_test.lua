@@ -96,6 +96,33 @@ t.test(
   end
 )
 
+t.test("an answer that only starts like the cue's last token is trained whole", function()
+  local subject = with_template(
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+      .. "{{ '<|assistant|><|tool|>' if add_generation_prompt }}"
+  )
+  t.equal(show(subject, { user "q", assistant "<b>" }), "<|user|>q<|end|><|assistant|>«<b><|end|>»")
+end)
+
+t.test("stray blank lines around the generation prompt don't get it trained", function()
+  local source = t.read("tests/fixtures/templates/turns.jinja"):gsub("{%% if add_gen", "\n%0") .. "\n\n"
+  assert(
+    show(with_template(source), { user "q", assistant "a" }):find("<think></think>«\na<|end|>»", 1, true)
+  )
+end)
+
+t.test("a template may write a run of observations at once", function()
+  local subject = with_template(
+    "{% for m in messages %}{% if m.role != 'tool' %}{{ m.content }}<|end|>{% elif loop.previtem.role != 'tool' %}"
+      .. "{{ messages | selectattr('role', 'eq', 'tool') | join(attribute='content') }}{% endif %}{% endfor %}"
+  )
+  local seen = { role = "tool", content = "o" }
+  t.equal(
+    show(subject, { user "q", assistant "a", seen, seen, assistant "b" }),
+    "q<|end|>«a<|end|>»oo«b<|end|>»"
+  )
+end)
+
 t.test("a chat of 2,000 turns", function()
   local messages = {}
   for i = 1, 2000, 2 do

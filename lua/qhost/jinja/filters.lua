@@ -224,7 +224,7 @@ end)
 
 filters.join = builtin({ "d", "attribute" }, function(value, separator, path)
   local parts = collect(value, function(item) return text_of(follow(item, path)) end)
-  return strings.join(parts, separator and text_of(separator))
+  return strings.join(parts, separator == nil and "" or text_of(separator))
 end)
 
 filters.unique = builtin({ "case_sensitive", "attribute" }, function(value, case_sensitive, path)

@@ -84,8 +84,10 @@ write = limits.nested(function(value, style, margin)
   elseif kind == "dict" or values.is_list(value) then
     return write_container(value, style, margin)
   end
+  if not style.words[value] then
+    limits.fail("can't write a value of type %s%s", kind, style.json and " as JSON" or "")
+  end
   return style.words[value]
-    or limits.fail("can't write a value of type %s%s", kind, style.json and " as JSON" or "")
 end)
 
 local ESCAPES = { ["\\"] = "\\\\", ["\n"] = "\\n", ["\r"] = "\\r", ["\t"] = "\\t" }

@@ -64,7 +64,7 @@ function Scanner:escape()
   if octal then return strings.from_code(tonumber(octal, 8)) end
   local letter = self:take(1)
   if letter == "N" then limits.fail("the escape \\N is not supported") end
-  if not HEX_DIGITS[letter] then return ESCAPES[letter] or "\\" .. letter end
+  if not HEX_DIGITS[letter] then return ESCAPES[letter] or ("\\" .. letter) end
   local code = tonumber(self:accept("^" .. ("%x"):rep(HEX_DIGITS[letter])) or "110000", 16)
   if code > 0x10FFFF then limits.fail("a bad \\%s escape", letter) end
   return strings.from_code(code)

@@ -120,14 +120,14 @@ tags["for"] = function(self)
   return node
 end
 
-function tags.set(self)
+tags["set"] = function(self)
   local node = { type = "set", target = self:tuple(self.target) }
   node.value = self:accept("=") and self:tuple(self.expression)
     or self:captured(self:accept("|") ~= nil, "endset")
   return node
 end
 
-function tags.macro(self)
+tags["macro"] = function(self)
   local node = { type = "macro", name = self:name(), parameters = {}, defaults = {} }
   self:expect("(")
   self:items_until(")", function()
@@ -138,10 +138,12 @@ function tags.macro(self)
   return node
 end
 
-function tags.filter(self) return { type = "print", value = self:captured(true, "endfilter") } end
+tags["filter"] = function(self) return { type = "print", value = self:captured(true, "endfilter") } end
 
 -- transformers' mark around the assistant's text. Masks don't depend on it.
-function tags.generation(self) return { type = "scope", body = self:own_body_until(false, "endgeneration") } end
+tags["generation"] = function(self)
+  return { type = "scope", body = self:own_body_until(false, "endgeneration") }
+end
 
 for _, name in ipairs { "break", "continue" } do
   tags[name] = function(self)
