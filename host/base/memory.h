@@ -21,11 +21,13 @@ char *string_format(const char *format, ...) PRINTF_LIKE(1) __attribute__((retur
 #define ARRAY(type) struct { type *items; size_t count, capacity; }
 // clang-format on
 
+#define ARRAY_ITEM_SIZE(array) (sizeof *(array).items) // NOLINT(bugprone-sizeof-expression): may be a pointer
+
 #define ARRAY_PUSH(array, ...)                                                                               \
     do {                                                                                                     \
-        if ((array).count == (array).capacity) {                                                             \
+        if (!(array).items || (array).count == (array).capacity) {                                           \
             (array).capacity = (array).capacity ? 2 * (array).capacity : 16;                                 \
-            (array).items = memory_resize((array).items, (array).capacity, sizeof *(array).items);           \
+            (array).items = memory_resize((array).items, (array).capacity, ARRAY_ITEM_SIZE(array));          \
         }                                                                                                    \
         (array).items[(array).count] = (__VA_ARGS__);                                                        \
         (array).count++;                                                                                     \

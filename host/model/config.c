@@ -54,7 +54,7 @@ static bool flag(Fields f, const char *name, bool fallback) {
 static const char *text(Fields f, const char *name, const char *fallback) {
     const cJSON *item = field(f, name);
     if (item && !cJSON_IsString(item)) REFUSE(f, "%s must be a string", name);
-    return cJSON_IsString(item) ? item->valuestring : fallback;
+    return item && cJSON_IsString(item) ? item->valuestring : fallback;
 }
 
 static void require_text(Fields f, const char *name, const char *supported) {

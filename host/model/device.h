@@ -4,7 +4,7 @@
 // rehearse it: the same code runs, but RUN skips the operations and only the stacks move.
 #pragma once
 
-#include "host/base/error.h"
+#include "host/base/memory.h"
 #include "kernels/backend.h"
 
 #define GIB(bytes) ((double)(bytes) / (1 << 30))
@@ -60,4 +60,4 @@ void workspace_return(Device *device, Lifetime lifetime, Mark mark);
 
 // Keeps a copy of an ARRAY's items in the workspace.
 #define UPLOAD_ARRAY(device, array)                                                                          \
-    workspace_upload(device, KEPT, (array).items, (array).count * sizeof *(array).items)
+    workspace_upload(device, KEPT, (array).items, (array).count *ARRAY_ITEM_SIZE(array))

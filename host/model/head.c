@@ -13,8 +13,11 @@ int allowed_sets_add(AllowedSets *sets, int vocabulary, const int32_t *ids, int 
     for (size_t i = 0; i < words; i++) ARRAY_PUSH(sets->words, 0);
     uint32_t *set = sets->words.items + start;
     for (int i = 0; i < count; i++) set[ids[i] / 32] |= 1u << ids[i] % 32;
-    if (start && memcmp(set - words, set, words * sizeof *set) == 0) sets->words.count = start;
-    return (int)(sets->words.count / words) - 1;
+    if (start && memcmp(set - words, set, words * sizeof *set) == 0)
+        sets->words.count = start;
+    else
+        sets->count++;
+    return sets->count - 1;
 }
 
 bool allowed_sets_hold(const AllowedSets *sets, int vocabulary, int set, int32_t id) {

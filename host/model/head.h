@@ -6,6 +6,7 @@
 
 // Sets of allowed ids in host memory, laid out as Choices.allowed. Empty when zeroed.
 typedef struct {
+    int count;
     ARRAY(uint32_t) words;
 } AllowedSets;
 

@@ -10,7 +10,8 @@ typedef struct {
     const Lora *loras;
     const SampleOptions *options;
     const Request *requests;
-    ARRAY(Prompt) prompts; // the distinct ones
+    Prompt *prompts; // the distinct ones
+    int prompt_count;
     AllowedSets allowed;
     LayerCache *caches;
     ARRAY(Choice) choices;
@@ -24,17 +25,17 @@ static void merge_equal_prompts(Sampler *s, Request *requests, const PromptToken
         size_t size = given[i].length * sizeof(int32_t);
         int index = name_map_get(&seen, key, size);
         if (index < 0) {
-            index = (int)s->prompts.count;
+            index = s->prompt_count++;
             name_map_put(&seen, key, size, index);
             int max_tokens = MIN(s->options->max_tokens, s->model->config.max_positions - given[i].length);
-            ARRAY_PUSH(s->prompts, (Prompt){given[i].tokens, given[i].length, max_tokens});
+            s->prompts[index] = (Prompt){given[i].tokens, given[i].length, max_tokens};
         }
-        for (int sample = 0; sample < s->options->n; sample++)
-            ARRAY_PUSH(s->prompts.items[index].requests, requests++);
+        for (int sample = 0; sample < s->options->n; sample++, requests++) {
+            requests->prompt = &s->prompts[index];
+            ARRAY_PUSH(requests->prompt->requests, requests);
+        }
     }
     name_map_free(&seen);
-    for (Prompt *prompt = s->prompts.items; prompt < s->prompts.items + s->prompts.count; prompt++)
-        for (size_t i = 0; i < prompt->requests.count; i++) prompt->requests.items[i]->prompt = prompt;
 }
 
 static void take_caches(Sampler *s, int pages) {
@@ -82,7 +83,7 @@ static void run_step(Sampler *s, const Step *step) {
 static Step largest_step(const Sampler *s, Capacity capacity) {
     size_t prompt_rows = 0, requests = 0, most_requests = 0;
     Step step = {0};
-    for (const Prompt *prompt = s->prompts.items; prompt < s->prompts.items + s->prompts.count; prompt++) {
+    for (const Prompt *prompt = s->prompts; prompt < s->prompts + s->prompt_count; prompt++) {
         prompt_rows += prompt->length;
         requests += prompt->requests.count;
         most_requests = MAX(most_requests, prompt->requests.count);
@@ -91,7 +92,7 @@ static Step largest_step(const Sampler *s, Capacity capacity) {
     size_t running = MIN(requests, (size_t)capacity.running);
     step.rows.tokens.count = step.rows.positions.count = step.rows.segment_of_row.count =
         step.cache_rows.count = running + MIN(prompt_rows, (size_t)capacity.prefill_rows);
-    step.rows.segments.count = running + MIN(s->prompts.count, (size_t)capacity.prefill_rows);
+    step.rows.segments.count = running + MIN(s->prompt_count, capacity.prefill_rows);
     step.rows.pages.count = step.rows.segments.count * pages_for(step.rows.max_keys);
     step.copy_from.count = step.copy_to.count = running * (PAGE_ROWS - 1);
     step.draw_rows.count = MIN(requests, running + most_requests);
@@ -109,9 +110,9 @@ static size_t bytes_for(Sampler *s, Capacity capacity) {
 // Shrinks the steps until they leave half of the memory to the cache, then gives the cache what it can use.
 static bool choose_capacity(Sampler *s, Capacity *chosen, Error *error) {
     Device *device = &s->model->device;
-    int prompts = (int)s->prompts.count, least = scheduler_least_pages(s->prompts.items, prompts);
+    int prompts = s->prompt_count, least = scheduler_least_pages(s->prompts, prompts);
     Capacity c = {.prefill_rows = device->batch_rows / 2, .running = device->head_rows};
-    c.pages = scheduler_most_pages(s->prompts.items, prompts, c.running);
+    c.pages = scheduler_most_pages(s->prompts, prompts, c.running);
     if (!workspace_fits(device, bytes_for(s, c))) {
         size_t room = workspace_room(device);
         for (c.pages = least; c.prefill_rows > 1 && bytes_for(s, c) > room / 2; c.prefill_rows /= 2)
@@ -121,7 +122,7 @@ static bool choose_capacity(Sampler *s, Capacity *chosen, Error *error) {
                         "out of %s memory: sampling needs %.3g GiB and %.3g GiB are free; lower max_tokens "
                         "or shorten the prompts",
                         device->backend->name, GIB(bytes_for(s, c)), GIB(room));
-        for (int too_many = scheduler_most_pages(s->prompts.items, prompts, c.running) + 1;
+        for (int too_many = scheduler_most_pages(s->prompts, prompts, c.running) + 1;
              too_many - c.pages > 1;) {
             Capacity more = c;
             more.pages += (too_many - c.pages) / 2;
@@ -162,7 +163,7 @@ static bool run_requests(Sampler *s, Error *error) {
     Capacity capacity;
     if (!choose_capacity(s, &capacity, error)) return false;
     take_caches(s, capacity.pages);
-    Scheduler scheduler = scheduler_create(s->prompts.items, (int)s->prompts.count, capacity);
+    Scheduler scheduler = scheduler_create(s->prompts, s->prompt_count, capacity);
     bool healthy = true;
     while (healthy && scheduler_next(&scheduler)) {
         prepare_draws(s, &scheduler.step);
@@ -176,14 +177,14 @@ static bool run_requests(Sampler *s, Error *error) {
 bool sample_completions(Request *requests, Model *model, const Adapter *adapter, const PromptTokens *prompts,
                         int prompt_count, const SampleOptions *options, Error *error) {
     if (!prompt_count) return true;
-    Sampler s = {model, adapter ? adapter->loras : NULL, options, requests,
-                 .caches = NEW(LayerCache, model->config.layers)};
+    Sampler s = {model,    adapter ? adapter->loras : NULL, options,
+                 requests, NEW(Prompt, prompt_count),       .caches = NEW(LayerCache, model->config.layers)};
     merge_equal_prompts(&s, requests, prompts, prompt_count);
     if (options->allowed_count)
         allowed_sets_add(&s.allowed, model->config.vocabulary, options->allowed, options->allowed_count);
     bool sampled = run_requests(&s, error);
-    for (size_t i = 0; i < s.prompts.count; i++) free(s.prompts.items[i].requests.items);
-    free(s.prompts.items);
+    for (int i = 0; i < s.prompt_count; i++) free(s.prompts[i].requests.items);
+    free(s.prompts);
     free(s.allowed.words.items);
     free(s.caches);
     free(s.choices.items);

@@ -45,63 +45,75 @@ static int compare_members(const void *a, const void *b) {
     return ((const Member *)a)->sequence->index - ((const Member *)b)->sequence->index;
 }
 
+// The rows of the latest sequence from position `shared` on get no more viewers.
+static void end_branch(Packing *p, const int32_t *path, int shared, int length) {
+    for (int position = shared; position < length; position++)
+        p->viewers_end[path[position]] = (int32_t)p->rows.tokens.count;
+}
+
 static void add_rows(Packing *p, Member *members, const Sequence *sequences, int count) {
-    ARRAY(int32_t) path = {0}; // the rows of the latest sequence
-    for (int i = 0; i <= count; i++) {
-        int32_t next_row = (int32_t)p->rows.tokens.count;
-        size_t shared = i > 0 && i < count ? sequences[i].shared : 0;
-        while (path.count > shared) p->viewers_end.items[path.items[--path.count]] = next_row;
-        if (i == count) break;
+    size_t rows = 0;
+    for (int i = 0; i < count; i++) rows += sequences[i].inputs - (i ? sequences[i].shared : 0);
+    p->viewers_end = NEW(int32_t, rows);
+    int32_t *path = NEW(int32_t, rows); // the rows of the latest sequence
+    int length = 0, first_page = 0;
+    for (int i = 0; i < count; i++) {
         const Sequence *s = &sequences[i];
-        int added = s->inputs - (int)shared;
-        for (int row = next_row; row < next_row + added; row++) {
-            ARRAY_PUSH(path, row);
-            ARRAY_PUSH(p->viewers_end, 0);
+        int shared = i ? s->shared : 0;
+        end_branch(p, path, shared, length);
+        length = s->inputs;
+        for (int position = shared; position < length; position++)
+            path[position] = (int32_t)p->rows.tokens.count + position - shared;
+        if (length > shared) {
+            first_page = (int)p->rows.pages.count;
+            rows_add_segment(&p->rows, s->tokens + shared, length - shared, shared, path);
         }
-        members[i] = (Member){s, added || !i ? (int)p->rows.pages.count : members[i - 1].first_page};
-        if (added) rows_add_segment(&p->rows, s->tokens + shared, added, (int)shared, path.items);
+        members[i] = (Member){s, first_page};
     }
-    free(path.items);
+    end_branch(p, path, 0, length);
+    free(path);
 }
 
 static void add_targets(Packing *p, Member member) {
     const Sequence *s = member.sequence;
     ARRAY_PUSH(p->members, s->index);
+    if (!p->rows.pages.items) return; // no sequence has a target
     for (int i = 1; i <= s->inputs; i++) {
         if (s->choices[i].token < 0) continue;
         ARRAY_PUSH(p->target_rows, p->rows.pages.items[member.first_page + i - 1]);
         ARRAY_PUSH(p->choices, s->choices[i]);
-        ARRAY_PUSH(p->targets_by_row, 0);
     }
 }
 
 // A counting sort, which fills each row's range from its end.
 static void index_targets_by_row(Packing *p) {
-    for (size_t row = 0; row <= p->rows.tokens.count; row++) ARRAY_PUSH(p->row_starts, 0);
-    int32_t *starts = p->row_starts.items;
-    for (size_t target = 0; target < p->target_rows.count; target++) starts[p->target_rows.items[target]]++;
-    for (size_t row = 1; row < p->row_starts.count; row++) starts[row] += starts[row - 1];
-    for (size_t target = p->target_rows.count; target-- > 0;)
-        p->targets_by_row.items[--starts[p->target_rows.items[target]]] = (int32_t)target;
+    size_t rows = p->rows.tokens.count, targets = p->target_rows.count;
+    p->row_starts = NEW(int32_t, rows + 1);
+    p->targets_by_row = NEW(int32_t, targets);
+    for (size_t target = 0; target < targets; target++) p->row_starts[p->target_rows.items[target]]++;
+    for (size_t row = 1; row <= rows; row++) p->row_starts[row] += p->row_starts[row - 1];
+    for (size_t target = targets; target-- > 0;)
+        p->targets_by_row[--p->row_starts[p->target_rows.items[target]]] = (int32_t)target;
 }
 
-void packing_build(Packing *packing, const Sequence *sequences, int count) {
-    packing_free(packing);
+Packing packing_build(const Sequence *sequences, int count) {
+    Packing packing = {0};
     Member *members = NEW(Member, count);
-    add_rows(packing, members, sequences, count);
+    add_rows(&packing, members, sequences, count);
     qsort(members, count, sizeof *members, compare_members);
-    for (int i = 0; i < count; i++) add_targets(packing, members[i]);
-    index_targets_by_row(packing);
+    for (int i = 0; i < count; i++) add_targets(&packing, members[i]);
+    index_targets_by_row(&packing);
     free(members);
+    return packing;
 }
 
 void packing_free(Packing *packing) {
     rows_free(&packing->rows);
-    free(packing->viewers_end.items);
+    free(packing->viewers_end);
     free(packing->members.items);
     free(packing->target_rows.items);
     free(packing->choices.items);
-    free(packing->targets_by_row.items);
-    free(packing->row_starts.items);
+    free(packing->targets_by_row);
+    free(packing->row_starts);
     *packing = (Packing){0};
 }

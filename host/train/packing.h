@@ -26,15 +26,14 @@ int packing_count_within(const Sequence *sequences, int count, int limit);
 // Empty when zeroed.
 typedef struct {
     Rows rows;
-    ARRAY(int32_t) viewers_end;
+    int32_t *viewers_end;   // as Layout has it
     ARRAY(int32_t) members; // the sequences' indices, ascending
     // The targets, member by member.
     ARRAY(int32_t) target_rows;
     ARRAY(Choice) choices;
     // The targets of row r are targets_by_row[row_starts[r]] up to row_starts[r + 1].
-    ARRAY(int32_t) targets_by_row, row_starts;
+    int32_t *targets_by_row, *row_starts;
 } Packing;
 
-// Replaces what `packing` holds with a run of sorted sequences.
-void packing_build(Packing *packing, const Sequence *sequences, int count);
-void packing_free(Packing *packing);
+Packing packing_build(const Sequence *sequences, int count); // from a run of sorted sequences
+void packing_free(Packing *packing);                         // and leaves it empty

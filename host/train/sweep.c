@@ -4,7 +4,7 @@ Sweep *sweep_create(Model *model, Adapter *adapter, SweepOptions options) {
     Sweep *sweep = NEW(Sweep, 1);
     *sweep = (Sweep){model_retain(model), adapter ? adapter_retain(adapter) : NULL, options};
     if (!options.row_limit) sweep->options.row_limit = model->device.batch_rows;
-    if (options.training)
+    if (adapter && options.training)
         sweep->tape = (DecoderTape){NEW(BlockTape, 2 * (size_t)model->config.layers), adapter->first_block};
     return sweep;
 }
@@ -35,7 +35,8 @@ static void run_forward(Sweep *sweep) {
     const Packing *p = &sweep->packing;
     sweep->pass = (Pass){sweep->model, device, sweep->adapter ? sweep->adapter->loras : NULL};
     rows_upload(&p->rows, &sweep->pass);
-    sweep->pass.layout.viewers_end = UPLOAD_ARRAY(device, p->viewers_end);
+    sweep->pass.layout.viewers_end =
+        workspace_upload(device, KEPT, p->viewers_end, sweep->pass.rows * sizeof(int32_t));
     sweep->targets = targets_upload(device, (int)p->choices.count, p->target_rows.items, p->choices.items,
                                     &sweep->allowed);
     sweep->hidden = decoder_forward(&sweep->pass, sweep->options.training ? &sweep->tape : NULL);
@@ -47,8 +48,10 @@ static void run_backward(Sweep *sweep, const ScoreGradient *host_gradients) {
     const Packing *p = &sweep->packing;
     const ScoreGradient *gradients =
         workspace_upload(device, KEPT, host_gradients, p->choices.count * sizeof *gradients);
-    const int32_t *targets_by_row = UPLOAD_ARRAY(device, p->targets_by_row);
-    const int32_t *row_starts = UPLOAD_ARRAY(device, p->row_starts);
+    const int32_t *targets_by_row =
+        workspace_upload(device, KEPT, p->targets_by_row, p->choices.count * sizeof(int32_t));
+    const int32_t *row_starts =
+        workspace_upload(device, KEPT, p->row_starts, (sweep->pass.rows + 1) * sizeof(int32_t));
 
     Mark mark = device->top;
     Tensor d_targets = head_backward(&sweep->pass, &sweep->targets, sweep->hidden, gradients);
@@ -92,7 +95,8 @@ static bool plan_micro_batch(Sweep *sweep, Error *error) {
     for (;;) {
         int count =
             packing_count_within(next, (int)(sweep->sequences.count - sweep->done), sweep->options.row_limit);
-        packing_build(&sweep->packing, next, count);
+        packing_free(&sweep->packing);
+        sweep->packing = packing_build(next, count);
         int size = (int)MAX(sweep->packing.rows.tokens.count, sweep->packing.choices.count);
         if (!size || choose_recomputation(sweep, count == 1 || size <= device->batch_rows / 4)) return true;
         if (count == 1)

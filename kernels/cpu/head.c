@@ -9,7 +9,7 @@ typedef struct {
 } Distribution;
 
 static size_t room_for(Tensor logits) {
-    return 2 * ((size_t)logits.cols + 2 * LANES);
+    return 2 * ((size_t)logits.cols + LANES + 16); // whole vectors, and a cache line between threads
 }
 
 static Distribution scale_row(float *scratch, Tensor logits, Choices choices, int row) {

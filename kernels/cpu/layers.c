@@ -70,7 +70,7 @@ static void rope_angles(Backend *backend, Tensor angles, const int32_t *position
 INLINE void turn_pairs(float *out, const float *in, const float *angles, int pairs, int step, int gap,
                        float sign) {
     PRAGMA(omp simd)
-    for (int i = 0; i < pairs; i++) {
+    for (int64_t i = 0; i < pairs; i++) {
         float cosine = angles[i], sine = sign * angles[pairs + i], a = in[i * step], b = in[i * step + gap];
         out[i * step] = a * cosine - b * sine;
         out[i * step + gap] = a * sine + b * cosine;

@@ -68,9 +68,9 @@ INLINE void multiply_tile(const Multiply *m, const float *panel, int rows) {
     PRAGMA(GCC unroll 6)
     for (int row = 0; row < rows; row++) {
         PRAGMA(GCC unroll 2)
-        for (int half = 0; half < 2; half++) {
+        for (int64_t half = 0; half < 2; half++) {
             float *out = m->out + row * m->out_stride + half * LANES;
-            int count = m->cols - half * LANES;
+            int64_t count = m->cols - half * LANES;
             Floats before = m->accumulate ? load(out, count) : splat(0);
             store(out, count, multiply_add(sums[row][half], splat(m->scale), before));
         }
@@ -163,7 +163,7 @@ static void product(Backend *backend, const Product *p) {
         if (rows > most_rows) most_rows = rows;
     }
     Grid grid = grid_over(most_rows, p->out.cols);
-    PARALLEL_TASKS((elements(p->out) + 8 * p->out.cols) * p->in.cols / 12)
+    PARALLEL_TASKS((elements(p->out) + 8L * p->out.cols) * p->in.cols / 12)
     for (int index = 0; index < groups * grid.down * grid.across; index++) {
         Task task = grid_task(grid, index);
         add_term(p, task, p->in, p->weight, p->scale, p->accumulate);

@@ -29,10 +29,10 @@ static void pick_experts(int32_t *picks, float *merits, const float *logits, con
     if (router->top_groups < router->groups) {
         int size = router->experts / router->groups;
         float *unchosen = merits + router->experts;
-        for (int g = 0; g < router->groups; g++) unchosen[g] = sum_of_two_best(merits + g * size, size);
+        for (int64_t g = 0; g < router->groups; g++) unchosen[g] = sum_of_two_best(merits + g * size, size);
         for (int i = 0; i < router->top_groups; i++) take_best(unchosen, router->groups);
-        for (int e = 0; e < router->experts; e++)
-            if (unchosen[e / size] != -INFINITY) merits[e] = -INFINITY;
+        for (int64_t g = 0; g < router->groups; g++)
+            for (int i = 0; unchosen[g] != -INFINITY && i < size; i++) merits[g * size + i] = -INFINITY;
     }
     for (int i = 0; i < router->top_k; i++) picks[i] = take_best(merits, router->experts);
 }
@@ -64,14 +64,14 @@ static void route(Backend *backend, const Routing *routing, Tensor logits, const
     if (!scratch) return;
     int top_k = router->top_k;
     PARALLEL_FOR(20 * elements(logits))
-    for (int token = 0; token < logits.rows; token++)
+    for (int64_t token = 0; token < logits.rows; token++)
         pick_experts(routing->experts + token * top_k, scratch + omp_get_thread_num() * room,
                      floats_at(logits, token, 0), router);
     order_by_expert(routing, logits.rows * top_k, router);
-    for (int token = 0; token < logits.rows; token++) {
+    for (int64_t token = 0; token < logits.rows; token++) {
         const float *row = floats_at(logits, token, 0);
         float divisor = divisor_of(routing->experts + token * top_k, row, router);
-        for (int pick = token * top_k; pick < (token + 1) * top_k; pick++) {
+        for (int64_t pick = token * top_k; pick < (token + 1) * top_k; pick++) {
             routing->token_of_row[routing->row_of_pick[pick]] = token;
             routing->row_weights[routing->row_of_pick[pick]] =
                 router->scale * score_of(row[routing->experts[pick]]) / divisor;
@@ -84,7 +84,7 @@ static void route_backward(Backend *backend, Tensor d_logits, const float *d_row
                            const Routing *routing, Tensor logits, const Router *router) {
     (void)backend;
     PARALLEL_FOR(10 * elements(logits))
-    for (int token = 0; token < logits.rows; token++) {
+    for (int64_t token = 0; token < logits.rows; token++) {
         const int32_t *picks = routing->experts + token * router->top_k;
         const int32_t *rows = routing->row_of_pick + token * router->top_k;
         const float *z = floats_at(logits, token, 0);

@@ -91,6 +91,7 @@ function builtin.make(name)
     error(("there is no model builtin:%s%s"):format(name, options.suggest(name, SHAPES)), 0)
   end
   local folder = folder_for(name)
+  ---@type table<string, any>
   local config = { eos_token_id = tokenizer.write_byte_level(folder).stop_ids }
   for _, fields in ipairs { FAMILY, SHAPES[name] } do
     for key, value in pairs(fields) do

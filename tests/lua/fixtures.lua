@@ -1,0 +1,46 @@
+-- What the tests of models and policies share.
+local q = require "qhost"
+local t = require "tests.lua.testing"
+
+local fixtures = {}
+
+-- The CPU is exact. A GPU rounds to bf16, and its products depend on the batch's size.
+function fixtures.tolerance(model) return model.device == "cpu" and 0 or 0.08 end
+
+function fixtures.open(case, opts)
+  local model = q.load("tests/cases/" .. case .. "/model", opts)
+  return model, model:lora { from = "tests/cases/" .. case .. "/adapter" }
+end
+
+function fixtures.tokens(seed, count)
+  local rng, tokens = q.random.new(seed), {}
+  for i = 1, count do
+    tokens[i] = rng:integer(2, 60)
+  end
+  return tokens
+end
+
+function fixtures.batch(lengths)
+  local batch = {}
+  for i, length in ipairs(lengths) do
+    batch[i] = { tokens = fixtures.tokens(i, length) }
+  end
+  return batch
+end
+
+function fixtures.cross_entropy(v) return -v.logp:sum() / v.total_tokens end
+
+-- The policy's masters, in the order of their file.
+function fixtures.masters(policy)
+  local folder = t.folder()
+  policy:save(folder, { dtype = "f32" })
+  local bytes, ffi = t.read(folder .. "/adapter_model.safetensors"), require "ffi"
+  local start = 8 + tonumber(ffi.cast("const uint64_t *", bytes)[0])
+  local floats, values = ffi.cast("const float *", ffi.cast("const char *", bytes) + start), {}
+  for i = 1, (#bytes - start) / 4 do
+    values[i] = floats[i - 1]
+  end
+  return values
+end
+
+return fixtures

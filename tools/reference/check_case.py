@@ -1,0 +1,137 @@
+"""Hold a qhost binary against a case from make_case.py: log-probs, entropies, samples and gradients.
+
+e.g.  check_case.py tests/cases/llama --device cpu
+
+The CPU must agree to 1e-3. On CUDA the bound is twice the error that transformers itself makes in bf16 on the
+same case. Rounding flips top-k choices and loosens that bound, so also check a case that makes none:
+--set index_topk=2048 --set num_experts_per_tok=16. Needs only Python's standard library.
+"""
+
+import argparse
+import json
+import math
+import struct
+import subprocess
+import sys
+import tempfile
+from array import array
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+RECIPE = """
+local q = require "qhost"
+local results = assert(io.open(scratch .. "/results", "w"))
+local function emit(name, values)
+  for _, value in ipairs(values) do results:write(string.format("%s %.9g\\n", name, value)) end
+end
+local model = q.load(case .. "/model")
+local policy = model:lora { from = case .. "/adapter" }
+for _, s in ipairs(model:score(batch)) do emit("base_logp", s.logp) end
+for _, s in ipairs(policy:score(batch)) do emit("logp", s.logp); emit("entropy", s.entropy) end
+for _, s in ipairs(policy:sample({ batch[3].tokens }, { n = 3, max_tokens = 12, seed = 1 })[1]) do
+  local scored = policy:score({ s })[1]
+  for i = #batch[3].tokens + 1, #s.tokens do emit("gap", { s.sample_logp[i] - scored.logp[i] }) end
+end
+policy:backward(batch, function(t)
+  return { policy = (t.weight * t.logp):sum(), entropy = 0.1 * t.entropy:sum() }
+end, backward_options)
+policy:step { optimizer = "sgd", lr = 1, max_grad_norm = math.huge }
+policy:save(scratch .. "/stepped", { dtype = "f32" })
+results:close()
+"""
+
+
+def lua(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{k}={lua(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list):
+        return "{" + ",".join(map(lua, value)) + "}"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def read_tensors(path: Path) -> dict[str, Sequence[float]]:
+    data = path.read_bytes()
+    start = 8 + struct.unpack_from("<Q", data)[0]
+    tensors: dict[str, Sequence[float]] = {}
+    for name, info in json.loads(data[8:start]).items():
+        if name != "__metadata__":
+            raw = data[start + info["data_offsets"][0] : start + info["data_offsets"][1]]
+            if info["dtype"] == "BF16":
+                raw = array("I", (half << 16 for half in array("H", raw))).tobytes()
+            tensors[name] = array("f", raw)
+    return tensors
+
+
+def worst(values: Iterable[float]) -> float:
+    return max(v if math.isfinite(v) else math.inf for v in values)
+
+
+def mean(values: Sequence[float]) -> float:
+    return sum(values) / len(values)
+
+
+def run(
+    command: list[str], case: Path, batch: list[dict[str, Any]], backward_options: dict[str, Any]
+) -> tuple[dict[str, list[float]], dict[str, Sequence[float]]]:
+    """Return the recipe's figures by name, and the adapter after one plain gradient step."""
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        inputs = [{k: item[k] for k in ("tokens", "mask", "weight")} for item in batch]
+        (scratch / "check.lua").write_text(
+            f"local case, scratch, backward_options, batch = {lua(str(case))}, {lua(folder)}, {lua(backward_options)}, {lua(inputs)}{RECIPE}"
+        )
+        if status := subprocess.run([*command, scratch / "check.lua"]).returncode:
+            sys.exit(f"qhost exited with status {status}")
+        figures: dict[str, list[float]] = {}
+        for name, value in map(str.split, (scratch / "results").read_text().splitlines()):
+            figures.setdefault(name, []).append(float(value))
+        return figures, read_tensors(scratch / "stepped/adapter_model.safetensors")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("case", type=Path)
+    parser.add_argument("--qhost", default="build/qhost")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--split", action="store_true", help="use small micro-batches and recomputation")
+    args = parser.parse_args()
+    rounds = args.device == "cuda"
+    options = dict(micro_batch_tokens=60, recompute=True) if args.split else {}
+    expected = json.loads((args.case / "expected.json").read_text())
+    figures, after = run(
+        [args.qhost, "--device", args.device], args.case.resolve(), expected["batch"], options
+    )
+
+    summary, bound = (mean, 2 * expected["bf16_error"]["logp"]) if rounds else (worst, 1e-3)
+    rows = [("sampler_gap", summary([abs(v) for v in figures["gap"]]), bound if rounds else 0)]
+    for name in ("base_logp", "logp", "entropy"):
+        want = [v for item in expected["batch"] for v in item[name]]
+        rows.append((name, summary([abs(a - b) for a, b in zip(figures[name], want, strict=True)]), bound))
+    before, grads = (
+        read_tensors(args.case / "adapter/adapter_model.safetensors"),
+        read_tensors(args.case / "grads.safetensors"),
+    )
+    if after.keys() != grads.keys():
+        sys.exit(f"the saved adapter's keys differ, e.g. {min(after.keys() ^ grads.keys())}")
+    errors = [
+        math.hypot(*(b - a - g for b, a, g in zip(before[k], after[k], grads[k], strict=True))) for k in grads
+    ]
+    norms = [math.hypot(*g) for g in grads.values()]
+    grad_bound = min(2 * expected["bf16_error"]["grad"], 0.6) if rounds else 1e-3
+    rows.append(("grad", math.hypot(*errors) / math.hypot(*norms), grad_bound))
+    if not rounds:
+        rows.append(
+            ("worst_tensor_grad", worst(e / (n + 1e-3) for e, n in zip(errors, norms, strict=True)), 1e-2)
+        )
+    print(
+        ", ".join(
+            f"{name} {value:.2g}" + ("" if value <= limit else f" OVER {limit:.2g}")
+            for name, value, limit in rows
+        )
+    )
+    sys.exit(any(not value <= limit for _, value, limit in rows))
+
+
+if __name__ == "__main__":
+    main()

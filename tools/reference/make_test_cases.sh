@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# Writes tests/cases again. The shapes are small and awkward, and cover what the families' defaults don't:
+# adapters and NVFP4 on attention, biases, grouped routing, and ranks that need padding.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+
+# make NAME FAMILY RANK FLAGS FIELD=JSON...
+make() {
+  local name=$1 family=$2 rank=$3 flags settings=()
+  read -ra flags <<<"$4"
+  shift 4
+  for field in vocab_size=67 hidden_size=48 intermediate_size=80 "$@"; do
+    settings+=(--set "$field")
+  done
+  rm -rf "tests/cases/$name"
+  "${PYTHON:-python3}" tools/reference/make_case.py "$family" "tests/cases/$name" --rank "$rank" "${flags[@]}" "${settings[@]}"
+}
+
+glm=(num_attention_heads=3 num_key_value_heads=3 q_lora_rank=32 kv_lora_rank=48 qk_nope_head_dim=24
+  qk_rope_head_dim=8 v_head_dim=16 moe_intermediate_size=16 index_head_dim=16)
+make glm_moe_dsa glm_moe_dsa 2 "" "${glm[@]}" num_hidden_layers=4 n_routed_experts=6 num_experts_per_tok=2 \
+  n_group=3 topk_group=2 'indexer_types=["full","shared","full","shared"]'
+# No top-k choice is left for rounding to flip, so its bf16 bound is tight.
+make glm_everything glm_moe_dsa 3 --everything "${glm[@]}" num_hidden_layers=2 n_routed_experts=3 \
+  num_experts_per_tok=3 index_topk=2048 attention_bias=true 'indexer_types=["full","shared"]'
+make llama llama 5 "" num_hidden_layers=2 num_attention_heads=6 num_key_value_heads=2 head_dim=8 \
+  attention_bias=true mlp_bias=true
+make qwen3 qwen3 4 --everything num_hidden_layers=2 num_attention_heads=4 num_key_value_heads=2 head_dim=24
