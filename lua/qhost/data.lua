@@ -64,6 +64,24 @@ local function text_of(record, name)
   return value
 end
 
+local ROLES = { system = true, developer = true, user = true, assistant = true, tool = true }
+
+---A template would pass over a misspelt role, or print a missing content, without a word.
+---@param message any
+---@param label string
+---@return table message
+local function tidy_message(message, label)
+  if type(message) ~= "table" or type(message.role) ~= "string" then error(label .. " has no role", 0) end
+  local role = message.role:lower():gsub("%s", "")
+  if not ROLES[role] then
+    error(("%s has the unknown role '%s'%s"):format(label, message.role, options.suggest(role, ROLES)), 0)
+  end
+  local content = message.content ~= json.null and message.content
+  if not (content or message.tool_calls) then error(label .. " has no content", 0) end
+  message.role, message.content = role, type(content) == "number" and decimal(content) or content or ""
+  return message
+end
+
 ---Appends a field to `messages`: a list of messages as it is, and text as one message from `role`.
 ---@param messages table[]
 ---@param record table
@@ -75,11 +93,7 @@ local function add_messages(messages, record, name, role)
   if type(value) ~= "table" then value = { { role = role, content = text_of(record, name) } } end
   if #value == 0 then error(("'%s' must be a list of messages"):format(name), 0) end
   for index, message in ipairs(value) do
-    if type(message) ~= "table" or type(message.role) ~= "string" then
-      error(("message %d of '%s' has no role"):format(index, name), 0)
-    end
-    if type(message.content) == "number" then message.content = text_of(message, "content") end
-    messages[#messages + 1] = message
+    messages[#messages + 1] = tidy_message(message, ("message %d of '%s'"):format(index, name))
   end
   return messages
 end
