@@ -34,7 +34,15 @@ if(with_cuda)
   target_sources(qhost_kernels PRIVATE ${cuda_sources})
   set_target_properties(qhost_kernels PROPERTIES CUDA_STANDARD 17 CUDA_ARCHITECTURES OFF)
   target_compile_options(qhost_kernels PRIVATE
-    "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a;-lineinfo;-Xcompiler=-Wall>")
+    "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a;--extended-lambda;-lineinfo;-Xcompiler=-Wall>")
+  find_package(CUDAToolkit REQUIRED)
+  set_source_files_properties(kernels/cuda/cublas.cu PROPERTIES
+    COMPILE_DEFINITIONS QHOST_CUDA_LIBRARIES="${CUDAToolkit_LIBRARY_DIR}")
+
+  # tools/bench/products.py loads this.
+  set_target_properties(qhost_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  add_library(bench_products MODULE tools/bench/products.c)
+  target_link_libraries(bench_products PRIVATE qhost_kernels)
 else()
   message(STATUS "Building without CUDA")
   target_sources(qhost_kernels PRIVATE kernels/no_cuda.c)

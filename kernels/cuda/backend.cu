@@ -75,6 +75,8 @@ const char *wait_for_stream(Backend *backend) {
 void close_backend(Backend *backend) {
     CudaBackend &gpu = cuda(backend);
     release(backend, gpu.scratch_memory);
+    release(backend, gpu.tile_counters);
+    gpu.close_cublas();
     if (gpu.stream) cudaStreamDestroy(gpu.stream);
     delete &gpu;
 }
@@ -92,6 +94,11 @@ BackendOps make_ops() {
     cuda_add_attention_ops(ops);
     cuda_add_routing_ops(ops);
     cuda_add_head_ops(ops);
+    cuda_add_weight_ops(ops);
+    cuda_add_product_ops(ops);
+    cuda_add_row_ops(ops);
+    cuda_add_layer_ops(ops);
+    cuda_add_optimizer_ops(ops);
     return ops;
 }
 
@@ -111,6 +118,18 @@ bool find_device(CudaBackend &gpu, int device) {
     return !gpu.failed;
 }
 
+// The driver's library is reached through the runtime, so the binary doesn't link it.
+bool prepare_products(CudaBackend &gpu) {
+    constexpr size_t counter_bytes = 2 * sizeof *gpu.tile_counters;
+    void *encode = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault, nullptr);
+    if (!encode) gpu.fail("the NVIDIA driver lacks cuTensorMapEncodeTiled");
+    gpu.encode_tensor_map = reinterpret_cast<decltype(gpu.encode_tensor_map)>(encode);
+    if (gpu.check(cudaMalloc(&gpu.tile_counters, counter_bytes), "opening the GPU"))
+        zero(&gpu, gpu.tile_counters, counter_bytes);
+    return !gpu.failed && gpu.open_cublas();
+}
+
 bool start(CudaBackend &gpu, int device) {
     cudaDeviceProp card;
     if (!find_device(gpu, device) || !gpu.check(cudaGetDeviceProperties(&card, device), "opening the GPU"))
@@ -128,7 +147,8 @@ bool start(CudaBackend &gpu, int device) {
     gpu.width_multiple = 8;
     gpu.multiprocessors = card.multiProcessorCount;
     return gpu.check(cudaSetDevice(device), "opening the GPU") &&
-           gpu.check(cudaStreamCreateWithFlags(&gpu.stream, cudaStreamNonBlocking), "opening the GPU");
+           gpu.check(cudaStreamCreateWithFlags(&gpu.stream, cudaStreamNonBlocking), "opening the GPU") &&
+           prepare_products(gpu);
 }
 
 } // namespace

@@ -1,6 +1,7 @@
 // The state behind the CUDA back end, shared by its launchers.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_bf16.h>
 #include <cuda_runtime.h>
 
@@ -11,6 +12,9 @@ using bf16 = __nv_bfloat16;
 struct CudaBackend : Backend {
     cudaStream_t stream;
     int multiprocessors;
+    struct Cublas *cublas;
+    decltype(&cuTensorMapEncodeTiled) encode_tensor_map;
+    unsigned *tile_counters; // [2]
     void *scratch_memory;
     size_t scratch_bytes;
     bool failed;
@@ -24,6 +28,9 @@ struct CudaBackend : Backend {
     }
     // Memory that is valid until the current operation ends. Null, with a failure, if it doesn't fit.
     void *scratch(size_t bytes);
+
+    bool open_cublas();
+    void close_cublas();
 };
 
 inline CudaBackend &cuda(Backend *backend) {
@@ -36,9 +43,11 @@ __host__ __device__ constexpr T ceil_div(T a, T b) {
 }
 
 // Each family of operations enters its own launchers in the table.
-void cuda_add_product_ops(BackendOps &ops); // weights and products
+void cuda_add_weight_ops(BackendOps &ops);
+void cuda_add_product_ops(BackendOps &ops);
 void cuda_add_attention_ops(BackendOps &ops);
-void cuda_add_row_ops(BackendOps &ops); // rows, norms, rotary positions and SwiGLU
+void cuda_add_row_ops(BackendOps &ops);
+void cuda_add_layer_ops(BackendOps &ops); // norms, rotary positions and SwiGLU
 void cuda_add_routing_ops(BackendOps &ops);
 void cuda_add_head_ops(BackendOps &ops);
 void cuda_add_optimizer_ops(BackendOps &ops);

@@ -18,6 +18,19 @@ __host__ __device__ constexpr uint32_t swizzled(int row, int chunk) {
     return row * 128 + (chunk ^ (row & 7)) * 16;
 }
 
+// True in one lane, always the same. The whole warp calls it. The compiler keeps that lane's work scalar.
+__device__ inline bool elect_one() {
+    uint32_t elected;
+    asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xFFFFFFFF;\nselp.b32 %0, 1, 0, one;\n}"
+                 : "=r"(elected));
+    return elected;
+}
+
+// Tells the compiler that every lane holds the same value.
+__device__ inline int warp_uniform(int value) {
+    return __shfl_sync(0xFFFFFFFF, value, 0);
+}
+
 // Barriers
 
 // Barrier 0 belongs to __syncthreads.

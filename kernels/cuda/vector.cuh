@@ -6,6 +6,12 @@
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xFFFFFFFF;
 
+template <typename To, typename From>
+__device__ inline To bit_cast(From from) {
+    static_assert(sizeof(To) == sizeof(From));
+    return reinterpret_cast<To &>(from);
+}
+
 __device__ inline uint32_t pack_bf16(float low, float high) {
     uint32_t pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

@@ -33,11 +33,17 @@ __device__ inline void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending) : "memory");
 }
 
-// Keeps the compiler from moving uses of D across the neighbouring fence or wait.
+// Keeps the compiler from moving uses of D or A across the neighbouring fence or wait.
 template <int count>
 __device__ inline void wgmma_pin(float (&d)[count]) {
 #pragma unroll
     for (int i = 0; i < count; i++) asm volatile("" : "+f"(d[i])::"memory");
+}
+
+template <int count>
+__device__ inline void wgmma_pin(uint32_t (&a)[count]) {
+#pragma unroll
+    for (int i = 0; i < count; i++) asm volatile("" : "+r"(a[i])::"memory");
 }
 
 // Wgmma<N>::multiply(d, a, b, add) takes A as four registers or as a descriptor. Unless `add`, it overwrites

@@ -1,7 +1,4 @@
 # One program: ops_test [--cpu] [FILTER ...]
-if(NOT cpu_sources)
-  return()
-endif()
 file(GLOB ops_sources CONFIGURE_DEPENDS *.c)
 add_executable(ops_test ${ops_sources})
 target_link_libraries(ops_test PRIVATE qhost_kernels)

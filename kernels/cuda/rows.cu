@@ -1,0 +1,75 @@
+// Moving and adding rows.
+#include "kernels/cuda/lines.cuh"
+
+namespace {
+
+__device__ void accumulate(Float8 &sum, const Float8 &term) {
+    for (int i = 0; i < 8; i++) sum[i] += term[i];
+}
+
+__device__ void copy_line(bf16 *to, const bf16 *from, Line line, int cols) {
+    for (int col : line.columns(cols))
+        *reinterpret_cast<uint4 *>(to + col) = *reinterpret_cast<const uint4 *>(from + col);
+}
+
+bool in_runs_of_8(const Tensor &t) {
+    return (t.cols | t.row_stride | t.head_stride) % 8 == 0 && reinterpret_cast<uintptr_t>(t.data) % 16 == 0;
+}
+
+void copy(Backend *backend, Tensor out, Tensor in) {
+    if (in_runs_of_8(out) && in_runs_of_8(in))
+        for_lines(backend, "copy", out, [=] __device__(Line line) {
+            for (int col : line.columns(out.cols)) store_any8(out, line, col, load_any8(in, line, col));
+        });
+    else
+        for_lines(backend, "copy", out, [=] __device__(Line line) {
+            for (int col : line.columns<1>(out.cols))
+                write_element(out, line, col, read_element(in, line, col));
+        });
+}
+
+void add(Backend *backend, Tensor out, Tensor a, Tensor b) {
+    for_lines(backend, "add", out, [=] __device__(Line line) {
+        for (int col : line.columns(out.cols)) {
+            Float8 sum = load8(line.at(a, col));
+            accumulate(sum, load8(line.at(b, col)));
+            store8(line.at(out, col), sum);
+        }
+    });
+}
+
+void gather_rows(Backend *backend, Tensor out, Tensor in, const int32_t *rows) {
+    for_lines(backend, "gather_rows", out, [=] __device__(Line line) {
+        copy_line(element(out, line.row), element(in, rows[line.row]), line, out.cols);
+    });
+}
+
+void scatter_rows(Backend *backend, Tensor out, Tensor in, const int32_t *rows) {
+    for_lines(backend, "scatter_rows", in, [=] __device__(Line line) {
+        copy_line(element(out, rows[line.row]), element(in, line.row), line, in.cols);
+    });
+}
+
+void sum_rows(Backend *backend, Tensor out, Tensor in, const int32_t *rows, const int32_t *starts) {
+    int terms = in.rows / out.rows;
+    for_lines(backend, "sum_rows", out, [=] __device__(Line line) {
+        int first = starts ? starts[line.row] : line.row * terms,
+            end = starts ? starts[line.row + 1] : first + terms;
+        for (int col : line.columns(out.cols)) {
+            Float8 sum = load8(line.at(out, col));
+#pragma unroll 4
+            for (int j = first; j < end; j++) accumulate(sum, load8(element(in, rows[j], 0, col)));
+            store8(line.at(out, col), sum);
+        }
+    });
+}
+
+} // namespace
+
+void cuda_add_row_ops(BackendOps &ops) {
+    ops.copy = copy;
+    ops.add = add;
+    ops.gather_rows = gather_rows;
+    ops.scatter_rows = scatter_rows;
+    ops.sum_rows = sum_rows;
+}

@@ -1,0 +1,227 @@
+// The multiplying half of the tile product: two warpgroups empty the ring into the tensor cores.
+// A warp owns 32 adjacent output columns, as two blocks of 16, and all the tile's rows.
+#pragma once
+
+#include "kernels/cuda/tile_plan.cuh"
+
+namespace tiled {
+
+constexpr int BLOCKS = 2;         // of a warp
+constexpr int SLICES = STEP / 16; // of a step: one wgmma for each block
+
+// Read afresh by each phase of a tile. Otherwise every phase's addresses are worked out once, and then held
+// in registers that the sums need.
+__device__ inline int fresh_lane() {
+    int lane;
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    return lane;
+}
+
+// The sources of weights. `begin` waits for a step, and `fragment` then gives wgmma's operand A.
+
+template <bool transposed>
+struct Nvfp4Source {
+    int lane, panel, first_block;
+    uint32_t units[BLOCKS][SLICES], scales[BLOCKS][SLICES];
+
+    __device__ int slots_per_step() const {
+        return 1;
+    }
+
+    __device__ void begin(Cursor &cursor) {
+        mbarrier_wait(cursor.filled(), cursor.lap);
+        const uint8_t *tile = shared().slots[cursor.slot] + PANELS_OFFSET + panel * nvfp4::TILE_BYTES;
+        for (int b = 0; b < BLOCKS; b++) {
+            int block = first_block + b, slice = lane / 8;
+            int offset = transposed ? nvfp4::unit_row_offset(slice, block, lane % 8)
+                                    : nvfp4::unit_row_offset(block, slice, lane % 8);
+            load_matrices<transposed>(units[b], shared_address(tile + offset));
+        }
+        load_scales(tile);
+        cursor.advance();
+    }
+
+    __device__ void load_scales(const uint8_t *tile) {
+        if constexpr (transposed) {
+            for (int slice = 0; slice < SLICES; slice++) {
+                uint2 words = *reinterpret_cast<const uint2 *>(
+                    tile + nvfp4::scale_word_offset(slice, first_block, lane % 4));
+                scales[0][slice] = words.x, scales[1][slice] = words.y;
+            }
+        } else {
+            for (int b = 0; b < BLOCKS; b++) {
+                uint4 words = *reinterpret_cast<const uint4 *>(
+                    tile + nvfp4::scale_word_offset(first_block + b, 0, lane / 8));
+                scales[b][0] = words.x, scales[b][1] = words.y, scales[b][2] = words.z,
+                scales[b][3] = words.w;
+            }
+        }
+    }
+
+    __device__ void fragment(uint32_t (&a)[4], int b, int slice) const {
+        uint32_t word = scales[b][slice];
+        __nv_bfloat162 of_half[2]; // the upper and lower rows of the stored block
+        if constexpr (transposed) {
+            for (int h = 0; h < 2; h++) of_half[h] = nvfp4::decode_scales(word, h, h + 2);
+        } else {
+            int byte = lane / 4 % 2 * 2;
+            __nv_bfloat162 both = nvfp4::decode_scales(word, byte, byte + 1);
+            of_half[0] = __low2bfloat162(both), of_half[1] = __high2bfloat162(both);
+        }
+        for (int j = 0; j < 2; j++)
+            for (int h = 0; h < 2; h++)
+                a[transposed ? 2 * h + j : 2 * j + h] =
+                    bit_cast<uint32_t>(__hmul2(nvfp4::decode_corner(2 * j + h, units[b][slice]), of_half[h]));
+    }
+};
+
+template <bool transposed>
+struct Bf16Source {
+    int lane, panel, first_block, panels;
+    uint32_t weights;
+
+    __device__ int slots_per_step() const {
+        return panels > 1 ? 2 : 1;
+    }
+
+    __device__ void begin(Cursor &cursor) {
+        mbarrier_wait(cursor.filled(), cursor.lap);
+        weights = cursor.memory() + PANELS_OFFSET;
+        cursor.advance();
+        if (panels == 1) return;
+        mbarrier_wait(cursor.filled(), cursor.lap);
+        if (panel > 0) weights = cursor.memory() + (panel - 1) * BF16_PANEL_BYTES;
+        cursor.advance();
+    }
+
+    __device__ void fragment(uint32_t (&a)[4], int b, int slice) const {
+        // In eights, along the output columns and along the sum
+        int col = 2 * (first_block + b) + lane / 8 % 2, summed = 2 * slice + lane / 16;
+        load_matrices<transposed>(a, weights + (transposed ? swizzled(8 * summed + lane % 8, col)
+                                                           : swizzled(8 * col + lane % 8, summed)));
+    }
+};
+
+// Prepares each slice's weights while the tensor cores work on the slice before. A step ends with no product
+// in flight, or ptxas would reserve that product's registers throughout the kernel. The other warpgroup fills
+// the gap.
+template <int N, typename Source>
+__device__ __forceinline__ void add_term(float (&sums)[BLOCKS][N / 2], Cursor &cursor, Source source,
+                                         int steps) {
+    uint32_t a[SLICES][BLOCKS][4];
+    auto prepare = [&](int slice) {
+        if (slice == 0) source.begin(cursor);
+        for (int b = 0; b < BLOCKS; b++) source.fragment(a[slice][b], b, slice);
+        for (auto &block : a[slice]) wgmma_pin(block);
+    };
+    Cursor held = cursor;
+    prepare(0);
+    for (auto &block : sums) wgmma_pin(block);
+#pragma unroll 1
+    for (int remaining = steps - 1; remaining >= 0; remaining--) {
+        uint64_t rows = wgmma_descriptor(held.memory());
+#pragma unroll
+        for (int slice = 0; slice < SLICES; slice++) {
+            if (slice > 0) prepare(slice);
+            wgmma_fence();
+            for (int b = 0; b < BLOCKS; b++) Wgmma<N>::multiply(sums[b], a[slice][b], rows + slice * 32 / 16);
+            wgmma_commit();
+            if (slice > 0) wgmma_wait<1>();
+        }
+        if (remaining > 0) prepare(0);
+        wgmma_wait<0>();
+#pragma unroll 1
+        for (int slot = 0; slot < source.slots_per_step(); slot++, held.advance())
+            if (source.lane == 0) mbarrier_arrive(held.emptied());
+    }
+    for (auto &block : sums) wgmma_pin(block);
+}
+
+// Each element has one writer, so this is an ordinary sum that doesn't wait for the old value.
+__device__ inline void add_in_memory(bf16 *to, uint4 pairs) {
+    asm volatile("red.global.add.noftz.v4.bf16x2 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(pairs.x),
+                 "r"(pairs.y), "r"(pairs.z), "r"(pairs.w)
+                 : "memory");
+}
+
+// Turns eight rows at a time through shared memory, so that each lane writes eight adjacent columns.
+template <int N>
+__device__ __forceinline__ void write_bf16(const float (&sums)[BLOCKS][N / 2], const Plan &plan,
+                                           const Tile &tile, int warp) {
+    auto place = [](int row, int eighth) { return 4 * row + (eighth ^ row / 2); }; // free of bank conflicts
+    int lane = fresh_lane(), row = lane / 4, col = tile.first_col + 32 * warp + lane % 4 * 8;
+    int rows = col < plan.out.cols ? tile.rows - row : 0;
+    bf16 *to = element(plan.out, tile.first_row + row, tile.head(plan), col);
+#pragma unroll
+    for (int j = 0; j < N / 8; j++, to += 8 * plan.out.row_stride) {
+        uint4 *outgoing = shared().outgoing[warp][j % 2];
+        uint32_t pairs[4];
+        for (int i = 0; i < 4; i++)
+            pairs[i] = pack_bf16(sums[i / 2][4 * j + i % 2 * 2], sums[i / 2][4 * j + i % 2 * 2 + 1]);
+        store_matrices<true>(shared_address(outgoing + place(lane % 8, lane / 8)), pairs);
+        __syncwarp();
+        uint4 values = outgoing[place(row, lane % 4)];
+        if (8 * j < rows && plan.accumulate) add_in_memory(to, values);
+        if (8 * j < rows && !plan.accumulate) *reinterpret_cast<uint4 *>(to) = values;
+    }
+}
+
+template <int N>
+__device__ __forceinline__ void write_f32(const float (&sums)[BLOCKS][N / 2], const Plan &plan,
+                                          const Tile &tile, int warp) {
+    int lane = fresh_lane(), row = lane % 4 * 2, col = tile.first_col + 32 * warp + lane / 4;
+    float *to = element<float>(plan.out, tile.first_row + row, tile.head(plan), col);
+#pragma unroll
+    for (int n = 0; n < N / 4; n++) {
+        int j = n / 2, i = n % 2;
+        for (int eighth = 0; eighth < 4; eighth++) {
+            if (row + 8 * j + i >= tile.rows || col + 8 * eighth >= plan.out.cols) continue;
+            float sum = sums[eighth / 2][4 * j + eighth % 2 * 2 + i];
+            to[8 * eighth] = plan.accumulate ? to[8 * eighth] + sum : sum;
+        }
+        to += (i ? 7 : 1) * plan.out.row_stride;
+    }
+}
+
+template <bool transposed, int N>
+__device__ __forceinline__ void multiply_tile(const Plan &plan, const Tile &tile, Cursor &cursor, int warp) {
+    // A warp past the last panel repeats that one, since wgmma needs its whole warpgroup.
+    int panels = tile.panels(plan), panel = min(warp / 2, panels - 1), first_block = warp % 2 * BLOCKS;
+    auto bf16_source = [=] { return Bf16Source<transposed>{fresh_lane(), panel, first_block, panels}; };
+    float sums[BLOCKS][N / 2] = {}, scale = plan.scale;
+    if (plan.first.tiles) {
+        float tensor_scale = plan.tensor_scales[tile.matrix(plan.first)];
+        add_term<N>(sums, cursor, Nvfp4Source<transposed>{fresh_lane(), panel, first_block},
+                    plan.first.steps);
+        scale *= tensor_scale * nvfp4::SHORTFALL;
+    } else {
+        add_term<N>(sums, cursor, bf16_source(), plan.first.steps);
+    }
+#pragma unroll
+    for (int i = 0; i < N; i++) sums[i % BLOCKS][i / BLOCKS] *= scale;
+    if (plan.low.steps) add_term<N>(sums, cursor, bf16_source(), plan.low.steps);
+    plan.out.type == DTYPE_F32 ? write_f32<N>(sums, plan, tile, warp) : write_bf16<N>(sums, plan, tile, warp);
+}
+
+template <bool transposed, int strips = 1>
+__device__ __forceinline__ void multiply_any_tile(const Plan &plan, const Tile &tile, Cursor &cursor,
+                                                  int warp) {
+    if constexpr (strips < MAX_STRIPS)
+        if (tile.rows > strips * STRIP)
+            return multiply_any_tile<transposed, strips + 1>(plan, tile, cursor, warp);
+    multiply_tile<transposed, strips * STRIP>(plan, tile, cursor, warp);
+}
+
+template <bool transposed>
+__device__ __forceinline__ void multiply_tiles(const Plan &plan, int warp) {
+    for (Cursor cursor;;) {
+        mbarrier_wait(cursor.filled(), cursor.lap);
+        Tile tile = shared().tiles[cursor.slot];
+        tile.rows = warp_uniform(tile.rows);
+        tile.first_col = warp_uniform(tile.first_col);
+        if (tile.rows == 0) return;
+        multiply_any_tile<transposed>(plan, tile, cursor, warp);
+    }
+}
+
+} // namespace tiled

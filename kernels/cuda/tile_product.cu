@@ -1,0 +1,104 @@
+// Products with NVFP4 weights, groups, or both. One persistent block runs on each multiprocessor.
+// Every element is summed in the order of its columns, whatever the batch.
+#include <algorithm>
+
+#include "kernels/cuda/product.cuh"
+#include "kernels/cuda/tile_loader.cuh"
+#include "kernels/cuda/tile_multiplier.cuh"
+
+using namespace tiled;
+
+namespace {
+
+constexpr int THREADS = MULTIPLYING_WARPS * WARP + WARPGROUP;
+
+template <bool transposed>
+__global__ __launch_bounds__(THREADS, 1) void tile_product_kernel(const __grid_constant__ Plan plan) {
+    if (threadIdx.x < SLOTS) {
+        mbarrier_init(shared_address(&shared().filled[threadIdx.x]), 1);
+        mbarrier_init(shared_address(&shared().emptied[threadIdx.x]), MULTIPLYING_WARPS);
+        fence_async_proxy();
+    }
+    __syncthreads();
+    int warp = warp_uniform(threadIdx.x / WARP);
+    if (warp < MULTIPLYING_WARPS) {
+        grow_registers<232>();
+        multiply_tiles<transposed>(plan, warp);
+    } else {
+        shrink_registers<40>();
+        if (warp == MULTIPLYING_WARPS) Loader<transposed>(plan).run();
+    }
+}
+
+// A three-dimensional array of bf16, innermost first, read in boxes of 64 x box_y x box_z.
+struct Array {
+    void *data;
+    cuuint64_t sizes[3], byte_strides[2];
+    cuuint32_t box_y, box_z;
+};
+
+bool map_array(CudaBackend &gpu, CUtensorMap &map, const Array &array) {
+    const cuuint32_t box[3] = {STEP, array.box_y, array.box_z}, every_element[3] = {1, 1, 1};
+    CUresult status = gpu.encode_tensor_map(
+        &map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3, array.data, array.sizes, array.byte_strides, box,
+        every_element, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+        CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    if (status != CUDA_SUCCESS)
+        gpu.fail("a product's operand of width %d is not aligned to 16 bytes (driver error %d)",
+                 int(array.sizes[0]), status);
+    return status == CUDA_SUCCESS;
+}
+
+bool plan_term(CudaBackend &gpu, Term &term, const Tensor &in, const Weight &weight) {
+    if (!tensor_present(in)) return true;
+    term.steps = ceil_div(in.cols, STEP);
+    term.shared = weight.count == 1;
+    auto wide = [](int64_t value) { return cuuint64_t(value); };
+    cuuint64_t row_bytes = in.row_stride * sizeof(bf16),
+               head_bytes = in.heads > 1 ? in.head_stride * sizeof(bf16) : row_bytes;
+    if (!map_array(
+            gpu, term.in,
+            {in.data, {wide(in.cols), wide(in.heads), wide(in.rows)}, {head_bytes, row_bytes}, 1, STRIP}))
+        return false;
+    if (weight.type == DTYPE_NVFP4) {
+        term.tiles = static_cast<const uint8_t *>(weight.data);
+        return true;
+    }
+    cuuint64_t cols = weight.cols, rows = weight.rows;
+    return map_array(gpu, term.weight,
+                     {weight.data,
+                      {cols, rows, wide(weight.count)},
+                      {cols * sizeof(bf16), rows * cols * sizeof(bf16)},
+                      PANEL,
+                      1});
+}
+
+template <bool transposed>
+void launch(CudaBackend &gpu, const Plan &plan, int blocks) {
+    auto kernel = tile_product_kernel<transposed>;
+    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared));
+    kernel<<<blocks, THREADS, sizeof(Shared), gpu.stream>>>(plan);
+    gpu.check_launch("product");
+}
+
+} // namespace
+
+void tile_product(CudaBackend &gpu, const Product &p) {
+    Plan plan = {};
+    if (!plan_term(gpu, plan.first, p.in, p.weight) || !plan_term(gpu, plan.low, p.low, p.low_weight)) return;
+    plan.out = p.out;
+    plan.row_starts = p.row_starts;
+    plan.tensor_scales = p.weight.tensor_scales;
+    plan.counters = gpu.tile_counters;
+    plan.groups = p.row_starts ? p.weight.count : p.out.heads;
+    plan.scale = p.scale;
+    plan.accumulate = p.accumulate;
+
+    // A small product takes shorter tiles, to reach more multiprocessors.
+    int64_t across = ceil_div(p.out.cols, MAX_PANELS * PANEL),
+            strips = int64_t(ceil_div(p.out.rows, STRIP)) * p.out.heads;
+    plan.tile_strips = std::min<int64_t>(ceil_div<int64_t>(strips * across, gpu.multiprocessors), MAX_STRIPS);
+    int64_t most_tiles = (strips / plan.tile_strips + plan.groups) * across;
+    int blocks = std::min<int64_t>(most_tiles, gpu.multiprocessors);
+    p.transposed ? launch<true>(gpu, plan, blocks) : launch<false>(gpu, plan, blocks);
+}

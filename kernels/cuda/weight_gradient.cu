@@ -1,0 +1,141 @@
+// gradient += d_out^T in. One side is a LoRA's rank, so memory bounds it: many small blocks, each one
+// warpgroup with a 64 x 64 patch of one matrix. With few patches, the rows are cut into parts that are added
+// in order.
+#include <algorithm>
+
+#include "kernels/cuda/product.cuh"
+#include "kernels/cuda/vector.cuh"
+#include "kernels/cuda/wgmma.cuh"
+
+namespace {
+
+constexpr int PATCH = 64;
+constexpr int STEP = 32; // rows that are summed at a time
+constexpr int STAGES = 4;
+constexpr int OPERAND_BYTES = STEP * PATCH * sizeof(bf16);
+
+struct Plan {
+    float *gradient;
+    float *partial; // [parts, count, d_out.cols, in.cols], with several parts
+    Tensor d_out, in;
+    RowStarts row_starts;
+    int count, parts;
+};
+
+// The rows and heads that one block sums.
+struct Share {
+    int first_row, end_row, first_head, heads;
+
+    __device__ Share(const Plan &plan, int matrix, int part) {
+        int start = plan.row_starts ? plan.row_starts[matrix] : 0;
+        int end = plan.row_starts ? plan.row_starts[matrix + 1] : plan.in.rows;
+        int rows = ceil_div(end - start, plan.parts * STEP) * STEP;
+        first_row = min(start + part * rows, end);
+        end_row = min(first_row + rows, end);
+        bool own_head = !plan.row_starts && plan.count > 1;
+        first_head = own_head ? matrix : 0;
+        heads = own_head ? 1 : plan.in.heads;
+    }
+};
+
+// What lies past the share's rows or the tensor's columns becomes zero.
+__device__ void load_operand(uint32_t to, const Tensor &t, int first_row, int end_row, int head,
+                             int first_col) {
+    int chunk = threadIdx.x % 8, col = first_col + 8 * chunk;
+#pragma unroll
+    for (int i = 0; i < STEP; i += WARPGROUP / 8) {
+        int r = i + threadIdx.x / 8;
+        bool valid = first_row + r < end_row && col < t.cols;
+        copy_async(to + swizzled(r, chunk), valid ? element(t, first_row + r, head, col) : t.data, valid);
+    }
+}
+
+__device__ __forceinline__ void sum_patch(float (&sums)[PATCH / 2], const Plan &plan, const Share &share,
+                                          int patch_row, int patch_col) {
+    __shared__ __align__(1024) uint8_t stages[STAGES][2][OPERAND_BYTES];
+    int steps = ceil_div(share.end_row - share.first_row, STEP) * share.heads;
+    int row = share.first_row, head = share.first_head;
+    auto load_next = [&](int step) {
+        if (step < steps) {
+            load_operand(shared_address(stages[step % STAGES][0]), plan.d_out, row, share.end_row, head,
+                         patch_row);
+            load_operand(shared_address(stages[step % STAGES][1]), plan.in, row, share.end_row, head,
+                         patch_col);
+            if ((row += STEP) >= share.end_row) row = share.first_row, head++;
+        }
+        copy_async_commit();
+    };
+    for (int step = 0; step < STAGES - 1; step++) load_next(step);
+    for (int step = 0; step < steps; step++) {
+        copy_async_wait<STAGES - 2>();
+        fence_async_proxy();
+        __syncthreads();
+        load_next(step + STAGES - 1);
+        uint64_t d_out = wgmma_descriptor(shared_address(stages[step % STAGES][0]));
+        uint64_t in = wgmma_descriptor(shared_address(stages[step % STAGES][1]));
+        wgmma_pin(sums);
+        wgmma_fence();
+#pragma unroll
+        for (int r = 0; r < STEP; r += 16)
+            Wgmma<PATCH>::multiply<Major::MN, Major::MN>(sums, d_out + r * 128 / 16, in + r * 128 / 16);
+        wgmma_commit();
+        wgmma_wait<0>();
+        wgmma_pin(sums);
+    }
+}
+
+// Grid: patches, matrices, parts.
+__global__ __launch_bounds__(WARPGROUP) void weight_gradient_kernel(const __grid_constant__ Plan plan) {
+    int rows = plan.d_out.cols, cols = plan.in.cols, across = ceil_div(cols, PATCH);
+    int patch_row = blockIdx.x / across * PATCH, patch_col = blockIdx.x % across * PATCH;
+    Share share(plan, blockIdx.y, blockIdx.z);
+    if (share.first_row == share.end_row && !plan.partial) return;
+    float sums[PATCH / 2] = {};
+    sum_patch(sums, plan, share, patch_row, patch_col);
+
+    float *matrix = (plan.partial ? plan.partial : plan.gradient) +
+                    int64_t(blockIdx.z * plan.count + blockIdx.y) * rows * cols;
+    int lane = threadIdx.x % WARP;
+#pragma unroll
+    for (int i = 0; i < PATCH / 2; i += 2) {
+        int row = patch_row + threadIdx.x / WARP * 16 + lane / 4 + i / 2 % 2 * 8,
+            col = patch_col + i / 4 * 8 + lane % 4 * 2;
+        if (row >= rows || col >= cols) continue;
+        float2 *to = reinterpret_cast<float2 *>(matrix + int64_t(row) * cols + col),
+               pair = {sums[i], sums[i + 1]};
+        if (plan.partial)
+            *to = pair;
+        else
+            atomicAdd(to, pair); // the only writer: it just doesn't wait for the old value
+    }
+}
+
+__global__ void add_parts(float *gradient, const float *partial, int parts, size_t size) {
+    size_t i = size_t(blockIdx.x) * blockDim.x + threadIdx.x;
+    if (i >= size) return;
+    float sum = 0;
+    for (int part = 0; part < parts; part++) sum += partial[part * size + i];
+    gradient[i] += sum;
+}
+
+} // namespace
+
+void cuda_weight_gradient(Backend *backend, float *gradient, int count, Tensor d_out, Tensor in,
+                          RowStarts row_starts) {
+    constexpr int BLOCKS_PER_MULTIPROCESSOR = 6, MIN_PART_ROWS = 256, ADDING_THREADS = 256;
+    CudaBackend &gpu = cuda(backend);
+    int patches = ceil_div(d_out.cols, PATCH) * ceil_div(in.cols, PATCH);
+    int typical_rows = row_starts ? in.rows / count : in.rows;
+    int parts = std::max(1, std::min(BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors / patches / count,
+                                     typical_rows / MIN_PART_ROWS));
+    size_t size = size_t(count) * d_out.cols * in.cols;
+
+    Plan plan = {gradient, nullptr, d_out, in, row_starts, count, parts};
+    if (parts > 1 && !(plan.partial = static_cast<float *>(gpu.scratch(parts * size * sizeof(float)))))
+        return;
+    weight_gradient_kernel<<<dim3(patches, count, parts), WARPGROUP, 0, gpu.stream>>>(plan);
+    if (parts > 1)
+        add_parts<<<ceil_div<size_t>(size, ADDING_THREADS), ADDING_THREADS, 0, gpu.stream>>>(
+            gradient, plan.partial, parts, size);
+    gpu.check_launch("weight_gradient");
+}

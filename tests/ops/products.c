@@ -1,0 +1,239 @@
+// Products, weight gradients and the making of weights.
+#include "kernels/numbers.h"
+#include "tests/ops/twin.h"
+
+// A product that adds to `out`, or has two terms, may round twice, and its terms may cancel.
+#define TWO_ROUNDINGS ((Tolerance){3.5e-3, 1.2e-2})
+// Tensor cores truncate as they add, so their error grows with the length of the sum.
+#define TENSOR_CORE_SUM ((Tolerance){2e-5, 1e-4})
+
+typedef enum { PLAIN, BY_HEAD, SHARED_BY_HEADS, GROUPED } Meeting;
+static const char *const MEETINGS[] = {"plain", "by-head", "shared", "grouped"};
+
+typedef struct {
+    Meeting meeting;
+    int count; // of heads or groups
+    int rows, weight_rows, weight_cols, rank;
+    DType type;
+    bool transposed, accumulate, f32_out, repeated_row;
+} Shape;
+
+static int heads_of(const Shape *s) {
+    return s->meeting == BY_HEAD || s->meeting == SHARED_BY_HEADS ? s->count : 1;
+}
+
+static int matrices_of(const Shape *s) {
+    return s->meeting == BY_HEAD || s->meeting == GROUPED ? s->count : 1;
+}
+
+// Very uneven, with every fifth group empty.
+static RowStarts random_groups(Run *run, const Shape *s) {
+    if (s->meeting != GROUPED) return NULL;
+    int32_t *starts = host_array(run, (s->count + 1) * sizeof *starts);
+    for (int row = 0; row < s->rows; row++) {
+        int group = random_below(run, 1 + random_below(run, s->count));
+        starts[1 + (group % 5 == 2 ? s->count - 1 : group)]++;
+    }
+    for (int group = 0; group < s->count; group++) starts[group + 1] += starts[group];
+    return uploaded_array(run, starts, (s->count + 1) * sizeof *starts);
+}
+
+static Weight bf16_weight(Run *run, int count, int rows, int cols) {
+    void *data = poisoned_array(run, (size_t)count * rows * cols * sizeof(uint16_t));
+    fill_random(run, tensor_matrix(data, DTYPE_BF16, count * rows, cols), 0.1f);
+    return (Weight){data, DTYPE_BF16, count, rows, cols};
+}
+
+// Any codes, with scale bytes from `least_scale` to 0x7E.
+static Weight nvfp4_weight(Run *run, int count, int rows, int cols, int least_scale, float tensor_scale) {
+    size_t size = (size_t)rows * cols, blocks = size / NVFP4_BLOCK;
+    uint8_t *codes = host_array(run, count * size / 2), *scales = host_array(run, count * blocks);
+    float *tensor_scales = host_array(run, count * sizeof(float));
+    for (size_t i = 0; i < count * size / 2; i++) codes[i] = random_below(run, 256);
+    for (size_t i = 0; i < count * blocks; i++)
+        scales[i] = least_scale + random_below(run, 0x7F - least_scale);
+    for (int i = 0; i < count; i++) tensor_scales[i] = tensor_scale * (1 + (float)(i % 7) / 10);
+    codes = uploaded_array(run, codes, count * size / 2);
+    scales = uploaded_array(run, scales, count * blocks);
+
+    Weight weight = {
+        poisoned_array(run, count * run->ops->nvfp4_bytes(rows, cols)), DTYPE_NVFP4, count, rows, cols,
+        uploaded_array(run, tensor_scales, count * sizeof(float))};
+    for (int i = 0; i < count; i++)
+        run->ops->nvfp4_store(run->backend, weight, i, codes + i * size / 2, scales + i * blocks);
+    return weight;
+}
+
+static Product random_product(Run *run, const Shape *s) {
+    int heads = heads_of(s), count = matrices_of(s);
+    int in_cols = s->transposed ? s->weight_rows : s->weight_cols,
+        out_cols = s->transposed ? s->weight_cols : s->weight_rows;
+    Product p = {.scale = 0.7f, .transposed = s->transposed, .accumulate = s->accumulate};
+    p.row_starts = random_groups(run, s);
+    p.in = random_tensor(run, s->rows, heads, in_cols, 1);
+    if (s->repeated_row) p.in.row_stride = 0;
+    p.weight = s->type == DTYPE_NVFP4 ? nvfp4_weight(run, count, s->weight_rows, s->weight_cols, 0x68, 1e-4f)
+                                      : bf16_weight(run, count, s->weight_rows, s->weight_cols);
+    if (s->rank) {
+        p.low = random_tensor(run, s->rows, heads, s->rank, 1);
+        p.low_weight =
+            bf16_weight(run, count, s->transposed ? s->rank : out_cols, s->transposed ? out_cols : s->rank);
+    }
+    p.out =
+        typed_tensor(run, s->f32_out ? DTYPE_F32 : run->backend->activation_type, s->rows, heads, out_cols);
+    if (s->accumulate) fill_random(run, p.out, 1);
+    return p;
+}
+
+static void product_case(Run *run, const void *shape) {
+    const Shape *s = shape;
+    Product p = random_product(run, s);
+    run->ops->product(run->backend, &p);
+    bool in_cublas = s->type == DTYPE_BF16 && s->meeting != GROUPED;
+    Tolerance rounding = s->accumulate || (s->rank && in_cublas) ? TWO_ROUNDINGS : BF16_ROUNDING;
+    expect_close(run, "out", p.out, s->f32_out ? TENSOR_CORE_SUM : rounding);
+}
+
+// A row alone, or among a few, gets the bits that it gets in a large batch.
+static void invariance_case(Run *run, const void *shape) {
+    Product whole = random_product(run, shape);
+    run->ops->product(run->backend, &whole);
+    for (int rows = 1; rows < whole.in.rows; rows = 3 * rows + 2) {
+        int first = random_below(run, whole.in.rows - rows);
+        Product part = whole;
+        part.in = tensor_rows(whole.in, first, rows);
+        if (tensor_present(whole.low)) part.low = tensor_rows(whole.low, first, rows);
+        part.out = typed_tensor(run, whole.out.type, rows, 1, whole.out.cols);
+        run->ops->product(run->backend, &part);
+        expect_identical(run, "part", part.out, tensor_rows(whole.out, first, rows));
+    }
+}
+
+// Multiplying the identity reads the weights back: every code under every scale, without any error.
+static void decoding_case(Run *run, const void *transposed) {
+    enum { SIZE = 320 };
+    float *identity = host_array(run, sizeof(float[SIZE][SIZE]));
+    for (int i = 0; i < SIZE; i++) identity[i * SIZE + i] = 1;
+    Product p = {.out = poisoned_tensor(run, SIZE, 1, SIZE),
+                 .in = poisoned_tensor(run, SIZE, 1, SIZE),
+                 .weight = nvfp4_weight(run, 1, SIZE, SIZE, 0, 1),
+                 .scale = 1,
+                 .transposed = *(const bool *)transposed};
+    write_tensor(run, p.in, identity);
+    run->ops->product(run->backend, &p);
+    expect_close(run, "weights", p.out, EXACT);
+}
+
+static void both_ways(Case *body, const char *name, Shape s) {
+    for (int way = 0; way < 2; way++) {
+        s.transposed = way;
+        twin_case(body, &s, "%s/%s/%s%d/%dx%dx%d/rank%d%s%s%s%s", name,
+                  s.type == DTYPE_NVFP4 ? "nvfp4" : "bf16", MEETINGS[s.meeting], s.count, s.rows,
+                  s.weight_rows, s.weight_cols, s.rank, way ? "/transposed" : "", s.accumulate ? "/add" : "",
+                  s.f32_out ? "/f32" : "", s.repeated_row ? "/repeated" : "");
+    }
+}
+
+TWIN_SUITE(products) {
+    static const bool ways[] = {false, true};
+    twin_case(decoding_case, &ways[0], "product/nvfp4/decoding");
+    twin_case(decoding_case, &ways[1], "product/nvfp4/decoding/transposed");
+
+    static const Shape of_both_types[] = {
+        {PLAIN, 1, 1, 8, 16},
+        {PLAIN, 1, 37, 40, 48, 8},
+        {PLAIN, 1, 300, 1536, 576},
+        {PLAIN, 1, 4099, 576, 1536, 64},
+        {PLAIN, 1, 21000, 64, 64, 8, .accumulate = true},
+        {PLAIN, 1, 77, 328, 208, .f32_out = true},
+        {PLAIN, 1, 77, 328, 208, .f32_out = true, .accumulate = true},
+        {PLAIN, 1, 20, 72, 80, .repeated_row = true},
+        {BY_HEAD, 5, 1, 24, 32},
+        {BY_HEAD, 40, 131, 192, 512, 16},
+        {SHARED_BY_HEADS, 3, 50, 136, 80, 8, .accumulate = true},
+        {GROUPED, 1, 5, 64, 64},
+        {GROUPED, 8, 3000, 32, 64, 8},
+        {GROUPED, 256, 128, 264, 144, 64},
+        {GROUPED, 70, 9000, 520, 400, 136},
+        {GROUPED, 33, 2500, 1000, 64, .accumulate = true},
+        {GROUPED, 4, 700, 2048, 6144, 64},
+    };
+    for (size_t i = 0; i < 2 * COUNT_OF(of_both_types); i++) {
+        Shape s = of_both_types[i / 2];
+        s.type = i % 2 ? DTYPE_NVFP4 : DTYPE_BF16;
+        both_ways(product_case, "product", s);
+    }
+
+    // A vocabulary, a router and a LoRA's factors
+    both_ways(product_case, "product", (Shape){PLAIN, 1, 33, 259, 64, 0, DTYPE_BF16, .f32_out = true});
+    both_ways(product_case, "product", (Shape){PLAIN, 1, 900, 6, 40, 0, DTYPE_BF16});
+    both_ways(product_case, "product", (Shape){GROUPED, 16, 4000, 64, 2048, 0, DTYPE_BF16});
+    both_ways(product_case, "product", (Shape){GROUPED, 6, 200, 8, 40, 0, DTYPE_BF16});
+
+    both_ways(invariance_case, "invariance", (Shape){PLAIN, 1, 7000, 768, 768, 64, DTYPE_NVFP4});
+    both_ways(invariance_case, "invariance",
+              (Shape){PLAIN, 1, 7000, 768, 768, 0, DTYPE_NVFP4, .f32_out = true});
+}
+
+static void gradient_case(Run *run, const void *shape) {
+    const Shape *s = shape;
+    RowStarts starts = random_groups(run, s);
+    Tensor d_out = random_tensor(run, s->rows, heads_of(s), s->weight_rows, 1);
+    Tensor in = random_tensor(run, s->rows, heads_of(s), s->weight_cols, 1);
+    int count = matrices_of(s);
+    run->gap = 0;
+    Tensor gradients[2];
+    for (int i = 0; i < 2; i++)
+        gradients[i] = typed_tensor(run, DTYPE_F32, count, s->weight_rows, s->weight_cols);
+    fill_random(run, gradients[0], 1);
+    write_tensor(run, gradients[1], read_tensor(run, gradients[0]));
+    for (int i = 0; i < 2; i++)
+        run->ops->weight_gradient(run->backend, gradients[i].data, count, d_out, in, starts);
+    expect_close(run, "gradient", gradients[0], TENSOR_CORE_SUM);
+    expect_identical(run, "a second run", gradients[1], gradients[0]);
+}
+
+TWIN_SUITE(weight_gradients) {
+    static const Shape shapes[] = {
+        {PLAIN, 1, 1, 8, 8},
+        {PLAIN, 1, 333, 576, 64},
+        {PLAIN, 1, 5001, 8, 72},
+        {PLAIN, 1, 2048, 64, 6144},
+        {BY_HEAD, 6, 700, 136, 16},
+        {SHARED_BY_HEADS, 5, 45, 16, 200},
+        {SHARED_BY_HEADS, 3, 1030, 64, 64},
+        {GROUPED, 8, 5000, 32, 8},
+        {GROUPED, 256, 128, 64, 72},
+        {GROUPED, 20, 3000, 2048, 64},
+    };
+    for (const Shape *s = shapes; s < shapes + COUNT_OF(shapes); s++)
+        twin_case(gradient_case, s, "weight_gradient/%s%d/%dx%dx%d", MEETINGS[s->meeting], s->count, s->rows,
+                  s->weight_rows, s->weight_cols);
+}
+
+static void noise_case(Run *run, const void *type) {
+    Tensor out = typed_tensor(run, *(const DType *)type, 300, 1, 1001);
+    run->ops->fill_noise(run->backend, out, 0xFEDCBA9876543210u, 0.02f);
+    expect_close(run, "noise", out, EXACT);
+}
+
+// Rows shrink from the largest scale to below the smallest, and the last is zero.
+static void quantize_case(Run *run, const void *type) {
+    enum { ROWS = 200, COLS = 592, SIZE = ROWS * COLS };
+    float *values = host_array(run, SIZE * sizeof *values);
+    for (int i = 0; i < SIZE - COLS; i++) values[i] = random_normal(run, ldexpf(1, -i / COLS / 8));
+    Tensor in = typed_tensor(run, *(const DType *)type, ROWS, 1, COLS);
+    write_tensor(run, in, values);
+    uint8_t *codes = poisoned_array(run, SIZE / 2), *scales = poisoned_array(run, SIZE / NVFP4_BLOCK);
+    run->ops->nvfp4_quantize(run->backend, codes, scales, in, nvfp4_tensor_scale(3));
+    expect_bytes(run, "codes", codes, SIZE / 2);
+    expect_bytes(run, "scales", scales, SIZE / NVFP4_BLOCK);
+}
+
+TWIN_SUITE(weights) {
+    static const DType f32 = DTYPE_F32, bf16 = DTYPE_BF16;
+    twin_case(noise_case, &f32, "weights/noise/f32");
+    twin_case(noise_case, &bf16, "weights/noise/bf16");
+    twin_case(quantize_case, &f32, "weights/quantize/f32");
+    twin_case(quantize_case, &bf16, "weights/quantize/bf16");
+}

@@ -1,0 +1,168 @@
+// Rows, norms, rotary positions and SwiGLU. Results that may replace an input are checked in place too.
+#include <math.h>
+
+#include "tests/ops/twin.h"
+
+typedef struct {
+    int rows, heads, cols;
+} Shape;
+
+static Tensor random_of(Run *run, const Shape *s) {
+    return random_tensor(run, s->rows, s->heads, s->cols, 2);
+}
+
+static Tensor poisoned_like(Run *run, Tensor t) {
+    return poisoned_tensor(run, t.rows, t.heads, t.cols);
+}
+
+static int32_t *random_rows(Run *run, int count, int limit) {
+    int32_t *rows = host_array(run, count * sizeof *rows);
+    for (int i = 0; i < count; i++) rows[i] = random_below(run, limit);
+    return uploaded_array(run, rows, count * sizeof *rows);
+}
+
+static void copy_case(Run *run, const void *shape) {
+    const Shape *s = shape;
+    for (int types = 0; types < 4; types++) {
+        Tensor in = typed_tensor(run, types & 1 ? DTYPE_F32 : DTYPE_BF16, s->rows, s->heads, s->cols);
+        Tensor out = typed_tensor(run, types & 2 ? DTYPE_F32 : DTYPE_BF16, s->rows, s->heads, s->cols);
+        float *values = host_array(run, sizeof(float) * s->rows * s->heads * s->cols);
+        for (int i = 0; i < s->rows * s->heads * s->cols; i++) values[i] = random_normal(run, 1) / 3;
+        write_tensor(run, in, values);
+        run->ops->copy(run->backend, out, in);
+        expect_close(run, "copy", out, EXACT);
+        in.row_stride = 0;
+        run->ops->copy(run->backend, out, in);
+        expect_close(run, "repeated row", out, EXACT);
+    }
+}
+
+static void add_case(Run *run, const void *shape) {
+    Tensor a = random_of(run, shape), b = random_of(run, shape), out = poisoned_like(run, a);
+    run->ops->add(run->backend, out, a, b);
+    run->ops->add(run->backend, a, a, b);
+    expect_close(run, "sum", out, BF16_ROUNDING);
+    expect_identical(run, "in place", a, out);
+}
+
+static void gather_case(Run *run, const void *shape) {
+    const Shape *s = shape;
+    Tensor table = typed_tensor(run, DTYPE_BF16, 19, 1, s->cols),
+           out = poisoned_tensor(run, s->rows, 1, s->cols);
+    fill_random(run, table, 1);
+    run->ops->gather_rows(run->backend, out, table, random_rows(run, s->rows, table.rows));
+    expect_close(run, "gathered", out, EXACT);
+}
+
+static void scatter_case(Run *run, const void *shape) {
+    Tensor in = random_of(run, shape), out = poisoned_tensor(run, 2 * in.rows, 1, in.cols);
+    int32_t *rows = host_array(run, in.rows * sizeof *rows);
+    for (int i = 0; i < in.rows; i++) rows[i] = 2 * (in.rows - 1 - i) + random_below(run, 2);
+    run->ops->scatter_rows(run->backend, out, in, uploaded_array(run, rows, in.rows * sizeof *rows));
+    expect_close(run, "scattered", out, EXACT);
+}
+
+static void sum_rows_case(Run *run, const void *shape) {
+    enum { TERMS = 6 };
+    Tensor even = random_of(run, shape), uneven = random_of(run, shape);
+    Tensor in = random_tensor(run, TERMS * even.rows, 1, even.cols, 1);
+    const int32_t *rows = random_rows(run, in.rows, in.rows);
+    int32_t *starts = host_array(run, (even.rows + 1) * sizeof *starts);
+    for (int i = 0; i < even.rows; i++) starts[i + 1] = starts[i] + random_below(run, TERMS + 1);
+    run->ops->sum_rows(run->backend, even, in, rows, NULL);
+    run->ops->sum_rows(run->backend, uneven, in, rows,
+                       uploaded_array(run, starts, (even.rows + 1) * sizeof *starts));
+    expect_close(run, "even", even, BF16_ROUNDING);
+    expect_close(run, "uneven", uneven, BF16_ROUNDING);
+}
+
+static void rms_norm_case(Run *run, const void *shape) {
+    Tensor in = random_of(run, shape), d_out = random_of(run, shape), d_sum = random_of(run, shape);
+    Tensor out = poisoned_like(run, in), d_in = poisoned_like(run, in);
+    const float *gain = random_floats(run, in.cols, 1), epsilon = 0.1f;
+    run->ops->rms_norm(run->backend, out, in, gain, epsilon);
+    run->ops->rms_norm_backward(run->backend, d_in, d_out, in, gain, epsilon, false);
+    run->ops->rms_norm_backward(run->backend, d_sum, d_out, in, gain, epsilon, true);
+    expect_close(run, "out", out, BF16_ROUNDING);
+    expect_close(run, "d_in", d_in, BF16_ROUNDING);
+    expect_close(run, "accumulated d_in", d_sum, BF16_ROUNDING);
+
+    run->ops->rms_norm_backward(run->backend, d_out, d_out, in, gain, epsilon, false);
+    run->ops->rms_norm(run->backend, in, in, gain, epsilon);
+    expect_identical(run, "out in place", in, out);
+    expect_identical(run, "d_in in place", d_out, d_in);
+}
+
+static void layer_norm_case(Run *run, const void *shape) {
+    Tensor in = random_of(run, shape), out = poisoned_like(run, in);
+    const float *gain = random_floats(run, in.cols, 1), *bias = random_floats(run, in.cols, 1);
+    run->ops->layer_norm(run->backend, out, in, gain, bias, 0.1f);
+    run->ops->layer_norm(run->backend, in, in, gain, bias, 0.1f);
+    expect_close(run, "out", out, BF16_ROUNDING);
+    expect_identical(run, "in place", in, out);
+}
+
+static void rope_case(Run *run, const void *shape) {
+    const Shape *s = shape;
+    int pairs = s->cols / 2;
+    float *frequencies = host_array(run, pairs * sizeof *frequencies);
+    for (int i = 0; i < pairs; i++) frequencies[i] = powf(1e6f, -(float)i / (float)pairs);
+    Tensor angles = typed_tensor(run, DTYPE_F32, s->rows, 1, s->cols);
+    const int32_t *positions = random_rows(run, s->rows, 1 << 20);
+    run->ops->rope_angles(run->backend, angles, positions,
+                          uploaded_array(run, frequencies, pairs * sizeof *frequencies));
+    expect_close(run, "angles", angles, FP32_ROUNDING);
+    for (int mode = 0; mode < 4; mode++) {
+        Tensor in = random_of(run, s), out = poisoned_like(run, in);
+        run->ops->rope(run->backend, out, in, angles, mode & 1, mode & 2);
+        run->ops->rope(run->backend, in, in, angles, mode & 1, mode & 2);
+        expect_close(run, mode & 1 ? "interleaved" : "halves", out, BF16_ROUNDING);
+        expect_identical(run, "in place", in, out);
+    }
+}
+
+static void swiglu_case(Run *run, const void *shape) {
+    for (int weighted = 0; weighted < 2; weighted++) {
+        Tensor gate = random_of(run, shape), up = random_of(run, shape), d_out = random_of(run, shape);
+        if (!weighted) fill_random(run, gate, 50); // exp(-gate) overflows
+        Tensor out = poisoned_like(run, gate);
+        const float *weights = weighted ? random_floats(run, gate.rows, 1) : NULL;
+        float *d_weights = weighted ? poisoned_array(run, gate.rows * sizeof(float)) : NULL;
+        run->ops->swiglu(run->backend, out, gate, up, weights);
+        Tensor d_gate = weighted ? gate : poisoned_like(run, gate),
+               d_up = weighted ? up : poisoned_like(run, up);
+        run->ops->swiglu_backward(run->backend, d_gate, d_up, d_weights, d_out, gate, up, weights);
+        expect_close(run, "out", out, BF16_ROUNDING);
+        expect_close(run, "d_gate", d_gate, BF16_ROUNDING);
+        expect_close(run, "d_up", d_up, BF16_ROUNDING);
+        if (weighted) expect_floats(run, "d_weights", d_weights, gate.rows, FP32_ROUNDING);
+    }
+}
+
+TWIN_SUITE(rows) {
+    static const struct {
+        const char *name;
+        Case *body;
+        bool takes_heads;
+    } cases[] = {
+        {"copy", copy_case, true},
+        {"add", add_case, true},
+        {"gather", gather_case},
+        {"scatter", scatter_case},
+        {"sum", sum_rows_case},
+        {"rms_norm", rms_norm_case, true},
+        {"layer_norm", layer_norm_case, true},
+        {"rope", rope_case, true},
+        {"swiglu", swiglu_case},
+    };
+    static const Shape shapes[] = {{301, 1, 8}, {67, 3, 40}, {35, 5, 128},
+                                   {9, 1, 512}, {1, 2, 576}, {13, 1, 6144}};
+    for (size_t c = 0; c < COUNT_OF(cases); c++) {
+        for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+            Shape s = shapes[i];
+            if (!cases[c].takes_heads) s.heads = 1;
+            twin_case(cases[c].body, &s, "rows/%s/%dx%dx%d", cases[c].name, s.rows, s.heads, s.cols);
+        }
+    }
+    twin_case(copy_case, &(Shape){7, 1, 259}, "rows/copy/7x1x259");
+}
