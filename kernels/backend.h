@@ -151,6 +151,12 @@ typedef struct {
     void (*download)(Backend *, void *host, const void *memory, size_t bytes); // `host` is ready on return
     const char *(*wait)(Backend *); // the first failure since the last wait, or NULL
 
+    // Optional. After `record`, operations are only noted, and the memory ones above aren't allowed, except
+    // `zero`. They must have just run with the same arguments. `replay` ends that, and runs what was noted,
+    // as often as it is called before any other shape runs.
+    void (*record)(Backend *);
+    void (*replay)(Backend *);
+
     // Weights. A checkpoint's NVFP4 is row-major: codes [rows, cols / 2] and scales [rows, cols / 16].
     // out[r, c] = deviation * noise_bell(seed, r * cols + c); one head, F32 or BF16, any width.
     void (*fill_noise)(Backend *, Tensor out, uint64_t seed, float deviation);

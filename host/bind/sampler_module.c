@@ -3,8 +3,10 @@
 #include "host/sample/sampler.h"
 #include "kernels/numbers.h"
 
-enum { MODEL = 1, ADAPTER, PROMPTS, OPTIONS }; // the arguments
+enum { SAMPLER = 1, PROMPTS, OPTIONS }; // the arguments
 enum { MAX_REQUESTS = 1 << 24 };
+
+static const HandleKind sampler_handle;
 
 // What the bind_buffers hold lives as long as a table that stays on the stack refers to them.
 static const PromptTokens *read_prompts(lua_State *L, const ModelConfig *config, int count) {
@@ -81,8 +83,8 @@ static void push_completion(lua_State *L, const Request *request) {
 }
 
 static int sample(lua_State *L) {
-    Model *model = bind_loaded_model(L, MODEL);
-    const Adapter *adapter = bind_optional_adapter(L, ADAPTER, model);
+    Sampler *sampler = bind_handle(L, SAMPLER, &sampler_handle);
+    const Model *model = sampler->model;
     luaL_checktype(L, PROMPTS, LUA_TTABLE);
     int prompt_count = (int)lua_objlen(L, PROMPTS);
     SampleOptions options = read_options(L, model->config.vocabulary, prompt_count);
@@ -91,7 +93,7 @@ static int sample(lua_State *L) {
     int count = prompt_count * options.n;
     Request *requests = bind_buffer(L, count, sizeof *requests);
     Error error;
-    bool sampled = sample_completions(requests, model, adapter, prompts, prompt_count, &options, &error);
+    bool sampled = sampler_run(sampler, requests, prompts, prompt_count, &options, &error);
     lua_createtable(L, count, 0);
     for (int i = 0; i < count; i++) {
         push_completion(L, &requests[i]);
@@ -102,8 +104,23 @@ static int sample(lua_State *L) {
     return 1;
 }
 
+static int create(lua_State *L) {
+    lua_settop(L, 2);
+    void **slot = bind_new_handle(L, &sampler_handle);
+    Model *model = bind_loaded_model(L, 1);
+    *slot = sampler_create(model, bind_optional_adapter(L, 2, model));
+    return 1;
+}
+
+static void destroy(void *sampler) {
+    sampler_free(sampler);
+}
+
+static const HandleKind sampler_handle = {"model or policy", destroy,
+                                          (const luaL_Reg[]){{"sample", sample}, {0}}};
+
 int bind_sampler_module(lua_State *L) {
     lua_newtable(L);
-    luaL_register(L, NULL, (const luaL_Reg[]){{"sample", sample}, {0}});
+    luaL_register(L, NULL, (const luaL_Reg[]){{"create", create}, {0}});
     return 1;
 }

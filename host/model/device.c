@@ -72,13 +72,15 @@ static void empty_stacks(Device *device) {
 }
 
 void workspace_rehearse(Device *device) {
-    empty_stacks(device);
+    device->top_before_rehearsal = device->top;
+    device->top = (Mark){0};
     device->rehearsing = true;
     device->rehearsed_bytes = 0;
 }
 
 size_t workspace_rehearsed(Device *device) {
     device->rehearsing = false;
+    device->top = device->top_before_rehearsal;
     return device->rehearsed_bytes;
 }
 

@@ -31,6 +31,7 @@ typedef struct {
     uint64_t epoch; // changes whenever the workspace's contents stop being valid
     bool rehearsing;
     size_t rehearsed_bytes;
+    Mark top_before_rehearsal;
 } Device;
 
 #define RUN(device, operation, ...)                                                                          \
@@ -45,7 +46,7 @@ bool device_wait(Device *device, Error *error);
 void *device_allocate(Device *device, size_t bytes, const char *purpose, Error *error);
 void device_release(Device *device, void *memory, size_t bytes); // NULL is allowed
 
-void workspace_rehearse(Device *device);    // empties the stacks and starts counting
+void workspace_rehearse(Device *device);    // starts counting from empty stacks; the contents stay valid
 size_t workspace_rehearsed(Device *device); // ends the rehearsal with the bytes it needed
 bool workspace_fits(Device *device, size_t bytes);
 size_t workspace_room(Device *device); // the most that workspace_begin can give

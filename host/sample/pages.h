@@ -1,23 +1,45 @@
 // The KV cache's pages, counted by reference so that samples can share a prompt's. It touches no device.
+//
+// A full page can be published under the prefix that it ends. It can then be found again, also after its
+// last owner has gone, until its room is needed.
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 enum { PAGE_SHIFT = 4, PAGE_ROWS = 1 << PAGE_SHIFT };
 
+// A 128-bit hash of a sequence's first pages. Zero is the empty prefix.
 typedef struct {
-    int free_count;
-    int32_t *free;   // a stack, so that pages that were in use are reused first
-    int32_t *owners; // by page
+    uint64_t halves[2];
+} Prefix;
+
+Prefix prefix_extend(Prefix prefix, const int32_t tokens[PAGE_ROWS]);
+
+typedef struct {
+    int32_t owners;
+    int32_t before, after; // in the ring of free pages
+    bool published;
+    Prefix prefix;
+    int32_t next_in_bucket;
+} Page;
+
+typedef struct {
+    int count, free_count;
+    Page *pages;      // and one more, which heads the ring: first the unpublished, then the oldest
+    int32_t *buckets; // [count] chains of published pages
 } PagePool;
 
 static inline int pages_for(int rows) {
     return (rows + PAGE_ROWS - 1) / PAGE_ROWS;
 }
 
-PagePool page_pool_create(int pages);
+PagePool page_pool_create(int count);
 void page_pool_free(PagePool *pool);
 
 void pages_take(PagePool *pool, int32_t *pages, int count); // that many must be free
 void pages_share(PagePool *pool, const int32_t *pages, int count);
 void pages_return(PagePool *pool, const int32_t *pages, int count);
+
+void page_publish(PagePool *pool, int32_t page, Prefix prefix); // unless the prefix has a page already
+int32_t page_find(const PagePool *pool, Prefix prefix);         // -1 if it has none

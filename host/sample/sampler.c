@@ -5,48 +5,73 @@
 #include "host/model/head.h"
 #include "kernels/numbers.h"
 
+// What the launches of a step depend on. Steps of one shape differ only in what they upload.
 typedef struct {
-    Model *model;
-    const Lora *loras;
+    size_t rows, segments, pages, copies, draws, max_rows, max_keys;
+} StepShape;
+
+// One call of sampler_run.
+typedef struct {
+    Sampler *sampler;
+    Device *device;
     const SampleOptions *options;
     const Request *requests;
     Prompt *prompts; // the distinct ones
     int prompt_count;
     AllowedSets allowed;
-    LayerCache *caches;
     ARRAY(Choice) choices;
     Score *scores;
-} Sampler;
+    StepShape shape;
+    int repeats; // of that shape, in a row
+} Call;
 
-static void merge_equal_prompts(Sampler *s, Request *requests, const PromptTokens *given, int count) {
+Sampler *sampler_create(Model *model, Adapter *adapter) {
+    Sampler *sampler = NEW(Sampler, 1);
+    *sampler = (Sampler){model_retain(model), adapter ? adapter_retain(adapter) : NULL,
+                         .caches = NEW(LayerCache, model->config.layers)};
+    return sampler;
+}
+
+void sampler_free(Sampler *sampler) {
+    page_pool_free(&sampler->pool);
+    free(sampler->caches);
+    if (sampler->adapter) adapter_release(sampler->adapter);
+    model_release(sampler->model);
+    free(sampler);
+}
+
+static void merge_equal_prompts(Call *call, Request *requests, const PromptTokens *given, int count) {
     NameMap seen = {0};
     for (int i = 0; i < count; i++) {
         const char *key = (const char *)given[i].tokens;
         size_t size = given[i].length * sizeof(int32_t);
         int index = name_map_get(&seen, key, size);
         if (index < 0) {
-            index = s->prompt_count++;
+            index = call->prompt_count++;
             name_map_put(&seen, key, size, index);
-            int max_tokens = MIN(s->options->max_tokens, s->model->config.max_positions - given[i].length);
-            s->prompts[index] = (Prompt){given[i].tokens, given[i].length, max_tokens};
+            int room = call->sampler->model->config.max_positions - given[i].length;
+            call->prompts[index] =
+                (Prompt){given[i].tokens, given[i].length, MIN(call->options->max_tokens, room)};
         }
-        for (int sample = 0; sample < s->options->n; sample++, requests++) {
-            requests->prompt = &s->prompts[index];
+        for (int sample = 0; sample < call->options->n; sample++, requests++) {
+            requests->prompt = &call->prompts[index];
             ARRAY_PUSH(requests->prompt->requests, requests);
         }
     }
     name_map_free(&seen);
 }
 
-static void take_caches(Sampler *s, int pages) {
-    const ModelConfig *c = &s->model->config;
-    Pass pass = {s->model, &s->model->device};
+// The cache is the first thing in the workspace, so the same number of pages always lands in the same place.
+static void take_caches(const Call *call, int pages) {
+    const ModelConfig *c = &call->sampler->model->config;
+    Pass pass = {call->sampler->model, call->device};
     int cols =
         c->attention == ATTENTION_MLA ? c->mla.latent + c->rope_cols : 2 * c->gqa.key_heads * c->rope_cols;
     for (int layer = 0; layer < c->layers; layer++) {
-        s->caches[layer].keys = pass_tensor(&pass, KEPT, pages * PAGE_ROWS, 1, cols);
+        LayerCache *cache = &call->sampler->caches[layer];
+        cache->keys = pass_tensor(&pass, KEPT, pages * PAGE_ROWS, 1, cols);
         if (c->indexer.runs_in[layer])
-            s->caches[layer].index_keys = pass_tensor(&pass, KEPT, pages * PAGE_ROWS, 1, c->indexer.cols);
+            cache->index_keys = pass_tensor(&pass, KEPT, pages * PAGE_ROWS, 1, c->indexer.cols);
     }
 }
 
@@ -64,131 +89,168 @@ static void copy_cache_rows(const Pass *pass, const Step *step) {
     }
 }
 
-// Leaves the draws in s->scores.
-static void run_step(Sampler *s, const Step *step) {
-    Device *device = &s->model->device;
+// Where the back end can, a shape's second step in a row is recorded, and it and the later ones are replays.
+static void run_model(Call *call, Pass *pass, const Targets *targets, const Step *step) {
+    const Rows *rows = &step->rows;
+    StepShape shape = {rows->tokens.count,    rows->segments.count, rows->pages.count, step->copy_from.count,
+                       step->draw_rows.count, rows->max_rows,       rows->max_keys};
+    Backend *backend = call->device->backend;
+    bool replayable = backend->ops->record && !call->device->rehearsing;
+    call->repeats = replayable && memcmp(&shape, &call->shape, sizeof shape) == 0 ? call->repeats + 1 : 0;
+    if (replayable) call->shape = shape;
+    if (call->repeats == 1) backend->ops->record(backend);
+    if (call->repeats <= 1) head_sample(pass, targets, decoder_forward(pass, NULL));
+    if (call->repeats >= 1) backend->ops->replay(backend);
+}
+
+// Leaves the draws in call->scores.
+static void run_step(Call *call, const Step *step) {
+    const Sampler *sampler = call->sampler;
+    Device *device = call->device;
     Mark mark = device->top;
-    Pass pass = {s->model, device, s->loras, .caches = s->caches};
+    Pass pass = {sampler->model, device, sampler->adapter ? sampler->adapter->loras : NULL,
+                 .caches = sampler->caches};
     if (step->copy_from.count) copy_cache_rows(&pass, step);
     rows_upload(&step->rows, &pass);
     pass.cache_rows = UPLOAD_ARRAY(device, step->cache_rows);
     Targets targets = targets_upload(device, (int)step->draw_rows.count, step->draw_rows.items,
-                                     s->choices.items, &s->allowed);
-    head_sample(&pass, &targets, decoder_forward(&pass, NULL));
-    if (targets.count) RUN(device, download, s->scores, targets.scores, targets.count * sizeof(Score));
+                                     call->choices.items, &call->allowed);
+    run_model(call, &pass, &targets, step);
+    if (targets.count) RUN(device, download, call->scores, targets.scores, targets.count * sizeof(Score));
     workspace_return(device, KEPT, mark);
 }
 
-// The largest step within a capacity. It has sizes and no contents, so it can only be rehearsed.
-static Step largest_step(const Sampler *s, Capacity capacity) {
-    size_t prompt_rows = 0, requests = 0, most_requests = 0;
-    Step step = {0};
-    for (const Prompt *prompt = s->prompts; prompt < s->prompts + s->prompt_count; prompt++) {
+// The largest step within the limits. It has sizes and no contents, so it can only be rehearsed.
+static Step largest_step(const Call *call, StepLimits limits) {
+    size_t prompt_rows = 0, requests = 0, most_requests = 0, keys = 0;
+    for (const Prompt *prompt = call->prompts; prompt < call->prompts + call->prompt_count; prompt++) {
         prompt_rows += prompt->length;
         requests += prompt->requests.count;
         most_requests = MAX(most_requests, prompt->requests.count);
-        step.rows.max_keys = MAX(step.rows.max_keys, prompt->length + prompt->max_tokens - 1);
+        keys = MAX(keys, (size_t)prompt->length + prompt->max_tokens - 1);
     }
-    size_t running = MIN(requests, (size_t)capacity.running);
-    step.rows.tokens.count = step.rows.positions.count = step.rows.segment_of_row.count =
-        step.cache_rows.count = running + MIN(prompt_rows, (size_t)capacity.prefill_rows);
-    step.rows.segments.count = running + MIN(s->prompt_count, capacity.prefill_rows);
-    step.rows.pages.count = step.rows.segments.count * pages_for(step.rows.max_keys);
+    size_t running = round_up(MIN(requests, (size_t)limits.running), limits.steady ? STEADY_ROWS : 1);
+    Step step = {.rows.max_keys = (int)round_up(keys, limits.steady ? STEADY_KEYS : 1)};
+    Rows *rows = &step.rows;
+    rows->tokens.count = running + MIN(prompt_rows, (size_t)limits.prefill_rows);
+    rows->positions.count = rows->segment_of_row.count = step.cache_rows.count = rows->tokens.count;
+    rows->segments.count = running + MIN(call->prompt_count, limits.prefill_rows);
+    rows->pages.count = rows->segments.count * pages_for(rows->max_keys);
     step.copy_from.count = step.copy_to.count = running * (PAGE_ROWS - 1);
-    step.draw_rows.count = MIN(requests, running + most_requests);
+    step.draw_rows.count = running + most_requests;
     return step;
 }
 
-static size_t bytes_for(Sampler *s, Capacity capacity) {
-    Step step = largest_step(s, capacity);
-    workspace_rehearse(&s->model->device);
-    take_caches(s, capacity.pages);
-    run_step(s, &step);
-    return workspace_rehearsed(&s->model->device);
+static size_t bytes_for(Call *call, StepLimits limits, int pages) {
+    Step step = largest_step(call, limits);
+    workspace_rehearse(call->device);
+    take_caches(call, pages);
+    run_step(call, &step);
+    return workspace_rehearsed(call->device);
 }
 
-// Shrinks the steps until they leave half of the memory to the cache, then gives the cache what it can use.
-static bool choose_capacity(Sampler *s, Capacity *chosen, Error *error) {
-    Device *device = &s->model->device;
-    int prompts = s->prompt_count, least = scheduler_least_pages(s->prompts, prompts);
-    Capacity c = {.prefill_rows = device->batch_rows / 2, .running = device->head_rows};
-    c.pages = scheduler_most_pages(s->prompts, prompts, c.running);
-    if (!workspace_fits(device, bytes_for(s, c))) {
-        size_t room = workspace_room(device);
-        for (c.pages = least; c.prefill_rows > 1 && bytes_for(s, c) > room / 2; c.prefill_rows /= 2)
-            c.running = MIN(c.running, c.prefill_rows / 2);
-        if (bytes_for(s, c) > room)
-            return FAIL(error,
-                        "out of %s memory: sampling needs %.3g GiB and %.3g GiB are free; lower max_tokens "
-                        "or shorten the prompts",
-                        device->backend->name, GIB(bytes_for(s, c)), GIB(room));
-        for (int too_many = scheduler_most_pages(s->prompts, prompts, c.running) + 1;
-             too_many - c.pages > 1;) {
-            Capacity more = c;
-            more.pages += (too_many - c.pages) / 2;
-            *(bytes_for(s, more) <= room ? &c.pages : &too_many) = more.pages;
-        }
+// Shrinks the steps until they leave half of the room to the cache, then gives the cache what it can use.
+static bool fit_in_room(Call *call, StepLimits *limits, int *pages, size_t room, Error *error) {
+    int fitting = scheduler_least_pages(call->prompts, call->prompt_count);
+    for (; limits->prefill_rows > 1 && bytes_for(call, *limits, fitting) > room / 2;
+         limits->prefill_rows /= 2)
+        limits->running = MIN(limits->running, limits->prefill_rows / 2);
+    size_t least = bytes_for(call, *limits, fitting);
+    if (least > room)
+        return FAIL(error,
+                    "out of %s memory: sampling needs %.3g GiB and %.3g GiB are free; lower max_tokens or "
+                    "shorten the prompts",
+                    call->device->backend->name, GIB(least), GIB(room));
+    for (int too_many = *pages + 1; too_many - fitting > 1;) {
+        int middle = fitting + (too_many - fitting) / 2;
+        *(bytes_for(call, *limits, middle) <= room ? &fitting : &too_many) = middle;
     }
-    *chosen = c;
-    return workspace_begin(device, bytes_for(s, c), "sampling", error);
+    *pages = fitting;
+    return true;
 }
 
-static void prepare_draws(Sampler *s, const Step *step) {
-    s->choices.count = 0;
-    for (size_t i = 0; i < step->drawing.count; i++) {
-        const Request *request = step->drawing.items[i];
+// Keeps the cache of the last call if it is still valid and large enough. A new one gets twice what this call
+// needs, where that fits, so that growing episodes seldom lose it.
+static bool prepare_cache(Call *call, StepLimits *limits, Error *error) {
+    Sampler *sampler = call->sampler;
+    Device *device = call->device;
+    int pages = scheduler_most_pages(call->prompts, call->prompt_count, limits->running);
+    size_t bytes = 2 * bytes_for(call, *limits, pages);
+    bool roomy = pages < INT32_MAX / PAGE_ROWS / 2 && workspace_fits(device, bytes);
+    if (!roomy) {
+        if (!fit_in_room(call, limits, &pages, workspace_room(device), error)) return false;
+        bytes = bytes_for(call, *limits, pages);
+    }
+    if (sampler->epoch == device->epoch && sampler->pool.count >= pages &&
+        bytes_for(call, *limits, sampler->pool.count) <= device->workspace_bytes) {
+        device->top = (Mark){0};
+    } else {
+        page_pool_free(&sampler->pool);
+        if (!workspace_begin(device, bytes, "sampling", error)) return false;
+        sampler->pool = page_pool_create(roomy ? 2 * pages : pages);
+        sampler->epoch = device->epoch;
+    }
+    take_caches(call, sampler->pool.count);
+    return true;
+}
+
+static void prepare_draws(Call *call, const Step *step) {
+    call->choices.count = 0;
+    for (size_t i = 0; i < step->draw_rows.count; i++) {
+        const Request *request = step->drawing.items[MIN(i, step->drawing.count - 1)];
         uint64_t bits =
-            noise_bits(noise_bits(s->options->seed, request - s->requests), request->tokens.count);
-        Choice choice = s->options->choice;
-        choice.allowed_set = s->options->allowed_count ? 0 : -1;
+            noise_bits(noise_bits(call->options->seed, request - call->requests), request->tokens.count);
+        Choice choice = call->options->choice;
+        choice.allowed_set = call->allowed.count - 1;
         choice.uniform = (float)(bits >> 40) * 0x1p-24f;
-        ARRAY_PUSH(s->choices, choice);
+        ARRAY_PUSH(call->choices, choice);
     }
-    s->scores = memory_resize(s->scores, s->choices.count, sizeof(Score));
+    call->scores = memory_resize(call->scores, call->choices.count, sizeof(Score));
 }
 
-static bool record_draws(const Sampler *s, const Step *step, Error *error) {
+static bool record_draws(const Call *call, const Step *step, Error *error) {
     for (size_t i = 0; i < step->drawing.count; i++) {
         Request *request = step->drawing.items[i];
-        if (!isfinite(s->scores[i].logp)) return FAIL(error, "the model's logits aren't finite");
-        ARRAY_PUSH(request->tokens, s->scores[i].token);
-        ARRAY_PUSH(request->logp, s->scores[i].logp);
+        if (!isfinite(call->scores[i].logp)) return FAIL(error, "the model's logits aren't finite");
+        ARRAY_PUSH(request->tokens, call->scores[i].token);
+        ARRAY_PUSH(request->logp, call->scores[i].logp);
         request->stopped =
-            stops_reached(&s->options->stops, request->tokens.items, (int)request->tokens.count);
+            stops_reached(&call->options->stops, request->tokens.items, (int)request->tokens.count);
     }
     return true;
 }
 
-static bool run_requests(Sampler *s, Error *error) {
-    Capacity capacity;
-    if (!choose_capacity(s, &capacity, error)) return false;
-    take_caches(s, capacity.pages);
-    Scheduler scheduler = scheduler_create(s->prompts, s->prompt_count, capacity);
+static bool run_requests(Call *call, Error *error) {
+    Device *device = call->device;
+    StepLimits limits = {device->batch_rows / 2, device->head_rows,
+                         .steady = device->backend->ops->record != NULL};
+    if (!prepare_cache(call, &limits, error)) return false;
+    Scheduler scheduler = scheduler_create(call->prompts, call->prompt_count, &call->sampler->pool, limits);
     bool healthy = true;
     while (healthy && scheduler_next(&scheduler)) {
-        prepare_draws(s, &scheduler.step);
-        run_step(s, &scheduler.step);
-        healthy = device_wait(&s->model->device, error) && record_draws(s, &scheduler.step, error);
+        prepare_draws(call, &scheduler.step);
+        run_step(call, &scheduler.step);
+        healthy = device_wait(device, error) && record_draws(call, &scheduler.step, error);
     }
     scheduler_free(&scheduler);
+    if (!healthy) page_pool_free(&call->sampler->pool);
     return healthy;
 }
 
-bool sample_completions(Request *requests, Model *model, const Adapter *adapter, const PromptTokens *prompts,
-                        int prompt_count, const SampleOptions *options, Error *error) {
+bool sampler_run(Sampler *sampler, Request *requests, const PromptTokens *prompts, int prompt_count,
+                 const SampleOptions *options, Error *error) {
     if (!prompt_count) return true;
-    Sampler s = {model,    adapter ? adapter->loras : NULL, options,
-                 requests, NEW(Prompt, prompt_count),       .caches = NEW(LayerCache, model->config.layers)};
-    merge_equal_prompts(&s, requests, prompts, prompt_count);
+    Call call = {sampler, &sampler->model->device, options, requests, NEW(Prompt, prompt_count)};
+    merge_equal_prompts(&call, requests, prompts, prompt_count);
     if (options->allowed_count)
-        allowed_sets_add(&s.allowed, model->config.vocabulary, options->allowed, options->allowed_count);
-    bool sampled = run_requests(&s, error);
-    for (int i = 0; i < s.prompt_count; i++) free(s.prompts[i].requests.items);
-    free(s.prompts);
-    free(s.allowed.words.items);
-    free(s.caches);
-    free(s.choices.items);
-    free(s.scores);
+        allowed_sets_add(&call.allowed, sampler->model->config.vocabulary, options->allowed,
+                         options->allowed_count);
+    bool sampled = run_requests(&call, error);
+    for (int i = 0; i < call.prompt_count; i++) free(call.prompts[i].requests.items);
+    free(call.prompts);
+    free(call.allowed.words.items);
+    free(call.choices.items);
+    free(call.scores);
     return sampled;
 }
 

@@ -19,9 +19,21 @@ typedef struct {
     int length;
 } PromptTokens;
 
+// Its KV cache outlasts a call, until the adapter changes or something else needs the workspace.
+typedef struct {
+    Model *model;
+    Adapter *adapter; // NULL for the base
+    PagePool pool;
+    LayerCache *caches;
+    uint64_t epoch;
+} Sampler;
+
+Sampler *sampler_create(Model *model, Adapter *adapter);
+void sampler_free(Sampler *sampler);
+
 // Fills in `requests`, which are zeroed: the `n` of the first prompt, then those of the next. A request's
 // draws depend on the seed and on its place in that list alone.
-bool sample_completions(Request *requests, Model *model, const Adapter *adapter, const PromptTokens *prompts,
-                        int prompt_count, const SampleOptions *options, Error *error);
+bool sampler_run(Sampler *sampler, Request *requests, const PromptTokens *prompts, int prompt_count,
+                 const SampleOptions *options, Error *error);
 
 void request_free(Request *request);

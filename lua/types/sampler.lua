@@ -6,12 +6,20 @@ local sampler = {}
 ---@field logp number[]
 ---@field finish "stop"|"length"
 
+---@class qhost.SamplerHandle
+local Handle = {}
+
 ---The `n` completions of the first prompt, then those of the next.
----@param model qhost.ModelHandle
----@param adapter? qhost.AdapterHandle
 ---@param prompts integer[][]
 ---@param options table n, max_tokens, temperature, top_k, top_p, seed, stream, allowed, stop_ids, stop_strings, tokenizer
 ---@return qhost.Completion[]
-function sampler.sample(model, adapter, prompts, options) end
+function Handle:sample(prompts, options) end
+
+function Handle:close() end
+
+---@param model qhost.ModelHandle
+---@param adapter? qhost.AdapterHandle
+---@return qhost.SamplerHandle
+function sampler.create(model, adapter) end
 
 return sampler

@@ -132,6 +132,31 @@ t.test("little memory changes the schedule and not the samples", function()
   t.raises("sampling needs", tight.sample, tight, { prompts[1] }, { max_tokens = 4000 })
 end)
 
+t.test("a later turn reuses the cache, and an update or a loaded state empties it", function()
+  local base, own = fixtures.open "glm_everything"
+  local state, history = t.folder(), { tokens = fixtures.tokens(1, 40) }
+  own:save_state(state)
+  local function take_turn()
+    history = own:sample({ history.tokens }, { n = 2, max_tokens = 11, ignore_eos = true })[1][1]
+    return history
+  end
+  local function check(turns)
+    for _, s in ipairs(turns) do
+      t.near(s.sample_logp, completion_scores(own, s), fixtures.tolerance(base))
+    end
+  end
+  check { take_turn(), take_turn(), take_turn() }
+  own:backward({ history }, fixtures.cross_entropy)
+  take_turn()
+  own:step { lr = 0.05 }
+  check { take_turn() }
+  take_turn()
+  own:load_state(state)
+  check { take_turn() }
+  base:sample({ history.tokens }, { max_tokens = 2 })
+  check { take_turn() }
+end)
+
 t.test("an update reaches the sampler", function()
   local _, own = fixtures.open "qwen3"
   for _ = 1, 30 do

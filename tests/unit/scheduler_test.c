@@ -1,9 +1,15 @@
-// Runs the scheduler against a cache of integers. A row's key is a hash of its whole prefix, so a page that
-// is shared, copied or reused wrongly shows as a broken chain.
+// Runs the scheduler against a cache of integers. A row's key is its token, so a page that is shared,
+// copied or reused wrongly changes what a request reads.
 #include "host/sample/scheduler.h"
 #include "tests/unit/check.h"
 
-enum { MOST_PROMPTS = 6, MOST_SAMPLES = 5, MOST_TOKENS = 50 };
+enum {
+    MOST_PROMPTS = 6,
+    MOST_SAMPLES = 5,
+    TURNS = 3,
+    LONGEST_PART = 40,
+    MOST_TOKENS = 2 * TURNS * LONGEST_PART
+};
 
 static uint64_t hash_of(const Request *request) {
     uint64_t hash = 0;
@@ -35,46 +41,65 @@ static void run_step(const Step *step, int32_t *cache) {
     }
 }
 
-static void test_schedule(void) {
-    int32_t tokens[MOST_PROMPTS][MOST_TOKENS];
-    Request requests[MOST_PROMPTS][MOST_SAMPLES] = {0};
-    Prompt prompts[MOST_PROMPTS];
-    int count = draw(1, MOST_PROMPTS);
-    size_t rows_needed = 0, rows_run = 0;
-    for (int p = 0; p < count; p++) {
-        for (int i = 0; i < MOST_TOKENS; i++) tokens[p][i] = draw(0, 1000000);
-        prompts[p] = (Prompt){tokens[p], draw(1, MOST_TOKENS), draw(1, 40)};
-        for (int i = draw(1, MOST_SAMPLES); i-- > 0;) {
-            requests[p][i].prompt = &prompts[p];
-            ARRAY_PUSH(prompts[p].requests, &requests[p][i]);
-        }
-    }
-    Capacity capacity = {.prefill_rows = draw(1, 80), .running = draw(1, 12)};
-    capacity.pages = scheduler_least_pages(prompts, count) + (draw(0, 1) ? draw(0, 20) : 0);
-    int32_t *cache = NEW(int32_t, (size_t)capacity.pages * PAGE_ROWS);
-    Scheduler scheduler = scheduler_create(prompts, count, capacity);
+// Returns the rows that the pool's published pages saved.
+static size_t run_turn(Prompt *prompts, int count, PagePool *pool, int32_t *cache) {
+    StepLimits limits = {.prefill_rows = draw(1, 80), .running = draw(1, 12), .steady = draw(0, 1)};
+    Scheduler scheduler = scheduler_create(prompts, count, pool, limits);
+    size_t rows_run = 0, rows_needed = 0;
     while (scheduler_next(&scheduler)) {
-        CHECK(scheduler.step.rows.tokens.count <= (size_t)capacity.prefill_rows + capacity.running);
-        rows_run += scheduler.step.rows.tokens.count;
-        run_step(&scheduler.step, cache);
+        const Step *step = &scheduler.step;
+        rows_run += step->rows.tokens.count - (step->draw_rows.count - step->drawing.count);
+        CHECK(step->rows.tokens.count <= limits.prefill_rows + round_up(limits.running, STEADY_ROWS));
+        run_step(step, cache);
     }
-    CHECK(scheduler.pool.free_count == capacity.pages);
+    CHECK(pool->free_count == pool->count);
     scheduler_free(&scheduler);
-
-    for (int p = 0; p < count; p++) {
-        rows_needed += prompts[p].length;
-        for (Request *r = requests[p]; r < requests[p] + prompts[p].requests.count; r++) {
-            CHECK(r->stopped || (int)r->tokens.count == prompts[p].max_tokens);
-            rows_needed += r->tokens.count - 1;
-            free(r->tokens.items);
+    for (const Prompt *prompt = prompts; prompt < prompts + count; prompt++) {
+        rows_needed += prompt->length;
+        for (size_t i = 0; i < prompt->requests.count; i++) {
+            const Request *request = prompt->requests.items[i];
+            CHECK(request->stopped || (int)request->tokens.count == prompt->max_tokens);
+            rows_needed += request->tokens.count - 1;
         }
-        free(prompts[p].requests.items);
     }
-    CHECK(rows_run == rows_needed); // one prefill for each prompt
+    CHECK(rows_run <= rows_needed); // at most one prefill for each prompt
+    return rows_needed - rows_run;
+}
+
+// Each turn's prompt is the last one, its first completion and an observation.
+static void test_episodes(bool roomy) {
+    int32_t tokens[MOST_PROMPTS][MOST_TOKENS];
+    int count = draw(1, MOST_PROMPTS), lengths[MOST_PROMPTS] = {0};
+    PagePool pool = page_pool_create(roomy ? 2000 : pages_for(MOST_TOKENS) + draw(2, 20));
+    int32_t *cache = NEW(int32_t, (size_t)pool.count * PAGE_ROWS);
+    for (size_t turn = 0, reusable = 0; turn < TURNS; turn++) {
+        Request requests[MOST_PROMPTS][MOST_SAMPLES] = {0};
+        Prompt prompts[MOST_PROMPTS];
+        for (int p = 0; p < count; p++) {
+            for (int i = draw(1, LONGEST_PART); i > 0; i--)
+                tokens[p][lengths[p]++] = draw(0, 30) == 0; // often alike
+            prompts[p] = (Prompt){tokens[p], lengths[p], draw(1, LONGEST_PART)};
+            for (int i = 0, samples = draw(1, MOST_SAMPLES); i < samples; i++) {
+                requests[p][i].prompt = &prompts[p];
+                ARRAY_PUSH(prompts[p].requests, &requests[p][i]);
+            }
+        }
+        size_t saved = run_turn(prompts, count, &pool, cache);
+        CHECK(!roomy || saved >= reusable);
+        reusable = 0;
+        for (int p = 0; p < count; p++) {
+            for (size_t i = 0; i < requests[p]->tokens.count; i++)
+                tokens[p][lengths[p]++] = requests[p]->tokens.items[i];
+            reusable += (size_t)(lengths[p] - 1) / PAGE_ROWS * PAGE_ROWS;
+            for (int i = 0; i < MOST_SAMPLES; i++) free(requests[p][i].tokens.items);
+            free(prompts[p].requests.items);
+        }
+    }
+    page_pool_free(&pool);
     free(cache);
 }
 
 int main(void) {
-    for (int i = 0; i < 2000; i++) test_schedule();
+    for (int i = 0; i < 1000; i++) test_episodes(i % 2);
     return check_status();
 }

@@ -1,6 +1,6 @@
 -- Scoring and sampling, which a model and a policy share.
 local options = require "qhost.options"
-local sampler = require "qhost.native.sampler"
+local native = require "qhost.native.sampler"
 local sweep = require "qhost.native.sweep"
 
 local inference = {}
@@ -129,13 +129,25 @@ local function join(prompt, completion)
   return { tokens = tokens, mask = mask, sample_logp = sample_logp, finish = completion.finish }
 end
 
----@param model qhost.Model
+---@class qhost.Sampler
+---@field handle qhost.SamplerHandle
+---@field seed integer with `calls`, seeds the calls that bring no seed of their own
+---@field calls integer
+
+---@param model qhost.ModelHandle
 ---@param adapter? qhost.AdapterHandle
----@param draws { seed: integer, calls: integer } seeds the calls that bring no seed of their own
+---@param seed integer
+---@return qhost.Sampler
+function inference.sampler(model, adapter, seed)
+  return { handle = native.create(model, adapter), seed = seed, calls = 0 }
+end
+
+---@param model qhost.Model
+---@param sampler qhost.Sampler
 ---@param prompts integer[][]
 ---@param opts? qhost.SampleOptions
 ---@return qhost.Sequence[][]
-function inference.sample(model, adapter, draws, prompts, opts)
+function inference.sample(model, sampler, prompts, opts)
   inference.check_list("sample", prompts, "prompts, each a list of token ids")
   local o = options.check("sample", opts, SAMPLE_OPTIONS)
   sort_stops(model, o)
@@ -144,10 +156,10 @@ function inference.sample(model, adapter, draws, prompts, opts)
   end
   o.stream = 0
   if not o.seed then
-    draws.calls = draws.calls + 1
-    o.seed, o.stream = draws.seed, draws.calls
+    sampler.calls = sampler.calls + 1
+    o.seed, o.stream = sampler.seed, sampler.calls
   end
-  local completions = sampler.sample(model._handle, adapter, prompts, o)
+  local completions = sampler.handle:sample(prompts, o)
 
   local groups, allowed = {}, o.allowed and {}
   for i, id in ipairs(o.allowed or {}) do

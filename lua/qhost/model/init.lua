@@ -24,7 +24,7 @@ local GIB = 2 ^ 30
 ---@field tokenizer? qhost.Tokenizer
 ---@field _handle qhost.ModelHandle
 ---@field _stop_ids integer[]
----@field _draws { seed: integer, calls: integer }
+---@field _sampler qhost.Sampler
 local Model = {}
 Model.__index = Model
 
@@ -117,7 +117,7 @@ function model.load(name, opts)
   end
   local self =
     { name = name, folder = folder, device = facts.device, vocab_size = facts.vocabulary, tokenizer = text }
-  self._handle, self._stop_ids, self._draws = handle, {}, { seed = 0, calls = 0 }
+  self._handle, self._stop_ids, self._sampler = handle, {}, inference.sampler(handle, nil, 0)
   for _, id in ipairs(text and text.stop_ids or stop_ids) do
     if id < self.vocab_size then table.insert(self._stop_ids, id) end
   end
@@ -156,7 +156,7 @@ end
 ---@return qhost.Sequence[][] groups `n` sequences for each prompt
 function Model:sample(prompts, opts)
   check_self(self, "sample")
-  return inference.sample(self, nil, self._draws, prompts, opts)
+  return inference.sample(self, self._sampler, prompts, opts)
 end
 
 ---The device memory that the base weights take, and that the model and its adapters hold now and at most.
@@ -174,6 +174,7 @@ end
 ---Frees the weights once the model's policies are closed too, rather than when all are collected.
 function Model:close()
   check_self(self, "close")
+  self._sampler.handle:close()
   self._handle:close()
 end
 

@@ -17,7 +17,7 @@ local policy = {}
 ---@field rank integer
 ---@field package _handle qhost.AdapterHandle
 ---@field package _shape qhost.AdapterShape
----@field package _draws { seed: integer, calls: integer }
+---@field package _sampler qhost.Sampler
 ---@field package _adam_steps integer
 ---@field package _partial boolean? a backward call failed after adding some of its batch to the gradient
 local Policy = {}
@@ -68,7 +68,7 @@ function policy.new(model, opts)
     handle:seed(o.seed)
   end
   local self = { model = model, rank = shape.rank, _handle = handle, _shape = shape, _adam_steps = 0 }
-  self._draws = { seed = o.seed, calls = 0 }
+  self._sampler = inference.sampler(model._handle, handle, o.seed)
   return setmetatable(self, Policy)
 end
 
@@ -88,7 +88,7 @@ end
 ---@return qhost.Sequence[][] groups `n` sequences for each prompt
 function Policy:sample(prompts, opts)
   check_self(self, "sample")
-  return inference.sample(self.model, self._handle, self._draws, prompts, opts)
+  return inference.sample(self.model, self._sampler, prompts, opts)
 end
 
 ---@class qhost.BackwardStats
@@ -262,11 +262,13 @@ function Policy:save_state(folder)
   for _, moment in ipairs(self._adam_steps > 0 and MOMENTS or {}) do
     self._handle:write(moment, ("%s/%s.safetensors"):format(folder, moment), "f32")
   end
-  local draws = self._draws
-  json.write(
-    folder .. STATE,
-    { version = STATE_VERSION, adam_steps = self._adam_steps, seed = draws.seed, sample_calls = draws.calls }
-  )
+  local sampler = self._sampler
+  json.write(folder .. STATE, {
+    version = STATE_VERSION,
+    adam_steps = self._adam_steps,
+    seed = sampler.seed,
+    sample_calls = sampler.calls,
+  })
 end
 
 ---@param path string
@@ -277,11 +279,12 @@ local function read_counters(path)
     error(("%s isn't in format %d, the one that this qhost reads"):format(path, STATE_VERSION), 0)
   end
   local count = { type = "integer", min = 0, required = true }
-  return options.check(
-    path,
-    state,
-    { version = count, adam_steps = count, sample_calls = count, seed = { type = "integer", required = true } }
-  )
+  return options.check(path, state, {
+    version = count,
+    adam_steps = count,
+    sample_calls = count,
+    seed = { type = "integer", required = true },
+  })
 end
 
 ---Goes back to what save_state wrote. Nothing changes unless all of it fits this policy.
@@ -315,13 +318,14 @@ function Policy:load_state(folder)
   for buffer, path in pairs(paths) do
     self._handle:read(buffer, path)
   end
-  self._adam_steps, self._partial, self._draws =
-    state.adam_steps, nil, { seed = state.seed, calls = state.sample_calls }
+  self._adam_steps, self._partial = state.adam_steps, nil
+  self._sampler.seed, self._sampler.calls = state.seed, state.sample_calls
 end
 
 ---Frees the adapter's memory now, rather than when the policy is collected.
 function Policy:close()
   check_self(self, "close")
+  self._sampler.handle:close()
   self._handle:close()
 end
 

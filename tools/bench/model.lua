@@ -1,0 +1,128 @@
+-- qhost's side of the whole-model benchmarks. Prints one JSON object for each workload.
+--
+--   qhost tools/bench/model.lua train=8x1024 groups=4x16x512x256 decode=1x16x512x256
+local clock = require("qhost.native.system").clock
+local json = require "qhost.json"
+local q = require "qhost"
+
+local cfg = q.config {
+  model = "builtin:glm-5.2-5layer",
+  quantize = false,
+  rank = 64,
+  runs = 5,
+  -- Each is a list of shapes, with commas between them.
+  train = "", -- SEQUENCESxTOKENS
+  groups = "", -- a training step on PROMPTSxSAMPLESxPROMPT_TOKENSxNEW_TOKENS
+  decode = "", -- sampling that shape
+}
+local model = q.load(cfg.model, { quantize = cfg.quantize })
+local policy = model:lora { rank = cfg.rank }
+local rng = q.random.new(1)
+
+---@param count integer
+---@param prefix? integer[]
+---@return integer[]
+local function random_tokens(count, prefix)
+  local tokens = { unpack(prefix or {}) }
+  for _ = 1, count do
+    tokens[#tokens + 1] = rng:integer(2, model.vocab_size - 1)
+  end
+  return tokens
+end
+
+---The median of several runs, after two that warm up.
+---@param work fun()
+---@return number
+local function seconds(work)
+  local times = {}
+  for run = -1, cfg.runs do
+    local start = clock()
+    work()
+    if run > 0 then times[run] = clock() - start end
+  end
+  table.sort(times)
+  return times[math.ceil(#times / 2)]
+end
+
+---@param batch qhost.Sequence[]
+---@return table
+local function time_step(batch)
+  local step = seconds(function()
+    policy:backward(batch, function(t) return -t.logp:sum() / t.total_tokens end)
+    policy:step { lr = 1e-6 }
+  end)
+  return { seconds = step, tokens_per_s = #batch * #batch[1].tokens / step }
+end
+
+local workloads = {}
+
+---@param sequences integer
+---@param length integer
+function workloads.train(sequences, length)
+  local batch = {}
+  for i = 1, sequences do
+    batch[i] = { tokens = random_tokens(length) }
+  end
+  return time_step(batch)
+end
+
+---@param prompts integer
+---@param samples integer
+---@param length integer
+---@param new integer
+function workloads.groups(prompts, samples, length, new)
+  local batch, mask = {}, {}
+  for i = 1, length + new do
+    mask[i] = i > length and 1 or 0
+  end
+  for _ = 1, prompts do
+    local prompt = random_tokens(length)
+    for _ = 1, samples do
+      batch[#batch + 1] = { tokens = random_tokens(new, prompt), mask = mask }
+    end
+  end
+  return time_step(batch)
+end
+
+---A decoding step is what each token after the first adds. Every run has new prompts, so none is cached.
+---@param prompts integer
+---@param samples integer
+---@param length integer
+---@param new integer
+function workloads.decode(prompts, samples, length, new)
+  local function sampling(max_tokens)
+    return seconds(function()
+      local given = {}
+      for i = 1, prompts do
+        given[i] = random_tokens(length)
+      end
+      policy:sample(given, { n = samples, max_tokens = max_tokens, ignore_eos = true })
+    end)
+  end
+  local whole = sampling(new)
+  local step = (whole - sampling(1)) / (new - 1)
+  return { seconds = step, tokens_per_s = prompts * samples / step, whole_seconds = whole }
+end
+
+---What the card holds, the CUDA context and the back end's scratch space included.
+---@return number?
+local function card_gib()
+  if model.device ~= "cuda" then return nil end
+  local pipe = assert(io.popen "nvidia-smi --id=0 --query-gpu=memory.used --format=csv,noheader,nounits")
+  local mebibytes = pipe:read "*n"
+  pipe:close()
+  return mebibytes and mebibytes / 1024
+end
+
+for _, name in ipairs { "train", "groups", "decode" } do
+  for shape in cfg[name]:gmatch "[^,]+" do
+    local sizes = {}
+    for size in shape:gmatch "%d+" do
+      sizes[#sizes + 1] = tonumber(size)
+    end
+    local result = workloads[name](unpack(sizes))
+    result.name, result.base_gib, result.card_gib = name .. " " .. shape, model:memory().base_gib, card_gib()
+    print(json.encode(result))
+    io.stdout:flush()
+  end
+end
