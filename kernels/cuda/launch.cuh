@@ -5,6 +5,7 @@
 
 template <typename Shared>
 __device__ inline Shared &shared_memory() {
+    static_assert(sizeof(Shared) <= 227 << 10, "a thread block has 227 KiB of shared memory");
     extern __shared__ __align__(1024) char shared_bytes[];
     return *reinterpret_cast<Shared *>(shared_bytes);
 }

@@ -52,11 +52,12 @@ size_t saved_bytes_per_band(const BackwardPass &pass) {
     return tiles * pass.blocks * 2 * pass.tiling.lines() * PANEL * sizeof(bf16);
 }
 
-// Splits the batch's bands evenly into passes that fit.
+// Splits the batch's bands evenly into passes that fit, of whole spans if one fits.
 int bands_per_pass(const BackwardPass &pass, size_t bytes_per_band) {
-    int bands = pass.bands.count(), fitting = (int)std::max<size_t>(PASS_BYTES / bytes_per_band, 1);
-    int even = ceil_div(bands, ceil_div(bands, fitting));
-    return even < SPAN_BANDS ? even : ceil_div(even, SPAN_BANDS) * SPAN_BANDS;
+    int fitting = (int)std::max<size_t>(PASS_BYTES / bytes_per_band, 1);
+    if (pass.bands.count <= fitting) return pass.bands.count;
+    int unit = fitting < SPAN_BANDS ? 1 : SPAN_BANDS, units = ceil_div(pass.bands.count, unit);
+    return unit * ceil_div(units, ceil_div(units, fitting / unit));
 }
 
 template <typename KeyGradient>
@@ -64,6 +65,7 @@ void run_passes(CudaBackend &gpu, BackwardPass pass, int bands, KeyGradient key_
     int rows = pass.attention.queries.rows, pass_rows = bands * pass.tiling.rows;
     for (int first = 0; first < rows; first += pass_rows) {
         pass.bands = {first, std::min(first + pass_rows, rows), pass.tiling.rows};
+        pass.spans = {first, pass.bands.end_row, SPAN_BANDS * pass.tiling.rows};
         launch_query_gradient(gpu, pass);
         key_gradient(pass);
     }
@@ -77,7 +79,7 @@ void backward_over_all_keys(CudaBackend &gpu, BackwardPass pass) {
     size_t saved_bytes = saved_bytes_per_band(pass);
     int bands = bands_per_pass(pass, saved_bytes + span_floats * sizeof(float) / SPAN_BANDS);
 
-    size_t total_floats = bands < pass.bands.count() ? a.keys.rows * key_floats : 0;
+    size_t total_floats = bands < pass.bands.count ? a.keys.rows * key_floats : 0;
     size_t floats = total_floats + ceil_div(bands, SPAN_BANDS) * span_floats;
     sums.totals = static_cast<float *>(gpu.scratch(floats * sizeof(float) + bands * saved_bytes));
     if (!sums.totals) return;
@@ -112,7 +114,7 @@ void attention_backward(Backend *backend, Tensor d_queries, Tensor d_keys, Tenso
     Tiling tiling = tiling_for(a);
     Bands bands = {0, a.queries.rows, tiling.rows};
     int blocks = ceil_div(a.selection.count ? a.selection.count : a.layout.max_keys, PANEL);
-    BackwardPass pass = {a, d_queries, d_keys, d_values, d_out, tiling, bands, blocks};
+    BackwardPass pass = {a, d_queries, d_keys, d_values, d_out, tiling, blocks, bands};
     a.selection.count ? backward_over_selected_keys(gpu, pass) : backward_over_all_keys(gpu, pass);
 }
 

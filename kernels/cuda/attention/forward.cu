@@ -17,7 +17,7 @@ struct Shared {
     KeyBlock<W> blocks[2];
     // From the first warpgroup to the second
     Panel weights;
-    float factors[PANEL];
+    float block_factors[PANEL], final_factors[PANEL];
 };
 
 // Of a thread's two lines, in base 2.
@@ -60,21 +60,6 @@ struct RunningSoftmax {
     }
 };
 
-template <typename W>
-__device__ void start_block_load(KeyBlock<W> &block, const Attention &a, const KeyRows &rows) {
-#pragma unroll
-    for (int p = 0; p < W::KEY; p++) block.start_load(p, a, rows);
-    copy_async_commit();
-}
-
-template <typename W>
-__device__ void score_block(Sums &scores, Panel (&queries)[W::KEY], KeyBlock<W> &block) {
-    begin_products();
-#pragma unroll
-    for (int p = 0; p < W::KEY; p++) multiply_transposed(scores, queries[p], block.key(p), p > 0);
-    finish_products(scores);
-}
-
 template <typename W, int PANELS>
 __device__ void add_values(Sums (&out)[PANELS], const float (&factors)[2], Operand &weights,
                            KeyBlock<W> &block, int first_panel) {
@@ -90,14 +75,14 @@ __device__ void add_values(Sums (&out)[PANELS], const float (&factors)[2], Opera
 
 // Passes the factors, and whatever the first warpgroup has written, to the second.
 template <typename W, bool SCORES>
-__device__ void hand_over(float (&factors)[2], Shared<W> &shared) {
+__device__ void hand_over(float (&factors)[2], float (&by_line)[PANEL]) {
     if (SCORES) {
         if (threadIdx.x % 4 == 0)
-            for (int r = 0; r < 2; r++) shared.factors[thread_row(r)] = factors[r];
+            for (int r = 0; r < 2; r++) by_line[thread_row(r)] = factors[r];
         arrive_threads(BLOCK_SCORED, THREADS<W>);
     } else {
         sync_threads(BLOCK_SCORED, THREADS<W>);
-        for (int r = 0; r < 2; r++) factors[r] = shared.factors[thread_row(r)];
+        for (int r = 0; r < 2; r++) factors[r] = by_line[thread_row(r)];
     }
 }
 
@@ -105,46 +90,48 @@ template <typename W, bool SCORES, bool LOADS>
 __device__ void attend(const Attention &a, const Tile &tile) {
     constexpr int PANELS = W::LATENT ? W::VALUE / 2 : W::VALUE, FIRST_PANEL = SCORES ? 0 : PANELS;
     Shared<W> &shared = shared_memory<Shared<W>>();
+    if (SCORES) start_load(shared.queries, tile.lines_in(a.queries));
     KeyList keys(a.layout, a.selection, tile.piece);
+    KeyCursor cursor(keys);
+    auto start_block_load = [&](int b) {
+        if (!LOADS || b * PANEL >= keys.count) return;
+        shared.blocks[b % 2].start_load(0, W::KEY, a, cursor);
+        cursor.advance();
+    };
+    copy_async_commit();
+    start_block_load(0);
+
     int visible[2] = {tile.visible(tile.line(thread_row(0)), keys),
                       tile.visible(tile.line(thread_row(1)), keys)};
-
-    KeyRows next_rows;
-    if (SCORES) start_load(shared.queries, tile.lines_in(a.queries), a.queries.cols);
-    if (LOADS) start_block_load(shared.blocks[0], a, keys.block_rows(0));
-    if (LOADS) next_rows = keys.block_rows(1);
-    copy_async_commit();
-
     RunningSoftmax softmax;
     Sums out[PANELS] = {};
     float factors[2];
     for (int b = 0; b < keys.blocks(); b++) {
         if (LOADS || b == 0) finish_loads();
         sync_threads(BLOCK_LOADED, THREADS<W>);
-        if (LOADS && b + 1 < keys.blocks()) {
-            start_block_load(shared.blocks[(b + 1) % 2], a, next_rows);
-            next_rows = keys.block_rows(b + 2);
+        Sums scores;
+        if (SCORES) {
+            begin_products();
+            multiply_transposed<W::KEY>(scores, shared.queries, &shared.blocks[b % 2].key(0));
+            wgmma_commit();
         }
+        start_block_load(b + 1);
         Operand weights;
         if (SCORES) {
-            Sums scores;
-            score_block<W>(scores, shared.queries, shared.blocks[b % 2]);
+            await_products(scores);
             hide_keys(scores, b, visible);
             softmax.add(weights, factors, scores, a.scale * LOG2_E);
             if (W::LATENT) write_operand(shared.weights, weights);
         }
-        if (W::LATENT) hand_over<W, SCORES>(factors, shared);
+        if (W::LATENT) hand_over<W, SCORES>(factors, shared.block_factors);
         if (!SCORES) read_operand(weights, shared.weights);
         add_values(out, factors, weights, shared.blocks[b % 2], FIRST_PANEL);
     }
 
-    sync_threads(BLOCK_LOADED, THREADS<W>); // frees the queries' panels and the factors
+    sync_threads(BLOCK_LOADED, THREADS<W>); // frees the queries' panels
     if (SCORES) softmax.finish(factors, a, tile);
-    if (W::LATENT) hand_over<W, SCORES>(factors, shared);
-    RowPointers target = tile.lines_in(a.out);
-#pragma unroll
-    for (int p = FIRST_PANEL; p < FIRST_PANEL + PANELS; p++)
-        store_sums(target, p * PANEL, a.out.cols, out[p - FIRST_PANEL], factors, shared.queries[p]);
+    if (W::LATENT) hand_over<W, SCORES>(factors, shared.final_factors);
+    store_sums<PANELS>(tile.lines_in(a.out), FIRST_PANEL, out, factors, shared.queries);
 }
 
 template <typename W>

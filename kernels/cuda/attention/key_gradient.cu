@@ -15,30 +15,25 @@ struct Stage {
     Panel lines[PANELS];     // of the queries or d_out
 };
 
-// The pieces of spans. One that starts a span also takes the keys before it, which all belong to its
-// sequence.
-__host__ __device__ Bands spans_of(const BackwardPass &pass) {
-    return {pass.bands.first_row, pass.bands.end_row, SPAN_BANDS * pass.tiling.rows};
-}
-
 // How many runs of 192 positions a piece may touch.
 __host__ __device__ int key_runs(const BackwardPass &pass, bool starts_span) {
     const Layout &layout = pass.attention.layout;
     return starts_span ? ceil_div(layout.max_keys, KEYS)
-                       : ceil_div(min(layout.max_rows, spans_of(pass).band_rows) - 1, KEYS) + 1;
+                       : ceil_div(min(layout.max_rows, pass.spans.band_rows) - 1, KEYS) + 1;
 }
 
+// A piece that starts a span also takes the keys before it, which all belong to its sequence.
 struct Job {
     Piece piece;
     int span_row, span_end;
     int run_position, first_position, end_position; // the keys to sum are in [first_position, end_position)
 
     __device__ Job(const BackwardPass &pass, int index) {
-        Bands spans = spans_of(pass);
-        int span_jobs = spans.count() * key_runs(pass, true);
+        const Bands &spans = pass.spans;
+        int span_jobs = spans.count * key_runs(pass, true);
         bool starts_span = index < span_jobs;
         int runs = key_runs(pass, starts_span);
-        if (!starts_span) index += spans.count() * runs - span_jobs;
+        if (!starts_span) index += spans.count * runs - span_jobs;
         piece = spans.piece(pass.attention.layout, index / runs);
         span_row = spans.first_row + piece.band * spans.band_rows;
         span_end = min(span_row + spans.band_rows, spans.end_row);
@@ -64,18 +59,23 @@ struct Key {
 };
 
 // What other lines saved at a key's position is another key's, or was never written.
-__device__ void hide_lines(Operand &saved, const Key (&keys)[2], const Tile &tile) {
+__device__ void hide_lines(Operand &saved, const Key (&keys)[2], const Tiling &tiling, int band_row) {
+    int band_end = band_row + tiling.rows;
+    auto all_see = [&](const Key &key) {
+        return !key.present | ((key.row <= band_row) & (key.viewers_end >= band_end));
+    };
+    if (all_see(keys[0]) & all_see(keys[1])) return;
 #pragma unroll
     for (int r = 0; r < 2; r++) {
-        int first = (keys[r].row - tile.band_row) * tile.tiling.heads;
-        int end = (keys[r].viewers_end - tile.band_row) * tile.tiling.heads;
-        if (!keys[r].present || (first <= 0 && end >= tile.tiling.lines())) continue;
+        // Bit i: line pair_col(0) + i sees the key.
+        auto lines_before = [&](int row) {
+            int count = min(max(row - band_row, 0), tiling.rows) * tiling.heads;
+            return count == PANEL ? ~0ull : (1ull << count) - 1;
+        };
+        uint64_t viewers = (lines_before(keys[r].viewers_end) & ~lines_before(keys[r].row)) >> pair_col(0);
 #pragma unroll
-        for (int n = r; n < PAIRS; n += 2) {
-            int line = pair_col(n);
-            saved[n] &= (line >= first && line < end ? 0xFFFF : 0) |
-                        (line + 1 >= first && line + 1 < end ? 0xFFFF0000 : 0);
-        }
+        for (int n = r; n < PAIRS; n += 2)
+            saved[n] &= (viewers >> n / 2 * 8 & 1 ? 0xFFFF : 0) | (viewers >> n / 2 * 8 & 2 ? 0xFFFF0000 : 0);
     }
 }
 
@@ -95,40 +95,79 @@ struct Slice {
     }
 };
 
-// Counts through the terms of the tiles of the bands.
-struct Step {
-    int band, tile_in_band, term;
+// Loads a warpgroup's part of one term's tiles, band after band: its block of keys, and one panel of the
+// lines.
+template <int PANELS>
+struct BandLoader {
+    static_assert(PANELS <= WARPGROUPS);
+    SavedLines saved;
+    RowPointers lines;
+    int64_t saved_step, line_step;
+    int rows_left[COPIED_ROWS]; // a line is present while this is above 0
+    int band_rows;
 
-    __device__ void advance(const Tiling &tiling, const Slice &slice) {
-        if (++term < slice.terms) return;
-        term = 0;
-        if (++tile_in_band < tiling.band_tiles) return;
-        tile_in_band = 0;
-        band++;
+    // The tile's piece reaches over all the bands.
+    __device__ BandLoader(const BackwardPass &pass, const Tile &tile, BackwardPass::Saved term, int block,
+                          int first_col)
+        : saved(pass, tile, term), band_rows(pass.tiling.rows) {
+        saved.first += (int64_t)block * saved.block_stride;
+        saved_step = (int64_t)pass.tiling.band_tiles * gridDim.y * pass.blocks * saved.block_stride;
+        if (block >= pass.blocks) saved.present = 0;
+        Tensor source = term == BackwardPass::D_SCORES ? pass.attention.queries : pass.d_out;
+        first_col += warpgroup_index() * PANEL;
+        lines = tile.lines_in(tensor_cols(source, first_col, source.cols - first_col));
+        line_step = band_rows * source.row_stride;
+#pragma unroll
+        for (int i = 0; i < COPIED_ROWS; i++) {
+            int index = copied_row(i);
+            rows_left[i] = index < pass.tiling.lines() ? tile.piece.end_row - tile.line(index).row : 0;
+        }
     }
 
-    __device__ Tile tile(const BackwardPass &pass) const {
-        int row = pass.bands.first_row + band * pass.tiling.rows;
-        return {pass.tiling, {band, row, min(row + pass.tiling.rows, pass.bands.end_row)}, row, tile_in_band};
+    __device__ void load_next(Stage<PANELS> &stage, int group) {
+        RowPointers keys = saved.block(0), cols = lines;
+        saved.first += saved_step;
+#pragma unroll
+        for (int i = 0; i < COPIED_ROWS; i++) {
+            if (rows_left[i] <= 0) keys.cols_left[i] = cols.cols_left[i] = 0;
+            rows_left[i] -= band_rows;
+            lines.chunks[i] += line_step;
+        }
+        start_load(stage.saved[group], keys);
+        if (group < PANELS) start_load(stage.lines[group], cols);
+        copy_async_commit();
     }
 };
 
+// Adds the products of the bands that the tile's piece reaches over.
 template <int PANELS>
-__device__ void start_stage_load(Stage<PANELS> &stage, const BackwardPass &pass, const Slice &slice,
-                                 const Step &step, int block) {
-    static_assert(PANELS <= WARPGROUPS);
+__device__ void add_bands(Sums (&gradient)[PANELS], BandLoader<PANELS> loader, const Tile &tile,
+                          const Key (&keys)[2]) {
+    auto &stages = shared_memory<Stage<PANELS>[STAGES]>();
     int group = warpgroup_index();
-    Tile tile = step.tile(pass);
-    auto term = static_cast<BackwardPass::Saved>(slice.first_term + step.term);
-    start_load(stage.saved[group], pass.saved_lines(tile, block, term), 0, PANEL);
-    const Tensor &source = term == BackwardPass::D_SCORES ? pass.attention.queries : pass.d_out;
-    if (group < PANELS)
-        start_load(stage.lines[group], tile.lines_in(source), slice.first_col + group * PANEL, source.cols);
+    for (int stage = 0; stage < STAGES - 1; stage++) loader.load_next(stages[stage], group);
+    finish_loads<STAGES - 2>();
+    unsigned stage = 0;
+    for (int row = tile.band_row; row < tile.piece.end_row;
+         row += tile.tiling.rows, stage = (stage + 1) % STAGES) {
+        __syncthreads();
+        Operand saved;
+        read_transposed(saved, stages[stage].saved[group]);
+        hide_lines(saved, keys, tile.tiling, row);
+        begin_products(gradient, saved);
+        multiply<PANELS>(gradient, saved, stages[stage].lines);
+        wgmma_commit();
+        loader.load_next(stages[(stage + STAGES - 1) % STAGES], group);
+        finish_loads<STAGES - 2>();
+        await_products(gradient, saved);
+    }
+    finish_loads();
+    __syncthreads();
 }
 
 __device__ float *partial_sum(const BackwardPass &pass, const KeySums &sums, int span, int row,
                               int position) {
-    Bands spans = spans_of(pass);
+    const Bands &spans = pass.spans;
     int span_row = spans.first_row + span * spans.band_rows;
     int index = row < span_row ? position : pass.attention.layout.max_keys + row - span_row;
     return sums.partial + (((int64_t)span * sums.span_keys + index) * gridDim.y + blockIdx.y) * sums.cols;
@@ -148,31 +187,15 @@ __launch_bounds__(WARPGROUPS *WARPGROUP) void sum_span_kernel(const __grid_const
 
     // Whoever sees a key sees those before it.
     Key earliest(layout, job, job.first_position);
-    int first_band = (max(earliest.row, job.span_row) - pass.bands.first_row) / pass.tiling.rows;
-    int end_band = ceil_div(min(earliest.viewers_end, job.span_end) - pass.bands.first_row, pass.tiling.rows);
-
-    auto &stages = shared_memory<Stage<PANELS>[STAGES]>();
-    Step loading = {first_band}, summing = {first_band};
-    auto load_next = [&](int stage) {
-        if (loading.band < end_band) start_stage_load(stages[stage], pass, slice, loading, block);
-        copy_async_commit();
-        loading.advance(pass.tiling, slice);
-    };
-    for (int stage = 0; stage < STAGES - 1; stage++) load_next(stage);
+    int band = (max(earliest.row, job.span_row) - pass.bands.first_row) / pass.tiling.rows;
+    int band_row = pass.bands.first_row + band * pass.tiling.rows;
+    Piece viewers = {band, band_row, min(earliest.viewers_end, job.span_end)};
 
     Sums gradient[PANELS] = {};
-    for (int stage = 0; summing.band < end_band; stage = (stage + 1) % STAGES) {
-        finish_loads<STAGES - 2>();
-        __syncthreads();
-        Operand saved;
-        read_transposed(saved, stages[stage].saved[warpgroup_index()]);
-        hide_lines(saved, keys, summing.tile(pass));
-        begin_products(gradient, saved);
-        multiply<PANELS>(gradient, saved, stages[stage].lines);
-        wgmma_commit();
-        load_next((stage + STAGES - 1) % STAGES);
-        await_products(gradient, saved);
-        summing.advance(pass.tiling, slice);
+    for (int sweep = 0; sweep < slice.terms * pass.tiling.band_tiles; sweep++) {
+        Tile tile = {pass.tiling, viewers, band_row, sweep / slice.terms};
+        auto term = static_cast<BackwardPass::Saved>(slice.first_term + sweep % slice.terms);
+        add_bands(gradient, BandLoader<PANELS>(pass, tile, term, block, slice.first_col), tile, keys);
     }
 
 #pragma unroll
@@ -192,7 +215,7 @@ __launch_bounds__(WARPGROUPS *WARPGROUP) void sum_span_kernel(const __grid_const
 // One block for each head of each key, and a thread for every four columns.
 __global__ void add_spans_kernel(const __grid_constant__ BackwardPass pass, KeySums sums) {
     const Layout &layout = pass.attention.layout;
-    Bands spans = spans_of(pass);
+    const Bands &spans = pass.spans;
     int row = blockIdx.x, col = 4 * threadIdx.x, viewers_end = layout.viewers_end[row];
     if (viewers_end <= spans.first_row) return;
     int first_span = max(row - spans.first_row, 0) / spans.band_rows;
@@ -220,7 +243,7 @@ template <int PANELS>
 void sum_spans(CudaBackend &gpu, const BackwardPass &pass, const KeySums &sums) {
     const Attention &a = pass.attention;
     int slices = ceil_div(pass.d_keys.cols, PANELS * PANEL) + ceil_div(pass.d_values.cols, PANELS * PANEL);
-    int jobs = spans_of(pass).count() * key_runs(pass, true) + a.layout.segment_count * key_runs(pass, false);
+    int jobs = pass.spans.count * key_runs(pass, true) + a.layout.segment_count * key_runs(pass, false);
     launch(gpu, "attention's key gradient", sum_span_kernel<PANELS>, dim3(jobs * slices, a.keys.heads),
            WARPGROUPS * WARPGROUP, STAGES * sizeof(Stage<PANELS>), pass, sums, slices);
 }

@@ -3,33 +3,47 @@
 
 #include "kernels/cuda/attention/tile.cuh"
 
+// Without a selection, the keys' gradient is summed within spans of this many bands, then over the spans.
+constexpr int SPAN_BANDS = 64;
+
 // The backward pass over some rows. The queries' kernel leaves each block's probabilities and score gradients
 // in bf16, and the keys' gradient is a plain product over those.
 struct BackwardPass {
     Attention attention;
     Tensor d_queries, d_keys, d_values, d_out;
     Tiling tiling;
-    Bands bands;
-    int blocks;  // of the longest key list
+    int blocks; // of the longest key list
+    Bands bands, spans;
     bf16 *saved; // [bands, band_tiles, key_heads, blocks, 2, lines, 64]
 
     enum Saved { D_SCORES, PROBABILITIES };
+};
 
-    __device__ RowPointers saved_lines(const Tile &tile, int block, Saved which) const {
-        int64_t index = (int64_t)tile.piece.band * tiling.band_tiles + tile.tile_in_band;
-        index = ((index * gridDim.y + blockIdx.y) * blocks + block) * 2 + which;
+// A tile's part of BackwardPass::saved.
+struct SavedLines {
+    bf16 *first; // the thread's first row of block 0
+    int block_stride;
+    uint32_t present = 0; // bit i: its row i
+
+    __device__ SavedLines(const BackwardPass &pass, const Tile &tile, BackwardPass::Saved which) {
+        int size = pass.tiling.lines() * PANEL;
+        int64_t index =
+            ((int64_t)tile.piece.band * pass.tiling.band_tiles + tile.tile_in_band) * gridDim.y + blockIdx.y;
+        block_stride = 2 * size;
+        first = pass.saved + index * pass.blocks * block_stride + which * size + copied_row(0) * PANEL;
+#pragma unroll
+        for (int i = 0; i < COPIED_ROWS; i++) present |= tile.line(copied_row(i)).present << i;
+    }
+
+    __device__ RowPointers block(int index) const {
         RowPointers pointers;
 #pragma unroll
-        for (int i = 0; i < COPIED_ROWS; i++) {
-            bool present = block < blocks && tile.line(copied_row(i)).present;
-            pointers.rows[i] = present ? saved + (index * tiling.lines() + copied_row(i)) * PANEL : nullptr;
-        }
+        for (int i = 0; i < COPIED_ROWS; i++)
+            pointers.set(i, first + (int64_t)index * block_stride + 4 * i * PANEL,
+                         present >> i & 1 ? PANEL : 0);
         return pointers;
     }
 };
-
-// Without a selection, the keys' gradient is summed within spans of this many bands, then over the spans.
-constexpr int SPAN_BANDS = 64;
 
 // Gradients of keys in fp32. Each is [key_heads, cols]: a key's columns, then any of the value's own.
 struct KeySums {

@@ -33,9 +33,8 @@ struct Operand {
     }
 };
 
-// The compiler can tell that a warp agrees on this.
 __device__ inline int warpgroup_index() {
-    return __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
+    return warp_uniform(threadIdx.x / WARPGROUP);
 }
 
 __device__ inline int thread_row(int which) {
@@ -61,23 +60,32 @@ __device__ inline int copied_row(int i) {
     return threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 32 / 8 + 4 * i;
 }
 
-// Where those rows start in global memory. A null row reads as zeros and is never written.
+// A thread's chunk of each of those rows, in the first panel of a matrix in global memory. Columns past a
+// row's end read as zeros, and are never written.
 struct RowPointers {
-    bf16 *rows[COPIED_ROWS];
+    bf16 *chunks[COPIED_ROWS];
+    int cols_left[COPIED_ROWS];
+
+    // An absent row has no columns.
+    __device__ void set(int i, bf16 *row, int cols) {
+        int col = threadIdx.x % 8 * 8;
+        chunks[i] = row + col;
+        cols_left[i] = cols - col;
+    }
 };
 
-// Starts copying columns [first_col, first_col + 64) of rows that are `cols` wide.
-__device__ inline void start_load(Panel &panel, const RowPointers &source, int first_col, int cols) {
-    int chunk = threadIdx.x % 8, col = first_col + 8 * chunk;
+// Starts copying the matrix's panel number `p`.
+__device__ inline void start_load(Panel &panel, const RowPointers &source, int p = 0) {
 #pragma unroll
     for (int i = 0; i < COPIED_ROWS; i++)
-        copy_async(panel.address(copied_row(i), chunk), source.rows[i] + col, source.rows[i] && col < cols);
+        copy_async(panel.address(copied_row(i), threadIdx.x % 8), source.chunks[i] + p * PANEL,
+                   p * PANEL < source.cols_left[i]);
 }
 
 template <int COUNT>
-__device__ inline void start_load(Panel (&panels)[COUNT], const RowPointers &source, int cols) {
+__device__ inline void start_load(Panel (&panels)[COUNT], const RowPointers &source) {
 #pragma unroll
-    for (int p = 0; p < COUNT; p++) start_load(panels[p], source, p * PANEL, cols);
+    for (int p = 0; p < COUNT; p++) start_load(panels[p], source, p);
 }
 
 // Waits for all but the thread's last PENDING groups of copies. A barrier then shows them to the tensor
@@ -88,12 +96,14 @@ __device__ inline void finish_loads() {
     fence_async_proxy();
 }
 
-__device__ inline void store(const RowPointers &target, int first_col, int cols, Panel &panel) {
-    int chunk = threadIdx.x % 8, col = first_col + 8 * chunk;
+__device__ inline void store(const RowPointers &target, int p, Panel &panel) {
+    uint4 chunks[COPIED_ROWS];
+#pragma unroll
+    for (int i = 0; i < COPIED_ROWS; i++) chunks[i] = *panel.at(copied_row(i), threadIdx.x % 8);
 #pragma unroll
     for (int i = 0; i < COPIED_ROWS; i++)
-        if (target.rows[i] && col < cols)
-            *reinterpret_cast<uint4 *>(target.rows[i] + col) = *panel.at(copied_row(i), chunk);
+        if (p * PANEL < target.cols_left[i])
+            __stwb(reinterpret_cast<uint4 *>(target.chunks[i] + p * PANEL), chunks[i]);
 }
 
 // Between shared memory and registers. A warp touches only its own 16 rows, unless it transposes.
@@ -120,16 +130,21 @@ __device__ inline void read_transposed(Operand &operand, Panel &panel) {
         load_matrices<true>(operand.steps[step], panel.address(16 * step + row, chunk));
 }
 
-// Stores sums * factors[row] in bf16, by way of a panel that nothing else is using.
-__device__ inline void store_sums(const RowPointers &target, int first_col, int cols, const Sums &sums,
-                                  const float (&factors)[2], Panel &staging) {
-    Operand rounded;
+// Stores sums * factors[row] as COUNT panels from number `first`, by way of the same panels of `staging`.
+template <int COUNT>
+__device__ inline void store_sums(const RowPointers &target, int first, const Sums *sums,
+                                  const float (&factors)[2], Panel *staging) {
 #pragma unroll
-    for (int n = 0; n < PAIRS; n++)
-        rounded[n] = pack_bf16(sums[2 * n] * factors[n % 2], sums[2 * n + 1] * factors[n % 2]);
-    write_operand(staging, rounded);
+    for (int p = 0; p < COUNT; p++) {
+        Operand rounded;
+#pragma unroll
+        for (int n = 0; n < PAIRS; n++)
+            rounded[n] = pack_bf16(sums[p][2 * n] * factors[n % 2], sums[p][2 * n + 1] * factors[n % 2]);
+        write_operand(staging[first + p], rounded);
+    }
     __syncwarp();
-    store(target, first_col, cols, staging);
+#pragma unroll
+    for (int p = 0; p < COUNT; p++) store(target, first + p, staging[first + p]);
 }
 
 // Products. They run in the background, from begin_products until finish_products. To do other work
@@ -142,7 +157,7 @@ __device__ inline void pin(Sums &sums) {
 
 __device__ inline void pin(Operand &operand) {
 #pragma unroll
-    for (int n = 0; n < PAIRS; n++) asm volatile("" : "+r"(operand[n])::"memory");
+    for (auto &step : operand.steps) wgmma_pin(step);
 }
 
 template <int COUNT>
@@ -169,12 +184,16 @@ __device__ inline void finish_products(Registers &...registers) {
     await_products(registers...);
 }
 
-// sums = a b^T, or with `accumulate`, sums += a b^T.
-__device__ inline void multiply_transposed(Sums &sums, const Panel &a, const Panel &b, bool accumulate) {
-    uint64_t left = wgmma_descriptor(a.address()), right = wgmma_descriptor(b.address());
+// sums = a b^T, or with `accumulate`, sums += a b^T, for COUNT panels of each. Descriptors count chunks.
+template <int COUNT>
+__device__ inline void multiply_transposed(Sums &sums, const Panel *a, const Panel *b,
+                                           bool accumulate = false) {
+    uint64_t left = wgmma_descriptor(a->address()), right = wgmma_descriptor(b->address());
 #pragma unroll
-    for (int step = 0; step < 4; step++)
-        Wgmma<PANEL>::multiply(sums, left + 2 * step, right + 2 * step, accumulate || step > 0);
+    for (int step = 0; step < 4 * COUNT; step++) {
+        int offset = step / 4 * (sizeof(Panel) / 16) + step % 4 * 2;
+        Wgmma<PANEL>::multiply(sums, left + offset, right + offset, accumulate || step > 0);
+    }
 }
 
 // sums = a b, or with `accumulate`, sums += a b, for COUNT panels of each.

@@ -2,6 +2,9 @@
 //
 // One warpgroup recomputes the probabilities while the other finds their gradient. Each then sums its share
 // of the columns of d_queries, and saves its 64 x 64 result for the keys' gradient.
+//
+// There is room for only one block of keys. So it is replaced in two halves, an early and a late one, each
+// while the products of the other are running.
 #include "kernels/cuda/attention/launchers.cuh"
 
 namespace {
@@ -16,19 +19,71 @@ struct Shared {
     Panel probabilities, d_scores;
 };
 
+template <typename W>
+constexpr int EARLY_PANELS = W::KEY / 2;
+
+// Some panels of d_queries. The warpgroup that sums them also loads the same panels of the keys, so it can
+// replace those without waiting for the other.
+template <int FIRST, int END>
+struct Share {
+    static constexpr int COUNT = END - FIRST;
+    Sums sums[COUNT ? COUNT : 1] = {};
+
+    template <typename W>
+    __device__ void start_load(KeyBlock<W> &block, const Attention &a, const KeyCursor &cursor) const {
+        block.start_load(FIRST, COUNT, a, cursor);
+    }
+
+    template <typename W>
+    __device__ void start_product(const Operand &d_scores, KeyBlock<W> &block) {
+        multiply<COUNT>(sums, d_scores, &block.key(FIRST));
+        wgmma_commit();
+    }
+
+    __device__ void store(const RowPointers &target, Panel *staging) const {
+        store_sums<COUNT>(target, FIRST, sums, {1, 1}, staging);
+    }
+};
+
+template <int FIRST, int END>
+__device__ void pin(Share<FIRST, END> &share) {
+    if (END > FIRST) ::pin(share.sums);
+}
+
+// Starts sums = lines block^T, as the halves of the block arrive.
+template <typename W, int PANELS>
+__device__ void start_scores(Sums &sums, const Panel (&lines)[PANELS], const Panel *block) {
+    constexpr int EARLY = EARLY_PANELS<W>;
+    if constexpr (EARLY > 0) {
+        finish_loads<1>();
+        sync_threads(EVERYONE, THREADS);
+        begin_products();
+        multiply_transposed<EARLY>(sums, lines, block);
+        wgmma_commit();
+    }
+    finish_loads();
+    sync_threads(EVERYONE, THREADS);
+    begin_products();
+    multiply_transposed<PANELS - EARLY>(sums, lines + EARLY, block + EARLY, EARLY > 0);
+    wgmma_commit();
+}
+
 // The first warpgroup's part: probabilities = exp(scale * queries keys^T - log_sum).
 template <typename W>
 struct Probabilities {
-    static constexpr int FIRST_PANEL = 0, PANELS = (W::KEY + 1) / 2;
+    using Early = Share<0, EARLY_PANELS<W> / 2>;
+    using Late = Share<EARLY_PANELS<W>, (EARLY_PANELS<W> + W::KEY + 1) / 2>;
     static constexpr BackwardPass::Saved SAVED = BackwardPass::PROBABILITIES;
     static constexpr Barrier OWN_BARRIER = FIRST_WARPGROUP;
     float log_sum[2]; // in base 2
     int visible[2];
 
-    __device__ Probabilities(const BackwardPass &pass, const Tile &tile, const KeyList &keys,
-                             Shared<W> &shared) {
+    static __device__ void start_line_load(const BackwardPass &pass, const Tile &tile, Shared<W> &shared) {
+        start_load(shared.queries, tile.lines_in(pass.attention.queries));
+    }
+
+    __device__ Probabilities(const BackwardPass &pass, const Tile &tile, const KeyList &keys, Shared<W> &) {
         const Attention &a = pass.attention;
-        start_load(shared.queries, tile.lines_in(a.queries), a.queries.cols);
 #pragma unroll
         for (int r = 0; r < 2; r++) {
             Line line = tile.line(thread_row(r));
@@ -38,13 +93,11 @@ struct Probabilities {
         }
     }
 
-    __device__ Panel &compute(Shared<W> &shared, int block, float scale) const {
-        Sums scores;
-        begin_products();
-#pragma unroll
-        for (int p = 0; p < W::KEY; p++)
-            multiply_transposed(scores, shared.queries[p], shared.block.key(p), p > 0);
-        finish_products(scores);
+    __device__ void start(Sums &scores, Shared<W> &shared) const {
+        start_scores<W>(scores, shared.queries, &shared.block.key(0));
+    }
+
+    __device__ Panel &finish(Sums &scores, Shared<W> &shared, int block, float scale) const {
         hide_keys(scores, block, visible);
         Operand probabilities;
 #pragma unroll
@@ -57,105 +110,116 @@ struct Probabilities {
     }
 };
 
-// Over the four threads of a row.
+// The dot products of a thread's two rows, between a matrix in global memory and one that the thread's third
+// last group of copies brings.
 template <int PANELS>
-__device__ float dot_rows(const bf16 *a, const bf16 *b, int cols) {
-    float sum = 0;
+__device__ void dot_rows(float (&dots)[2], const RowPointers &a, Panel (&b)[PANELS]) {
+    uint4 chunks[PANELS][COPIED_ROWS] = {};
 #pragma unroll
-    for (int i = 0; i < 2 * PANELS; i++) {
-        int col = 32 * i + threadIdx.x % 4 * 8;
-        uint4 a_bits = {}, b_bits = {};
-        if (a && col < cols) {
-            a_bits = *reinterpret_cast<const uint4 *>(a + col);
-            b_bits = *reinterpret_cast<const uint4 *>(b + col);
+    for (int p = 0; p < PANELS; p++)
+#pragma unroll
+        for (int i = 0; i < COPIED_ROWS; i++)
+            if (p * PANEL < a.cols_left[i])
+                chunks[p][i] = __ldcs(reinterpret_cast<uint4 *>(a.chunks[i] + p * PANEL));
+    sync_threads(SECOND_WARPGROUP, WARPGROUP); // or the assembler delays those loads until after the wait
+    copy_async_wait<2>();
+    float sums[COPIED_ROWS] = {};
+#pragma unroll
+    for (int p = 0; p < PANELS; p++)
+#pragma unroll
+        for (int i = 0; i < COPIED_ROWS; i++) {
+            Float8 x = unpack8(chunks[p][i]), y = unpack8(*b[p].at(copied_row(i), threadIdx.x % 8));
+#pragma unroll
+            for (int j = 0; j < 8; j++) sums[i] = fmaf(x[j], y[j], sums[i]);
         }
-        Float8 x = unpack8(a_bits), y = unpack8(b_bits);
+    int lane = threadIdx.x % 32;
 #pragma unroll
-        for (int j = 0; j < 8; j++) sum = fmaf(x[j], y[j], sum);
+    for (int i = 0; i < COPIED_ROWS; i++) { // from the threads that copy a row to those that hold its sums
+        float dot = __shfl_sync(ALL_LANES, warp_reduce<8>(sums[i], Sum()), lane / 4 % 4 * 8);
+        if (i % 2 == 0 || lane >= 16) dots[i / 2] = dot;
     }
-    return row_reduce(sum, Sum());
 }
 
 // The second's: d_scores = scale * probabilities * (d_out values^T - d_out . out).
 template <typename W>
 struct ScoreGradients {
-    static constexpr int FIRST_PANEL = (W::KEY + 1) / 2, PANELS = W::KEY / 2;
+    using Early = Share<EARLY_PANELS<W> / 2, EARLY_PANELS<W>>;
+    using Late = Share<(EARLY_PANELS<W> + W::KEY + 1) / 2, W::KEY>;
     static constexpr BackwardPass::Saved SAVED = BackwardPass::D_SCORES;
     static constexpr Barrier OWN_BARRIER = SECOND_WARPGROUP;
     float mean[2]; // d_out . out
 
-    __device__ ScoreGradients(const BackwardPass &pass, const Tile &tile, const KeyList &,
-                              Shared<W> &shared) {
-        start_load(shared.d_out, tile.lines_in(pass.d_out), pass.d_out.cols);
-#pragma unroll
-        for (int r = 0; r < 2; r++) {
-            Line line = tile.line(thread_row(r));
-            mean[r] = dot_rows<W::VALUE>(line.in(pass.d_out), line.in(pass.attention.out), pass.d_out.cols);
-        }
+    static __device__ void start_line_load(const BackwardPass &pass, const Tile &tile, Shared<W> &shared) {
+        start_load(shared.d_out, tile.lines_in(pass.d_out));
     }
 
-    __device__ Panel &compute(Shared<W> &shared, int, float scale) const {
-        Sums d;
-        begin_products();
+    __device__ ScoreGradients(const BackwardPass &pass, const Tile &tile, const KeyList &,
+                              Shared<W> &shared) {
+        dot_rows(mean, tile.lines_in(pass.attention.out), shared.d_out);
+    }
+
+    __device__ void start(Sums &d, Shared<W> &shared) const {
+        start_scores<W>(d, shared.d_out, &shared.block.value(0));
+    }
+
+    __device__ Panel &finish(Sums &d, Shared<W> &shared, int, float scale) const {
 #pragma unroll
-        for (int p = 0; p < W::VALUE; p++)
-            multiply_transposed(d, shared.d_out[p], shared.block.value(p), p > 0);
-        finish_products(d);
+        for (int i = 0; i < 2 * PAIRS; i++) d[i] = scale * (d[i] - mean[i / 2 % 2]);
+        wgmma_pin(d);
         sync_threads(PROBABILITIES_WRITTEN, THREADS);
         Operand pairs;
         read_operand(pairs, shared.probabilities);
 #pragma unroll
         for (int n = 0; n < PAIRS; n++) {
             float2 p = unpack_bf16(pairs[n]);
-            pairs[n] =
-                pack_bf16(p.x * scale * (d[2 * n] - mean[n % 2]), p.y * scale * (d[2 * n + 1] - mean[n % 2]));
+            pairs[n] = pack_bf16(p.x * d[2 * n], p.y * d[2 * n + 1]);
         }
         write_operand(shared.d_scores, pairs);
         return shared.d_scores;
     }
 };
 
-// A warpgroup loads the key columns that it sums, so it can replace them without waiting for the other.
-template <typename W, typename Role>
-__device__ void start_block_load(KeyBlock<W> &block, const Attention &a, const KeyRows &rows) {
-#pragma unroll
-    for (int p = 0; p < Role::PANELS; p++) block.start_load(Role::FIRST_PANEL + p, a, rows);
-    copy_async_commit();
-}
-
 template <typename W, typename Role>
 __device__ void differentiate(const BackwardPass &pass, const Tile &tile) {
     const Attention &a = pass.attention;
     Shared<W> &shared = shared_memory<Shared<W>>();
     KeyList keys(a.layout, a.selection, tile.piece);
-    start_block_load<W, Role>(shared.block, a, keys.block_rows(0));
-    Role role(pass, tile, keys, shared);
+    KeyCursor cursor(keys);
+    Role::start_line_load(pass, tile, shared);
     copy_async_commit();
+    typename Role::Early early;
+    typename Role::Late late;
+    early.start_load(shared.block, a, cursor);
+    late.start_load(shared.block, a, cursor);
+    Role role(pass, tile, keys, shared);
+    SavedLines saved(pass, tile, Role::SAVED);
 
-    Sums d_queries[Role::PANELS ? Role::PANELS : 1] = {};
     for (int b = 0; b < keys.blocks(); b++) {
-        KeyRows next_rows = keys.block_rows(b + 1);
-        finish_loads();
-        sync_threads(EVERYONE, THREADS);
-        Panel &result = role.compute(shared, b, a.scale);
+        Sums scores;
+        role.start(scores, shared);
+        cursor.advance();
+        await_products(scores);
+        Panel &result = role.finish(scores, shared, b, a.scale);
         sync_threads(EVERYONE, THREADS);
 
         Operand d_scores;
         read_operand(d_scores, shared.d_scores);
-        begin_products(d_queries, d_scores);
-        multiply<Role::PANELS>(d_queries, d_scores, &shared.block.key(Role::FIRST_PANEL));
-        wgmma_commit();
-        store(pass.saved_lines(tile, b, Role::SAVED), 0, PANEL, result);
-        await_products(d_queries, d_scores);
+        begin_products(early, late, d_scores);
+        early.start_product(d_scores, shared.block);
+        late.start_product(d_scores, shared.block);
+        bool more = b + 1 < keys.blocks();
+        wgmma_wait<1>();
         sync_threads(Role::OWN_BARRIER, WARPGROUP);
-        if (b + 1 < keys.blocks()) start_block_load<W, Role>(shared.block, a, next_rows);
+        if (more) early.start_load(shared.block, a, cursor);
+        store(saved.block(b), 0, result);
+        await_products(early, late, d_scores);
+        sync_threads(Role::OWN_BARRIER, WARPGROUP);
+        if (more) late.start_load(shared.block, a, cursor);
     }
 
     RowPointers target = tile.lines_in(pass.d_queries);
-#pragma unroll
-    for (int p = Role::FIRST_PANEL; p < Role::FIRST_PANEL + Role::PANELS; p++)
-        store_sums(target, p * PANEL, a.queries.cols, d_queries[p - Role::FIRST_PANEL], {1, 1},
-                   shared.queries[p]);
+    early.store(target, shared.queries);
+    late.store(target, shared.queries);
 }
 
 template <typename W>

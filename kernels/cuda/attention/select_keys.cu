@@ -14,9 +14,9 @@ struct Indexing {
     Selection selection;
     Tensor queries, weights, keys;
     Layout layout;
-    int padded_heads; // 8, 16, 32 or 64
-    Bands bands;      // each warpgroup takes 64 / padded_heads rows of a band
-    float *scores;    // [rows of the bands, score_stride]
+
+    Bands bands;   // each warpgroup takes a quarter of a band
+    float *scores; // [rows of the bands, score_stride]
     int64_t score_stride;
 
     __device__ float *scores_of(int row) const {
@@ -30,88 +30,91 @@ struct Shared {
     Panel keys[STAGES][PANELS];
 };
 
-// A warpgroup's lines. They are the columns of its product, so that most of the sum over heads stays within
-// a thread.
+// A warpgroup's lines, with each row's heads padded to HEADS. They are the columns of its product, so that
+// most of the sum over heads stays within a thread.
+template <int HEADS>
 struct Lines {
-    const Indexing &job;
-    const Piece &piece;
-    int first_row;
+    static constexpr int ROWS = PANEL / HEADS;
+    float weights[8][2];
+    float *scores; // of the first row
+    int stride;
+    uint32_t written = 0; // bit r: this thread writes the scores of row r
 
-    __device__ Line operator[](int index) const {
-        int row = first_row + index / job.padded_heads, head = index % job.padded_heads;
-        return {row, head, row >= piece.first_row && row < piece.end_row && head < job.queries.heads};
+    template <int PANELS>
+    __device__ Lines(const Indexing &job, const Piece &piece, Panel (&queries)[PANELS])
+        : stride(job.score_stride) {
+        int first_row = job.bands.first_row + piece.band * job.bands.band_rows + warpgroup_index() * ROWS;
+        auto line = [&](int index) -> Line {
+            int row = first_row + index / HEADS, head = index % HEADS;
+            return {row, head, row >= piece.first_row && row < piece.end_row && head < job.queries.heads};
+        };
+        RowPointers source;
+#pragma unroll
+        for (int i = 0; i < COPIED_ROWS; i++) line(copied_row(i)).point(source, i, job.queries);
+        start_load(queries, source);
+#pragma unroll
+        for (int i = 0; i < 16; i++) {
+            Line own = line(pair_col(i / 2 * 2) + i % 2);
+            weights[i / 2][i % 2] = own.present ? *element<float>(job.weights, own.row, 0, own.head) : 0;
+        }
+        scores = job.scores_of(first_row);
+#pragma unroll
+        for (int r = 0; r < ROWS; r++) written |= (line(r * HEADS).present && threadIdx.x % 4 == 0) << r;
     }
 
-    __device__ float weight(int index) const {
-        Line line = (*this)[index];
-        return line.present ? *element<float>(job.weights, line.row, 0, line.head) : 0;
+    // Sums weight * relu(product) over each row's heads.
+    __device__ void write_scores(const Sums &products, int block) const {
+        float sums[ROWS][2] = {};
+#pragma unroll
+        for (int i = 0; i < 2 * PAIRS; i++) {
+            float &sum = sums[i / 4 * 8 / HEADS][i / 2 % 2];
+            sum = fmaf(weights[i / 4][i % 2], fmaxf(products[i], 0), sum);
+        }
+#pragma unroll
+        for (int r = 0; r < ROWS; r++) {
+            float first = row_reduce(sums[r][0], Sum()), second = row_reduce(sums[r][1], Sum());
+            float *target = scores + (r * stride + block * PANEL + thread_row(0));
+            if (written >> r & 1) target[0] = first, target[8] = second;
+        }
     }
 };
 
-// Sums weight * relu(product) over each row's heads, for one of the thread's two keys.
-__device__ void write_scores(const Lines &lines, const Sums &products, const float2 (&weights)[8], int which,
-                             int position) {
-    int groups = lines.job.padded_heads / 8; // in a row
-    float sum = 0;
-#pragma unroll
-    for (int g = 0, row = lines.first_row; g < 8; g++) {
-        sum = fmaf(weights[g].x, fmaxf(products[4 * g + 2 * which], 0), sum);
-        sum = fmaf(weights[g].y, fmaxf(products[4 * g + 2 * which + 1], 0), sum);
-        if ((g + 1) & (groups - 1)) continue;
-        sum = row_reduce(sum, Sum());
-        if (threadIdx.x % 4 == 0 && row >= lines.piece.first_row && row < lines.piece.end_row)
-            lines.job.scores_of(row)[position] = sum;
-        sum = 0;
-        row++;
-    }
-}
-
-template <int PANELS>
+template <int PANELS, int HEADS>
 __global__
 __launch_bounds__(WARPGROUPS *WARPGROUP) void score_keys_kernel(const __grid_constant__ Indexing job) {
     Piece piece = job.bands.piece(job.layout, blockIdx.x);
     KeyList keys(job.layout, {}, piece);
     int first_block = blockIdx.y * RUN_BLOCKS, end_block = min(first_block + RUN_BLOCKS, keys.blocks());
     if (piece.empty() || keys.count <= job.selection.count || first_block >= end_block) return;
-
     Shared<PANELS> &shared = shared_memory<Shared<PANELS>>();
-    int group = warpgroup_index(), band_row = job.bands.first_row + piece.band * job.bands.band_rows;
-    Lines lines = {job, piece, band_row + group * (PANEL / job.padded_heads)};
-    RowPointers queries;
-    for (int i = 0; i < COPIED_ROWS; i++) queries.rows[i] = lines[copied_row(i)].in(job.queries);
-    start_load(shared.queries[group], queries, job.queries.cols);
-    float2 weights[8];
-#pragma unroll
-    for (int g = 0; g < 8; g++)
-        weights[g] = {lines.weight(pair_col(2 * g)), lines.weight(pair_col(2 * g) + 1)};
+    auto &queries = shared.queries[warpgroup_index()];
+    Lines<HEADS> lines(job, piece, queries);
 
-    // Eight threads copy each key, and look its row up one block ahead.
-    int copied_key = threadIdx.x / 8, chunk = threadIdx.x % 8,
-        next_row = keys.row(first_block * PANEL + copied_key);
-    auto start_key_load = [&](int block) {
-        const bf16 *key = element(job.keys, next_row);
-        if (block < end_block)
-            for (int p = 0, col = 8 * chunk; p < PANELS; p++, col += PANEL)
-                copy_async(shared.keys[block % STAGES][p].address(copied_key, chunk), key + col,
-                           next_row >= 0 && col < job.keys.cols);
+    int copied_key = threadIdx.x / 8, chunk = threadIdx.x % 8; // eight threads copy each key
+    KeyCursor cursor(keys, first_block * PANEL + copied_key);
+    auto start_key_load = [&](unsigned block) {
+        const bf16 *key = element(job.keys, cursor.row(), 0, 8 * chunk);
+#pragma unroll
+        for (int p = 0; p < PANELS; p++)
+            copy_async(shared.keys[block % STAGES][p].address(copied_key, chunk), key + p * PANEL,
+                       block < end_block && p * PANEL + 8 * chunk < job.keys.cols);
         copy_async_commit();
-        next_row = keys.row((block + 1) * PANEL + copied_key);
+        cursor.advance();
     };
     for (int i = 0; i < STAGES - 1; i++) start_key_load(first_block + i);
 
-    for (int block = first_block; block < end_block; block++) {
+    for (unsigned block = first_block; block < end_block; block++) {
         finish_loads<STAGES - 2>();
         __syncthreads();
-        start_key_load(block + STAGES - 1);
         Sums products;
         begin_products();
-#pragma unroll
-        for (int p = 0; p < PANELS; p++)
-            multiply_transposed(products, shared.keys[block % STAGES][p], shared.queries[group][p], p > 0);
-        finish_products(products);
-#pragma unroll
-        for (int r = 0; r < 2; r++) write_scores(lines, products, weights, r, block * PANEL + thread_row(r));
+        multiply_transposed<PANELS>(products, shared.keys[block % STAGES], queries);
+        wgmma_commit();
+        start_key_load(block + STAGES - 1);
+        await_products(products);
+        lines.write_scores(products, block);
     }
+    copy_async_wait<0>();
 }
 
 // One block for each row. Each warp lists the picks in a stretch of positions.
@@ -156,10 +159,13 @@ __global__ __launch_bounds__(SEARCH_THREADS) void pick_keys_kernel(const __grid_
 }
 
 template <int PANELS>
-void score_keys(CudaBackend &gpu, const Indexing &job) {
+void score_keys(CudaBackend &gpu, const Indexing &job, int padded_heads) {
+    auto kernel = padded_heads == 8    ? score_keys_kernel<PANELS, 8>
+                  : padded_heads == 16 ? score_keys_kernel<PANELS, 16>
+                  : padded_heads == 32 ? score_keys_kernel<PANELS, 32>
+                                       : score_keys_kernel<PANELS, 64>;
     dim3 grid(job.bands.pieces(job.layout), ceil_div(job.layout.max_keys, RUN_BLOCKS * PANEL));
-    launch(gpu, "select_keys' scores", score_keys_kernel<PANELS>, grid, WARPGROUPS * WARPGROUP,
-           sizeof(Shared<PANELS>), job);
+    launch(gpu, "select_keys' scores", kernel, grid, WARPGROUPS * WARPGROUP, sizeof(Shared<PANELS>), job);
 }
 
 } // namespace
@@ -170,8 +176,9 @@ void cuda_select_keys(Backend *backend, Selection selection, Tensor queries, Ten
     if (queries.heads > PANEL || keys.cols > 4 * PANEL)
         return gpu.fail("select_keys: %d heads of %d columns are too many (at most %d of %d)", queries.heads,
                         keys.cols, PANEL, 4 * PANEL);
-    Indexing job = {selection, queries, weights, keys, *layout, 8};
-    while (job.padded_heads < queries.heads) job.padded_heads *= 2;
+    Indexing job = {selection, queries, weights, keys, *layout};
+    int padded_heads = 8;
+    while (padded_heads < queries.heads) padded_heads *= 2;
 
     bool scored = layout->max_keys > selection.count;
     int rows_at_once = queries.rows;
@@ -184,8 +191,8 @@ void cuda_select_keys(Backend *backend, Selection selection, Tensor queries, Ten
     }
     for (int first = 0; first < queries.rows; first += rows_at_once) {
         int rows = std::min(rows_at_once, queries.rows - first);
-        job.bands = {first, first + rows, WARPGROUPS * PANEL / job.padded_heads};
-        if (scored) (keys.cols <= 2 * PANEL ? score_keys<2> : score_keys<4>)(gpu, job);
+        job.bands = {first, first + rows, WARPGROUPS * PANEL / padded_heads};
+        if (scored) (keys.cols <= 2 * PANEL ? score_keys<2> : score_keys<4>)(gpu, job, padded_heads);
         launch(gpu, "select_keys", pick_keys_kernel, rows, SEARCH_THREADS, 0, job);
     }
 }

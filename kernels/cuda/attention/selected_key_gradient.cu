@@ -36,19 +36,17 @@ __global__ __launch_bounds__(WARPGROUPS *WARPGROUP) void selected_key_gradient_k
     KeyList keys(a.layout, a.selection, tile.piece);
     int group = warpgroup_index();
 
+    SavedLines saved_d_scores(pass, tile, BackwardPass::D_SCORES),
+        saved_probabilities(pass, tile, BackwardPass::PROBABILITIES);
     auto start_saved_load = [&](int block) {
         if (block < keys.blocks()) {
-            start_load(shared.d_scores[group], pass.saved_lines(tile, block, BackwardPass::D_SCORES), 0,
-                       PANEL);
-            start_load(shared.probabilities[group],
-                       pass.saved_lines(tile, block, BackwardPass::PROBABILITIES), 0, PANEL);
+            start_load(shared.d_scores[group], saved_d_scores.block(block));
+            start_load(shared.probabilities[group], saved_probabilities.block(block));
         }
         copy_async_commit();
     };
-    for (int p = group; p < W::KEY; p += WARPGROUPS) {
-        start_load(shared.queries[p], tile.lines_in(a.queries), p * PANEL, a.queries.cols);
-        if (p < W::VALUE) start_load(shared.d_out[p], tile.lines_in(pass.d_out), p * PANEL, pass.d_out.cols);
-    }
+    if (group == 0) start_load(shared.queries, tile.lines_in(a.queries));
+    if (group == 1) start_load(shared.d_out, tile.lines_in(pass.d_out));
     start_saved_load(group);
     finish_loads();
     __syncthreads();
@@ -63,8 +61,9 @@ __global__ __launch_bounds__(WARPGROUPS *WARPGROUP) void selected_key_gradient_k
         float *rows[2];
 #pragma unroll
         for (int r = 0; r < 2; r++) {
-            int row = keys.row(block * PANEL + thread_row(r));
-            rows[r] = row < 0 ? nullptr : totals + (int64_t)row * a.keys.cols;
+            int slot = block * PANEL + thread_row(r);
+            rows[r] =
+                slot < keys.count ? totals + (int64_t)KeyCursor(keys, slot).row() * a.keys.cols : nullptr;
         }
 #pragma unroll
         for (int p = 0; p < W::KEY; p++) {

@@ -25,10 +25,11 @@ struct Tiling {
     int heads;      // in a tile
     int rows;       // in a band
     int band_tiles; // tiles in a band
+    int reciprocal; // of `heads`, in units of 2^-16
 
     Tiling(int group, bool rows_share_keys)
         : group(group), heads(min(group, PANEL)), rows(rows_share_keys ? PANEL / heads : 1),
-          band_tiles(ceil_div(group, PANEL)) {}
+          band_tiles(ceil_div(group, PANEL)), reciprocal(ceil_div(1 << 16, heads)) {}
 
     __host__ __device__ int lines() const {
         return rows * heads;
@@ -48,53 +49,40 @@ struct Piece {
 
 // Rows [first_row, end_row) in bands of `band_rows`, cut again where segments start.
 struct Bands {
-    int first_row, end_row, band_rows;
+    int first_row, end_row, band_rows, count;
 
-    __host__ __device__ int count() const {
-        return ceil_div(end_row - first_row, band_rows);
-    }
+    Bands() = default;
+    Bands(int first_row, int end_row, int band_rows)
+        : first_row(first_row), end_row(end_row), band_rows(band_rows),
+          count(ceil_div(end_row - first_row, band_rows)) {}
 
     // A piece starts either a band or a segment, so no list is needed. Some are empty.
     __host__ __device__ int pieces(const Layout &layout) const {
-        return count() + (band_rows > 1 ? layout.segment_count : 0);
+        return count + (band_rows > 1 ? layout.segment_count : 0);
     }
 
     // Later bands have more keys, so they come first.
     __device__ Piece piece(const Layout &layout, int index) const {
-        bool starts_band = index < count();
-        int row = first_row + (count() - 1 - index) * band_rows;
-        Segment segment = layout.segments[starts_band ? layout.segment_of_row[row] : index - count()];
+        bool starts_band = index < count;
+        int band = count - 1 - index, row = first_row + band * band_rows;
+        Segment segment = layout.segments[starts_band ? layout.segment_of_row[row] : index - count];
         if (!starts_band) {
             row = segment.first_row;
             if (row < first_row || row >= end_row || (row - first_row) % band_rows == 0) return {};
+            band = (row - first_row) / band_rows;
         }
-        int band = (row - first_row) / band_rows;
         int end = min(min(first_row + (band + 1) * band_rows, end_row), segment.first_row + segment.rows);
         return {band, row, end, segment.first_page, segment.first_position - segment.first_row};
     }
 };
 
-// The rows of `keys` that a thread copies for one block, or -1.
-struct KeyRows {
-    int rows[COPIED_ROWS];
-
-    __device__ RowPointers in(const Tensor &keys, int head) const {
-        RowPointers pointers;
-#pragma unroll
-        for (int i = 0; i < COPIED_ROWS; i++)
-            pointers.rows[i] = rows[i] < 0 ? nullptr : element(keys, rows[i], head);
-        return pointers;
-    }
-};
-
 // The keys that a piece reads, by slot: the position, or the place in the selection.
 struct KeyList {
-    const Layout &layout;
-    const int32_t *selected;
-    int first_page, count;
+    const int32_t *pages, *selected;
+    int page_shift, count;
 
     __device__ KeyList(const Layout &layout, const Selection &selection, const Piece &piece)
-        : layout(layout), selected(nullptr), first_page(piece.first_page),
+        : pages(layout.pages + piece.first_page), selected(nullptr), page_shift(layout.page_shift),
           count(piece.position_offset + piece.end_row) {
         if (!selection.count) return;
         selected = selection.positions + (int64_t)piece.first_row * selection.count;
@@ -105,15 +93,49 @@ struct KeyList {
         return ceil_div(count, PANEL);
     }
 
-    __device__ int row(int slot) const {
-        return slot < count ? layout_key_row(&layout, first_page, selected ? selected[slot] : slot) : -1;
+    // Slots past the end repeat the last key, since an unused row of a cache may hold NaN.
+    __device__ int position(int slot) const {
+        slot = min(slot, count - 1);
+        return selected ? selected[slot] : slot;
+    }
+};
+
+// Follows one slot of each block to its row of the keys. What `advance` reads is not used until the next call
+// of `row` or `advance`, so nothing waits for it.
+struct KeyCursor {
+    const KeyList &keys;
+    int next_slot, next_position, position, page;
+
+    __device__ KeyCursor(const KeyList &keys, int slot)
+        : keys(keys), next_slot(slot), next_position(keys.position(slot)) {
+        advance();
     }
 
-    __device__ KeyRows block_rows(int block) const {
-        KeyRows found;
+    // Lanes follow the 16 rows that their warp copies.
+    __device__ explicit KeyCursor(const KeyList &keys)
+        : KeyCursor(keys, threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 16) {}
+
+    __device__ void advance() {
+        position = next_position;
+        page = keys.pages[position >> keys.page_shift];
+        next_slot += PANEL;
+        next_position = keys.position(next_slot);
+    }
+
+    __device__ int row() const {
+        return page << keys.page_shift | (position & ((1 << keys.page_shift) - 1));
+    }
+
+    // The grid's y is the key head.
+    __device__ RowPointers rows_in(const Tensor &t) const {
+        RowPointers pointers;
+        bf16 *head = element(t, 0, blockIdx.y);
 #pragma unroll
-        for (int i = 0; i < COPIED_ROWS; i++) found.rows[i] = row(block * PANEL + copied_row(i));
-        return found;
+        for (int i = 0; i < COPIED_ROWS; i++)
+            pointers.set(
+                i, head + (int64_t)__shfl_sync(ALL_LANES, row(), copied_row(i) % 16) * (int)t.row_stride,
+                t.cols);
+        return pointers;
     }
 };
 
@@ -121,27 +143,29 @@ struct Line {
     int row, head;
     bool present;
 
-    __device__ bf16 *in(const Tensor &t) const {
-        return present ? element(t, row, head) : nullptr;
+    __device__ void point(RowPointers &pointers, int i, const Tensor &t) const {
+        int64_t offset = (int64_t)row * (int)t.row_stride + head * t.head_stride;
+        pointers.set(i, static_cast<bf16 *>(t.data) + offset, present ? t.cols : 0);
     }
 };
 
-// Lines keep their place in the band, so those outside the piece are absent. The grid's y is the key head.
+// Lines keep their place in the band, so those outside the piece are absent.
 struct Tile {
     const Tiling &tiling;
     Piece piece;
     int band_row, tile_in_band;
 
     __device__ Line line(int index) const {
-        int row = band_row + index / tiling.heads, head = tile_in_band * PANEL + index % tiling.heads;
-        bool present = row >= piece.first_row && row < piece.end_row && head < tiling.group;
+        int row_in_band = index * tiling.reciprocal >> 16, row = band_row + row_in_band;
+        int head = tile_in_band * PANEL + index - row_in_band * tiling.heads;
+        bool present = (row >= piece.first_row) & (row < piece.end_row) & (head < tiling.group);
         return {row, (int)blockIdx.y * tiling.group + head, present};
     }
 
     __device__ RowPointers lines_in(const Tensor &t) const {
         RowPointers pointers;
 #pragma unroll
-        for (int i = 0; i < COPIED_ROWS; i++) pointers.rows[i] = line(copied_row(i)).in(t);
+        for (int i = 0; i < COPIED_ROWS; i++) line(copied_row(i)).point(pointers, i, t);
         return pointers;
     }
 
@@ -152,20 +176,21 @@ struct Tile {
 };
 
 inline dim3 tile_grid(const Attention &a, const Tiling &tiling, const Bands &bands) {
-    return dim3(bands.pieces(a.layout) * tiling.band_tiles, a.keys.heads);
+    return dim3(bands.pieces(a.layout), a.keys.heads, tiling.band_tiles);
 }
 
 __device__ inline Tile find_tile(const Layout &layout, const Tiling &tiling, const Bands &bands) {
-    Piece piece = bands.piece(layout, blockIdx.x / tiling.band_tiles);
-    return {tiling, piece, bands.first_row + piece.band * tiling.rows, (int)blockIdx.x % tiling.band_tiles};
+    Piece piece = bands.piece(layout, blockIdx.x);
+    return {tiling, piece, bands.first_row + piece.band * tiling.rows, (int)blockIdx.z};
 }
 
 // Sets the scores of the keys that a line doesn't see to -infinity.
 __device__ inline void hide_keys(Sums &scores, int block, const int (&visible)[2]) {
     if ((block + 1) * PANEL <= min(visible[0], visible[1])) return;
+    int first = block * PANEL + pair_col(0), left[2] = {visible[0] - first, visible[1] - first};
 #pragma unroll
     for (int i = 0; i < 2 * PAIRS; i++)
-        if (block * PANEL + pair_col(i / 2) + i % 2 >= visible[i / 2 % 2]) scores[i] = -INFINITY;
+        if (i / 4 * 8 + i % 2 >= left[i / 2 % 2]) scores[i] = -INFINITY;
 }
 
 // Kernels are compiled for keys of 1, 2, 4 and 9 panels. The widest read values from the keys' own panels.
@@ -198,9 +223,14 @@ struct KeyBlock {
         return panels[W::LATENT ? p : W::KEY + p];
     }
 
-    // Columns [64 p, 64 p + 64) of both.
-    __device__ void start_load(int p, const Attention &a, const KeyRows &rows) {
-        ::start_load(key(p), rows.in(a.keys, blockIdx.y), p * PANEL, a.keys.cols);
-        if (!W::LATENT) ::start_load(value(p), rows.in(a.values, blockIdx.y), p * PANEL, a.values.cols);
+    // Panels [first, first + count) of both, as one group of copies.
+    __device__ void start_load(int first, int count, const Attention &a, const KeyCursor &cursor) {
+        RowPointers keys = cursor.rows_in(a.keys), values = W::LATENT ? keys : cursor.rows_in(a.values);
+#pragma unroll
+        for (int p = first; p < first + count; p++) {
+            ::start_load(key(p), keys, p);
+            if (!W::LATENT) ::start_load(value(p), values, p);
+        }
+        copy_async_commit();
     }
 };

@@ -220,6 +220,17 @@ static void attention_case(Run *run, const void *parameters) {
     if (selection) check_full_selection(run, &a, trie.segments[0].rows);
 }
 
+static void too_wide_case(Run *run, const void *parameters) {
+    Batch trie = draw_trie(run, *(const Shape *)parameters);
+    Attention a = {.layout = upload_layout(run, &trie), .scale = 1};
+    a.queries = a.keys = random_tensor(run, trie.rows, 1, 264, 1);
+    a.values = random_tensor(run, trie.rows, 1, 264, 1);
+    attend(run, &a);
+    const char *failure = run->ops->wait(run->backend);
+    expect_true(run, "only the GPU refuses the width, and names it",
+                strcmp(run->backend->name, "cuda") ? !failure : failure && strstr(failure, "264 columns"));
+}
+
 static const Shape SHORT = {"short", 1, 9, 9}, FEW = {"separate", 3, 60, 200},
                    TRIE = {"trie", 7, 1, 150, true}, TWIGS = {"twigs", 300, 1, 12, true};
 
@@ -253,6 +264,7 @@ TWIN_SUITE(attention_suite) {
         {64, 1, 16, 8, 520, {"large, in several passes", 500, 1, 24, true, 600}},
     };
     for (size_t i = 0; i < COUNT_OF(large); i++) add_attention_case(large[i]);
+    twin_case(too_wide_case, &SHORT, "attention too wide");
 }
 
 // The indexer
