@@ -134,6 +134,7 @@ end
 ---@return string
 local function careful_button(observation)
   if observation:find("^__") or observation:find("^>") or observation:find("^%.<") then return "L" end
+  if observation:find("^%.[.F][^<]") then return "R" end
   return observation:find("^[.F]") and "W" or "J"
 end
 
@@ -147,9 +148,9 @@ function game.demonstrations(rng, count)
     local played = game.new("demonstration " .. rng:integer(1, 2 ^ 31))
     while played.outcome == "playing" and #turns < count do
       local observation, luck = played:observe(), rng:uniform()
-      local button = luck < 0.2 and rng:choice(game.buttons)
-        or luck < 0.65 and "W"
-        or careful_button(observation)
+      local button = careful_button(observation)
+      if luck < 0.65 and MOVES[button].airborne then button = "W" end
+      if luck < 0.2 then button = rng:choice(game.buttons) end
       turns[#turns + 1] = { prompt = observation, completion = button }
       played:step(button)
     end
