@@ -9,8 +9,8 @@ local cfg = q.config {
   quantize = false, -- "nvfp4" quantizes a bf16 model as it loads
   out = "runs/grpo_dapo",
   seed = 1,
-  steps = 80,
-  save_every = 20,
+  steps = 150,
+  save_every = 50,
   rank = 64,
   targets = "mlp",
   warm_steps = 150,
@@ -21,12 +21,12 @@ local cfg = q.config {
   max_rounds = 3, -- of dynamic sampling
   clip_low = 0.2,
   clip_high = 0.28,
-  lr = 5e-4,
-  lr_scale = false, -- a schedule that multiplies lr, such as cosine:from=1,warmup=10
+  lr = 6e-4,
+  lr_scale = "linear:from=1,to=0.1,steps=150", -- a schedule that multiplies lr
   entropy_bonus = false, -- a number or a schedule, such as linear:from=0.01,to=0,steps=20
   shuffle_rewards = false, -- the control: rewards go to the wrong episodes of a group
 }
-local lr_scale = q.schedule.parse(cfg.lr_scale or 1, cfg.steps)
+local lr_scale = q.schedule.parse(cfg.lr_scale, cfg.steps)
 local entropy_bonus = q.schedule.parse(cfg.entropy_bonus or 0, cfg.steps)
 local HELD_OUT_LEVELS = 100 -- levels 1 to 100; training draws from those above
 
@@ -87,7 +87,7 @@ local function play_groups(count)
 end
 
 run:once("warm start", warm_start)
-local before = run:once("before", evaluate)
+local before = run:once("first evaluation", evaluate)
 
 for step in run:steps(cfg.steps) do
   local groups, drawn =

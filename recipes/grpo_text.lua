@@ -24,10 +24,10 @@ local cfg = q.config {
   clip_low = 0.2,
   clip_high = 0.28,
   lr = 1e-4,
-  lr_scale = false, -- a schedule that multiplies lr, such as cosine:from=1,warmup=10
+  lr_scale = "1", -- a schedule that multiplies lr, such as cosine:from=1,warmup=10
   entropy_bonus = false, -- a number or a schedule, such as linear:from=0.01,to=0,steps=20
 }
-local lr_scale = q.schedule.parse(cfg.lr_scale or 1, cfg.steps)
+local lr_scale = q.schedule.parse(cfg.lr_scale, cfg.steps)
 local entropy_bonus = q.schedule.parse(cfg.entropy_bonus or 0, cfg.steps)
 if not cfg.data then
   error('give data=FILE, with lines such as {"prompt": "What is 2 + 3?", "answer": 5}', 0)
@@ -69,14 +69,14 @@ local function draw_groups(count)
   return answer(asked, cfg.group_size)
 end
 
----About 200 completions, however few the questions, so that the mean is steady.
+---At least 128 completions, however few the questions, so that the mean is steady.
 ---@return { reward_mean: number }
 local function evaluate()
-  local groups = answer(held_out, math.ceil(200 / #held_out))
+  local groups = answer(held_out, math.ceil(128 / #held_out))
   return { reward_mean = q.rl.reward_stats(groups).reward_mean }
 end
 
-local before = run:once("before", evaluate)
+local before = run:once("first evaluation", evaluate)
 
 for step in run:steps(cfg.steps) do
   local groups, drawn =

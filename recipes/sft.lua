@@ -18,9 +18,9 @@ local cfg = q.config {
   rank = 64,
   targets = "mlp",
   lr = 3e-4,
-  lr_scale = false, -- a schedule that multiplies lr, such as cosine:from=1,warmup=10
+  lr_scale = "1", -- a schedule that multiplies lr, such as cosine:from=1,warmup=10
 }
-local lr_scale = q.schedule.parse(cfg.lr_scale or 1, cfg.steps)
+local lr_scale = q.schedule.parse(cfg.lr_scale, cfg.steps)
 local records = cfg.data and q.data.read(cfg.data) or q.game.demonstrations(q.random.new(cfg.seed), 2000)
 
 local model = q.load(cfg.model, { quantize = cfg.quantize })
@@ -42,7 +42,7 @@ local function evaluate()
   return { loss = sum / count }
 end
 
-local before = run:once("before", evaluate)
+local before = run:once("first evaluation", evaluate)
 
 for step in run:steps(cfg.steps) do
   local batch = q.data.batch(train, { seed = cfg.seed, step = step, size = cfg.batch_size })

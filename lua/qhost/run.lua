@@ -167,6 +167,7 @@ end
 function Run:once(name, work)
   if self.current then error("once: call it outside the loop over the steps", 2) end
   if not self.state.once[name] then
+    progress.say(name)
     self.state.once[name] = { result = work() }
     save(self)
   end
