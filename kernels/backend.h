@@ -176,9 +176,10 @@ typedef struct {
     // out[r] = in[rows[r]]; `in` may be BF16. These three take one head.
     void (*gather_rows)(Backend *, Tensor out, Tensor in, const int32_t *rows);
     void (*scatter_rows)(Backend *, Tensor out, Tensor in, const int32_t *rows); // out[rows[r]] = in[r]
-    // out[r] += in[rows[j]] for j from starts[r] to starts[r + 1], in that order. Without `starts`, every
-    // row has in.rows / out.rows terms.
-    void (*sum_rows)(Backend *, Tensor out, Tensor in, const int32_t *rows, const int32_t *starts);
+    // out[r] += weights[i] * in[i] with i = rows[j], for j from starts[r] to starts[r + 1], in that order.
+    // Without `starts`, every row has in.rows / out.rows terms. Without `weights`, each is 1.
+    void (*sum_rows)(Backend *, Tensor out, Tensor in, const int32_t *rows, const int32_t *starts,
+                     const float *weights);
 
     // Norms, over the columns of each head. `out` may be `in`, and `d_in` may be `d_out`.
     void (*rms_norm)(Backend *, Tensor out, Tensor in, const float *gain, float epsilon);

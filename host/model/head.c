@@ -77,15 +77,15 @@ void head_sample(const Pass *pass, const Targets *targets, Tensor hidden) {
     predict(pass, targets, hidden, true);
 }
 
-Tensor head_backward(const Pass *pass, const Targets *targets, Tensor hidden,
-                     const ScoreGradient *gradients) {
+void head_backward(const Pass *pass, const Targets *targets, Tensor d_rows, Tensor hidden,
+                   const ScoreGradient *gradients) {
     const Model *model = pass->model;
-    Tensor d_inputs = pass_tensor(pass, TEMPORARY, targets->count, 1, hidden.cols);
     Mark mark = pass->device->top;
     for (int first = 0; first < targets->count; first += pass->device->head_rows) {
         Chunk chunk = chunk_forward(pass, targets, hidden, first);
         Tensor d_logits = pass_like(pass, TEMPORARY, chunk.logits),
-               d_input = tensor_rows(d_inputs, first, chunk.input.rows);
+               d_input = tensor_rows(d_rows, first, chunk.input.rows);
+        RUN(pass->device, log_softmax, chunk.scores, chunk.logits, chunk.choices);
         RUN(pass->device, log_softmax_backward, d_logits, gradients + first, chunk.scores, chunk.logits,
             chunk.choices);
         linear_backward(pass, &chunk.projection, d_input, OVERWRITE, d_logits);
@@ -93,5 +93,4 @@ Tensor head_backward(const Pass *pass, const Targets *targets, Tensor hidden,
             model->config.norm_epsilon, false);
         workspace_return(pass->device, TEMPORARY, mark);
     }
-    return d_inputs;
 }

@@ -29,5 +29,7 @@ Targets targets_upload(Device *device, int count, const int32_t *rows, const Cho
 void head_score(const Pass *pass, const Targets *targets, Tensor hidden);
 void head_sample(const Pass *pass, const Targets *targets, Tensor hidden);
 
-// Follows head_score. Returns the gradient of each target's row of `hidden`: [targets, hidden].
-Tensor head_backward(const Pass *pass, const Targets *targets, Tensor hidden, const ScoreGradient *gradients);
+// Scores the targets too, and writes the gradient of each one's row of `hidden` to `d_rows` [targets,
+// hidden].
+void head_backward(const Pass *pass, const Targets *targets, Tensor d_rows, Tensor hidden,
+                   const ScoreGradient *gradients);

@@ -71,7 +71,7 @@ void moe_forward(const Pass *pass, MoeTape *tape, Tensor out, const Moe *moe, Te
 
     Tensor rows = dispatch(pass, tape, x);
     swiglu_forward(pass, &tape->experts, rows, &moe->experts, rows, &tape->routing);
-    RUN(pass->device, sum_rows, out, rows, tape->routing.row_of_pick, NULL);
+    RUN(pass->device, sum_rows, out, rows, tape->routing.row_of_pick, NULL, NULL);
 }
 
 void moe_backward(const Pass *pass, const MoeTape *tape, Tensor d_x, Tensor d_out) {
@@ -83,7 +83,7 @@ void moe_backward(const Pass *pass, const MoeTape *tape, Tensor d_x, Tensor d_ou
     float *d_row_weights = workspace_take(pass->device, TEMPORARY, sizeof(float) * d_rows.rows);
     swiglu_backward(pass, &experts, tensor_present(d_x) ? d_rows : d_x, d_row_weights, d_rows);
     if (!tensor_present(d_x)) return;
-    RUN(pass->device, sum_rows, d_x, d_rows, tape->routing.row_of_pick, NULL);
+    RUN(pass->device, sum_rows, d_x, d_rows, tape->routing.row_of_pick, NULL, NULL);
 
     Tensor d_logits = pass_like(pass, TEMPORARY, tape->logits);
     RUN(pass->device, route_backward, d_logits, d_row_weights, &tape->routing, tape->logits, &tape->router);

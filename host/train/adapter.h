@@ -23,7 +23,8 @@ typedef struct {
 
     size_t count;
     float *buffers[BUFFER_KINDS];
-    uint16_t *rounded; // the masters in bf16, which is what the model computes with
+    uint16_t *rounded;      // the masters in bf16, which is what the model computes with
+    bool loss_used_entropy; // last time: a guess at the next, which affects only speed
     int owners;
 } Adapter;
 

@@ -30,6 +30,39 @@ Sequence *sweep_add_sequence(Sweep *sweep, int length) {
     return &sweep->sequences.items[index];
 }
 
+// A target's gradient is its slope, d logp / d hidden, times a number that the loss gives later. So unless
+// the loss uses entropy, the slopes can be taken beside the scores, and the logits are computed only once.
+static void take_slopes(Sweep *sweep) {
+    ScoreGradient *ones = NEW(ScoreGradient, sweep->targets.count);
+    for (int i = 0; i < sweep->targets.count; i++) ones[i].logp = 1;
+    Mark mark = sweep->pass.device->top;
+    const ScoreGradient *gradients =
+        workspace_upload(sweep->pass.device, TEMPORARY, ones, sweep->targets.count * sizeof *ones);
+    head_backward(&sweep->pass, &sweep->targets, sweep->d_targets, sweep->hidden, gradients);
+    workspace_return(sweep->pass.device, TEMPORARY, mark);
+    free(ones);
+}
+
+// Fills in d_targets, and returns the weights that its rows still need, if any.
+static const float *targets_backward(Sweep *sweep, const ScoreGradient *gradients) {
+    Device *device = sweep->pass.device;
+    size_t count = sweep->targets.count;
+    bool uses_entropy = !gradients; // a rehearsal takes the path that needs more
+    for (size_t i = 0; gradients && i < count; i++) uses_entropy |= gradients[i].entropy != 0;
+    if (gradients) sweep->adapter->loss_used_entropy = uses_entropy;
+    if (uses_entropy) {
+        gradients = workspace_upload(device, TEMPORARY, gradients, count * sizeof *gradients);
+        head_backward(&sweep->pass, &sweep->targets, sweep->d_targets, sweep->hidden, gradients);
+        return NULL;
+    }
+    if (!sweep->has_slopes) take_slopes(sweep);
+    float *d_logp = NEW(float, count);
+    for (size_t i = 0; i < count; i++) d_logp[i] = gradients[i].logp;
+    const float *weights = workspace_upload(device, TEMPORARY, d_logp, count * sizeof *d_logp);
+    free(d_logp);
+    return weights;
+}
+
 static void run_forward(Sweep *sweep) {
     Device *device = &sweep->model->device;
     const Packing *p = &sweep->packing;
@@ -40,25 +73,27 @@ static void run_forward(Sweep *sweep) {
     sweep->targets = targets_upload(device, (int)p->choices.count, p->target_rows.items, p->choices.items,
                                     &sweep->allowed);
     sweep->hidden = decoder_forward(&sweep->pass, sweep->options.training ? &sweep->tape : NULL);
-    head_score(&sweep->pass, &sweep->targets, sweep->hidden);
+    if (sweep->options.training)
+        sweep->d_targets = pass_tensor(&sweep->pass, TEMPORARY, sweep->targets.count, 1, sweep->hidden.cols);
+    sweep->has_slopes = sweep->adapter && sweep->options.training && !sweep->adapter->loss_used_entropy;
+    if (sweep->has_slopes)
+        take_slopes(sweep);
+    else
+        head_score(&sweep->pass, &sweep->targets, sweep->hidden);
 }
 
-static void run_backward(Sweep *sweep, const ScoreGradient *host_gradients) {
+static void run_backward(Sweep *sweep, const ScoreGradient *gradients) {
     Device *device = &sweep->model->device;
     const Packing *p = &sweep->packing;
-    const ScoreGradient *gradients =
-        workspace_upload(device, KEPT, host_gradients, p->choices.count * sizeof *gradients);
     const int32_t *targets_by_row =
-        workspace_upload(device, KEPT, p->targets_by_row, p->choices.count * sizeof(int32_t));
+        workspace_upload(device, TEMPORARY, p->targets_by_row, p->choices.count * sizeof(int32_t));
     const int32_t *row_starts =
-        workspace_upload(device, KEPT, p->row_starts, (sweep->pass.rows + 1) * sizeof(int32_t));
-
-    Mark mark = device->top;
-    Tensor d_targets = head_backward(&sweep->pass, &sweep->targets, sweep->hidden, gradients);
+        workspace_upload(device, TEMPORARY, p->row_starts, (sweep->pass.rows + 1) * sizeof(int32_t));
+    const float *weights = targets_backward(sweep, gradients);
     Tensor d_hidden = sweep->hidden; // which nothing reads any more
     RUN(device, zero, d_hidden.data, d_hidden.rows * d_hidden.row_stride * dtype_size(d_hidden.type));
-    RUN(device, sum_rows, d_hidden, d_targets, targets_by_row, row_starts);
-    workspace_return(device, TEMPORARY, mark);
+    RUN(device, sum_rows, d_hidden, sweep->d_targets, targets_by_row, row_starts, weights);
+    workspace_return(device, TEMPORARY, (Mark){0});
     decoder_backward(&sweep->pass, &sweep->tape, d_hidden);
 }
 

@@ -33,6 +33,8 @@ typedef struct {
     DecoderTape tape;
     Targets targets;
     Tensor hidden;
+    Tensor d_targets; // [targets, hidden]
+    bool has_slopes;
 } Sweep;
 
 Sweep *sweep_create(Model *model, Adapter *adapter, SweepOptions options);

@@ -56,14 +56,16 @@ static void add(Backend *backend, Tensor out, Tensor a, Tensor b) {
     }
 }
 
-static void sum_rows(Backend *backend, Tensor out, Tensor in, const int32_t *rows, const int32_t *starts) {
+static void sum_rows(Backend *backend, Tensor out, Tensor in, const int32_t *rows, const int32_t *starts,
+                     const float *weights) {
     (void)backend;
     int terms = in.rows / out.rows;
     PARALLEL_FOR(elements(in) / 2)
     for (int row = 0; row < out.rows; row++) {
         int first = starts ? starts[row] : row * terms, end = starts ? starts[row + 1] : first + terms;
         for (int j = first; j < end; j++)
-            add_scaled(floats_at(out, row, 0), 1, floats_at(in, rows[j], 0), out.cols);
+            add_scaled(floats_at(out, row, 0), weights ? weights[rows[j]] : 1, floats_at(in, rows[j], 0),
+                       out.cols);
     }
 }
 

@@ -72,11 +72,38 @@ const char *wait_for_stream(Backend *backend) {
     return gpu.failure;
 }
 
+void record(Backend *backend) {
+    CudaBackend &gpu = cuda(backend);
+    gpu.recording = gpu.check(cudaStreamBeginCapture(gpu.stream, cudaStreamCaptureModeRelaxed), "record");
+}
+
+// Updating the last graph in place is several times cheaper than making one, and works if only sizes changed.
+void end_recording(CudaBackend &gpu) {
+    cudaGraph_t graph = nullptr;
+    gpu.recording = false;
+    if (!gpu.check(cudaStreamEndCapture(gpu.stream, &graph), "record")) return;
+    cudaGraphExecUpdateResultInfo outcome;
+    if (gpu.recorded && cudaGraphExecUpdate(gpu.recorded, graph, &outcome) != cudaSuccess) {
+        cudaGetLastError();
+        cudaGraphExecDestroy(gpu.recorded);
+        gpu.recorded = nullptr;
+    }
+    if (!gpu.recorded) gpu.check(cudaGraphInstantiate(&gpu.recorded, graph), "record");
+    cudaGraphDestroy(graph);
+}
+
+void replay(Backend *backend) {
+    CudaBackend &gpu = cuda(backend);
+    if (gpu.recording) end_recording(gpu);
+    if (!gpu.failed) gpu.check(cudaGraphLaunch(gpu.recorded, gpu.stream), "replay");
+}
+
 void close_backend(Backend *backend) {
     CudaBackend &gpu = cuda(backend);
     release(backend, gpu.scratch_memory);
     release(backend, gpu.tile_counters);
     gpu.close_cublas();
+    if (gpu.recorded) cudaGraphExecDestroy(gpu.recorded);
     if (gpu.stream) cudaStreamDestroy(gpu.stream);
     delete &gpu;
 }
@@ -91,6 +118,8 @@ BackendOps make_ops() {
     ops.upload = upload;
     ops.download = download;
     ops.wait = wait_for_stream;
+    ops.record = record;
+    ops.replay = replay;
     cuda_add_attention_ops(ops);
     cuda_add_routing_ops(ops);
     cuda_add_head_ops(ops);

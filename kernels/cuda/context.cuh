@@ -17,6 +17,8 @@ struct CudaBackend : Backend {
     unsigned *tile_counters; // [2]
     void *scratch_memory;
     size_t scratch_bytes;
+    bool recording;
+    cudaGraphExec_t recorded;
     bool failed;
     char failure[256];
 

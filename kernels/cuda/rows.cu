@@ -3,8 +3,8 @@
 
 namespace {
 
-__device__ void accumulate(Float8 &sum, const Float8 &term) {
-    for (int i = 0; i < 8; i++) sum[i] += term[i];
+__device__ void accumulate(Float8 &sum, const Float8 &term, float weight = 1) {
+    for (int i = 0; i < 8; i++) sum[i] += weight * term[i];
 }
 
 __device__ void copy_line(bf16 *to, const bf16 *from, Line line, int cols) {
@@ -50,7 +50,8 @@ void scatter_rows(Backend *backend, Tensor out, Tensor in, const int32_t *rows) 
     });
 }
 
-void sum_rows(Backend *backend, Tensor out, Tensor in, const int32_t *rows, const int32_t *starts) {
+void sum_rows(Backend *backend, Tensor out, Tensor in, const int32_t *rows, const int32_t *starts,
+              const float *weights) {
     int terms = in.rows / out.rows;
     for_lines(backend, "sum_rows", out, [=] __device__(Line line) {
         int first = starts ? starts[line.row] : line.row * terms,
@@ -58,7 +59,8 @@ void sum_rows(Backend *backend, Tensor out, Tensor in, const int32_t *rows, cons
         for (int col : line.columns(out.cols)) {
             Float8 sum = load8(line.at(out, col));
 #pragma unroll 4
-            for (int j = first; j < end; j++) accumulate(sum, load8(element(in, rows[j], 0, col)));
+            for (int j = first; j < end; j++)
+                accumulate(sum, load8(element(in, rows[j], 0, col)), weights ? weights[rows[j]] : 1);
             store8(line.at(out, col), sum);
         }
     });

@@ -69,9 +69,10 @@ static void sum_rows_case(Run *run, const void *shape) {
     const int32_t *rows = random_rows(run, in.rows, in.rows);
     int32_t *starts = host_array(run, (even.rows + 1) * sizeof *starts);
     for (int i = 0; i < even.rows; i++) starts[i + 1] = starts[i] + random_below(run, TERMS + 1);
-    run->ops->sum_rows(run->backend, even, in, rows, NULL);
+    run->ops->sum_rows(run->backend, even, in, rows, NULL, NULL);
     run->ops->sum_rows(run->backend, uneven, in, rows,
-                       uploaded_array(run, starts, (even.rows + 1) * sizeof *starts));
+                       uploaded_array(run, starts, (even.rows + 1) * sizeof *starts),
+                       random_floats(run, in.rows, 1));
     expect_close(run, "even", even, BF16_ROUNDING);
     expect_close(run, "uneven", uneven, BF16_ROUNDING);
 }
