@@ -77,18 +77,13 @@ void record(Backend *backend) {
     gpu.recording = gpu.check(cudaStreamBeginCapture(gpu.stream, cudaStreamCaptureModeRelaxed), "record");
 }
 
-// Updating the last graph in place is several times cheaper than making one, and works if only sizes changed.
 void end_recording(CudaBackend &gpu) {
     cudaGraph_t graph = nullptr;
     gpu.recording = false;
     if (!gpu.check(cudaStreamEndCapture(gpu.stream, &graph), "record")) return;
-    cudaGraphExecUpdateResultInfo outcome;
-    if (gpu.recorded && cudaGraphExecUpdate(gpu.recorded, graph, &outcome) != cudaSuccess) {
-        cudaGetLastError();
-        cudaGraphExecDestroy(gpu.recorded);
-        gpu.recorded = nullptr;
-    }
-    if (!gpu.recorded) gpu.check(cudaGraphInstantiate(&gpu.recorded, graph), "record");
+    if (gpu.recorded) cudaGraphExecDestroy(gpu.recorded);
+    gpu.recorded = nullptr;
+    gpu.check(cudaGraphInstantiate(&gpu.recorded, graph), "record");
     cudaGraphDestroy(graph);
 }
 
