@@ -102,38 +102,65 @@ struct Bf16Source {
     }
 };
 
-// Prepares each slice's weights while the tensor cores work on the slice before. A step ends with no product
-// in flight, or ptxas would reserve that product's registers throughout the kernel. The other warpgroup fills
-// the gap.
+__device__ inline void release_slots(Cursor &held, int count, int lane) {
+    if (lane == 0) mbarrier_arrive(held.emptied());
+    held.advance();
+    if (count == 1) return;
+    if (lane == 0) mbarrier_arrive(held.emptied());
+    held.advance();
+}
+
+// The weights of half a step, which go to the tensor cores together.
+template <int first_slice>
+struct HalfStep {
+    uint32_t a[SLICES / 2][BLOCKS][4];
+
+    template <typename Source>
+    __device__ void prepare(const Source &source) {
+        for (int i = 0; i < SLICES / 2; i++)
+            for (int b = 0; b < BLOCKS; b++) source.fragment(a[i][b], b, first_slice + i);
+        for (auto &slice : a)
+            for (auto &block : slice) wgmma_pin(block);
+    }
+
+    template <int N>
+    __device__ void multiply(float (&sums)[BLOCKS][N / 2], uint64_t rows) const {
+        wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < SLICES / 2; i++)
+            for (int b = 0; b < BLOCKS; b++)
+                Wgmma<N>::multiply(sums[b], a[i][b], rows + (first_slice + i) * 32 / 16);
+        wgmma_commit();
+    }
+};
+
+// Prepares one half while the tensor cores work on the other. Two limits of ptxas shape the loop:
+// - A step ends with nothing in flight, or those registers would be reserved throughout the kernel. The other
+//   warpgroup fills the gap.
+// - Each half keeps its own variable. Given a copy, ptxas merges the two and overwrites registers in flight.
 template <int N, typename Source>
 __device__ __forceinline__ void add_term(float (&sums)[BLOCKS][N / 2], Cursor &cursor, Source source,
                                          int steps) {
-    uint32_t a[SLICES][BLOCKS][4];
-    auto prepare = [&](int slice) {
-        if (slice == 0) source.begin(cursor);
-        for (int b = 0; b < BLOCKS; b++) source.fragment(a[slice][b], b, slice);
-        for (auto &block : a[slice]) wgmma_pin(block);
-    };
+    HalfStep<0> first;
+    HalfStep<SLICES / 2> second;
     Cursor held = cursor;
-    prepare(0);
+    source.begin(cursor);
+    first.prepare(source);
     for (auto &block : sums) wgmma_pin(block);
 #pragma unroll 1
-    for (int remaining = steps - 1; remaining >= 0; remaining--) {
-        uint64_t rows = wgmma_descriptor(held.memory());
-#pragma unroll
-        for (int slice = 0; slice < SLICES; slice++) {
-            if (slice > 0) prepare(slice);
-            wgmma_fence();
-            for (int b = 0; b < BLOCKS; b++) Wgmma<N>::multiply(sums[b], a[slice][b], rows + slice * 32 / 16);
-            wgmma_commit();
-            if (slice > 0) wgmma_wait<1>();
+    do {
+        uint64_t rows = wgmma_descriptor(warp_uniform(held.memory()));
+        first.multiply<N>(sums, rows);
+        second.prepare(source);
+        second.multiply<N>(sums, rows);
+        wgmma_wait<1>();
+        if (--steps > 0) {
+            source.begin(cursor);
+            first.prepare(source);
         }
-        if (remaining > 0) prepare(0);
         wgmma_wait<0>();
-#pragma unroll 1
-        for (int slot = 0; slot < source.slots_per_step(); slot++, held.advance())
-            if (source.lane == 0) mbarrier_arrive(held.emptied());
-    }
+        release_slots(held, source.slots_per_step(), source.lane);
+    } while (steps > 0);
     for (auto &block : sums) wgmma_pin(block);
 }
 
@@ -166,20 +193,21 @@ __device__ __forceinline__ void write_bf16(const float (&sums)[BLOCKS][N / 2], c
     }
 }
 
+// A rare case, so it goes through local memory: unrolled, its branches take ptxas minutes.
 template <int N>
 __device__ __forceinline__ void write_f32(const float (&sums)[BLOCKS][N / 2], const Plan &plan,
                                           const Tile &tile, int warp) {
-    int lane = fresh_lane(), row = lane % 4 * 2, col = tile.first_col + 32 * warp + lane / 4;
-    float *to = element<float>(plan.out, tile.first_row + row, tile.head(plan), col);
+    float copies[N];
 #pragma unroll
-    for (int n = 0; n < N / 4; n++) {
-        int j = n / 2, i = n % 2;
-        for (int eighth = 0; eighth < 4; eighth++) {
-            if (row + 8 * j + i >= tile.rows || col + 8 * eighth >= plan.out.cols) continue;
-            float sum = sums[eighth / 2][4 * j + eighth % 2 * 2 + i];
-            to[8 * eighth] = plan.accumulate ? to[8 * eighth] + sum : sum;
-        }
-        to += (i ? 7 : 1) * plan.out.row_stride;
+    for (int i = 0; i < N; i++) copies[i] = sums[i / 4 % BLOCKS][i / 8 * 4 + i % 4];
+    int lane = fresh_lane();
+#pragma unroll 1
+    for (int i = 0; i < N; i++) {
+        int row = i / 8 * 8 + lane % 4 * 2 + i % 2,
+            col = tile.first_col + 32 * warp + i / 2 % 4 * 8 + lane / 4;
+        if (row >= tile.rows || col >= plan.out.cols) continue;
+        float &out = *element<float>(plan.out, tile.first_row + row, tile.head(plan), col);
+        out = plan.accumulate ? out + copies[i] : copies[i];
     }
 }
 
@@ -212,6 +240,18 @@ __device__ __forceinline__ void multiply_any_tile(const Plan &plan, const Tile &
     multiply_tile<transposed, strips * STRIP>(plan, tile, cursor, warp);
 }
 
+// For a warpgroup that has none of the tile's columns.
+__device__ inline void skip_tile(const Plan &plan, const Tile &tile, Cursor &cursor) {
+    int bf16_slots = tile.panels(plan) > 1 ? 2 : 1, lane = fresh_lane();
+    int slots = plan.first.steps * (plan.first.tiles ? 1 : bf16_slots) + plan.low.steps * bf16_slots;
+#pragma unroll 1
+    for (; slots > 0; slots--) {
+        mbarrier_wait(cursor.filled(), cursor.lap);
+        __syncwarp();
+        release_slots(cursor, 1, lane);
+    }
+}
+
 template <bool transposed>
 __device__ __forceinline__ void multiply_tiles(const Plan &plan, int warp) {
     for (Cursor cursor;;) {
@@ -220,7 +260,10 @@ __device__ __forceinline__ void multiply_tiles(const Plan &plan, int warp) {
         tile.rows = warp_uniform(tile.rows);
         tile.first_col = warp_uniform(tile.first_col);
         if (tile.rows == 0) return;
-        multiply_any_tile<transposed>(plan, tile, cursor, warp);
+        if (warp / 4 * 2 >= tile.panels(plan))
+            skip_tile(plan, tile, cursor);
+        else
+            multiply_any_tile<transposed>(plan, tile, cursor, warp);
     }
 }
 
