@@ -80,23 +80,27 @@ typedef struct {
     float scale;
 } Attention;
 
-// A router scores experts by sigmoid(logit), and picks the `top_k` best by score + bias, ties going to the
-// lower index. With several groups, it picks within the `top_groups` whose two best sum highest.
-// A pick weighs scale * score, over the sum of the picked scores + 1e-20 if `normalize`.
+// A router scores experts by the sigmoid or the softmax of their logits, and picks the `top_k` best by
+// score + bias, ties going to the lower index. With several groups, it picks within the `top_groups` whose
+// two best sum highest. A pick weighs scale * score, over the sum of the picked scores + 1e-20 if
+// `normalize`.
 typedef struct {
     int experts, top_k, groups, top_groups;
     bool normalize;
     float scale;
-    const float *bias; // [experts]
+    const float *bias; // [experts], or NULL
+    bool softmax;
+    int first_held, held; // the experts on this device
 } Router;
 
-// A router's picks. Each is one row of the expert products; rows are ordered by expert, then by token.
+// A router's picks. Those of held experts are the first rows of the expert products, ordered by expert and
+// then by token. Another pick has row -1, and an unused row has token -1 and weight -1.
 typedef struct {
     int32_t *experts;      // [tokens, top_k], best first
     int32_t *row_of_pick;  // [tokens, top_k]
     int32_t *token_of_row; // [tokens * top_k]
     float *row_weights;    // [tokens * top_k]
-    int32_t *row_starts;   // [experts + 1]
+    int32_t *row_starts;   // [experts + 1], of which the first held + 1 count
 } Routing;
 
 // One row of logits as a distribution, softmax(logits / temperature) over the allowed ids.
@@ -173,7 +177,8 @@ typedef struct {
     // Rows
     void (*copy)(Backend *, Tensor out, Tensor in);         // between any two types
     void (*add)(Backend *, Tensor out, Tensor a, Tensor b); // `out` may be `a`
-    // out[r] = in[rows[r]]; `in` may be BF16. These three take one head.
+    // These three take one head. gather_rows and sum_rows pass over a negative entry of `rows`.
+    // out[r] = in[rows[r]]; `in` may be BF16.
     void (*gather_rows)(Backend *, Tensor out, Tensor in, const int32_t *rows);
     void (*scatter_rows)(Backend *, Tensor out, Tensor in, const int32_t *rows); // out[rows[r]] = in[r]
     // out[r] += weights[i] * in[i] with i = rows[j], for j from starts[r] to starts[r + 1], in that order.
@@ -188,13 +193,15 @@ typedef struct {
     void (*layer_norm)(Backend *, Tensor out, Tensor in, const float *gain, const float *bias, float epsilon);
 
     // Rotary positions. angles, F32 [rows, 2 * pairs], holds the cosines and then the sines of the fp32
-    // product position * frequency.
-    void (*rope_angles)(Backend *, Tensor angles, const int32_t *positions, const float *frequencies);
-    // Turns pair i, columns (2i, 2i + 1) if `interleaved` or else (i, i + pairs). `inverse` turns it back,
+    // product position * frequency, times `magnitude`.
+    void (*rope_angles)(Backend *, Tensor angles, const int32_t *positions, const float *frequencies,
+                        float magnitude);
+    // Turns pair i, columns (2i, 2i + 1) if `interleaved` or else (i, i + pairs). `inverse` is the transpose,
     // which is the backward pass. `out` may be `in`.
     void (*rope)(Backend *, Tensor out, Tensor in, Tensor angles, bool interleaved, bool inverse);
 
     // out = silu(gate) * up * row_weights[r]; one head. Weights and their gradient may be NULL.
+    // A row with a negative weight is passed over.
     void (*swiglu)(Backend *, Tensor out, Tensor gate, Tensor up, const float *row_weights);
     // `d_gate` may be `gate`, and `d_up` may be `up`.
     void (*swiglu_backward)(Backend *, Tensor d_gate, Tensor d_up, float *d_row_weights, Tensor d_out,

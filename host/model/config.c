@@ -6,7 +6,7 @@
 #include "host/base/memory.h"
 #include "host/io/file.h"
 
-enum { REQUIRED = -1, MAX_WIDTH = 1 << 20, MAX_HEADS = 1024 };
+enum { REQUIRED = -1, MAX_WIDTH = 1 << 20, MAX_HEADS = 1024, MAX_EXPERTS = 1024 };
 
 // Reads the fields of one JSON object. After a fault it returns harmless values, and keeps the first message.
 typedef struct {
@@ -88,6 +88,34 @@ static float llama3_frequency(float frequency, Fields rope) {
     return (1 - kept) * frequency / factor + kept * frequency;
 }
 
+// YaRN does the same, but blends by the pair's index, between the pairs that turn beta_fast and beta_slow
+// times.
+static float yarn_frequency(float frequency, int pair, int cols, float theta, Fields rope) {
+    float length = positive(rope, "original_max_position_embeddings", REQUIRED),
+          per_turn = (float)cols / (2 * logf(theta));
+    float low = per_turn * logf(length / (float)(2 * M_PI) / positive(rope, "beta_fast", 32));
+    float high = per_turn * logf(length / (float)(2 * M_PI) / positive(rope, "beta_slow", 1));
+    if (flag(rope, "truncate", true)) {
+        low = floorf(low);
+        high = ceilf(high);
+    }
+    low = fmaxf(low, 0);
+    high = fminf(high, (float)cols - 1);
+    float slowed = fminf(fmaxf(((float)pair - low) / (high == low ? 0.001f : high - low), 0), 1);
+    return slowed * frequency / positive(rope, "factor", REQUIRED) + (1 - slowed) * frequency;
+}
+
+// YaRN also sharpens attention: in the rotary columns alone, or in MLA's whole score by mscale_all_dim.
+static void read_yarn_gains(ModelConfig *c, Fields rope) {
+    float growth = 0.1f * logf(fmaxf(positive(rope, "factor", REQUIRED), 1));
+    float own = (float)cJSON_GetNumberValue(field(rope, "mscale")),
+          all = (float)cJSON_GetNumberValue(field(rope, "mscale_all_dim"));
+    c->rope_magnitude = positive(rope, "attention_factor",
+                                 own > 0 && all > 0 ? (1 + own * growth) / (1 + all * growth) : 1 + growth);
+    if (c->attention == ATTENTION_MLA && all > 0)
+        c->attention_scale *= (1 + all * growth) * (1 + all * growth);
+}
+
 static void read_rope(ModelConfig *c, Fields f) {
     Fields rope = {field(f, "rope_scaling") ? field(f, "rope_scaling") : field(f, "rope_parameters"),
                    f.error};
@@ -99,14 +127,19 @@ static void read_rope(ModelConfig *c, Fields f) {
         REFUSE(f, "the rotary width is %d; it must be even, from 2 to %d", c->rope_cols, 2 * MAX_ROPE_PAIRS);
         return;
     }
+    c->attention_scale = 1 / sqrtf((float)(c->mla.plain_cols + c->rope_cols));
+    c->rope_magnitude = 1;
+    if (strcmp(type, "yarn") == 0) read_yarn_gains(c, rope);
     for (int pair = 0; pair < c->rope_cols / 2; pair++) {
         float frequency = 1 / powf(theta, (float)(2 * pair) / (float)c->rope_cols);
         if (strcmp(type, "llama3") == 0)
             frequency = llama3_frequency(frequency, rope);
+        else if (strcmp(type, "yarn") == 0)
+            frequency = yarn_frequency(frequency, pair, c->rope_cols, theta, rope);
         else if (strcmp(type, "linear") == 0)
             frequency /= positive(rope, "factor", REQUIRED);
         else if (strcmp(type, "default") != 0)
-            REFUSE(f, "rope_type '%s' isn't supported, only 'default', 'linear' and 'llama3'", type);
+            REFUSE(f, "rope_type '%s' isn't supported, only 'default', 'linear', 'llama3' and 'yarn'", type);
         c->rope_frequencies[pair] = frequency;
     }
 }
@@ -122,15 +155,32 @@ static void read_gqa(ModelConfig *c, Fields f, int default_head_cols) {
 
 static void read_llama(ModelConfig *c, Fields f) {
     read_gqa(c, f, c->hidden / c->heads);
-    c->norm_epsilon = positive(f, "rms_norm_eps", 1e-6f);
     c->mlp_bias = flag(f, "mlp_bias", false);
 }
 
-static void read_qwen3(ModelConfig *c, Fields f) {
-    read_gqa(c, f, 128);
-    c->norm_epsilon = positive(f, "rms_norm_eps", 1e-6f);
+static void read_qwen3_attention(ModelConfig *c, Fields f, int default_head_cols) {
+    read_gqa(c, f, default_head_cols);
     c->gqa.normed = true;
     if (flag(f, "use_sliding_window", false)) REFUSE(f, "use_sliding_window isn't supported");
+}
+
+static void read_qwen3(ModelConfig *c, Fields f) {
+    read_qwen3_attention(c, f, 128);
+}
+
+static void read_qwen3_moe(ModelConfig *c, Fields f) {
+    read_qwen3_attention(c, f, c->hidden / c->heads);
+    int experts = integer(f, field(f, "num_local_experts") ? "num_local_experts" : "num_experts", REQUIRED, 1,
+                          MAX_EXPERTS);
+    int top_k = integer(f, "num_experts_per_tok", REQUIRED, 1, experts);
+    c->moe.router =
+        (Router){experts, top_k, 1, 1, flag(f, "norm_topk_prob", false), .scale = 1, .softmax = true};
+    c->moe.expert_cols = width(f, "moe_intermediate_size");
+    int every = integer(f, "decoder_sparse_step", 1, 1, MAX_LAYERS);
+    for (int layer = 0; layer < c->layers; layer++) c->moe.runs_in[layer] = (layer + 1) % every == 0;
+    const cJSON *dense = field(f, "mlp_only_layers");
+    for (const cJSON *item = dense ? dense->child : NULL; item; item = item->next)
+        if (item->valueint >= 0 && item->valueint < c->layers) c->moe.runs_in[item->valueint] = false;
 }
 
 static void read_mla(ModelConfig *c, Fields f) {
@@ -169,7 +219,7 @@ static void read_indexer(ModelConfig *c, Fields f) {
 static void read_moe(ModelConfig *c, Fields f) {
     Router *router = &c->moe.router;
     require_text(f, "scoring_func", "sigmoid");
-    router->experts = integer(f, "n_routed_experts", REQUIRED, 1, 4096);
+    router->experts = integer(f, "n_routed_experts", REQUIRED, 1, MAX_EXPERTS);
     router->groups = integer(f, "n_group", 1, 1, MAX(router->experts / 2, 1));
     router->top_groups = integer(f, "topk_group", 1, 1, router->groups);
     if (router->experts % router->groups) REFUSE(f, "n_routed_experts must be a multiple of n_group");
@@ -184,22 +234,37 @@ static void read_moe(ModelConfig *c, Fields f) {
         c->moe.runs_in[layer] = true;
 }
 
-static void read_glm_moe_dsa(ModelConfig *c, Fields f) {
-    c->norm_epsilon = positive(f, "rms_norm_eps", 1e-5f);
+static void read_deepseek_v3(ModelConfig *c, Fields f) {
     read_mla(c, f);
-    read_indexer(c, f);
     read_moe(c, f);
+}
+
+static void read_glm_moe_dsa(ModelConfig *c, Fields f) {
+    read_deepseek_v3(c, f);
+    read_indexer(c, f);
 }
 
 static const struct {
     const char *model_type;
     void (*read)(ModelConfig *, Fields);
-} families[] = {{"glm_moe_dsa", read_glm_moe_dsa}, {"llama", read_llama}, {"qwen3", read_qwen3}};
+    float default_norm_epsilon;
+} families[] = {
+    {"glm_moe_dsa", read_glm_moe_dsa, 1e-5f},
+    {"deepseek_v3", read_deepseek_v3, 1e-6f},
+    {"llama", read_llama, 1e-6f},
+    {"qwen3", read_qwen3, 1e-6f},
+    {"qwen3_moe", read_qwen3_moe, 1e-6f},
+};
 
 static void read_quantization(Fields f) {
     Fields quantization = {field(f, "quantization_config"), f.error};
-    require_text(quantization, "quant_method", "modelopt");
-    if (!strstr(text(quantization, "quant_algo", "NVFP4"), "NVFP4"))
+    const char *method = text(quantization, "quant_method", "modelopt");
+    if (strcmp(method, "compressed-tensors") == 0)
+        require_text(quantization, "format", "nvfp4-pack-quantized");
+    else if (strcmp(method, "modelopt") != 0)
+        REFUSE(f, "quant_method '%s' isn't supported, only NVFP4 from 'modelopt' or 'compressed-tensors'",
+               method);
+    else if (!strstr(text(quantization, "quant_algo", "NVFP4"), "NVFP4"))
         require_text(quantization, "quant_algo", "NVFP4");
 }
 
@@ -208,7 +273,9 @@ static void read_fields(ModelConfig *c, Fields f) {
     size_t family = 0;
     while (family < COUNT_OF(families) && strcmp(type, families[family].model_type) != 0) family++;
     if (family == COUNT_OF(families)) {
-        REFUSE(f, "unknown architecture: model_type is '%s', and qhost runs glm_moe_dsa, llama and qwen3",
+        REFUSE(f,
+               "unknown architecture: model_type is '%s', and qhost runs glm_moe_dsa, deepseek_v3, llama, "
+               "qwen3 and qwen3_moe",
                type);
         return;
     }
@@ -218,6 +285,7 @@ static void read_fields(ModelConfig *c, Fields f) {
     c->hidden = width(f, "hidden_size");
     c->layers = integer(f, "num_hidden_layers", REQUIRED, 1, MAX_LAYERS);
     c->max_positions = integer(f, "max_position_embeddings", 1 << 24, 1, 1 << 24);
+    c->norm_epsilon = positive(f, "rms_norm_eps", families[family].default_norm_epsilon);
     c->tied_head = flag(f, "tie_word_embeddings", false);
     c->heads = integer(f, "num_attention_heads", REQUIRED, 1, MAX_HEADS);
     c->attention_bias = flag(f, "attention_bias", false);

@@ -19,7 +19,8 @@ typedef struct {
     bool attention_bias;
     int rope_cols;
     bool rope_interleaved;
-    float rope_frequencies[MAX_ROPE_PAIRS];
+    float rope_frequencies[MAX_ROPE_PAIRS], rope_magnitude;
+    float attention_scale;
     struct {
         int key_heads;
         bool normed; // each query and key head has an RMS norm
@@ -36,8 +37,8 @@ typedef struct {
     int mlp_cols;
     bool mlp_bias;
     struct {
-        int expert_cols, shared_cols;
-        Router router; // without its bias
+        int expert_cols, shared_cols; // no shared expert if that is 0
+        Router router;                // without its bias, and holding no expert
         bool runs_in[MAX_LAYERS];
     } moe;
 } ModelConfig;

@@ -59,7 +59,8 @@ static Tensor embed(Pass *pass) {
     const Model *model = pass->model;
     Weight table = model->embedding->weight;
     pass->angles = workspace_tensor(pass->device, KEPT, DTYPE_F32, pass->rows, 1, model->config.rope_cols);
-    RUN(pass->device, rope_angles, pass->angles, pass->layout.positions, model->rope_frequencies);
+    RUN(pass->device, rope_angles, pass->angles, pass->layout.positions, model->rope_frequencies,
+        model->config.rope_magnitude);
     Tensor hidden = pass_tensor(pass, KEPT, pass->rows, 1, table.cols);
     RUN(pass->device, gather_rows, hidden, tensor_matrix(table.data, table.type, table.rows, table.cols),
         pass->tokens);

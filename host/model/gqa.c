@@ -1,7 +1,5 @@
 #include "host/model/gqa.h"
 
-#include <math.h>
-
 // Projects x to `heads` [rows, heads, cols], norms them if there is a `norm`, and turns them.
 static LinearTape heads_forward(const Pass *pass, Tensor heads, Tensor *raw, const Linear *linear,
                                 const Vector *norm, Tensor x) {
@@ -45,7 +43,7 @@ void gqa_forward(const Pass *pass, GqaTape *tape, Tensor out, const Gqa *gqa, co
         .keys = tensor_split(tensor_cols(all, 0, width), key_heads),
         .values = tensor_split(tensor_cols(all, width, width), key_heads),
         .layout = pass->layout,
-        .scale = 1 / sqrtf((float)c->rope_cols),
+        .scale = c->attention_scale,
     };
     RUN(pass->device, attention, &tape->attention);
     tape->output = linear_apply(pass, out, gqa->output, tensor_join(attended));

@@ -1,7 +1,5 @@
 #include "host/model/mla.h"
 
-#include <math.h>
-
 static const float index_norm_epsilon = 1e-6f;
 
 // The indexer's positive scale factors can't change which keys are best, so they are left out.
@@ -116,7 +114,7 @@ void mla_forward(const Pass *pass, MlaTape *tape, Tensor out, const Mla *mla, co
         .values = tensor_cols(keys, 0, c->mla.latent),
         .layout = pass->layout,
         .selection = tape->selection,
-        .scale = 1 / sqrtf((float)(c->mla.plain_cols + c->rope_cols)),
+        .scale = c->attention_scale,
     };
     RUN(pass->device, attention, &tape->attention);
 

@@ -34,11 +34,18 @@ static void swiglu_backward(const Pass *pass, const MlpTape *tape, Tensor d_x, f
 }
 
 void mlp_forward(const Pass *pass, MlpTape *tape, Tensor out, const Mlp *mlp, Tensor x) {
-    swiglu_forward(pass, tape, out, mlp, x, NULL);
+    *tape = (MlpTape){0};
+    if (mlp->gate)
+        swiglu_forward(pass, tape, out, mlp, x, NULL);
+    else
+        pass_zero(pass, out);
 }
 
 void mlp_backward(const Pass *pass, const MlpTape *tape, Tensor d_x, Tensor d_out) {
-    swiglu_backward(pass, tape, d_x, NULL, d_out);
+    if (tape->gate.linear)
+        swiglu_backward(pass, tape, d_x, NULL, d_out);
+    else if (tensor_present(d_x))
+        pass_zero(pass, d_x);
 }
 
 static Routing take_routing(const Pass *pass, const Router *router, int tokens) {
@@ -62,7 +69,8 @@ static Tensor dispatch(const Pass *pass, const MoeTape *tape, Tensor tokens) {
 
 void moe_forward(const Pass *pass, MoeTape *tape, Tensor out, const Moe *moe, Tensor x) {
     tape->router = pass->model->config.moe.router;
-    tape->router.bias = vector_floats(moe->router_bias);
+    tape->router.bias = moe->router_bias ? vector_floats(moe->router_bias) : NULL;
+    tape->router.held = tape->router.experts;
     tape->logits =
         workspace_tensor(pass->device, pass_taped(pass), DTYPE_F32, x.rows, 1, tape->router.experts);
     tape->scoring = linear_apply(pass, tape->logits, moe->router, x);

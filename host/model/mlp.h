@@ -17,7 +17,7 @@ typedef struct {
     MlpTape experts;
 } MoeTape;
 
-// x and out: [rows, hidden]
+// x and out: [rows, hidden]. An absent MLP gives zeros.
 void mlp_forward(const Pass *pass, MlpTape *tape, Tensor out, const Mlp *mlp, Tensor x);
 void mlp_backward(const Pass *pass, const MlpTape *tape, Tensor d_x, Tensor d_out);
 

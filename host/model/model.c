@@ -144,9 +144,12 @@ static void declare_layer(Layer *layer, Scope scope, const ModelConfig *c) {
     }
     layer->moe.router =
         add_linear(within(scope, "mlp", ROLE_ROUTER), "gate", c->moe.router.experts, c->hidden);
-    layer->moe.router_bias = add_vector(mlp, "gate", ".e_score_correction_bias", c->moe.router.experts, 0);
+    if (!c->moe.router.softmax)
+        layer->moe.router_bias =
+            add_vector(mlp, "gate", ".e_score_correction_bias", c->moe.router.experts, 0);
     layer->moe.experts = declare_mlp(within(mlp, "experts", ROLE_EXPERT), c, c->moe.expert_cols);
-    layer->mlp = declare_mlp(within(mlp, "shared_experts", ROLE_SHARED_EXPERT), c, c->moe.shared_cols);
+    if (c->moe.shared_cols)
+        layer->mlp = declare_mlp(within(mlp, "shared_experts", ROLE_SHARED_EXPERT), c, c->moe.shared_cols);
 }
 
 Model *model_declare(const char *config_path, Error *error) {

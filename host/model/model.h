@@ -71,8 +71,8 @@ typedef struct {
 } Mlp;
 
 typedef struct {
-    const Linear *router; // NULL in a dense layer
-    const Vector *router_bias;
+    const Linear *router;      // NULL in a dense layer
+    const Vector *router_bias; // optional
     Mlp experts;
 } Moe;
 
@@ -82,7 +82,7 @@ typedef struct {
         Gqa gqa;
         Mla mla;
     };
-    Mlp mlp; // the dense MLP, or the shared experts
+    Mlp mlp; // the dense MLP, or the shared experts if there are any
     Moe moe;
 } Layer;
 

@@ -45,6 +45,11 @@ static inline Tensor pass_like(const Pass *pass, Lifetime lifetime, Tensor shape
     return pass_tensor(pass, lifetime, shape.rows, shape.heads, shape.cols);
 }
 
+// Of a whole tensor from the workspace.
+static inline void pass_zero(const Pass *pass, Tensor t) {
+    RUN(pass->device, zero, t.data, t.rows * t.row_stride * dtype_size(t.type));
+}
+
 // The lifetime of what the backward pass reads.
 static inline Lifetime pass_taped(const Pass *pass) {
     return pass->taping ? KEPT : TEMPORARY;

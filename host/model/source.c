@@ -8,9 +8,21 @@ static StoredTensor *find(const WeightSource *source, const Module *module, int 
     return tensor_files_find(source->files, module_name(module, matrix, "", suffix).text);
 }
 
+// What a producer calls a matrix's codes and its tensor scale. The block scales are always ".weight_scale".
+typedef struct {
+    const char *codes, *tensor_scale;
+    bool reciprocal;
+} Nvfp4Names;
+
+static Nvfp4Names nvfp4_names(const WeightSource *source, const Module *module, int matrix) {
+    const Nvfp4Names modelopt = {".weight", ".weight_scale_2"},
+                     compressed_tensors = {".weight_packed", ".weight_global_scale", true};
+    return find(source, module, matrix, compressed_tensors.codes) ? compressed_tensors : modelopt;
+}
+
 static DType matrix_type(const WeightSource *source, const Module *module, int matrix) {
     if (!source->files) return DTYPE_BF16;
-    const StoredTensor *weight = find(source, module, matrix, ".weight");
+    const StoredTensor *weight = find(source, module, matrix, nvfp4_names(source, module, matrix).codes);
     if (find(source, module, matrix, ".weight_scale") || (weight && strcmp(weight->dtype, "U8") == 0))
         return DTYPE_NVFP4;
     return weight && strcmp(weight->dtype, "BF16") == 0 ? DTYPE_BF16 : DTYPE_F32;
@@ -34,14 +46,15 @@ static bool expect(const WeightSource *source, Name name, const char *dtype, int
 }
 
 static bool check_matrix(const WeightSource *source, const Module *module, int matrix, Error *error) {
-    Name weight = module_name(module, matrix, "", ".weight");
+    Nvfp4Names names = nvfp4_names(source, module, matrix);
+    Name weight = module_name(module, matrix, "", names.codes);
     int rows = module->rows, cols = module->cols;
     DType type = matrix_type(source, module, matrix);
     bool whole = type != DTYPE_NVFP4 ? expect(source, weight, NULL, rows, cols, error)
                                      : expect(source, weight, "U8", rows, cols / 2, error) &&
                                            expect(source, module_name(module, matrix, "", ".weight_scale"),
                                                   "F8_E4M3", rows, cols / NVFP4_BLOCK, error) &&
-                                           expect(source, module_name(module, matrix, "", ".weight_scale_2"),
+                                           expect(source, module_name(module, matrix, "", names.tensor_scale),
                                                   NULL, 0, 0, error);
     return whole &&
            (type == source_stored_type(source, module) ||
@@ -77,7 +90,8 @@ static bool is_unneeded(const char *name, const ModelConfig *config) {
             !config->indexer.runs_in[layer])
             return true;
     }
-    static const char *const endings[] = {".input_scale", ".k_scale", ".v_scale", ".rotary_emb.inv_freq"};
+    static const char *const endings[] = {".input_scale", ".input_global_scale", ".k_scale", ".v_scale",
+                                          ".rotary_emb.inv_freq"};
     for (size_t i = 0; i < COUNT_OF(endings); i++)
         if (ends_with(name, endings[i])) return true;
     return config->tied_head && strcmp(name, "lm_head.weight") == 0;
@@ -152,12 +166,13 @@ static float stage_seeded_values(Tensor values, uint64_t seed, Device *device, c
 static bool stage_stored_nvfp4(StagedMatrix *staged, const WeightSource *source, Device *device,
                                const Module *module, int matrix, Error *error) {
     const TensorFiles *files = source->files;
-    const StoredTensor *stored_codes = find(source, module, matrix, ".weight");
+    Nvfp4Names names = nvfp4_names(source, module, matrix);
+    const StoredTensor *stored_codes = find(source, module, matrix, names.codes);
     const StoredTensor *stored_scales = find(source, module, matrix, ".weight_scale");
     uint8_t *codes = tensor_files_read(files, stored_codes, error);
     uint8_t *scales = codes ? tensor_files_read(files, stored_scales, error) : NULL, most = 0;
     float *tensor_scale =
-        scales ? tensor_files_read_floats(files, find(source, module, matrix, ".weight_scale_2"), error)
+        scales ? tensor_files_read_floats(files, find(source, module, matrix, names.tensor_scale), error)
                : NULL;
     bool valid = tensor_scale != NULL;
     if (valid) {
@@ -167,7 +182,9 @@ static bool stage_stored_nvfp4(StagedMatrix *staged, const WeightSource *source,
                                     stored_scales->name);
         RUN(device, upload, staged->codes, codes, stored_codes->bytes);
         RUN(device, upload, staged->scales, scales, stored_scales->bytes);
-        staged->tensor_scale = *tensor_scale;
+        staged->tensor_scale = names.reciprocal ? 1 / *tensor_scale : *tensor_scale;
+        valid = valid && (isfinite(staged->tensor_scale) ||
+                          FAIL(error, "%s: the global scale of %s is zero", files->path, stored_codes->name));
     }
     free(codes);
     free(scales);

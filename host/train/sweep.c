@@ -91,7 +91,7 @@ static void run_backward(Sweep *sweep, const ScoreGradient *gradients) {
         workspace_upload(device, TEMPORARY, p->row_starts, (sweep->pass.rows + 1) * sizeof(int32_t));
     const float *weights = targets_backward(sweep, gradients);
     Tensor d_hidden = sweep->hidden; // which nothing reads any more
-    RUN(device, zero, d_hidden.data, d_hidden.rows * d_hidden.row_stride * dtype_size(d_hidden.type));
+    pass_zero(&sweep->pass, d_hidden);
     RUN(device, sum_rows, d_hidden, sweep->d_targets, targets_by_row, row_starts, weights);
     workspace_return(device, TEMPORARY, (Mark){0});
     decoder_backward(&sweep->pass, &sweep->tape, d_hidden);

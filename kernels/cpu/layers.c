@@ -55,7 +55,8 @@ static void layer_norm(Backend *backend, Tensor out, Tensor in, const float *gai
     }
 }
 
-static void rope_angles(Backend *backend, Tensor angles, const int32_t *positions, const float *frequencies) {
+static void rope_angles(Backend *backend, Tensor angles, const int32_t *positions, const float *frequencies,
+                        float magnitude) {
     (void)backend;
     int pairs = angles.cols / 2;
     PARALLEL_FOR(20 * elements(angles))
@@ -63,6 +64,7 @@ static void rope_angles(Backend *backend, Tensor angles, const int32_t *position
         float *cosines = floats_at(angles, row, 0), *sines = cosines + pairs;
         for (int i = 0; i < pairs; i++)
             sincosf((float)positions[row] * frequencies[i], &sines[i], &cosines[i]);
+        for (int i = 0; i < angles.cols; i++) cosines[i] *= magnitude;
     }
 }
 
@@ -98,6 +100,7 @@ static void swiglu(Backend *backend, Tensor out, Tensor gate, Tensor up, const f
     PARALLEL_FOR(2 * elements(out))
     for (int row = 0; row < out.rows; row++) {
         float weight = row_weights ? row_weights[row] : 1;
+        if (weight < 0) continue;
         for (int i = 0, rest = out.cols; rest > 0; i += LANES, rest -= LANES) {
             Floats g = load(floats_at(gate, row, 0) + i, rest), u = load(floats_at(up, row, 0) + i, rest);
             store(floats_at(out, row, 0) + i, rest, g * sigmoid(g) * u * weight);
@@ -111,6 +114,7 @@ static void swiglu_backward(Backend *backend, Tensor d_gate, Tensor d_up, float 
     PARALLEL_FOR(3 * elements(gate))
     for (int row = 0; row < gate.rows; row++) {
         float weight = row_weights ? row_weights[row] : 1;
+        if (weight < 0) continue;
         Floats d_weight = {0};
         for (int i = 0, rest = gate.cols; rest > 0; i += LANES, rest -= LANES) {
             Floats g = load(floats_at(gate, row, 0) + i, rest), u = load(floats_at(up, row, 0) + i, rest);

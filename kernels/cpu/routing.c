@@ -1,8 +1,26 @@
 // The router: picking experts, and ordering the picks by expert.
 #include "kernels/cpu/context.h"
 
-static float score_of(float logit) {
-    return 1 / (1 + expf(-logit));
+// One token's scores.
+typedef struct {
+    const float *logits;
+    bool softmax;
+    float log_sum;
+} Scores;
+
+static Scores scores_of(Tensor logits, int64_t token, const Router *router) {
+    Scores scores = {floats_at(logits, token, 0), router->softmax};
+    if (!router->softmax) return scores;
+    float largest = -INFINITY, sum = 0;
+    for (int e = 0; e < router->experts; e++) largest = fmaxf(largest, scores.logits[e]);
+    for (int e = 0; e < router->experts; e++) sum += expf(scores.logits[e] - largest);
+    scores.log_sum = largest + logf(sum);
+    return scores;
+}
+
+static float score_of(Scores scores, int expert) {
+    float logit = scores.logits[expert];
+    return scores.softmax ? expf(logit - scores.log_sum) : 1 / (1 + expf(-logit));
 }
 
 // The first of the largest values, which then leaves the running.
@@ -24,8 +42,9 @@ static float sum_of_two_best(const float *values, int count) {
 }
 
 // `merits` has room for the experts and then the groups.
-static void pick_experts(int32_t *picks, float *merits, const float *logits, const Router *router) {
-    for (int e = 0; e < router->experts; e++) merits[e] = score_of(logits[e]) + router->bias[e];
+static void pick_experts(int32_t *picks, float *merits, Scores scores, const Router *router) {
+    for (int e = 0; e < router->experts; e++)
+        merits[e] = score_of(scores, e) + (router->bias ? router->bias[e] : 0);
     if (router->top_groups < router->groups) {
         int size = router->experts / router->groups;
         float *unchosen = merits + router->experts;
@@ -38,24 +57,28 @@ static void pick_experts(int32_t *picks, float *merits, const float *logits, con
 }
 
 // What the scores of a token's picks are divided by.
-static float divisor_of(const int32_t *picks, const float *logits, const Router *router) {
+static float divisor_of(const int32_t *picks, Scores scores, const Router *router) {
     if (!router->normalize) return 1;
     float sum = 0;
-    for (int i = 0; i < router->top_k; i++) sum += score_of(logits[picks[i]]);
+    for (int i = 0; i < router->top_k; i++) sum += score_of(scores, picks[i]);
     return sum + 1e-20f;
 }
 
-// A counting sort. While it runs, row_starts[e + 1] is the next free row of expert e.
-static void order_by_expert(const Routing *routing, int picks, const Router *router) {
+// An expert's place in the order of rows, which starts with the held ones.
+static int place_of(int expert, const Router *router) {
+    return (expert - router->first_held + router->experts) % router->experts;
+}
+
+// The first half of a counting sort: it leaves row_starts[p + 1] at the first row of place p.
+static void count_picks(const Routing *routing, int picks, const Router *router) {
     int32_t *next = routing->row_starts + 1;
     memset(routing->row_starts, 0, (router->experts + 1) * sizeof *next);
-    for (int pick = 0; pick < picks; pick++) next[routing->experts[pick]]++;
-    for (int e = 0, start = 0; e < router->experts; e++) {
-        int count = next[e];
-        next[e] = start;
+    for (int pick = 0; pick < picks; pick++) next[place_of(routing->experts[pick], router)]++;
+    for (int place = 0, start = 0; place < router->experts; place++) {
+        int count = next[place];
+        next[place] = start;
         start += count;
     }
-    for (int pick = 0; pick < picks; pick++) routing->row_of_pick[pick] = next[routing->experts[pick]]++;
 }
 
 static void route(Backend *backend, const Routing *routing, Tensor logits, const Router *router) {
@@ -66,20 +89,24 @@ static void route(Backend *backend, const Routing *routing, Tensor logits, const
     PARALLEL_FOR(20 * elements(logits))
     for (int64_t token = 0; token < logits.rows; token++)
         pick_experts(routing->experts + token * top_k, scratch + omp_get_thread_num() * room,
-                     floats_at(logits, token, 0), router);
-    order_by_expert(routing, logits.rows * top_k, router);
+                     scores_of(logits, token, router), router);
+    count_picks(routing, logits.rows * top_k, router);
     for (int64_t token = 0; token < logits.rows; token++) {
-        const float *row = floats_at(logits, token, 0);
-        float divisor = divisor_of(routing->experts + token * top_k, row, router);
+        Scores scores = scores_of(logits, token, router);
+        float divisor = divisor_of(routing->experts + token * top_k, scores, router);
         for (int64_t pick = token * top_k; pick < (token + 1) * top_k; pick++) {
-            routing->token_of_row[routing->row_of_pick[pick]] = token;
-            routing->row_weights[routing->row_of_pick[pick]] =
-                router->scale * score_of(row[routing->experts[pick]]) / divisor;
+            int expert = routing->experts[pick], place = place_of(expert, router),
+                row = routing->row_starts[place + 1]++;
+            bool held = place < router->held;
+            routing->row_of_pick[pick] = held ? row : -1;
+            routing->token_of_row[row] = held ? (int32_t)token : -1;
+            routing->row_weights[row] = held ? router->scale * score_of(scores, expert) / divisor : -1;
         }
     }
 }
 
-// With w_i = scale * s_i / D: ds_i = (scale * dw_i - sum_j dw_j w_j) / D, the sum being D's own gradient.
+// With w_i = scale * s_i / D, ds_i = scale * (dw_i - mean) / D, where mean = sum_j dw_j s_j / D comes through
+// D. Normalizing cancels softmax's own sum; without that, the same mean reaches every logit.
 static void route_backward(Backend *backend, Tensor d_logits, const float *d_row_weights,
                            const Routing *routing, Tensor logits, const Router *router) {
     (void)backend;
@@ -87,14 +114,16 @@ static void route_backward(Backend *backend, Tensor d_logits, const float *d_row
     for (int64_t token = 0; token < logits.rows; token++) {
         const int32_t *picks = routing->experts + token * router->top_k;
         const int32_t *rows = routing->row_of_pick + token * router->top_k;
-        const float *z = floats_at(logits, token, 0);
-        float *dz = floats_at(d_logits, token, 0), divisor = divisor_of(picks, z, router), pull = 0;
-        for (int i = 0; router->normalize && i < router->top_k; i++)
-            pull += d_row_weights[rows[i]] * routing->row_weights[rows[i]];
-        memset(dz, 0, router->experts * sizeof *dz);
+        Scores scores = scores_of(logits, token, router);
+        float *dz = floats_at(d_logits, token, 0), divisor = divisor_of(picks, scores, router), mean = 0;
+        for (int i = 0; (router->normalize || router->softmax) && i < router->top_k; i++)
+            if (rows[i] >= 0) mean += d_row_weights[rows[i]] * score_of(scores, picks[i]) / divisor;
+        for (int e = 0; e < router->experts; e++)
+            dz[e] = router->softmax && !router->normalize ? -router->scale * mean * score_of(scores, e) : 0;
         for (int i = 0; i < router->top_k; i++) {
-            float score = score_of(z[picks[i]]);
-            dz[picks[i]] = (router->scale * d_row_weights[rows[i]] - pull) / divisor * score * (1 - score);
+            float score = score_of(scores, picks[i]), d_weight = rows[i] >= 0 ? d_row_weights[rows[i]] : 0;
+            dz[picks[i]] =
+                router->scale * (d_weight - mean) / divisor * score * (router->softmax ? 1 : 1 - score);
         }
     }
 }

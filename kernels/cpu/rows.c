@@ -34,7 +34,8 @@ static void copy(Backend *backend, Tensor out, Tensor in) {
 static void gather_rows(Backend *backend, Tensor out, Tensor in, const int32_t *rows) {
     (void)backend;
     PARALLEL_FOR(elements(out) / 2)
-    for (int row = 0; row < out.rows; row++) copy_row(out, row, in, rows[row]);
+    for (int row = 0; row < out.rows; row++)
+        if (rows[row] >= 0) copy_row(out, row, in, rows[row]);
 }
 
 static void scatter_rows(Backend *backend, Tensor out, Tensor in, const int32_t *rows) {
@@ -64,8 +65,9 @@ static void sum_rows(Backend *backend, Tensor out, Tensor in, const int32_t *row
     for (int row = 0; row < out.rows; row++) {
         int first = starts ? starts[row] : row * terms, end = starts ? starts[row + 1] : first + terms;
         for (int j = first; j < end; j++)
-            add_scaled(floats_at(out, row, 0), weights ? weights[rows[j]] : 1, floats_at(in, rows[j], 0),
-                       out.cols);
+            if (rows[j] >= 0)
+                add_scaled(floats_at(out, row, 0), weights ? weights[rows[j]] : 1, floats_at(in, rows[j], 0),
+                           out.cols);
     }
 }
 

@@ -56,12 +56,16 @@ void layer_norm(Backend *backend, Tensor out, Tensor in, const float *gain, cons
     });
 }
 
-void rope_angles(Backend *backend, Tensor angles, const int32_t *positions, const float *frequencies) {
+void rope_angles(Backend *backend, Tensor angles, const int32_t *positions, const float *frequencies,
+                 float magnitude) {
     int pairs = angles.cols / 2;
     for_lines(backend, "rope_angles", angles, [=] __device__(Line line) {
-        for (int i : line.columns<1>(pairs))
-            sincosf(float(positions[line.row]) * frequencies[i], line.at<float>(angles, pairs + i),
-                    line.at<float>(angles, i));
+        for (int i : line.columns<1>(pairs)) {
+            float sine, cosine;
+            sincosf(float(positions[line.row]) * frequencies[i], &sine, &cosine);
+            *line.at<float>(angles, i) = magnitude * cosine;
+            *line.at<float>(angles, pairs + i) = magnitude * sine;
+        }
     });
 }
 
@@ -100,6 +104,7 @@ __device__ float sigmoid(float x) {
 void swiglu(Backend *backend, Tensor out, Tensor gate, Tensor up, const float *row_weights) {
     for_lines(backend, "swiglu", out, [=] __device__(Line line) {
         float weight = row_weights ? row_weights[line.row] : 1;
+        if (weight < 0) return;
         for (int col : line.columns(out.cols)) {
             Float8 g = load8(line.at(gate, col)), u = load8(line.at(up, col));
             for (int i = 0; i < 8; i++) g[i] = g[i] * sigmoid(g[i]) * u[i] * weight;
@@ -112,6 +117,7 @@ void swiglu_backward(Backend *backend, Tensor d_gate, Tensor d_up, float *d_row_
                      Tensor gate, Tensor up, const float *row_weights) {
     for_lines(backend, "swiglu_backward", gate, [=] __device__(Line line) {
         float weight = row_weights ? row_weights[line.row] : 1, d_weight = 0;
+        if (weight < 0) return;
         for (int col : line.columns(gate.cols)) {
             Float8 g = load8(line.at(gate, col)), u = load8(line.at(up, col)), d = load8(line.at(d_out, col)),
                    dg, du;

@@ -13,9 +13,30 @@ struct Tally {
     int32_t *earlier;  // its picks in earlier batches; a last row holds its total
 };
 
-__device__ float sigmoid(float logit) {
-    return 1 / (1 + expf(-logit));
-}
+// One token's scores. Its whole warp makes them.
+struct Scores {
+    const Router &router;
+    const float *logits;
+    float log_sum = 0;
+
+    __device__ Scores(const Router &router, const Tensor &all, int token)
+        : router(router), logits(element<float>(all, token)) {
+        if (!router.softmax) return;
+        float largest = -INFINITY, sum = 0;
+        for (int e = threadIdx.x % 32; e < router.experts; e += 32) largest = fmaxf(largest, logits[e]);
+        largest = warp_reduce(largest, Max());
+        for (int e = threadIdx.x % 32; e < router.experts; e += 32) sum += expf(logits[e] - largest);
+        log_sum = largest + logf(warp_reduce(sum, Sum()));
+    }
+
+    __device__ float operator[](int expert) const {
+        return router.softmax ? expf(logits[expert] - log_sum) : 1 / (1 + expf(-logits[expert]));
+    }
+
+    __device__ float biased(int expert) const {
+        return (*this)[expert] + (router.bias ? router.bias[expert] : 0);
+    }
+};
 
 // Ranks stand in for scores, so that even NaNs give distinct, valid picks. Rank 0 is out of the running.
 __device__ uint32_t live_rank(float score) {
@@ -35,12 +56,12 @@ __device__ int take_best(uint32_t *ranks, int count) {
 }
 
 // Leaves rank 0 for the groups that the token may pick from.
-__device__ void choose_groups(uint32_t *group_ranks, const float *logits, const Router &router) {
+__device__ void choose_groups(uint32_t *group_ranks, const Scores &scores, const Router &router) {
     int size = router.experts / router.groups;
     for (int group = threadIdx.x % 32; group < router.groups; group += 32) {
         float first = -INFINITY, second = -INFINITY;
         for (int e = group * size; e < (group + 1) * size; e++) {
-            float score = sigmoid(logits[e]) + router.bias[e];
+            float score = scores.biased(e);
             second = fmaxf(second, fminf(first, score));
             first = fmaxf(first, score);
         }
@@ -59,14 +80,14 @@ __global__ __launch_bounds__(THREADS) void pick_experts_kernel(Routing routing, 
     __syncthreads();
 
     if (token < logits.rows) {
-        const float *row = element<float>(logits, token);
+        Scores scores(router, logits, token);
         uint32_t *ranks = all_ranks + warp * (router.experts + router.groups),
                  *group_ranks = ranks + router.experts;
-        if (router.groups > 1) choose_groups(group_ranks, row, router);
+        if (router.groups > 1) choose_groups(group_ranks, scores, router);
 #pragma unroll 4
         for (int e = lane; e < router.experts; e += 32) {
             bool barred = router.groups > 1 && group_ranks[e / (router.experts / router.groups)];
-            ranks[e] = barred ? 0 : live_rank(sigmoid(row[e]) + router.bias[e]);
+            ranks[e] = barred ? 0 : live_rank(scores.biased(e));
         }
         for (int k = 0; k < router.top_k; k++) {
             int expert = take_best(ranks, router.experts);
@@ -94,12 +115,12 @@ __global__ void count_picks_kernel(Tally tally, int batches) {
 
 // A token's picks, seen by its warp.
 struct Picks {
-    const float *logits;
+    Scores scores;
     const int32_t *experts;
     int count;
 
     __device__ float score(int k) const {
-        return sigmoid(logits[experts[k]]);
+        return scores[experts[k]];
     }
 
     template <typename Term>
@@ -117,28 +138,31 @@ struct Picks {
 __global__ __launch_bounds__(THREADS) void place_picks_kernel(Routing routing, Tensor logits, Router router,
                                                               Tally tally) {
     __shared__ int32_t first_rows[MAX_EXPERTS]; // of this batch's picks
-    int expert = threadIdx.x, batch_start = blockIdx.x * router.experts;
-    uint32_t total = expert < router.experts ? tally.earlier[gridDim.x * router.experts + expert] : 0;
+    int place = threadIdx.x,
+        expert = (place + router.first_held) % router.experts; // the held ones come first
+    int batch_start = blockIdx.x * router.experts;
+    uint32_t total = place < router.experts ? tally.earlier[gridDim.x * router.experts + expert] : 0;
     uint32_t running = warp_running_sum(total);
     uint32_t end = sum_of_earlier_warps(__shfl_sync(ALL_LANES, running, 31)) + running;
-    if (expert < router.experts) {
+    if (place < router.experts) {
         first_rows[expert] = end - total + tally.earlier[batch_start + expert];
-        if (blockIdx.x == 0) routing.row_starts[expert + 1] = end;
+        if (blockIdx.x == 0) routing.row_starts[place + 1] = end;
     }
-    if (blockIdx.x == 0 && expert == 0) routing.row_starts[0] = 0;
+    if (blockIdx.x == 0 && place == 0) routing.row_starts[0] = 0;
     __syncthreads();
 
     int warp = threadIdx.x / 32, token = blockIdx.x * BATCH + warp;
     if (token >= logits.rows) return;
     int64_t first_pick = (int64_t)token * router.top_k;
-    Picks picks = {element<float>(logits, token), routing.experts + first_pick, router.top_k};
+    Picks picks = {Scores(router, logits, token), routing.experts + first_pick, router.top_k};
     float divisor = picks.divisor(router);
     for (int k = threadIdx.x % 32; k < router.top_k; k += 32) {
         int e = picks.experts[k],
             row = first_rows[e] + __popc(tally.pickers[batch_start + e] & ((1u << warp) - 1));
-        routing.row_of_pick[first_pick + k] = row;
-        routing.token_of_row[row] = token;
-        routing.row_weights[row] = router.scale * picks.score(k) / divisor;
+        bool held = e >= router.first_held && e < router.first_held + router.held;
+        routing.row_of_pick[first_pick + k] = held ? row : -1;
+        routing.token_of_row[row] = held ? token : -1;
+        routing.row_weights[row] = held ? router.scale * picks.score(k) / divisor : -1;
     }
 }
 
@@ -163,18 +187,24 @@ __global__ __launch_bounds__(THREADS) void route_backward_kernel(Tensor d_logits
     int token = blockIdx.x * BATCH + threadIdx.x / 32, lane = threadIdx.x % 32;
     if (token >= logits.rows) return;
     int64_t first_pick = (int64_t)token * router.top_k;
-    Picks picks = {element<float>(logits, token), routing.experts + first_pick, router.top_k};
-    auto d_weight = [&](int k) { return d_row_weights[routing.row_of_pick[first_pick + k]]; };
+    Picks picks = {Scores(router, logits, token), routing.experts + first_pick, router.top_k};
+    auto d_weight = [&](int k) {
+        int row = routing.row_of_pick[first_pick + k];
+        return row >= 0 ? d_row_weights[row] : 0;
+    };
     float divisor = picks.divisor(router);
-    float mean =
-        router.normalize ? picks.sum([&](int k) { return d_weight(k) * picks.score(k); }) / divisor : 0;
+    float mean = router.normalize || router.softmax
+                     ? picks.sum([&](int k) { return d_weight(k) * picks.score(k); }) / divisor
+                     : 0;
 
     bf16 *d_row = element(d_logits, token);
-    for (int e = lane; e < router.experts; e += 32) d_row[e] = 0.0f;
+    for (int e = lane; e < router.experts; e += 32)
+        d_row[e] = router.softmax && !router.normalize ? -router.scale * mean * picks.scores[e] : 0;
     __syncwarp();
     for (int k = lane; k < router.top_k; k += 32) {
         float score = picks.score(k);
-        d_row[picks.experts[k]] = router.scale * (d_weight(k) - mean) / divisor * score * (1 - score);
+        d_row[picks.experts[k]] =
+            router.scale * (d_weight(k) - mean) / divisor * score * (router.softmax ? 1 : 1 - score);
     }
 }
 

@@ -40,7 +40,8 @@ void add(Backend *backend, Tensor out, Tensor a, Tensor b) {
 
 void gather_rows(Backend *backend, Tensor out, Tensor in, const int32_t *rows) {
     for_lines(backend, "gather_rows", out, [=] __device__(Line line) {
-        copy_line(element(out, line.row), element(in, rows[line.row]), line, out.cols);
+        if (rows[line.row] >= 0)
+            copy_line(element(out, line.row), element(in, rows[line.row]), line, out.cols);
     });
 }
 
@@ -60,7 +61,8 @@ void sum_rows(Backend *backend, Tensor out, Tensor in, const int32_t *rows, cons
             Float8 sum = load8(line.at(out, col));
 #pragma unroll 4
             for (int j = first; j < end; j++)
-                accumulate(sum, load8(element(in, rows[j], 0, col)), weights ? weights[rows[j]] : 1);
+                if (rows[j] >= 0)
+                    accumulate(sum, load8(element(in, rows[j], 0, col)), weights ? weights[rows[j]] : 1);
             store8(line.at(out, col), sum);
         }
     });

@@ -26,8 +26,10 @@ static float *coarse_values(Run *run, size_t count, int levels, float lowest, fl
 static void routing_case(Run *run, const void *parameters) {
     const RoutingCase *c = parameters;
     Router router = c->router;
-    router.bias = uploaded_array(run, coarse_values(run, router.experts, 3, 0, 0.03125f),
-                                 router.experts * sizeof(float));
+    if (!router.held) router.held = router.experts;
+    if (!router.softmax)
+        router.bias = uploaded_array(run, coarse_values(run, router.experts, 3, 0, 0.03125f),
+                                     router.experts * sizeof(float));
     Tensor logits = typed_tensor(run, DTYPE_F32, c->tokens, 1, router.experts);
     write_tensor(run, logits, coarse_values(run, (size_t)c->tokens * router.experts, 16, -2.9f, 0.37f));
 
@@ -49,7 +51,7 @@ static void routing_case(Run *run, const void *parameters) {
 static void nan_case(Run *run, const void *parameters) {
     (void)parameters;
     enum { TOKENS = 3, EXPERTS = 8, TOP_K = 2 };
-    Router router = {EXPERTS, TOP_K, 2, 1, true, 1, random_floats(run, EXPERTS, 1)};
+    Router router = {EXPERTS, TOP_K, 2, 1, true, 1, random_floats(run, EXPERTS, 1), .held = EXPERTS};
     Routing routing = poisoned_routing(run, TOKENS, &router);
     run->ops->route(run->backend, &routing, typed_tensor(run, DTYPE_F32, TOKENS, 1, EXPERTS), &router);
     int32_t experts[TOKENS][TOP_K], rows;
@@ -63,10 +65,17 @@ static void nan_case(Run *run, const void *parameters) {
 
 TWIN_SUITE(routing_suite) {
     const RoutingCase cases[] = {
-        {1, {256, 8, 1, 1, true, 2.5f}},  {1024, {256, 8, 1, 1, true, 2.5f}},
-        {77, {256, 8, 8, 4, true, 2.5f}}, {33, {6, 2, 1, 1, false, 1}},
-        {500, {12, 3, 3, 2, true, 1.5f}}, {64, {5, 5, 1, 1, true, 1}},
-        {100, {385, 40, 1, 1, false, 2}}, {100000, {20, 2, 1, 1, true, 1}},
+        {1, {256, 8, 1, 1, true, 2.5f}},
+        {1024, {256, 8, 1, 1, true, 2.5f}},
+        {77, {256, 8, 8, 4, true, 2.5f}},
+        {33, {6, 2, 1, 1, false, 1}},
+        {500, {12, 3, 3, 2, true, 1.5f}},
+        {64, {5, 5, 1, 1, true, 1}},
+        {100, {385, 40, 1, 1, false, 2}},
+        {100000, {20, 2, 1, 1, true, 1}},
+        {70, {128, 8, 1, 1, true, 1, .softmax = true}},
+        {70, {60, 4, 1, 1, false, 1, .softmax = true, 15, 15}},
+        {300, {256, 8, 1, 1, true, 2.5f, .first_held = 192, 64}},
     };
     for (const RoutingCase *c = cases; c < cases + COUNT_OF(cases); c++)
         twin_case(routing_case, c, "route %d tokens to %d of %d experts in %d groups", c->tokens,

@@ -17,7 +17,7 @@ static Tensor poisoned_like(Run *run, Tensor t) {
 
 static int32_t *random_rows(Run *run, int count, int limit) {
     int32_t *rows = host_array(run, count * sizeof *rows);
-    for (int i = 0; i < count; i++) rows[i] = random_below(run, limit);
+    for (int i = 0; i < count; i++) rows[i] = random_below(run, limit + 1) - 1; // -1 is passed over
     return uploaded_array(run, rows, count * sizeof *rows);
 }
 
@@ -111,7 +111,7 @@ static void rope_case(Run *run, const void *shape) {
     Tensor angles = typed_tensor(run, DTYPE_F32, s->rows, 1, s->cols);
     const int32_t *positions = random_rows(run, s->rows, 1 << 20);
     run->ops->rope_angles(run->backend, angles, positions,
-                          uploaded_array(run, frequencies, pairs * sizeof *frequencies));
+                          uploaded_array(run, frequencies, pairs * sizeof *frequencies), 1.25f);
     expect_close(run, "angles", angles, FP32_ROUNDING);
     for (int mode = 0; mode < 4; mode++) {
         Tensor in = random_of(run, s), out = poisoned_like(run, in);

@@ -96,7 +96,7 @@ FAULTS = {
     "hidden_size must be an integer": lambda f: edit_config(f, hidden_size="48"),
     "kv_lora_rank is missing": lambda f: edit_config(f, kv_lora_rank=None),
     "num_experts_per_tok must be": lambda f: edit_config(f, num_experts_per_tok=5),
-    "rope_type 'yarn'": lambda f: edit_config(f, rope_parameters=dict(rope_type="yarn")),
+    "rope_type 'longrope'": lambda f: edit_config(f, rope_parameters=dict(rope_type="longrope")),
     "hidden_act 'gelu'": lambda f: edit_config(f, hidden_act="gelu"),
     "quant_method 'awq'": lambda f: edit_config(f, quantization_config=dict(quant_method="awq")),
     "layer 0 has no indexer": lambda f: edit_config(f, indexer_types=["shared"] * 4),

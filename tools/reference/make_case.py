@@ -66,9 +66,32 @@ LLAMA3_ROPE = dict(
     original_max_position_embeddings=256,
 )
 
+DEEPSEEK = {key: value for key, value in GLM.items() if not key.startswith("index")} | dict(
+    num_hidden_layers=3,
+    n_group=4,
+    topk_group=2,
+    qk_nope_head_dim=128,
+    v_head_dim=128,
+    rope_parameters=dict(
+        rope_type="yarn",
+        rope_theta=1e4,
+        factor=8.0,
+        beta_fast=32.0,
+        beta_slow=1.0,
+        mscale=1.0,
+        mscale_all_dim=1.0,
+        original_max_position_embeddings=512,
+    ),
+)
+QWEN3_MOE = dict(
+    GQA, head_dim=128, num_experts=16, num_experts_per_tok=4, moe_intermediate_size=128, norm_topk_prob=True
+)
+
 # family: (config fields, quantized weights, adapted weights)
 FAMILIES: dict[str, tuple[dict[str, Any], str, str]] = {
     "glm_moe_dsa": (GLM, r"\.experts\.\d+\.", MLP),
+    "deepseek_v3": (DEEPSEEK, MLP, EVERY_PROJECTION),
+    "qwen3_moe": (QWEN3_MOE, EVERY_PROJECTION, EVERY_PROJECTION),
     "qwen3": (dict(GQA, head_dim=128, tie_word_embeddings=True), EVERY_PROJECTION, MLP),
     "llama": (dict(GQA, head_dim=64, rope_parameters=LLAMA3_ROPE), r"$^", EVERY_PROJECTION),
 }
@@ -137,13 +160,14 @@ def fused(weights: Weights, model: Any) -> Weights:
     return state
 
 
-def quantization_config(plain: list[str]) -> dict[str, Any]:
+def quantization_config(layout: str, plain: list[str]) -> dict[str, Any]:
     fp4 = dict(num_bits=4, type="float", group_size=16, dynamic=False)
     group = dict(targets=["Linear"], weights=fp4, input_activations=fp4)
-    return dict(quant_method="modelopt", quant_algo="NVFP4", config_groups=dict(group_0=group), ignore=plain)
+    kind = dict(quant_algo="NVFP4") if layout == "modelopt" else dict(format="nvfp4-pack-quantized")
+    return dict(kind, quant_method=layout, config_groups=dict(group_0=group), ignore=plain)
 
 
-def write_model(folder: Path, config: Any, weights: Weights, pattern: str) -> Weights:
+def write_model(folder: Path, config: Any, weights: Weights, layout: str, pattern: str) -> Weights:
     """Write the checkpoint and return the weights as they decode from it."""
     tensors: Weights = {}
     plain: list[str] = []
@@ -157,11 +181,15 @@ def write_model(folder: Path, config: Any, weights: Weights, pattern: str) -> We
         packed, scales, tensor_scale = quantize(weight)
         decoded[name] = decode(packed, scales, tensor_scale)
         tensors[f"{stem}.weight_scale"] = scales
-        tensors |= {
-            name: packed,
-            f"{stem}.weight_scale_2": tensor_scale,
-            f"{stem}.input_scale": torch.tensor(0.004),
-        }
+        if layout == "modelopt":
+            parts = dict(weight=packed, weight_scale_2=tensor_scale, input_scale=torch.tensor(0.004))
+        else:
+            parts = dict(
+                weight_packed=packed,
+                weight_global_scale=1 / tensor_scale[None],
+                input_global_scale=torch.tensor([250.0]),
+            )
+        tensors |= {f"{stem}.{leaf}": part for leaf, part in parts.items()}
     fields = config.to_dict() | dict(dtype="bfloat16")
     if (
         config.model_type == "glm_moe_dsa"
@@ -171,7 +199,7 @@ def write_model(folder: Path, config: Any, weights: Weights, pattern: str) -> We
             config.hidden_size
         ).bfloat16()
     if any(name.endswith(".weight_scale") for name in tensors):
-        fields["quantization_config"] = quantization_config(plain)
+        fields["quantization_config"] = quantization_config(layout, plain)
     folder.mkdir(parents=True, exist_ok=True)
     shard = {name: f"model-{i % 2 + 1:05}-of-00002.safetensors" for i, name in enumerate(sorted(tensors))}
     for file in set(shard.values()):
@@ -265,6 +293,7 @@ def main() -> None:
     parser.add_argument(
         "--everything", action="store_true", help="quantize and adapt attention and MLPs alike"
     )
+    parser.add_argument("--layout", choices=["modelopt", "compressed-tensors"], default="modelopt")
     args = parser.parse_args()
     fields, quantized, adapted = FAMILIES[args.family]
     if args.everything:
@@ -279,7 +308,7 @@ def main() -> None:
         if hasattr(module, "variance_epsilon"):
             module.variance_epsilon = config.rms_norm_eps
     torch.manual_seed(args.seed)
-    weights = write_model(args.out / "model", config, random_weights(model), quantized)
+    weights = write_model(args.out / "model", config, random_weights(model), args.layout, quantized)
     targets = [name for name in weights if re.search(adapted, name) and "indexer" not in name]
     adapter = write_adapter(args.out / "adapter", weights, targets, args.rank)
     batch = list(sequences(config.vocab_size))

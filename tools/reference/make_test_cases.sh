@@ -16,8 +16,9 @@ make() {
   "${PYTHON:-python3}" tools/reference/make_case.py "$family" "tests/cases/$name" --rank "$rank" "${flags[@]}" "${settings[@]}"
 }
 
-glm=(num_attention_heads=3 num_key_value_heads=3 q_lora_rank=32 kv_lora_rank=48 qk_nope_head_dim=24
-  qk_rope_head_dim=8 v_head_dim=16 moe_intermediate_size=16 index_head_dim=16)
+mla=(num_attention_heads=3 num_key_value_heads=3 q_lora_rank=32 kv_lora_rank=48 qk_nope_head_dim=24
+  qk_rope_head_dim=8 v_head_dim=16 moe_intermediate_size=16)
+glm=("${mla[@]}" index_head_dim=16)
 make glm_moe_dsa glm_moe_dsa 2 "" "${glm[@]}" num_hidden_layers=4 n_routed_experts=6 num_experts_per_tok=2 \
   n_group=3 topk_group=2 'indexer_types=["full","shared","full","shared"]'
 # No top-k choice is left for rounding to flip, so its bf16 bound is tight.
@@ -26,3 +27,7 @@ make glm_everything glm_moe_dsa 3 --everything "${glm[@]}" num_hidden_layers=2 n
 make llama llama 5 "" num_hidden_layers=2 num_attention_heads=6 num_key_value_heads=2 head_dim=8 \
   attention_bias=true mlp_bias=true
 make qwen3 qwen3 4 --everything num_hidden_layers=2 num_attention_heads=4 num_key_value_heads=2 head_dim=24
+make deepseek_v3 deepseek_v3 2 "" "${mla[@]}" num_hidden_layers=2 n_routed_experts=8 num_experts_per_tok=2 \
+  'rope_parameters={"rope_type":"yarn","rope_theta":100.0,"factor":8.0,"mscale":1.0,"mscale_all_dim":0.7,"original_max_position_embeddings":512}'
+make qwen3_moe qwen3_moe 2 "--layout compressed-tensors" num_attention_heads=4 num_key_value_heads=4 head_dim=16 \
+  num_experts=4 num_experts_per_tok=2 moe_intermediate_size=32 norm_topk_prob=false 'mlp_only_layers=[1]'

@@ -76,14 +76,11 @@ __device__ void add_values(Sums (&out)[PANELS], const float (&factors)[2], Opera
 // Passes the factors, and whatever the first warpgroup has written, to the second.
 template <typename W, bool SCORES>
 __device__ void hand_over(float (&factors)[2], float (&by_line)[PANEL]) {
-    if (SCORES) {
-        if (threadIdx.x % 4 == 0)
-            for (int r = 0; r < 2; r++) by_line[thread_row(r)] = factors[r];
-        arrive_threads(BLOCK_SCORED, THREADS<W>);
-    } else {
-        sync_threads(BLOCK_SCORED, THREADS<W>);
+    if (SCORES && threadIdx.x % 4 == 0)
+        for (int r = 0; r < 2; r++) by_line[thread_row(r)] = factors[r];
+    sync_threads(BLOCK_SCORED, THREADS<W>);
+    if (!SCORES)
         for (int r = 0; r < 2; r++) factors[r] = by_line[thread_row(r)];
-    }
 }
 
 template <typename W, bool SCORES, bool LOADS>
