@@ -121,7 +121,7 @@ for _, name in ipairs { "train", "groups", "decode" } do
       sizes[#sizes + 1] = tonumber(size)
     end
     local result = workloads[name](unpack(sizes))
-    result.name, result.base_gib, result.card_gib = name .. " " .. shape, model:memory().base_gib, card_gib()
+    result.name, result.folder, result.card_gib = name .. " " .. shape, model.folder, card_gib()
     print(json.encode(result))
     io.stdout:flush()
   end

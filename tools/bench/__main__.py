@@ -1,0 +1,54 @@
+"""Runs qhost and its peers side by side, and prints a table of ratios.
+
+    products  the expert products, beside bf16 torch._grouped_mm and Humming's NVFP4 kernel (GPU)
+    model     training and decoding five layers of GLM-5.2, beside transformers in bf16 (GPU)
+    cpu       training and sampling SmolLM2-135M on 2 threads, beside PyTorch in fp32 with PEFT
+
+It needs torch, transformers and peft. Humming is the PyPI package humming-kernels, and is optional.
+"""
+
+import argparse
+import importlib
+import multiprocessing
+import sys
+from pathlib import Path
+
+from table import HEADING, Report
+
+PARTS = ["products", "model", "cpu"]
+
+
+def run_part(name: str, build: Path) -> None:
+    report = Report()
+    with report.attempt(f"the part '{name}'"):
+        importlib.import_module(name).run(report, build)
+    report.finish()
+
+
+def succeeds_alone(name: str, build: Path) -> bool:
+    """A process of its own returns the card's memory, and keeps a crash from the other parts."""
+    print(f"\n### {name}\n\n{HEADING}", flush=True)
+    process = multiprocessing.get_context("fork").Process(target=run_part, args=(name, build))
+    process.start()
+    process.join()
+    return process.exitcode == 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "tools/bench", None, __doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", metavar="PART", help="by default all")
+    parser.add_argument("--build", type=Path, default=Path(__file__).parents[2] / "build", metavar="DIR")
+    options = parser.parse_args()
+    if unknown := [name for name in options.parts if name not in PARTS]:
+        parser.error(f"there is no part '{unknown[0]}'; choose from {', '.join(PARTS)}")
+    if not (options.build / "qhost").is_file():
+        parser.error(f"{options.build} holds no qhost; build it, or give --build")
+    failed = [name for name in options.parts or PARTS if not succeeds_alone(name, options.build.resolve())]
+    if failed:
+        sys.exit(f"\nIncomplete: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
