@@ -28,6 +28,7 @@ local cfg = q.config {
 }
 local lr_scale = q.schedule.parse(cfg.lr_scale, cfg.steps)
 local entropy_bonus = q.schedule.parse(cfg.entropy_bonus or 0, cfg.steps)
+assert(cfg.group_size >= 1 and cfg.group_size % 1 == 0, "group_size must be a whole number above 0")
 local HELD_OUT_LEVELS = 100 -- levels 1 to 100; training draws from those above
 
 local model = q.load(cfg.model, { quantize = cfg.quantize })

@@ -16,8 +16,18 @@ local OUTPUTS =
 
 ---Settings that may always change between the starts of a run, and those that never may.
 local FREE = { out = true, steps = true, save_every = true }
-local FIXED =
-  { model = true, quantize = true, rank = true, alpha = true, targets = true, seed = true, data = true }
+local FIXED = {
+  model = true,
+  quantize = true,
+  rank = true,
+  alpha = true,
+  targets = true,
+  seed = true,
+  data = true,
+  chat = true,
+  max_length = true,
+  held_out = true,
+}
 
 local SHOWN_LIVE = { "reward_mean", "loss", "entropy" }
 

@@ -14,7 +14,7 @@ RL_METRICS = [*METRICS, "reward_mean", "reward_std", "zero_variance_groups", "en
 SHORT = {
     "sft": ["rank=4", "held_out=8"],
     "grpo_dapo": ["rank=4", "warm_steps=5", "groups=2", "group_size=4"],
-    "grpo_text": ["rank=4", "data=questions.jsonl", "max_tokens=16", "held_out=2"],
+    "grpo_text": ["rank=4", "data=questions.jsonl", "max_tokens=16", "held_out=2", "temperature=0.6"],
 }
 
 
@@ -94,6 +94,12 @@ def test_sft_learns_the_demonstrations(train, tmp_path):
     train("sft")
     result = summary(tmp_path / "runs/sft")
     assert result["after"]["loss"] < result["before"]["loss"] / 2
+
+
+def test_shuffled_rewards_teach_nothing(train, tmp_path):
+    train("grpo_dapo", "shuffle_rewards=true")
+    result = summary(tmp_path / "runs/grpo_dapo")
+    assert result["after"]["flag_rate"] < result["before"]["flag_rate"] + 0.2
 
 
 def test_the_default_run_learns_the_game(train, tmp_path):
