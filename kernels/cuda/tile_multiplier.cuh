@@ -102,11 +102,13 @@ struct Bf16Source {
     }
 };
 
-__device__ inline void release_slots(Cursor &held, int count, int lane) {
-    if (lane == 0) mbarrier_arrive(held.emptied());
+// Every thread arrives. That is no slower than one for each warp, and racecheck can follow it.
+__device__ inline void release_slots(Cursor &held, int count) {
+    __syncwarp();
+    mbarrier_arrive(held.emptied());
     held.advance();
     if (count == 1) return;
-    if (lane == 0) mbarrier_arrive(held.emptied());
+    mbarrier_arrive(held.emptied());
     held.advance();
 }
 
@@ -159,7 +161,7 @@ __device__ __forceinline__ void add_term(float (&sums)[BLOCKS][N / 2], Cursor &c
             first.prepare(source);
         }
         wgmma_wait<0>();
-        release_slots(held, source.slots_per_step(), source.lane);
+        release_slots(held, source.slots_per_step());
     } while (steps > 0);
     for (auto &block : sums) wgmma_pin(block);
 }
@@ -242,13 +244,12 @@ __device__ __forceinline__ void multiply_any_tile(const Plan &plan, const Tile &
 
 // For a warpgroup that has none of the tile's columns.
 __device__ inline void skip_tile(const Plan &plan, const Tile &tile, Cursor &cursor) {
-    int bf16_slots = tile.panels(plan) > 1 ? 2 : 1, lane = fresh_lane();
+    int bf16_slots = tile.panels(plan) > 1 ? 2 : 1;
     int slots = plan.first.steps * (plan.first.tiles ? 1 : bf16_slots) + plan.low.steps * bf16_slots;
 #pragma unroll 1
     for (; slots > 0; slots--) {
         mbarrier_wait(cursor.filled(), cursor.lap);
-        __syncwarp();
-        release_slots(cursor, 1, lane);
+        release_slots(cursor, 1);
     }
 }
 

@@ -16,7 +16,7 @@ template <bool transposed>
 __global__ __launch_bounds__(THREADS, 1) void tile_product_kernel(const __grid_constant__ Plan plan) {
     if (threadIdx.x < SLOTS) {
         mbarrier_init(shared_address(&shared().filled[threadIdx.x]), 1);
-        mbarrier_init(shared_address(&shared().emptied[threadIdx.x]), MULTIPLYING_WARPS);
+        mbarrier_init(shared_address(&shared().emptied[threadIdx.x]), MULTIPLYING_WARPS * WARP);
         fence_async_proxy();
     }
     __syncthreads();
