@@ -1,175 +1,242 @@
-// Causal attention over paged keys, and the indexer's choice of keys.
-#include <stdlib.h>
+// Causal attention over paged keys, as matrix products. A block is a few consecutive rows of one sequence,
+// with all the heads that read one key head. It meets the keys of its last row, and an earlier row gives the
+// later ones a weight of zero. A row that selects its keys is a block alone.
+#include "kernels/cpu/keys.h"
+#include "kernels/cpu/multiply.h"
 
-#include "kernels/cpu/context.h"
+enum { BLOCK_QUERIES = 96 };
 
-// The keys that one query row reads.
+// One thread's memory. Its matrices are contiguous, but for the two with a stride.
 typedef struct {
-    const Layout *layout;
-    const int32_t *selected; // NULL for all
-    int first_page, count;
-} KeyList;
+    Panel *panel;
+    int32_t *key_rows;
+    float *queries, *outs;     // a row for each of the block's queries; or their gradients
+    float *weights, *d_scores; // [queries, keys], with `stride`
+    float *d_keys, *d_values;  // [keys, cols]: the block's part of the gradient
+    int64_t stride;
+} Room;
 
-static KeyList keys_of(const Layout *layout, Selection selection, int row) {
-    KeyList keys = {layout, NULL, layout->segments[layout->segment_of_row[row]].first_page,
-                    layout->positions[row] + 1};
-    if (selection.count && selection.count < keys.count) {
-        keys.selected = selection.positions + (size_t)row * selection.count;
-        keys.count = selection.count;
+typedef struct {
+    const Attention *a;
+    int group;           // the heads that read one key head
+    int tasks;           // a block for each key head
+    int32_t *first_rows; // of each block, and the end of the last
+    float *rooms;
+    size_t room_size;
+    bool backward;
+} Plan;
+
+typedef struct {
+    const Attention *a;
+    Room room;
+    int first_row, key_head, group;
+    int queries, keys;
+} Block;
+
+static float *take(float *memory, size_t *used, size_t count) {
+    *used += count = (count + 15) / 16 * 16;
+    return memory ? memory + *used - count : NULL;
+}
+
+// Without `memory`, it only counts the floats into `used`.
+static Room lay_out_room(const Plan *plan, float *memory, size_t *used) {
+    const Attention *a = plan->a;
+    size_t queries = plan->group > BLOCK_QUERIES ? plan->group : BLOCK_QUERIES;
+    size_t keys = a->selection.count ? smaller(a->selection.count, a->layout.max_keys) : a->layout.max_keys;
+    Room room = {.stride =
+                     (int64_t)((keys + 15) / 16 | 1) * 16}; // odd cache lines, so a column uses every set
+    room.panel = (Panel *)take(memory, used, sizeof(Panel) / sizeof(float));
+    room.key_rows = (int32_t *)take(memory, used, keys);
+    room.queries = take(memory, used, queries * a->keys.cols);
+    room.outs = take(memory, used, queries * a->values.cols);
+    room.weights = take(memory, used, queries * room.stride);
+    if (!plan->backward) return room;
+    room.d_scores = take(memory, used, queries * room.stride);
+    room.d_keys = take(memory, used, keys * a->keys.cols);
+    room.d_values = take(memory, used, keys * a->values.cols);
+    return room;
+}
+
+// No tasks, and a failure, if the memory is lacking.
+static Plan make_plan(Backend *backend, const Attention *a, bool backward) {
+    Plan plan = {a, a->queries.heads / a->keys.heads, .backward = backward};
+    lay_out_room(&plan, NULL, &plan.room_size);
+    size_t rooms_size = omp_get_max_threads() * plan.room_size;
+    plan.rooms = cpu_scratch(backend, rooms_size + a->queries.rows + 1);
+    if (!plan.rooms) return plan;
+    plan.first_rows = (int32_t *)(plan.rooms + rooms_size);
+    int blocks = 0;
+    for (int row = 0, first = 0; row < a->queries.rows; row++) {
+        bool joins = row > 0 && a->layout.segment_of_row[row] == a->layout.segment_of_row[first] &&
+                     (row - first + 1) * plan.group <= BLOCK_QUERIES &&
+                     !keys_of(&a->layout, a->selection, row).selected;
+        if (!joins) plan.first_rows[blocks++] = first = row;
     }
-    return keys;
+    plan.first_rows[blocks] = a->queries.rows;
+    plan.tasks = blocks * a->keys.heads;
+    return plan;
 }
 
-INLINE int key_row(KeyList keys, int index) {
-    return layout_key_row(keys.layout, keys.first_page, keys.selected ? keys.selected[index] : index);
+// Where a block's query is in a tensor [rows, heads, cols].
+static float *query_in(const Block *b, Tensor t, int query) {
+    return floats_at(t, b->first_row + query / b->group, b->key_head * b->group + query % b->group);
 }
 
-static int compare_positions(const void *a, const void *b) {
-    return *(const int32_t *)a - *(const int32_t *)b;
+static float *log_sum_of(const Block *b, int query) {
+    int heads = b->a->queries.heads;
+    return query_in(b, tensor_split(tensor_matrix(b->a->log_sum, DTYPE_F32, 0, heads), heads), query);
 }
 
-static bool reads_position(KeyList keys, int32_t position) {
-    return !keys.selected ||
-           bsearch(&position, keys.selected, keys.count, sizeof position, compare_positions);
+static int keys_seen_by(const Block *b, int query) {
+    return b->keys - (b->queries - 1 - query) / b->group;
 }
 
-// Room for each thread's scores against one row's keys.
-static size_t score_room(const Layout *layout) {
-    return (size_t)layout->max_keys + 16;
+static void gather_queries(const Block *b, float *to, Tensor t) {
+    for (int64_t q = 0; q < b->queries; q++)
+        memcpy(to + q * t.cols, query_in(b, t, (int)q), t.cols * sizeof *to);
 }
 
-static void select_row(int32_t *selected, int wanted, const float *scores, int count) {
-    float threshold = cpu_threshold(scores, NULL, count, (float)wanted);
-    int ties = wanted;
-    for (int position = 0; position < count; position++) ties -= scores[position] > threshold;
-    for (int position = 0; position < count; position++)
-        if (scores[position] > threshold || (scores[position] == threshold && ties-- > 0))
-            *selected++ = position;
+static void scatter_queries(const Block *b, Tensor t, const float *from) {
+    for (int64_t q = 0; q < b->queries; q++)
+        memcpy(query_in(b, t, (int)q), from + q * t.cols, t.cols * sizeof *from);
 }
 
-static void select_keys(Backend *backend, Selection selection, Tensor queries, Tensor weights, Tensor keys,
-                        const Layout *layout) {
-    float *scratch = cpu_scratch(backend, omp_get_max_threads() * score_room(layout));
-    if (!scratch) return;
-    PARALLEL_TASKS(elements(queries) * layout->max_keys / 8)
-    for (int row = 0; row < queries.rows; row++) {
-        float *scores = scratch + omp_get_thread_num() * score_room(layout);
-        int32_t *selected = selection.positions + (size_t)row * selection.count;
-        KeyList all = keys_of(layout, (Selection){0}, row);
-        if (all.count <= selection.count) {
-            for (int position = 0; position < all.count; position++) selected[position] = position;
-            continue;
-        }
-        for (int position = 0; position < all.count; position++) {
-            const float *key = floats_at(keys, key_row(all, position), 0);
-            float score = 0;
-            for (int head = 0; head < queries.heads; head++) {
-                float match = dot(floats_at(queries, row, head), key, keys.cols);
-                score += match > 0 ? floats_at(weights, row, 0)[head] * match : 0;
-            }
-            scores[position] = isnan(score) ? -INFINITY : score;
-        }
-        select_row(selected, selection.count, scores, all.count);
+static Block open_block(const Plan *plan, int task) {
+    const Attention *a = plan->a;
+    const int32_t *rows = plan->first_rows + task / a->keys.heads;
+    KeyList keys = keys_of(&a->layout, a->selection, rows[1] - 1);
+    size_t used = omp_get_thread_num() * plan->room_size;
+    Block b = {
+        a,           lay_out_room(plan, plan->rooms, &used),       rows[0],           task % a->keys.heads,
+        plan->group, .queries = (rows[1] - rows[0]) * plan->group, .keys = keys.count};
+    for (int i = 0; i < keys.count; i++) b.room.key_rows[i] = key_row(keys, i);
+    gather_queries(&b, b.room.queries, a->queries);
+    return b;
+}
+
+// The three products of a block. `by_key` is its keys or its values, and `pairs` is [queries, keys].
+
+static Matrix picked(const Block *b, Tensor by_key) {
+    Matrix matrix = float_matrix(floats_at(by_key, 0, b->key_head), by_key.row_stride);
+    matrix.rows = b->room.key_rows;
+    return matrix;
+}
+
+// pairs = scale * by_query by_key^T
+static void match(const Block *b, float *pairs, const float *by_query, Tensor by_key, float scale) {
+    multiply(&(Multiply){pairs, by_query, b->room.stride, by_key.cols, 1, picked(b, by_key),
+                         .right_by_column = true, .rows = b->queries, .cols = b->keys, .depth = by_key.cols,
+                         .scale = scale},
+             b->room.panel);
+}
+
+// by_query = pairs by_key
+static void sum_over_keys(const Block *b, float *by_query, const float *pairs, Tensor by_key) {
+    multiply(&(Multiply){by_query, pairs, by_key.cols, b->room.stride, 1, picked(b, by_key),
+                         .rows = b->queries, .cols = by_key.cols, .depth = b->keys, .scale = 1},
+             b->room.panel);
+}
+
+// out [keys, cols] = pairs^T by_query
+static void sum_over_queries(const Block *b, float *out, const float *pairs, const float *by_query,
+                             int cols) {
+    multiply(&(Multiply){out, pairs, cols, 1, b->room.stride, float_matrix(by_query, cols), .rows = b->keys,
+                         .cols = cols, .depth = b->queries, .scale = 1},
+             b->room.panel);
+}
+
+// `v` in the lanes below `count`, and `otherwise` in the rest.
+INLINE Floats first_lanes(Floats v, int count, float otherwise) {
+    return where((Ints){0, 1, 2, 3, 4, 5, 6, 7} < count, v, splat(otherwise));
+}
+
+// Turns the first `seen` scores into weights and the rest into zeros. Returns their log-sum-exp.
+static float softmax(float *scores, int seen, int count) {
+    Floats tops = splat(-INFINITY), sums = {0};
+    for (int i = 0; i < seen; i += LANES)
+        tops = larger(first_lanes(load(scores + i, LANES), seen - i, -INFINITY), tops);
+    float top = largest(tops);
+    for (int i = 0; i < count; i += LANES) {
+        Floats mass = first_lanes(exponential(load(scores + i, LANES) - top), seen - i, 0);
+        store(scores + i, LANES, mass);
+        sums += mass;
     }
-}
-
-static void attend(const Attention *a, KeyList keys, int row, int head, float *scores) {
-    int key_head = head / (a->queries.heads / a->keys.heads);
-    const float *query = floats_at(a->queries, row, head);
-    float largest = -INFINITY, sum = 0;
-    for (int i = 0; i < keys.count; i++) {
-        scores[i] = a->scale * dot(query, floats_at(a->keys, key_row(keys, i), key_head), a->keys.cols);
-        largest = scores[i] > largest ? scores[i] : largest;
-    }
-    for (int i = 0; i < keys.count; i += LANES)
-        store(scores + i, LANES, exponential(load(scores + i, LANES) - largest));
-    for (int i = 0; i < keys.count; i++) sum += scores[i];
-    float *out = memset(floats_at(a->out, row, head), 0, a->out.cols * sizeof *out), share = 1 / sum;
-    for (int i = 0; i < keys.count; i++)
-        add_scaled(out, scores[i] * share, floats_at(a->values, key_row(keys, i), key_head), a->out.cols);
-    if (a->log_sum) a->log_sum[(size_t)row * a->queries.heads + head] = largest + logf(sum);
+    float sum = total(sums), share = 1 / sum;
+    for (int i = 0; i < seen; i += LANES) store(scores + i, LANES, load(scores + i, LANES) * share);
+    return top + logf(sum);
 }
 
 static void attention(Backend *backend, const Attention *a) {
-    float *scratch = cpu_scratch(backend, omp_get_max_threads() * score_room(&a->layout));
-    if (!scratch) return;
-    PARALLEL_TASKS(elements(a->queries) * a->layout.max_keys / 4)
-    for (int row = 0; row < a->queries.rows; row++) {
-        float *scores = scratch + omp_get_thread_num() * score_room(&a->layout);
-        KeyList keys = keys_of(&a->layout, a->selection, row);
-        for (int head = 0; head < a->queries.heads; head++) attend(a, keys, row, head, scores);
-    }
-}
-
-typedef struct {
-    const Attention *forward;
-    Tensor d_out;
-    float *pulls; // [rows, heads]: d_out . out, which softmax's gradient subtracts
-} Backward;
-
-typedef struct {
-    float probability, d_score;
-} Pair;
-
-INLINE Pair pair_of(const Backward *b, int row, int head, int key, int key_head) {
-    const Attention *a = b->forward;
-    size_t at = (size_t)row * a->queries.heads + head;
-    float score =
-        a->scale * dot(floats_at(a->queries, row, head), floats_at(a->keys, key, key_head), a->keys.cols);
-    float d_probability =
-        dot(floats_at(b->d_out, row, head), floats_at(a->values, key, key_head), a->values.cols);
-    float probability = expf(score - a->log_sum[at]);
-    return (Pair){probability, a->scale * probability * (d_probability - b->pulls[at])};
-}
-
-static void query_backward(const Backward *b, Tensor d_queries, int row) {
-    const Attention *a = b->forward;
-    KeyList keys = keys_of(&a->layout, a->selection, row);
-    for (int head = 0; head < d_queries.heads; head++) {
-        int key_head = head / (d_queries.heads / a->keys.heads);
-        b->pulls[(size_t)row * d_queries.heads + head] =
-            dot(floats_at(b->d_out, row, head), floats_at(a->out, row, head), a->out.cols);
-        float *d_query = memset(floats_at(d_queries, row, head), 0, d_queries.cols * sizeof *d_query);
-        for (int i = 0; i < keys.count; i++) {
-            int key = key_row(keys, i);
-            add_scaled(d_query, pair_of(b, row, head, key, key_head).d_score,
-                       floats_at(a->keys, key, key_head), d_queries.cols);
+    Plan plan = make_plan(backend, a, false);
+    PARALLEL_TASKS(elements(a->queries) * a->layout.max_keys / 8)
+    for (int task = 0; task < plan.tasks; task++) {
+        Block b = open_block(&plan, task);
+        match(&b, b.room.weights, b.room.queries, a->keys, a->scale);
+        for (int q = 0; q < b.queries; q++) {
+            float log_sum = softmax(b.room.weights + q * b.room.stride, keys_seen_by(&b, q), b.keys);
+            if (a->log_sum) *log_sum_of(&b, q) = log_sum;
         }
+        sum_over_keys(&b, b.room.outs, b.room.weights, a->values);
+        scatter_queries(&b, a->out, b.room.outs);
     }
 }
 
-static void key_backward(const Backward *b, Tensor d_keys, Tensor d_values, int key, int key_head) {
-    const Attention *a = b->forward;
-    float *d_key = memset(floats_at(d_keys, key, key_head), 0, d_keys.cols * sizeof *d_key), *d_value = d_key;
-    if (tensor_present(d_values))
-        d_value = memset(floats_at(d_values, key, key_head), 0, d_values.cols * sizeof *d_value);
-    int group = a->queries.heads / a->keys.heads;
-    for (int row = key; row < a->layout.viewers_end[key]; row++) {
-        if (!reads_position(keys_of(&a->layout, a->selection, row), a->layout.positions[key])) continue;
-        for (int head = key_head * group; head < (key_head + 1) * group; head++) {
-            Pair pair = pair_of(b, row, head, key, key_head);
-            add_scaled(d_key, pair.d_score, floats_at(a->queries, row, head), d_keys.cols);
-            add_scaled(d_value, pair.probability, floats_at(b->d_out, row, head), a->values.cols);
-        }
+// Turns a query's scores into weights, and the gradient of its weights into that of its unscaled scores.
+static void softmax_backward(const Block *b, int query, Tensor d_out) {
+    float *weights = b->room.weights + query * b->room.stride,
+          *d_scores = b->room.d_scores + query * b->room.stride;
+    float pull = dot(query_in(b, d_out, query), query_in(b, b->a->out, query), d_out.cols);
+    float log_sum = *log_sum_of(b, query), scale = b->a->scale;
+    for (int i = 0, seen = keys_seen_by(b, query); i < b->keys; i += LANES) {
+        Floats weight = exponential(load(weights + i, LANES) - log_sum);
+        store(weights + i, LANES, first_lanes(weight, seen - i, 0));
+        store(d_scores + i, LANES,
+              first_lanes(scale * weight * (load(d_scores + i, LANES) - pull), seen - i, 0));
     }
 }
 
-// Two sweeps, by query and by key, so that no two threads add to one gradient.
+// Leaves the gradients of the keys and values in the block's room.
+static void block_backward(const Block *b, Tensor d_queries, Tensor d_out) {
+    const Attention *a = b->a;
+    const Room *room = &b->room;
+    gather_queries(b, room->outs, d_out);
+    match(b, room->weights, room->queries, a->keys, a->scale);
+    match(b, room->d_scores, room->outs, a->values, 1);
+    for (int q = 0; q < b->queries; q++) softmax_backward(b, q, d_out);
+    sum_over_queries(b, room->d_values, room->weights, room->outs, a->values.cols);
+    sum_over_queries(b, room->d_keys, room->d_scores, room->queries, a->keys.cols);
+    sum_over_keys(b, room->queries, room->d_scores, a->keys);
+    scatter_queries(b, d_queries, room->queries);
+}
+
+static void add_to_keys(const Block *b, Tensor t, const float *from, int cols) {
+    for (int64_t i = 0; i < b->keys; i++)
+        add_scaled(floats_at(t, b->room.key_rows[i], b->key_head), 1, from + i * cols, cols);
+}
+
+static void clear(Tensor t) {
+    for (int row = 0; row < t.rows; row++)
+        for (int head = 0; head < t.heads; head++) memset(floats_at(t, row, head), 0, t.cols * sizeof(float));
+}
+
+// Blocks share keys, so they add to those gradients in turn, in the same order on any number of threads.
 static void attention_backward(Backend *backend, Tensor d_queries, Tensor d_keys, Tensor d_values,
                                Tensor d_out, const Attention *a) {
-    Backward b = {a, d_out, cpu_scratch(backend, (size_t)d_out.rows * d_out.heads)};
-    if (!b.pulls) return;
-    int64_t work = elements(a->queries) * a->layout.max_keys / 2;
-    PARALLEL_TASKS(work)
-    for (int row = 0; row < d_queries.rows; row++) query_backward(&b, d_queries, row);
-    PARALLEL_TASKS(work)
-    for (int key = 0; key < d_keys.rows; key++)
-        for (int key_head = 0; key_head < d_keys.heads; key_head++)
-            key_backward(&b, d_keys, d_values, key, key_head);
+    Plan plan = make_plan(backend, a, true);
+    clear(d_keys);
+    clear(d_values);
+    PARALLEL_ORDERED_TASKS(elements(a->queries) * a->layout.max_keys / 4)
+    for (int task = 0; task < plan.tasks; task++) {
+        Block b = open_block(&plan, task);
+        block_backward(&b, d_queries, d_out);
+        PRAGMA(omp ordered) {
+            add_to_keys(&b, d_keys, b.room.d_keys, a->keys.cols);
+            add_to_keys(&b, tensor_present(d_values) ? d_values : d_keys, b.room.d_values, a->values.cols);
+        }
+    }
 }
 
 void cpu_add_attention_ops(BackendOps *ops) {
-    ops->select_keys = select_keys;
     ops->attention = attention;
     ops->attention_backward = attention_backward;
 }

@@ -104,6 +104,7 @@ Backend *cpu_backend_open(void) {
     cpu_add_row_ops(ops);
     cpu_add_layer_ops(ops);
     cpu_add_routing_ops(ops);
+    cpu_add_indexer_ops(ops);
     cpu_add_attention_ops(ops);
     cpu_add_head_ops(ops);
     cpu_add_optimizer_ops(ops);

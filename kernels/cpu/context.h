@@ -1,5 +1,5 @@
-// What the CPU operations share. Each output has one owning thread and a fixed order of summation, so
-// results don't depend on the batch or on the number of threads.
+// What the CPU operations share. Each output has a fixed order of summation, so results
+// don't depend on the batch or on the number of threads.
 #pragma once
 
 #include <omp.h>
@@ -13,6 +13,8 @@
 #define PARALLEL_FOR(work) PRAGMA(omp parallel for if ((work) > 8000))
 // The same, for iterations of uneven cost.
 #define PARALLEL_TASKS(work) PRAGMA(omp parallel for schedule(dynamic) if ((work) > 8000))
+// The same, with an `omp ordered` section.
+#define PARALLEL_ORDERED_TASKS(work) PRAGMA(omp parallel for ordered schedule(dynamic) if ((work) > 8000))
 
 INLINE int smaller(int a, int b) {
     return a < b ? a : b;
@@ -41,6 +43,7 @@ void cpu_add_product_ops(BackendOps *ops);
 void cpu_add_row_ops(BackendOps *ops);
 void cpu_add_layer_ops(BackendOps *ops);
 void cpu_add_routing_ops(BackendOps *ops);
+void cpu_add_indexer_ops(BackendOps *ops);
 void cpu_add_attention_ops(BackendOps *ops);
 void cpu_add_head_ops(BackendOps *ops);
 void cpu_add_optimizer_ops(BackendOps *ops);

@@ -31,18 +31,14 @@ static Distribution scale_row(float *scratch, Tensor logits, Choices choices, in
 // Fills in the masses, and returns a Score without its token.
 static Score summarize(Distribution d) {
     Floats tops = splat(-INFINITY);
-    for (int id = 0; id < d.padded; id += LANES) {
-        Floats z = load(d.scaled + id, LANES);
-        tops = where(z > tops, z, tops);
-    }
-    float largest = tops[0];
-    for (int i = 1; i < LANES; i++) largest = fmaxf(largest, tops[i]);
+    for (int id = 0; id < d.padded; id += LANES) tops = larger(load(d.scaled + id, LANES), tops);
+    float top = largest(tops);
 
     double sum = 0, weighted = 0;
     for (int first = 0; first < d.padded; first += 1024) { // short fp32 runs keep a long sum accurate
         Floats sums = {0}, weighted_sums = {0};
         for (int id = first; id < smaller(first + 1024, d.padded); id += LANES) {
-            Floats gap = load(d.scaled + id, LANES) - largest, mass = exponential(gap);
+            Floats gap = load(d.scaled + id, LANES) - top, mass = exponential(gap);
             store(d.mass + id, LANES, mass);
             sums += mass;
             weighted_sums += where(mass == 0.0f, mass, mass * gap);
@@ -50,7 +46,7 @@ static Score summarize(Distribution d) {
         sum += total(sums);
         weighted += total(weighted_sums);
     }
-    return (Score){.entropy = (float)(log(sum) - weighted / sum), .log_sum = (float)(largest + log(sum))};
+    return (Score){.entropy = (float)(log(sum) - weighted / sum), .log_sum = (float)(top + log(sum))};
 }
 
 static double mass_from(Distribution d, float threshold) {

@@ -1,115 +1,13 @@
-// Matrix products. A task owns one block of the output. It decodes the weights that the block needs, a
-// panel at a time, and runs a register tile over each panel.
+// Products with stacks of weights. A task owns one block of the output.
 #include "kernels/cpu/context.h"
-#include "kernels/cpu/weights.h"
+#include "kernels/cpu/multiply.h"
 
 enum {
-    TILE_ROWS = 6,
-    TILE_COLS = 2 * LANES,
-    BLOCK_ROWS = 64 * TILE_ROWS,
-    BLOCK_COLS = 4 * TILE_COLS,
-    PANEL_DEPTH = 256,
-    PANEL_STRIDE = BLOCK_COLS + TILE_COLS, // an odd number of cache lines, so that a column uses every set
+    MOST_ROWS = 1536, // of a block
+    FEWEST_ROWS = 48,
+    FEW_STRIPS = 4,
+    MANY_TASKS = 8, // for each thread: enough that one more doesn't matter
 };
-
-typedef float Panel[PANEL_DEPTH][PANEL_STRIDE];
-
-// out [rows, cols] (+)= scale * left [rows, depth] * right [depth, cols]
-typedef struct {
-    float *out;
-    const float *left;
-    int64_t out_stride, left_row_stride, left_depth_stride;
-    Matrix right;
-    bool right_by_column; // it is stored as [cols, depth]
-    int rows, cols, depth;
-    float scale;
-    bool accumulate;
-} Multiply;
-
-static void decode_by_depth(Panel panel, const Matrix *right, int first_col, int cols, int first, int depth) {
-    for (int k = 0; k < depth; k++) {
-        matrix_decode(panel[k], right, first + k, first_col, cols);
-        for (int col = cols; col % TILE_COLS; col++) panel[k][col] = 0;
-    }
-}
-
-static void decode_by_column(Panel panel, const Matrix *right, int first_col, int cols, int first,
-                             int depth) {
-    _Alignas(64) float lines[LANES][PANEL_DEPTH];
-    for (int col = 0; col < cols || col % TILE_COLS; col += LANES) {
-        for (int i = 0; i < LANES; i++) {
-            if (col + i < cols)
-                matrix_decode(lines[i], right, first_col + col + i, first, depth);
-            else
-                memset(lines[i], 0, sizeof lines[i]);
-        }
-        for (int k = 0; k < depth; k += LANES) {
-            Floats square[LANES];
-            for (int i = 0; i < LANES; i++) square[i] = load(&lines[i][k], LANES);
-            transpose(square);
-            for (int i = 0; i < LANES; i++) store(&panel[k + i][col], LANES, square[i]);
-        }
-    }
-}
-
-// `rows` is a constant at each call, so that the sums stay in registers.
-INLINE void multiply_tile(const Multiply *m, const float *panel, int rows) {
-    Floats sums[TILE_ROWS][2] = {0};
-    const float *left = m->left;
-    for (int k = 0; k < m->depth; k++, panel += PANEL_STRIDE, left += m->left_depth_stride) {
-        Floats low = load(panel, LANES), high = load(panel + LANES, LANES);
-        PRAGMA(GCC unroll 6)
-        for (int row = 0; row < rows; row++) {
-            Floats x = splat(left[row * m->left_row_stride]);
-            sums[row][0] = multiply_add(x, low, sums[row][0]);
-            sums[row][1] = multiply_add(x, high, sums[row][1]);
-        }
-    }
-    PRAGMA(GCC unroll 6)
-    for (int row = 0; row < rows; row++) {
-        PRAGMA(GCC unroll 2)
-        for (int64_t half = 0; half < 2; half++) {
-            float *out = m->out + row * m->out_stride + half * LANES;
-            int64_t count = m->cols - half * LANES;
-            Floats before = m->accumulate ? load(out, count) : splat(0);
-            store(out, count, multiply_add(sums[row][half], splat(m->scale), before));
-        }
-    }
-}
-
-// One tile's width of a panel, down every row.
-static void multiply_strip(Multiply m, const float *panel) {
-    for (; m.rows >= TILE_ROWS; m.rows -= TILE_ROWS) {
-        multiply_tile(&m, panel, TILE_ROWS);
-        m.out += TILE_ROWS * m.out_stride;
-        m.left += TILE_ROWS * m.left_row_stride;
-    }
-    if (m.rows == 5) multiply_tile(&m, panel, 5);
-    if (m.rows == 4) multiply_tile(&m, panel, 4);
-    if (m.rows == 3) multiply_tile(&m, panel, 3);
-    if (m.rows == 2) multiply_tile(&m, panel, 2);
-    if (m.rows == 1) multiply_tile(&m, panel, 1);
-}
-
-static void multiply_block(const Multiply *m, int first_row, int first_col) {
-    _Alignas(64) Panel panel;
-    int rows = smaller(BLOCK_ROWS, m->rows - first_row), cols = smaller(BLOCK_COLS, m->cols - first_col);
-    for (int first = 0; rows > 0 && first < m->depth; first += PANEL_DEPTH) {
-        Multiply strip = *m;
-        strip.rows = rows;
-        strip.depth = smaller(PANEL_DEPTH, m->depth - first);
-        strip.left += first_row * m->left_row_stride + first * m->left_depth_stride;
-        strip.scale *= m->right.tensor_scale;
-        strip.accumulate |= first > 0;
-        (m->right_by_column ? decode_by_column : decode_by_depth)(panel, &m->right, first_col, cols, first,
-                                                                  strip.depth);
-        for (int col = 0; col < cols; col += TILE_COLS) {
-            strip.out = m->out + first_row * m->out_stride + first_col + col;
-            strip.cols = cols - col;
-            multiply_strip(strip, &panel[0][col]);
-        }
-    }
-}
 
 // The rows, or the head, that meet matrix `group`.
 static Tensor group_of(Tensor t, RowStarts starts, int group) {
@@ -120,31 +18,70 @@ static Tensor group_of(Tensor t, RowStarts starts, int group) {
 
 // A grid of blocks for each of several groups, as a flat list of tasks.
 typedef struct {
-    int down, across;
+    int rows, strips; // of the largest group
+    int down, across, tasks;
 } Grid;
 
 typedef struct {
-    int group, first_row, first_col;
+    int group, first_row, end_row, first_col, end_col;
 } Task;
 
-static Grid grid_over(int rows, int cols) {
-    return (Grid){(rows + BLOCK_ROWS - 1) / BLOCK_ROWS, (cols + BLOCK_COLS - 1) / BLOCK_COLS};
+static int parts_of(int size, int part) {
+    return (size + part - 1) / part;
+}
+
+// Large blocks decode a weight the fewest times, so it splits them only until the threads can share evenly.
+static Grid grid_over(int groups, int rows, int cols) {
+    int threads = omp_get_max_threads();
+    Grid grid = {rows, parts_of(cols, STRIP_COLS), parts_of(rows, MOST_ROWS), parts_of(cols, PANEL_COLS)};
+    for (;;) {
+        grid.tasks = groups * grid.down * grid.across;
+        if (grid.tasks % threads == 0 || grid.tasks >= MANY_TASKS * threads) return grid;
+        if (rows / grid.down >= 2 * FEWEST_ROWS && grid.strips / grid.across <= FEW_STRIPS)
+            grid.down++;
+        else if (grid.across < grid.strips)
+            grid.across++;
+        else
+            return grid;
+    }
+}
+
+static int part_start(int size, int part, int parts) {
+    return (int)((int64_t)size * part / parts);
 }
 
 static Task grid_task(Grid grid, int index) {
-    int line = index / grid.across;
-    return (Task){line / grid.down, line % grid.down * BLOCK_ROWS, index % grid.across * BLOCK_COLS};
+    int line = index / grid.across, y = line % grid.down, x = index % grid.across;
+    return (Task){
+        .group = line / grid.down,
+        .first_row = part_start(grid.rows, y, grid.down),
+        .end_row = part_start(grid.rows, y + 1, grid.down),
+        .first_col = STRIP_COLS * part_start(grid.strips, x, grid.across),
+        .end_col = STRIP_COLS * part_start(grid.strips, x + 1, grid.across),
+    };
 }
 
-static void add_term(const Product *p, Task task, Tensor in, Weight weight, float scale, bool accumulate) {
-    Tensor out = group_of(p->out, p->row_starts, task.group);
-    Multiply m = {
+static void multiply_block(Multiply m, Panel *panels, Task task) {
+    m.out += task.first_row * m.out_stride;
+    m.left += task.first_row * m.left_row_stride;
+    m.rows = smaller(task.end_row, m.rows) - task.first_row;
+    if (m.rows > 0)
+        multiply_cols(&m, &panels[omp_get_thread_num()], task.first_col, smaller(task.end_col, m.cols));
+}
+
+static Panel *take_panels(Backend *backend) {
+    return (Panel *)cpu_scratch(backend, omp_get_max_threads() * sizeof(Panel) / sizeof(float));
+}
+
+static Multiply term_of(const Product *p, int group, Tensor in, Weight weight, float scale, bool accumulate) {
+    Tensor out = group_of(p->out, p->row_starts, group);
+    return (Multiply){
         .out = out.data,
         .out_stride = out.row_stride,
-        .left = group_of(in, p->row_starts, task.group).data,
+        .left = group_of(in, p->row_starts, group).data,
         .left_row_stride = in.row_stride,
         .left_depth_stride = 1,
-        .right = weight_matrix(weight, weight.count > 1 ? task.group : 0),
+        .right = weight_matrix(weight, weight.count > 1 ? group : 0),
         .right_by_column = !p->transposed,
         .rows = out.rows,
         .cols = out.cols,
@@ -152,32 +89,34 @@ static void add_term(const Product *p, Task task, Tensor in, Weight weight, floa
         .scale = scale,
         .accumulate = accumulate,
     };
-    multiply_block(&m, task.first_row, task.first_col);
 }
 
 static void product(Backend *backend, const Product *p) {
-    (void)backend;
+    Panel *panels = take_panels(backend);
+    if (!panels) return;
     int groups = p->row_starts ? p->weight.count : p->out.heads, most_rows = 0;
     for (int group = 0; group < groups; group++) {
         int rows = group_of(p->out, p->row_starts, group).rows;
         if (rows > most_rows) most_rows = rows;
     }
-    Grid grid = grid_over(most_rows, p->out.cols);
+    Grid grid = grid_over(groups, most_rows, p->out.cols);
     PARALLEL_TASKS((elements(p->out) + 8L * p->out.cols) * p->in.cols / 12)
-    for (int index = 0; index < groups * grid.down * grid.across; index++) {
+    for (int index = 0; index < grid.tasks; index++) {
         Task task = grid_task(grid, index);
-        add_term(p, task, p->in, p->weight, p->scale, p->accumulate);
-        if (tensor_present(p->low)) add_term(p, task, p->low, p->low_weight, 1, true);
+        multiply_block(term_of(p, task.group, p->in, p->weight, p->scale, p->accumulate), panels, task);
+        if (tensor_present(p->low))
+            multiply_block(term_of(p, task.group, p->low, p->low_weight, 1, true), panels, task);
     }
 }
 
 static void weight_gradient(Backend *backend, float *gradient, int count, Tensor d_out, Tensor in,
                             RowStarts starts) {
-    (void)backend;
-    Grid grid = grid_over(d_out.cols, in.cols);
+    Panel *panels = take_panels(backend);
+    if (!panels) return;
+    Grid grid = grid_over(count, d_out.cols, in.cols);
     int parts = starts ? 1 : in.heads / count; // the heads that met one matrix
     PARALLEL_TASKS(elements(d_out) * in.cols / 12)
-    for (int index = 0; index < count * grid.down * grid.across; index++) {
+    for (int index = 0; index < grid.tasks; index++) {
         Task task = grid_task(grid, index);
         for (int part = 0; part < parts; part++) {
             Tensor met = group_of(in, starts, task.group + part);
@@ -187,14 +126,14 @@ static void weight_gradient(Backend *backend, float *gradient, int count, Tensor
                 .left = group_of(d_out, starts, task.group + part).data,
                 .left_row_stride = 1,
                 .left_depth_stride = d_out.row_stride,
-                .right = {met.data, DTYPE_F32, met.row_stride, NULL, 1},
+                .right = float_matrix(met.data, met.row_stride),
                 .rows = d_out.cols,
                 .cols = in.cols,
                 .depth = met.rows,
                 .scale = 1,
                 .accumulate = true,
             };
-            multiply_block(&m, task.first_row, task.first_col);
+            multiply_block(m, panels, task);
         }
     }
 }

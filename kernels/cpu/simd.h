@@ -50,6 +50,11 @@ INLINE Floats where(Ints mask, Floats yes, Floats no) {
     return (Floats)(((Ints)yes & mask) | ((Ints)no & ~mask));
 }
 
+// `b` where `a` is NaN
+INLINE Floats larger(Floats a, Floats b) {
+    return where(a > b, a, b);
+}
+
 // table[index % 8], lane by lane
 INLINE Floats look_up(Floats table, Ints index) {
 #ifdef __AVX2__
@@ -75,6 +80,12 @@ INLINE float total(Floats v) {
     v += __builtin_shufflevector(v, v, 4, 5, 6, 7, 0, 1, 2, 3);
     v += __builtin_shufflevector(v, v, 2, 3, 0, 1, 6, 7, 4, 5);
     return v[0] + v[1];
+}
+
+INLINE float largest(Floats v) {
+    v = larger(v, __builtin_shufflevector(v, v, 4, 5, 6, 7, 0, 1, 2, 3));
+    v = larger(v, __builtin_shufflevector(v, v, 2, 3, 0, 1, 6, 7, 4, 5));
+    return v[0] > v[1] ? v[0] : v[1];
 }
 
 // e^x to about one unit in the last place; 0 below -87, and e^88 above 88.

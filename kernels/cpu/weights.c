@@ -15,29 +15,6 @@ Matrix weight_matrix(Weight weight, int index) {
     return (Matrix){codes, DTYPE_NVFP4, weight.cols, codes + size / 2, weight.tensor_scales[index]};
 }
 
-static void decode_blocks(float *out, const uint8_t *codes, const uint8_t *scales, int blocks) {
-    const Floats magnitudes = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
-    const Ints shifts = {0, 4, 8, 12, 16, 20, 24, 28};
-    for (int block = 0; block < blocks; block++) {
-        Floats scaled = magnitudes * e4m3_decode(scales[block]);
-        for (int half = 0; half < 2; half++, codes += LANES / 2, out += LANES) {
-            int32_t word;
-            memcpy(&word, codes, sizeof word);
-            Ints nibbles = ((Ints){0} + word) >> shifts;
-            store(out, LANES, (Floats)((Ints)look_up(scaled, nibbles) ^ (nibbles >> 3 << 31)));
-        }
-    }
-}
-
-void matrix_decode(float *out, const Matrix *matrix, int64_t row, int first, int count) {
-    const uint8_t *data = matrix->data;
-    size_t at = row * matrix->row_stride + first;
-    if (matrix->type == DTYPE_NVFP4)
-        decode_blocks(out, data + at / 2, matrix->block_scales + at / NVFP4_BLOCK, count / NVFP4_BLOCK);
-    else
-        cpu_widen(out, data + at * dtype_size(matrix->type), matrix->type, count);
-}
-
 static void nvfp4_store(Backend *backend, Weight weight, int index, const uint8_t *codes,
                         const uint8_t *scales) {
     (void)backend;
