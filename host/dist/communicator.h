@@ -1,0 +1,18 @@
+// Collectives over device memory: NCCL between GPUs, and MPI between CPU ranks. They run in order with the
+// back end's operations. A failure or a stall ends the job.
+#pragma once
+
+#include "host/base/error.h"
+#include "kernels/backend.h"
+
+typedef struct Communicator Communicator;
+
+// Joins the ranks that give the same `color`, in rank order. Every rank of the job calls it.
+Communicator *communicator_open(Backend *backend, int color, Error *error);
+void communicator_close(Communicator *communicator); // waits for no other rank; NULL is allowed
+
+// `count` is each rank's share, in values of `type`, which is F32 or BF16.
+void communicator_all_reduce(Communicator *communicator, void *values, size_t count, DType type);
+void communicator_all_gather(Communicator *communicator, void *out, const void *in, size_t count, DType type);
+void communicator_reduce_scatter(Communicator *communicator, void *out, const void *in, size_t count,
+                                 DType type);

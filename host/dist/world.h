@@ -1,0 +1,20 @@
+// The job's ranks, and small exchanges between their host memories. With one rank these cost nothing.
+// Every rank must make the same calls in the same order. If a rank dies or stalls, the job ends.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "host/base/error.h"
+
+int world_size(void);
+int world_rank(void);
+int world_local_rank(void); // among this node's ranks
+
+// Every rank's bytes, in rank order, to be freed. `sizes`, [world_size], gets their sizes unless it is NULL.
+void *world_gather(const void *bytes, size_t size, size_t *sizes);
+
+int64_t world_max(int64_t value);
+
+// Whether every rank is `ok`. If not, `error` becomes that of the first that isn't, on all of them.
+bool world_agree(bool ok, Error *error);
