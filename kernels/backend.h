@@ -239,9 +239,15 @@ struct Backend {
     char description[128]; // for people: the card, or the thread count
     DType activation_type;
     int width_multiple;
+
+    // For collectives between GPUs.
+    void *cuda_stream;                // on which operations run; NULL on the CPU
+    int cards;                        // that this process can see
+    void (*on_wait)(bool is_waiting); // if set, is told when the host starts and stops waiting for the stream
 };
 
 Backend *cpu_backend_open(void);
+// Takes card `device`, modulo their number.
 // NULL, with the reason in `why`, if this build or this machine has no usable GPU.
 Backend *cuda_backend_open(int device, char *why, size_t why_size);
 

@@ -14,6 +14,7 @@ enum { BAR_WIDTH = 16, BAR_MIN_COLUMNS = 100, DEFAULT_COLUMNS = 80, LINE_SIZE = 
 static const double TERMINAL_DELAY = 0.3, TERMINAL_INTERVAL = 0.1, LOG_INTERVAL = 5; // seconds
 
 static char live_line[LINE_SIZE]; // what the terminal's last line shows, or empty
+static bool is_muted;
 
 // The width of the terminal on stderr, or 0 for a log.
 static int terminal_columns(void) {
@@ -105,7 +106,7 @@ void progress_update(Progress *progress, double done, const char *note) {
         progress->done_at_first = progress->done;
     }
     double waited = now - MAX(progress->shown_at, progress->began_at);
-    if (waited < (progress->shown_at == 0 ? TERMINAL_DELAY : TERMINAL_INTERVAL)) return;
+    if (is_muted || waited < (progress->shown_at == 0 ? TERMINAL_DELAY : TERMINAL_INTERVAL)) return;
     int columns = terminal_columns();
     if (columns) {
         describe(live_line, progress, now, columns, false);
@@ -121,6 +122,10 @@ void progress_update(Progress *progress, double done, const char *note) {
 void progress_end(Progress *progress) {
     if (progress->shown_at != 0) print_lasting_line(progress, clock_seconds(), terminal_columns(), true);
     progress->shown_at = 0;
+}
+
+void progress_mute(void) {
+    is_muted = true;
 }
 
 void progress_clear(void) {

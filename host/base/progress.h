@@ -14,6 +14,9 @@ Progress progress_begin(const char *label, double total);
 void progress_update(Progress *progress, double done, const char *note /* may be NULL */);
 void progress_end(Progress *progress);
 
+// Hides all progress from now on.
+void progress_mute(void);
+
 // Erases the live line, if there is one, so that other output starts on a clean line.
 void progress_clear(void);
 

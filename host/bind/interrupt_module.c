@@ -1,17 +1,24 @@
 // What Ctrl-C does. A signal handler may only set a hook, which runs at Lua's next interpreted instruction.
 // A native call or a compiled loop can put that off, so there is always a way out without the hook.
+#include "host/bind/interrupt_module.h"
+
 #include <signal.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "host/bind/bind.h"
+#include "host/dist/watch.h"
 
 enum { GRACE_SECONDS = 1 };
 enum { EXIT, RAISE, IGNORE };
 static const char *const action_names[] = {"exit", "raise", "ignore", NULL};
 
 static lua_State *main_state;
-static volatile sig_atomic_t action, is_pending, is_terminal;
+static volatile sig_atomic_t action, is_pending, is_terminal, holds_error;
+
+void bind_hold_interrupt(bool is_held) {
+    holds_error = is_held;
+}
 
 static void say(const char *text) {
     (void)!write(STDERR_FILENO, text, strlen(text));
@@ -21,12 +28,14 @@ static void say(const char *text) {
 static void exit_interrupted(int number) {
     (void)number;
     say(is_terminal ? "\r\033[Kqhost: interrupted\n" : "qhost: interrupted\n");
+    watch_dismiss();
     signal(SIGINT, SIG_DFL);
     raise(SIGINT);
 }
 
 static void on_next_instruction(lua_State *L, lua_Debug *place) {
     (void)place;
+    if (holds_error && action == RAISE) return;
     lua_sethook(L, NULL, 0, 0);
     is_pending = false;
     if (action == RAISE) bind_raisef(L, "interrupted");

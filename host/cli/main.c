@@ -4,6 +4,7 @@
 
 #include "host/bind/bind.h"
 #include "host/cli/stack_guard.h"
+#include "host/dist/job.h"
 
 typedef struct {
     char **arguments; // ends with NULL
@@ -32,6 +33,12 @@ int main(int argc, char **argv) {
     stack_guard_install();
     signal(SIGPIPE, SIG_DFL);         // `qhost ... | head` ends with its reader, whatever the parent set
     setvbuf(stdout, NULL, _IOLBF, 0); // a log keeps stdout and stderr in order, and loses neither
+
+    Error error;
+    if (!job_join(&error)) {
+        fprintf(stderr, "qhost: %s\n", error.message);
+        return 1;
+    }
 
     lua_State *L = luaL_newstate();
     if (!L) {

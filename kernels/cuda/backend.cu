@@ -34,10 +34,21 @@ void *allocate(Backend *backend, size_t bytes) {
     return status == cudaSuccess ? memory : nullptr;
 }
 
+// A collective on the stream may be waiting for other ranks, so this is where a stall shows.
+void announce_wait(CudaBackend &gpu, bool is_waiting) {
+    if (gpu.on_wait) gpu.on_wait(is_waiting);
+}
+
+void drain(CudaBackend &gpu) {
+    announce_wait(gpu, true);
+    gpu.check(cudaStreamSynchronize(gpu.stream), "an earlier operation");
+    announce_wait(gpu, false);
+}
+
 void release(Backend *backend, void *memory) {
     if (!memory) return;
     CudaBackend &gpu = cuda(backend);
-    gpu.check(cudaStreamSynchronize(gpu.stream), "an earlier operation");
+    drain(gpu);
     gpu.check(cudaFree(memory), "release");
 }
 
@@ -61,12 +72,12 @@ void upload(Backend *backend, void *memory, const void *host, size_t bytes) {
 void download(Backend *backend, void *host, const void *memory, size_t bytes) {
     CudaBackend &gpu = cuda(backend);
     gpu.check(cudaMemcpyAsync(host, memory, bytes, cudaMemcpyDeviceToHost, gpu.stream), "download");
-    gpu.check(cudaStreamSynchronize(gpu.stream), "an earlier operation");
+    drain(gpu);
 }
 
 const char *wait_for_stream(Backend *backend) {
     CudaBackend &gpu = cuda(backend);
-    gpu.check(cudaStreamSynchronize(gpu.stream), "an earlier operation");
+    drain(gpu);
     if (!gpu.failed) return nullptr;
     gpu.failed = false;
     return gpu.failure;
@@ -90,6 +101,7 @@ void end_recording(CudaBackend &gpu) {
 void replay(Backend *backend) {
     CudaBackend &gpu = cuda(backend);
     if (gpu.recording) end_recording(gpu);
+    announce_wait(gpu, true); // the graph may hold collectives
     if (!gpu.failed) gpu.check(cudaGraphLaunch(gpu.recorded, gpu.stream), "replay");
 }
 
@@ -126,10 +138,10 @@ BackendOps make_ops() {
     return ops;
 }
 
-bool find_device(CudaBackend &gpu, int device) {
-    int driver = 0, count = 0;
+bool count_cards(CudaBackend &gpu) {
+    int driver = 0;
     cudaDriverGetVersion(&driver);
-    cudaError_t status = cudaGetDeviceCount(&count);
+    cudaError_t status = cudaGetDeviceCount(&gpu.cards);
     if (driver == 0)
         gpu.fail("no NVIDIA driver is installed");
     else if (status == cudaErrorInsufficientDriver)
@@ -137,8 +149,8 @@ bool find_device(CudaBackend &gpu, int device) {
                  driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
     else if (status != cudaSuccess)
         gpu.fail("no usable GPU: %s", cudaGetErrorString(status));
-    else if (device < 0 || device >= count)
-        gpu.fail("there is no GPU %d: this machine has %d", device, count);
+    else if (gpu.cards < 1)
+        gpu.fail("this machine has no GPU");
     return !gpu.failed;
 }
 
@@ -155,9 +167,10 @@ bool prepare_products(CudaBackend &gpu) {
 }
 
 bool start(CudaBackend &gpu, int device) {
+    if (!count_cards(gpu)) return false;
+    device %= gpu.cards;
     cudaDeviceProp card;
-    if (!find_device(gpu, device) || !gpu.check(cudaGetDeviceProperties(&card, device), "opening the GPU"))
-        return false;
+    if (!gpu.check(cudaGetDeviceProperties(&card, device), "opening the GPU")) return false;
     if (card.major != 9 || card.minor != 0) {
         gpu.fail("%.100s has compute capability %d.%d, but qhost needs a Hopper GPU (9.0), such as an H100",
                  card.name, card.major, card.minor);
@@ -170,9 +183,11 @@ bool start(CudaBackend &gpu, int device) {
     gpu.activation_type = DTYPE_BF16;
     gpu.width_multiple = 8;
     gpu.multiprocessors = card.multiProcessorCount;
-    return gpu.check(cudaSetDevice(device), "opening the GPU") &&
-           gpu.check(cudaStreamCreateWithFlags(&gpu.stream, cudaStreamNonBlocking), "opening the GPU") &&
-           prepare_products(gpu);
+    if (!gpu.check(cudaSetDevice(device), "opening the GPU") ||
+        !gpu.check(cudaStreamCreateWithFlags(&gpu.stream, cudaStreamNonBlocking), "opening the GPU"))
+        return false;
+    gpu.cuda_stream = gpu.stream;
+    return prepare_products(gpu);
 }
 
 } // namespace

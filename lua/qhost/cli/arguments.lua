@@ -8,12 +8,16 @@ local usage = require "qhost.usage"
 ---@field overrides table<string, string>
 ---@field code string[] each -e
 ---@field device? "cpu"|"cuda"
+---@field ranks? integer
+---@field parallel? table<string, integer>
 ---@field modules? string[]
 ---@field interactive? boolean
 ---@field help? boolean
 ---@field version? boolean
 
 local arguments = {}
+
+local MAX_RANKS = 4096
 
 ---@param text string
 ---@return string[]
@@ -27,23 +31,28 @@ end
 
 ---@param name string
 ---@param text string
-local function check_one_rank(name, text)
-  local size = tonumber(text:match "^%d+$" or "0")
+---@return integer
+local function parse_size(name, text)
+  local size = tonumber(text:match "^%d+$" or "0") --[[@as integer]]
   if size == 0 then usage.fail("%s must be a positive integer, got '%s'", name, text) end
-  if size > 1 then usage.fail("%s is %s, but this version of qhost runs on one rank", name, text) end
+  if size > MAX_RANKS then usage.fail("%s must be at most %d, got %s", name, MAX_RANKS, text) end
+  return size
 end
 
 ---@param text string
-local function check_parallel(text)
-  local groups = { tp = true, ep = true, etp = true }
+---@return table<string, integer>
+local function parse_parallel(text)
+  local groups, sizes = { tp = true, ep = true, etp = true }, {}
   for _, item in ipairs(split_at_commas(text)) do
     local group, size = item:match "^(%w+)%s*=%s*(.*)$"
-    if not group then usage.fail("--parallel takes sizes such as tp=1,ep=1,etp=1, got '%s'", text) end
+    if not group then usage.fail("--parallel takes sizes such as tp=4,ep=4,etp=2, got '%s'", text) end
     if not groups[group] then
       usage.fail("--parallel has no '%s'%s", group, options.suggest(group, groups))
     end
-    check_one_rank("--parallel " .. group, size)
+    if sizes[group] then usage.fail("--parallel gives %s twice", group) end
+    sizes[group] = parse_size("--parallel " .. group, size)
   end
+  return sizes
 end
 
 local SWITCHES = { ["-i"] = "interactive", ["-h"] = "help", ["--help"] = "help", ["--version"] = "version" }
@@ -52,8 +61,8 @@ local SWITCHES = { ["-i"] = "interactive", ["-h"] = "help", ["--help"] = "help",
 ---@type table<string, fun(parsed: qhost.Arguments, value: string)>
 local FLAGS = {
   ["-e"] = function(parsed, code) table.insert(parsed.code, code) end,
-  ["--ranks"] = function(_, count) check_one_rank("--ranks", count) end,
-  ["--parallel"] = function(_, sizes) check_parallel(sizes) end,
+  ["--ranks"] = function(parsed, count) parsed.ranks = parse_size("--ranks", count) end,
+  ["--parallel"] = function(parsed, sizes) parsed.parallel = parse_parallel(sizes) end,
   ["--device"] = function(parsed, device)
     if device ~= "cpu" and device ~= "cuda" then
       usage.fail("--device must be cpu or cuda, got '%s'", device)

@@ -7,6 +7,7 @@ local inspect = require "qhost.inspect"
 local interrupt = require "qhost.native.interrupt"
 local launch = require "qhost.launch"
 local progress = require "qhost.native.progress"
+local ranks = require "qhost.ranks"
 local recipe = require "qhost.cli.recipe"
 local repl = require "qhost.cli.repl"
 local system = require "qhost.native.system"
@@ -27,8 +28,8 @@ flags:
   -e CODE                      run a string of Lua, before the recipe if there is one
   -i                           enter the REPL afterwards, with the recipe's top-level locals
   --device cpu|cuda            default: cuda where there is one
-  --ranks N                    processes on this node; this version runs on one
-  --parallel tp=1,ep=1,etp=1   sizes of the process groups
+  --ranks N                    processes on this node, one for each GPU
+  --parallel tp=4,ep=4,etp=2   how the model is divided among the ranks
   -h, --help                   show this
   --version                    show the version]]
 
@@ -104,13 +105,14 @@ end
 ---@return integer? status nil for success
 local function dispatch(parsed)
   local word = parsed.words[1]
-  launch.device = parsed.device
+  launch.device, launch.parallel = parsed.device, parsed.parallel
   if parsed.version then return print("qhost " .. system.version) end
   if parsed.help and (word == nil or word == "quantize") then return print(HELP) end
   if word == "quantize" then return quantize(parsed) end
 
   check_recipe_command(parsed)
   launch.recipe, launch.overrides, launch.help = word, parsed.overrides, parsed.help
+  if parsed.ranks and not parsed.help then ranks.launch(parsed.ranks, parsed.device) end
   adapt_standard_library()
   if not word and #parsed.code == 0 then return repl.run() end
   if not parsed.interactive or parsed.help then return run_code(parsed) end
@@ -129,6 +131,7 @@ end
 ---@param given string[] the command line, without the program's name
 ---@return integer status
 function cli.main(given)
+  if ranks.rank > 0 then return failure.guard(ranks.serve) end
   interrupt.set_action "exit"
   local status
   local failed = failure.guard(function() status = dispatch(arguments.parse(given)) end)

@@ -1,7 +1,13 @@
 -- Scoring and sampling, which a model and a policy share.
 local options = require "qhost.options"
-local native = require "qhost.native.sampler"
-local sweep = require "qhost.native.sweep"
+local ranks = require "qhost.ranks"
+
+---@module "qhost.native.sampler"
+local native = ranks.mirror "qhost.native.sampler"
+---@module "qhost.native.sweep"
+local sweep = ranks.mirror "qhost.native.sweep"
+---@module "qhost.native.tokenizer"
+local tokenizers = ranks.mirror "qhost.native.tokenizer"
 
 local inference = {}
 
@@ -78,6 +84,15 @@ function inference.score(model, adapter, batch)
   return scores
 end
 
+---Every rank looks for stop strings, so each needs the tokenizer.
+---@param model qhost.Model
+---@return qhost.TokenizerHandle
+local function shared_tokenizer(model)
+  if ranks.size == 1 then return model.tokenizer._handle end
+  model._shared_tokenizer = model._shared_tokenizer or tokenizers.load(model.folder .. "/tokenizer.json")
+  return model._shared_tokenizer
+end
+
 ---Sorts the `stop` option and the model's own stop tokens into `o.stop_ids` and `o.stop_strings`.
 ---@param model qhost.Model
 ---@param o table
@@ -92,7 +107,7 @@ local function sort_stops(model, o)
   if #o.stop_strings > 0 and not model.tokenizer then
     error("sample: stop strings need a model with a tokenizer", 0)
   end
-  o.tokenizer = model.tokenizer and model.tokenizer._handle
+  o.tokenizer = #o.stop_strings > 0 and shared_tokenizer(model) or nil
 end
 
 ---The completion's text, without what stopped it.

@@ -6,11 +6,14 @@ local inference = require "qhost.model.inference"
 local json = require "qhost.json"
 local launch = require "qhost.launch"
 local modules = require "qhost.model.modules"
-local native = require "qhost.native.model"
 local options = require "qhost.options"
 local policy = require "qhost.model.policy"
 local quantize = require "qhost.model.quantize"
+local ranks = require "qhost.ranks"
 local tokenizer = require "qhost.tokenizer"
+
+---@module "qhost.native.model"
+local native = ranks.mirror "qhost.native.model"
 
 local model = {}
 
@@ -23,6 +26,7 @@ local GIB = 2 ^ 30
 ---@field vocab_size integer
 ---@field tokenizer? qhost.Tokenizer
 ---@field _handle qhost.ModelHandle
+---@field _shared_tokenizer? qhost.TokenizerHandle one that every rank has
 ---@field _stop_ids integer[]
 ---@field _sampler qhost.Sampler
 local Model = {}
@@ -62,7 +66,9 @@ end
 ---@return boolean has_weights false for a built-in model whose weights are drawn on the device
 local function locate(name)
   if type(name) ~= "string" then error("a model is named by a string, got " .. type(name), 0) end
-  if name:find "^builtin:" then return builtin.make(name:match ":(.*)") end
+  if name:find "^builtin:" then
+    return ranks.on_each_node("qhost.model.builtin", "make", name:match ":(.*)")
+  end
   if files.is_folder(name) then return name, true end
   if files.exists(name) then error(("the model %s is a file; give its folder"):format(name), 0) end
   if hub.is_id(name) then return hub.download(name), true end

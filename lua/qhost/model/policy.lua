@@ -1,5 +1,4 @@
 -- A model with a LoRA adapter: the thing that trains.
-local adapter = require "qhost.native.adapter"
 local files = require "qhost.files"
 local inference = require "qhost.model.inference"
 local json = require "qhost.json"
@@ -8,7 +7,12 @@ local modules = require "qhost.model.modules"
 local options = require "qhost.options"
 local peft = require "qhost.model.peft"
 local progress = require "qhost.progress"
-local sweep = require "qhost.native.sweep"
+local ranks = require "qhost.ranks"
+
+---@module "qhost.native.adapter"
+local adapter = ranks.mirror "qhost.native.adapter"
+---@module "qhost.native.sweep"
+local sweep = ranks.mirror "qhost.native.sweep"
 
 local policy = {}
 

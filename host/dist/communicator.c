@@ -1,0 +1,95 @@
+#include "host/dist/communicator.h"
+
+#include <dlfcn.h>
+#include <string.h>
+
+#include "host/base/memory.h"
+#include "host/dist/collectives.h"
+#include "host/dist/watch.h"
+#include "host/dist/world.h"
+
+struct Communicator {
+    const Collectives *library;
+    const Backend *backend;
+    Group group;
+};
+
+// A division of the ranks into groups. It is kept for the next model, and never freed: a library may wait
+// for the other ranks to do that, and NCCL waits for every recorded graph that used it.
+typedef struct {
+    const Collectives *library;
+    int *colors; // [world_size]
+    Group group;
+} Division;
+
+static ARRAY(Division) divisions;
+
+bool library_load(const char *file, const Symbol *symbols, Error *error) {
+    void *library = dlopen(file, RTLD_NOW | RTLD_GLOBAL);
+    if (!library) return FAIL(error, "%s", dlerror());
+    for (const Symbol *symbol = symbols; symbol->name; symbol++) {
+        void *address = dlsym(library, symbol->name);
+        if (!address) return FAIL(error, "%s has no %s", file, symbol->name);
+        memcpy(symbol->slot, &address, sizeof address);
+    }
+    return true;
+}
+
+static Group find_group(const Collectives *library, const Backend *backend, int color) {
+    int *colors = world_gather(&color, sizeof color, NULL);
+    for (size_t i = 0; i < divisions.count; i++) {
+        const Division *known = &divisions.items[i];
+        if (known->library != library || memcmp(known->colors, colors, world_size() * sizeof color) != 0)
+            continue;
+        free(colors);
+        return known->group;
+    }
+    Group group = {0};
+    int leader = 0;
+    for (int rank = 0; rank < world_size(); rank++) {
+        if (colors[rank] != color) continue;
+        if (group.size == 0) leader = rank;
+        if (rank == world_rank()) group.place = group.size;
+        group.size++;
+    }
+    library->join(&group, leader, backend);
+    ARRAY_PUSH(divisions, (Division){library, colors, group});
+    return group;
+}
+
+Communicator *communicator_open(Backend *backend, int color, Error *error) {
+    bool on_gpu = backend->cuda_stream != NULL;
+    if (world_max(on_gpu) + world_max(!on_gpu) > 1) {
+        error_set(error, "only some of the ranks have a usable GPU; --device cuda says why");
+        return NULL;
+    }
+    const Collectives *library = on_gpu ? &nccl_collectives : &mpi_collectives;
+    if (!world_agree(library->load(error), error)) return NULL;
+    backend->on_wait = watch_wait;
+    Communicator *communicator = NEW(Communicator, 1);
+    *communicator = (Communicator){library, backend, find_group(library, backend, color)};
+    return communicator;
+}
+
+void communicator_close(Communicator *communicator) {
+    free(communicator);
+}
+
+static void run(const Communicator *communicator, Collective collective) {
+    if (collective.count)
+        communicator->library->run(&communicator->group, &collective, communicator->backend);
+}
+
+void communicator_all_reduce(Communicator *communicator, void *values, size_t count, DType type) {
+    run(communicator, (Collective){ALL_REDUCE, values, values, count, type});
+}
+
+void communicator_all_gather(Communicator *communicator, void *out, const void *in, size_t count,
+                             DType type) {
+    run(communicator, (Collective){ALL_GATHER, out, in, count, type});
+}
+
+void communicator_reduce_scatter(Communicator *communicator, void *out, const void *in, size_t count,
+                                 DType type) {
+    run(communicator, (Collective){REDUCE_SCATTER, out, in, count, type});
+}

@@ -1,0 +1,83 @@
+// Collectives between GPUs, from NCCL 2.
+#include "host/base/memory.h"
+#include "host/dist/collectives.h"
+#include "host/dist/job.h"
+#include "host/dist/watch.h"
+#include "host/dist/world.h"
+
+enum { NCCL_SUM = 0, NCCL_FLOAT32 = 7, NCCL_BFLOAT16 = 9 };
+
+typedef struct {
+    char bytes[128];
+} UniqueId;
+
+typedef int Reduction(const void *in, void *out, size_t count, int type, int op, void *group, void *stream);
+
+static struct {
+    int (*get_unique_id)(UniqueId *id);
+    int (*init_rank)(void **group, int size, UniqueId id, int place);
+    const char *(*error_string)(int code);
+    int (*all_gather)(const void *in, void *out, size_t count, int type, void *group, void *stream);
+    Reduction *all_reduce, *reduce_scatter;
+} nccl;
+
+static bool load(Error *error) {
+    static const Symbol symbols[] = {
+        {"ncclGetUniqueId", &nccl.get_unique_id},
+        {"ncclCommInitRank", &nccl.init_rank},
+        {"ncclGetErrorString", &nccl.error_string},
+        {"ncclAllGather", &nccl.all_gather},
+        {"ncclAllReduce", &nccl.all_reduce},
+        {"ncclReduceScatter", &nccl.reduce_scatter},
+        {0},
+    };
+    return library_load("libnccl.so.2", symbols, error) ||
+           FAIL_IN(error,
+                   "GPU ranks need NCCL (NVIDIA's package libnccl2, or its folder in LD_LIBRARY_PATH)");
+}
+
+static void check(int code) {
+    if (code != 0)
+        watch_fail("NCCL failed on rank %d: %s; NCCL_DEBUG=WARN says more", job.rank,
+                   nccl.error_string(code));
+}
+
+// NCCL reads these at its first call. The user's own settings stand.
+static void configure(const Backend *backend) {
+    if (!job_spans_nodes()) setenv("NCCL_SOCKET_IFNAME", "lo", false);
+    if (!world_max(job.local_rank >= backend->cards)) return;
+    // NCCL refuses two ranks on one card, unless it takes them for different hosts.
+    char *host = string_format("qhost-rank-%d", job.rank);
+    setenv("NCCL_HOSTID", host, true);
+    setenv("NCCL_IB_DISABLE", "1", false);
+    free(host);
+}
+
+static void join(Group *group, int leader, const Backend *backend) {
+    configure(backend);
+    UniqueId own = {0};
+    if (leader == job.rank) check(nccl.get_unique_id(&own));
+    UniqueId *ids = world_gather(&own, sizeof own, NULL);
+    watch_wait(true);
+    check(nccl.init_rank(&group->handle, group->size, ids[leader], group->place));
+    watch_wait(false);
+    free(ids);
+}
+
+// This only queues the work, and any later launch may block behind it. So the rank counts as waiting until
+// the back end has next drained its stream.
+static void run(const Group *group, const Collective *collective, const Backend *backend) {
+    int type = collective->type == DTYPE_F32 ? NCCL_FLOAT32 : NCCL_BFLOAT16;
+    const void *in = collective->in;
+    watch_wait(true);
+    if (collective->kind == ALL_GATHER) {
+        check(nccl.all_gather(in, collective->out, collective->count, type, group->handle,
+                              backend->cuda_stream));
+    } else {
+        Reduction *reduction = collective->kind == ALL_REDUCE ? nccl.all_reduce : nccl.reduce_scatter;
+        check(reduction(in, collective->out, collective->count, type, NCCL_SUM, group->handle,
+                        backend->cuda_stream));
+    }
+}
+
+const Collectives nccl_collectives = {load, join, run};

@@ -1,0 +1,214 @@
+#include "host/dist/watch.h"
+
+#include <poll.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <termios.h>
+#include <unistd.h>
+
+#include "host/base/clock.h"
+#include "host/base/memory.h"
+#include "host/dist/job.h"
+#include "host/dist/spawn.h"
+
+static const double BEAT_SECONDS = 0.25;
+enum { CAUSE_SECONDS = 2, VERDICT_SECONDS = 5, FINISH_SECONDS = 10 };
+
+typedef enum { BEAT, FAILURE, FINISH, DISMISS } NoticeKind;
+
+// A FAILURE is followed by an Error.
+typedef struct {
+    NoticeKind kind;
+    int waits;     // that the rank has begun in this call
+    double waited; // seconds in the present one, or 0
+} Notice;
+
+typedef struct {
+    Notice beat;
+    double heard_at;
+} Report;
+
+// The main thread writes these.
+static atomic_bool is_started, is_calling, is_finishing, has_failed;
+static atomic_int waits;
+static _Atomic double waiting_since; // 0 when it isn't
+static Error own_failure;
+
+static struct termios terminal; // as it was before the REPL changed it
+static bool has_terminal;
+
+static int link_to(int rank) {
+    return job.peers[rank].links[CHANNEL_WATCH];
+}
+
+static void notify(int rank, NoticeKind kind, const Error *failure) {
+    link_send(link_to(rank), &(Notice){kind}, sizeof(Notice));
+    if (failure) link_send(link_to(rank), failure, sizeof *failure);
+}
+
+static void notify_others(NoticeKind kind, const Error *failure) {
+    for (int rank = 1; rank < job.size; rank++) notify(rank, kind, failure);
+}
+
+static Notice own_beat(void) {
+    double since = waiting_since;
+    return (Notice){BEAT, waits, since > 0 ? clock_seconds() - since : 0};
+}
+
+// Without stdio's streams, whose locks the main thread may hold.
+static _Noreturn void stop(const Error *cause) {
+    if (job.rank == 0) notify_others(FAILURE, cause);
+    if (has_terminal && tcgetpgrp(STDIN_FILENO) == getpgrp()) tcsetattr(STDIN_FILENO, TCSANOW, &terminal);
+    dprintf(STDERR_FILENO, "%sqhost: rank %d stops: %s\n", isatty(STDERR_FILENO) ? "\r\033[K" : "", job.rank,
+            cause->message);
+    spawn_stop();
+    _exit(1);
+}
+
+static _Noreturn void blame(int rank, const char *deed) {
+    const Caller *caller = &job.peers[rank].caller;
+    Error cause;
+    if (rank == 0) {
+        error_set(&cause, "rank 0 %s", deed);
+    } else {
+        error_set(&cause, "rank %d %s (process %d on %.63s)", rank, deed, caller->process, caller->host);
+    }
+    stop(&cause);
+}
+
+static _Noreturn void blame_for_stall(int rank) {
+    char deed[96];
+    snprintf(deed, sizeof deed, "stalled: a collective timed out after %g s of QHOST_TIMEOUT", job.timeout);
+    blame(rank, deed);
+}
+
+// A rank that doesn't leave has done its work, so the job's status stays what it would have been.
+static void *await_exit(void) {
+    sleep(FINISH_SECONDS);
+    if (job.rank > 0) _exit(0);
+    spawn_stop();
+    return NULL;
+}
+
+static Notice receive_notice(int rank) {
+    Notice notice;
+    Error cause;
+    if (!link_receive(link_to(rank), &notice, sizeof notice) ||
+        (notice.kind == FAILURE && !link_receive(link_to(rank), &cause, sizeof cause))) {
+        if (is_finishing) return (Notice){FINISH};
+        blame(rank, "died");
+    }
+    if (notice.kind == FAILURE) stop(&cause);
+    return notice;
+}
+
+// The rank that is silent, or else isn't waiting, or else is the furthest behind.
+static int find_straggler(const Report *reports, double now) {
+    int quietest = 0, last = 0;
+    for (int rank = 0; rank < job.size; rank++) {
+        if (reports[rank].heard_at < reports[quietest].heard_at) quietest = rank;
+        if (reports[rank].beat.waits < reports[last].beat.waits) last = rank;
+    }
+    if (now - reports[quietest].heard_at > job.timeout / 2) return quietest;
+    for (int rank = 0; rank < job.size; rank++) {
+        if (reports[rank].beat.waited == 0) return rank;
+    }
+    return last;
+}
+
+static void *watch_others(void *unused) {
+    (void)unused;
+    Report *reports = NEW(Report, job.size);
+    struct pollfd *links = NEW(struct pollfd, job.size);
+    for (int rank = 0; rank < job.size; rank++)
+        links[rank] = (struct pollfd){rank ? link_to(rank) : -1, POLLIN};
+    while (!is_finishing) {
+        poll(links, job.size, (int)(BEAT_SECONDS * 1000));
+        double now = clock_seconds(), longest = 0;
+        reports[0] = (Report){own_beat(), now};
+        for (int rank = 0; rank < job.size; rank++) {
+            if (links[rank].revents) reports[rank] = (Report){receive_notice(rank), now};
+            if (reports[rank].heard_at == now) longest = MAX(longest, reports[rank].beat.waited);
+        }
+        if (has_failed) stop(&own_failure);
+        if (longest > job.timeout) blame_for_stall(find_straggler(reports, now));
+    }
+    free(links);
+    free(reports);
+    return await_exit();
+}
+
+static void *watch_first(void *unused) {
+    (void)unused;
+    for (;;) {
+        if (poll(&(struct pollfd){link_to(0), POLLIN}, 1, (int)(BEAT_SECONDS * 1000)) > 0) {
+            if (receive_notice(0).kind == DISMISS) _exit(0);
+            is_finishing = true;
+            return await_exit();
+        }
+        if (has_failed) {
+            notify(0, FAILURE, &own_failure);
+            stop(&own_failure);
+        }
+        Notice beat = own_beat();
+        if (is_calling) link_send(link_to(0), &beat, sizeof beat);
+        if (beat.waited > job.timeout + VERDICT_SECONDS) blame_for_stall(0);
+    }
+}
+
+void watch_start(void) {
+    has_terminal = job.rank == 0 && tcgetattr(STDIN_FILENO, &terminal) == 0;
+    sigset_t all, before; // signals stay with the main thread
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    pthread_t thread;
+    if (pthread_create(&thread, NULL, job.rank == 0 ? watch_others : watch_first, NULL) != 0)
+        blame(job.rank, "can't start a thread");
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    is_started = true;
+}
+
+void watch_call(bool is_in_call) {
+    is_calling = is_in_call;
+    waits = 0;
+    waiting_since = 0;
+}
+
+void watch_wait(bool is_waiting) {
+    waits += is_waiting;
+    waiting_since = is_waiting && is_calling ? clock_seconds() : 0;
+}
+
+void watch_fail(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(own_failure.message, sizeof own_failure.message, format, arguments);
+    va_end(arguments);
+    if (!is_started) stop(&own_failure);
+    sleep(CAUSE_SECONDS);
+    has_failed = true;
+    for (;;) pause();
+}
+
+bool watch_finish(void) {
+    if (is_calling) return false;
+    if (job.rank == 0) {
+        is_finishing = true;
+        notify_others(FINISH, NULL);
+    }
+    return is_finishing;
+}
+
+void watch_await_finish(void) {
+    while (!is_finishing) usleep(1000);
+}
+
+void watch_dismiss(void) {
+    if (!is_started || job.rank > 0) return;
+    is_finishing = true;
+    notify_others(DISMISS, NULL);
+    spawn_stop();
+}

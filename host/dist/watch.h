@@ -1,0 +1,26 @@
+// A thread in each rank that ends the job when a rank dies or stalls, whatever the main thread is stuck in.
+// The others report to rank 0, which decides, so that they all name the same one.
+#pragma once
+
+#include "host/base/error.h"
+
+void watch_start(void);
+
+// Whether this rank is carrying out a call. Between calls, nothing times out.
+void watch_call(bool is_in_call);
+
+// Whether this rank is waiting for others. Each `true` restarts the clock.
+void watch_wait(bool is_waiting);
+
+// Ends the job. If the cause is that a rank died, that is reported instead.
+_Noreturn void watch_fail(const char *format, ...) PRINTF_LIKE(1);
+
+// Says that this rank is leaving in good order, and limits how long that may take. False in a call, when
+// leaving is a death.
+bool watch_finish(void);
+
+// On another rank, whose link to rank 0 has closed: returns if the job is ending in good order.
+void watch_await_finish(void);
+
+// On rank 0, makes the others leave at once and in silence. Safe in a signal handler.
+void watch_dismiss(void);

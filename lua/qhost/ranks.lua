@@ -1,0 +1,127 @@
+-- One controller: the recipe runs on rank 0, and every rank carries out its calls to the native modules.
+local native = require "qhost.native.ranks"
+
+local ranks = {}
+
+ranks.size, ranks.rank, ranks.local_rank = native.place()
+
+---@class qhost.Call
+---@field module? string where the function is; without one, it is a method of the first argument
+---@field name string
+---@field arguments { n: integer }
+---@field once_per_node? boolean
+---@field id? integer for the handle that it may return
+---@field in_use? integer[] the ids of the handles that rank 0 can still reach
+
+---@type table<integer, any>
+local handles = {} -- this rank's own, by id
+
+---@param in_use integer[]
+local function close_all_but(in_use)
+  local kept = {}
+  for _, id in ipairs(in_use) do
+    kept[id] = handles[id]
+  end
+  for id, handle in pairs(handles) do
+    if not kept[id] then handle:close() end
+  end
+  handles = kept
+end
+
+---@param id integer
+local function keep_handle(id, ...)
+  if type((...)) == "userdata" then handles[id] = ... end
+  return ...
+end
+
+---Rank 0 too acts on the message and not on the original, so that all ranks see the same arguments.
+---@param message string
+local function act(message)
+  local call = native.decode(message, handles)
+  close_all_but(call.in_use)
+  if call.once_per_node and ranks.local_rank > 0 then return end
+  local owner = call.module and require(call.module) or call.arguments[1]
+  return keep_handle(call.id, owner[call.name](unpack(call.arguments, 1, call.arguments.n)))
+end
+
+-- On rank 0, an empty table stands for each handle.
+local Proxy, proxy_ids, last_id = {}, setmetatable({}, { __mode = "k" }), 0
+
+---@param id integer
+local function wrap_handle(id, ...)
+  if not handles[id] then return ... end
+  local proxy = setmetatable({}, Proxy)
+  proxy_ids[proxy] = id
+  return proxy, select(2, ...)
+end
+
+---@param call { module?: string, name: string, once_per_node?: boolean }
+local function call_everywhere(call, ...)
+  ---@cast call qhost.Call
+  last_id = last_id + 1
+  call.id, call.arguments, call.in_use = last_id, { n = select("#", ...), ... }, {}
+  for _, id in pairs(proxy_ids) do
+    table.insert(call.in_use, id)
+  end
+  return wrap_handle(call.id, native.call(act, native.encode(call, proxy_ids)))
+end
+
+---@param name string
+function Proxy.__index(_, name)
+  return function(...) return call_everywhere({ name = name }, ...) end
+end
+
+---A recipe may hang anything on a sequence. This is what the model reads.
+---@param batch any[]
+---@return any[]
+local function strip_batch(batch)
+  local stripped = {}
+  for i = 1, #batch do
+    stripped[i] = batch[i]
+    if type(batch[i]) == "table" then
+      stripped[i] = {}
+      for _, field in ipairs { "tokens", "mask", "temperature", "allowed" } do
+        stripped[i][field] = rawget(batch[i], field)
+      end
+    end
+  end
+  return stripped
+end
+
+---The native module, or with several ranks, a stand-in whose functions and handles work on all of them.
+---@param module string
+---@return any
+function ranks.mirror(module)
+  if ranks.size == 1 then return require(module) end
+  local mirrored = {}
+  for name in pairs(require(module)) do
+    mirrored[name] = function(...) return call_everywhere({ module = module, name = name }, ...) end
+  end
+  if module == "qhost.native.sweep" then
+    local begin = mirrored.begin
+    function mirrored.begin(model, adapter, batch, ...) return begin(model, adapter, strip_batch(batch), ...) end
+  end
+  return mirrored
+end
+
+---Calls a module's function on the first rank of each node, and returns what it returned here.
+---@param module string
+---@param name string
+---@return any ...
+function ranks.on_each_node(module, name, ...)
+  if ranks.size == 1 then return require(module)[name](...) end
+  return call_everywhere({ module = module, name = name, once_per_node = true }, ...)
+end
+
+---Starts the other ranks on this node. It must come before any module is mirrored.
+---@param size integer
+---@param device? "cpu"|"cuda"
+function ranks.launch(size, device)
+  native.launch(size, device)
+  ranks.size = native.place()
+end
+
+---The whole life of a rank other than 0.
+function ranks.serve() native.serve(act) end
+
+return ranks
