@@ -17,8 +17,8 @@ COLUMNS = 60
 
 
 class Terminal:
-    def __init__(self, command, home):
-        environment = {"TERM": "xterm", "HOME": str(home)}
+    def __init__(self, command, home, variables):
+        environment = {"TERM": "xterm", "HOME": str(home), **variables}
         self.pid, self.descriptor = pty.fork()
         if self.pid == 0:
             ioctl(0, termios.TIOCSWINSZ, pack("4H", 24, COLUMNS, 0, 0))
@@ -58,8 +58,8 @@ class Terminal:
 def terminal(qhost, tmp_path, interruptible):
     opened = []
 
-    def start(*arguments):
-        opened.append(Terminal([qhost, *arguments], tmp_path))
+    def start(*arguments, **variables):
+        opened.append(Terminal([qhost, *arguments], tmp_path, variables))
         return opened[-1]
 
     yield start

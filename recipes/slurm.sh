@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# One job on two nodes of 8 GPUs. Submit it from a folder that both nodes share, with qhost's own arguments:
+#
+#   sbatch recipes/slurm.sh --parallel tp=4,ep=16 recipes/sft.lua model=/models/GLM-5.2-NVFP4 data=chats.jsonl
+#
+#SBATCH --job-name=qhost
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+#SBATCH --time=24:00:00
+set -euo pipefail
+
+# A task is a rank. Each sees all of its node's GPUs, as NCCL needs, and takes the one with its own number.
+exec srun --gpu-bind=none "${QHOST:-build/qhost}" --device cuda "$@"
