@@ -170,6 +170,7 @@ bool job_join(Error *error) {
     const char *ticket = getenv(TICKET_VARIABLE);
     char *name = getenv(INSIDE_JOB) && !ticket ? NULL : read_place();
     if (!name) return true;
+    if (!getenv(RANK_VARIABLE)) job.launcher = getppid();
     bool joined = prepare(error) && (ticket ? meet_parent(ticket, error) : meet_through_file(name, error));
     free(name);
     // Another launcher may have bound this rank to its share of the cores already.

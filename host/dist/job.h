@@ -15,6 +15,7 @@ typedef struct {
     int size, rank;
     int local_size, local_rank; // on this node
     double timeout;             // the seconds that a rank waits for the others
+    int launcher;               // the process of mpirun or Slurm that started this one, or 0
     Peer *peers;                // by rank; the other ranks have only rank 0
 } Job;
 

@@ -44,6 +44,7 @@ static void check(int code) {
 
 // NCCL reads these at its first call. The user's own settings stand.
 static void configure(const Backend *backend) {
+    setenv("NCCL_RUNTIME_CONNECT", "0", false); // take its memory now, and not in a step or a recording
     if (!job_spans_nodes()) setenv("NCCL_SOCKET_IFNAME", "lo", false);
     if (!world_max(job.local_rank >= backend->cards)) return;
     // NCCL refuses two ranks on one card, unless it takes them for different hosts.

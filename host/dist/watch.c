@@ -85,6 +85,20 @@ static _Noreturn void blame_for_stall(int rank) {
     blame(rank, deed);
 }
 
+// Ends the job for a cause that only this rank knows of.
+static void check_self(void) {
+    Error cause;
+    if (has_failed) {
+        cause = own_failure;
+    } else if (job.launcher && getppid() != job.launcher) {
+        error_set(&cause, "the launcher of rank %d died", job.rank);
+    } else {
+        return;
+    }
+    if (job.rank > 0) notify(0, FAILURE, &cause);
+    stop(&cause);
+}
+
 // A rank that doesn't leave has done its work, so the job's status stays what it would have been.
 static void *await_exit(void) {
     sleep(FINISH_SECONDS);
@@ -133,7 +147,7 @@ static void *watch_others(void *unused) {
             if (links[rank].revents) reports[rank] = (Report){receive_notice(rank), now};
             if (reports[rank].heard_at == now) longest = MAX(longest, reports[rank].beat.waited);
         }
-        if (has_failed) stop(&own_failure);
+        check_self();
         if (longest > job.timeout) blame_for_stall(find_straggler(reports, now));
     }
     free(links);
@@ -149,10 +163,7 @@ static void *watch_first(void *unused) {
             is_finishing = true;
             return await_exit();
         }
-        if (has_failed) {
-            notify(0, FAILURE, &own_failure);
-            stop(&own_failure);
-        }
+        check_self();
         Notice beat = own_beat();
         if (is_calling) link_send(link_to(0), &beat, sizeof beat);
         if (beat.waited > job.timeout + VERDICT_SECONDS) blame_for_stall(0);

@@ -23,7 +23,7 @@ TRAIN = (
     LOAD
     + """
 local policy = model:lora { rank = 4 }
-policy:backward(batch, function(sequence, logp) return -logp:sum() end)
+policy:backward(batch, function(out) return -out.logp:sum() end)
 print(policy:step({ lr = 0.01, optimizer = "sgd", max_grad_norm = math.huge }).grad_norm)
 print(policy:score(batch)[1].logp[4])
 print(unpack(policy:sample({ { 1, 2 } }, { max_tokens = 4, temperature = 0, stop = "never" })[1][1].tokens))
@@ -241,7 +241,12 @@ def test_killing_mpirun_leaves_nothing_behind(start):
 
 def slurm_task(rank):
     """What srun tells each of two tasks on one node."""
-    step = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1"}
+    step = {
+        "SLURM_JOB_ID": "7",
+        "SLURM_STEP_ID": "0",
+        "SLURM_STEP_NUM_TASKS": "2",
+        "SLURM_STEP_NUM_NODES": "1",
+    }
     return {**step, "SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank)}
 
 
@@ -256,7 +261,9 @@ def test_rank_0_listens_on_loopback_and_admits_only_ticket_holders(start, tmp_pa
     ((host, port),) = (address.split(":") for address in first.listeners())
     assert host == "127.0.0.1"
     with socket.create_connection((host, int(port)), timeout=30) as stranger:
-        stranger.sendall(bytes(16) + (1).to_bytes(4, "little") + bytes(72))  # rank 1's greeting, with no secret
+        stranger.sendall(
+            bytes(16) + (1).to_bytes(4, "little") + bytes(72)
+        )  # rank 1's greeting, with no secret
         assert stranger.recv(1) == b""
 
     second = start(code, **slurm_task(1))
@@ -288,11 +295,23 @@ def two_nodes(tmp_path):
     subprocess.run([*enter[0], *cable.split()], check=True)
     for number, prefix in enumerate(enter, 1):
         setup = f"echo node{number} > /proc/sys/kernel/hostname; ip address add 192.0.2.{number}/24 dev cable"
-        subprocess.run([*prefix, "sh", "-ec", f"{setup}; ip link set cable up; ip link set lo up"], check=True)
+        subprocess.run(
+            [*prefix, "sh", "-ec", f"{setup}; ip link set cable up; ip link set lo up"], check=True
+        )
     remote_shell = tmp_path / "enter"
     remote_shell.write_text(f'#!/bin/sh\nshift\nexec {" ".join(enter[1])} sh -c "$*"\n')
     remote_shell.chmod(0o755)
-    yield [*enter[0], *MPIRUN, "--mca", "plm_rsh_agent", remote_shell, "--host", "192.0.2.1,192.0.2.2", "-n", "2"]
+    yield [
+        *enter[0],
+        *MPIRUN,
+        "--mca",
+        "plm_rsh_agent",
+        remote_shell,
+        "--host",
+        "192.0.2.1,192.0.2.2",
+        "-n",
+        "2",
+    ]
     for node in nodes:
         node.communicate()
 

@@ -61,7 +61,8 @@ static void test_collectives(DType type) {
     upload_terms(in, type);
 
     communicator_all_gather(communicator, out, in, SHARE, type);
-    for (int i = 0; i < VALUES; i++) CHECK(value_at(out, i, type) == term(i < SHARE ? first : second, i % SHARE));
+    for (int i = 0; i < VALUES; i++)
+        CHECK(value_at(out, i, type) == term(i < SHARE ? first : second, i % SHARE));
     communicator_reduce_scatter(communicator, out, in, SHARE, type);
     for (int i = 0, at = place * SHARE; i < SHARE; i++, at++)
         CHECK(value_at(out, i, type) == term(first, at) + term(second, at));
