@@ -1,7 +1,11 @@
 #include "host/bind/model_module.h"
 
+#include "host/dist/world.h"
 #include "host/model/export.h"
 #include "host/model/load.h"
+#include "host/model/shard.h"
+
+enum { MAX_RANKS = 4096 };
 
 static const HandleKind model_handle;
 
@@ -57,32 +61,58 @@ static int describe(lua_State *L) {
     bind_set_string(L, "device", model->device.backend->name);
     bind_set_number(L, "vocabulary", model->config.vocabulary);
     bind_set_number(L, "base_bytes", (double)model->weight_bytes);
+    bind_set_number(L, "tp", model->mesh.sizes.tp);
+    bind_set_number(L, "ep", model->mesh.sizes.ep);
+    bind_set_number(L, "etp", model->mesh.sizes.etp);
+    bind_set_number(L, "workspace_bytes", (double)model->device.workspace_bytes);
     bind_set_number(L, "held_bytes", (double)model->device.held);
     bind_set_number(L, "peak_bytes", (double)model->device.peak);
     return 1;
 }
 
-// Reads what load and export share: the model, a folder or a seed, and the modules to quantize.
-// Nothing may raise between this and closing the source's files.
-static WeightSource open_source(lua_State *L, Model *model) {
+// Reads what load and export share: a folder or a seed, and the modules to quantize. Returns the folder, if
+// any.
+static const char *read_source(lua_State *L, Model *model, WeightSource *source) {
     if (model->device.backend) bind_raisef(L, "this model has been loaded already");
     const bool *quantized = bind_module_choice(L, 3, model);
     for (size_t i = 0; i < model->modules.count; i++) model->modules.items[i]->quantize = quantized[i];
-    if (lua_type(L, 2) != LUA_TSTRING)
-        return (WeightSource){.seed = bind_integer(L, 2, "seed", 0, BIND_MAX_INTEGER)};
+    bool seeded = lua_type(L, 2) != LUA_TSTRING;
+    *source = (WeightSource){.seed = seeded ? bind_integer(L, 2, "seed", 0, BIND_MAX_INTEGER) : 0};
+    return seeded ? NULL : lua_tostring(L, 2);
+}
+
+static bool open_files(WeightSource *source, const char *folder, Error *error) {
+    if (folder) source->files = tensor_files_open_model(folder, error);
+    return !folder || source->files;
+}
+
+// A `tp` of 0 leaves the layout to shard_choose.
+static Mesh read_mesh(lua_State *L, int table, const Model *model) {
+    int stand_in_ranks =
+        (int)bind_integer_field(L, table, "stand_in_ranks", 0, world_size() > 1 ? 0 : MAX_RANKS);
+    Parallel sizes = {stand_in_ranks ? stand_in_ranks : world_size(),
+                      (int)bind_integer_field(L, table, "tp", 0, MAX_RANKS),
+                      (int)bind_integer_field(L, table, "ep", 1, MAX_RANKS),
+                      (int)bind_integer_field(L, table, "etp", 1, MAX_RANKS)};
+    if (!sizes.tp) sizes = shard_choose(model, sizes.ranks);
     Error error;
-    WeightSource source = {tensor_files_open_model(lua_tostring(L, 2), &error)};
-    if (!source.files) bind_raise(L, &error);
-    return source;
+    if (!shard_check(model, sizes, &error)) bind_raise(L, &error);
+    return stand_in_ranks ? mesh_stand_in(sizes) : mesh_place(sizes, world_rank());
 }
 
 static int load(lua_State *L) {
     Model *model = bind_handle(L, 1, &model_handle);
-    const char *device = luaL_optstring(L, 4, NULL);
-    size_t memory_limit = bind_integer(L, 5, "the memory limit", 0, BIND_MAX_INTEGER);
-    WeightSource source = open_source(L, model);
+    WeightSource source;
+    const char *folder = read_source(L, model, &source);
+    size_t memory_limit = bind_integer_field(L, 4, "memory_limit", 0, BIND_MAX_INTEGER);
+    Mesh mesh = read_mesh(L, 4, model);
+    lua_getfield(L, 4, "device");
     Error error;
-    bool loaded = model_load(model, &source, device, memory_limit, &error);
+    bool ready =
+        open_files(&source, folder, &error) && device_open(&model->device, lua_tostring(L, -1), &error);
+    model->device.limit = memory_limit;
+    bool loaded = world_agree(ready && model_allocate(model, &source, mesh, &error), &error) &&
+                  model_load(model, &source, &error);
     tensor_files_close(source.files);
     if (loaded) return 0;
     device_release(&model->device, model->weights, model->weight_bytes);
@@ -92,11 +122,12 @@ static int load(lua_State *L) {
 
 static int export(lua_State *L) {
     Model *model = bind_handle(L, 1, &model_handle);
-    const char *folder = luaL_checkstring(L, 4);
+    WeightSource source;
+    const char *from = read_source(L, model, &source), *folder = luaL_checkstring(L, 4);
     size_t shard_limit = bind_integer(L, 5, "the shard size", 1, BIND_MAX_INTEGER);
-    WeightSource source = open_source(L, model);
     Error error;
-    bool written = model_export(model, &source, folder, shard_limit, &error);
+    bool written =
+        open_files(&source, from, &error) && model_export(model, &source, folder, shard_limit, &error);
     tensor_files_close(source.files);
     if (!written) bind_raise(L, &error);
     return 0;

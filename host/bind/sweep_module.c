@@ -102,14 +102,13 @@ static int forward(lua_State *L) {
     Sweep *sweep = bind_handle(L, 1, &sweep_handle);
     Error error;
     if (!sweep_forward(sweep, &error)) bind_raise(L, &error);
-    const Packing *packing = &sweep->packing;
-    if (!packing->members.count) return 0;
-    lua_createtable(L, (int)packing->members.count, 0);
-    for (size_t i = 0; i < packing->members.count; i++) {
-        lua_pushinteger(L, packing->members.items[i] + 1);
-        lua_rawseti(L, -2, (int)i + 1);
+    if (!sweep->member_count) return 0;
+    lua_createtable(L, sweep->member_count, 0);
+    for (int i = 0; i < sweep->member_count; i++) {
+        lua_pushinteger(L, sweep->members[i] + 1);
+        lua_rawseti(L, -2, i + 1);
     }
-    int count = (int)packing->choices.count;
+    int count = sweep->target_count;
     lua_createtable(L, count, 0);
     lua_createtable(L, count, 0);
     for (int i = 0; i < count; i++) {
@@ -136,7 +135,7 @@ static int backward(lua_State *L) {
     luaL_checktype(L, 2, LUA_TTABLE);
     luaL_checktype(L, 3, LUA_TTABLE);
     if (!sweep->options.training) bind_raisef(L, "this sweep only scores");
-    int count = (int)sweep->packing.choices.count;
+    int count = sweep->target_count;
     ScoreGradient *gradients = bind_buffer(L, count, sizeof *gradients);
     for (int i = 0; i < count; i++)
         gradients[i] = (ScoreGradient){read_gradient(L, 2, i), read_gradient(L, 3, i)};

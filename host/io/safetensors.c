@@ -218,10 +218,41 @@ const StoredTensor *tensor_files_take(TensorFiles *files, const char *name, int 
     return tensor;
 }
 
+StoredTensor stored_block(const StoredTensor *tensor, int first_row, int rows, int first_col, int cols) {
+    StoredTensor block = *tensor;
+    size_t size = stored_dtype_size(tensor->dtype), pitch = tensor->shape[tensor->dims - 1] * size;
+    block.dims = 2;
+    block.shape[0] = rows;
+    block.shape[1] = cols;
+    block.bytes = size * rows * cols;
+    block.offset += (int64_t)(first_row * pitch + first_col * size);
+    block.row_pitch = cols * size < pitch ? pitch : 0;
+    return block;
+}
+
+// Reads runs of whole rows and drops the other columns, since a call for each row would cost more.
+static bool read_block(int descriptor, char *out, const StoredTensor *block, Error *error) {
+    size_t rows = block->shape[0], width = block->bytes / rows, pitch = block->row_pitch,
+           run = MAX((1 << 20) / pitch, 1);
+    char *wide = NEW(char, run *pitch);
+    bool read = true;
+    for (size_t first = 0; read && first < rows; first += run) {
+        size_t count = MIN(run, rows - first);
+        read = read_at(descriptor, wide, (count - 1) * pitch + width,
+                       block->offset + (int64_t)(first * pitch), error);
+        for (size_t row = 0; row < count; row++)
+            memcpy(out + (first + row) * width, wide + row * pitch, width);
+    }
+    free(wide);
+    return read;
+}
+
 void *tensor_files_read(const TensorFiles *files, const StoredTensor *tensor, Error *error) {
     const TensorFile *file = &files->files.items[tensor->file];
     void *bytes = memory_resize(NULL, tensor->bytes, 1);
-    if (read_at(file->descriptor, bytes, tensor->bytes, tensor->offset, error)) return bytes;
+    if (tensor->row_pitch ? read_block(file->descriptor, bytes, tensor, error)
+                          : read_at(file->descriptor, bytes, tensor->bytes, tensor->offset, error))
+        return bytes;
     error_prefix(error, "can't read %s from %s", tensor->name, file->path);
     free(bytes);
     return NULL;

@@ -16,7 +16,8 @@ typedef struct {
     size_t bytes;
     int file;
     int64_t offset;
-    bool used; // set by tensor_files_take
+    size_t row_pitch; // in the file, if it is a block of a wider tensor; else 0
+    bool used;        // set by tensor_files_take
 } StoredTensor;
 
 typedef struct {
@@ -41,6 +42,9 @@ StoredTensor *tensor_files_find(const TensorFiles *files, const char *name); // 
 // The tensor, which must exist and have this shape: [rows, cols], [cols] if `rows` is 0, or one element if
 // both are.
 const StoredTensor *tensor_files_take(TensorFiles *files, const char *name, int rows, int cols, Error *error);
+
+// A block of a matrix, or with one row, a range of a vector. Reading it reads little else.
+StoredTensor stored_block(const StoredTensor *tensor, int first_row, int rows, int first_col, int cols);
 
 // The stored bytes, to be freed.
 void *tensor_files_read(const TensorFiles *files, const StoredTensor *tensor, Error *error);

@@ -1,5 +1,7 @@
 #include "host/model/decoder.h"
 
+#include "host/model/exchange.h"
+
 static bool is_attention(int block) {
     return block % 2 == 0;
 }
@@ -9,7 +11,7 @@ static const float *block_gain(const Pass *pass, int block) {
     return vector_floats(is_attention(block) ? layer->attention_norm : layer->mlp_norm);
 }
 
-// Writes f(norm(input)) to a temporary tensor.
+// Writes this rank's term of f(norm(input)) to a temporary tensor.
 static Tensor block_forward(const Pass *pass, BlockTape *tape, int block) {
     const ModelConfig *c = &pass->model->config;
     const Layer *layer = &pass->model->layers[block / 2];
@@ -43,9 +45,10 @@ static void block_backward(const Pass *pass, const BlockTape *tape, int block, T
     } else {
         gqa_backward(pass, &tape->gqa, d_x, &layer->gqa, d_hidden);
     }
-    if (passes_down)
-        RUN(pass->device, rms_norm_backward, d_hidden, d_x, tape->input, block_gain(pass, block),
-            c->norm_epsilon, true);
+    if (!passes_down) return;
+    exchange_sum(pass, GROUP_TENSOR, d_x);
+    RUN(pass->device, rms_norm_backward, d_hidden, d_x, tape->input, block_gain(pass, block), c->norm_epsilon,
+        true);
 }
 
 // Room for an indexer's choice, unless no row has enough keys to need one.
@@ -62,8 +65,10 @@ static Tensor embed(Pass *pass) {
     RUN(pass->device, rope_angles, pass->angles, pass->layout.positions, model->rope_frequencies,
         model->config.rope_magnitude);
     Tensor hidden = pass_tensor(pass, KEPT, pass->rows, 1, table.cols);
+    if (model->mesh.sizes.tp > 1) pass_zero(pass, hidden);
     RUN(pass->device, gather_rows, hidden, tensor_matrix(table.data, table.type, table.rows, table.cols),
         pass->tokens);
+    exchange_sum(pass, GROUP_TENSOR, hidden);
     return hidden;
 }
 
@@ -83,6 +88,7 @@ Tensor decoder_forward(Pass *pass, DecoderTape *tape) {
         pass->taping = trained && block >= tape->first_taped;
         Mark mark = pass->device->top;
         Tensor change = block_forward(pass, own, block);
+        exchange_sum(pass, GROUP_TENSOR, change);
         RUN(pass->device, add, hidden, own->input, change);
         workspace_return(pass->device, TEMPORARY, mark);
     }

@@ -3,7 +3,8 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "host/base/memory.h"
+#include "host/dist/world.h"
+#include "host/model/paper.h"
 
 enum { ALIGNMENT = 256 };
 // Left free for the back end's own scratch space and its libraries.
@@ -12,8 +13,10 @@ static const size_t headroom_most = (size_t)3 << 29;
 bool device_open(Device *device, const char *name, Error *error) {
     char why[256] = "";
     Backend *gpu = !name || strcmp(name, "cuda") == 0 ? cuda_backend_open(0, why, sizeof why) : NULL;
+    bool on_paper = name && strcmp(name, "paper") == 0;
+    if (on_paper) gpu = paper_backend_open();
     if (gpu) {
-        *device = (Device){.backend = gpu, .batch_rows = 16384, .head_rows = 1024};
+        *device = (Device){.backend = gpu, .batch_rows = 16384, .head_rows = 1024, .on_paper = on_paper};
         return true;
     }
     if (name && strcmp(name, "cpu") != 0) return FAIL(error, "can't use the device %s: %s", name, why);
@@ -86,11 +89,12 @@ size_t workspace_rehearsed(Device *device) {
 
 size_t workspace_room(Device *device) {
     size_t room = available_bytes(device) + device->workspace_bytes;
-    return MAX(device->workspace_bytes, (room - MIN(room / 4, headroom_most)) / ALIGNMENT * ALIGNMENT);
+    room = MAX(device->workspace_bytes, (room - MIN(room / 4, headroom_most)) / ALIGNMENT * ALIGNMENT);
+    return -world_max(-(int64_t)room);
 }
 
 bool workspace_fits(Device *device, size_t bytes) {
-    return bytes <= device->workspace_bytes || bytes <= workspace_room(device);
+    return !world_max(bytes > device->workspace_bytes) || bytes <= workspace_room(device);
 }
 
 void workspace_drop(Device *device) {

@@ -29,15 +29,17 @@ typedef struct {
     size_t workspace_bytes;
     Mark top;
     uint64_t epoch; // changes whenever the workspace's contents stop being valid
-    bool rehearsing;
+    bool on_paper, rehearsing;
     size_t rehearsed_bytes;
     Mark top_before_rehearsal;
 } Device;
 
 #define RUN(device, operation, ...)                                                                          \
-    ((device)->rehearsing ? (void)0 : (device)->backend->ops->operation((device)->backend, __VA_ARGS__))
+    ((device)->rehearsing || (device)->on_paper                                                              \
+         ? (void)0                                                                                           \
+         : (device)->backend->ops->operation((device)->backend, __VA_ARGS__))
 
-// `name` is "cpu", "cuda", or NULL for CUDA where there is a usable GPU.
+// `name` is "cpu", "cuda", "paper", or NULL for CUDA where there is a usable GPU.
 bool device_open(Device *device, const char *name, Error *error);
 void device_close(Device *device);
 bool device_wait(Device *device, Error *error);
@@ -48,8 +50,11 @@ void device_release(Device *device, void *memory, size_t bytes); // NULL is allo
 
 void workspace_rehearse(Device *device);    // starts counting from empty stacks; the contents stay valid
 size_t workspace_rehearsed(Device *device); // ends the rehearsal with the bytes it needed
+
+// Every rank makes these two calls, and gets the answer of the rank with the least room.
 bool workspace_fits(Device *device, size_t bytes);
 size_t workspace_room(Device *device); // the most that workspace_begin can give
+
 bool workspace_begin(Device *device, size_t bytes, const char *purpose, Error *error);
 void workspace_drop(Device *device);
 

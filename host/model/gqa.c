@@ -25,9 +25,10 @@ void gqa_forward(const Pass *pass, GqaTape *tape, Tensor out, const Gqa *gqa, co
                  Tensor x) {
     const ModelConfig *c = &pass->model->config;
     Lifetime taped = pass_taped(pass);
-    int key_heads = c->gqa.key_heads, width = key_heads * c->rope_cols;
+    int width = gqa->key->weight.rows, key_heads = width / c->rope_cols,
+        heads = gqa->query->weight.rows / c->rope_cols;
 
-    Tensor queries = pass_tensor(pass, taped, x.rows, c->heads, c->rope_cols);
+    Tensor queries = pass_tensor(pass, taped, x.rows, heads, c->rope_cols);
     Tensor fresh = pass_tensor(pass, taped, x.rows, 1, 2 * width);
     Tensor fresh_keys = tensor_split(tensor_cols(fresh, 0, width), key_heads);
     tape->query = heads_forward(pass, queries, &tape->raw_queries, gqa->query, gqa->query_norm, x);
@@ -38,7 +39,7 @@ void gqa_forward(const Pass *pass, GqaTape *tape, Tensor out, const Gqa *gqa, co
     Tensor attended = pass_like(pass, taped, queries);
     tape->attention = (Attention){
         .out = attended,
-        .log_sum = workspace_take(pass->device, taped, sizeof(float) * x.rows * c->heads),
+        .log_sum = workspace_take(pass->device, taped, sizeof(float) * x.rows * heads),
         .queries = queries,
         .keys = tensor_split(tensor_cols(all, 0, width), key_heads),
         .values = tensor_split(tensor_cols(all, width, width), key_heads),

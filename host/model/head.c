@@ -2,7 +2,9 @@
 
 #include <string.h>
 
+#include "host/model/exchange.h"
 #include "host/model/linear.h"
+#include "host/model/shard.h"
 
 static size_t set_words(int vocabulary) {
     return ((size_t)vocabulary + 31) / 32;
@@ -41,6 +43,24 @@ typedef struct {
     Score *scores;
 } Chunk;
 
+// Each rank projects onto its part of the vocabulary, and then they all get every logit.
+static LinearTape project(const Pass *pass, Tensor logits, Tensor normed) {
+    const Linear *head = pass->model->head;
+    int tp = pass->model->mesh.sizes.tp, stride = vocabulary_stride(logits.cols, tp);
+    if (tp == 1) return linear_apply(pass, logits, head, normed);
+    Mark mark = pass->device->top;
+    Tensor own = workspace_tensor(pass->device, TEMPORARY, DTYPE_F32, logits.rows, 1, stride);
+    LinearTape tape = linear_apply(pass, tensor_cols(own, 0, head->weight.rows), head, normed);
+    Tensor parts = exchange_gather(pass, GROUP_TENSOR, TEMPORARY, own);
+    for (int rank = 0; rank < tp; rank++) {
+        int count = MIN(stride, logits.cols - rank * stride);
+        Tensor part = tensor_rows(parts, rank * logits.rows, logits.rows);
+        RUN(pass->device, copy, tensor_cols(logits, rank * stride, count), tensor_cols(part, 0, count));
+    }
+    workspace_return(pass->device, TEMPORARY, mark);
+    return tape;
+}
+
 // The logits of the chunk that starts at target `first`, in temporary memory.
 static Chunk chunk_forward(const Pass *pass, const Targets *targets, Tensor hidden, int first) {
     const Model *model = pass->model;
@@ -53,7 +73,7 @@ static Chunk chunk_forward(const Pass *pass, const Targets *targets, Tensor hidd
     RUN(pass->device, gather_rows, chunk.input, hidden, targets->rows + first);
     RUN(pass->device, rms_norm, normed, chunk.input, vector_floats(model->final_norm),
         model->config.norm_epsilon);
-    chunk.projection = linear_apply(pass, chunk.logits, model->head, normed);
+    chunk.projection = project(pass, chunk.logits, normed);
     return chunk;
 }
 
@@ -88,7 +108,10 @@ void head_backward(const Pass *pass, const Targets *targets, Tensor d_rows, Tens
         RUN(pass->device, log_softmax, chunk.scores, chunk.logits, chunk.choices);
         RUN(pass->device, log_softmax_backward, d_logits, gradients + first, chunk.scores, chunk.logits,
             chunk.choices);
-        linear_backward(pass, &chunk.projection, d_input, OVERWRITE, d_logits);
+        Slice held = model->head->module->held;
+        linear_backward(pass, &chunk.projection, d_input, OVERWRITE,
+                        tensor_cols(d_logits, held.first_row, held.rows));
+        exchange_sum(pass, GROUP_TENSOR, d_input);
         RUN(pass->device, rms_norm_backward, d_input, d_input, chunk.input, vector_floats(model->final_norm),
             model->config.norm_epsilon, false);
         workspace_return(pass->device, TEMPORARY, mark);

@@ -1,6 +1,9 @@
 #include "host/model/load.h"
 
 #include "host/base/progress.h"
+#include "host/dist/world.h"
+#include "host/model/audit.h"
+#include "host/model/shard.h"
 #include "kernels/numbers.h"
 
 static bool check_widths(const Model *model, Error *error) {
@@ -81,12 +84,13 @@ static bool load_matrices(Model *model, const WeightSource *source, Error *error
     bool loaded = true;
     for (size_t i = 0; loaded && i < model->modules.count; i++) {
         const Module *module = model->modules.items[i];
-        for (int matrix = 0; loaded && matrix < module->matrices; matrix++) {
+        for (int matrix = 0; loaded && matrix < module->held.matrices; matrix++) {
             StagedMatrix staged;
-            loaded = source_stage(&staged, source, &model->device, module, matrix, error);
+            loaded = source_stage(&staged, source, &model->device, module, module->held.first_matrix + matrix,
+                                  error);
             for (int part = 0; loaded && part < module->part_count; part++)
                 store_matrix(&model->device, &module->parts[part], matrix, &staged);
-            done += (double)module->rows * module->cols;
+            done += (double)module->held.rows * module->held.cols;
             progress_update(&progress, done, NULL);
         }
     }
@@ -107,23 +111,29 @@ static bool load_vector(Device *device, const Vector *vector, const WeightSource
     return true;
 }
 
-bool model_load(Model *model, const WeightSource *source, const char *device_name, size_t memory_limit,
-                Error *error) {
-    Device *device = &model->device;
-    if (!source_check(source, model, error) || !device_open(device, device_name, error) ||
-        !check_widths(model, error))
-        return false;
-    device->limit = memory_limit;
+bool model_allocate(Model *model, const WeightSource *source, Mesh mesh, Error *error) {
+    if (!source_check(source, model, error) || !check_widths(model, error)) return false;
+    model_shard(model, mesh);
     model->weight_bytes = lay_out_weights(model, source);
-    model->weights = device_allocate(device, model->weight_bytes, "the base weights", error);
-    if (!model->weights) return false;
-    lay_out_weights(model, source);
+    model->weights = device_allocate(&model->device, model->weight_bytes, "the base weights", error);
+    if (model->weights) lay_out_weights(model, source);
+    return model->weights != NULL;
+}
 
+static bool load_share(Model *model, const WeightSource *source, Error *error) {
+    Device *device = &model->device;
     if (!load_matrices(model, source, error)) return false;
     for (size_t i = 0; i < model->vectors.count; i++)
         if (!load_vector(device, model->vectors.items[i], source, error)) return false;
     RUN(device, upload, model->rope_frequencies, model->config.rope_frequencies,
         sizeof model->config.rope_frequencies);
-    workspace_drop(device);
     return device_wait(device, error);
+}
+
+bool model_load(Model *model, const WeightSource *source, Error *error) {
+    if (model->device.on_paper) return true;
+    bool loaded = mesh_connect(&model->mesh, model->device.backend, error) &&
+                  world_agree(load_share(model, source, error), error) && model_audit(model, source, error);
+    workspace_drop(&model->device);
+    return loaded;
 }

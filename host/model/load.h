@@ -3,6 +3,9 @@
 
 #include "host/model/source.h"
 
-// `device_name` is as device_open takes it. `memory_limit` caps the model's device memory, unless it is 0.
-bool model_load(Model *model, const WeightSource *source, const char *device_name, size_t memory_limit,
-                Error *error);
+// Shards a model whose device is open, and allocates its share of the weights. Only this rank takes part.
+// It follows shard_check.
+bool model_allocate(Model *model, const WeightSource *source, Mesh mesh, Error *error);
+
+// Every rank connects to the others, reads its share and audits it.
+bool model_load(Model *model, const WeightSource *source, Error *error);

@@ -30,6 +30,10 @@ static void indexer_forward(const Pass *pass, Selection selection, const Indexer
     workspace_return(device, TEMPORARY, mark);
 }
 
+static int head_count(const Mla *mla) {
+    return mla->key_up->weight.count;
+}
+
 // The last columns of a query or a key, which carry its position.
 static Tensor rotary_part(const Pass *pass, Tensor t) {
     int cols = pass->model->config.rope_cols;
@@ -54,10 +58,11 @@ static Tensor queries_forward(const Pass *pass, MlaTape *tape, const Mla *mla, c
         indexer_forward(pass, tape->selection, &mla->indexer, cache, x, query_latent);
     tape->selected = true;
 
-    Tensor heads = pass_tensor(pass, pass_input_of(pass, mla->key_up), x.rows, c->heads,
+    Tensor heads = pass_tensor(pass, pass_input_of(pass, mla->key_up), x.rows, head_count(mla),
                                c->mla.plain_cols + c->rope_cols);
     tape->query_up = linear_apply(pass, tensor_join(heads), mla->query_up, query_latent);
-    Tensor queries = pass_tensor(pass, pass_taped(pass), x.rows, c->heads, c->mla.latent + c->rope_cols);
+    Tensor queries =
+        pass_tensor(pass, pass_taped(pass), x.rows, head_count(mla), c->mla.latent + c->rope_cols);
     tape->key_up = (LinearTape){mla->key_up, tensor_cols(heads, 0, c->mla.plain_cols), .transposed = true};
     linear_forward(pass, &tape->key_up, tensor_cols(queries, 0, c->mla.latent));
     turn(pass, queries, heads, false);
@@ -67,7 +72,8 @@ static Tensor queries_forward(const Pass *pass, MlaTape *tape, const Mla *mla, c
 static void queries_backward(const Pass *pass, const MlaTape *tape, Tensor d_x, const Mla *mla,
                              Tensor d_queries) {
     const ModelConfig *c = &pass->model->config;
-    Tensor d_heads = pass_tensor(pass, TEMPORARY, d_queries.rows, c->heads, c->mla.plain_cols + c->rope_cols);
+    Tensor d_heads =
+        pass_tensor(pass, TEMPORARY, d_queries.rows, head_count(mla), c->mla.plain_cols + c->rope_cols);
     turn(pass, d_heads, d_queries, true);
     linear_backward(pass, &tape->key_up, tensor_cols(d_heads, 0, c->mla.plain_cols), OVERWRITE,
                     tensor_cols(d_queries, 0, c->mla.latent));
@@ -105,10 +111,10 @@ void mla_forward(const Pass *pass, MlaTape *tape, Tensor out, const Mla *mla, co
     const ModelConfig *c = &pass->model->config;
     Tensor queries = queries_forward(pass, tape, mla, cache, x);
     Tensor keys = pass_all_keys(pass, cache ? &cache->keys : NULL, keys_forward(pass, tape, mla, x));
-    Tensor attended = pass_tensor(pass, pass_taped(pass), x.rows, c->heads, c->mla.latent);
+    Tensor attended = pass_tensor(pass, pass_taped(pass), x.rows, head_count(mla), c->mla.latent);
     tape->attention = (Attention){
         .out = attended,
-        .log_sum = workspace_take(pass->device, pass_taped(pass), sizeof(float) * x.rows * c->heads),
+        .log_sum = workspace_take(pass->device, pass_taped(pass), sizeof(float) * x.rows * head_count(mla)),
         .queries = queries,
         .keys = keys,
         .values = tensor_cols(keys, 0, c->mla.latent),
@@ -118,7 +124,8 @@ void mla_forward(const Pass *pass, MlaTape *tape, Tensor out, const Mla *mla, co
     };
     RUN(pass->device, attention, &tape->attention);
 
-    Tensor values = pass_tensor(pass, pass_input_of(pass, mla->output), x.rows, c->heads, c->mla.value_cols);
+    Tensor values =
+        pass_tensor(pass, pass_input_of(pass, mla->output), x.rows, head_count(mla), c->mla.value_cols);
     tape->value_up = linear_apply(pass, values, mla->value_up, attended);
     tape->output = linear_apply(pass, out, mla->output, tensor_join(values));
 }
@@ -130,7 +137,7 @@ void mla_backward(const Pass *pass, const MlaTape *tape, Tensor d_x, const Mla *
            d_keys = pass_like(pass, TEMPORARY, attention->keys);
 
     Mark mark = pass->device->top;
-    Tensor d_values = pass_tensor(pass, TEMPORARY, d_out.rows, c->heads, c->mla.value_cols);
+    Tensor d_values = pass_tensor(pass, TEMPORARY, d_out.rows, head_count(mla), c->mla.value_cols);
     Tensor d_attended = pass_like(pass, TEMPORARY, attention->out);
     linear_backward(pass, &tape->output, tensor_join(d_values), OVERWRITE, d_out);
     linear_backward(pass, &tape->value_up, d_attended, OVERWRITE, d_values);

@@ -1,5 +1,7 @@
 #include "host/model/mlp.h"
 
+#include "host/model/exchange.h"
+
 // An expert's routing weight scales its hidden row rather than its output. The weight's gradient then needs
 // nothing beyond what SwiGLU keeps. `out` may be `x`.
 static void swiglu_forward(const Pass *pass, MlpTape *tape, Tensor out, const Mlp *mlp, Tensor x,
@@ -67,10 +69,18 @@ static Tensor dispatch(const Pass *pass, const MoeTape *tape, Tensor tokens) {
     return rows;
 }
 
-void moe_forward(const Pass *pass, MoeTape *tape, Tensor out, const Moe *moe, Tensor x) {
+// The rows that this set of experts serves, of all that its replicas feed it.
+static Tensor served(const Pass *pass, Tensor fed) {
+    Share share = pass->model->mesh.expert_rows;
+    return tensor_rows(fed, share_start(share, fed.rows), share_size(share, fed.rows));
+}
+
+static void experts_forward(const Pass *pass, MoeTape *tape, Tensor out, const Moe *moe, Tensor x) {
+    Slice held = moe->experts.gate->module->held;
     tape->router = pass->model->config.moe.router;
     tape->router.bias = moe->router_bias ? vector_floats(moe->router_bias) : NULL;
-    tape->router.held = tape->router.experts;
+    tape->router.first_held = held.first_matrix;
+    tape->router.held = held.matrices;
     tape->logits =
         workspace_tensor(pass->device, pass_taped(pass), DTYPE_F32, x.rows, 1, tape->router.experts);
     tape->scoring = linear_apply(pass, tape->logits, moe->router, x);
@@ -82,7 +92,7 @@ void moe_forward(const Pass *pass, MoeTape *tape, Tensor out, const Moe *moe, Te
     RUN(pass->device, sum_rows, out, rows, tape->routing.row_of_pick, NULL, NULL);
 }
 
-void moe_backward(const Pass *pass, const MoeTape *tape, Tensor d_x, Tensor d_out) {
+static void experts_backward(const Pass *pass, const MoeTape *tape, Tensor d_x, Tensor d_out) {
     MlpTape experts = tape->experts;
     // Dispatching again is cheaper than keeping top_k copies of the input.
     if (pass_lora(pass, experts.gate.linear) || pass_lora(pass, experts.up.linear))
@@ -96,4 +106,19 @@ void moe_backward(const Pass *pass, const MoeTape *tape, Tensor d_x, Tensor d_ou
     Tensor d_logits = pass_like(pass, TEMPORARY, tape->logits);
     RUN(pass->device, route_backward, d_logits, d_row_weights, &tape->routing, tape->logits, &tape->router);
     linear_backward(pass, &tape->scoring, d_x, ADD, d_logits);
+}
+
+// Every rank of a set routes all its rows and computes its own experts, so no count ever reaches the host.
+void moe_forward(const Pass *pass, MoeTape *tape, Tensor out, const Moe *moe, Tensor x) {
+    Tensor rows = served(pass, exchange_gather(pass, GROUP_FEED, pass_taped(pass), x));
+    Tensor sums = exchange_open_sum(pass, GROUP_FEED, out);
+    if (rows.rows) experts_forward(pass, tape, served(pass, sums), moe, rows);
+    exchange_close_sum(pass, GROUP_FEED, out, sums);
+}
+
+void moe_backward(const Pass *pass, const MoeTape *tape, Tensor d_x, Tensor d_out) {
+    Tensor d_rows = served(pass, exchange_gather(pass, GROUP_FEED, TEMPORARY, d_out));
+    Tensor sums = tensor_present(d_x) ? exchange_open_sum(pass, GROUP_FEED, d_x) : d_x;
+    if (d_rows.rows) experts_backward(pass, tape, tensor_present(d_x) ? served(pass, sums) : d_x, d_rows);
+    if (tensor_present(d_x)) exchange_close_sum(pass, GROUP_FEED, d_x, sums);
 }

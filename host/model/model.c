@@ -21,6 +21,7 @@ static Scope within(Scope scope, const char *child, Role role) {
 static Vector *add_vector(Scope scope, const char *leaf, const char *suffix, int size, float seeded_value) {
     Vector *vector = NEW(Vector, 1);
     vector->name = string_format("%s%s%s", scope.path.text, leaf, suffix);
+    vector->size = size;
     vector->values = tensor_matrix(NULL, DTYPE_F32, 1, size);
     vector->seeded_value = seeded_value;
     ARRAY_PUSH(scope.model->vectors, vector);
@@ -31,7 +32,7 @@ static const Vector *add_norm(Scope scope, const char *leaf, int size) {
     return add_vector(scope, leaf, ".weight", size, 1);
 }
 
-static Module *add_module(Scope scope, const char *leaf, int rows, int cols) {
+static Module *add_module(Scope scope, const char *leaf, int rows, int cols, Split split) {
     Module *module = NEW(Module, 1);
     *module = (Module){
         .parent = string_format("%s", scope.path.text),
@@ -41,8 +42,10 @@ static Module *add_module(Scope scope, const char *leaf, int rows, int cols) {
         .matrices = scope.role == ROLE_EXPERT ? scope.model->config.moe.router.experts : 1,
         .rows = rows,
         .cols = cols,
+        .split = split,
         .next_fused = module,
     };
+    module->held = (Slice){0, module->matrices, 0, rows, 0, cols};
     ARRAY_PUSH(scope.model->modules, module);
     return module;
 }
@@ -59,8 +62,8 @@ static Linear *add_part(Model *model, Module *module, int count, int first_row, 
     return linear;
 }
 
-static const Linear *add_linear(Scope scope, const char *leaf, int rows, int cols) {
-    Module *module = add_module(scope, leaf, rows, cols);
+static const Linear *add_linear(Scope scope, const char *leaf, int rows, int cols, Split split) {
+    Module *module = add_module(scope, leaf, rows, cols, split);
     Linear *linear = add_part(scope.model, module, module->matrices, 0, rows);
     if (scope.bias) {
         Vector *bias = add_vector(scope, leaf, ".bias", rows, 0);
@@ -78,11 +81,11 @@ static void fuse_latest(Model *model, int count) {
 static Gqa declare_gqa(Scope scope, const ModelConfig *c) {
     Gqa gqa = {0};
     scope.bias = c->attention_bias;
-    gqa.query = add_linear(scope, "q_proj", c->heads * c->rope_cols, c->hidden);
-    gqa.key = add_linear(scope, "k_proj", c->gqa.key_heads * c->rope_cols, c->hidden);
-    gqa.value = add_linear(scope, "v_proj", c->gqa.key_heads * c->rope_cols, c->hidden);
+    gqa.query = add_linear(scope, "q_proj", c->heads * c->rope_cols, c->hidden, SPLIT_ROWS);
+    gqa.key = add_linear(scope, "k_proj", c->gqa.key_heads * c->rope_cols, c->hidden, SPLIT_ROWS);
+    gqa.value = add_linear(scope, "v_proj", c->gqa.key_heads * c->rope_cols, c->hidden, SPLIT_ROWS);
     fuse_latest(scope.model, 3);
-    gqa.output = add_linear(scope, "o_proj", c->hidden, c->heads * c->rope_cols);
+    gqa.output = add_linear(scope, "o_proj", c->hidden, c->heads * c->rope_cols, SPLIT_COLS);
     if (c->gqa.normed) {
         gqa.query_norm = add_norm(scope, "q_norm", c->rope_cols);
         gqa.key_norm = add_norm(scope, "k_norm", c->rope_cols);
@@ -92,9 +95,10 @@ static Gqa declare_gqa(Scope scope, const ModelConfig *c) {
 
 static Indexer declare_indexer(Scope scope, const ModelConfig *c) {
     Indexer indexer;
-    indexer.query = add_linear(scope, "wq_b", c->indexer.heads * c->indexer.cols, c->mla.query_latent);
-    indexer.key = add_linear(scope, "wk", c->indexer.cols, c->hidden);
-    indexer.head_weights = add_linear(scope, "weights_proj", c->indexer.heads, c->hidden);
+    indexer.query =
+        add_linear(scope, "wq_b", c->indexer.heads * c->indexer.cols, c->mla.query_latent, SPLIT_NONE);
+    indexer.key = add_linear(scope, "wk", c->indexer.cols, c->hidden, SPLIT_NONE);
+    indexer.head_weights = add_linear(scope, "weights_proj", c->indexer.heads, c->hidden, SPLIT_NONE);
     indexer.key_gain = add_norm(scope, "k_norm", c->indexer.cols);
     indexer.key_bias = add_vector(scope, "k_norm", ".bias", c->indexer.cols, 0);
     return indexer;
@@ -105,16 +109,18 @@ static Mla declare_mla(Scope scope, const ModelConfig *c) {
     Scope biased = scope;
     biased.bias = c->attention_bias;
     int plain = c->mla.plain_cols, value = c->mla.value_cols;
-    mla.query_down = add_linear(biased, "q_a_proj", c->mla.query_latent, c->hidden);
-    mla.latent_down = add_linear(biased, "kv_a_proj_with_mqa", c->mla.latent + c->rope_cols, c->hidden);
+    mla.query_down = add_linear(biased, "q_a_proj", c->mla.query_latent, c->hidden, SPLIT_NONE);
+    mla.latent_down =
+        add_linear(biased, "kv_a_proj_with_mqa", c->mla.latent + c->rope_cols, c->hidden, SPLIT_NONE);
     fuse_latest(scope.model, 2);
     mla.query_norm = add_norm(scope, "q_a_layernorm", c->mla.query_latent);
     mla.latent_norm = add_norm(scope, "kv_a_layernorm", c->mla.latent);
-    mla.query_up = add_linear(scope, "q_b_proj", c->heads * (plain + c->rope_cols), c->mla.query_latent);
-    Module *up = add_module(scope, "kv_b_proj", c->heads * (plain + value), c->mla.latent);
+    mla.query_up =
+        add_linear(scope, "q_b_proj", c->heads * (plain + c->rope_cols), c->mla.query_latent, SPLIT_ROWS);
+    Module *up = add_module(scope, "kv_b_proj", c->heads * (plain + value), c->mla.latent, SPLIT_ROWS);
     mla.key_up = add_part(scope.model, up, c->heads, 0, plain);
     mla.value_up = add_part(scope.model, up, c->heads, plain, value);
-    mla.output = add_linear(biased, "o_proj", c->hidden, c->heads * value);
+    mla.output = add_linear(biased, "o_proj", c->hidden, c->heads * value, SPLIT_COLS);
     if (c->indexer.runs_in[scope.layer])
         mla.indexer = declare_indexer(within(scope, "indexer", ROLE_INDEXER), c);
     return mla;
@@ -123,10 +129,10 @@ static Mla declare_mla(Scope scope, const ModelConfig *c) {
 static Mlp declare_mlp(Scope scope, const ModelConfig *c, int cols) {
     Mlp mlp;
     scope.bias = c->mlp_bias;
-    mlp.gate = add_linear(scope, "gate_proj", cols, c->hidden);
-    mlp.up = add_linear(scope, "up_proj", cols, c->hidden);
+    mlp.gate = add_linear(scope, "gate_proj", cols, c->hidden, SPLIT_ROWS);
+    mlp.up = add_linear(scope, "up_proj", cols, c->hidden, SPLIT_ROWS);
     fuse_latest(scope.model, 2);
-    mlp.down = add_linear(scope, "down_proj", c->hidden, cols);
+    mlp.down = add_linear(scope, "down_proj", c->hidden, cols, SPLIT_COLS);
     return mlp;
 }
 
@@ -143,7 +149,7 @@ static void declare_layer(Layer *layer, Scope scope, const ModelConfig *c) {
         return;
     }
     layer->moe.router =
-        add_linear(within(scope, "mlp", ROLE_ROUTER), "gate", c->moe.router.experts, c->hidden);
+        add_linear(within(scope, "mlp", ROLE_ROUTER), "gate", c->moe.router.experts, c->hidden, SPLIT_NONE);
     if (!c->moe.router.softmax)
         layer->moe.router_bias =
             add_vector(mlp, "gate", ".e_score_correction_bias", c->moe.router.experts, 0);
@@ -160,7 +166,7 @@ Model *model_declare(const char *config_path, Error *error) {
         return NULL;
     }
     Scope root = {model, .layer = -1, .role = ROLE_HEAD}, body = within(root, "model", ROLE_EMBEDDING);
-    model->embedding = add_linear(body, "embed_tokens", c->vocabulary, c->hidden);
+    model->embedding = add_linear(body, "embed_tokens", c->vocabulary, c->hidden, SPLIT_VOCABULARY);
     model->layers = NEW(Layer, c->layers);
     for (int layer = 0; layer < c->layers; layer++) {
         Scope scope = {model, layer};
@@ -168,7 +174,8 @@ Model *model_declare(const char *config_path, Error *error) {
         declare_layer(&model->layers[layer], scope, c);
     }
     model->final_norm = add_norm(body, "norm", c->hidden);
-    model->head = c->tied_head ? model->embedding : add_linear(root, "lm_head", c->vocabulary, c->hidden);
+    model->head = c->tied_head ? model->embedding
+                               : add_linear(root, "lm_head", c->vocabulary, c->hidden, SPLIT_VOCABULARY);
     return model;
 }
 
@@ -179,6 +186,7 @@ Model *model_retain(Model *model) {
 
 void model_release(Model *model) {
     if (--model->owners) return;
+    mesh_disconnect(&model->mesh);
     device_release(&model->device, model->weights, model->weight_bytes);
     device_close(&model->device);
     for (size_t i = 0; i < model->modules.count; i++) {
@@ -209,7 +217,7 @@ double model_parameter_count(const Model *model) {
     double count = 0;
     for (size_t i = 0; i < model->modules.count; i++) {
         const Module *module = model->modules.items[i];
-        count += (double)module->matrices * module->rows * module->cols;
+        count += (double)module->held.matrices * module->held.rows * module->held.cols;
     }
     return count;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "host/base/memory.h"
+#include "host/dist/mesh.h"
 #include "host/model/config.h"
 #include "host/model/device.h"
 
@@ -19,20 +20,29 @@ typedef enum {
 // A one-dimensional tensor of the checkpoint.
 typedef struct {
     char *name;
-    Tensor values; // one row; F32, except that a linear layer's bias has the activation type
+    int size, first; // this rank holds `values.cols` of them, from `first` on
+    Tensor values;   // one row; F32, except that a linear layer's bias has the activation type
     bool is_linear_bias;
     float seeded_value;
 } Vector;
 
 typedef struct Module Module;
 
+// How the ranks cut a matrix. A block's first matrices are cut by rows and its last by columns, so that each
+// rank ends with a term of the block's output.
+typedef enum { SPLIT_NONE, SPLIT_ROWS, SPLIT_COLS, SPLIT_VOCABULARY } Split;
+
+typedef struct {
+    int first_matrix, matrices, first_row, rows, first_col, cols;
+} Slice;
+
 // What a layer multiplies by: rows of a module's matrix, or of each expert's.
 typedef struct {
     int id; // below Model.linear_count
     const Module *module;
     Weight weight;
-    int first_row, row_step; // matrix i of a stack of heads starts at row first_row + i * row_step
-    const Vector *bias;
+    int first_row, row_step; // head i of a stack starts at row first_row + i * row_step of the held slice
+    Vector *bias;
 } Linear;
 
 // A matrix [rows, cols] of the checkpoint, "PARENT.LEAF.weight", or one for each expert,
@@ -43,6 +53,8 @@ struct Module {
     Role role;
     int layer; // -1 outside the layers
     int matrices, rows, cols;
+    Split split;
+    Slice held;         // by this rank
     bool quantize;      // make it NVFP4 if it isn't stored so
     Module *next_fused; // a ring of the modules that servers fuse, which need equal tensor scales
     int part_count;
@@ -97,6 +109,7 @@ typedef struct {
     int linear_count;
 
     // These are set by model_load.
+    Mesh mesh;
     Device device;
     void *weights; // one allocation, which every weight points into
     size_t weight_bytes;
@@ -109,7 +122,7 @@ typedef struct {
 Model *model_declare(const char *config_path, Error *error);
 Model *model_retain(Model *model);
 void model_release(Model *model);                 // the last owner frees it
-double model_parameter_count(const Model *model); // of its matrices
+double model_parameter_count(const Model *model); // of the matrices that this rank holds
 
 typedef struct {
     char text[256];
@@ -120,7 +133,7 @@ Name module_name(const Module *module, int matrix, const char *prefix, const cha
 
 // The matrices of a Linear's stack that come from each matrix of its module: its heads, or 1.
 static inline int linear_slices(const Linear *linear) {
-    return linear->weight.count / linear->module->matrices;
+    return linear->weight.count / linear->module->held.matrices;
 }
 
 static inline const float *vector_floats(const Vector *vector) {

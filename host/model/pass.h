@@ -21,7 +21,7 @@ typedef struct {
     Device *device;
     const Lora *loras; // by Linear.id; NULL for the base alone
     int rows;
-    const int32_t *tokens;
+    const int32_t *tokens; // rows of this rank's part of the embedding; negative for another rank's
     Layout layout;
 
     const LayerCache *caches;  // by layer; NULL when the rows hold whole sequences

@@ -15,11 +15,22 @@ void rows_add_segment(Rows *rows, const int32_t *tokens, int count, int first_po
     rows->max_keys = MAX(rows->max_keys, keys);
 }
 
+static const int32_t *upload_tokens(const Rows *rows, const Pass *pass) {
+    Slice held = pass->model->embedding->module->held;
+    int32_t *own = NEW(int32_t, rows->tokens.count);
+    for (size_t i = 0; !pass->device->rehearsing && i < rows->tokens.count; i++)
+        own[i] =
+            rows->tokens.items[i] < held.first_row + held.rows ? rows->tokens.items[i] - held.first_row : -1;
+    const int32_t *tokens = workspace_upload(pass->device, KEPT, own, rows->tokens.count * sizeof *own);
+    free(own);
+    return tokens;
+}
+
 void rows_upload(const Rows *rows, Pass *pass) {
     Layout *layout = &pass->layout;
     *layout = (Layout){(int)rows->segments.count, rows->max_rows, rows->max_keys, rows->page_shift};
     pass->rows = (int)rows->tokens.count;
-    pass->tokens = UPLOAD_ARRAY(pass->device, rows->tokens);
+    pass->tokens = upload_tokens(rows, pass);
     layout->segments = UPLOAD_ARRAY(pass->device, rows->segments);
     layout->segment_of_row = UPLOAD_ARRAY(pass->device, rows->segment_of_row);
     layout->positions = UPLOAD_ARRAY(pass->device, rows->positions);

@@ -104,7 +104,7 @@ bool source_check(const WeightSource *source, const Model *model, Error *error) 
     if (!files) return true;
     for (size_t i = 0; i < model->vectors.count; i++) {
         const Vector *vector = model->vectors.items[i];
-        if (!tensor_files_take(files, vector->name, 0, vector->values.cols, error)) return false;
+        if (!tensor_files_take(files, vector->name, 0, vector->size, error)) return false;
     }
     for (size_t i = 0; i < files->tensors.count; i++) {
         const StoredTensor *tensor = &files->tensors.items[i];
@@ -115,122 +115,171 @@ bool source_check(const WeightSource *source, const Model *model, Error *error) 
     return true;
 }
 
-// A matrix that isn't NVFP4, in host memory, with its largest magnitude. BF16 stays BF16.
-static void *read_values(const WeightSource *source, const Module *module, int matrix, float *largest,
-                         Error *error) {
-    const StoredTensor *tensor = find(source, module, matrix, ".weight");
-    size_t count = (size_t)module->rows * module->cols;
+// The stored tensor's block for a slice, where each stored value covers `packed` columns.
+static StoredTensor block_of(const StoredTensor *tensor, Slice slice, int packed) {
+    return stored_block(tensor, slice.first_row, slice.rows, slice.first_col / packed, slice.cols / packed);
+}
+
+// A slice of a matrix that isn't NVFP4, in host memory, with its largest magnitude. BF16 stays BF16.
+static void *read_values(const WeightSource *source, const Module *module, int matrix, Slice slice,
+                         float *largest, Error *error) {
+    StoredTensor block = block_of(find(source, module, matrix, ".weight"), slice, 1);
+    size_t count = (size_t)slice.rows * slice.cols;
     if (source_stored_type(source, module) == DTYPE_F32) {
-        float *values = tensor_files_read_floats(source->files, tensor, error);
+        float *values = tensor_files_read_floats(source->files, &block, error);
         for (size_t i = 0; values && i < count; i++) *largest = MAX(*largest, fabsf(values[i]));
         return values;
     }
-    int16_t *halves = tensor_files_read(source->files, tensor, error), most = 0;
+    int16_t *halves = tensor_files_read(source->files, &block, error), most = 0;
     if (!halves) return NULL;
 #pragma omp simd reduction(max : most)
     for (size_t i = 0; i < count; i++)
         most = (int16_t)MAX(most, halves[i] & 0x7FFF); // ordered as the values are
     *largest = MAX(*largest, bf16_decode(most));
     if (isfinite(bf16_decode(most))) return halves;
-    error_set(error, "%s: tensor %s holds a value that isn't finite", source->files->path, tensor->name);
+    error_set(error, "%s: tensor %s holds a value that isn't finite", source->files->path, block.name);
     free(halves);
     return NULL;
 }
 
-static bool stage_stored_values(Tensor values, float *largest, const WeightSource *source, Device *device,
-                                const Module *module, int matrix, Error *error) {
-    void *host = read_values(source, module, matrix, largest, error);
-    if (!host) return false;
-    RUN(device, upload, values.data, host, (size_t)values.rows * values.cols * dtype_size(values.type));
-    free(host);
-    for (const Module *other = module->next_fused; module->quantize && other != module;
-         other = other->next_fused) {
-        if (!other->quantize || source_stored_type(source, other) == DTYPE_NVFP4) continue;
-        host = read_values(source, other, matrix, largest, error);
-        if (!host) return false;
-        free(host);
-    }
+// The tensor scale for quantizing a matrix, which covers the whole of it and of those fused with it.
+static bool choose_tensor_scale(float *tensor_scale, const WeightSource *source, const Module *module,
+                                int matrix, Error *error) {
+    float largest = 0;
+    const Module *fused = module;
+    do {
+        if (fused->quantize && source_stored_type(source, fused) != DTYPE_NVFP4) {
+            void *values = read_values(source, fused, matrix,
+                                       (Slice){.rows = fused->rows, .cols = fused->cols}, &largest, error);
+            if (!values) return false;
+            free(values);
+        }
+        fused = fused->next_fused;
+    } while (fused != module);
+    *tensor_scale = nvfp4_tensor_scale(largest);
     return true;
 }
 
-// Weights at 1 / sqrt(fan-in) and embeddings at 1 keep a frozen random model trainable.
-static float stage_seeded_values(Tensor values, uint64_t seed, Device *device, const Module *module,
-                                 int matrix) {
+static bool stage_stored_values(StagedMatrix *staged, const WeightSource *source, Device *device,
+                                const Module *module, int matrix, Slice slice, Error *error) {
+    float largest = 0;
+    void *host = read_values(source, module, matrix, slice, &largest, error);
+    if (!host) return false;
+    RUN(device, upload, staged->values.data, host,
+        (size_t)slice.rows * slice.cols * dtype_size(staged->values.type));
+    free(host);
+    return !module->quantize || choose_tensor_scale(&staged->tensor_scale, source, module, matrix, error);
+}
+
+// Weights at 1 / sqrt(fan-in) and embeddings at 1 keep a frozen random model trainable. The whole matrix is
+// drawn, so that it is the same however it is sliced.
+static void stage_seeded_values(StagedMatrix *staged, uint64_t seed, Device *device, const Module *module,
+                                int matrix, Slice slice) {
     float deviation = module->role == ROLE_EMBEDDING ? 1 : 1 / sqrtf((float)module->cols);
     for (const char *c = module->parent; *c; c++) seed = noise_bits(seed, (uint64_t)*c);
     for (const char *c = module->leaf; *c; c++) seed = noise_bits(seed, (uint64_t)*c);
-    RUN(device, fill_noise, values, noise_bits(seed, matrix), deviation);
-    return deviation * NOISE_BELL_MAX;
+    RUN(device, fill_noise, staged->values, noise_bits(seed, matrix), deviation);
+    staged->values =
+        tensor_cols(tensor_rows(staged->values, slice.first_row, slice.rows), slice.first_col, slice.cols);
+    staged->tensor_scale = nvfp4_tensor_scale(deviation * NOISE_BELL_MAX);
+}
+
+// A slice of an NVFP4 matrix, in host memory that the caller frees whether or not it succeeds.
+static bool read_nvfp4(StagedMatrix *host, const WeightSource *source, const Module *module, int matrix,
+                       Slice slice, Error *error) {
+    const TensorFiles *files = source->files;
+    Nvfp4Names names = nvfp4_names(source, module, matrix);
+    StoredTensor codes = block_of(find(source, module, matrix, names.codes), slice, 2);
+    StoredTensor scales = block_of(find(source, module, matrix, ".weight_scale"), slice, NVFP4_BLOCK);
+    *host = (StagedMatrix){.codes = tensor_files_read(files, &codes, error)};
+    host->scales = host->codes ? tensor_files_read(files, &scales, error) : NULL;
+    if (!host->scales) return false;
+    float *tensor_scale =
+        tensor_files_read_floats(files, find(source, module, matrix, names.tensor_scale), error);
+    if (!tensor_scale) return false;
+    host->tensor_scale = names.reciprocal ? 1 / *tensor_scale : *tensor_scale;
+    free(tensor_scale);
+    uint8_t most = 0;
+#pragma omp simd reduction(max : most)
+    for (size_t i = 0; i < scales.bytes; i++) most = MAX(most, host->scales[i]);
+    if (most >= 0x7F)
+        return FAIL(error, "%s: tensor %s holds a scale that is negative or NaN", files->path, scales.name);
+    return isfinite(host->tensor_scale) ||
+           FAIL(error, "%s: the global scale of %s is zero", files->path, codes.name);
 }
 
 static bool stage_stored_nvfp4(StagedMatrix *staged, const WeightSource *source, Device *device,
-                               const Module *module, int matrix, Error *error) {
-    const TensorFiles *files = source->files;
-    Nvfp4Names names = nvfp4_names(source, module, matrix);
-    const StoredTensor *stored_codes = find(source, module, matrix, names.codes);
-    const StoredTensor *stored_scales = find(source, module, matrix, ".weight_scale");
-    uint8_t *codes = tensor_files_read(files, stored_codes, error);
-    uint8_t *scales = codes ? tensor_files_read(files, stored_scales, error) : NULL, most = 0;
-    float *tensor_scale =
-        scales ? tensor_files_read_floats(files, find(source, module, matrix, names.tensor_scale), error)
-               : NULL;
-    bool valid = tensor_scale != NULL;
-    if (valid) {
-#pragma omp simd reduction(max : most)
-        for (size_t i = 0; i < stored_scales->bytes; i++) most = MAX(most, scales[i]);
-        valid = most < 0x7F || FAIL(error, "%s: tensor %s holds a scale that is negative or NaN", files->path,
-                                    stored_scales->name);
-        RUN(device, upload, staged->codes, codes, stored_codes->bytes);
-        RUN(device, upload, staged->scales, scales, stored_scales->bytes);
-        staged->tensor_scale = names.reciprocal ? 1 / *tensor_scale : *tensor_scale;
-        valid = valid && (isfinite(staged->tensor_scale) ||
-                          FAIL(error, "%s: the global scale of %s is zero", files->path, stored_codes->name));
+                               const Module *module, int matrix, Slice slice, Error *error) {
+    StagedMatrix host;
+    bool read = read_nvfp4(&host, source, module, matrix, slice, error);
+    if (read) {
+        RUN(device, upload, staged->codes, host.codes, (size_t)slice.rows * slice.cols / 2);
+        RUN(device, upload, staged->scales, host.scales, (size_t)slice.rows * slice.cols / NVFP4_BLOCK);
+        staged->tensor_scale = host.tensor_scale;
     }
-    free(codes);
-    free(scales);
-    free(tensor_scale);
-    return valid;
+    free(host.codes);
+    free(host.scales);
+    return read;
 }
 
-static StagedMatrix take_room(const WeightSource *source, Device *device, const Module *module) {
+static StagedMatrix take_room(const WeightSource *source, Device *device, const Module *module, Slice slice) {
     StagedMatrix staged = {0};
-    size_t count = (size_t)module->rows * module->cols;
     DType type = source_stored_type(source, module);
-    if (type != DTYPE_NVFP4)
-        staged.values = tensor_matrix(workspace_take(device, KEPT, count * dtype_size(type)), type,
-                                      module->rows, module->cols);
+    if (type != DTYPE_NVFP4) {
+        int rows = source->files ? slice.rows : module->rows,
+            cols = source->files ? slice.cols : module->cols;
+        staged.values =
+            tensor_matrix(workspace_take(device, KEPT, dtype_size(type) * rows * cols), type, rows, cols);
+    }
     if (source_staged_type(source, module) == DTYPE_NVFP4) {
-        staged.codes = workspace_take(device, KEPT, count / 2);
-        staged.scales = workspace_take(device, KEPT, count / NVFP4_BLOCK);
+        staged.codes = workspace_take(device, KEPT, (size_t)slice.rows * slice.cols / 2);
+        staged.scales = workspace_take(device, KEPT, (size_t)slice.rows * slice.cols / NVFP4_BLOCK);
     }
     return staged;
 }
 
 bool source_stage(StagedMatrix *staged, const WeightSource *source, Device *device, const Module *module,
                   int matrix, Error *error) {
+    Slice slice = module->held;
     workspace_rehearse(device);
-    take_room(source, device, module);
+    take_room(source, device, module, slice);
     if (!workspace_begin(device, workspace_rehearsed(device), "loading a tensor", error)) return false;
-    *staged = take_room(source, device, module);
+    *staged = take_room(source, device, module, slice);
     if (!tensor_present(staged->values))
-        return stage_stored_nvfp4(staged, source, device, module, matrix, error);
+        return stage_stored_nvfp4(staged, source, device, module, matrix, slice, error);
 
-    float largest = 0;
     if (!source->files)
-        largest = stage_seeded_values(staged->values, source->seed, device, module, matrix);
-    else if (!stage_stored_values(staged->values, &largest, source, device, module, matrix, error))
+        stage_seeded_values(staged, source->seed, device, module, matrix, slice);
+    else if (!stage_stored_values(staged, source, device, module, matrix, slice, error))
         return false;
     if (module->quantize) {
-        staged->tensor_scale = nvfp4_tensor_scale(largest);
         RUN(device, nvfp4_quantize, staged->codes, staged->scales, staged->values, staged->tensor_scale);
         staged->values = (Tensor){0};
     }
     return true;
 }
 
+float *source_row(const WeightSource *source, const Module *module, int matrix, Slice row, Error *error) {
+    if (source_stored_type(source, module) != DTYPE_NVFP4) {
+        StoredTensor block = block_of(find(source, module, matrix, ".weight"), row, 1);
+        return tensor_files_read_floats(source->files, &block, error);
+    }
+    StagedMatrix host;
+    float *values = read_nvfp4(&host, source, module, matrix, row, error) ? NEW(float, row.cols) : NULL;
+    for (int i = 0; values && i < row.cols; i++)
+        values[i] = e2m1_decode(host.codes[i / 2] >> i % 2 * 4 & 15) *
+                    e4m3_decode(host.scales[i / NVFP4_BLOCK]) * host.tensor_scale;
+    free(host.codes);
+    free(host.scales);
+    return values;
+}
+
 float *source_vector(const WeightSource *source, const Vector *vector, Error *error) {
-    if (source->files)
-        return tensor_files_read_floats(source->files, tensor_files_find(source->files, vector->name), error);
+    if (source->files) {
+        StoredTensor range = stored_block(tensor_files_find(source->files, vector->name), 0, 1, vector->first,
+                                          vector->values.cols);
+        return tensor_files_read_floats(source->files, &range, error);
+    }
     float *values = NEW(float, vector->values.cols);
     for (int i = 0; i < vector->values.cols; i++) values[i] = vector->seeded_value;
     return values;

@@ -23,9 +23,13 @@ bool source_check(const WeightSource *source, const Model *model, Error *error);
 DType source_stored_type(const WeightSource *source, const Module *module);
 DType source_staged_type(const WeightSource *source, const Module *module);
 
-// Brings a matrix to the workspace, where it stays until the next call, and quantizes it if the module asks.
+// Brings the held slice of a matrix to the workspace, where it stays until the next call, and quantizes it if
+// the module asks.
 bool source_stage(StagedMatrix *staged, const WeightSource *source, Device *device, const Module *module,
                   int matrix, Error *error);
 
-// A vector's values in host memory, to be freed.
+// One row of a slice, decoded from the files, to be freed.
+float *source_row(const WeightSource *source, const Module *module, int matrix, Slice row, Error *error);
+
+// A vector's held values in host memory, to be freed.
 float *source_vector(const WeightSource *source, const Vector *vector, Error *error);

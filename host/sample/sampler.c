@@ -1,6 +1,7 @@
 #include "host/sample/sampler.h"
 
 #include "host/base/name_map.h"
+#include "host/dist/world.h"
 #include "host/model/decoder.h"
 #include "host/model/head.h"
 #include "kernels/numbers.h"
@@ -18,6 +19,8 @@ typedef struct {
     const Request *requests;
     Prompt *prompts; // the distinct ones
     int prompt_count;
+    Prompt *own; // this replica's run of them
+    int own_count;
     AllowedSets allowed;
     ARRAY(Choice) choices;
     Score *scores;
@@ -59,19 +62,23 @@ static void merge_equal_prompts(Call *call, Request *requests, const PromptToken
         }
     }
     name_map_free(&seen);
+    Share share = call->sampler->model->mesh.sequences;
+    call->own = call->prompts + share_start(share, call->prompt_count);
+    call->own_count = share_size(share, call->prompt_count);
 }
 
 // The cache is the first thing in the workspace, so the same number of pages always lands in the same place.
 static void take_caches(const Call *call, int pages) {
     const ModelConfig *c = &call->sampler->model->config;
     Pass pass = {call->sampler->model, call->device};
-    int cols =
-        c->attention == ATTENTION_MLA ? c->mla.latent + c->rope_cols : 2 * c->gqa.key_heads * c->rope_cols;
+    int cols = c->attention == ATTENTION_MLA
+                   ? c->mla.latent + c->rope_cols
+                   : 2 * c->gqa.key_heads / pass.model->mesh.sizes.tp * c->rope_cols;
+    int rows = (pages + 1) * PAGE_ROWS; // a page more, for padding
     for (int layer = 0; layer < c->layers; layer++) {
         LayerCache *cache = &call->sampler->caches[layer];
-        cache->keys = pass_tensor(&pass, KEPT, pages * PAGE_ROWS, 1, cols);
-        if (c->indexer.runs_in[layer])
-            cache->index_keys = pass_tensor(&pass, KEPT, pages * PAGE_ROWS, 1, c->indexer.cols);
+        cache->keys = pass_tensor(&pass, KEPT, rows, 1, cols);
+        if (c->indexer.runs_in[layer]) cache->index_keys = pass_tensor(&pass, KEPT, rows, 1, c->indexer.cols);
     }
 }
 
@@ -89,13 +96,17 @@ static void copy_cache_rows(const Pass *pass, const Step *step) {
     }
 }
 
+static bool can_replay(const Call *call) {
+    return call->device->backend->ops->record && call->sampler->model->mesh.sizes.ranks == 1;
+}
+
 // Where the back end can, a shape's second step in a row is recorded, and it and the later ones are replays.
 static void run_model(Call *call, Pass *pass, const Targets *targets, const Step *step) {
     const Rows *rows = &step->rows;
     StepShape shape = {rows->tokens.count,    rows->segments.count, rows->pages.count, step->copy_from.count,
                        step->draw_rows.count, rows->max_rows,       rows->max_keys};
     Backend *backend = call->device->backend;
-    bool replayable = backend->ops->record && !call->device->rehearsing;
+    bool replayable = can_replay(call) && !call->device->rehearsing;
     call->repeats = replayable && memcmp(&shape, &call->shape, sizeof shape) == 0 ? call->repeats + 1 : 0;
     if (replayable) call->shape = shape;
     if (call->repeats == 1) backend->ops->record(backend);
@@ -146,7 +157,7 @@ static size_t bytes_for(Call *call, StepLimits limits, int pages) {
     workspace_rehearse(call->device);
     take_caches(call, pages);
     run_step(call, &step);
-    return workspace_rehearsed(call->device);
+    return world_max((int64_t)workspace_rehearsed(call->device));
 }
 
 // Shrinks the steps until they leave half of the room to the cache, then gives the cache what it can use.
@@ -174,19 +185,21 @@ static bool fit_in_room(Call *call, StepLimits *limits, int *pages, size_t room,
 static bool prepare_cache(Call *call, StepLimits *limits, Error *error) {
     Sampler *sampler = call->sampler;
     Device *device = call->device;
-    int pages = scheduler_most_pages(call->prompts, call->prompt_count, limits->running);
+    int pages = (int)world_max(scheduler_most_pages(call->own, call->own_count, limits->running));
+    pages = MAX(pages, scheduler_least_pages(call->prompts, call->prompt_count));
     size_t bytes = 2 * bytes_for(call, *limits, pages);
     bool roomy = pages < INT32_MAX / PAGE_ROWS / 2 && workspace_fits(device, bytes);
     if (!roomy) {
         if (!fit_in_room(call, limits, &pages, workspace_room(device), error)) return false;
         bytes = bytes_for(call, *limits, pages);
     }
-    if (sampler->epoch == device->epoch && sampler->pool.count >= pages &&
-        bytes_for(call, *limits, sampler->pool.count) <= device->workspace_bytes) {
+    bool usable = sampler->epoch == device->epoch && sampler->pool.count >= pages &&
+                  bytes_for(call, *limits, sampler->pool.count) <= device->workspace_bytes;
+    if (!world_max(!usable)) {
         device->top = (Mark){0};
     } else {
         page_pool_free(&sampler->pool);
-        if (!workspace_begin(device, bytes, "sampling", error)) return false;
+        if (!world_agree(workspace_begin(device, bytes, "sampling", error), error)) return false;
         sampler->pool = page_pool_create(roomy ? 2 * pages : pages);
         sampler->epoch = device->epoch;
     }
@@ -205,7 +218,8 @@ static void prepare_draws(Call *call, const Step *step) {
         choice.uniform = (float)(bits >> 40) * 0x1p-24f;
         ARRAY_PUSH(call->choices, choice);
     }
-    call->scores = memory_resize(call->scores, call->choices.count, sizeof(Score));
+    free(call->scores);
+    call->scores = NEW(Score, call->choices.count);
 }
 
 static bool record_draws(const Call *call, const Step *step, Error *error) {
@@ -222,19 +236,56 @@ static bool record_draws(const Call *call, const Step *step, Error *error) {
 
 static bool run_requests(Call *call, Error *error) {
     Device *device = call->device;
-    StepLimits limits = {device->batch_rows / 2, device->head_rows,
-                         .steady = device->backend->ops->record != NULL};
+    StepLimits limits = {device->batch_rows / 2, device->head_rows, .steady = can_replay(call)};
     if (!prepare_cache(call, &limits, error)) return false;
-    Scheduler scheduler = scheduler_create(call->prompts, call->prompt_count, &call->sampler->pool, limits);
-    bool healthy = true;
-    while (healthy && scheduler_next(&scheduler)) {
-        prepare_draws(call, &scheduler.step);
-        run_step(call, &scheduler.step);
-        healthy = device_wait(device, error) && record_draws(call, &scheduler.step, error);
+    Scheduler scheduler = scheduler_create(call->own, call->own_count, &call->sampler->pool, limits);
+    const Step *step = &scheduler.step;
+    bool in_step = call->sampler->model->mesh.groups[GROUP_FEED].place.count > 1, healthy = true;
+    while (healthy) {
+        int most_rows = (int)world_max(scheduler_next(&scheduler) ? (int64_t)step->rows.tokens.count : 0);
+        if (!most_rows) break;
+        if (in_step) scheduler_pad(&scheduler, most_rows); // replicas that share experts need equal rows
+        prepare_draws(call, step);
+        if (step->rows.tokens.count) run_step(call, step);
+        healthy = world_agree(device_wait(device, error) && record_draws(call, step, error), error);
     }
     scheduler_free(&scheduler);
     if (!healthy) page_pool_free(&call->sampler->pool);
     return healthy;
+}
+
+// Gives every rank the other replicas' completions. A replica's first rank speaks for it. Replicas hold runs
+// of the prompts, so the draws arrive in the order of the prompts and their requests.
+static void share_completions(const Call *call) {
+    typedef struct {
+        int32_t token;
+        float logp;
+        int32_t is_last, stopped;
+    } Draw;
+    ARRAY(Draw) own = {0};
+    bool speaks = call->sampler->model->mesh.groups[GROUP_TENSOR].place.index == 0;
+    for (const Prompt *prompt = call->own; speaks && prompt < call->own + call->own_count; prompt++) {
+        for (size_t i = 0; i < prompt->requests.count; i++) {
+            const Request *r = prompt->requests.items[i];
+            for (size_t at = 0; at < r->tokens.count; at++)
+                ARRAY_PUSH(own, (Draw){r->tokens.items[at], r->logp.items[at], at + 1 == r->tokens.count,
+                                       r->stopped});
+        }
+    }
+    Draw *all = world_gather(own.items, own.count * sizeof(Draw), NULL), *next = all;
+    for (const Prompt *prompt = call->prompts; prompt < call->prompts + call->prompt_count; prompt++) {
+        for (size_t i = 0; i < prompt->requests.count; i++) {
+            Request *r = prompt->requests.items[i];
+            r->tokens.count = r->logp.count = 0;
+            r->stopped = next->stopped;
+            do {
+                ARRAY_PUSH(r->tokens, next->token);
+                ARRAY_PUSH(r->logp, next->logp);
+            } while (!next++->is_last);
+        }
+    }
+    free(own.items);
+    free(all);
 }
 
 bool sampler_run(Sampler *sampler, Request *requests, const PromptTokens *prompts, int prompt_count,
@@ -246,6 +297,7 @@ bool sampler_run(Sampler *sampler, Request *requests, const PromptTokens *prompt
         allowed_sets_add(&call.allowed, sampler->model->config.vocabulary, options->allowed,
                          options->allowed_count);
     bool sampled = run_requests(&call, error);
+    if (sampled && sampler->model->mesh.sequences.count > 1) share_completions(&call);
     for (int i = 0; i < call.prompt_count; i++) free(call.prompts[i].requests.items);
     free(call.prompts);
     free(call.allowed.words.items);

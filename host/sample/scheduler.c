@@ -181,14 +181,16 @@ static void add_prefill(Scheduler *s) {
     }
 }
 
-// Repeats the last row, and adds to the key and page counts. The extra draws belong to no request.
-static void steady_shape(Step *step) {
-    Rows *rows = &step->rows;
-    while (rows->tokens.count % STEADY_ROWS) {
-        Request *last = step->drawing.items[step->drawing.count - 1];
-        add_decoding_row(step, last);
-        ARRAY_PUSH(step->draw_rows, 0);
-    }
+void scheduler_pad(Scheduler *s, int rows) {
+    const int32_t token = 0, spare_page = s->pool->count;
+    while ((int)s->step.rows.tokens.count < rows) add_rows(&s->step, &token, 1, 0, &spare_page);
+}
+
+// The extra draws belong to no request.
+static void steady_shape(Scheduler *s) {
+    Rows *rows = &s->step.rows;
+    scheduler_pad(s, (int)round_up(rows->tokens.count, STEADY_ROWS));
+    while (s->step.draw_rows.count < rows->tokens.count) ARRAY_PUSH(s->step.draw_rows, 0);
     rows->max_keys = (int)round_up(rows->max_keys, STEADY_KEYS);
     while (rows->pages.count < rows->segments.count * pages_for(rows->max_keys)) ARRAY_PUSH(rows->pages, 0);
 }
@@ -211,6 +213,6 @@ bool scheduler_next(Scheduler *s) {
         draw_from_last_row(step, s->running.items[i]);
     }
     add_prefill(s);
-    if (s->limits.steady && step->rows.tokens.count == s->running.count) steady_shape(step);
+    if (s->limits.steady && step->rows.tokens.count == s->running.count) steady_shape(s);
     return step->rows.tokens.count > 0;
 }

@@ -72,3 +72,6 @@ void scheduler_free(Scheduler *scheduler);
 // Fills in the next step, or returns false when all are done. Before calling again, append each drawn token
 // to its request, and set `stopped` where it ends one.
 bool scheduler_next(Scheduler *scheduler);
+
+// Adds rows of no request until the step has `rows`. Their keys go to one more page, after the pool's.
+void scheduler_pad(Scheduler *scheduler, int rows);

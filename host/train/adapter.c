@@ -1,6 +1,8 @@
 #include "host/train/adapter.h"
 
+#include "host/dist/world.h"
 #include "host/model/decoder.h"
+#include "host/model/shard.h"
 #include "kernels/numbers.h"
 
 enum { FACTOR_ALIGNMENT = 128 }; // values, so that a bf16 factor starts on 256 bytes
@@ -11,13 +13,16 @@ static size_t take_values(Adapter *adapter, Weight factor) {
     return start;
 }
 
-static void add_module(Adapter *adapter, const Module *module, float scale) {
-    Weight a = {NULL, DTYPE_BF16, module->matrices, adapter->padded_rank, module->cols};
-    size_t a_offset = take_values(adapter, a);
+// Lays out those of the module's factors that `holders` hold.
+static void add_factors(Adapter *adapter, const Module *module, GroupKind holders, float scale) {
+    Weight a = {NULL, DTYPE_BF16, module->held.matrices, adapter->padded_rank, module->held.cols};
+    bool has_a = factor_holders(module, false) == holders, has_b = factor_holders(module, true) == holders;
+    size_t a_offset = has_a ? take_values(adapter, a) : 0;
     for (const Linear *linear = module->parts; linear < module->parts + module->part_count; linear++) {
         Weight b = {NULL, DTYPE_BF16, linear->weight.count, linear->weight.rows, adapter->padded_rank};
         adapter->loras[linear->id] = (Lora){a, b, .scale = scale};
-        adapter->offsets[linear->id] = (FactorOffsets){a_offset, take_values(adapter, b)};
+        if (has_a) adapter->offsets[linear->id].a = a_offset;
+        if (has_b) adapter->offsets[linear->id].b = take_values(adapter, b);
     }
     adapter->first_block = MIN(adapter->first_block, module_block(module));
 }
@@ -39,7 +44,9 @@ static void *allocate_zeros(Adapter *adapter, size_t value_size, const char *pur
     Device *device = &adapter->model->device;
     void *memory = device_allocate(device, adapter->count * value_size, purpose, error);
     if (memory) RUN(device, zero, memory, adapter->count * value_size);
-    return memory;
+    if (world_agree(memory != NULL, error)) return memory;
+    device_release(device, memory, adapter->count * value_size);
+    return NULL;
 }
 
 bool adapter_require(Adapter *adapter, BufferKind kind, Error *error) {
@@ -69,8 +76,11 @@ Adapter *adapter_create(Model *model, const bool *targeted, int rank, float scal
         .offsets = NEW(FactorOffsets, model->linear_count),
         .owners = 1,
     };
-    for (size_t i = 0; i < model->modules.count; i++)
-        if (targeted[i]) add_module(adapter, model->modules.items[i], scale);
+    for (GroupKind holders = 0; holders < GROUP_KINDS; holders++) {
+        for (size_t i = 0; i < model->modules.count; i++)
+            if (targeted[i]) add_factors(adapter, model->modules.items[i], holders, scale);
+        adapter->ends[holders] = adapter->count;
+    }
     adapter->rounded = allocate_zeros(adapter, sizeof(uint16_t), "the adapter", error);
     if (adapter->rounded && adapter_require(adapter, MASTERS, error)) return adapter;
     adapter_release(adapter);
@@ -100,30 +110,63 @@ void adapter_round_masters(Adapter *adapter) {
     device->epoch++;
 }
 
+// Draws each whole A and keeps this rank's columns, so that the adapter is the same under any layout.
+static bool seed_module(Adapter *adapter, const Module *module, uint64_t seed, Error *error) {
+    Device *device = &adapter->model->device;
+    Slice held = module->held;
+    size_t bytes = sizeof(float) * adapter->rank * module->cols;
+    if (!workspace_begin(device, bytes, "drawing an adapter", error)) return false;
+    Tensor whole = tensor_matrix(workspace_take(device, KEPT, bytes), DTYPE_F32, adapter->rank, module->cols);
+    float *a = adapter->buffers[MASTERS] + adapter->offsets[module->parts[0].id].a;
+    float deviation = 1 / sqrtf(3 * (float)module->cols); // as PEFT's initialization has
+    for (int i = 0; i < held.matrices; i++, a += (size_t)adapter->padded_rank * held.cols) {
+        RUN(device, fill_noise, whole, noise_bits(seed, held.first_matrix + i), deviation);
+        RUN(device, copy, tensor_matrix(a, DTYPE_F32, adapter->rank, held.cols),
+            tensor_cols(whole, held.first_col, held.cols));
+    }
+    return true;
+}
+
 bool adapter_seed(Adapter *adapter, uint64_t seed, Error *error) {
     Model *model = adapter->model;
-    for (size_t i = 0; i < model->modules.count; i++) {
-        const Module *module = model->modules.items[i];
-        if (!adapter_targets(adapter, module)) continue;
-        float *a = adapter->buffers[MASTERS] + adapter->offsets[module->parts[0].id].a;
-        float deviation = 1 / sqrtf(3 * (float)module->cols); // as PEFT's initialization has
-        for (int matrix = 0; matrix < module->matrices;
-             matrix++, a += (size_t)adapter->padded_rank * module->cols)
-            RUN(&model->device, fill_noise, tensor_matrix(a, DTYPE_F32, adapter->rank, module->cols),
-                noise_bits(noise_bits(seed, i), matrix), deviation);
-    }
+    bool drawn = true;
+    for (size_t i = 0; drawn && i < model->modules.count; i++)
+        if (adapter_targets(adapter, model->modules.items[i]))
+            drawn = seed_module(adapter, model->modules.items[i], noise_bits(seed, i), error);
     adapter_round_masters(adapter);
-    return device_wait(&model->device, error);
+    return world_agree(drawn && device_wait(&model->device, error), error);
+}
+
+// Adds up the gradient among the holders of each factor. Returns this rank's term of the whole one's squared
+// norm.
+static double combine_gradient(Adapter *adapter, double *scratch) {
+    Device *device = &adapter->model->device;
+    double squares = 0;
+    for (GroupKind kind = 0; kind < GROUP_KINDS; kind++) {
+        size_t first = kind ? adapter->ends[kind - 1] : 0, count = adapter->ends[kind] - first;
+        const Group *holders = &adapter->model->mesh.groups[kind];
+        float *gradient = adapter->buffers[GRADIENT] + first;
+        if (count && holders->communicator)
+            communicator_all_reduce(holders->communicator, gradient, count, DTYPE_F32);
+        if (!count || holders->place.index > 0) continue;
+        double sum = 0;
+        RUN(device, sum_squares, scratch, gradient, count);
+        RUN(device, download, &sum, scratch, sizeof sum);
+        squares += sum;
+    }
+    return squares;
 }
 
 static bool gradient_norm(Adapter *adapter, double *norm, Error *error) {
     Device *device = &adapter->model->device;
-    if (!workspace_begin(device, sizeof *norm, "the gradient's norm", error)) return false;
-    double *sum = workspace_take(device, KEPT, sizeof *sum);
-    RUN(device, sum_squares, sum, adapter->buffers[GRADIENT], adapter->count);
-    RUN(device, download, norm, sum, sizeof *sum);
-    *norm = sqrt(*norm);
-    return device_wait(device, error);
+    if (!world_agree(workspace_begin(device, sizeof *norm, "the gradient's norm", error), error))
+        return false;
+    double own = combine_gradient(adapter, workspace_take(device, KEPT, sizeof *norm)), sum = 0;
+    double *terms = world_gather(&own, sizeof own, NULL);
+    for (int rank = 0; rank < world_size(); rank++) sum += terms[rank];
+    free(terms);
+    *norm = sqrt(sum);
+    return world_agree(device_wait(device, error), error);
 }
 
 bool adapter_step(Adapter *adapter, const StepOptions *options, double *grad_norm, Error *error) {
@@ -152,5 +195,5 @@ bool adapter_step(Adapter *adapter, const StepOptions *options, double *grad_nor
         .epsilon = (float)options->epsilon,
     };
     RUN(&adapter->model->device, update, &update);
-    return device_wait(&adapter->model->device, error);
+    return world_agree(device_wait(&adapter->model->device, error), error);
 }

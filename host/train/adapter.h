@@ -1,4 +1,5 @@
-// A LoRA adapter and its optimizer. Every factor is a slice of the same few flat buffers.
+// A rank's share of a LoRA adapter and its optimizer. Every factor is a slice of the same few flat buffers.
+// Every rank makes each call that can fail.
 #pragma once
 
 #include "host/model/pass.h"
@@ -22,6 +23,7 @@ typedef struct {
     FactorOffsets *offsets;
 
     size_t count;
+    size_t ends[GROUP_KINDS]; // the factors are ordered by the group that holds equal copies of them
     float *buffers[BUFFER_KINDS];
     uint16_t *rounded;      // the masters in bf16, which is what the model computes with
     bool loss_used_entropy; // last time: a guess at the next, which affects only speed

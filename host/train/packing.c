@@ -26,12 +26,13 @@ void packing_sort(Sequence *sequences, int count) {
     for (int i = 1; i < count; i++) sequences[i].shared = common_inputs(&sequences[i - 1], &sequences[i]);
 }
 
-int packing_count_within(const Sequence *sequences, int count, int limit) {
-    int taken = 1;
-    for (int rows = sequences[0].inputs, targets = sequences[0].targets; taken < count; taken++) {
-        rows += sequences[taken].inputs - sequences[taken].shared;
-        targets += sequences[taken].targets;
-        if (rows > limit || targets > limit) break;
+Portion packing_portion(const Sequence *sequences, int count, int64_t limit) {
+    if (!count) return (Portion){0};
+    Portion taken = {1, sequences[0].inputs, sequences[0].targets};
+    for (const Sequence *s = sequences + 1; s < sequences + count; s++) {
+        Portion more = {taken.sequences + 1, taken.rows + s->inputs - s->shared, taken.targets + s->targets};
+        if (more.rows > limit || more.targets > limit) break;
+        taken = more;
     }
     return taken;
 }
@@ -51,9 +52,7 @@ static void end_branch(Packing *p, const int32_t *path, int shared, int length) 
         p->viewers_end[path[position]] = (int32_t)p->rows.tokens.count;
 }
 
-static void add_rows(Packing *p, Member *members, const Sequence *sequences, int count) {
-    size_t rows = 0;
-    for (int i = 0; i < count; i++) rows += sequences[i].inputs - (i ? sequences[i].shared : 0);
+static void add_rows(Packing *p, Member *members, const Sequence *sequences, int count, int rows) {
     p->viewers_end = NEW(int32_t, rows);
     int32_t *path = NEW(int32_t, rows); // the rows of the latest sequence
     int length = 0, first_page = 0;
@@ -71,6 +70,10 @@ static void add_rows(Packing *p, Member *members, const Sequence *sequences, int
         members[i] = (Member){s, first_page};
     }
     end_branch(p, path, 0, length);
+    for (int32_t token = 0, row = (int32_t)p->rows.tokens.count; row < rows; row++) {
+        rows_add_segment(&p->rows, &token, 1, 0, &row);
+        end_branch(p, &row, 0, 1);
+    }
     free(path);
 }
 
@@ -96,10 +99,10 @@ static void index_targets_by_row(Packing *p) {
         p->targets_by_row[--p->row_starts[p->target_rows.items[target]]] = (int32_t)target;
 }
 
-Packing packing_build(const Sequence *sequences, int count) {
+Packing packing_build(const Sequence *sequences, int count, int rows) {
     Packing packing = {0};
     Member *members = NEW(Member, count);
-    add_rows(&packing, members, sequences, count);
+    add_rows(&packing, members, sequences, count, rows);
     qsort(members, count, sizeof *members, compare_members);
     for (int i = 0; i < count; i++) add_targets(&packing, members[i]);
     index_targets_by_row(&packing);

@@ -20,8 +20,13 @@ typedef struct {
 
 void packing_sort(Sequence *sequences, int count);
 
-// How many of the sorted sequences, and at least one, fit in `limit` rows and as many targets.
-int packing_count_within(const Sequence *sequences, int count, int limit);
+// The first of some sorted sequences.
+typedef struct {
+    int sequences, rows, targets;
+} Portion;
+
+// As many as fit in `limit` rows and as many targets, and at least one if there is one.
+Portion packing_portion(const Sequence *sequences, int count, int64_t limit);
 
 // Empty when zeroed.
 typedef struct {
@@ -35,5 +40,6 @@ typedef struct {
     int32_t *targets_by_row, *row_starts;
 } Packing;
 
-Packing packing_build(const Sequence *sequences, int count); // from a run of sorted sequences
-void packing_free(Packing *packing);                         // and leaves it empty
+// Packs sorted sequences, and pads them to `rows` with rows that have no target.
+Packing packing_build(const Sequence *sequences, int count, int rows);
+void packing_free(Packing *packing); // and leaves it empty

@@ -1,6 +1,8 @@
 #include "host/train/peft.h"
 
+#include "host/dist/world.h"
 #include "host/io/safetensors_writer.h"
+#include "host/model/shard.h"
 #include "kernels/numbers.h"
 
 // One tensor of the file: A [rank, module cols] or B [module rows, rank].
@@ -30,6 +32,14 @@ static Factors list_factors(const Adapter *adapter) {
     return factors;
 }
 
+// The block of a factor that a rank holds. It has no rows if the expert is another rank's.
+static Slice held_block(Factor factor, Slice held) {
+    if (factor.matrix < held.first_matrix || factor.matrix >= held.first_matrix + held.matrices)
+        return (Slice){0};
+    if (factor.is_b) return (Slice){.first_row = held.first_row, .rows = held.rows, .cols = factor.cols};
+    return (Slice){.rows = factor.rows, .first_col = held.first_col, .cols = held.cols};
+}
+
 typedef enum { TO_DEVICE, TO_HOST } Direction;
 
 // Moves [rows, cols] between dense host rows and device rows that are `stride` apart.
@@ -47,21 +57,22 @@ static void move_rows(Device *device, Direction direction, float *host, float *m
     free(padded);
 }
 
+// `host` is the held block.
 static void move_factor(const Adapter *adapter, BufferKind kind, Direction direction, Factor factor,
                         float *host) {
     Device *device = &adapter->model->device;
     const Module *module = factor.module;
-    int padded = adapter->padded_rank;
+    int padded = adapter->padded_rank, cols = module->held.cols;
+    size_t matrix = factor.matrix - module->held.first_matrix;
     if (!factor.is_b) {
         float *a = adapter->buffers[kind] + adapter->offsets[module->parts[0].id].a;
-        move_rows(device, direction, host, a + (size_t)factor.matrix * padded * factor.cols, factor.rows,
-                  factor.cols, factor.cols);
+        move_rows(device, direction, host, a + matrix * padded * cols, factor.rows, cols, cols);
         return;
     }
     for (const Linear *linear = module->parts; linear < module->parts + module->part_count; linear++) {
         float *b = adapter->buffers[kind] + adapter->offsets[linear->id].b;
         for (int i = 0, rows = linear->weight.rows; i < linear_slices(linear); i++) {
-            size_t index = (size_t)factor.matrix * linear_slices(linear) + i;
+            size_t index = matrix * linear_slices(linear) + i;
             size_t first_row = linear->first_row + (size_t)i * linear->row_step;
             move_rows(device, direction, host + first_row * factor.cols, b + index * rows * padded, rows,
                       factor.cols, padded);
@@ -71,7 +82,7 @@ static void move_factor(const Adapter *adapter, BufferKind kind, Direction direc
 
 bool peft_find_targets(bool *targeted, const Model *model, const char *path, Error *error) {
     TensorFiles *files = tensor_files_open(path, error);
-    if (!files) return false;
+    if (!files) return world_agree(false, error);
     bool any = false;
     for (size_t i = 0; i < model->modules.count; i++) {
         const Module *module = model->modules.items[i];
@@ -83,7 +94,7 @@ bool peft_find_targets(bool *targeted, const Model *model, const char *path, Err
         error_set(error, "%s has no key that matches this model; its first is %s", path,
                   files->tensors.count ? files->tensors.items[0].name : "missing");
     tensor_files_close(files);
-    return any;
+    return world_agree(any, error);
 }
 
 // Reads every factor, and gives it to the adapter's buffer unless `kind` is BUFFER_KINDS.
@@ -96,7 +107,11 @@ static bool read_factors(const Adapter *adapter, BufferKind kind, const char *pa
         Factor factor = factors.items[i];
         const StoredTensor *tensor =
             tensor_files_take(files, factor_key(factor).text, factor.rows, factor.cols, error);
-        float *values = tensor ? tensor_files_read_floats(files, tensor, error) : NULL;
+        Slice held = held_block(factor, factor.module->held);
+        read = tensor != NULL;
+        if (!read || !held.rows) continue;
+        StoredTensor block = stored_block(tensor, held.first_row, held.rows, held.first_col, held.cols);
+        float *values = tensor_files_read_floats(files, &block, error);
         read = values != NULL;
         if (read && kind != BUFFER_KINDS) move_factor(adapter, kind, TO_DEVICE, factor, values);
         free(values);
@@ -111,24 +126,53 @@ static bool read_factors(const Adapter *adapter, BufferKind kind, const char *pa
 }
 
 bool peft_check(const Adapter *adapter, const char *path, Error *error) {
-    return read_factors(adapter, BUFFER_KINDS, path, error);
+    return world_agree(read_factors(adapter, BUFFER_KINDS, path, error), error);
 }
 
 bool peft_read(Adapter *adapter, BufferKind kind, const char *path, Error *error) {
-    if (!adapter_require(adapter, kind, error) || !read_factors(adapter, kind, path, error)) return false;
+    if (!adapter_require(adapter, kind, error)) return false;
+    bool read = read_factors(adapter, kind, path, error);
     if (kind == MASTERS) adapter_round_masters(adapter);
-    return device_wait(&adapter->model->device, error);
+    return world_agree(read && device_wait(&adapter->model->device, error), error);
+}
+
+// The block that a rank sends: the one it holds, if it is the first of its holders.
+static Slice sent_block(Factor factor, const Mesh *mesh) {
+    bool first = mesh->groups[factor_holders(factor.module, factor.is_b)].place.index == 0;
+    return first ? held_block(factor, module_slice(factor.module, mesh)) : (Slice){0};
+}
+
+// The whole factor, to be freed.
+static float *gather_factor(const Adapter *adapter, BufferKind kind, Factor factor) {
+    const Mesh *mesh = &adapter->model->mesh;
+    Slice block = sent_block(factor, mesh);
+    float *own = NEW(float, (size_t)block.rows *block.cols),
+          *whole = NEW(float, (size_t)factor.rows *factor.cols);
+    if (block.rows) move_factor(adapter, kind, TO_HOST, factor, own);
+    float *blocks = world_gather(own, sizeof(float) * block.rows * block.cols, NULL), *next = blocks;
+    for (int rank = 0; rank < world_size(); rank++) {
+        Mesh other = mesh_place(mesh->sizes, rank);
+        block = sent_block(factor, &other);
+        for (size_t row = block.first_row; row < (size_t)block.first_row + block.rows;
+             row++, next += block.cols)
+            memcpy(whole + row * factor.cols + block.first_col, next, block.cols * sizeof *next);
+    }
+    free(own);
+    free(blocks);
+    return whole;
 }
 
 static bool write_factor(TensorWriter *writer, const Adapter *adapter, BufferKind kind, Factor factor,
                          DType type, Error *error) {
     size_t count = (size_t)factor.rows * factor.cols;
-    float *values = NEW(float, count);
+    float *values = gather_factor(adapter, kind, factor);
     uint16_t *halves = NEW(uint16_t, count);
-    move_factor(adapter, kind, TO_HOST, factor, values);
     for (size_t i = 0; type == DTYPE_BF16 && i < count; i++) halves[i] = bf16_encode(values[i]);
-    bool written = device_wait(&adapter->model->device, error) &&
-                   tensor_writer_append(writer, type == DTYPE_BF16 ? (void *)halves : values, error);
+    bool written =
+        world_agree(device_wait(&adapter->model->device, error), error) &&
+        world_agree(world_rank() > 0 ||
+                        tensor_writer_append(writer, type == DTYPE_BF16 ? (void *)halves : values, error),
+                    error);
     free(values);
     free(halves);
     return written;

@@ -1,4 +1,5 @@
 // An adapter's buffers as safetensors files, under PEFT's keys: a pair of factors for each module and expert.
+// The files are the same under any layout. Every rank makes each call, and rank 0 writes.
 #pragma once
 
 #include "host/io/safetensors.h"

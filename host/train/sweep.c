@@ -1,5 +1,7 @@
 #include "host/train/sweep.h"
 
+#include "host/dist/world.h"
+
 Sweep *sweep_create(Model *model, Adapter *adapter, SweepOptions options) {
     Sweep *sweep = NEW(Sweep, 1);
     *sweep = (Sweep){model_retain(model), adapter ? adapter_retain(adapter) : NULL, options};
@@ -17,6 +19,7 @@ void sweep_free(Sweep *sweep) {
     free(sweep->sequences.items);
     free(sweep->allowed.words.items);
     packing_free(&sweep->packing);
+    free(sweep->members);
     free(sweep->scores);
     free(sweep->tape.blocks);
     if (sweep->adapter) adapter_release(sweep->adapter);
@@ -97,15 +100,19 @@ static void run_backward(Sweep *sweep, const ScoreGradient *gradients) {
     decoder_backward(&sweep->pass, &sweep->tape, d_hidden);
 }
 
-// Whether the micro-batch fits when the blocks below `first_taped` are recomputed.
-static bool fits(Sweep *sweep, int first_taped) {
+static size_t rehearse(Sweep *sweep, int first_taped) {
     Device *device = &sweep->model->device;
     sweep->tape.first_taped = first_taped;
     workspace_rehearse(device);
-    run_forward(sweep);
-    if (sweep->options.training) run_backward(sweep, NULL);
-    sweep->workspace_bytes = workspace_rehearsed(device);
-    return workspace_fits(device, sweep->workspace_bytes);
+    if (sweep->packing.rows.tokens.count) run_forward(sweep);
+    if (sweep->packing.rows.tokens.count && sweep->options.training) run_backward(sweep, NULL);
+    return workspace_rehearsed(device);
+}
+
+// Whether the micro-batch fits on every rank when the blocks below `first_taped` are recomputed.
+static bool fits(Sweep *sweep, int first_taped) {
+    sweep->workspace_bytes = world_max((int64_t)rehearse(sweep, first_taped));
+    return workspace_fits(&sweep->model->device, sweep->workspace_bytes);
 }
 
 // Recomputes as few blocks as it can, and only where `may_recompute` or the options force it.
@@ -123,57 +130,100 @@ static bool choose_recomputation(Sweep *sweep, bool may_recompute) {
     return fits(sweep, enough);
 }
 
+// Deals the next sequences out among the replicas, and packs this one's. Returns the largest of each count.
+static Portion deal_micro_batch(Sweep *sweep) {
+    const Mesh *mesh = &sweep->model->mesh;
+    const Sequence *first = sweep->sequences.items + sweep->done, *own_first = first;
+    int left = (int)(sweep->sequences.count - sweep->done), limit = sweep->options.row_limit;
+    Portion largest = {0}, own = {0};
+    sweep->member_count = sweep->target_count = 0;
+    for (int replica = 0; replica < mesh->sequences.count; replica++) {
+        int sharers = mesh->sequences.count - replica;
+        Portion all = packing_portion(first, left, MIN((int64_t)sharers * limit, INT32_MAX / 2));
+        Portion portion = packing_portion(first, left, (MAX(all.rows, all.targets) + sharers - 1) / sharers);
+        if (replica == mesh->sequences.index) {
+            own = portion;
+            own_first = first;
+            sweep->first_target = sweep->target_count;
+        }
+        largest = (Portion){MAX(largest.sequences, portion.sequences), MAX(largest.rows, portion.rows),
+                            MAX(largest.targets, portion.targets)};
+        sweep->member_count += portion.sequences;
+        sweep->target_count += portion.targets;
+        first += portion.sequences;
+        left -= portion.sequences;
+    }
+    packing_free(&sweep->packing);
+    bool in_step = mesh->groups[GROUP_FEED].place.count > 1; // replicas that share experts need equal rows
+    sweep->packing = packing_build(own_first, own.sequences, in_step ? largest.rows : own.rows);
+    return largest;
+}
+
 // Smaller micro-batches cost less than recomputation, until they get too small to fill the device.
 static bool plan_micro_batch(Sweep *sweep, Error *error) {
     Device *device = &sweep->model->device;
-    const Sequence *next = sweep->sequences.items + sweep->done;
     for (;;) {
-        int count =
-            packing_count_within(next, (int)(sweep->sequences.count - sweep->done), sweep->options.row_limit);
-        packing_free(&sweep->packing);
-        sweep->packing = packing_build(next, count);
-        int size = (int)MAX(sweep->packing.rows.tokens.count, sweep->packing.choices.count);
-        if (!size || choose_recomputation(sweep, count == 1 || size <= device->batch_rows / 4)) return true;
-        if (count == 1)
-            return FAIL(error,
-                        "out of %s memory: sequence %d, of %d tokens, needs %.3g GiB and %.3g GiB are free; "
-                        "use shorter sequences or a smaller adapter",
-                        device->backend->name, next->index + 1, next->length, GIB(sweep->workspace_bytes),
-                        GIB(workspace_room(device)));
-        sweep->options.row_limit = (int)((int64_t)size * 3 / 4);
+        Portion largest = deal_micro_batch(sweep);
+        int size = MAX(largest.rows, largest.targets);
+        if (choose_recomputation(sweep, largest.sequences == 1 || size <= device->batch_rows / 4))
+            return true;
+        if (largest.sequences == 1) break;
+        sweep->options.row_limit = (int)((int64_t)MIN(size, sweep->options.row_limit) * 3 / 4);
     }
+    const Sequence *longest = sweep->sequences.items + sweep->done;
+    for (const Sequence *s = longest, *end = s + sweep->member_count; s < end; s++)
+        longest = s->inputs > longest->inputs ? s : longest;
+    return FAIL(error,
+                "out of %s memory: sequence %d, of %d tokens, needs %.3g GiB and %.3g GiB are free; "
+                "use shorter sequences or a smaller adapter",
+                device->backend->name, longest->index + 1, longest->length, GIB(sweep->workspace_bytes),
+                GIB(workspace_room(device)));
 }
 
 static bool start_forward(Sweep *sweep, Error *error) {
     Device *device = &sweep->model->device;
-    if (!workspace_begin(device, sweep->workspace_bytes, "a micro-batch", error)) return false;
-    run_forward(sweep);
+    if (!world_agree(workspace_begin(device, sweep->workspace_bytes, "a micro-batch", error), error))
+        return false;
+    if (sweep->packing.rows.tokens.count) run_forward(sweep);
     sweep->epoch = device->epoch;
     return true;
 }
 
-bool sweep_forward(Sweep *sweep, Error *error) {
-    Packing *p = &sweep->packing;
+// Collects every replica's members and scores. A replica's first rank speaks for it.
+static void gather_results(Sweep *sweep) {
+    const Packing *p = &sweep->packing;
+    bool speaks = sweep->model->mesh.groups[GROUP_TENSOR].place.index == 0;
+    size_t score_bytes = speaks ? p->choices.count * sizeof(Score) : 0;
+    Score *own = NEW(Score, p->choices.count);
+    if (score_bytes) RUN(&sweep->model->device, download, own, sweep->targets.scores, score_bytes);
+    free(sweep->members);
+    free(sweep->scores);
+    sweep->members = world_gather(p->members.items, speaks ? p->members.count * sizeof(int32_t) : 0, NULL);
+    sweep->scores = world_gather(own, score_bytes, NULL);
+    free(own);
+}
+
+static bool next_micro_batch(Sweep *sweep, Error *error) {
     if (!sweep->done) packing_sort(sweep->sequences.items, (int)sweep->sequences.count);
-    packing_free(p);
-    if (sweep->done == sweep->sequences.count) return true;
     if (sweep->options.training && !adapter_require(sweep->adapter, GRADIENT, error)) return false;
-    if (!plan_micro_batch(sweep, error)) return false;
-    sweep->done += p->members.count;
-    sweep->scores = memory_resize(sweep->scores, p->choices.count, sizeof(Score));
-    if (!p->choices.count) return true;
-    if (!start_forward(sweep, error)) return false;
-    RUN(&sweep->model->device, download, sweep->scores, sweep->targets.scores,
-        p->choices.count * sizeof(Score));
-    return device_wait(&sweep->model->device, error);
+    if (!plan_micro_batch(sweep, error) || !start_forward(sweep, error)) return false;
+    gather_results(sweep);
+    sweep->done += sweep->member_count;
+    return world_agree(device_wait(&sweep->model->device, error), error);
+}
+
+bool sweep_forward(Sweep *sweep, Error *error) {
+    bool over = sweep->done == sweep->sequences.count, ran = !over && next_micro_batch(sweep, error);
+    if (!ran) sweep->member_count = sweep->target_count = 0;
+    return over || ran;
 }
 
 bool sweep_backward(Sweep *sweep, const ScoreGradient *gradients, Error *error) {
     Device *device = &sweep->model->device;
-    if (!sweep->packing.choices.count) return true;
+    if (!sweep->target_count) return true;
     if (!adapter_require(sweep->adapter, GRADIENT, error)) return false;
-    if (sweep->epoch != device->epoch && !start_forward(sweep, error)) return false;
-    run_backward(sweep, gradients);
+    if (world_max(sweep->epoch != device->epoch) && !start_forward(sweep, error)) return false;
+    if (sweep->packing.rows.tokens.count) run_backward(sweep, gradients + sweep->first_target);
     device->epoch++;
-    return device_wait(device, error);
+    return world_agree(device_wait(device, error), error);
 }

@@ -1,5 +1,6 @@
 // One sweep over a batch, a micro-batch at a time. The caller drives it: sweep_forward gives the scores of
-// the next micro-batch, and when training, sweep_backward takes their gradients.
+// the next micro-batch, and when training, sweep_backward takes their gradients. Every rank has the whole
+// batch and makes every call; each replica computes a portion of each micro-batch.
 #pragma once
 
 #include "host/model/decoder.h"
@@ -22,11 +23,14 @@ typedef struct {
     ARRAY(Sequence) sequences;
     AllowedSets allowed;
 
-    // The current micro-batch. It has no members once the sweep is over.
-    Packing packing;
-    Score *scores; // of its targets, in host memory
+    // The current micro-batch, in host memory. It has no members once the sweep is over.
+    int member_count, target_count;
+    int32_t *members; // the sequences' indices
+    Score *scores;    // of their targets, member by member
 
-    size_t done; // sequences
+    Packing packing;  // this replica's portion
+    int first_target; // of that portion
+    size_t done;      // sequences
     size_t workspace_bytes;
     uint64_t epoch;
     Pass pass;

@@ -12,8 +12,20 @@ local model = {}
 ---@field device "cpu"|"cuda"
 ---@field vocabulary integer
 ---@field base_bytes number
+---@field tp integer
+---@field ep integer
+---@field etp integer
+---@field workspace_bytes number
 ---@field held_bytes number
 ---@field peak_bytes number
+
+---@class qhost.Placement
+---@field device? "cpu"|"cuda"|"paper"
+---@field memory_limit integer bytes; 0 for none
+---@field tp integer 0 leaves the layout to qhost
+---@field ep integer
+---@field etp integer
+---@field stand_in_ranks integer holds one share of a job of this size, alone; 0 for the real job
 
 ---@class qhost.ModelHandle
 local Handle = {}
@@ -26,9 +38,8 @@ function Handle:describe() end
 
 ---@param source string|integer a folder, or a seed to draw the weights from
 ---@param quantized integer[] module numbers
----@param device? string
----@param memory_limit integer bytes; 0 for none
-function Handle:load(source, quantized, device, memory_limit) end
+---@param placement qhost.Placement
+function Handle:load(source, quantized, placement) end
 
 ---Writes the tensors of a checkpoint.
 ---@param source string|integer a folder, or a seed to draw the weights from

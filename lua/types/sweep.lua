@@ -6,7 +6,7 @@ local Handle = {}
 
 ---Runs the next micro-batch, or returns nothing after the last. The scores are of its sequences in turn: the
 ---masked tokens when training, and otherwise all but the first.
----@return integer[]? members places in the batch, ascending
+---@return integer[]? members places in the batch
 ---@return number[] logp
 ---@return number[] entropy
 function Handle:forward() end

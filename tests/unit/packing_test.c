@@ -54,8 +54,11 @@ static void test_batch(void) {
     }
     packing_sort(sorted, count);
     for (int done = 0, taken; done < count; done += taken) {
-        taken = packing_count_within(sorted + done, count - done, limit);
-        Packing packing = packing_build(sorted + done, taken);
+        Portion portion = packing_portion(sorted + done, count - done, limit);
+        taken = portion.sequences;
+        Packing packing = packing_build(sorted + done, taken, portion.rows);
+        CHECK(packing.rows.tokens.count == (size_t)portion.rows &&
+              packing.choices.count == (size_t)portion.targets);
         CHECK(taken == 1 || MAX(packing.rows.tokens.count, packing.choices.count) <= (size_t)limit);
         check_targets(&packing, by_index);
         check_rows(&packing);

@@ -71,7 +71,7 @@ static void test_episodes(bool roomy) {
     int32_t tokens[MOST_PROMPTS][MOST_TOKENS];
     int count = draw(1, MOST_PROMPTS), lengths[MOST_PROMPTS] = {0};
     PagePool pool = page_pool_create(roomy ? 2000 : pages_for(MOST_TOKENS) + draw(2, 20));
-    int32_t *cache = NEW(int32_t, (size_t)pool.count * PAGE_ROWS);
+    int32_t *cache = NEW(int32_t, (size_t)(pool.count + 1) * PAGE_ROWS);
     for (size_t turn = 0, reusable = 0; turn < TURNS; turn++) {
         Request requests[MOST_PROMPTS][MOST_SAMPLES] = {0};
         Prompt prompts[MOST_PROMPTS];

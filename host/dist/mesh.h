@@ -1,0 +1,60 @@
+// How the ranks share one model. With one rank, every group has size 1 and its collectives do nothing.
+//
+// `tp` neighbouring ranks split attention, the dense MLPs and the vocabulary, and are one replica with its
+// own sequences. `ep * etp` neighbouring ranks hold one set of experts. Whichever block is larger holds whole
+// blocks of the other kind: several replicas feed one set of experts, or several sets share a replica's rows.
+#pragma once
+
+#include "host/dist/communicator.h"
+
+typedef struct {
+    int ranks, tp, ep, etp;
+} Parallel;
+
+// One of `count` equal parts.
+typedef struct {
+    int index, count;
+} Share;
+
+typedef enum {
+    GROUP_TENSOR,         // a replica's ranks
+    GROUP_FEED,           // one rank of each replica that feeds this set of experts
+    GROUP_ALL,            // the last four hold equal copies of: an unsplit matrix,
+    GROUP_DATA,           // a tensor-parallel slice,
+    GROUP_EXPERT_HOLDERS, // an expert's unsplit factor,
+    GROUP_EXPERT_DATA,    // and a slice of an expert
+    GROUP_KINDS
+} GroupKind;
+
+typedef struct {
+    Share place;
+    int color;
+    Communicator *communicator; // NULL in a group of one, and in a stand-in
+} Group;
+
+typedef struct {
+    Parallel sizes;
+    Group groups[GROUP_KINDS];
+    Share experts, expert_slice;
+    Share expert_rows; // of the rows that are fed to this set of experts
+    Share sequences;   // this replica's
+} Mesh;
+
+bool parallel_check(Parallel sizes, Error *error);
+
+Mesh mesh_place(Parallel sizes, int rank);
+
+// Rank 0's share of the weights and the work, with no other rank. Its numbers mean nothing.
+Mesh mesh_stand_in(Parallel sizes);
+
+bool mesh_connect(Mesh *mesh, Backend *backend, Error *error); // every rank calls it
+void mesh_disconnect(Mesh *mesh);
+
+// Where a share of `total` items starts.
+static inline int share_start(Share share, int total) {
+    return (int)((int64_t)total * share.index / share.count);
+}
+
+static inline int share_size(Share share, int total) {
+    return share_start((Share){share.index + 1, share.count}, total) - share_start(share, total);
+}

@@ -1,0 +1,118 @@
+#include "host/model/shard.h"
+
+#include "kernels/numbers.h"
+
+int vocabulary_stride(int vocabulary, int tp) {
+    return tp == 1 ? vocabulary : (int)round_up((vocabulary + tp - 1) / tp, 8);
+}
+
+static bool divides(const char *name, int parts, const char *field, int total, int unit, Error *error) {
+    if (parts == 1 || total % (parts * unit) == 0) return true;
+    if (unit == 1) return FAIL(error, "%s=%d doesn't divide %s, %d", name, parts, field, total);
+    return FAIL(error, "%s=%d doesn't divide %s, %d, into multiples of %d", name, parts, field, total, unit);
+}
+
+bool shard_check(const Model *model, Parallel sizes, Error *error) {
+    const ModelConfig *c = &model->config;
+    int tp = sizes.tp;
+    if (!parallel_check(sizes, error)) return false;
+    if (!c->moe.router.experts && sizes.ep * sizes.etp > 1)
+        return FAIL(error, "ep and etp must be 1: this model has no experts");
+    if (!divides("tp", tp, "num_attention_heads", c->heads, 1, error) ||
+        !divides("tp", tp, "num_key_value_heads", c->gqa.key_heads, 1, error) ||
+        !divides("ep", sizes.ep, "the number of experts", c->moe.router.experts, 1, error))
+        return false;
+    if ((tp - 1) * vocabulary_stride(c->vocabulary, tp) >= c->vocabulary)
+        return FAIL(error, "tp=%d is too many parts for a vocabulary of %d", tp, c->vocabulary);
+    // A cut must not fall inside a block of NVFP4 inputs, whether or not this module has them.
+    for (size_t i = 0; i < model->modules.count; i++) {
+        const Module *module = model->modules.items[i];
+        bool is_expert = module->role == ROLE_EXPERT;
+        Name name = module_name(module, 0, "the inputs of ", "");
+        if (module->split == SPLIT_COLS && !divides(is_expert ? "etp" : "tp", is_expert ? sizes.etp : tp,
+                                                    name.text, module->cols, NVFP4_BLOCK, error))
+            return false;
+    }
+    return true;
+}
+
+Slice module_slice(const Module *module, const Mesh *mesh) {
+    Slice slice = {0, module->matrices, 0, module->rows, 0, module->cols};
+    Share share = mesh->groups[GROUP_TENSOR].place;
+    if (module->role == ROLE_EXPERT) {
+        slice.first_matrix = share_start(mesh->experts, module->matrices);
+        slice.matrices = share_size(mesh->experts, module->matrices);
+        share = mesh->expert_slice;
+    }
+    if (module->split == SPLIT_VOCABULARY) {
+        int stride = vocabulary_stride(module->rows, share.count);
+        slice.first_row = share.index * stride;
+        slice.rows = MIN(stride, module->rows - slice.first_row);
+    } else if (module->split == SPLIT_ROWS) {
+        slice.first_row = share_start(share, module->rows);
+        slice.rows = share_size(share, module->rows);
+    } else if (module->split == SPLIT_COLS) {
+        slice.first_col = share_start(share, module->cols);
+        slice.cols = share_size(share, module->cols);
+    }
+    return slice;
+}
+
+// A rank's weights, and the training state of a rank-64 adapter on them, which weighs against cutting
+// experts.
+static double load_of(const Model *model, Parallel sizes) {
+    Mesh mesh = mesh_place(sizes, 0);
+    double bytes = 0;
+    for (size_t i = 0; i < model->modules.count; i++) {
+        Slice s = module_slice(model->modules.items[i], &mesh);
+        bytes += s.matrices * ((double)s.rows * s.cols + 64.0 * 18 * (s.rows + s.cols));
+    }
+    return bytes;
+}
+
+Parallel shard_choose(const Model *model, int ranks) {
+    Parallel best = {ranks, 1, 1, 1};
+    Error ignored;
+    for (int tp = 1; tp <= ranks; tp++) {
+        for (int ep = 1; ep <= ranks; ep++) {
+            for (int etp = 1; ep * etp <= ranks; etp++) {
+                Parallel sizes = {ranks, tp, ep, etp};
+                if (shard_check(model, sizes, &ignored) && load_of(model, sizes) < load_of(model, best))
+                    best = sizes;
+            }
+        }
+    }
+    return best;
+}
+
+static void shard_linear(Linear *linear, Share tensor) {
+    const Module *module = linear->module;
+    Slice held = module->held;
+    Weight *w = &linear->weight;
+    bool by_head = module->part_count > 1;
+    w->count = by_head ? w->count / tensor.count : held.matrices;
+    w->rows = by_head ? w->rows : held.rows;
+    w->cols = held.cols;
+    if (!linear->bias) return;
+    linear->bias->first = held.first_row;
+    linear->bias->values.cols = held.rows;
+    if (module->split == SPLIT_COLS && tensor.index > 0)
+        linear->bias = NULL; // the ranks' outputs are added up
+}
+
+void model_shard(Model *model, Mesh mesh) {
+    model->mesh = mesh;
+    for (size_t i = 0; i < model->modules.count; i++) {
+        Module *module = model->modules.items[i];
+        module->held = module_slice(module, &mesh);
+        for (int part = 0; part < module->part_count; part++)
+            shard_linear(&module->parts[part], mesh.groups[GROUP_TENSOR].place);
+    }
+}
+
+// A has a module's columns and B its rows, so a split cuts one factor and leaves the other whole.
+GroupKind factor_holders(const Module *module, bool is_b) {
+    bool cut = module->split == (is_b ? SPLIT_ROWS : SPLIT_COLS);
+    if (module->role == ROLE_EXPERT) return cut ? GROUP_EXPERT_DATA : GROUP_EXPERT_HOLDERS;
+    return cut ? GROUP_DATA : GROUP_ALL;
+}

@@ -1,0 +1,20 @@
+// Cutting a declared model down to one rank's share.
+#pragma once
+
+#include "host/model/model.h"
+
+// Whether the model's heads, widths and experts divide as the layout asks.
+bool shard_check(const Model *model, Parallel sizes, Error *error);
+
+// The layout that leaves the least on each rank.
+Parallel shard_choose(const Model *model, int ranks);
+
+// What a rank holds of a module. These follow shard_check.
+Slice module_slice(const Module *module, const Mesh *mesh);
+void model_shard(Model *model, Mesh mesh);
+
+// The ranks that hold equal copies of a LoRA factor, and so must add up their gradients for it.
+GroupKind factor_holders(const Module *module, bool is_b);
+
+// The room that each rank's part of the vocabulary takes. The last part may not fill it.
+int vocabulary_stride(int vocabulary, int tp);
