@@ -4,6 +4,7 @@
 #include "host/model/export.h"
 #include "host/model/load.h"
 #include "host/model/shard.h"
+#include "host/sample/sampler.h"
 
 enum { MAX_RANKS = 4096 };
 
@@ -65,6 +66,10 @@ static int describe(lua_State *L) {
     bind_set_number(L, "ep", model->mesh.sizes.ep);
     bind_set_number(L, "etp", model->mesh.sizes.etp);
     bind_set_number(L, "workspace_bytes", (double)model->device.workspace_bytes);
+    Backend *backend = model->device.backend;
+    bind_set_number(L, "taken_bytes",
+                    (double)model->device.free_at_open - (double)backend->ops->available(backend));
+    bind_set_number(L, "cache_bytes_per_token", (double)cache_bytes_per_token(model));
     bind_set_number(L, "held_bytes", (double)model->device.held);
     bind_set_number(L, "peak_bytes", (double)model->device.peak);
     return 1;

@@ -15,13 +15,13 @@ bool device_open(Device *device, const char *name, Error *error) {
     Backend *gpu = !name || strcmp(name, "cuda") == 0 ? cuda_backend_open(0, why, sizeof why) : NULL;
     bool on_paper = name && strcmp(name, "paper") == 0;
     if (on_paper) gpu = paper_backend_open();
-    if (gpu) {
-        *device = (Device){.backend = gpu, .batch_rows = 16384, .head_rows = 1024, .on_paper = on_paper};
-        return true;
-    }
-    if (name && strcmp(name, "cpu") != 0) return FAIL(error, "can't use the device %s: %s", name, why);
-    *device = (Device){.backend = cpu_backend_open(), .batch_rows = 1536, .head_rows = 192};
-    return device->backend || FAIL(error, "out of host memory");
+    if (!gpu && name && strcmp(name, "cpu") != 0)
+        return FAIL(error, "can't use the device %s: %s", name, why);
+    *device = gpu ? (Device){gpu, .batch_rows = 16384, .head_rows = 1024, .on_paper = on_paper}
+                  : (Device){cpu_backend_open(), .batch_rows = 1536, .head_rows = 192};
+    if (!device->backend) return FAIL(error, "out of host memory");
+    device->free_at_open = device->backend->ops->available(device->backend);
+    return true;
 }
 
 void device_close(Device *device) {

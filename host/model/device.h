@@ -23,7 +23,8 @@ typedef struct {
     int batch_rows, head_rows; // more rows at once than these gain no speed
 
     size_t held, peak; // bytes, the workspace included
-    size_t limit;      // on `held`; 0 for whatever the device has
+    size_t free_at_open;
+    size_t limit; // on `held`; 0 for whatever the device has
 
     char *workspace;
     size_t workspace_bytes;

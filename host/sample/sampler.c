@@ -67,17 +67,27 @@ static void merge_equal_prompts(Call *call, Request *requests, const PromptToken
     call->own_count = share_size(share, call->prompt_count);
 }
 
+static int key_cols(const Model *model) {
+    const ModelConfig *c = &model->config;
+    return c->attention == ATTENTION_MLA ? c->mla.latent + c->rope_cols
+                                         : 2 * c->gqa.key_heads / model->mesh.sizes.tp * c->rope_cols;
+}
+
+size_t cache_bytes_per_token(const Model *model) {
+    size_t cols = 0;
+    for (int layer = 0; layer < model->config.layers; layer++)
+        cols += key_cols(model) + (model->config.indexer.runs_in[layer] ? model->config.indexer.cols : 0);
+    return cols * dtype_size(model->device.backend->activation_type);
+}
+
 // The cache is the first thing in the workspace, so the same number of pages always lands in the same place.
 static void take_caches(const Call *call, int pages) {
     const ModelConfig *c = &call->sampler->model->config;
     Pass pass = {call->sampler->model, call->device};
-    int cols = c->attention == ATTENTION_MLA
-                   ? c->mla.latent + c->rope_cols
-                   : 2 * c->gqa.key_heads / pass.model->mesh.sizes.tp * c->rope_cols;
     int rows = (pages + 1) * PAGE_ROWS; // a page more, for padding
     for (int layer = 0; layer < c->layers; layer++) {
         LayerCache *cache = &call->sampler->caches[layer];
-        cache->keys = pass_tensor(&pass, KEPT, rows, 1, cols);
+        cache->keys = pass_tensor(&pass, KEPT, rows, 1, key_cols(pass.model));
         if (c->indexer.runs_in[layer]) cache->index_keys = pass_tensor(&pass, KEPT, rows, 1, c->indexer.cols);
     }
 }
@@ -218,8 +228,7 @@ static void prepare_draws(Call *call, const Step *step) {
         choice.uniform = (float)(bits >> 40) * 0x1p-24f;
         ARRAY_PUSH(call->choices, choice);
     }
-    free(call->scores);
-    call->scores = NEW(Score, call->choices.count);
+    call->scores = memory_resize(call->scores, call->choices.count, sizeof(Score));
 }
 
 static bool record_draws(const Call *call, const Step *step, Error *error) {

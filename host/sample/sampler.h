@@ -36,4 +36,6 @@ void sampler_free(Sampler *sampler);
 bool sampler_run(Sampler *sampler, Request *requests, const PromptTokens *prompts, int prompt_count,
                  const SampleOptions *options, Error *error);
 
+size_t cache_bytes_per_token(const Model *model); // on one rank
+
 void request_free(Request *request);

@@ -16,6 +16,8 @@ local model = {}
 ---@field ep integer
 ---@field etp integer
 ---@field workspace_bytes number
+---@field taken_bytes number by the device's own count
+---@field cache_bytes_per_token number
 ---@field held_bytes number
 ---@field peak_bytes number
 

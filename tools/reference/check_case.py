@@ -95,16 +95,27 @@ def main() -> None:
     parser.add_argument("--qhost", default="build/qhost")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--split", action="store_true", help="use small micro-batches and recomputation")
+    parser.add_argument("--ranks", default="1")
+    parser.add_argument("--parallel", default="tp=1")
     args = parser.parse_args()
     rounds = args.device == "cuda"
     options = dict(micro_batch_tokens=60, recompute=True) if args.split else {}
     expected = json.loads((args.case / "expected.json").read_text())
     figures, after = run(
-        [args.qhost, "--device", args.device], args.case.resolve(), expected["batch"], options
+        [args.qhost, "--device", args.device, "--ranks", args.ranks, "--parallel", args.parallel],
+        args.case.resolve(),
+        expected["batch"],
+        options,
     )
 
     summary, bound = (mean, 2 * expected["bf16_error"]["logp"]) if rounds else (worst, 1e-3)
-    rows = [("sampler_gap", summary([abs(v) for v in figures["gap"]]), bound if rounds else 0)]
+    rows = [
+        (
+            "sampler_gap",
+            summary([abs(v) for v in figures["gap"]]),
+            bound if rounds or args.ranks != "1" else 0,
+        )
+    ]
     for name in ("base_logp", "logp", "entropy"):
         want = [v for item in expected["batch"] for v in item[name]]
         rows.append((name, summary([abs(a - b) for a, b in zip(figures[name], want, strict=True)]), bound))

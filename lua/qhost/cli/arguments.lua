@@ -11,6 +11,9 @@ local usage = require "qhost.usage"
 ---@field ranks? integer
 ---@field parallel? table<string, integer>
 ---@field modules? string[]
+---@field gpu_memory? number
+---@field json? boolean
+---@field rehearse? boolean
 ---@field interactive? boolean
 ---@field help? boolean
 ---@field version? boolean
@@ -55,7 +58,14 @@ local function parse_parallel(text)
   return sizes
 end
 
-local SWITCHES = { ["-i"] = "interactive", ["-h"] = "help", ["--help"] = "help", ["--version"] = "version" }
+local SWITCHES = {
+  ["-i"] = "interactive",
+  ["-h"] = "help",
+  ["--help"] = "help",
+  ["--version"] = "version",
+  ["--json"] = "json",
+  ["--rehearse"] = "rehearse",
+}
 
 ---The flags that take a value.
 ---@type table<string, fun(parsed: qhost.Arguments, value: string)>
@@ -63,6 +73,13 @@ local FLAGS = {
   ["-e"] = function(parsed, code) table.insert(parsed.code, code) end,
   ["--ranks"] = function(parsed, count) parsed.ranks = parse_size("--ranks", count) end,
   ["--parallel"] = function(parsed, sizes) parsed.parallel = parse_parallel(sizes) end,
+  ["--gpu-memory"] = function(parsed, text)
+    local gib = tonumber(text) or 0
+    if not (gib > 0 and gib < math.huge) then
+      usage.fail("--gpu-memory takes a number of GiB, got '%s'", text)
+    end
+    parsed.gpu_memory = gib
+  end,
   ["--device"] = function(parsed, device)
     if device ~= "cpu" and device ~= "cuda" then
       usage.fail("--device must be cpu or cuda, got '%s'", device)

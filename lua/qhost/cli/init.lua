@@ -23,6 +23,8 @@ usage:
   qhost RECIPE.lua --help                       list the recipe's settings
   qhost [FLAG ...]                              start the REPL
   qhost quantize SRC DST [--modules a,b,c]      write a bf16 checkpoint as NVFP4, in ModelOpt's layout
+  qhost plan MODEL [--ranks N] [--parallel ...] [--gpu-memory GiB] [--json] [--rehearse] [key=value ...]
+                                                the memory that each rank needs
 
 flags:
   -e CODE                      run a string of Lua, before the recipe if there is one
@@ -39,6 +41,16 @@ local function quantize(parsed)
     usage.fail "usage: qhost quantize SRC DST [--modules a,b,c]"
   end
   require("qhost.model").quantize(parsed.words[2], parsed.words[3], { modules = parsed.modules })
+end
+
+---@param parsed qhost.Arguments
+local function plan(parsed)
+  if #parsed.words ~= 2 or parsed.interactive or #parsed.code > 0 or parsed.modules then
+    usage.fail "usage: qhost plan MODEL [--ranks N] [--parallel ...] [--gpu-memory GiB] [--json] [--rehearse]"
+  end
+  local planner = require "qhost.model.plan"
+  launch.overrides = parsed.overrides
+  planner.show(parsed.words[2], parsed, require "qhost.config"(planner.SETTINGS))
 end
 
 local function reject_unused_overrides()
@@ -107,7 +119,11 @@ local function dispatch(parsed)
   local word = parsed.words[1]
   launch.device, launch.parallel = parsed.device, parsed.parallel
   if parsed.version then return print("qhost " .. system.version) end
-  if parsed.help and (word == nil or word == "quantize") then return print(HELP) end
+  if parsed.help and (word == nil or word == "quantize" or word == "plan") then return print(HELP) end
+  if word == "plan" then return plan(parsed) end
+  if parsed.gpu_memory or parsed.json or parsed.rehearse then
+    usage.fail "--gpu-memory, --json and --rehearse belong to qhost plan"
+  end
   if word == "quantize" then return quantize(parsed) end
 
   check_recipe_command(parsed)

@@ -110,8 +110,10 @@ end
 ---@param remote qhost.hub.Remote
 ---@param cache qhost.hub.Cache
 ---@param commit string
-local function fill_snapshot(remote, cache, commit)
+---@param config_only? boolean
+local function fill_snapshot(remote, cache, commit, config_only)
   if not add_file(remote, cache, commit, CONFIG) then error("the hub has no " .. CONFIG .. " for it", 0) end
+  if config_only then return end
   for _, name in ipairs(OPTIONAL_FILES) do
     add_file(remote, cache, commit, name)
   end
@@ -130,8 +132,9 @@ end
 
 ---@param model string
 ---@param revision string
+---@param config_only? boolean
 ---@return string snapshot
-local function download(model, revision)
+local function download(model, revision, config_only)
   local cache = Cache.open(model)
   local cached = complete_snapshot(cache, revision)
   if settings.is_offline() then
@@ -141,8 +144,9 @@ local function download(model, revision)
   local remote = Remote.open(model)
   local config, failure = remote:describe(revision, CONFIG, cached and 1 or nil)
   if config then
-    fill_snapshot(remote, cache, config.commit)
-    cache:set_commit(revision, config.commit) -- only now, so that the previous snapshot serves until then
+    fill_snapshot(remote, cache, config.commit, config_only)
+    -- Only now, so that the previous snapshot serves until then.
+    if not config_only then cache:set_commit(revision, config.commit) end
   end
   remote:close()
   if config then return cache:snapshot(config.commit) end
@@ -155,13 +159,14 @@ end
 
 ---Fetches the files that qhost reads, unless the cache has them, and returns their folder.
 ---@param id string "owner/name" or "owner/name@revision"
+---@param config_only? boolean
 ---@return string
-function hub.download(id)
+function hub.download(id, config_only)
   local model, revision = parse_id(id)
   if not model then
     error(("'%s' is not a hub id, as in owner/name or owner/name@revision"):format(tostring(id)), 0)
   end
-  local ok, result = pcall(download, model, revision)
+  local ok, result = pcall(download, model, revision, config_only)
   if not ok then error(("can't download %s: %s"):format(id, tostring(result)), 0) end
   return result
 end

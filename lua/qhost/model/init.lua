@@ -24,6 +24,7 @@ local GIB = 2 ^ 30
 ---@field folder string
 ---@field device "cpu"|"cuda"
 ---@field vocab_size integer
+---@field parallel { tp: integer, ep: integer, etp: integer }
 ---@field tokenizer? qhost.Tokenizer
 ---@field _handle qhost.ModelHandle
 ---@field _shared_tokenizer? qhost.TokenizerHandle one that every rank has
@@ -50,28 +51,35 @@ local LOAD_OPTIONS = {
 ---@param opts? qhost.LoadOptions
 ---@return table<string, any>
 local function check_options(opts)
-  local o, size = options.check("q.load", opts, LOAD_OPTIONS), { type = "integer", min = 1 }
+  local o = options.check("q.load", opts, LOAD_OPTIONS)
   if o.quantize == true then error("q.load: option 'quantize' must be \"nvfp4\" or false", 0) end
   if o.modules and not o.quantize then error("q.load: option 'modules' needs quantize = \"nvfp4\"", 0) end
-  for name, ranks in
-    pairs(options.check("q.load: parallel", o.parallel, { tp = size, ep = size, etp = size }))
-  do
-    if ranks > 1 then error(("q.load: %s = %d, but this version runs on one rank"):format(name, ranks), 0) end
-  end
   return o
 end
 
+---@param parallel? table<string, integer> nil leaves the layout to qhost
+---@param device? string
+---@return qhost.Placement
+function model.placement(parallel, device)
+  local size = { type = "integer", min = 1, default = 1 }
+  local placement = options.check("parallel", parallel, { tp = size, ep = size, etp = size })
+  placement.tp, placement.device, placement.memory_limit, placement.stand_in_ranks =
+    parallel and placement.tp or 0, device, 0, 0
+  return placement
+end
+
 ---@param name any a folder, a hub id or builtin:NAME
+---@param config_only? boolean
 ---@return string folder
 ---@return boolean has_weights false for a built-in model whose weights are drawn on the device
-local function locate(name)
+function model.locate(name, config_only)
   if type(name) ~= "string" then error("a model is named by a string, got " .. type(name), 0) end
   if name:find "^builtin:" then
     return ranks.on_each_node("qhost.model.builtin", "make", name:match ":(.*)")
   end
   if files.is_folder(name) then return name, true end
   if files.exists(name) then error(("the model %s is a file; give its folder"):format(name), 0) end
-  if hub.is_id(name) then return hub.download(name), true end
+  if hub.is_id(name) then return hub.download(name, config_only), true end
   error(
     ("there is no model '%s': it is neither a folder, a hub id (owner/name) nor builtin:NAME"):format(name),
     0
@@ -96,12 +104,33 @@ local function read_stop_ids(folder)
   return ids
 end
 
+---The Lua object for a loaded native model, with no tokenizer.
+---@param handle qhost.ModelHandle
+---@param name string
+---@param folder string
+---@return qhost.Model
+function model.wrap(handle, name, folder)
+  local facts = handle:describe()
+  return setmetatable({
+    name = name,
+    folder = folder,
+    device = facts.device,
+    vocab_size = facts.vocabulary,
+    parallel = { tp = facts.tp, ep = facts.ep, etp = facts.etp },
+    _handle = handle,
+    _stop_ids = {},
+    _sampler = inference.sampler(handle, nil, 0),
+  }, Model)
+end
+
 ---@param name string a Hugging Face folder, a hub id or builtin:NAME
 ---@param opts? qhost.LoadOptions
 ---@return qhost.Model
 function model.load(name, opts)
   local o = check_options(opts)
-  local folder, has_weights = locate(name)
+  local placement = model.placement(o.parallel or launch.parallel, launch.device)
+  placement.memory_limit = math.ceil(o.max_memory_gib * GIB)
+  local folder, has_weights = model.locate(name)
   local handle = native.declare(folder .. "/config.json")
   local stop_ids = read_stop_ids(folder)
   local text = tokenizer.load(folder, stop_ids)
@@ -109,25 +138,18 @@ function model.load(name, opts)
       and modules.to_quantize("modules", handle:modules(), o.modules)
     or {}
   collectgarbage() -- the collector doesn't see the device memory behind a dropped model
-  handle:load(
-    has_weights and folder or builtin.SEED,
-    quantized,
-    launch.device,
-    math.ceil(o.max_memory_gib * GIB)
-  )
+  handle:load(has_weights and folder or builtin.SEED, quantized, placement)
 
-  local facts = handle:describe()
-  if o.exact and facts.device ~= "cpu" then
-    handle:close()
-    error("q.load: this version has exact = true only on the CPU", 0)
+  local self = model.wrap(handle, name, folder)
+  if o.exact and (self.device ~= "cpu" or ranks.size > 1) then
+    self:close()
+    error("q.load: this version has exact = true only on one CPU rank", 0)
   end
-  local self =
-    { name = name, folder = folder, device = facts.device, vocab_size = facts.vocabulary, tokenizer = text }
-  self._handle, self._stop_ids, self._sampler = handle, {}, inference.sampler(handle, nil, 0)
+  self.tokenizer = text
   for _, id in ipairs(text and text.stop_ids or stop_ids) do
     if id < self.vocab_size then table.insert(self._stop_ids, id) end
   end
-  return setmetatable(self, Model)
+  return self
 end
 
 ---`qhost quantize`.
@@ -136,7 +158,7 @@ end
 ---@param opts { modules?: string[] }
 function model.quantize(name, folder, opts)
   if name:find "^builtin:" then error(name .. " is quantized already", 0) end
-  quantize.copy(locate(name), folder, opts.modules)
+  quantize.copy(model.locate(name), folder, opts.modules)
 end
 
 ---@param self any

@@ -1,0 +1,237 @@
+-- `qhost plan`: one rank's memory, from config.json alone.
+--
+-- It runs a training step through the ordinary code, on a GPU that exists only on paper.
+-- A rehearsal runs the same, and some sampling, on a real device, with seeded weights and no other rank.
+local builtin = require "qhost.model.builtin"
+local clock = require("qhost.native.system").clock
+local json = require "qhost.json"
+local launch = require "qhost.launch"
+local model = require "qhost.model"
+local modules = require "qhost.model.modules"
+local native = require "qhost.native.model"
+local random = require "qhost.random"
+
+local plan = {}
+
+local GIB = 2 ^ 30
+local RESERVE_GIB = 1.5 -- the CUDA context, cuBLASLt and the kernels' scratch space
+local DEFAULT_GPU_GIB = 79 -- an H100
+local SAMPLES, NEW_TOKENS = 16, 32
+
+---@class qhost.PlanSettings
+---@field rank integer
+---@field targets string
+---@field tokens integer of the longest sequence
+---@field quantize string|false
+
+plan.SETTINGS = { rank = 64, targets = "mlp", tokens = 4096, quantize = false }
+
+---@param name string
+---@param patterns any globs, or compressed-tensors' "re:" expressions as far as they use only `.*`, `\.` and `$`
+---@return boolean
+local function is_listed(name, patterns)
+  for _, pattern in ipairs(type(patterns) == "table" and patterns or {}) do
+    local glob = tostring(pattern):gsub(
+      "^re:(.-)%$?$",
+      function(re) return (re:gsub("%.%*", "*"):gsub("\\%.", ".")) end
+    )
+    if name:find("^" .. glob:gsub("[^%w*]", "%%%0"):gsub("%*", ".*") .. "$") then return true end
+  end
+  return false
+end
+
+---The modules that the checkpoint has in NVFP4, going by its config, and those that loading would quantize.
+---@param config table
+---@param all qhost.Module[]
+---@param quantize_on_load boolean
+---@return integer[]
+local function quantized_modules(config, all, quantize_on_load)
+  local stored = config.quantization_config
+  if not json.is_object(stored) then
+    return quantize_on_load and modules.to_quantize("quantize", all) or {}
+  end
+  local numbers = {}
+  for _, number in ipairs(modules.choose("quantization_config", all, "all")) do
+    local names = {}
+    modules.add_full_names(names, all[number])
+    if not is_listed(names[1], stored.ignore) then numbers[#numbers + 1] = number end
+  end
+  return numbers
+end
+
+---@class qhost.Planned
+---@field folder string
+---@field quantize_on_load boolean
+---@field ranks integer
+---@field settings qhost.PlanSettings
+
+---Trains on one sequence with every layer recomputed, which needs the least memory, and then samples.
+---@param job qhost.Planned
+---@param parallel? table<string, integer>
+---@param device? string
+---@return table<string, any>
+local function exercise(job, parallel, device)
+  local path = job.folder .. "/config.json"
+  local handle, placement = native.declare(path), model.placement(parallel, device)
+  placement.stand_in_ranks = job.ranks
+  handle:load(
+    builtin.SEED,
+    quantized_modules(json.read(path), handle:modules(), job.quantize_on_load),
+    placement
+  )
+  local base, rng, tokens = model.wrap(handle, job.folder, job.folder), random.new(1), {}
+  for i = 1, job.settings.tokens do
+    tokens[i] = rng:integer(0, base.vocab_size - 1)
+  end
+
+  local facts = handle:describe()
+  local result = { parallel = base.parallel, base = facts.base_bytes / GIB }
+  ---@return number gib what lasting memory has grown by since the last call
+  local function growth()
+    local before = facts.held_bytes - facts.workspace_bytes
+    facts = handle:describe()
+    return (facts.held_bytes - facts.workspace_bytes - before) / GIB
+  end
+  local policy = base:lora { rank = job.settings.rank, targets = job.settings.targets }
+  local function backward()
+    policy:backward({ { tokens = tokens } }, function(t) return -t.logp:mean() end, { recompute = true })
+  end
+  local function sample(count)
+    local prompt = { unpack(tokens, 1, math.min(#tokens, 512)) }
+    policy:sample({ prompt }, { n = SAMPLES, max_tokens = count, ignore_eos = true })
+  end
+  result.adapter = growth()
+  backward()
+  result.gradient, result.activations = growth(), facts.workspace_bytes / GIB
+  policy:step { lr = 0 }
+  result.optimizer = growth()
+  result.kv_cache = facts.cache_bytes_per_token * SAMPLES * #tokens / GIB
+  if device ~= "paper" then
+    local marks = { clock() }
+    for i, work in ipairs { backward, function() policy:step { lr = 0 } end, sample, sample, sample } do
+      work(i == 4 and 1 or NEW_TOKENS)
+      marks[i + 1] = clock()
+      result.measured_gib = math.max(result.measured_gib or 0, handle:describe().taken_bytes / GIB)
+    end
+    result.step_seconds = marks[3] - marks[1]
+    result.decode_seconds = (marks[6] - 2 * marks[5] + marks[4]) / (NEW_TOKENS - 1)
+  end
+  policy:close()
+  base:close()
+  return result
+end
+
+local PARTS = { "base", "adapter", "gradient", "optimizer", "activations", "kv_cache" }
+
+---@param job qhost.Planned
+---@param parallel? table<string, integer> nil for the layout that leaves the least on a rank
+---@param gpu_gib number
+---@return table<string, any>
+local function figures(job, parallel, gpu_gib)
+  local r = exercise(job, parallel, "paper")
+  local total = r.base
+    + r.adapter
+    + r.gradient
+    + r.optimizer
+    + math.max(r.activations, r.kv_cache)
+    + RESERVE_GIB
+  local out = {
+    ranks = job.ranks,
+    parallel = r.parallel,
+    gpu_memory_gib = gpu_gib,
+    total_gib_per_rank = total,
+    fits = total <= gpu_gib,
+  }
+  for _, part in ipairs(PARTS) do
+    out[part .. "_gib_per_rank"] = r[part]
+  end
+  return out
+end
+
+---@param sizes table<string, integer>
+---@return string
+local function layout_text(sizes) return ("tp=%d,ep=%d,etp=%d"):format(sizes.tp, sizes.ep, sizes.etp) end
+
+---@param out table<string, any>
+---@param settings qhost.PlanSettings
+local function print_plan(out, settings)
+  local notes = {
+    adapter = ("rank %d on %s"):format(settings.rank, settings.targets),
+    activations = ("one sequence of %d tokens, recomputed"):format(settings.tokens),
+    kv_cache = ("%d such sequences; it takes turns with the activations"):format(SAMPLES),
+  }
+  print(
+    ("%d rank%s as %s, in GiB for each:"):format(
+      out.ranks,
+      out.ranks == 1 and "" or "s",
+      layout_text(out.parallel)
+    )
+  )
+  for _, part in ipairs(PARTS) do
+    print(
+      (
+        ("  %-12s %7.2f  %s")
+          :format(part:gsub("_", " "), out[part .. "_gib_per_rank"], notes[part] or "")
+          :gsub(" +$", "")
+      )
+    )
+  end
+  print(("  %-12s %7.2f  the CUDA context and scratch space"):format("reserve", RESERVE_GIB))
+  print(
+    ("  %-12s %7.2f  %s in %g"):format(
+      "total",
+      out.total_gib_per_rank,
+      out.fits and "fits" or "doesn't fit",
+      out.gpu_memory_gib
+    )
+  )
+  if out.fitting_parallel then
+    print("--parallel " .. layout_text(out.fitting_parallel) .. " fits")
+  elseif not out.fits then
+    print "no layout fits: add ranks, or lower rank=, or choose fewer targets="
+  end
+  if not out.rehearsal then return end
+  print(
+    ("rehearsed on one device, excluding communication: %.2f GiB, %.3f s a training step, %.1f ms a decoding step"):format(
+      out.rehearsal.measured_gib,
+      out.rehearsal.step_seconds,
+      1000 * out.rehearsal.decode_seconds
+    )
+  )
+end
+
+---@param name string
+---@param parsed qhost.Arguments
+---@param settings qhost.PlanSettings
+function plan.show(name, parsed, settings)
+  if settings.quantize and settings.quantize ~= "nvfp4" then error("plan: quantize must be nvfp4", 0) end
+  if settings.tokens % 1 ~= 0 or settings.tokens < 2 or settings.tokens > 2 ^ 24 then
+    error("plan: tokens must be an integer from 2 to 2^24", 0)
+  end
+  local folder, has_weights = model.locate(name, true)
+  local job = {
+    folder = folder,
+    quantize_on_load = settings.quantize == "nvfp4" or not has_weights,
+    ranks = parsed.ranks or 1,
+    settings = settings,
+  }
+  local gpu_gib = parsed.gpu_memory or DEFAULT_GPU_GIB
+  local out = figures(job, parsed.parallel, gpu_gib)
+  if not out.fits and parsed.parallel then
+    local best = figures(job, nil, gpu_gib)
+    out.fitting_parallel = best.fits and best.parallel or nil
+  end
+  if parsed.rehearse then
+    local r = exercise(job, out.parallel, launch.device)
+    out.rehearsal = {
+      measured_gib = r.measured_gib,
+      step_seconds = r.step_seconds,
+      decode_seconds = r.decode_seconds,
+      includes_communication = false,
+    }
+  end
+  if parsed.json then return print(json.encode(out)) end
+  print_plan(out, settings)
+end
+
+return plan
