@@ -84,8 +84,10 @@ static void *gather(Purpose purpose, const void *bytes, size_t size, size_t *siz
 }
 
 void *world_gather(const void *bytes, size_t size, size_t *sizes) {
-    size_t unwanted[MAX_RANKS];
-    return gather(EXCHANGE, bytes, size, sizes ? sizes : unwanted);
+    size_t *unwanted = sizes ? NULL : NEW(size_t, job.size);
+    void *all = gather(EXCHANGE, bytes, size, sizes ? sizes : unwanted);
+    free(unwanted);
+    return all;
 }
 
 int64_t world_max(int64_t value) {
@@ -97,12 +99,13 @@ int64_t world_max(int64_t value) {
 
 // The first rank that isn't `ok`, whose error all then have, or the job's size.
 static int first_failure(Purpose purpose, bool ok, Error *error) {
-    size_t sizes[MAX_RANKS];
+    size_t *sizes = NEW(size_t, job.size);
     char *messages = gather(purpose, ok ? "" : error->message, ok ? 0 : strlen(error->message) + 1, sizes);
     int rank = 0;
     while (rank < job.size && sizes[rank] == 0) rank++;
     if (rank < job.size) error_set(error, "%s", messages);
     free(messages);
+    free(sizes);
     return rank;
 }
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import select
 import shutil
 import signal
 import socket
@@ -36,10 +37,11 @@ class Job:
 
     def __init__(self, command, folder, variables):
         self.mark = f"XDG_CACHE_HOME={folder}".encode()
+        own = {"XDG_CACHE_HOME": str(folder), "TMPDIR": str(folder), "OMP_NUM_THREADS": "1"}
         self.process = subprocess.Popen(
             command,
             cwd=folder,
-            env={**os.environ, "XDG_CACHE_HOME": str(folder), "OMP_NUM_THREADS": "1", **variables},
+            env={**os.environ, **own, **variables},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -227,6 +229,18 @@ def test_a_stalled_rank_is_named_by_all_the_others(start, victim):
         assert f"rank {rank} stops: rank {victim} stalled" in errors
 
 
+def test_a_stalled_rank_0_is_named_too(start):
+    job = start(BUSY, ranks=2, QHOST_TIMEOUT="3").ready()
+    for _ in range(10):  # until it stops within a call, since it may rest between them for ever
+        job.process.send_signal(signal.SIGSTOP)
+        if select.select([job.process.stderr], [], [], 10)[0]:
+            break
+        job.process.send_signal(signal.SIGCONT)
+        time.sleep(0.1)
+    job.process.kill()
+    assert "rank 1 stops: rank 0 stalled" in job.finish()[2]
+
+
 def test_ctrl_c_ends_every_rank_with_one_message(start):
     job = start(BUSY, ranks=2).ready()
     job.process.send_signal(signal.SIGINT)
@@ -326,3 +340,15 @@ def test_a_rank_killed_on_another_node_is_named(start, two_nodes):
     status, _, errors = job.finish()
     assert status != 0
     assert re.search(r"rank 0 stops: rank 1 died \(process \d+ on node2\)", errors)
+
+
+def test_a_node_that_falls_silent_is_named(start, two_nodes):
+    job = start(IDLE, launcher=two_nodes).ready()
+    remote = job.pid_of(1)
+    subprocess.run(f"nsenter --net --target {remote} ip link set cable down".split(), check=True)
+    began = time.monotonic()
+    assert "rank 0 stops: rank 1 died" in job.process.stderr.readline()
+    while remote in job.processes():
+        assert time.monotonic() - began < 30
+        time.sleep(0.05)
+    assert time.monotonic() - began < 30
