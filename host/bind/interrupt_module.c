@@ -28,7 +28,7 @@ static void say(const char *text) {
 static void exit_interrupted(int number) {
     (void)number;
     say(is_terminal ? "\r\033[Kqhost: interrupted\n" : "qhost: interrupted\n");
-    watch_dismiss();
+    watch_dismiss(); // NOLINT(bugprone-signal-handler): it is written for one
     signal(SIGINT, SIG_DFL);
     raise(SIGINT);
 }

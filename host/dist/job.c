@@ -53,10 +53,10 @@ static char *read_place(void) {
         return string_format("mpi-%s", name ? name : "");
     }
     if (number_variable("SLURM_STEP_NUM_TASKS") > 1) { // unlike SLURM_NTASKS, a batch script doesn't have it
-        int nodes = MAX(number_variable("SLURM_STEP_NUM_NODES"), 1);
+        int nodes = number_variable("SLURM_STEP_NUM_NODES");
         job.size = number_variable("SLURM_STEP_NUM_TASKS");
         job.rank = number_variable("SLURM_PROCID");
-        job.local_size = (job.size - 1) / nodes + 1;
+        job.local_size = (job.size - 1) / MAX(nodes, 1) + 1;
         job.local_rank = number_variable("SLURM_LOCALID");
         return string_format("slurm-%d.%d", number_variable("SLURM_JOB_ID"),
                              number_variable("SLURM_STEP_ID"));
