@@ -22,7 +22,8 @@ extern "C" {
 typedef const int32_t *RowStarts;
 
 // out = scale * in W^T + low L^T, or with `transposed`, scale * in W + low L.
-// The second term is a LoRA's outer factor, and is absent when `low` is.
+// `low_weight` may be a stack of one whatever `weight` is. The second term is a LoRA's outer factor, and is
+// absent when `low` is.
 typedef struct {
     Tensor out; // may be F32 for a plain product with one head and no second term
     Tensor in;
@@ -101,6 +102,7 @@ typedef struct {
     int32_t *token_of_row; // [tokens * top_k]
     float *row_weights;    // [tokens * top_k]
     int32_t *row_starts;   // [experts + 1], of which the first held + 1 count
+    int32_t *held_rows;    // [2]: the held experts' rows as one group
 } Routing;
 
 // One row of logits as a distribution, softmax(logits / temperature) over the allowed ids.
@@ -136,10 +138,12 @@ typedef struct {
 typedef struct {
     size_t count; // a multiple of 8
     float *master, *gradient;
-    float *mean, *variance; // NULL for plain SGD
-    uint16_t *rounded;      // the masters in bf16
+    void *mean, *variance; // NULL for plain SGD
+    uint16_t *rounded;     // the masters in bf16
     float gradient_scale, lr, weight_decay;
     float beta1, beta2, correction1, correction2, epsilon;
+    DType moment_type; // BF16 moments round by bf16_dither, with half each of noise_bits(seed, index)
+    uint64_t seed;
 } Update;
 
 typedef struct Backend Backend;

@@ -34,6 +34,12 @@ HOST_DEVICE uint16_t bf16_encode(float value) {
     return (uint16_t)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
 }
 
+// Rounds a finite value up or down by 16 random bits, without bias. A running average that rounded to nearest
+// would ignore every change under half a step.
+HOST_DEVICE uint16_t bf16_dither(float value, uint64_t noise) {
+    return (uint16_t)((float_bits(value) + (noise & 0xFFFF)) >> 16);
+}
+
 HOST_DEVICE float e2m1_decode(unsigned code) {
     float magnitude = 0.5f * (float)(0xC8643210u >> 4 * (code & 7) & 15); // twice each value, a nibble each
     return code & 8 ? -magnitude : magnitude;

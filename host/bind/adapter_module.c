@@ -16,13 +16,17 @@ Adapter *bind_optional_adapter(lua_State *L, int index, const Model *model) {
 
 static int create(lua_State *L) {
     Model *model = bind_loaded_model(L, 1);
-    int rank = (int)bind_integer_field(L, 3, "rank", 1, MAX_RANK);
-    float scale = (float)bind_number_field(L, 3, "scale", 0, FLT_MAX);
+    AdapterShape shape = {
+        .rank = (int)bind_integer_field(L, 3, "rank", 1, MAX_RANK),
+        .scale = (float)bind_number_field(L, 3, "scale", 0, FLT_MAX),
+        .shared_outer = bind_flag_field(L, 3, "shared_outer"),
+        .moment_type = bind_flag_field(L, 3, "bf16_moments") ? DTYPE_BF16 : DTYPE_F32,
+    };
     const bool *targeted = bind_module_choice(L, 2, model);
     if (!lua_objlen(L, 2)) bind_raisef(L, "an adapter needs at least one module");
     void **slot = bind_new_handle(L, &adapter_handle);
     Error error;
-    *slot = adapter_create(model, targeted, rank, scale, &error);
+    *slot = adapter_create(model, targeted, shape, &error);
     if (!*slot) bind_raise(L, &error);
     return 1;
 }

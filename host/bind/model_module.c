@@ -1,12 +1,11 @@
 #include "host/bind/model_module.h"
 
+#include "host/dist/job.h"
 #include "host/dist/world.h"
 #include "host/model/export.h"
 #include "host/model/load.h"
 #include "host/model/shard.h"
 #include "host/sample/sampler.h"
-
-enum { MAX_RANKS = 4096 };
 
 static const HandleKind model_handle;
 

@@ -30,11 +30,11 @@ typedef struct {
     Share place;
     int color;
     Communicator *communicator; // NULL in a group of one, and in a stand-in
-} Group;
+} MeshGroup;
 
 typedef struct {
     Parallel sizes;
-    Group groups[GROUP_KINDS];
+    MeshGroup groups[GROUP_KINDS];
     Share experts, expert_slice;
     Share expert_rows; // of the rows that are fed to this set of experts
     Share sequences;   // this replica's

@@ -12,7 +12,8 @@ static const size_t headroom_most = (size_t)3 << 29;
 
 bool device_open(Device *device, const char *name, Error *error) {
     char why[256] = "";
-    Backend *gpu = !name || strcmp(name, "cuda") == 0 ? cuda_backend_open(0, why, sizeof why) : NULL;
+    Backend *gpu =
+        !name || strcmp(name, "cuda") == 0 ? cuda_backend_open(world_local_rank(), why, sizeof why) : NULL;
     bool on_paper = name && strcmp(name, "paper") == 0;
     if (on_paper) gpu = paper_backend_open();
     if (!gpu && name && strcmp(name, "cpu") != 0)

@@ -11,7 +11,7 @@ void exchange_sum(const Pass *pass, GroupKind kind, Tensor t) {
 }
 
 Tensor exchange_gather(const Pass *pass, GroupKind kind, Lifetime lifetime, Tensor t) {
-    const Group *group = &pass->model->mesh.groups[kind];
+    const MeshGroup *group = &pass->model->mesh.groups[kind];
     if (group->place.count == 1) return t;
     Tensor all = workspace_tensor(pass->device, lifetime, t.type, group->place.count * t.rows, 1, t.cols);
     if (group->communicator && !pass->device->rehearsing)
@@ -30,7 +30,7 @@ Tensor exchange_open_sum(const Pass *pass, GroupKind kind, Tensor out) {
 }
 
 void exchange_close_sum(const Pass *pass, GroupKind kind, Tensor out, Tensor all) {
-    const Group *group = &pass->model->mesh.groups[kind];
+    const MeshGroup *group = &pass->model->mesh.groups[kind];
     if (group->place.count == 1) return;
     Tensor own = pass_like(pass, TEMPORARY, out);
     if (!group->communicator)

@@ -1,28 +1,34 @@
 #include "host/model/linear.h"
 
+// A factor that all the experts share meets all their rows.
+static RowStarts groups_of(const Routing *routing, Weight weight) {
+    return !routing ? NULL : weight.count == 1 ? routing->held_rows : routing->row_starts;
+}
+
 // Runs `product`, which the caller has aimed, with the adapter's term. Returns the low-rank rows.
-static Tensor multiply(const Pass *pass, const Linear *linear, Product product, Lifetime lifetime) {
-    const Lora *lora = pass_lora(pass, linear);
+static Tensor multiply(const Pass *pass, const LinearTape *tape, Product product, Lifetime lifetime) {
+    const Lora *lora = pass_lora(pass, tape->linear);
     if (lora) {
         Product narrow = product;
         narrow.out = pass_tensor(pass, lifetime, product.in.rows, product.in.heads, lora->a.rows);
         narrow.weight = product.transposed ? lora->b : lora->a;
+        narrow.row_starts = groups_of(tape->routing, narrow.weight);
         narrow.scale = lora->scale;
         narrow.accumulate = false;
         RUN(pass->device, product, &narrow);
         product.low = narrow.out;
         product.low_weight = product.transposed ? lora->a : lora->b;
     }
-    product.weight = linear->weight;
+    product.weight = tape->linear->weight;
+    product.row_starts = groups_of(tape->routing, product.weight);
     product.scale = 1;
     if (tensor_present(product.out)) RUN(pass->device, product, &product);
     return product.low;
 }
 
 void linear_forward(const Pass *pass, LinearTape *tape, Tensor out) {
-    Product product = {
-        .out = out, .in = tape->in, .row_starts = tape->row_starts, .transposed = tape->transposed};
-    tape->low = multiply(pass, tape->linear, product, pass_taped(pass));
+    Product product = {.out = out, .in = tape->in, .transposed = tape->transposed};
+    tape->low = multiply(pass, tape, product, pass_taped(pass));
     if (tape->linear->bias) {
         Tensor bias = tape->linear->bias->values;
         bias.rows = out.rows;
@@ -41,20 +47,15 @@ LinearTape linear_apply(const Pass *pass, Tensor out, const Linear *linear, Tens
 // rows on its side with the low-rank rows that came from the other side.
 void linear_backward(const Pass *pass, const LinearTape *tape, Tensor d_in, WriteMode mode, Tensor d_out) {
     Mark mark = pass->device->top;
-    RowStarts starts = tape->row_starts;
-    Product product = {.out = d_in,
-                       .in = d_out,
-                       .row_starts = starts,
-                       .transposed = !tape->transposed,
-                       .accumulate = mode == ADD};
-    Tensor d_low = multiply(pass, tape->linear, product, TEMPORARY);
+    Product product = {.out = d_in, .in = d_out, .transposed = !tape->transposed, .accumulate = mode == ADD};
+    Tensor d_low = multiply(pass, tape, product, TEMPORARY);
     const Lora *lora = pass_lora(pass, tape->linear);
-    if (lora && tape->transposed) {
-        RUN(pass->device, weight_gradient, lora->d_a, lora->a.count, tape->low, d_out, starts);
-        RUN(pass->device, weight_gradient, lora->d_b, lora->b.count, tape->in, d_low, starts);
-    } else if (lora) {
-        RUN(pass->device, weight_gradient, lora->d_a, lora->a.count, d_low, tape->in, starts);
-        RUN(pass->device, weight_gradient, lora->d_b, lora->b.count, d_out, tape->low, starts);
+    if (lora) {
+        bool turned = tape->transposed; // then the rows on A's side are the output's
+        RUN(pass->device, weight_gradient, lora->d_a, lora->a.count, turned ? tape->low : d_low,
+            turned ? d_out : tape->in, groups_of(tape->routing, lora->a));
+        RUN(pass->device, weight_gradient, lora->d_b, lora->b.count, turned ? tape->in : d_out,
+            turned ? d_low : tape->low, groups_of(tape->routing, lora->b));
     }
     workspace_return(pass->device, TEMPORARY, mark);
 }

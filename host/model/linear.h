@@ -7,9 +7,9 @@
 typedef struct {
     const Linear *linear;
     Tensor in;
-    RowStarts row_starts;
-    bool transposed; // multiply by W rather than W^T
-    Tensor low;      // `in` through the adapter's first factor
+    const Routing *routing; // for a stack of experts
+    bool transposed;        // multiply by W rather than W^T
+    Tensor low;             // `in` through the adapter's first factor
 } LinearTape;
 
 void linear_forward(const Pass *pass, LinearTape *tape, Tensor out);

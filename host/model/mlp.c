@@ -6,12 +6,11 @@
 // nothing beyond what SwiGLU keeps. `out` may be `x`.
 static void swiglu_forward(const Pass *pass, MlpTape *tape, Tensor out, const Mlp *mlp, Tensor x,
                            const Routing *routing) {
-    RowStarts starts = routing ? routing->row_starts : NULL;
     Tensor hidden = pass_tensor(pass, pass_input_of(pass, mlp->down), x.rows, 1, mlp->gate->weight.rows);
     *tape = (MlpTape){
-        .gate = {mlp->gate, x, starts},
-        .up = {mlp->up, x, starts},
-        .down = {mlp->down, hidden, starts},
+        .gate = {mlp->gate, x, routing},
+        .up = {mlp->up, x, routing},
+        .down = {mlp->down, hidden, routing},
         .row_weights = routing ? routing->row_weights : NULL,
     };
     tape->gates = pass_like(pass, pass_taped(pass), hidden);
@@ -59,6 +58,7 @@ static Routing take_routing(const Pass *pass, const Router *router, int tokens) 
     routing.row_weights = workspace_take(pass->device, pass_taped(pass), bytes);
     routing.row_starts =
         workspace_take(pass->device, pass_taped(pass), sizeof(int32_t) * (router->experts + 1));
+    routing.held_rows = workspace_take(pass->device, pass_taped(pass), 2 * sizeof(int32_t));
     return routing;
 }
 

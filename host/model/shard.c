@@ -2,6 +2,8 @@
 
 #include "kernels/numbers.h"
 
+enum { NODE_CARDS = 8 }; // tensor parallelism talks too much to leave a node
+
 int vocabulary_stride(int vocabulary, int tp) {
     return tp == 1 ? vocabulary : (int)round_up((vocabulary + tp - 1) / tp, 8);
 }
@@ -73,7 +75,7 @@ static double load_of(const Model *model, Parallel sizes) {
 Parallel shard_choose(const Model *model, int ranks) {
     Parallel best = {ranks, 1, 1, 1};
     Error ignored;
-    for (int tp = 1; tp <= ranks; tp++) {
+    for (int tp = 1; tp <= MIN(ranks, NODE_CARDS); tp++) {
         for (int ep = 1; ep <= ranks; ep++) {
             for (int etp = 1; ep * etp <= ranks; etp++) {
                 Parallel sizes = {ranks, tp, ep, etp};
@@ -108,11 +110,4 @@ void model_shard(Model *model, Mesh mesh) {
         for (int part = 0; part < module->part_count; part++)
             shard_linear(&module->parts[part], mesh.groups[GROUP_TENSOR].place);
     }
-}
-
-// A has a module's columns and B its rows, so a split cuts one factor and leaves the other whole.
-GroupKind factor_holders(const Module *module, bool is_b) {
-    bool cut = module->split == (is_b ? SPLIT_ROWS : SPLIT_COLS);
-    if (module->role == ROLE_EXPERT) return cut ? GROUP_EXPERT_DATA : GROUP_EXPERT_HOLDERS;
-    return cut ? GROUP_DATA : GROUP_ALL;
 }

@@ -13,8 +13,5 @@ Parallel shard_choose(const Model *model, int ranks);
 Slice module_slice(const Module *module, const Mesh *mesh);
 void model_shard(Model *model, Mesh mesh);
 
-// The ranks that hold equal copies of a LoRA factor, and so must add up their gradients for it.
-GroupKind factor_holders(const Module *module, bool is_b);
-
 // The room that each rank's part of the vocabulary takes. The last part may not fill it.
 int vocabulary_stride(int vocabulary, int tp);

@@ -2,7 +2,6 @@
 
 #include "host/dist/world.h"
 #include "host/model/decoder.h"
-#include "host/model/shard.h"
 #include "kernels/numbers.h"
 
 enum { FACTOR_ALIGNMENT = 128 }; // values, so that a bf16 factor starts on 256 bytes
@@ -13,14 +12,25 @@ static size_t take_values(Adapter *adapter, Weight factor) {
     return start;
 }
 
+// A has a module's columns and B its rows, so a split cuts one factor and leaves the other whole.
+GroupKind factor_holders(const Adapter *adapter, const Module *module, bool is_b) {
+    bool cut = module->split == (is_b ? SPLIT_ROWS : SPLIT_COLS);
+    if (module->role != ROLE_EXPERT || factor_is_shared(adapter, module, is_b))
+        return cut ? GROUP_DATA : GROUP_ALL;
+    return cut ? GROUP_EXPERT_DATA : GROUP_EXPERT_HOLDERS;
+}
+
 // Lays out those of the module's factors that `holders` hold.
-static void add_factors(Adapter *adapter, const Module *module, GroupKind holders, float scale) {
+static void add_factors(Adapter *adapter, const Module *module, GroupKind holders) {
     Weight a = {NULL, DTYPE_BF16, module->held.matrices, adapter->padded_rank, module->held.cols};
-    bool has_a = factor_holders(module, false) == holders, has_b = factor_holders(module, true) == holders;
+    if (factor_is_shared(adapter, module, false)) a.count = 1;
+    bool has_a = factor_holders(adapter, module, false) == holders,
+         has_b = factor_holders(adapter, module, true) == holders;
     size_t a_offset = has_a ? take_values(adapter, a) : 0;
     for (const Linear *linear = module->parts; linear < module->parts + module->part_count; linear++) {
         Weight b = {NULL, DTYPE_BF16, linear->weight.count, linear->weight.rows, adapter->padded_rank};
-        adapter->loras[linear->id] = (Lora){a, b, .scale = scale};
+        if (factor_is_shared(adapter, module, true)) b.count = 1;
+        adapter->loras[linear->id] = (Lora){a, b, .scale = adapter->shape.scale};
         if (has_a) adapter->offsets[linear->id].a = a_offset;
         if (has_b) adapter->offsets[linear->id].b = take_values(adapter, b);
     }
@@ -53,7 +63,8 @@ bool adapter_require(Adapter *adapter, BufferKind kind, Error *error) {
     static const char *const purposes[] = {"the adapter's masters", "the adapter's gradient",
                                            "AdamW's first moment", "AdamW's second moment"};
     if (adapter->buffers[kind]) return true;
-    adapter->buffers[kind] = allocate_zeros(adapter, sizeof(float), purposes[kind], error);
+    adapter->buffers[kind] =
+        allocate_zeros(adapter, dtype_size(buffer_type(adapter, kind)), purposes[kind], error);
     link_factors(adapter);
     if (adapter->buffers[kind]) return true;
     Error cause = *error;
@@ -61,16 +72,17 @@ bool adapter_require(Adapter *adapter, BufferKind kind, Error *error) {
 }
 
 void adapter_discard(Adapter *adapter, BufferKind kind) {
-    device_release(&adapter->model->device, adapter->buffers[kind], adapter->count * sizeof(float));
+    device_release(&adapter->model->device, adapter->buffers[kind],
+                   adapter->count * dtype_size(buffer_type(adapter, kind)));
     adapter->buffers[kind] = NULL;
 }
 
-Adapter *adapter_create(Model *model, const bool *targeted, int rank, float scale, Error *error) {
+Adapter *adapter_create(Model *model, const bool *targeted, AdapterShape shape, Error *error) {
     Adapter *adapter = NEW(Adapter, 1);
     *adapter = (Adapter){
         .model = model_retain(model),
-        .rank = rank,
-        .padded_rank = (int)round_up(rank, model->device.backend->width_multiple),
+        .shape = shape,
+        .padded_rank = (int)round_up(shape.rank, model->device.backend->width_multiple),
         .first_block = INT32_MAX,
         .loras = NEW(Lora, model->linear_count),
         .offsets = NEW(FactorOffsets, model->linear_count),
@@ -78,7 +90,7 @@ Adapter *adapter_create(Model *model, const bool *targeted, int rank, float scal
     };
     for (GroupKind holders = 0; holders < GROUP_KINDS; holders++) {
         for (size_t i = 0; i < model->modules.count; i++)
-            if (targeted[i]) add_factors(adapter, model->modules.items[i], holders, scale);
+            if (targeted[i]) add_factors(adapter, model->modules.items[i], holders);
         adapter->ends[holders] = adapter->count;
     }
     adapter->rounded = allocate_zeros(adapter, sizeof(uint16_t), "the adapter", error);
@@ -114,14 +126,16 @@ void adapter_round_masters(Adapter *adapter) {
 static bool seed_module(Adapter *adapter, const Module *module, uint64_t seed, Error *error) {
     Device *device = &adapter->model->device;
     Slice held = module->held;
-    size_t bytes = sizeof(float) * adapter->rank * module->cols;
+    if (factor_is_shared(adapter, module, false)) held = (Slice){0, 1, .cols = module->cols};
+    size_t bytes = sizeof(float) * adapter->shape.rank * module->cols;
     if (!workspace_begin(device, bytes, "drawing an adapter", error)) return false;
-    Tensor whole = tensor_matrix(workspace_take(device, KEPT, bytes), DTYPE_F32, adapter->rank, module->cols);
-    float *a = adapter->buffers[MASTERS] + adapter->offsets[module->parts[0].id].a;
+    Tensor whole =
+        tensor_matrix(workspace_take(device, KEPT, bytes), DTYPE_F32, adapter->shape.rank, module->cols);
+    float *a = (float *)adapter->buffers[MASTERS] + adapter->offsets[module->parts[0].id].a;
     float deviation = 1 / sqrtf(3 * (float)module->cols); // as PEFT's initialization has
     for (int i = 0; i < held.matrices; i++, a += (size_t)adapter->padded_rank * held.cols) {
         RUN(device, fill_noise, whole, noise_bits(seed, held.first_matrix + i), deviation);
-        RUN(device, copy, tensor_matrix(a, DTYPE_F32, adapter->rank, held.cols),
+        RUN(device, copy, tensor_matrix(a, DTYPE_F32, adapter->shape.rank, held.cols),
             tensor_cols(whole, held.first_col, held.cols));
     }
     return true;
@@ -144,8 +158,8 @@ static double combine_gradient(Adapter *adapter, double *scratch) {
     double squares = 0;
     for (GroupKind kind = 0; kind < GROUP_KINDS; kind++) {
         size_t first = kind ? adapter->ends[kind - 1] : 0, count = adapter->ends[kind] - first;
-        const Group *holders = &adapter->model->mesh.groups[kind];
-        float *gradient = adapter->buffers[GRADIENT] + first;
+        const MeshGroup *holders = &adapter->model->mesh.groups[kind];
+        float *gradient = (float *)adapter->buffers[GRADIENT] + first;
         if (count && holders->communicator)
             communicator_all_reduce(holders->communicator, gradient, count, DTYPE_F32);
         if (!count || holders->place.index > 0) continue;
@@ -193,6 +207,8 @@ bool adapter_step(Adapter *adapter, const StepOptions *options, double *grad_nor
         .correction1 = (float)(1 - pow((float)options->beta1, (double)options->adam_step)),
         .correction2 = (float)(1 - pow((float)options->beta2, (double)options->adam_step)),
         .epsilon = (float)options->epsilon,
+        .moment_type = adapter->shape.moment_type,
+        .seed = options->adam_step,
     };
     RUN(&adapter->model->device, update, &update);
     return world_agree(device_wait(&adapter->model->device, error), error);

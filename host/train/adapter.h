@@ -6,7 +6,8 @@
 
 enum { MAX_RANK = 4096 };
 
-// The fp32 buffers. All but the masters are allocated on first use, so that scoring and sampling don't pay.
+// The buffers, fp32 unless the moments are BF16. All but the masters are allocated on first use, so that
+// scoring and sampling don't pay.
 typedef enum { MASTERS, GRADIENT, ADAM_MEAN, ADAM_VARIANCE, BUFFER_KINDS } BufferKind;
 
 // Where a Linear's factors start in every buffer. The parts of one module share A.
@@ -15,8 +16,15 @@ typedef struct {
 } FactorOffsets;
 
 typedef struct {
-    Model *model;
     int rank;
+    float scale;
+    bool shared_outer; // a layer's experts share the factors that face the hidden state
+    DType moment_type;
+} AdapterShape;
+
+typedef struct {
+    Model *model;
+    AdapterShape shape;
     int padded_rank; // the extra rows of A and columns of B are zero, and their gradients keep them so
     int first_block; // the lowest that it changes
     Lora *loras;     // by Linear.id, as are the offsets
@@ -24,7 +32,7 @@ typedef struct {
 
     size_t count;
     size_t ends[GROUP_KINDS]; // the factors are ordered by the group that holds equal copies of them
-    float *buffers[BUFFER_KINDS];
+    void *buffers[BUFFER_KINDS];
     uint16_t *rounded;      // the masters in bf16, which is what the model computes with
     bool loss_used_entropy; // last time: a guess at the next, which affects only speed
     int owners;
@@ -35,13 +43,26 @@ static inline bool role_takes_adapter(Role role) {
 }
 
 // An adapter of zeros on the modules that `targeted` marks, by index. At least one must be marked.
-Adapter *adapter_create(Model *model, const bool *targeted, int rank, float scale, Error *error);
+Adapter *adapter_create(Model *model, const bool *targeted, AdapterShape shape, Error *error);
 Adapter *adapter_retain(Adapter *adapter);
 void adapter_release(Adapter *adapter);
 
 static inline bool adapter_targets(const Adapter *adapter, const Module *module) {
     return adapter->loras[module->parts[0].id].a.count > 0;
 }
+
+static inline DType buffer_type(const Adapter *adapter, BufferKind kind) {
+    return kind >= ADAM_MEAN ? adapter->shape.moment_type : DTYPE_F32;
+}
+
+// Whether one copy of this factor serves all the module's experts.
+static inline bool factor_is_shared(const Adapter *adapter, const Module *module, bool is_b) {
+    return adapter->shape.shared_outer && module->role == ROLE_EXPERT &&
+           is_b == (module->split == SPLIT_COLS);
+}
+
+// The ranks that hold equal copies of a factor, and so must add up their gradients for it.
+GroupKind factor_holders(const Adapter *adapter, const Module *module, bool is_b);
 
 // Draws each A at random. B stays zero, so the model is unchanged.
 bool adapter_seed(Adapter *adapter, uint64_t seed, Error *error);

@@ -9,7 +9,7 @@
 typedef struct {
     const Module *module;
     int matrix;
-    bool is_b;
+    bool is_b, is_shared; // a shared factor is in the file once for each expert
     int rows, cols;
 } Factor;
 
@@ -25,8 +25,10 @@ static Factors list_factors(const Adapter *adapter) {
     for (size_t i = 0; i < adapter->model->modules.count; i++) {
         const Module *module = adapter->model->modules.items[i];
         for (int matrix = 0; adapter_targets(adapter, module) && matrix < module->matrices; matrix++) {
-            ARRAY_PUSH(factors, (Factor){module, matrix, false, adapter->rank, module->cols});
-            ARRAY_PUSH(factors, (Factor){module, matrix, true, module->rows, adapter->rank});
+            ARRAY_PUSH(factors, (Factor){module, matrix, false, factor_is_shared(adapter, module, false),
+                                         adapter->shape.rank, module->cols});
+            ARRAY_PUSH(factors, (Factor){module, matrix, true, factor_is_shared(adapter, module, true),
+                                         module->rows, adapter->shape.rank});
         }
     }
     return factors;
@@ -34,27 +36,42 @@ static Factors list_factors(const Adapter *adapter) {
 
 // The block of a factor that a rank holds. It has no rows if the expert is another rank's.
 static Slice held_block(Factor factor, Slice held) {
-    if (factor.matrix < held.first_matrix || factor.matrix >= held.first_matrix + held.matrices)
-        return (Slice){0};
+    bool elsewhere = factor.matrix < held.first_matrix || factor.matrix >= held.first_matrix + held.matrices;
+    if (elsewhere && !factor.is_shared) return (Slice){0};
     if (factor.is_b) return (Slice){.first_row = held.first_row, .rows = held.rows, .cols = factor.cols};
     return (Slice){.rows = factor.rows, .first_col = held.first_col, .cols = held.cols};
 }
 
 typedef enum { TO_DEVICE, TO_HOST } Direction;
 
-// Moves [rows, cols] between dense host rows and device rows that are `stride` apart.
-static void move_rows(Device *device, Direction direction, float *host, float *memory, int rows, int cols,
-                      int stride) {
-    size_t bytes = sizeof(float) * rows * stride;
-    float *padded = NEW(float, (size_t)rows *stride);
-    if (direction == TO_HOST) RUN(device, download, padded, memory, bytes);
-    for (size_t row = 0; row < (size_t)rows; row++) {
-        float *dense = host + row * cols, *spaced = padded + row * stride;
-        memcpy(direction == TO_HOST ? dense : spaced, direction == TO_HOST ? spaced : dense,
-               cols * sizeof(float));
+// Moves between dense rows of host floats and a matrix on the device.
+static void move_rows(Device *device, Direction direction, float *host, Tensor matrix) {
+    size_t bytes = matrix.rows * matrix.row_stride * dtype_size(matrix.type);
+    Tensor staged = matrix;
+    staged.data = NEW(char, bytes);
+    if (direction == TO_HOST) RUN(device, download, staged.data, matrix.data, bytes);
+    for (int row = 0; row < matrix.rows; row++, host += matrix.cols) {
+        void *stored = tensor_at(staged, row, 0, 0);
+        uint16_t *halves = stored;
+        if (matrix.type == DTYPE_F32)
+            memcpy(direction == TO_HOST ? host : stored, direction == TO_HOST ? stored : host,
+                   matrix.cols * sizeof *host);
+        else if (direction == TO_HOST)
+            for (int i = 0; i < matrix.cols; i++) host[i] = bf16_decode(halves[i]);
+        else
+            for (int i = 0; i < matrix.cols; i++) halves[i] = bf16_encode(host[i]);
     }
-    if (direction == TO_DEVICE) RUN(device, upload, memory, padded, bytes);
-    free(padded);
+    if (direction == TO_DEVICE) RUN(device, upload, matrix.data, staged.data, bytes);
+    free(staged.data);
+}
+
+// Matrix `index` of a factor's stack, which starts at `offset` in the buffer.
+static Tensor factor_matrix(const Adapter *adapter, BufferKind kind, Weight stack, size_t offset,
+                            size_t index) {
+    DType type = buffer_type(adapter, kind);
+    offset += index * stack.rows * stack.cols;
+    return tensor_matrix((char *)adapter->buffers[kind] + offset * dtype_size(type), type, stack.rows,
+                         stack.cols);
 }
 
 // `host` is the held block.
@@ -62,20 +79,19 @@ static void move_factor(const Adapter *adapter, BufferKind kind, Direction direc
                         float *host) {
     Device *device = &adapter->model->device;
     const Module *module = factor.module;
-    int padded = adapter->padded_rank, cols = module->held.cols;
-    size_t matrix = factor.matrix - module->held.first_matrix;
+    size_t matrix = factor.is_shared ? 0 : factor.matrix - module->held.first_matrix;
     if (!factor.is_b) {
-        float *a = adapter->buffers[kind] + adapter->offsets[module->parts[0].id].a;
-        move_rows(device, direction, host, a + matrix * padded * cols, factor.rows, cols, cols);
+        int id = module->parts[0].id;
+        Tensor a = factor_matrix(adapter, kind, adapter->loras[id].a, adapter->offsets[id].a, matrix);
+        move_rows(device, direction, host, tensor_rows(a, 0, factor.rows));
         return;
     }
     for (const Linear *linear = module->parts; linear < module->parts + module->part_count; linear++) {
-        float *b = adapter->buffers[kind] + adapter->offsets[linear->id].b;
-        for (int i = 0, rows = linear->weight.rows; i < linear_slices(linear); i++) {
-            size_t index = matrix * linear_slices(linear) + i;
+        for (int i = 0; i < linear_slices(linear); i++) {
+            Tensor b = factor_matrix(adapter, kind, adapter->loras[linear->id].b,
+                                     adapter->offsets[linear->id].b, matrix * linear_slices(linear) + i);
             size_t first_row = linear->first_row + (size_t)i * linear->row_step;
-            move_rows(device, direction, host + first_row * factor.cols, b + index * rows * padded, rows,
-                      factor.cols, padded);
+            move_rows(device, direction, host + first_row * factor.cols, tensor_cols(b, 0, factor.cols));
         }
     }
 }
@@ -137,22 +153,22 @@ bool peft_read(Adapter *adapter, BufferKind kind, const char *path, Error *error
 }
 
 // The block that a rank sends: the one it holds, if it is the first of its holders.
-static Slice sent_block(Factor factor, const Mesh *mesh) {
-    bool first = mesh->groups[factor_holders(factor.module, factor.is_b)].place.index == 0;
+static Slice sent_block(const Adapter *adapter, Factor factor, const Mesh *mesh) {
+    bool first = mesh->groups[factor_holders(adapter, factor.module, factor.is_b)].place.index == 0;
     return first ? held_block(factor, module_slice(factor.module, mesh)) : (Slice){0};
 }
 
 // The whole factor, to be freed.
 static float *gather_factor(const Adapter *adapter, BufferKind kind, Factor factor) {
     const Mesh *mesh = &adapter->model->mesh;
-    Slice block = sent_block(factor, mesh);
+    Slice block = sent_block(adapter, factor, mesh);
     float *own = NEW(float, (size_t)block.rows *block.cols),
           *whole = NEW(float, (size_t)factor.rows *factor.cols);
     if (block.rows) move_factor(adapter, kind, TO_HOST, factor, own);
     float *blocks = world_gather(own, sizeof(float) * block.rows * block.cols, NULL), *next = blocks;
     for (int rank = 0; rank < world_size(); rank++) {
         Mesh other = mesh_place(mesh->sizes, rank);
-        block = sent_block(factor, &other);
+        block = sent_block(adapter, factor, &other);
         for (size_t row = block.first_row; row < (size_t)block.first_row + block.rows;
              row++, next += block.cols)
             memcpy(whole + row * factor.cols + block.first_col, next, block.cols * sizeof *next);

@@ -18,6 +18,24 @@ static void sum_squares(Backend *backend, double *sum, const float *values, size
     for (int part = 0; part < PARTS; part++) *sum += parts[part];
 }
 
+INLINE Floats load_moment(const Update *u, const void *moment, size_t at) {
+    return u->moment_type == DTYPE_F32 ? load((const float *)moment + at, LANES)
+                                       : widen((const uint16_t *)moment + at);
+}
+
+INLINE void store_moments(const Update *u, size_t at, Floats mean, Floats variance) {
+    if (u->moment_type == DTYPE_F32) {
+        store((float *)u->mean + at, LANES, mean);
+        store((float *)u->variance + at, LANES, variance);
+        return;
+    }
+    for (int lane = 0; lane < LANES; lane++) {
+        uint64_t noise = noise_bits(u->seed, at + lane);
+        ((uint16_t *)u->mean)[at + lane] = bf16_dither(mean[lane], noise);
+        ((uint16_t *)u->variance)[at + lane] = bf16_dither(variance[lane], noise >> 32);
+    }
+}
+
 static void update(Backend *backend, const Update *given) {
     (void)backend;
     const Update u = *given;
@@ -25,10 +43,10 @@ static void update(Backend *backend, const Update *given) {
     for (size_t i = 0; i < u.count; i += LANES) {
         Floats direction = u.gradient_scale * load(u.gradient + i, LANES);
         if (u.mean) {
-            Floats mean = u.beta1 * load(u.mean + i, LANES) + (1 - u.beta1) * direction;
-            Floats variance = u.beta2 * load(u.variance + i, LANES) + (1 - u.beta2) * direction * direction;
-            store(u.mean + i, LANES, mean);
-            store(u.variance + i, LANES, variance);
+            Floats mean = u.beta1 * load_moment(&u, u.mean, i) + (1 - u.beta1) * direction;
+            Floats variance =
+                u.beta2 * load_moment(&u, u.variance, i) + (1 - u.beta2) * direction * direction;
+            store_moments(&u, i, mean, variance);
             Floats deviation = variance / u.correction2;
             for (int lane = 0; lane < LANES; lane++) deviation[lane] = sqrtf(deviation[lane]);
             direction = mean / u.correction1 / (deviation + u.epsilon);

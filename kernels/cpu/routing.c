@@ -103,6 +103,8 @@ static void route(Backend *backend, const Routing *routing, Tensor logits, const
             routing->row_weights[row] = held ? router->scale * score_of(scores, expert) / divisor : -1;
         }
     }
+    routing->held_rows[0] = 0;
+    routing->held_rows[1] = routing->row_starts[router->held];
 }
 
 // With w_i = scale * s_i / D, ds_i = scale * (dw_i - mean) / D, where mean = sum_j dw_j s_j / D comes through

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/vector.cuh"
+#include "kernels/numbers.h"
 
 namespace {
 
@@ -44,16 +45,40 @@ __device__ Float4 &four_of(float *array) {
     return reinterpret_cast<Float4 *>(array)[thread_index()];
 }
 
+struct alignas(8) Half4 {
+    uint16_t values[4];
+};
+
+__device__ Float4 load_moment(const Update &u, void *moment) {
+    if (u.moment_type == DTYPE_F32) return four_of(static_cast<float *>(moment));
+    Half4 halves = static_cast<Half4 *>(moment)[thread_index()];
+    Float4 floats;
+    for (int i = 0; i < 4; i++) floats.values[i] = bf16_decode(halves.values[i]);
+    return floats;
+}
+
+__device__ void store_moment(const Update &u, void *moment, const Float4 &floats, int noise_shift) {
+    if (u.moment_type == DTYPE_F32) {
+        four_of(static_cast<float *>(moment)) = floats;
+        return;
+    }
+    Half4 halves;
+    for (int i = 0; i < 4; i++)
+        halves.values[i] =
+            bf16_dither(floats.values[i], noise_bits(u.seed, 4 * thread_index() + i) >> noise_shift);
+    static_cast<Half4 *>(moment)[thread_index()] = halves;
+}
+
 __device__ void adam_direction(float (&gradient)[4], const Update &u) {
-    Float4 means = four_of(u.mean), variances = four_of(u.variance);
+    Float4 means = load_moment(u, u.mean), variances = load_moment(u, u.variance);
     for (int i = 0; i < 4; i++) {
         float &mean = means.values[i], &variance = variances.values[i];
         mean = u.beta1 * mean + (1 - u.beta1) * gradient[i];
         variance = u.beta2 * variance + (1 - u.beta2) * gradient[i] * gradient[i];
         gradient[i] = mean / u.correction1 / (sqrtf(variance / u.correction2) + u.epsilon);
     }
-    four_of(u.mean) = means;
-    four_of(u.variance) = variances;
+    store_moment(u, u.mean, means, 0);
+    store_moment(u, u.variance, variances, 32);
 }
 
 __global__ void update_kernel(const __grid_constant__ Update u) {

@@ -147,8 +147,9 @@ __global__ __launch_bounds__(THREADS) void place_picks_kernel(Routing routing, T
     if (place < router.experts) {
         first_rows[expert] = end - total + tally.earlier[batch_start + expert];
         if (blockIdx.x == 0) routing.row_starts[place + 1] = end;
+        if (blockIdx.x == 0 && place + 1 == router.held) routing.held_rows[1] = end;
     }
-    if (blockIdx.x == 0 && place == 0) routing.row_starts[0] = 0;
+    if (blockIdx.x == 0 && place == 0) routing.row_starts[0] = routing.held_rows[0] = 0;
     __syncthreads();
 
     int warp = threadIdx.x / 32, token = blockIdx.x * BATCH + warp;

@@ -35,7 +35,7 @@ function Handle:close() end
 ---An adapter of zeros.
 ---@param model qhost.ModelHandle
 ---@param modules integer[]
----@param shape { rank: integer, scale: number }
+---@param shape { rank: integer, scale: number, shared_outer: boolean, bf16_moments: boolean }
 ---@return qhost.AdapterHandle
 function adapter.create(model, modules, shape) end
 

@@ -190,6 +190,52 @@ t.test("a new adapter changes nothing, until it trains", function()
   t.equal(model:lora().rank, 64)
 end)
 
+t.test("shared outer factors get the sum of their experts' gradients", function()
+  local shared, folder = model:lora { targets = "experts", rank = 2, shared_outer = true }, t.folder()
+  shared:backward(batch, cross_entropy)
+  shared:step { lr = 0.05 }
+  shared:save_state(folder)
+  local separate = model:lora { from = folder }
+  t.raises("shared_outer = true", separate.load_state, separate, folder)
+  t.near(separate:score(batch), shared:score(batch), fixtures.tolerance(model))
+  local before = masters(shared)
+  for _, policy in ipairs { shared, separate } do
+    policy:backward(batch, cross_entropy)
+    policy:step(PLAIN)
+  end
+  -- The file has gate, up and down; in each, three experts; in each of those, A and then B.
+  local got, own, wanted, size = masters(shared), masters(separate), {}, 2 * (48 + 16)
+  for i = 1, #before do
+    local module, offset = math.floor((i - 1) / (3 * size)), (i - 1) % size
+    local is_shared = module < 2 and offset < 2 * 48 or module == 2 and offset >= 2 * 16
+    wanted[i], got[i] = is_shared and 0 or before[i] - own[i], before[i] - got[i]
+    for expert = 0, is_shared and 2 or -1 do
+      local at = (3 * module + expert) * size + offset + 1
+      wanted[i] = wanted[i] + before[at] - own[at]
+    end
+  end
+  t.near(norm(got, wanted) / norm(wanted), 0, model.device == "cpu" and 1e-4 or 0.03)
+end)
+
+t.test("bf16 moments follow fp32 ones, and resume exactly", function()
+  local function open(moments)
+    return model:lora { from = "tests/cases/glm_everything/adapter", moments = moments }
+  end
+  local function train(policy)
+    for _ = 1, 10 do
+      policy:backward(batch, cross_entropy)
+      policy:step { lr = 1e-4 }
+    end
+    return masters(policy)
+  end
+  local start, compact, resumed, folder = masters(fresh()), open "bf16", open "bf16", t.folder()
+  local wide, narrow = train(open "f32"), train(compact)
+  assert(norm(wide, narrow) > 0 and norm(wide, narrow) < 0.1 * norm(wide, start))
+  compact:save_state(folder)
+  resumed:load_state(folder)
+  t.equal(train(resumed), train(compact))
+end)
+
 t.test("a saved adapter loads as it was", function()
   local policy, folder = model:lora { targets = "shared_experts,kv_b_proj", rank = 3, alpha = 12 }, t.folder()
   policy:backward(batch, cross_entropy)

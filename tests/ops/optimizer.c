@@ -16,7 +16,7 @@ static float *zeros(Run *run, size_t count) {
     return values;
 }
 
-static void take_steps(Run *run, size_t count, bool adam) {
+static void take_steps(Run *run, size_t count, bool adam, DType moment_type) {
     Update u = {.count = count,
                 .master = random_floats(run, count, 0.1f),
                 .rounded = poisoned_array(run, count * sizeof(uint16_t)),
@@ -27,17 +27,21 @@ static void take_steps(Run *run, size_t count, bool adam) {
                 .weight_decay = 0.2f,
                 .beta1 = 0.9f,
                 .beta2 = 0.95f,
-                .epsilon = 0.01f};
+                .epsilon = 0.01f,
+                .moment_type = moment_type,
+                .seed = 7};
     for (int step = 0; step < 2; step++) {
         u.gradient = random_floats(run, count, 1);
         u.correction1 = 1 - u.beta1 * (1 - u.correction1);
         u.correction2 = 1 - u.beta2 * (1 - u.correction2);
         run->ops->update(run->backend, &u);
     }
-    expect_floats(run, "master", u.master, count, FP32_ROUNDING);
+    // A last bit of fp32 can tip a rounding to bf16, in one value out of thousands.
+    Tolerance tolerance = moment_type == DTYPE_F32 ? FP32_ROUNDING : (Tolerance){3e-4, 0x1p-7};
+    expect_floats(run, "master", u.master, count, tolerance);
     expect_floats(run, "gradient", u.gradient, count, EXACT);
-    if (adam) expect_floats(run, "mean", u.mean, count, FP32_ROUNDING);
-    if (adam) expect_floats(run, "variance", u.variance, count, FP32_ROUNDING);
+    if (adam) expect_close(run, "mean", tensor_matrix(u.mean, moment_type, 1, (int)count), tolerance);
+    if (adam) expect_close(run, "variance", tensor_matrix(u.variance, moment_type, 1, (int)count), tolerance);
 
     Tensor rounded = typed_tensor(run, DTYPE_BF16, 1, 1, (int)count);
     write_tensor(run, rounded, read_tensor(run, tensor_matrix(u.master, DTYPE_F32, 1, (int)count)));
@@ -45,8 +49,9 @@ static void take_steps(Run *run, size_t count, bool adam) {
 }
 
 static void update_case(Run *run, const void *size) {
-    take_steps(run, *(const size_t *)size, false);
-    take_steps(run, *(const size_t *)size, true);
+    take_steps(run, *(const size_t *)size, false, DTYPE_F32);
+    take_steps(run, *(const size_t *)size, true, DTYPE_F32);
+    take_steps(run, *(const size_t *)size, true, DTYPE_BF16);
 }
 
 TWIN_SUITE(optimizer) {

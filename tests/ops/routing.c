@@ -13,6 +13,7 @@ static Routing poisoned_routing(Run *run, int tokens, const Router *router) {
     routing.row_of_pick = poisoned_array(run, bytes);
     routing.token_of_row = poisoned_array(run, bytes);
     routing.row_weights = poisoned_array(run, bytes);
+    routing.held_rows = poisoned_array(run, 2 * sizeof(int32_t));
     return routing;
 }
 
@@ -40,6 +41,7 @@ static void routing_case(Run *run, const void *parameters) {
     expect_ints(run, "row_of_pick", routing.row_of_pick, picks);
     expect_ints(run, "token_of_row", routing.token_of_row, picks);
     expect_ints(run, "row_starts", routing.row_starts, router.experts + 1);
+    expect_ints(run, "held_rows", routing.held_rows, 2);
     expect_floats(run, "row_weights", routing.row_weights, picks, FP32_ROUNDING);
 
     Tensor d_logits = poisoned_tensor(run, c->tokens, 1, router.experts);

@@ -30,4 +30,8 @@ make qwen3 qwen3 4 --everything num_hidden_layers=2 num_attention_heads=4 num_ke
 make deepseek_v3 deepseek_v3 2 "" "${mla[@]}" num_hidden_layers=2 n_routed_experts=8 num_experts_per_tok=2 \
   'rope_parameters={"rope_type":"yarn","rope_theta":100.0,"factor":8.0,"mscale":1.0,"mscale_all_dim":0.7,"original_max_position_embeddings":512}'
 make qwen3_moe qwen3_moe 2 "--layout compressed-tensors" num_attention_heads=4 num_key_value_heads=4 head_dim=16 \
-  num_experts=4 num_experts_per_tok=2 moe_intermediate_size=32 norm_topk_prob=false 'mlp_only_layers=[1]'
+  num_experts=4 num_experts_per_tok=2 moe_intermediate_size=32 norm_topk_prob=false intermediate_size=64 vocab_size=125 'mlp_only_layers=[1]'
+# Wide enough to split four ways.
+make glm_sharded glm_moe_dsa 2 --everything "${glm[@]}" num_hidden_layers=2 num_attention_heads=4 \
+  num_key_value_heads=4 vocab_size=125 intermediate_size=64 moe_intermediate_size=64 n_routed_experts=4 \
+  num_experts_per_tok=2 attention_bias=true 'indexer_types=["full","shared"]'

@@ -21,10 +21,13 @@ local SAMPLES, NEW_TOKENS = 16, 32
 ---@class qhost.PlanSettings
 ---@field rank integer
 ---@field targets string
+---@field shared_outer boolean
+---@field moments "f32"|"bf16"
 ---@field tokens integer of the longest sequence
 ---@field quantize string|false
 
-plan.SETTINGS = { rank = 64, targets = "mlp", tokens = 4096, quantize = false }
+plan.SETTINGS =
+  { rank = 64, targets = "mlp", shared_outer = false, moments = "f32", tokens = 4096, quantize = false }
 
 ---@param name string
 ---@param patterns any globs, or compressed-tensors' "re:" expressions as far as they use only `.*`, `\.` and `$`
@@ -92,7 +95,9 @@ local function exercise(job, parallel, device)
     facts = handle:describe()
     return (facts.held_bytes - facts.workspace_bytes - before) / GIB
   end
-  local policy = base:lora { rank = job.settings.rank, targets = job.settings.targets }
+  local s = job.settings
+  local policy =
+    base:lora { rank = s.rank, targets = s.targets, shared_outer = s.shared_outer, moments = s.moments }
   local function backward()
     policy:backward({ { tokens = tokens } }, function(t) return -t.logp:mean() end, { recompute = true })
   end
@@ -188,7 +193,7 @@ local function print_plan(out, settings)
   if out.fitting_parallel then
     print("--parallel " .. layout_text(out.fitting_parallel) .. " fits")
   elseif not out.fits then
-    print "no layout fits: add ranks, or lower rank=, or choose fewer targets="
+    print "no layout fits: add ranks, or try shared_outer=true, moments=bf16, or a lower rank= or tokens="
   end
   if not out.rehearsal then return end
   print(

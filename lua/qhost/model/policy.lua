@@ -22,6 +22,7 @@ local policy = {}
 ---@field package _handle qhost.AdapterHandle
 ---@field package _shape qhost.AdapterShape
 ---@field package _sampler qhost.Sampler
+---@field package _shared_outer boolean
 ---@field package _adam_steps integer
 ---@field package _partial boolean? a backward call failed after adding some of its batch to the gradient
 local Policy = {}
@@ -33,6 +34,8 @@ Policy.__index = Policy
 ---@field targets? string|string[]
 ---@field seed? integer
 ---@field from? string a PEFT folder
+---@field shared_outer? boolean
+---@field moments? "f32"|"bf16"
 
 local LORA_OPTIONS = {
   rank = { type = "integer", min = 1 },
@@ -40,6 +43,8 @@ local LORA_OPTIONS = {
   targets = { type = "string|table" },
   seed = { type = "integer", default = 0 },
   from = { type = "string" },
+  shared_outer = { type = "boolean", default = false },
+  moments = { type = "string", choices = { "f32", "bf16" }, default = "f32" },
 }
 
 ---@param model qhost.Model
@@ -51,7 +56,9 @@ local function choose_shape(model, o)
     local chosen = modules.choose("targets", model._handle:modules(), o.targets or "mlp")
     return { rank = rank, alpha = o.alpha or rank, use_rslora = false, modules = chosen }
   end
-  if o.rank or o.alpha or o.targets then error("lora: 'from' brings its own rank, alpha and targets", 0) end
+  if o.rank or o.alpha or o.targets or o.shared_outer then
+    error("lora: 'from' brings its own rank, alpha, targets and experts' factors", 0)
+  end
   local shape = peft.read_config(o.from) --[[@as qhost.AdapterShape]]
   shape.modules = adapter.find_targets(model._handle, o.from .. peft.TENSORS)
   return shape
@@ -64,14 +71,25 @@ function policy.new(model, opts)
   local o = options.check("lora", opts, LORA_OPTIONS)
   local shape = choose_shape(model, o)
   collectgarbage() -- the collector doesn't see the device memory behind a dropped policy
-  local handle =
-    adapter.create(model._handle, shape.modules, { rank = shape.rank, scale = peft.scale(shape) })
+  local handle = adapter.create(model._handle, shape.modules, {
+    rank = shape.rank,
+    scale = peft.scale(shape),
+    shared_outer = o.shared_outer,
+    bf16_moments = o.moments == "bf16",
+  })
   if o.from then
     handle:read("masters", o.from .. peft.TENSORS)
   else
     handle:seed(o.seed)
   end
-  local self = { model = model, rank = shape.rank, _handle = handle, _shape = shape, _adam_steps = 0 }
+  local self = {
+    model = model,
+    rank = shape.rank,
+    _handle = handle,
+    _shape = shape,
+    _shared_outer = o.shared_outer,
+    _adam_steps = 0,
+  }
   self._sampler = inference.sampler(model._handle, handle, o.seed)
   return setmetatable(self, Policy)
 end
@@ -272,11 +290,12 @@ function Policy:save_state(folder)
     adam_steps = self._adam_steps,
     seed = sampler.seed,
     sample_calls = sampler.calls,
+    shared_outer = self._shared_outer,
   })
 end
 
 ---@param path string
----@return table<string, integer>
+---@return table<string, any>
 local function read_counters(path)
   local state = json.read(path)
   if not json.is_object(state) or state.version ~= STATE_VERSION then
@@ -287,6 +306,7 @@ local function read_counters(path)
     version = count,
     adam_steps = count,
     sample_calls = count,
+    shared_outer = { type = "boolean", default = false },
     seed = { type = "integer", required = true },
   })
 end
@@ -308,6 +328,9 @@ function Policy:load_state(folder)
       ),
       0
     )
+  end
+  if state.shared_outer ~= self._shared_outer then
+    error(("%s holds an adapter with shared_outer = %s"):format(folder, state.shared_outer), 0)
   end
   local paths = { masters = folder .. peft.TENSORS }
   for _, moment in ipairs(state.adam_steps > 0 and MOMENTS or {}) do

@@ -1,0 +1,131 @@
+"""The numbers under each parallel layout, on CPU ranks, and the planner."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from conftest import ROOT
+
+needs_mpi = pytest.mark.skipif(not shutil.which("mpirun"), reason="CPU ranks need OpenMPI")
+CASE = ROOT / "tests/cases/glm_sharded"
+LAYOUTS = [(2, "tp=2"), (4, "ep=4"), (4, "ep=2,etp=2"), (3, "tp=1"), (8, "tp=4,ep=4,etp=2"), (8, "tp=4,ep=2")]
+
+
+@needs_mpi
+@pytest.mark.parametrize("case", ["glm_sharded", "qwen3_moe"])
+@pytest.mark.parametrize(("ranks", "layout"), LAYOUTS)
+def test_agrees_with_transformers(qhost, case, ranks, layout):
+    check = [
+        sys.executable,
+        ROOT / "tools/reference/check_case.py",
+        ROOT / "tests/cases" / case,
+        "--qhost",
+        qhost,
+    ]
+    flags = ["--ranks", str(ranks), "--parallel", layout, *(["--split"] if case == "glm_sharded" else [])]
+    result = subprocess.run([*check, *flags], capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+# One long sequence and two tokens leave replicas with nothing, and experts too.
+TRAIN = """
+local q, json = require "qhost", require "qhost.json"
+local cfg = q.config { model = "", from = false, to = "", shared_outer = false }
+local model = q.load(cfg.model)
+local policy = model:lora { rank = 3, targets = "all", shared_outer = cfg.shared_outer }
+if cfg.from then policy:load_state(cfg.from) end
+local long, norms = {}, {}
+for i = 1, 70 do long[i] = i * i % 101 end
+for i, batch in ipairs { { { tokens = long }, { tokens = { 5, 6 } } }, { { tokens = { 7, 8 } } } } do
+  policy:backward(batch, function(t) return -t.logp:mean() end)
+  norms[i] = policy:step({ lr = 1e-2, eps = 1e-3 }).grad_norm
+end
+policy:save_state(cfg.to)
+local samples = {}
+for _, group in ipairs(policy:sample({ { 3 }, long, { 4, 5 } }, { n = 2, max_tokens = 20, seed = 1 })) do
+  samples[#samples + 1] = { group[2].tokens, group[2].finish }
+end
+print(json.encode { norms = norms, logp = policy:score({ { tokens = long } })[1].logp, samples = samples })
+"""
+
+
+@needs_mpi
+@pytest.mark.parametrize("shared_outer", ["false", "true"])
+def test_training_goes_on_under_another_layout(run_qhost, tmp_path, shared_outer):
+    (tmp_path / "train.lua").write_text(TRAIN)
+
+    def train(ranks, layout, *settings):
+        flags = ["--device", "cpu", "--ranks", str(ranks), "--parallel", layout]
+        result = run_qhost(
+            *flags, "train.lua", f"model={CASE}/model", f"shared_outer={shared_outer}", *settings
+        )
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    alone = [train(1, "tp=1", "to=a"), train(1, "tp=1", "from=a", "to=b")]
+    sharded = [train(8, "tp=2,ep=2,etp=2", "to=c"), train(4, "ep=4", "from=c", "to=d")]
+    for got, wanted in zip(sharded, alone, strict=True):
+        assert got["norms"] == pytest.approx(wanted["norms"], rel=1e-3)
+        assert got["logp"] == pytest.approx(
+            wanted["logp"], abs=2e-3
+        )  # a master may round the other way to bf16
+        assert got["samples"] == wanted["samples"]
+    assert alone[0]["logp"] != pytest.approx(alone[1]["logp"], abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("layout", "message"),
+    [
+        ("tp=3", "must each divide the number of ranks, 8"),
+        ("tp=8", "tp=8 doesn't divide num_attention_heads, 4"),
+        ("ep=8", "ep=8 doesn't divide the number of experts, 4"),
+        ("etp=8", "down_proj, 64, into multiples of 16"),
+    ],
+)
+def test_a_layout_that_does_not_divide_is_refused(run_qhost, layout, message):
+    result = run_qhost("plan", CASE / "model", "--ranks", "8", "--parallel", layout)
+    assert result.returncode == 1
+    assert message in result.stderr
+
+
+@pytest.fixture
+def plan_glm(run_qhost, tmp_path):
+    """Plans GLM-5.2, whose config is the five-layer model's with all its layers."""
+    folder = run_qhost("-e", 'print((require("qhost.model.builtin").make "glm-5.2-5layer"))').stdout.strip()
+    config = json.loads((tmp_path / folder / "config.json").read_text())
+    del config["indexer_types"]
+    ignore = [
+        "model.layers.0*",
+        "model.layers.1.*",
+        "model.layers.2.*",
+        "*.self_attn*",
+        "re:.*shared_experts.*",
+    ]
+    config |= dict(num_hidden_layers=78, index_topk_freq=4, index_skip_topk_offset=3)
+    config["quantization_config"] = dict(quant_method="modelopt", quant_algo="NVFP4", ignore=ignore)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return lambda *flags: json.loads(run_qhost("plan", ".", "--json", *flags).stdout)
+
+
+def test_the_plan_counts_every_byte(plan_glm):
+    published_bytes, draft_layer_bytes = 464_795_267_072, 19.9e9
+    assert plan_glm()["base_gib_per_rank"] * 2**30 == pytest.approx(
+        published_bytes - draft_layer_bytes, rel=1e-3
+    )
+
+
+def test_the_plan_finds_a_layout_that_fits(plan_glm):
+    plan = plan_glm("--ranks", "8", "--parallel", "tp=4,ep=4,etp=2", "--gpu-memory", "139")
+    assert plan["base_gib_per_rank"] <= 59
+    assert not plan["fits"] and plan["fitting_parallel"] == dict(tp=8, ep=8, etp=1)
+    plan = plan_glm("--ranks", "8", "--gpu-memory", "78", "shared_outer=true", "moments=bf16", "tokens=2048")
+    assert plan["base_gib_per_rank"] <= 55 and plan["fits"]
+
+
+def test_a_rehearsal_says_what_it_leaves_out(run_qhost):
+    result = run_qhost(
+        "plan", "builtin:glm-mini", "--ranks", "4", "--parallel", "ep=4", "--rehearse", "tokens=40"
+    )
+    assert "excluding communication" in result.stdout, result.stderr
