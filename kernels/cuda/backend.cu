@@ -88,6 +88,7 @@ void record(Backend *backend) {
     gpu.recording = gpu.check(cudaStreamBeginCapture(gpu.stream, cudaStreamCaptureModeRelaxed), "record");
 }
 
+// Always a new graph: after cudaGraphExecUpdate to another row count, decoding gave wrong logits.
 void end_recording(CudaBackend &gpu) {
     cudaGraph_t graph = nullptr;
     gpu.recording = false;

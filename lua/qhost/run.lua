@@ -19,6 +19,7 @@ local FREE = { out = true, steps = true, save_every = true }
 local FIXED = {
   model = true,
   quantize = true,
+  shared_outer = true,
   rank = true,
   alpha = true,
   targets = true,

@@ -84,7 +84,7 @@ local function exercise(job, parallel, device)
   )
   local base, rng, tokens = model.wrap(handle, job.folder, job.folder), random.new(1), {}
   for i = 1, job.settings.tokens do
-    tokens[i] = rng:integer(0, base.vocab_size - 1)
+    tokens[i] = rng:integer(0, math.floor((base.vocab_size - 1) / base.parallel.tp)) -- only these have embeddings here
   end
 
   local facts = handle:describe()
