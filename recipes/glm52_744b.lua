@@ -26,7 +26,8 @@ local records = q.data.read(cfg.data)
 local model = q.load(cfg.model)
 local questions = q.data.questions(model.tokenizer, records, { max_length = cfg.max_length })
 local train, held_out = q.data.split(questions, { seed = cfg.seed })
-local policy = model:lora { rank = cfg.rank, shared_outer = cfg.shared_outer, moments = cfg.moments, seed = cfg.seed }
+local policy =
+  model:lora { rank = cfg.rank, shared_outer = cfg.shared_outer, moments = cfg.moments, seed = cfg.seed }
 local run = q.run(policy, cfg)
 local rng = run:keep("rng", q.random.new(cfg.seed))
 
@@ -73,7 +74,11 @@ for _ in run:steps(cfg.steps) do
     local ratio = (t.logp - t.sample_logp):exp()
     return { policy = -(ratio * t.advantage):min(ratio:clamp(0.8, 1.28) * t.advantage):mean() }
   end)
-  run:log(q.rl.reward_stats(drawn), stats, policy:step { lr = cfg.lr, betas = { 0.9, 0.98 }, weight_decay = 0.1 })
+  run:log(
+    q.rl.reward_stats(drawn),
+    stats,
+    policy:step { lr = cfg.lr, betas = { 0.9, 0.98 }, weight_decay = 0.1 }
+  )
 end
 
 run:finish { before = before, after = evaluate() }

@@ -62,6 +62,31 @@ local function quantized_modules(config, all, quantize_on_load)
   return numbers
 end
 
+---Times a second training step, and the tokens after the first of some samples.
+---@param policy qhost.Policy
+---@param backward fun()
+---@param tokens integer[]
+---@return table<string, any>
+local function time_work(policy, backward, tokens)
+  local handle, prompts = policy.model._handle, { { unpack(tokens, 1, math.min(#tokens, 512)) } }
+  local start = clock()
+  backward()
+  policy:step { lr = 0 }
+  local step, taken = clock() - start, handle:describe().taken_bytes
+  local seconds = {}
+  for i, count in ipairs { NEW_TOKENS, 1, NEW_TOKENS } do -- the first warms up
+    start = clock()
+    policy:sample(prompts, { n = SAMPLES, max_tokens = count, ignore_eos = true })
+    seconds[i] = clock() - start
+  end
+  return {
+    measured_gib = math.max(taken, handle:describe().taken_bytes) / GIB,
+    step_seconds = step,
+    decode_seconds = (seconds[3] - seconds[2]) / (NEW_TOKENS - 1),
+    includes_communication = false,
+  }
+end
+
 ---@class qhost.Planned
 ---@field folder string
 ---@field quantize_on_load boolean
@@ -101,26 +126,13 @@ local function exercise(job, parallel, device)
   local function backward()
     policy:backward({ { tokens = tokens } }, function(t) return -t.logp:mean() end, { recompute = true })
   end
-  local function sample(count)
-    local prompt = { unpack(tokens, 1, math.min(#tokens, 512)) }
-    policy:sample({ prompt }, { n = SAMPLES, max_tokens = count, ignore_eos = true })
-  end
   result.adapter = growth()
   backward()
   result.gradient, result.activations = growth(), facts.workspace_bytes / GIB
   policy:step { lr = 0 }
   result.optimizer = growth()
   result.kv_cache = facts.cache_bytes_per_token * SAMPLES * #tokens / GIB
-  if device ~= "paper" then
-    local marks = { clock() }
-    for i, work in ipairs { backward, function() policy:step { lr = 0 } end, sample, sample, sample } do
-      work(i == 4 and 1 or NEW_TOKENS)
-      marks[i + 1] = clock()
-      result.measured_gib = math.max(result.measured_gib or 0, handle:describe().taken_bytes / GIB)
-    end
-    result.step_seconds = marks[3] - marks[1]
-    result.decode_seconds = (marks[6] - 2 * marks[5] + marks[4]) / (NEW_TOKENS - 1)
-  end
+  if device ~= "paper" then result.rehearsal = time_work(policy, backward, tokens) end
   policy:close()
   base:close()
   return result
@@ -226,15 +238,7 @@ function plan.show(name, parsed, settings)
     local best = figures(job, nil, gpu_gib)
     out.fitting_parallel = best.fits and best.parallel or nil
   end
-  if parsed.rehearse then
-    local r = exercise(job, out.parallel, launch.device)
-    out.rehearsal = {
-      measured_gib = r.measured_gib,
-      step_seconds = r.step_seconds,
-      decode_seconds = r.decode_seconds,
-      includes_communication = false,
-    }
-  end
+  if parsed.rehearse then out.rehearsal = exercise(job, out.parallel, launch.device).rehearsal end
   if parsed.json then return print(json.encode(out)) end
   print_plan(out, settings)
 end
