@@ -28,7 +28,7 @@ def run(report: Report, build: Path) -> None:
     base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     lora = peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules=["gate_proj", "up_proj", "down_proj"])
     model = peft.get_peft_model(base, lora)
-    training = training_seconds(model, SEQUENCES, LENGTH)
+    training = training_seconds(model, SEQUENCES, LENGTH, RUNS)
     sampling, decoding = sampling_seconds(model, PROMPTS, 1, PROMPT, NEW, RUNS)
 
     def add(work: str, tokens: int, ours: float, theirs: float) -> None:

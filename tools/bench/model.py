@@ -34,7 +34,7 @@ def time_peer(report: Report) -> Peer:
         with torch.device("cuda"):
             model = five_layer_glm(RANK)
         with report.attempt("training with transformers"):
-            peer.training = training_seconds(model, SEQUENCES, LENGTH)
+            peer.training = training_seconds(model, SEQUENCES, LENGTH, runs=5)
             peak = torch.cuda.max_memory_allocated() / 2**30
             report.note(f"transformers {transformers.__version__} trained with {peak:.1f} GiB of tensors.")
         model.zero_grad()

@@ -66,7 +66,7 @@ def random_tokens(model: nn.Module, sequences: int, length: int) -> Tensor:
     return torch.randint(2, model.config.vocab_size, (sequences, length), device=model.device)
 
 
-def training_seconds(model: nn.Module, sequences: int, length: int) -> float:
+def training_seconds(model: nn.Module, sequences: int, length: int, runs: int) -> float:
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-6, fused=True)
     ids = random_tokens(model.train(), sequences, length)
 
@@ -75,7 +75,7 @@ def training_seconds(model: nn.Module, sequences: int, length: int) -> float:
         optimizer.step()
         optimizer.zero_grad()
 
-    return median_seconds(step)
+    return median_seconds(step, runs)
 
 
 def sampling_seconds(
