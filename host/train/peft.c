@@ -113,25 +113,45 @@ bool peft_find_targets(bool *targeted, const Model *model, const char *path, Err
     return world_agree(any, error);
 }
 
-// Reads every factor, and gives it to the adapter's buffer unless `kind` is BUFFER_KINDS.
-static bool read_factors(const Adapter *adapter, BufferKind kind, const char *path, Error *error) {
+typedef enum { CHECK, STORE, AUDIT } Reading;
+
+// Whether the device holds these values for the factor, to within its buffer's rounding.
+static bool device_holds(const Adapter *adapter, BufferKind kind, Factor factor, const float *values,
+                         size_t count) {
+    float *held = NEW(float, count);
+    move_factor(adapter, kind, TO_HOST, factor, held);
+    bool equal = true, rounded = buffer_type(adapter, kind) == DTYPE_BF16;
+    for (size_t i = 0; i < count; i++)
+        equal &= held[i] == (rounded ? bf16_decode(bf16_encode(values[i])) : values[i]);
+    free(held);
+    return equal;
+}
+
+static bool read_factor(const Adapter *adapter, BufferKind kind, Reading reading, TensorFiles *files,
+                        Factor factor, Error *error) {
+    const StoredTensor *tensor =
+        tensor_files_take(files, factor_key(factor).text, factor.rows, factor.cols, error);
+    Slice held = held_block(factor, factor.module->held);
+    if (!tensor || !held.rows) return tensor != NULL;
+    StoredTensor block = stored_block(tensor, held.first_row, held.rows, held.first_col, held.cols);
+    float *values = tensor_files_read_floats(files, &block, error);
+    if (!values) return false;
+    if (reading == STORE) move_factor(adapter, kind, TO_DEVICE, factor, values);
+    bool sound = reading != AUDIT ||
+                 device_holds(adapter, kind, factor, values, (size_t)held.rows * held.cols) ||
+                 FAIL(error, "load audit: %s in device memory isn't that of %s", tensor->name, files->path);
+    free(values);
+    return sound;
+}
+
+static bool read_factors(const Adapter *adapter, BufferKind kind, Reading reading, const char *path,
+                         Error *error) {
     TensorFiles *files = tensor_files_open(path, error);
     if (!files) return false;
     Factors factors = list_factors(adapter);
     bool read = true;
-    for (size_t i = 0; read && i < factors.count; i++) {
-        Factor factor = factors.items[i];
-        const StoredTensor *tensor =
-            tensor_files_take(files, factor_key(factor).text, factor.rows, factor.cols, error);
-        Slice held = held_block(factor, factor.module->held);
-        read = tensor != NULL;
-        if (!read || !held.rows) continue;
-        StoredTensor block = stored_block(tensor, held.first_row, held.rows, held.first_col, held.cols);
-        float *values = tensor_files_read_floats(files, &block, error);
-        read = values != NULL;
-        if (read && kind != BUFFER_KINDS) move_factor(adapter, kind, TO_DEVICE, factor, values);
-        free(values);
-    }
+    for (size_t i = 0; read && i < factors.count; i++)
+        read = read_factor(adapter, kind, reading, files, factors.items[i], error);
     for (size_t i = 0; read && i < files->tensors.count; i++)
         read = files->tensors.items[i].used ||
                FAIL(error, "%s: the key %s matches no attention or MLP module of the adapter", path,
@@ -142,12 +162,14 @@ static bool read_factors(const Adapter *adapter, BufferKind kind, const char *pa
 }
 
 bool peft_check(const Adapter *adapter, const char *path, Error *error) {
-    return world_agree(read_factors(adapter, BUFFER_KINDS, path, error), error);
+    return world_agree(read_factors(adapter, MASTERS, CHECK, path, error), error);
 }
 
+// The audit comes after every store, so it sees a factor that another overwrote.
 bool peft_read(Adapter *adapter, BufferKind kind, const char *path, Error *error) {
     if (!adapter_require(adapter, kind, error)) return false;
-    bool read = read_factors(adapter, kind, path, error);
+    bool read =
+        read_factors(adapter, kind, STORE, path, error) && read_factors(adapter, kind, AUDIT, path, error);
     if (kind == MASTERS) adapter_round_masters(adapter);
     return world_agree(read && device_wait(&adapter->model->device, error), error);
 }

@@ -11,7 +11,7 @@ bool peft_find_targets(bool *targeted, const Model *model, const char *path, Err
 // Whether the file holds exactly the adapter's factors, at their shapes and with finite values.
 bool peft_check(const Adapter *adapter, const char *path, Error *error);
 
-// Follows peft_check.
+// It makes the same checks, but may fail with some factors replaced. It then reads them back from the device.
 bool peft_read(Adapter *adapter, BufferKind kind, const char *path, Error *error);
 
 bool peft_write(const Adapter *adapter, BufferKind kind, const char *path, DType type, Error *error);

@@ -215,6 +215,14 @@ t.test("shared outer factors get the sum of their experts' gradients", function(
     end
   end
   t.near(norm(got, wanted) / norm(wanted), 0, model.device == "cpu" and 1e-4 or 0.03)
+
+  separate:save(folder) -- whose experts differ by now, and so overwrite each other in a shared factor
+  t.raises(
+    "load audit: base_model.model.model.layers.1.mlp.experts.0.gate_proj.lora_A",
+    shared.load_state,
+    shared,
+    folder
+  )
 end)
 
 t.test("bf16 moments follow fp32 ones, and resume exactly", function()
