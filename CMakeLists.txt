@@ -36,6 +36,12 @@ add_library(qhost_host STATIC ${host_sources} ${PROJECT_BINARY_DIR}/modules.c)
 target_link_libraries(qhost_host PUBLIC qhost_kernels PkgConfig::LIBRARIES)
 
 add_executable(qhost ${cli_sources})
+# host/cli/threads.c says why OpenMP's runtime is static.
+execute_process(COMMAND ${CMAKE_C_COMPILER} -print-file-name=libgomp.a
+                OUTPUT_VARIABLE static_openmp OUTPUT_STRIP_TRAILING_WHITESPACE)
+if(CMAKE_C_COMPILER_ID STREQUAL "GNU" AND EXISTS "${static_openmp}")
+  target_link_libraries(qhost PRIVATE -Wl,--whole-archive ${static_openmp} -Wl,--no-whole-archive)
+endif()
 target_link_libraries(qhost PRIVATE qhost_host)
 
 if(QHOST_TESTS)

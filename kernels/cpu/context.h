@@ -7,14 +7,16 @@
 #include "kernels/backend.h"
 #include "kernels/cpu/simd.h"
 
+enum { WORTH_THREADS = 100000 };
+
 #define PRAGMA(text) _Pragma(#text)
 
 // Shares the next loop among threads, if its `work`, in roughly cycles, repays waking them.
-#define PARALLEL_FOR(work) PRAGMA(omp parallel for if ((work) > 8000))
+#define PARALLEL_FOR(work) PRAGMA(omp parallel for if ((work) > WORTH_THREADS))
 // The same, for iterations of uneven cost.
-#define PARALLEL_TASKS(work) PRAGMA(omp parallel for schedule(dynamic) if ((work) > 8000))
+#define PARALLEL_TASKS(work) PRAGMA(omp parallel for schedule(dynamic) if ((work) > WORTH_THREADS))
 // The same, with an `omp ordered` section.
-#define PARALLEL_ORDERED_TASKS(work) PRAGMA(omp parallel for ordered schedule(dynamic) if ((work) > 8000))
+#define PARALLEL_ORDERED_TASKS(work) PRAGMA(omp parallel for ordered schedule(dynamic) if ((work) > WORTH_THREADS))
 
 INLINE int smaller(int a, int b) {
     return a < b ? a : b;
