@@ -155,8 +155,9 @@ static Step largest_step(const Call *call, StepLimits limits) {
     Rows *rows = &step.rows;
     rows->tokens.count = running + MIN(prompt_rows, (size_t)limits.prefill_rows);
     rows->positions.count = rows->segment_of_row.count = step.cache_rows.count = rows->tokens.count;
-    rows->segments.count = running + MIN(call->prompt_count, limits.prefill_rows);
-    rows->pages.count = rows->segments.count * pages_for(rows->max_keys);
+    size_t sequences = running + MIN(call->prompt_count, limits.prefill_rows);
+    rows->segments.count = rows->tokens.count; // a row of padding is a segment, with one page
+    rows->pages.count = sequences * pages_for(rows->max_keys) + rows->tokens.count;
     step.copy_from.count = step.copy_to.count = running * (PAGE_ROWS - 1);
     step.draw_rows.count = running + most_requests;
     return step;

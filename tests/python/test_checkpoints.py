@@ -195,6 +195,24 @@ def test_quantize_takes_a_choice_of_modules(run_qhost, copy_case, score, tmp_pat
     assert score('"out"') == score('"model", { quantize = "nvfp4", modules = "layers.1.self_attn.o_proj" }')
 
 
+def test_quantize_takes_the_routed_experts_of_a_mixture(run_qhost, copy_case, score, tmp_path):
+    folder = copy_case("glm_moe_dsa")
+    config = json.loads((folder / "config.json").read_text())
+    del config["quantization_config"]
+    shutil.rmtree(folder)
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    draw = 'require("qhost.native.model").declare("model/config.json"):export(1, {}, "model", 1e9)'
+    assert run_qhost("-e", draw).returncode == 0
+    edit_tensors(folder, lambda t: t.update({"model.layers.4.enorm.weight": t["model.norm.weight"]}))
+    assert run_qhost("quantize", "model", "out").returncode == 0
+    written = read_tensors(tmp_path / "out")
+    quantized = {name for name, (dtype, _, _) in written.items() if dtype == "U8"}
+    assert quantized == {name for name in read_tensors(folder) if ".experts." in name} != set()
+    assert "model.layers.4.enorm.weight" in written  # the draft layer stays, for servers that use it
+    assert score('"out"') == score('"model", { quantize = "nvfp4" }') != score('"model"')
+
+
 def test_quantize_loses_nothing(run_qhost, copy_case, tmp_path):
     folder = copy_case("llama")
     before = read_tensors(folder)
