@@ -109,11 +109,17 @@ bool spawn_replace_stand_in(int link, Error *error) {
     return FAIL(error, "mpirun ended before the job began");
 }
 
+// A copy that outlives rank 0 isn't their parent, and can only ask whether they exist.
+static bool has_ended(pid_t child) {
+    pid_t reaped = waitpid(child, NULL, WNOHANG);
+    return reaped < 0 ? kill(child, 0) != 0 : reaped > 0;
+}
+
 // Reaps those that have ended.
 static size_t count_running(void) {
     size_t running = 0;
     for (size_t i = 0; i < children.count; i++) {
-        if (children.items[i] && waitpid(children.items[i], NULL, WNOHANG) != 0) children.items[i] = 0;
+        if (children.items[i] && has_ended(children.items[i])) children.items[i] = 0;
         running += children.items[i] != 0;
     }
     return running;
@@ -139,4 +145,12 @@ void spawn_stop(void) {
         for (int waited = 0; waited < LEAVE_MILLISECONDS && count_running(); waited += POLL_MILLISECONDS)
             poll(NULL, 0, POLL_MILLISECONDS);
     }
+}
+
+// Once mpirun goes, MPI's own thread ends this process with a status of its choosing. A copy has no such
+// thread.
+void spawn_stop_after_exit(void) {
+    pid_t copy = count_running() ? fork() : -1;
+    if (copy <= 0) spawn_stop();
+    if (copy == 0) _exit(0);
 }

@@ -64,7 +64,7 @@ static _Noreturn void stop(const Error *cause) {
     if (has_terminal && tcgetpgrp(STDIN_FILENO) == getpgrp()) tcsetattr(STDIN_FILENO, TCSANOW, &terminal);
     dprintf(STDERR_FILENO, "%sqhost: rank %d stops: %s\n", isatty(STDERR_FILENO) ? "\r\033[K" : "", job.rank,
             cause->message);
-    spawn_stop();
+    spawn_stop_after_exit();
     _exit(1);
 }
 

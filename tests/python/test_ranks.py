@@ -151,6 +151,7 @@ def test_bad_input_gives_one_ranks_errors_and_the_job_goes_on(start):
 
 def test_a_dropped_policy_is_freed_with_the_next_call(start):
     code = """
+    model:lora():close() -- the workspace stays
     local before = model:memory().held_gib
     local policy = model:lora {}
     print(model:memory().held_gib > before)
