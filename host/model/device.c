@@ -4,11 +4,20 @@
 #include <string.h>
 
 #include "host/dist/world.h"
+#include "host/io/file.h"
 #include "host/model/paper.h"
 
 enum { ALIGNMENT = 256 };
 // Left free for the back end's own scratch space and its libraries.
 static const size_t headroom_most = (size_t)3 << 29;
+
+// Someone with an NVIDIA card expects it to be used.
+static void explain_fallback(const char *why) {
+    static bool explained;
+    if (explained || world_rank() > 0 || !file_exists("/dev/nvidiactl")) return;
+    explained = true;
+    fprintf(stderr, "qhost: using the CPU: %s\n", why);
+}
 
 bool device_open(Device *device, const char *name, Error *error) {
     char why[256] = "";
@@ -18,6 +27,7 @@ bool device_open(Device *device, const char *name, Error *error) {
     if (on_paper) gpu = paper_backend_open();
     if (!gpu && name && strcmp(name, "cpu") != 0)
         return FAIL(error, "can't use the device %s: %s", name, why);
+    if (!gpu && !name) explain_fallback(why);
     *device = gpu ? (Device){gpu, .batch_rows = 16384, .head_rows = 1024, .on_paper = on_paper}
                   : (Device){cpu_backend_open(), .batch_rows = 1536, .head_rows = 192};
     if (!device->backend) return FAIL(error, "out of host memory");
