@@ -81,6 +81,11 @@ HOST_DEVICE uint8_t nvfp4_encode_block(uint8_t *codes, const float *values, floa
     return scale;
 }
 
+HOST_DEVICE void nvfp4_decode_block(float *values, const uint8_t *codes, uint8_t scale, float tensor_scale) {
+    for (int i = 0; i < NVFP4_BLOCK; i++)
+        values[i] = e2m1_decode(codes[i / 2] >> i % 2 * 4 & 15) * e4m3_decode(scale) * tensor_scale;
+}
+
 // Draw number `index` of the stream `seed`: SplitMix64's mixer, once over each.
 HOST_DEVICE uint64_t noise_bits(uint64_t seed, uint64_t index) {
     for (int round = 0; round < 2; round++) {

@@ -45,8 +45,8 @@ static void round_to_nvfp4(float *values, int count, Device *device, const float
     RUN(device, download, &tensor_scale, device_tensor_scale, sizeof tensor_scale);
     for (float *block = values; block < values + count; block += NVFP4_BLOCK) {
         uint8_t codes[NVFP4_BLOCK / 2];
-        float scale = e4m3_decode(nvfp4_encode_block(codes, block, tensor_scale)) * tensor_scale;
-        for (int i = 0; i < NVFP4_BLOCK; i++) block[i] = e2m1_decode(codes[i / 2] >> i % 2 * 4 & 15) * scale;
+        uint8_t scale = nvfp4_encode_block(codes, block, tensor_scale);
+        nvfp4_decode_block(block, codes, scale, tensor_scale);
     }
 }
 

@@ -143,12 +143,14 @@ static void *read_values(const WeightSource *source, const Module *module, int m
 }
 
 // The tensor scale for quantizing a matrix, which covers the whole of it and of those fused with it.
-static bool choose_tensor_scale(float *tensor_scale, const WeightSource *source, const Module *module,
-                                int matrix, Error *error) {
-    float largest = 0;
+// `largest` is the held slice's, so a matrix that is held whole isn't read again.
+static bool choose_tensor_scale(float *tensor_scale, float largest, const WeightSource *source,
+                                const Module *module, int matrix, Error *error) {
+    bool held_whole = module->held.rows == module->rows && module->held.cols == module->cols;
     const Module *fused = module;
     do {
-        if (fused->quantize && source_stored_type(source, fused) != DTYPE_NVFP4) {
+        bool is_read = fused == module && held_whole;
+        if (!is_read && fused->quantize && source_stored_type(source, fused) != DTYPE_NVFP4) {
             void *values = read_values(source, fused, matrix,
                                        (Slice){.rows = fused->rows, .cols = fused->cols}, &largest, error);
             if (!values) return false;
@@ -168,7 +170,8 @@ static bool stage_stored_values(StagedMatrix *staged, const WeightSource *source
     RUN(device, upload, staged->values.data, host,
         (size_t)slice.rows * slice.cols * dtype_size(staged->values.type));
     free(host);
-    return !module->quantize || choose_tensor_scale(&staged->tensor_scale, source, module, matrix, error);
+    return !module->quantize ||
+           choose_tensor_scale(&staged->tensor_scale, largest, source, module, matrix, error);
 }
 
 // Weights at 1 / sqrt(fan-in) and embeddings at 1 keep a frozen random model trainable. The whole matrix is
@@ -266,9 +269,8 @@ float *source_row(const WeightSource *source, const Module *module, int matrix, 
     }
     StagedMatrix host;
     float *values = read_nvfp4(&host, source, module, matrix, row, error) ? NEW(float, row.cols) : NULL;
-    for (int i = 0; values && i < row.cols; i++)
-        values[i] = e2m1_decode(host.codes[i / 2] >> i % 2 * 4 & 15) *
-                    e4m3_decode(host.scales[i / NVFP4_BLOCK]) * host.tensor_scale;
+    for (int i = 0; values && i < row.cols; i += NVFP4_BLOCK)
+        nvfp4_decode_block(values + i, host.codes + i / 2, host.scales[i / NVFP4_BLOCK], host.tensor_scale);
     free(host.codes);
     free(host.scales);
     return values;
