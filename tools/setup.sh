@@ -42,6 +42,7 @@ build() {
   need libpcre2-dev pkg-config libpcre2-8
   need libedit-dev pkg-config libedit
   need libutf8proc-dev pkg-config libutf8proc
+  need zlib1g-dev pkg-config zlib
   install_missing
 
   local options=(--log-level=NOTICE)

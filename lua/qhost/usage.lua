@@ -11,4 +11,14 @@ function usage.fail(format, ...) error(setmetatable({ message = format:format(..
 ---@return boolean
 function usage.is_error(value) return getmetatable(value) == UsageError end
 
+---@param text string a flag's value
+---@return string[]
+function usage.split_at_commas(text)
+  local items = {}
+  for item in (text .. ","):gmatch "%s*(.-)%s*," do
+    items[#items + 1] = item
+  end
+  return items
+end
+
 return usage

@@ -1,5 +1,7 @@
 -- Parses the command line. Flags may stand anywhere before a "--".
+local commands = require "qhost.cli.commands"
 local files = require "qhost.files"
+local inspect = require "qhost.inspect"
 local options = require "qhost.options"
 local usage = require "qhost.usage"
 
@@ -10,10 +12,7 @@ local usage = require "qhost.usage"
 ---@field device? "cpu"|"cuda"
 ---@field ranks? integer
 ---@field parallel? table<string, integer>
----@field modules? string[]
----@field gpu_memory? number
----@field json? boolean
----@field rehearse? boolean
+---@field flags table<string, any> those that belong to a command, by their names
 ---@field interactive? boolean
 ---@field help? boolean
 ---@field version? boolean
@@ -21,16 +20,6 @@ local usage = require "qhost.usage"
 local arguments = {}
 
 local MAX_RANKS = 4096
-
----@param text string
----@return string[]
-local function split_at_commas(text)
-  local items = {}
-  for item in (text .. ","):gmatch "%s*(.-)%s*," do
-    items[#items + 1] = item
-  end
-  return items
-end
 
 ---@param name string
 ---@param text string
@@ -46,7 +35,7 @@ end
 ---@return table<string, integer>
 local function parse_parallel(text)
   local groups, sizes = { tp = true, ep = true, etp = true }, {}
-  for _, item in ipairs(split_at_commas(text)) do
+  for _, item in ipairs(usage.split_at_commas(text)) do
     local group, size = item:match "^(%w+)%s*=%s*(.*)$"
     if not group then usage.fail("--parallel takes sizes such as tp=4,ep=4,etp=2, got '%s'", text) end
     if not groups[group] then
@@ -58,14 +47,7 @@ local function parse_parallel(text)
   return sizes
 end
 
-local SWITCHES = {
-  ["-i"] = "interactive",
-  ["-h"] = "help",
-  ["--help"] = "help",
-  ["--version"] = "version",
-  ["--json"] = "json",
-  ["--rehearse"] = "rehearse",
-}
+local SWITCHES = { ["-i"] = "interactive", ["-h"] = "help", ["--help"] = "help", ["--version"] = "version" }
 
 ---The flags that take a value.
 ---@type table<string, fun(parsed: qhost.Arguments, value: string)>
@@ -73,31 +55,27 @@ local FLAGS = {
   ["-e"] = function(parsed, code) table.insert(parsed.code, code) end,
   ["--ranks"] = function(parsed, count) parsed.ranks = parse_size("--ranks", count) end,
   ["--parallel"] = function(parsed, sizes) parsed.parallel = parse_parallel(sizes) end,
-  ["--gpu-memory"] = function(parsed, text)
-    local gib = tonumber(text) or 0
-    if not (gib > 0 and gib < math.huge) then
-      usage.fail("--gpu-memory takes a number of GiB, got '%s'", text)
-    end
-    parsed.gpu_memory = gib
-  end,
   ["--device"] = function(parsed, device)
     if device ~= "cpu" and device ~= "cuda" then
       usage.fail("--device must be cpu or cuda, got '%s'", device)
     end
     parsed.device = device
   end,
-  ["--modules"] = function(parsed, names)
-    parsed.modules = split_at_commas(names)
-    for _, name in ipairs(parsed.modules) do
-      if name == "" then usage.fail("--modules takes names joined by commas, got '%s'", names) end
-    end
-  end,
 }
+
+---@type table<string, string[]>
+local OWNERS = {} -- the commands that take each flag of their own
+for _, name in ipairs(inspect.sorted_keys(commands)) do
+  for flag in pairs(commands[name].flags or {}) do
+    OWNERS[flag] = OWNERS[flag] or {}
+    table.insert(OWNERS[flag], name)
+  end
+end
 
 ---@param name string
 local function reject_flag(name)
   local known = {}
-  for _, flags in ipairs { SWITCHES, FLAGS } do
+  for _, flags in ipairs { SWITCHES, FLAGS, OWNERS } do
     for flag in pairs(flags) do
       known[flag] = true
     end
@@ -115,13 +93,29 @@ end
 local function add_flag(parsed, flag, rest)
   local name, value = flag:match "^(%-%-[^=]+)=(.*)$"
   name = name or flag
-  if SWITCHES[name] then
+  local own = OWNERS[name] and commands[OWNERS[name][1]].flags[name]
+  if not (own or SWITCHES[name] or FLAGS[name]) then reject_flag(name) end
+  if own == true or SWITCHES[name] then
     if value then usage.fail("%s takes no value", name) end
-    parsed[SWITCHES[name]] = true
-  elseif FLAGS[name] then
-    FLAGS[name](parsed, value or table.remove(rest, 1) or usage.fail("%s needs a value", name))
   else
-    reject_flag(name)
+    value = value or table.remove(rest, 1) or usage.fail("%s needs a value", name)
+  end
+  if own then
+    parsed.flags[name] = own == true or own(value)
+  elseif SWITCHES[name] then
+    parsed[SWITCHES[name]] = true
+  else
+    FLAGS[name](parsed, value)
+  end
+end
+
+---@param parsed qhost.Arguments
+local function reject_others_flags(parsed)
+  local command = commands[parsed.words[1]]
+  for _, flag in ipairs(inspect.sorted_keys(parsed.flags)) do
+    if not (command and command.flags and command.flags[flag]) then
+      usage.fail("%s belongs to qhost %s", flag, table.concat(OWNERS[flag], " and qhost "))
+    end
   end
 end
 
@@ -129,7 +123,8 @@ end
 ---@param word string
 local function add_word(parsed, word)
   local key, value = word:match "^([%a_][%w_.-]*)=(.*)$"
-  local is_path = parsed.words[1] == "quantize" or (#parsed.words == 0 and files.exists(word))
+  local command = commands[parsed.words[1]]
+  local is_path = (command and not command.takes_settings) or (#parsed.words == 0 and files.exists(word))
   if key and not is_path then
     parsed.overrides[key] = value
   else
@@ -140,7 +135,8 @@ end
 ---@param given string[]
 ---@return qhost.Arguments
 function arguments.parse(given)
-  local parsed, rest, flags_ended = { words = {}, overrides = {}, code = {} }, { unpack(given) }, false
+  local parsed, rest, flags_ended =
+    { words = {}, overrides = {}, code = {}, flags = {} }, { unpack(given) }, false
   while #rest > 0 do
     local argument = table.remove(rest, 1)
     if flags_ended or not argument:find "^%-" then
@@ -151,6 +147,7 @@ function arguments.parse(given)
       add_flag(parsed, argument, rest)
     end
   end
+  if not (parsed.help or parsed.version) then reject_others_flags(parsed) end
   return parsed
 end
 

@@ -1,5 +1,6 @@
 -- The qhost command.
 local arguments = require "qhost.cli.arguments"
+local commands = require "qhost.cli.commands"
 local failure = require "qhost.cli.failure"
 local files = require "qhost.files"
 local globals = require "qhost.cli.globals"
@@ -15,6 +16,7 @@ local usage = require "qhost.usage"
 
 local cli = {}
 
+local SUMMARY_COLUMN = 48
 local HELP = [[
 qhost post-trains NVFP4 models with LoRA, from recipes written in Lua.
 
@@ -22,10 +24,7 @@ usage:
   qhost [FLAG ...] RECIPE.lua [key=value ...]   run a recipe; key=value overrides its config
   qhost RECIPE.lua --help                       list the recipe's settings
   qhost [FLAG ...]                              start the REPL
-  qhost quantize SRC DST [--modules a,b,c]      write a bf16 checkpoint as NVFP4, in ModelOpt's layout
-  qhost plan MODEL [--ranks N] [--parallel ...] [--gpu-memory GiB] [--json] [--rehearse] [key=value ...]
-                                                the memory that each rank needs
-
+%s
 flags:
   -e CODE                      run a string of Lua, before the recipe if there is one
   -i                           enter the REPL afterwards, with the recipe's top-level locals
@@ -35,22 +34,27 @@ flags:
   -h, --help                   show this
   --version                    show the version]]
 
----@param parsed qhost.Arguments
-local function quantize(parsed)
-  if #parsed.words ~= 3 or parsed.interactive or #parsed.code > 0 then
-    usage.fail "usage: qhost quantize SRC DST [--modules a,b,c]"
+local function print_help()
+  local lines = {}
+  for _, name in ipairs(inspect.sorted_keys(commands)) do
+    local call = ("  qhost %s %s"):format(name, commands[name].usage)
+    local gap = #call < SUMMARY_COLUMN - 1 and (" "):rep(SUMMARY_COLUMN - #call)
+      or "\n" .. (" "):rep(SUMMARY_COLUMN)
+    lines[#lines + 1] = call .. gap .. commands[name].summary .. "\n"
   end
-  require("qhost.model").quantize(parsed.words[2], parsed.words[3], { modules = parsed.modules })
+  print(HELP:format(table.concat(lines)))
 end
 
+---@param name string
 ---@param parsed qhost.Arguments
-local function plan(parsed)
-  if #parsed.words ~= 2 or parsed.interactive or #parsed.code > 0 or parsed.modules then
-    usage.fail "usage: qhost plan MODEL [--ranks N] [--parallel ...] [--gpu-memory GiB] [--json] [--rehearse]"
+---@return integer? status
+local function run_command(name, parsed)
+  local command, operands = commands[name], { unpack(parsed.words, 2) }
+  local fits = #operands == command.operands or (command.more_operands and #operands > command.operands)
+  if not fits or parsed.interactive or #parsed.code > 0 then
+    usage.fail("usage: qhost %s %s", name, command.usage)
   end
-  local planner = require "qhost.model.plan"
-  launch.overrides = parsed.overrides
-  planner.show(parsed.words[2], parsed, require "qhost.config"(planner.SETTINGS))
+  return command.run(operands, parsed)
 end
 
 local function reject_unused_overrides()
@@ -106,7 +110,6 @@ local function check_recipe_command(parsed)
     usage.fail("'%s' is neither a recipe nor a command; see qhost --help", path)
   end
   if extra then usage.fail("unexpected argument '%s'; a recipe's settings are written key=value", extra) end
-  if parsed.modules then usage.fail "--modules belongs to qhost quantize" end
   local key = next(parsed.overrides)
   if key and not path and #parsed.code == 0 then
     usage.fail("%s=%s needs a recipe", key, parsed.overrides[key])
@@ -119,12 +122,8 @@ local function dispatch(parsed)
   local word = parsed.words[1]
   launch.device, launch.parallel = parsed.device, parsed.parallel
   if parsed.version then return print("qhost " .. system.version) end
-  if parsed.help and (word == nil or word == "quantize" or word == "plan") then return print(HELP) end
-  if word == "plan" then return plan(parsed) end
-  if parsed.gpu_memory or parsed.json or parsed.rehearse then
-    usage.fail "--gpu-memory, --json and --rehearse belong to qhost plan"
-  end
-  if word == "quantize" then return quantize(parsed) end
+  if parsed.help and (word == nil or commands[word]) then return print_help() end
+  if commands[word] then return run_command(word, parsed) end
 
   check_recipe_command(parsed)
   launch.recipe, launch.overrides, launch.help = word, parsed.overrides, parsed.help

@@ -218,7 +218,7 @@ local function print_plan(out, settings)
 end
 
 ---@param name string
----@param parsed qhost.Arguments
+---@param parsed { ranks?: integer, parallel?: table<string, integer>, gpu_memory?: number, json?: boolean, rehearse?: boolean }
 ---@param settings qhost.PlanSettings
 function plan.show(name, parsed, settings)
   if settings.quantize and settings.quantize ~= "nvfp4" then error("plan: quantize must be nvfp4", 0) end

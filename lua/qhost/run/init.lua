@@ -1,6 +1,7 @@
 -- A run's folder: metrics, checkpoints, the final adapter, and resuming.
-local checkpoint = require "qhost.checkpoint"
+local checkpoint = require "qhost.run.checkpoint"
 local clock = require("qhost.native.system").clock
+local companions = require "qhost.run.companions"
 local files = require "qhost.files"
 local json = require "qhost.json"
 local launch = require "qhost.launch"
@@ -37,6 +38,8 @@ local SHOWN_LIVE = { "reward_mean", "loss", "entropy" }
 ---@field package folder string
 ---@field package save_every integer
 ---@field package state qhost.Checkpoint
+---@field package tell fun(hook: string, ...: any) the companions
+---@field package stopping boolean?
 ---@field package saved_step integer?
 ---@field package exported_step integer?
 ---@field package current { metrics: table<string, any>, started: number, bar: qhost.Progress }? the step under way
@@ -119,6 +122,7 @@ function run.open(policy, config)
   if type(policy) ~= "table" or type(config) ~= "table" then
     error("q.run: expected a policy and a config", 2)
   end
+  local live_config = config
   config = storable(config)
   local o = options.check("q.run", { out = config.out, save_every = config.save_every or nil }, {
     out = { type = "string", required = true },
@@ -141,13 +145,30 @@ function run.open(policy, config)
   if launch.recipe then files.write(o.out .. "/" .. RECIPE_COPY, files.read(launch.recipe)) end
   local self = { policy = policy, folder = o.out, save_every = o.save_every, state = state }
   self.saved_step = saved and saved.step
-  return setmetatable(self, Run)
+  setmetatable(self, Run)
+  self.tell = companions.start {
+    run = self,
+    policy = policy,
+    folder = o.out,
+    config = live_config,
+    resumed_after = state.step,
+  }
+  return self
 end
 
 ---@param self qhost.Run
 local function save(self)
   checkpoint.save(self.folder .. "/checkpoints", self.policy, self.state)
   self.saved_step = self.state.step
+end
+
+---Ends the loop over the steps before the next one.
+function Run:stop() self.stopping = true end
+
+---Saves a checkpoint of the steps that are done.
+function Run:save()
+  if self.current then error("save: call it between steps", 2) end
+  save(self)
 end
 
 ---Has the checkpoints hold the plain data in `object`, which is restored now if the run is resuming.
@@ -195,6 +216,7 @@ function Run:log(...)
     for name, value in pairs(values) do
       self.current.metrics[name] = value
     end
+    self.tell("logged", values)
   end
 end
 
@@ -219,11 +241,13 @@ local function end_step(self)
   self.current, self.state.step = nil, self.state.step + 1
   metrics.step, metrics.seconds = self.state.step, clock() - current.started
   metrics.tokens_per_s = metrics.tokens_per_s or (metrics.tokens or 0) / metrics.seconds
+  self.tell("step_ending", metrics)
   append(self.folder .. "/metrics.jsonl", json.encode(metrics))
   for _, name in ipairs(SHOWN_LIVE) do
     if type(metrics[name]) == "number" then shown[#shown + 1] = ("%s %.4g"):format(name, metrics[name]) end
   end
   current.bar:update(self.state.step, table.concat(shown, "  "))
+  self.tell("step_recorded", metrics)
   if self.save_every > 0 and self.state.step % self.save_every == 0 then save(self) end
 end
 
@@ -248,12 +272,14 @@ function Run:steps(last)
   local bar = progress.new("training", last)
   return function()
     end_step(self)
-    if self.state.step < last then
+    self.tell("between_steps", self.state.step, last)
+    if self.state.step < last and not self.stopping then
       self.current = { metrics = {}, started = clock(), bar = bar }
       return self.state.step + 1
     end
     bar:finish()
     export(self)
+    self.tell "finished"
     return nil
   end
 end
@@ -271,6 +297,7 @@ function Run:finish(summary)
   summary = storable(summary)
   summary.steps = self.state.step
   json.write(self.folder .. "/summary.json", summary)
+  self.tell "finished"
   if type(summary.before) == "table" and type(summary.after) == "table" then
     print(("%-14s %10s %10s"):format("held-out", "before", "after"))
     for _, name in ipairs(json.keys(summary.after)) do

@@ -1,0 +1,32 @@
+local launch = require "qhost.launch"
+local usage = require "qhost.usage"
+
+---@param text string
+---@return number
+local function parse_gib(text)
+  local gib = tonumber(text) or 0
+  if not (gib > 0 and gib < math.huge) then
+    usage.fail("--gpu-memory takes a number of GiB, got '%s'", text)
+  end
+  return gib
+end
+
+---@type qhost.Command
+return {
+  usage = "MODEL [--ranks N] [--parallel ...] [--gpu-memory GiB] [--json] [--rehearse] [key=value ...]",
+  summary = "the memory that each rank needs",
+  operands = 1,
+  takes_settings = true,
+  flags = { ["--gpu-memory"] = parse_gib, ["--json"] = true, ["--rehearse"] = true },
+  run = function(operands, parsed)
+    local planner = require "qhost.model.plan"
+    launch.overrides = parsed.overrides
+    planner.show(operands[1], {
+      ranks = parsed.ranks,
+      parallel = parsed.parallel,
+      gpu_memory = parsed.flags["--gpu-memory"],
+      json = parsed.flags["--json"],
+      rehearse = parsed.flags["--rehearse"],
+    }, require "qhost.config"(planner.SETTINGS))
+  end,
+}
