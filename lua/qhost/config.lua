@@ -26,15 +26,6 @@ local function convert(key, text, default)
   return number or text
 end
 
----@param defaults table<string, any>
-local function list_settings(defaults)
-  print(("usage: qhost [FLAG ...] %s [key=value ...]\n\nSettings and their defaults:"):format(launch.recipe))
-  for _, key in ipairs(inspect.sorted_keys(defaults)) do
-    local default = defaults[key]
-    print(("  %s=%s"):format(key, type(default) == "string" and default or inspect.format(default)))
-  end
-end
-
 ---@param settings table<string, any>
 ---@param key any
 local function reject_key(settings, key)
@@ -57,7 +48,7 @@ local function config(defaults)
     settings[key] = default
   end
   if launch.help then
-    list_settings(settings)
+    require("qhost.cli.settings").list(settings)
     os.exit(0, true)
   end
   for _, key in ipairs(inspect.sorted_keys(launch.overrides)) do
