@@ -6,6 +6,7 @@ local q = {
   data = require "qhost.data",
   game = require "qhost.game",
   load = require("qhost.model").load,
+  plot = require "qhost.plot",
   random = require "qhost.random",
   rl = require "qhost.rl",
   run = require("qhost.run").open,
