@@ -77,7 +77,7 @@ for _ in run:steps(cfg.steps) do
   run:log(
     q.rl.reward_stats(drawn),
     stats,
-    policy:step { lr = cfg.lr, betas = { 0.9, 0.98 }, weight_decay = 0.1 }
+    policy:step { lr = run:value "lr", betas = { 0.9, 0.98 }, weight_decay = 0.1 }
   )
 end
 

@@ -26,8 +26,7 @@ local cfg = q.config {
   entropy_bonus = false, -- a number or a schedule, such as linear:from=0.01,to=0,steps=20
   shuffle_rewards = false, -- the control: rewards go to the wrong episodes of a group
 }
-local lr_scale = q.schedule.parse(cfg.lr_scale, cfg.steps)
-local entropy_bonus = q.schedule.parse(cfg.entropy_bonus or 0, cfg.steps)
+q.schedule.check(cfg, "lr_scale", "entropy_bonus")
 assert(cfg.group_size >= 1 and cfg.group_size % 1 == 0, "group_size must be a whole number above 0")
 local HELD_OUT_LEVELS = 100 -- levels 1 to 100; training draws from those above
 
@@ -90,7 +89,7 @@ end
 run:once("warm start", warm_start)
 local before = run:once("first evaluation", evaluate)
 
-for step in run:steps(cfg.steps) do
+for _ in run:steps(cfg.steps) do
   local groups, drawn =
     q.rl.dynamic_sampling(play_groups, { groups = cfg.groups, max_rounds = cfg.max_rounds })
   local batch = {}
@@ -102,10 +101,10 @@ for step in run:steps(cfg.steps) do
     local gain = (ratio * t.advantage):min(ratio:clamp(1 - cfg.clip_low, 1 + cfg.clip_high) * t.advantage)
     return {
       policy = -gain:sum() / t.total_tokens,
-      entropy = -entropy_bonus(step) * t.entropy:sum() / t.total_tokens,
+      entropy = -run:value "entropy_bonus" * t.entropy:sum() / t.total_tokens,
     }
   end)
-  run:log(q.rl.reward_stats(drawn), stats, policy:step { lr = cfg.lr * lr_scale(step) })
+  run:log(q.rl.reward_stats(drawn), stats, policy:step { lr = run:value "lr" * run:value "lr_scale" })
 end
 
 run:finish { before = before, after = evaluate() }

@@ -27,8 +27,7 @@ local cfg = q.config {
   lr_scale = "1", -- a schedule that multiplies lr, such as cosine:from=1,warmup=10
   entropy_bonus = false, -- a number or a schedule, such as linear:from=0.01,to=0,steps=20
 }
-local lr_scale = q.schedule.parse(cfg.lr_scale, cfg.steps)
-local entropy_bonus = q.schedule.parse(cfg.entropy_bonus or 0, cfg.steps)
+q.schedule.check(cfg, "lr_scale", "entropy_bonus")
 if not cfg.data then
   error('give data=FILE, with lines such as {"prompt": "What is 2 + 3?", "answer": 5}', 0)
 end
@@ -78,7 +77,7 @@ end
 
 local before = run:once("first evaluation", evaluate)
 
-for step in run:steps(cfg.steps) do
+for _ in run:steps(cfg.steps) do
   local groups, drawn =
     q.rl.dynamic_sampling(draw_groups, { groups = cfg.groups, max_rounds = cfg.max_rounds })
   local batch = {}
@@ -90,10 +89,10 @@ for step in run:steps(cfg.steps) do
     local gain = (ratio * t.advantage):min(ratio:clamp(1 - cfg.clip_low, 1 + cfg.clip_high) * t.advantage)
     return {
       policy = -gain:sum() / t.total_tokens,
-      entropy = -entropy_bonus(step) * t.entropy:sum() / t.total_tokens,
+      entropy = -run:value "entropy_bonus" * t.entropy:sum() / t.total_tokens,
     }
   end)
-  run:log(q.rl.reward_stats(drawn), stats, policy:step { lr = cfg.lr * lr_scale(step) })
+  run:log(q.rl.reward_stats(drawn), stats, policy:step { lr = run:value "lr" * run:value "lr_scale" })
 end
 
 run:finish { before = before, after = evaluate() }

@@ -20,7 +20,7 @@ local cfg = q.config {
   lr = 3e-4,
   lr_scale = "1", -- a schedule that multiplies lr, such as cosine:from=1,warmup=10
 }
-local lr_scale = q.schedule.parse(cfg.lr_scale, cfg.steps)
+q.schedule.check(cfg, "lr_scale")
 local records = cfg.data and q.data.read(cfg.data) or q.game.demonstrations(q.random.new(cfg.seed), 2000)
 
 local model = q.load(cfg.model, { quantize = cfg.quantize })
@@ -50,7 +50,7 @@ for step in run:steps(cfg.steps) do
     batch,
     function(t) return { cross_entropy = -t.logp:sum() / t.total_tokens } end
   )
-  run:log(stats, policy:step { lr = cfg.lr * lr_scale(step) })
+  run:log(stats, policy:step { lr = run:value "lr" * run:value "lr_scale" })
 end
 
 run:finish { before = before, after = evaluate() }

@@ -3,7 +3,8 @@ local options = require "qhost.options"
 
 local schedule = {}
 
----@alias qhost.Schedule fun(step: integer): number
+---run:value also gives it the last step's metrics, and the setting's last value.
+---@alias qhost.Schedule fun(step: integer, latest?: table<string, any>, previous?: number): number
 
 local WARMUP = { type = "integer", min = 0, default = 0 }
 local CONSTANT = { value = { type = "number", required = true }, warmup = WARMUP }
@@ -64,6 +65,15 @@ function schedule.parse(setting, steps)
     opts[key] = tonumber(value)
   end
   return KINDS[kind](opts)
+end
+
+---Refuses a faulty schedule among the named settings now, rather than once the model has loaded.
+---@param config table<string, any>
+---@param ... string
+function schedule.check(config, ...)
+  for _, name in ipairs { ... } do
+    schedule.parse(config[name] or 0, rawget(config, "steps"))
+  end
 end
 
 return schedule

@@ -7,6 +7,7 @@ local json = require "qhost.json"
 local launch = require "qhost.launch"
 local options = require "qhost.options"
 local progress = require "qhost.progress"
+local scheduled = require "qhost.run.scheduled"
 
 local run = {}
 
@@ -39,6 +40,7 @@ local SHOWN_LIVE = { "reward_mean", "loss", "entropy" }
 ---@field package save_every integer
 ---@field package state qhost.Checkpoint
 ---@field package tell fun(hook: string, ...: any) the companions
+---@field package scheduled qhost.Scheduled
 ---@field package stopping boolean?
 ---@field package saved_step integer?
 ---@field package exported_step integer?
@@ -146,6 +148,7 @@ function run.open(policy, config)
   local self = { policy = policy, folder = o.out, save_every = o.save_every, state = state }
   self.saved_step = saved and saved.step
   setmetatable(self, Run)
+  self.scheduled = scheduled.new(self, live_config)
   self.tell = companions.start {
     run = self,
     policy = policy,
@@ -206,6 +209,11 @@ function Run:once(name, work)
   return self.state.once[name].result
 end
 
+---The setting `name` at this step or, between steps, at the next.
+---@param name string
+---@return number
+function Run:value(name) return self.scheduled:value(name, self.state.step + 1, self.current ~= nil) end
+
 ---Adds the fields of each table to this step's line of metrics.jsonl.
 ---@param ... table<string, any>
 function Run:log(...)
@@ -241,6 +249,7 @@ local function end_step(self)
   self.current, self.state.step = nil, self.state.step + 1
   metrics.step, metrics.seconds = self.state.step, clock() - current.started
   metrics.tokens_per_s = metrics.tokens_per_s or (metrics.tokens or 0) / metrics.seconds
+  self.scheduled:end_step(metrics)
   self.tell("step_ending", metrics)
   append(self.folder .. "/metrics.jsonl", json.encode(metrics))
   for _, name in ipairs(SHOWN_LIVE) do

@@ -1,0 +1,114 @@
+-- Groups of attempts at one problem: their advantages, their statistics, and dynamic sampling.
+local options = require "qhost.options"
+local progress = require "qhost.progress"
+
+local groups = {}
+
+---A member of a group: a sequence with a reward, or an episode, whose turns are sequences.
+---@class qhost.Rollout
+---@field reward number
+---@field turns? table[]
+---@field [string] any
+
+---@alias qhost.Group qhost.Rollout[]
+
+local EPSILON = 1e-6
+
+---The mean of the rewards, and their standard deviation with Bessel's correction.
+---@param caller string
+---@param group qhost.Group
+---@return number mean, number std
+local function moments(caller, group)
+  local sum, squares = 0, 0
+  for index, member in ipairs(group) do
+    local reward = member.reward
+    if type(reward) ~= "number" or reward - reward ~= 0 then
+      local shown = type(reward) == "string" and "a string" or tostring(reward)
+      error(("q.rl.%s: the reward of member %d is %s, not a finite number"):format(caller, index, shown), 0)
+    end
+    sum = sum + reward
+  end
+  if #group < 2 then return sum, 0 end
+  for _, member in ipairs(group) do
+    squares = squares + (member.reward - sum / #group) ^ 2
+  end
+  return sum / #group, math.sqrt(squares / (#group - 1))
+end
+
+---Whether the rewards differ by more than rounding. If they don't, the group teaches nothing.
+---@param group qhost.Group
+---@return boolean
+function groups.has_variance(group)
+  local mean, std = moments("has_variance", group)
+  return std > 1e-12 * math.abs(mean)
+end
+
+---Gives each sequence of the group its `advantage`, and appends it to `batch`.
+---@param group qhost.Group
+---@param batch? table[]
+---@param opts? { normalize?: boolean } false leaves out the division by the standard deviation
+---@return table[] batch
+function groups.add_advantages(group, batch, opts)
+  local o = options.check("q.rl.add_advantages", opts, { normalize = { type = "boolean", default = true } })
+  local mean, std = moments("add_advantages", group)
+  local scale = not groups.has_variance(group) and 0 or o.normalize and 1 / (std + EPSILON) or 1
+  batch = batch or {}
+  for _, member in ipairs(group) do
+    for _, sequence in ipairs(member.turns or { member }) do
+      sequence.advantage = (member.reward - mean) * scale
+      batch[#batch + 1] = sequence
+    end
+  end
+  return batch
+end
+
+---@class qhost.RewardStats
+---@field reward_mean number
+---@field reward_std number
+---@field zero_variance_groups number a share
+
+---The result's metatable holds the groups, so that whatever follows a run's log can look at the samples.
+---@param list qhost.Group[]
+---@return qhost.RewardStats
+function groups.reward_stats(list)
+  local members, flat = {}, 0
+  for _, group in ipairs(list) do
+    flat = flat + (groups.has_variance(group) and 0 or 1)
+    for _, member in ipairs(group) do
+      members[#members + 1] = member
+    end
+  end
+  local mean, std = moments("reward_stats", members)
+  local stats = { reward_mean = mean, reward_std = std, zero_variance_groups = flat / math.max(#list, 1) }
+  return setmetatable(stats, { groups = list })
+end
+
+local DYNAMIC_SAMPLING = {
+  groups = { type = "integer", min = 1, required = true },
+  max_rounds = { type = "integer", min = 1, default = 3 },
+}
+
+---DAPO's dynamic sampling: draws groups until enough of them have variance, or the rounds run out.
+---If none has any, one flat group is kept, so that the step still runs and is measured.
+---@param draw fun(count: integer): qhost.Group[]
+---@param opts { groups: integer, max_rounds?: integer }
+---@return qhost.Group[] kept, qhost.Group[] drawn
+function groups.dynamic_sampling(draw, opts)
+  local o = options.check("q.rl.dynamic_sampling", opts, DYNAMIC_SAMPLING)
+  local kept, drawn = {}, {}
+  for _ = 1, o.max_rounds do
+    -- As many as should fill the gap, at the rate of success so far.
+    local count = math.min(o.groups, math.ceil((o.groups - #kept) * (#drawn + 1) / (#kept + 1)))
+    for _, group in ipairs(draw(count)) do
+      drawn[#drawn + 1] = group
+      if groups.has_variance(group) then kept[#kept + 1] = group end
+    end
+    if #kept >= o.groups then return { unpack(kept, 1, o.groups) }, drawn end
+  end
+  local message =
+    "dynamic sampling ran dry: after %d rounds, %d of %d groups have rewards that differ (%d wanted)"
+  progress.say(message:format(o.max_rounds, #kept, #drawn, o.groups))
+  return #kept > 0 and kept or { drawn[1] }, drawn
+end
+
+return groups
