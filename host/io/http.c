@@ -1,15 +1,15 @@
 #include "host/io/http.h"
 
 #include <ctype.h>
-#include <curl/curl.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "host/base/memory.h"
+#include "host/io/http_target.h"
 
-enum { STATUS_OK = 200, STATUS_PARTIAL = 206, CONNECT_SECONDS = 10 };
+enum { STATUS_OK = 200, STATUS_PARTIAL = 206 };
 
 struct HttpClient {
     CURL *curl;
@@ -84,24 +84,10 @@ static int report_progress(void *context, curl_off_t expected, curl_off_t receiv
     return !request->on_progress(request->context, transfer->file_size);
 }
 
-// The curl program and Python's clients read these variables, but libcurl doesn't.
-static void choose_certificates(CURL *curl) {
-    static const char *const bundles[] = {"SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE"};
-    for (size_t i = 0; i < COUNT_OF(bundles); i++) { // the last one that is set wins
-        const char *path = getenv(bundles[i]);
-        if (path && *path) curl_easy_setopt(curl, CURLOPT_CAINFO, path);
-    }
-    const char *folder = getenv("SSL_CERT_DIR");
-    if (folder && *folder) curl_easy_setopt(curl, CURLOPT_CAPATH, folder);
-}
-
 static void configure(CURL *curl, Transfer *transfer) {
     const HttpRequest *request = transfer->request;
-    choose_certificates(curl);
-    curl_easy_setopt(curl, CURLOPT_URL, request->url);
-    curl_easy_setopt(curl, CURLOPT_USERAGENT, "qhost/" QHOST_VERSION);
+    http_aim(curl, request->url, request->token);
     curl_easy_setopt(curl, CURLOPT_NOBODY, (long)!request->path);
-    curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, (long)CONNECT_SECONDS);
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, (long)request->stall_seconds);
     curl_easy_setopt(curl, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
@@ -112,10 +98,6 @@ static void configure(CURL *curl, Transfer *transfer) {
     curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, report_progress);
     curl_easy_setopt(curl, CURLOPT_XFERINFODATA, transfer);
     curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
-    if (request->token) {
-        curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
-        curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, request->token);
-    }
     if (transfer->file_size > 0) {
         char range[32];
         snprintf(range, sizeof range, "%" PRId64 "-", transfer->file_size);
@@ -123,16 +105,8 @@ static void configure(CURL *curl, Transfer *transfer) {
     }
 }
 
-static bool check_request(const HttpRequest *request, Error *error) {
-    if (strncasecmp(request->url, "https://", 8) != 0 && strncasecmp(request->url, "http://", 7) != 0)
-        return FAIL(error, "an address must start with https:// or http://");
-    for (const char *c = request->token; c && *c; c++)
-        if (*c <= ' ' || *c > '~') return FAIL(error, "the token has a space or an unprintable character");
-    return true;
-}
-
 bool http_send(HttpClient *client, const HttpRequest *request, HttpResponse *response, Error *error) {
-    if (!check_request(request, error)) return false;
+    if (!http_check_target(request->url, request->token, error)) return false;
     Transfer transfer = {.curl = client->curl, .request = request};
     if (request->path) {
         transfer.file = fopen(request->path, "ab"); // glibc starts at the end
