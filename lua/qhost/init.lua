@@ -11,6 +11,7 @@ local q = {
   rl = require "qhost.rl",
   run = require("qhost.run").open,
   schedule = require "qhost.schedule",
+  trial = require "qhost.trial",
 }
 
 ---Makes an unknown field of `library` an error.

@@ -106,3 +106,26 @@ def test_the_default_run_learns_the_game(train, tmp_path):
     assert "flag_rate" in train("grpo_dapo").stdout
     result = summary(tmp_path / "runs/grpo_dapo")
     assert result["after"]["flag_rate"] >= max(0.85, result["before"]["flag_rate"] + 0.4)
+
+
+def test_precision_parity_gathers_its_parts(train, tmp_path):
+    settings = ["data=questions.jsonl", "steps=2", "seeds=2", "out=parity"]
+    train("precision_parity", *settings, "part=2")
+    assert sorted(path.name for path in (tmp_path / "parity").iterdir()) == ["grpo-nvfp4-1", "sft-nvfp4-1"]
+    done = train("precision_parity", *settings)
+    assert "trial parity/sft-nvfp4-2" in done.stderr and "trial parity/sft-nvfp4-1" not in done.stderr
+
+    (a, b), (c, d) = (
+        [summary(tmp_path / f"parity/sft-{base}-{seed}")["after"]["loss"] for seed in (1, 2)]
+        for base in ("bf16", "nvfp4")
+    )
+    spread = math.hypot(a - b, c - d) / 2
+    expected = [(a + b) / 2, (c + d) / 2, (c + d - a - b) / 2, abs(c - a - d + b) / 2, spread]
+    (row,) = [line for line in done.stdout.splitlines() if line.startswith("SFT loss after")]
+    assert [float(word) for word in row.split()[3:]] == pytest.approx(expected, abs=1e-4)
+    assert "NVFP4" in (tmp_path / "parity/precision_parity.svg").read_text()
+
+
+def test_precision_parity_refuses_a_quantized_model(train):
+    done = train("precision_parity", "model=builtin:glm-mini", "steps=0", "seeds=1", status=1)
+    assert "quantized already" in done.stderr

@@ -1,6 +1,7 @@
--- Models that are made from a seed, and need no download. Both have GLM-5.2's architecture.
+-- Models that are made from a seed, and need no download. All have GLM-5.2's architecture.
 local files = require "qhost.files"
 local json = require "qhost.json"
+local native = require "qhost.native.model"
 local options = require "qhost.options"
 local quantize = require "qhost.model.quantize"
 local tokenizer = require "qhost.tokenizer"
@@ -64,7 +65,10 @@ local SHAPES = {
   },
 }
 
-local WRITTEN_TO_DISK = { ["glm-mini"] = true } -- the other is 16 GiB, and is drawn on the device
+SHAPES["glm-mini-bf16"] = SHAPES["glm-mini"]
+
+---The other is 16 GiB, and is drawn on the device.
+local WRITTEN_TO_DISK = { ["glm-mini"] = "nvfp4", ["glm-mini-bf16"] = "bf16" }
 
 ---A folder in the user's cache, or a temporary one where that can't be written.
 ---@param name string
@@ -101,6 +105,13 @@ function builtin.make(name)
   if not WRITTEN_TO_DISK[name] then
     json.write(folder .. "/config.json", config)
     return folder, false
+  end
+  if WRITTEN_TO_DISK[name] == "bf16" then
+    json.write(folder .. "/config.json", config)
+    local handle = native.declare(folder .. "/config.json")
+    handle:export(builtin.SEED, {}, folder, quantize.SHARD_BYTES)
+    handle:close()
+    return folder, true
   end
   json.write(folder .. "/unquantized_config.json", config)
   quantize.write(folder .. "/unquantized_config.json", builtin.SEED, folder)

@@ -157,7 +157,7 @@ end
 ---@param folder string
 ---@param opts { modules?: string[] }
 function model.quantize(name, folder, opts)
-  if name:find "^builtin:" then error(name .. " is quantized already", 0) end
+  if name:find "^builtin:" and not name:find "bf16$" then error(name .. " is quantized already", 0) end
   quantize.copy(model.locate(name), folder, opts.modules)
 end
 

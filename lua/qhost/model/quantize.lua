@@ -7,7 +7,8 @@ local system = require "qhost.native.system"
 
 local quantize = {}
 
-local SHARD_BYTES = 5e9
+quantize.SHARD_BYTES = 5e9
+
 local PRODUCER = { name = "qhost", version = system.version }
 
 ---The modules that stay as they are, as ModelOpt lists them.
@@ -55,7 +56,7 @@ function quantize.write(config_path, source, folder, names)
   if config.quantization_config ~= nil then error(config_path .. ": this model is quantized already", 0) end
   local all = handle:modules()
   local quantized = modules.to_quantize("--modules", all, names)
-  handle:export(source, quantized, folder, SHARD_BYTES)
+  handle:export(source, quantized, folder, quantize.SHARD_BYTES)
   handle:close()
   local excluded = excluded_names(config, all, quantized)
   json.write(folder .. "/hf_quant_config.json", {

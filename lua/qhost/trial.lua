@@ -1,0 +1,63 @@
+-- q.trial: one recipe runs another, so that an experiment is a loop over settings.
+local data = require "qhost.data"
+local files = require "qhost.files"
+local json = require "qhost.json"
+local launch = require "qhost.launch"
+local progress = require "qhost.progress"
+
+---@class qhost.Trial
+---@field summary table<string, any>
+---@field metrics table<string, any>[] one for each step
+
+---@param settings table<string, any>
+---@return table<string, string>
+local function as_arguments(settings)
+  local arguments = {}
+  for key, value in pairs(settings) do
+    local kind = type(value)
+    if kind ~= "string" and kind ~= "number" and kind ~= "boolean" then
+      error(("q.trial: %s is a %s, which a command line couldn't give"):format(key, kind), 0)
+    end
+    arguments[key] = tostring(value)
+  end
+  return arguments
+end
+
+---@param path string
+---@param arguments table<string, string>
+local function run_recipe(path, arguments)
+  local chunk, problem = loadfile(path, "t")
+  if not chunk then error("q.trial: " .. tostring(problem), 0) end
+  local recipe, overrides, consumed = launch.recipe, launch.overrides, launch.consumed
+  launch.recipe, launch.overrides, launch.consumed = path, arguments, {}
+  local ok, failure = pcall(chunk)
+  launch.recipe, launch.overrides, launch.consumed = recipe, overrides, consumed
+  if not ok then error(failure, 0) end
+  collectgarbage() -- frees its model
+end
+
+---Runs a recipe with these settings, unless it has already finished with them.
+---@param recipe string a path, which starts from the running recipe's folder
+---@param settings table<string, string|number|boolean> they include `out`
+---@return qhost.Trial
+return function(recipe, settings)
+  if type(recipe) ~= "string" or type(settings) ~= "table" or type(settings.out) ~= "string" then
+    error('q.trial: expected a recipe and its settings, as in ("sft.lua", { out = "runs/a" })', 0)
+  end
+  local arguments, out = as_arguments(settings), settings.out
+  local receipt_path, receipt = out .. "/trial.json", json.encode { recipe = recipe, settings = arguments }
+  if not (files.exists(receipt_path) and files.read(receipt_path) == receipt) then
+    local beside = not recipe:find "^/" and (launch.recipe or ""):match "^.*/" or ""
+    progress.say(("trial %s"):format(out))
+    run_recipe(beside .. recipe, arguments)
+    if not files.exists(out .. "/summary.json") then
+      error(("q.trial: %s left no summary in %s; it must end with run:finish"):format(recipe, out), 0)
+    end
+    files.write(receipt_path, receipt)
+  end
+  local metrics = out .. "/metrics.jsonl"
+  return {
+    summary = json.read(out .. "/summary.json"),
+    metrics = files.size(metrics) > 0 and data.read(metrics) or {},
+  }
+end
