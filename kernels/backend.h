@@ -7,7 +7,8 @@
 //   at least one row. Arithmetic is fp32.
 // - Widths, column offsets and strides are multiples of `width_multiple`. The exception is the width of
 //   logits, router logits and index weights, which is free.
-// - A forward result for one row doesn't depend on the other rows. cuBLASLt's products are the exception.
+// - Every result repeats from run to run, and a forward result for one row doesn't depend on the other rows.
+//   The exception is a plain bf16 product on a back end that isn't `exact`.
 #pragma once
 
 #include "kernels/tensor.h"
@@ -33,7 +34,8 @@ typedef struct {
     RowStarts row_starts;
     float scale;
     bool transposed;
-    bool accumulate; // add to what `out` holds
+    bool accumulate;  // add to what `out` holds
+    bool is_gradient; // then a row may depend on its batch, even if the back end is exact
 } Product;
 
 // Consecutive rows that hold consecutive positions of one sequence.
@@ -187,6 +189,7 @@ typedef struct {
     void (*scatter_rows)(Backend *, Tensor out, Tensor in, const int32_t *rows); // out[rows[r]] = in[r]
     // out[r] += weights[i] * in[i] with i = rows[j], for j from starts[r] to starts[r + 1], in that order.
     // Without `starts`, every row has in.rows / out.rows terms. Without `weights`, each is 1.
+    // Without `rows` too, `in` is a stack of tensors like `out`, which are added in order.
     void (*sum_rows)(Backend *, Tensor out, Tensor in, const int32_t *rows, const int32_t *starts,
                      const float *weights);
 
@@ -243,6 +246,7 @@ struct Backend {
     char description[128]; // for people: the card, or the thread count
     DType activation_type;
     int width_multiple;
+    bool exact; // sums in one order whatever the batch, here and across ranks; its owner may set it
 
     // For collectives between GPUs.
     void *cuda_stream;                // on which operations run; NULL on the CPU

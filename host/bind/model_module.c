@@ -66,6 +66,8 @@ static int describe(lua_State *L) {
     bind_set_number(L, "etp", model->mesh.sizes.etp);
     bind_set_number(L, "workspace_bytes", (double)model->device.workspace_bytes);
     Backend *backend = model->device.backend;
+    lua_pushboolean(L, backend->exact);
+    lua_setfield(L, -2, "exact");
     bind_set_number(L, "taken_bytes",
                     (double)model->device.free_at_open - (double)backend->ops->available(backend));
     bind_set_number(L, "cache_bytes_per_token", (double)cache_bytes_per_token(model));
@@ -110,11 +112,14 @@ static int load(lua_State *L) {
     const char *folder = read_source(L, model, &source);
     size_t memory_limit = bind_integer_field(L, 4, "memory_limit", 0, BIND_MAX_INTEGER);
     Mesh mesh = read_mesh(L, 4, model);
+    lua_getfield(L, 4, "exact");
+    bool exact = lua_toboolean(L, -1);
     lua_getfield(L, 4, "device");
     Error error;
     bool ready =
         open_files(&source, folder, &error) && device_open(&model->device, lua_tostring(L, -1), &error);
     model->device.limit = memory_limit;
+    if (ready) model->device.backend->exact |= exact;
     bool loaded = world_agree(ready && model_allocate(model, &source, mesh, &error), &error) &&
                   model_load(model, &source, &error);
     tensor_files_close(source.files);

@@ -4,7 +4,7 @@
 #include "host/base/error.h"
 #include "kernels/backend.h"
 
-typedef enum { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER } CollectiveKind;
+typedef enum { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL } CollectiveKind;
 
 typedef struct {
     CollectiveKind kind;

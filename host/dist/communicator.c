@@ -93,3 +93,8 @@ void communicator_reduce_scatter(Communicator *communicator, void *out, const vo
                                  DType type) {
     run(communicator, (Collective){REDUCE_SCATTER, out, in, count, type});
 }
+
+void communicator_all_to_all(Communicator *communicator, void *out, const void *in, size_t count,
+                             DType type) {
+    run(communicator, (Collective){ALL_TO_ALL, out, in, count, type});
+}

@@ -16,3 +16,5 @@ void communicator_all_reduce(Communicator *communicator, void *values, size_t co
 void communicator_all_gather(Communicator *communicator, void *out, const void *in, size_t count, DType type);
 void communicator_reduce_scatter(Communicator *communicator, void *out, const void *in, size_t count,
                                  DType type);
+// Part i of `out` is this rank's part of rank i's `in`. The two don't overlap.
+void communicator_all_to_all(Communicator *communicator, void *out, const void *in, size_t count, DType type);

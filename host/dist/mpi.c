@@ -16,6 +16,8 @@ enum { YIELDS_BEFORE_SLEEP = 200, SLEEP_MICROSECONDS = 100 };
 
 typedef int Reduction(const void *in, void *out, int count, void *type, void *op, void *group,
                       void **request);
+typedef int Exchange(const void *in, int in_count, void *in_type, void *out, int out_count, void *out_type,
+                     void *group, void **request);
 
 static struct {
     int (*init_thread)(int *argc, char ***argv, int required, int *provided);
@@ -25,8 +27,7 @@ static struct {
     int (*error_string)(int code, char *text, int *length);
     int (*split)(void *group, int color, int key, void **part);
     int (*test)(void **request, int *is_done, void *status);
-    int (*all_gather)(const void *in, int in_count, void *in_type, void *out, int out_count, void *out_type,
-                      void *group, void **request);
+    Exchange *all_gather, *all_to_all;
     Reduction *all_reduce, *reduce_scatter;
     void *world, *errors_return, *f32, *u16, *sum;
 } mpi;
@@ -43,6 +44,7 @@ static bool load(Error *error) {
         {"MPI_Comm_split", &mpi.split},
         {"MPI_Test", &mpi.test},
         {"MPI_Iallgather", &mpi.all_gather},
+        {"MPI_Ialltoall", &mpi.all_to_all},
         {"MPI_Iallreduce", &mpi.all_reduce},
         {"MPI_Ireduce_scatter_block", &mpi.reduce_scatter},
         {"ompi_mpi_comm_world", &mpi.world},
@@ -105,13 +107,17 @@ static void complete(void *request) {
     }
 }
 
-static void gather(const Group *group, const Collective *collective) {
+static void exchange(const Group *group, const Collective *collective) {
     void *type = collective->type == DTYPE_F32 ? mpi.f32 : mpi.u16, *request;
-    size_t share_bytes =
-        collective->count * (collective->type == DTYPE_F32 ? sizeof(float) : sizeof(uint16_t));
+    size_t share_bytes = collective->count * dtype_size(collective->type);
     int count = (int)collective->count;
-    memmove((char *)collective->out + group->place * share_bytes, collective->in, share_bytes);
-    check(mpi.all_gather(IN_PLACE, count, type, collective->out, count, type, group->handle, &request));
+    if (collective->kind == ALL_TO_ALL) {
+        check(mpi.all_to_all(collective->in, count, type, collective->out, count, type, group->handle,
+                             &request));
+    } else {
+        memmove((char *)collective->out + group->place * share_bytes, collective->in, share_bytes);
+        check(mpi.all_gather(IN_PLACE, count, type, collective->out, count, type, group->handle, &request));
+    }
     complete(request);
 }
 
@@ -137,7 +143,7 @@ static void run(const Group *group, const Collective *collective, const Backend 
     if (collective->count > (size_t)INT_MAX / (collective->kind == ALL_REDUCE ? 1 : group->size))
         watch_fail("%zu values are too many for one of MPI's collectives", collective->count);
     watch_wait(true);
-    (collective->kind == ALL_GATHER ? gather : reduce)(group, collective);
+    (collective->kind == ALL_GATHER || collective->kind == ALL_TO_ALL ? exchange : reduce)(group, collective);
     watch_wait(false);
 }
 

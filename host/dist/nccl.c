@@ -19,6 +19,9 @@ static struct {
     const char *(*error_string)(int code);
     int (*all_gather)(const void *in, void *out, size_t count, int type, void *group, void *stream);
     Reduction *all_reduce, *reduce_scatter;
+    int (*send)(const void *in, size_t count, int type, int peer, void *group, void *stream);
+    int (*receive)(void *out, size_t count, int type, int peer, void *group, void *stream);
+    int (*start_batch)(void), (*end_batch)(void);
 } nccl;
 
 static bool load(Error *error) {
@@ -29,6 +32,10 @@ static bool load(Error *error) {
         {"ncclAllGather", &nccl.all_gather},
         {"ncclAllReduce", &nccl.all_reduce},
         {"ncclReduceScatter", &nccl.reduce_scatter},
+        {"ncclSend", &nccl.send},
+        {"ncclRecv", &nccl.receive},
+        {"ncclGroupStart", &nccl.start_batch},
+        {"ncclGroupEnd", &nccl.end_batch},
         {0},
     };
     return library_load("libnccl.so.2", symbols, error) ||
@@ -65,6 +72,17 @@ static void join(Group *group, int leader, const Backend *backend) {
     free(ids);
 }
 
+static void all_to_all(const Group *group, const Collective *c, int type, void *stream) {
+    size_t share_bytes = c->count * dtype_size(c->type);
+    check(nccl.start_batch());
+    for (int peer = 0; peer < group->size; peer++) {
+        check(
+            nccl.send((const char *)c->in + peer * share_bytes, c->count, type, peer, group->handle, stream));
+        check(nccl.receive((char *)c->out + peer * share_bytes, c->count, type, peer, group->handle, stream));
+    }
+    check(nccl.end_batch());
+}
+
 // This only queues the work, and any later launch may block behind it. So the rank counts as waiting until
 // the back end has next drained its stream.
 static void run(const Group *group, const Collective *collective, const Backend *backend) {
@@ -74,6 +92,8 @@ static void run(const Group *group, const Collective *collective, const Backend 
     if (collective->kind == ALL_GATHER) {
         check(nccl.all_gather(in, collective->out, collective->count, type, group->handle,
                               backend->cuda_stream));
+    } else if (collective->kind == ALL_TO_ALL) {
+        all_to_all(group, collective, type, backend->cuda_stream);
     } else {
         Reduction *reduction = collective->kind == ALL_REDUCE ? nccl.all_reduce : nccl.reduce_scatter;
         check(reduction(in, collective->out, collective->count, type, NCCL_SUM, group->handle,

@@ -12,3 +12,7 @@ Tensor exchange_gather(const Pass *pass, GroupKind kind, Lifetime lifetime, Tens
 // The second sums those over the group, and adds this member's rows to `out`.
 Tensor exchange_open_sum(const Pass *pass, GroupKind kind, Tensor out);
 void exchange_close_sum(const Pass *pass, GroupKind kind, Tensor out, Tensor all);
+
+// The same pair for the experts' forward pass, whose sum must not depend on the batch.
+Tensor exchange_open_experts(const Pass *pass, Tensor out);
+void exchange_close_experts(const Pass *pass, Tensor out, Tensor sums);

@@ -47,7 +47,11 @@ LinearTape linear_apply(const Pass *pass, Tensor out, const Linear *linear, Tens
 // rows on its side with the low-rank rows that came from the other side.
 void linear_backward(const Pass *pass, const LinearTape *tape, Tensor d_in, WriteMode mode, Tensor d_out) {
     Mark mark = pass->device->top;
-    Product product = {.out = d_in, .in = d_out, .transposed = !tape->transposed, .accumulate = mode == ADD};
+    Product product = {.out = d_in,
+                       .in = d_out,
+                       .transposed = !tape->transposed,
+                       .accumulate = mode == ADD,
+                       .is_gradient = true};
     Tensor d_low = multiply(pass, tape, product, TEMPORARY);
     const Lora *lora = pass_lora(pass, tape->linear);
     if (lora) {

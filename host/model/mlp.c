@@ -111,9 +111,9 @@ static void experts_backward(const Pass *pass, const MoeTape *tape, Tensor d_x, 
 // Every rank of a set routes all its rows and computes its own experts, so no count ever reaches the host.
 void moe_forward(const Pass *pass, MoeTape *tape, Tensor out, const Moe *moe, Tensor x) {
     Tensor rows = served(pass, exchange_gather(pass, GROUP_FEED, pass_taped(pass), x));
-    Tensor sums = exchange_open_sum(pass, GROUP_FEED, out);
+    Tensor sums = exchange_open_experts(pass, out);
     if (rows.rows) experts_forward(pass, tape, served(pass, sums), moe, rows);
-    exchange_close_sum(pass, GROUP_FEED, out, sums);
+    exchange_close_experts(pass, out, sums);
 }
 
 void moe_backward(const Pass *pass, const MoeTape *tape, Tensor d_x, Tensor d_out) {

@@ -64,10 +64,11 @@ static void sum_rows(Backend *backend, Tensor out, Tensor in, const int32_t *row
     PARALLEL_FOR(elements(in) / 2)
     for (int row = 0; row < out.rows; row++) {
         int first = starts ? starts[row] : row * terms, end = starts ? starts[row + 1] : first + terms;
-        for (int j = first; j < end; j++)
-            if (rows[j] >= 0)
-                add_scaled(floats_at(out, row, 0), weights ? weights[rows[j]] : 1, floats_at(in, rows[j], 0),
-                           out.cols);
+        for (int j = first; j < end; j++) {
+            int i = rows ? rows[j] : (j - first) * out.rows + row;
+            if (i >= 0)
+                add_scaled(floats_at(out, row, 0), weights ? weights[i] : 1, floats_at(in, i, 0), out.cols);
+        }
     }
 }
 

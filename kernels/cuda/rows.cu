@@ -60,9 +60,10 @@ void sum_rows(Backend *backend, Tensor out, Tensor in, const int32_t *rows, cons
         for (int col : line.columns(out.cols)) {
             Float8 sum = load8(line.at(out, col));
 #pragma unroll 4
-            for (int j = first; j < end; j++)
-                if (rows[j] >= 0)
-                    accumulate(sum, load8(element(in, rows[j], 0, col)), weights ? weights[rows[j]] : 1);
+            for (int j = first; j < end; j++) {
+                int i = rows ? rows[j] : (j - first) * out.rows + line.row;
+                if (i >= 0) accumulate(sum, load8(element(in, i, 0, col)), weights ? weights[i] : 1);
+            }
             store8(line.at(out, col), sum);
         }
     });

@@ -7,7 +7,9 @@ namespace tiled {
 
 // Finds tiles by number, in rising order: by group, then by rows, then by columns. It looks at 32 groups at a
 // time, one in each lane. A group's rows are cut into the fewest bands that fit a tile, all about as tall.
+// One matrix may be far larger than L2, so there several bands take each of its columns together.
 class TileFinder {
+    static constexpr int SHARING_BANDS = 8;
     const Plan &plan;
     int first_group = -WARP;
     int first_row = 0, rows = 0;
@@ -36,7 +38,13 @@ class TileFinder {
     __device__ explicit TileFinder(const Plan &plan) : plan(plan) {}
 
     __device__ Tile find(int number) {
-        int across = ceil_div(plan.out.cols, MAX_PANELS * PANEL), band = number / across;
+        int width = plan.tile_panels * PANEL, across = ceil_div(plan.out.cols, width);
+        int band = number / across, column = number % across;
+        if (band < plan.bands) {
+            int first = band - band % SHARING_BANDS, sharing = min(SHARING_BANDS, plan.bands - first);
+            int within = number - first * across;
+            band = first + within % sharing, column = within / sharing;
+        }
         unsigned later;
         while (!(later = __ballot_sync(ALL_LANES, band < bands_end))) {
             if (first_group + WARP >= plan.groups) return {};
@@ -47,8 +55,7 @@ class TileFinder {
         band -= __shfl_sync(ALL_LANES, bands_end, owner) - bands;
         int height = strips / bands, taller = strips % bands;
         int skipped = (band * height + min(band, taller)) * STRIP;
-        return {first_group + owner, __shfl_sync(ALL_LANES, first_row, owner) + skipped,
-                number % across * MAX_PANELS * PANEL,
+        return {first_group + owner, __shfl_sync(ALL_LANES, first_row, owner) + skipped, column * width,
                 min((height + (band < taller)) * STRIP, group_rows - skipped)};
     }
 };

@@ -179,7 +179,7 @@ __device__ __forceinline__ void write_bf16(const float (&sums)[BLOCKS][N / 2], c
                                            const Tile &tile, int warp) {
     auto place = [](int row, int eighth) { return 4 * row + (eighth ^ row / 2); }; // free of bank conflicts
     int lane = fresh_lane(), row = lane / 4, col = tile.first_col + 32 * warp + lane % 4 * 8;
-    int rows = col < plan.out.cols ? tile.rows - row : 0;
+    int rows = col < tile.end_col(plan) ? tile.rows - row : 0;
     bf16 *to = element(plan.out, tile.first_row + row, tile.head(plan), col);
 #pragma unroll
     for (int j = 0; j < N / 8; j++, to += 8 * plan.out.row_stride) {
@@ -202,12 +202,12 @@ __device__ __forceinline__ void write_f32(const float (&sums)[BLOCKS][N / 2], co
     float copies[N];
 #pragma unroll
     for (int i = 0; i < N; i++) copies[i] = sums[i / 4 % BLOCKS][i / 8 * 4 + i % 4];
-    int lane = fresh_lane();
+    int lane = fresh_lane(), end_col = tile.end_col(plan);
 #pragma unroll 1
     for (int i = 0; i < N; i++) {
         int row = i / 8 * 8 + lane % 4 * 2 + i % 2,
             col = tile.first_col + 32 * warp + i / 2 % 4 * 8 + lane / 4;
-        if (row >= tile.rows || col >= plan.out.cols) continue;
+        if (row >= tile.rows || col >= end_col) continue;
         float &out = *element<float>(plan.out, tile.first_row + row, tile.head(plan), col);
         out = plan.accumulate ? out + copies[i] : copies[i];
     }

@@ -32,9 +32,10 @@ struct Plan {
     Tensor out;
     RowStarts row_starts;
     const float *tensor_scales;
-    unsigned *counters; // tiles taken and blocks finished; both are 0 between launches
-    int groups;         // or heads
-    int tile_strips;    // at most
+    unsigned *counters;           // tiles taken and blocks finished; both are 0 between launches
+    int groups;                   // or heads
+    int tile_strips, tile_panels; // at most
+    int bands;                    // of rows, in a product with one matrix and one head; or else 0
     float scale;
     bool accumulate;
 };
@@ -47,7 +48,10 @@ struct alignas(16) Tile {
         return ceil_div(rows, STRIP);
     }
     __device__ int panels(const Plan &plan) const {
-        return min(ceil_div(plan.out.cols - first_col, PANEL), MAX_PANELS);
+        return min(ceil_div(plan.out.cols - first_col, PANEL), plan.tile_panels);
+    }
+    __device__ int end_col(const Plan &plan) const {
+        return min(first_col + plan.tile_panels * PANEL, plan.out.cols);
     }
     __device__ int head(const Plan &plan) const {
         return plan.row_starts ? 0 : group;

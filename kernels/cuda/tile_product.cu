@@ -94,10 +94,17 @@ void tile_product(CudaBackend &gpu, const Product &p) {
     plan.scale = p.scale;
     plan.accumulate = p.accumulate;
 
-    // A small product takes shorter tiles, to reach more multiprocessors.
-    int64_t across = ceil_div(p.out.cols, MAX_PANELS * PANEL),
-            strips = int64_t(ceil_div(p.out.rows, STRIP)) * p.out.heads;
-    plan.tile_strips = std::min<int64_t>(ceil_div<int64_t>(strips * across, gpu.multiprocessors), MAX_STRIPS);
+    // A small product takes narrower tiles and then shorter ones, to reach more multiprocessors.
+    int64_t strips = int64_t(ceil_div(p.out.rows, STRIP)) * p.out.heads, across;
+    int64_t least_bands = std::max<int64_t>(ceil_div<int64_t>(strips, MAX_STRIPS),
+                                            std::min(plan.groups, p.out.rows * p.out.heads));
+    for (plan.tile_panels = MAX_PANELS;; plan.tile_panels /= 2) {
+        across = ceil_div(p.out.cols, plan.tile_panels * PANEL);
+        if (plan.tile_panels == 1 || 2 * least_bands * across > gpu.multiprocessors) break;
+    }
+    plan.tile_strips =
+        std::min<int64_t>(ceil_div(strips, std::max<int64_t>(gpu.multiprocessors / across, 1)), MAX_STRIPS);
+    if (!p.row_starts && plan.groups == 1) plan.bands = ceil_div<int64_t>(strips, plan.tile_strips);
     int64_t most_tiles = (strips / plan.tile_strips + plan.groups) * across;
     int blocks = std::min<int64_t>(most_tiles, gpu.multiprocessors);
     p.transposed ? launch<true>(gpu, plan, blocks) : launch<false>(gpu, plan, blocks);

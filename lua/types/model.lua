@@ -10,6 +10,7 @@ local model = {}
 
 ---@class qhost.ModelFacts
 ---@field device "cpu"|"cuda"
+---@field exact boolean
 ---@field vocabulary integer
 ---@field base_bytes number
 ---@field tp integer
@@ -24,6 +25,7 @@ local model = {}
 ---@class qhost.Placement
 ---@field device? "cpu"|"cuda"|"paper"
 ---@field memory_limit integer bytes; 0 for none
+---@field exact? boolean the CPU always is
 ---@field tp integer 0 leaves the layout to qhost
 ---@field ep integer
 ---@field etp integer

@@ -169,7 +169,7 @@ static void check_backward(Run *run, const AttentionCase *c, const Attention *a)
     expect_close(run, "d_queries", d_queries, GRADIENT);
     expect_close(run, "d_keys", d_keys[0], GRADIENT);
     if (!c->latent) expect_close(run, "d_values", d_values, GRADIENT);
-    if (!c->selected) expect_identical(run, "d_keys again", d_keys[1], d_keys[0]);
+    expect_identical(run, "d_keys again", d_keys[1], d_keys[0]);
 }
 
 static void check_replay(Run *run, const AttentionCase *c, const Attention *trained, const int32_t *selection,

@@ -15,7 +15,7 @@ typedef struct {
     int count; // of heads or groups
     int rows, weight_rows, weight_cols, rank;
     DType type;
-    bool transposed, accumulate, f32_out, repeated_row;
+    bool transposed, accumulate, f32_out, repeated_row, exact;
 } Shape;
 
 static int heads_of(const Shape *s) {
@@ -68,6 +68,7 @@ static Product random_product(Run *run, const Shape *s) {
     int heads = heads_of(s), count = matrices_of(s);
     int in_cols = s->transposed ? s->weight_rows : s->weight_cols,
         out_cols = s->transposed ? s->weight_cols : s->weight_rows;
+    run->backend->exact |= s->exact;
     Product p = {.scale = 0.7f, .transposed = s->transposed, .accumulate = s->accumulate};
     p.row_starts = random_groups(run, s);
     p.in = random_tensor(run, s->rows, heads, in_cols, 1);
@@ -89,7 +90,7 @@ static void product_case(Run *run, const void *shape) {
     const Shape *s = shape;
     Product p = random_product(run, s);
     run->ops->product(run->backend, &p);
-    bool in_cublas = s->type == DTYPE_BF16 && s->meeting != GROUPED;
+    bool in_cublas = s->type == DTYPE_BF16 && s->meeting != GROUPED && !s->exact;
     Tolerance rounding = s->accumulate || (s->rank && in_cublas) ? TWO_ROUNDINGS : BF16_ROUNDING;
     expect_close(run, "out", p.out, s->f32_out ? TENSOR_CORE_SUM : rounding);
 }
@@ -103,7 +104,7 @@ static void invariance_case(Run *run, const void *shape) {
         Product part = whole;
         part.in = tensor_rows(whole.in, first, rows);
         if (tensor_present(whole.low)) part.low = tensor_rows(whole.low, first, rows);
-        part.out = typed_tensor(run, whole.out.type, rows, 1, whole.out.cols);
+        part.out = typed_tensor(run, whole.out.type, rows, whole.out.heads, whole.out.cols);
         run->ops->product(run->backend, &part);
         expect_identical(run, "part", part.out, tensor_rows(whole.out, first, rows));
     }
@@ -127,10 +128,10 @@ static void decoding_case(Run *run, const void *transposed) {
 static void both_ways(Case *body, const char *name, Shape s) {
     for (int way = 0; way < 2; way++) {
         s.transposed = way;
-        twin_case(body, &s, "%s/%s/%s%d/%dx%dx%d/rank%d%s%s%s%s", name,
+        twin_case(body, &s, "%s/%s/%s%d/%dx%dx%d/rank%d%s%s%s%s%s", name,
                   s.type == DTYPE_NVFP4 ? "nvfp4" : "bf16", MEETINGS[s.meeting], s.count, s.rows,
                   s.weight_rows, s.weight_cols, s.rank, way ? "/transposed" : "", s.accumulate ? "/add" : "",
-                  s.f32_out ? "/f32" : "", s.repeated_row ? "/repeated" : "");
+                  s.f32_out ? "/f32" : "", s.repeated_row ? "/repeated" : "", s.exact ? "/exact" : "");
     }
 }
 
@@ -162,17 +163,28 @@ TWIN_SUITE(products) {
         Shape s = of_both_types[i / 2];
         s.type = i % 2 ? DTYPE_NVFP4 : DTYPE_BF16;
         both_ways(product_case, "product", s);
+        s.exact = true;
+        if (s.type == DTYPE_BF16 && s.meeting != GROUPED) both_ways(product_case, "product", s);
     }
 
     // A vocabulary, a router and a LoRA's factors
-    both_ways(product_case, "product", (Shape){PLAIN, 1, 33, 259, 64, 0, DTYPE_BF16, .f32_out = true});
-    both_ways(product_case, "product", (Shape){PLAIN, 1, 900, 6, 40, 0, DTYPE_BF16});
+    for (int exact = 0; exact < 2; exact++) {
+        both_ways(product_case, "product",
+                  (Shape){PLAIN, 1, 33, 259, 64, 0, DTYPE_BF16, .f32_out = true, .exact = exact});
+        both_ways(product_case, "product", (Shape){PLAIN, 1, 900, 6, 40, 0, DTYPE_BF16, .exact = exact});
+    }
     both_ways(product_case, "product", (Shape){GROUPED, 16, 4000, 64, 2048, 0, DTYPE_BF16});
     both_ways(product_case, "product", (Shape){GROUPED, 6, 200, 8, 40, 0, DTYPE_BF16});
 
     both_ways(invariance_case, "invariance", (Shape){PLAIN, 1, 7000, 768, 768, 64, DTYPE_NVFP4});
     both_ways(invariance_case, "invariance",
               (Shape){PLAIN, 1, 7000, 768, 768, 0, DTYPE_NVFP4, .f32_out = true});
+    static const Shape in_bf16[] = {
+        {PLAIN, 1, 3000, 1536, 1024, 64, DTYPE_BF16, .exact = true},
+        {PLAIN, 1, 2000, 4104, 768, 0, DTYPE_BF16, .f32_out = true, .exact = true},
+        {BY_HEAD, 8, 900, 192, 512, 16, DTYPE_BF16, .exact = true},
+    };
+    for (size_t i = 0; i < COUNT_OF(in_bf16); i++) both_ways(invariance_case, "invariance", in_bf16[i]);
 }
 
 static void gradient_case(Run *run, const void *shape) {

@@ -64,7 +64,7 @@ static void scatter_case(Run *run, const void *shape) {
 
 static void sum_rows_case(Run *run, const void *shape) {
     enum { TERMS = 6 };
-    Tensor even = random_of(run, shape), uneven = random_of(run, shape);
+    Tensor even = random_of(run, shape), uneven = random_of(run, shape), stacked = random_of(run, shape);
     Tensor in = random_tensor(run, TERMS * even.rows, 1, even.cols, 1);
     const int32_t *rows = random_rows(run, in.rows, in.rows);
     int32_t *starts = host_array(run, (even.rows + 1) * sizeof *starts);
@@ -73,6 +73,8 @@ static void sum_rows_case(Run *run, const void *shape) {
     run->ops->sum_rows(run->backend, uneven, in, rows,
                        uploaded_array(run, starts, (even.rows + 1) * sizeof *starts),
                        random_floats(run, in.rows, 1));
+    run->ops->sum_rows(run->backend, stacked, in, NULL, NULL, NULL);
+    expect_close(run, "stacked", stacked, BF16_ROUNDING);
     expect_close(run, "even", even, BF16_ROUNDING);
     expect_close(run, "uneven", uneven, BF16_ROUNDING);
 }

@@ -346,6 +346,7 @@ void twin_case(Case *body, const void *parameters, const char *name_format, ...)
     require(trial.notes, "host memory");
     run_on(session.reference, &trial, body, parameters);
     trial.comparing = true;
+    session.subject->exact = false; // until the case sets it
     run_on(session.subject, &trial, body, parameters);
     for (int i = 0; i < MAX_RESULTS; i++) free(trial.results[i].values);
     fclose(trial.notes);

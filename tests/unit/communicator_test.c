@@ -66,6 +66,9 @@ static void test_collectives(DType type) {
     communicator_reduce_scatter(communicator, out, in, SHARE, type);
     for (int i = 0, at = place * SHARE; i < SHARE; i++, at++)
         CHECK(value_at(out, i, type) == term(first, at) + term(second, at));
+    communicator_all_to_all(communicator, out, in, SHARE, type);
+    for (int i = 0; i < VALUES; i++)
+        CHECK(value_at(out, i, type) == term(i < SHARE ? first : second, place * SHARE + i % SHARE));
     communicator_all_reduce(communicator, in, VALUES, type);
     for (int i = 0; i < VALUES; i++) CHECK(value_at(in, i, type) == term(first, i) + term(second, i));
 

@@ -8,14 +8,16 @@ local q = require "qhost"
 local cfg = q.config {
   model = "builtin:glm-5.2-5layer",
   quantize = false,
+  exact = false,
   rank = 64,
   runs = 5,
   -- Each is a list of shapes, with commas between them.
   train = "", -- SEQUENCESxTOKENS
   groups = "", -- a training step on PROMPTSxSAMPLESxPROMPT_TOKENSxNEW_TOKENS
   decode = "", -- sampling that shape
+  grpo = "", -- sampling that shape, then a training step on the samples
 }
-local model = q.load(cfg.model, { quantize = cfg.quantize })
+local model = q.load(cfg.model, { quantize = cfg.quantize, exact = cfg.exact })
 local policy = model:lora { rank = cfg.rank }
 local rng = q.random.new(1)
 
@@ -84,24 +86,55 @@ function workloads.groups(prompts, samples, length, new)
   return time_step(batch)
 end
 
----A decoding step is what each token after the first adds. Every run has new prompts, so none is cached.
+---The prompts are new, so none is cached.
+---@param prompts integer
+---@param samples integer
+---@param length integer
+---@param new integer
+---@return qhost.Sequence[][]
+local function sample(prompts, samples, length, new)
+  local given = {}
+  for i = 1, prompts do
+    given[i] = random_tokens(length)
+  end
+  return policy:sample(given, { n = samples, max_tokens = new, ignore_eos = true })
+end
+
+---A decoding step is what each token after the first adds.
 ---@param prompts integer
 ---@param samples integer
 ---@param length integer
 ---@param new integer
 function workloads.decode(prompts, samples, length, new)
   local function sampling(max_tokens)
-    return seconds(function()
-      local given = {}
-      for i = 1, prompts do
-        given[i] = random_tokens(length)
-      end
-      policy:sample(given, { n = samples, max_tokens = max_tokens, ignore_eos = true })
-    end)
+    return seconds(function() sample(prompts, samples, length, max_tokens) end)
   end
   local whole = sampling(new)
   local step = (whole - sampling(1)) / (new - 1)
   return { seconds = step, tokens_per_s = prompts * samples / step, whole_seconds = whole }
+end
+
+---@param prompts integer
+---@param samples integer
+---@param length integer
+---@param new integer
+function workloads.grpo(prompts, samples, length, new)
+  local gap
+  local step = seconds(function()
+    local batch = {}
+    for _, group in ipairs(sample(prompts, samples, length, new)) do
+      for _, sequence in ipairs(group) do
+        sequence.reward = rng:uniform()
+      end
+      q.rl.add_advantages(group, batch)
+    end
+    gap = policy:backward(
+      batch,
+      function(t) return -((t.logp - t.sample_logp):exp() * t.advantage):mean() end
+    ).logp_gap
+    policy:step { lr = 1e-6 }
+  end)
+  return { seconds = step, tokens_per_s = prompts * samples * new / step, logp_gap = gap }
 end
 
 ---What the card holds, the CUDA context and the back end's scratch space included.
@@ -114,7 +147,7 @@ local function card_gib()
   return mebibytes and mebibytes / 1024
 end
 
-for _, name in ipairs { "train", "groups", "decode" } do
+for _, name in ipairs { "train", "groups", "decode", "grpo" } do
   for shape in cfg[name]:gmatch "[^,]+" do
     local sizes = {}
     for size in shape:gmatch "%d+" do

@@ -90,15 +90,32 @@ void backward_over_all_keys(CudaBackend &gpu, BackwardPass pass) {
 
 void backward_over_selected_keys(CudaBackend &gpu, BackwardPass pass) {
     Tensor d_keys = pass.d_keys;
-    size_t saved_bytes = saved_bytes_per_band(pass), floats = (size_t)d_keys.rows * d_keys.cols;
-    int bands = bands_per_pass(pass, saved_bytes);
-    auto *totals = static_cast<float *>(gpu.scratch(floats * sizeof(float) + bands * saved_bytes));
-    if (!totals) return;
-    pass.saved = reinterpret_cast<bf16 *>(totals + floats);
-    gpu.ops->zero(&gpu, totals, floats * sizeof(float));
-    run_passes(gpu, pass, bands,
-               [&](const BackwardPass &part) { launch_selected_key_gradient(gpu, part, totals); });
-    gpu.ops->copy(&gpu, d_keys, tensor_matrix(totals, DTYPE_F32, d_keys.rows, d_keys.cols));
+    int band_tiles = pass.tiling.band_tiles;
+    KeyTerms terms = {0, pass.attention.selection.count, 8 * ceil_div(d_keys.cols, PANEL)};
+    size_t saved_bytes = saved_bytes_per_band(pass), slot_bytes = sizeof(int32_t) * band_tiles * d_keys.rows;
+    size_t term_bytes = sizeof(uint4) * band_tiles * terms.slots * terms.chunks;
+    size_t band_bytes = term_bytes + saved_bytes + slot_bytes;
+    int bands = (int)std::clamp<size_t>(PASS_BYTES / band_bytes, 1, pass.bands.count);
+    int wave = ceil_div(gpu.multiprocessors, band_tiles); // a tile takes a whole multiprocessor
+    if (bands > wave && bands < pass.bands.count) bands -= bands % wave;
+
+    size_t total_bytes = sizeof(float) * d_keys.rows * d_keys.cols;
+    auto *memory = static_cast<char *>(gpu.scratch(total_bytes + bands * band_bytes));
+    if (!memory) return;
+    terms.tiles = bands * band_tiles;
+    terms.terms = reinterpret_cast<uint4 *>(memory);
+    pass.saved = reinterpret_cast<bf16 *>(memory += bands * term_bytes);
+    Tensor totals = tensor_matrix(memory += bands * saved_bytes, DTYPE_F32, d_keys.rows, d_keys.cols);
+    terms.slots_of_key = reinterpret_cast<int32_t *>(memory + total_bytes);
+
+    gpu.ops->zero(&gpu, totals.data, total_bytes);
+    run_passes(gpu, pass, bands, [&](const BackwardPass &part) {
+        int key_rows = part.bands.end_row; // no row sees a later one
+        gpu.ops->zero(&gpu, terms.slots_of_key, sizeof(int32_t) * terms.tiles * key_rows);
+        launch_selected_key_gradient(gpu, part, terms);
+        launch_key_term_sums(gpu, totals, key_rows, terms);
+    });
+    gpu.ops->copy(&gpu, d_keys, totals);
 }
 
 void attention_backward(Backend *backend, Tensor d_queries, Tensor d_keys, Tensor d_values, Tensor d_out,

@@ -1,6 +1,7 @@
 // The steps of attention, which attention.cu checks and puts in order.
 #pragma once
 
+#include "kernels/cuda/attention/key_terms.cuh"
 #include "kernels/cuda/attention/tile.cuh"
 
 // Without a selection, the keys' gradient is summed within spans of this many bands, then over the spans.
@@ -58,7 +59,6 @@ void launch_attention(CudaBackend &, const Attention &, const Tiling &);
 void launch_query_gradient(CudaBackend &, const BackwardPass &);
 // Writes d_keys and d_values for the keys that no later row sees, and keeps the others in `totals`.
 void launch_key_gradient(CudaBackend &, const BackwardPass &, const KeySums &);
-// Adds to `totals`, in no fixed order.
-void launch_selected_key_gradient(CudaBackend &, const BackwardPass &, float *totals);
+void launch_selected_key_gradient(CudaBackend &, const BackwardPass &, const KeyTerms &);
 
 void cuda_select_keys(Backend *, Selection, Tensor queries, Tensor weights, Tensor keys, const Layout *);

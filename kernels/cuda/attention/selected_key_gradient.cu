@@ -1,5 +1,5 @@
 // The second half of attention's backward pass, with a selection. Every row has keys of its own, so a thread
-// block keeps one tile and adds d_scores^T queries + probabilities^T d_out to them with atomics.
+// block keeps one tile and writes d_scores^T queries + probabilities^T d_out for each of them.
 #include "kernels/cuda/attention/launchers.cuh"
 
 namespace {
@@ -12,29 +12,27 @@ struct Shared {
     Panel d_scores[WARPGROUPS], probabilities[WARPGROUPS];
 };
 
-// Neighbouring threads trade pairs, so that each adds four columns at once.
-__device__ void add_panel(float *const (&rows)[2], int first_col, int cols, const Sums &sums) {
-    bool odd = threadIdx.x % 2;
+// `terms` are those of the thread's two keys, or null for a key that is absent.
+__device__ void write_panel(uint4 *const (&terms)[2], int panel, const Sums &sums) {
 #pragma unroll
-    for (int i = 0; i < PAIRS / 2; i++) {
-        int n = i / 2 * 4 + i % 2; // an even thread ends with pair n, and an odd one with pair n + 2
-        float2 low = {sums[2 * n], sums[2 * n + 1]}, high = {sums[2 * n + 4], sums[2 * n + 5]};
-        float2 sent = odd ? low : high;
-        float2 got = {__shfl_xor_sync(ALL_LANES, sent.x, 1), __shfl_xor_sync(ALL_LANES, sent.y, 1)};
-        float4 four = odd ? float4{got.x, got.y, high.x, high.y} : float4{low.x, low.y, got.x, got.y};
-        int col = first_col + (odd ? pair_col(n + 2) - 2 : pair_col(n));
-        if (rows[n % 2] && col < cols) atomicAdd(reinterpret_cast<float4 *>(rows[n % 2] + col), four);
+    for (int i = 0; i < 4; i++) {
+        int r = i % 2, half = i / 2;
+        auto pair = [&](int j) {
+            return pack_bf16(sums[16 * half + 4 * j + 2 * r], sums[16 * half + 4 * j + 2 * r + 1]);
+        };
+        if (terms[r]) terms[r][8 * panel + 4 * half + threadIdx.x % 4] = {pair(0), pair(1), pair(2), pair(3)};
     }
 }
 
 template <typename W>
 __global__ __launch_bounds__(WARPGROUPS *WARPGROUP) void selected_key_gradient_kernel(
-    const __grid_constant__ BackwardPass pass, float *totals) {
+    const __grid_constant__ BackwardPass pass, const __grid_constant__ KeyTerms job) {
     const Attention &a = pass.attention;
     Shared<W> &shared = shared_memory<Shared<W>>();
     Tile tile = find_tile(a.layout, pass.tiling, pass.bands);
     KeyList keys(a.layout, a.selection, tile.piece);
-    int group = warpgroup_index();
+    int group = warpgroup_index(),
+        tile_in_pass = tile.piece.band * pass.tiling.band_tiles + tile.tile_in_band;
 
     SavedLines saved_d_scores(pass, tile, BackwardPass::D_SCORES),
         saved_probabilities(pass, tile, BackwardPass::PROBABILITIES);
@@ -58,12 +56,13 @@ __global__ __launch_bounds__(WARPGROUPS *WARPGROUP) void selected_key_gradient_k
         sync_threads(1 + group, WARPGROUP);
         start_saved_load(block + WARPGROUPS);
 
-        float *rows[2];
+        uint4 *terms[2];
 #pragma unroll
         for (int r = 0; r < 2; r++) {
             int slot = block * PANEL + thread_row(r);
-            rows[r] =
-                slot < keys.count ? totals + (int64_t)KeyCursor(keys, slot).row() * a.keys.cols : nullptr;
+            terms[r] = slot < keys.count ? job.term(tile_in_pass, slot) : nullptr;
+            if (terms[r] && threadIdx.x % 4 == 0)
+                job.announce(tile_in_pass, slot, KeyCursor(keys, slot).row());
         }
 #pragma unroll
         for (int p = 0; p < W::KEY; p++) {
@@ -72,7 +71,7 @@ __global__ __launch_bounds__(WARPGROUPS *WARPGROUP) void selected_key_gradient_k
             multiply<1>(&sums, d_scores, &shared.queries[p], false);
             if (p < W::VALUE) multiply<1>(&sums, probabilities, &shared.d_out[p]);
             finish_products(sums, d_scores, probabilities);
-            add_panel(rows, p * PANEL, a.keys.cols, sums);
+            if (8 * p < job.chunks) write_panel(terms, p, sums);
         }
         finish_loads();
         sync_threads(1 + group, WARPGROUP);
@@ -81,11 +80,11 @@ __global__ __launch_bounds__(WARPGROUPS *WARPGROUP) void selected_key_gradient_k
 
 } // namespace
 
-void launch_selected_key_gradient(CudaBackend &gpu, const BackwardPass &pass, float *totals) {
+void launch_selected_key_gradient(CudaBackend &gpu, const BackwardPass &pass, const KeyTerms &terms) {
     with_width(pass.d_keys.cols, [&](auto width) {
         using W = decltype(width);
         launch(gpu, "attention's selected key gradient", selected_key_gradient_kernel<W>,
                tile_grid(pass.attention, pass.tiling, pass.bands), WARPGROUPS * WARPGROUP, sizeof(Shared<W>),
-               pass, totals);
+               pass, terms);
     });
 }

@@ -23,6 +23,7 @@ local GIB = 2 ^ 30
 ---@field name string as it was given to q.load
 ---@field folder string
 ---@field device "cpu"|"cuda"
+---@field exact boolean whether sampled log-probs equal the trainer's bit for bit
 ---@field vocab_size integer
 ---@field parallel { tp: integer, ep: integer, etp: integer }
 ---@field tokenizer? qhost.Tokenizer
@@ -115,6 +116,7 @@ function model.wrap(handle, name, folder)
     name = name,
     folder = folder,
     device = facts.device,
+    exact = facts.exact,
     vocab_size = facts.vocabulary,
     parallel = { tp = facts.tp, ep = facts.ep, etp = facts.etp },
     _handle = handle,
@@ -130,6 +132,7 @@ function model.load(name, opts)
   local o = check_options(opts)
   local placement = model.placement(o.parallel or launch.parallel, launch.device)
   placement.memory_limit = math.ceil(o.max_memory_gib * GIB)
+  placement.exact = o.exact
   local folder, has_weights = model.locate(name)
   local handle = native.declare(folder .. "/config.json")
   local stop_ids = read_stop_ids(folder)
@@ -141,10 +144,6 @@ function model.load(name, opts)
   handle:load(has_weights and folder or builtin.SEED, quantized, placement)
 
   local self = model.wrap(handle, name, folder)
-  if o.exact and (self.device ~= "cpu" or ranks.size > 1) then
-    self:close()
-    error("q.load: this version has exact = true only on one CPU rank", 0)
-  end
   self.tokenizer = text
   for _, id in ipairs(text and text.stop_ids or stop_ids) do
     if id < self.vocab_size then table.insert(self._stop_ids, id) end

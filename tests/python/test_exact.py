@@ -1,0 +1,24 @@
+"""The sampler's log-probs equal the trainer's bit for bit, on the default device."""
+
+import json
+import shutil
+
+import pytest
+from conftest import ROOT
+
+needs_mpi = pytest.mark.skipif(not shutil.which("mpirun"), reason="CPU ranks need OpenMPI")
+SHARDED = [
+    pytest.param(4, layout, marks=needs_mpi)
+    for layout in ["tp=4,ep=4", "ep=4", "tp=4,ep=2", "tp=2,ep=2,etp=2"]
+]
+
+
+@pytest.mark.parametrize(("ranks", "layout"), [(1, "tp=1"), *SHARDED])
+def test_the_gap_is_zero_and_training_repeats(run_qhost, ranks, layout):
+    flags = ["--ranks", str(ranks), "--parallel", layout]
+    settings = [f"model={ROOT}/tests/cases/glm_sharded/model", "tokens=70", "new_tokens=6"]
+    result = run_qhost(*flags, ROOT / "tools/check_exact.lua", *settings)
+    assert result.returncode == 0, result.stdout + result.stderr
+    found = json.loads(result.stdout)
+    assert found["largest_gap"] == found["backward_gap"] == 0
+    assert found["repeats"] and found["tokens"] > 300 and found["adapter_effect"] > 1e-3
