@@ -46,6 +46,15 @@ static int find_targets(lua_State *L) {
     return 1;
 }
 
+static int snapshot(lua_State *L) {
+    const Adapter *source = bind_handle(L, 1, &adapter_handle);
+    void **slot = bind_new_handle(L, &adapter_handle);
+    Error error;
+    *slot = adapter_snapshot(source, &error);
+    if (!*slot) bind_raise(L, &error);
+    return 1;
+}
+
 static int seed(lua_State *L) {
     Adapter *adapter = bind_handle(L, 1, &adapter_handle);
     Error error;
@@ -110,13 +119,8 @@ static void release(void *adapter) {
 }
 
 static const luaL_Reg methods[] = {
-    {"seed", seed},
-    {"check", check_file},
-    {"read", read_buffer},
-    {"write", write_buffer},
-    {"discard", discard_buffer},
-    {"step", step},
-    {0},
+    {"seed", seed},          {"snapshot", snapshot},      {"check", check_file}, {"read", read_buffer},
+    {"write", write_buffer}, {"discard", discard_buffer}, {"step", step},        {0},
 };
 static const HandleKind adapter_handle = {"policy", release, methods};
 

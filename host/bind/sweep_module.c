@@ -78,6 +78,7 @@ static void read_sequence(lua_State *L, Sweep *sweep, int number) {
 static int begin(lua_State *L) {
     SweepOptions options = {
         .training = bind_flag_field(L, 4, "training"),
+        .slope_products = bind_flag_field(L, 4, "slope_products"),
         .row_limit = (int)bind_integer_field(L, 4, "row_limit", 0, 1 << 24),
     };
     lua_getfield(L, 4, "recompute");
@@ -96,6 +97,17 @@ static int begin(lua_State *L) {
         lua_settop(L, top);
     }
     return 1;
+}
+
+static void push_products(lua_State *L, const SlopeProducts *products, int count) {
+    lua_createtable(L, 3 * count, 0);
+    for (int i = 0; i < count; i++) {
+        const float three[] = {products[i].logp, products[i].cross, products[i].entropy};
+        for (int k = 0; k < 3; k++) {
+            lua_pushnumber(L, three[k]);
+            lua_rawseti(L, -2, 3 * i + k + 1);
+        }
+    }
 }
 
 static int forward(lua_State *L) {
@@ -118,7 +130,9 @@ static int forward(lua_State *L) {
         lua_pushnumber(L, sweep->scores[i].entropy);
         lua_rawseti(L, -2, i + 1);
     }
-    return 3;
+    if (!sweep->products) return 3;
+    push_products(L, sweep->products, count);
+    return 4;
 }
 
 static float read_gradient(lua_State *L, int list, int index) {

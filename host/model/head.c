@@ -41,6 +41,7 @@ typedef struct {
     LinearTape projection;
     Choices choices;
     Score *scores;
+    SlopeProducts *products;
 } Chunk;
 
 // Each rank projects onto its part of the vocabulary, and then they all get every logit.
@@ -66,7 +67,8 @@ static Chunk chunk_forward(const Pass *pass, const Targets *targets, Tensor hidd
     const Model *model = pass->model;
     int count = MIN(pass->device->head_rows, targets->count - first);
     Chunk chunk = {.choices = {targets->choices.rows + first, targets->choices.allowed},
-                   .scores = targets->scores + first};
+                   .scores = targets->scores + first,
+                   .products = targets->products ? targets->products + first : NULL};
     chunk.input = pass_tensor(pass, TEMPORARY, count, 1, hidden.cols);
     chunk.logits = workspace_tensor(pass->device, TEMPORARY, DTYPE_F32, count, 1, model->config.vocabulary);
     Tensor normed = pass_like(pass, TEMPORARY, chunk.input);
@@ -77,6 +79,12 @@ static Chunk chunk_forward(const Pass *pass, const Targets *targets, Tensor hidd
     return chunk;
 }
 
+static void score_chunk(const Pass *pass, const Chunk *chunk) {
+    RUN(pass->device, log_softmax, chunk->scores, chunk->logits, chunk->choices);
+    if (chunk->products)
+        RUN(pass->device, slope_products, chunk->products, chunk->scores, chunk->logits, chunk->choices);
+}
+
 static void predict(const Pass *pass, const Targets *targets, Tensor hidden, bool sampling) {
     Mark mark = pass->device->top;
     for (int first = 0; first < targets->count; first += pass->device->head_rows) {
@@ -84,7 +92,7 @@ static void predict(const Pass *pass, const Targets *targets, Tensor hidden, boo
         if (sampling)
             RUN(pass->device, sample, chunk.scores, chunk.logits, chunk.choices);
         else
-            RUN(pass->device, log_softmax, chunk.scores, chunk.logits, chunk.choices);
+            score_chunk(pass, &chunk);
         workspace_return(pass->device, TEMPORARY, mark);
     }
 }
@@ -105,7 +113,7 @@ void head_backward(const Pass *pass, const Targets *targets, Tensor d_rows, Tens
         Chunk chunk = chunk_forward(pass, targets, hidden, first);
         Tensor d_logits = pass_like(pass, TEMPORARY, chunk.logits),
                d_input = tensor_rows(d_rows, first, chunk.input.rows);
-        RUN(pass->device, log_softmax, chunk.scores, chunk.logits, chunk.choices);
+        score_chunk(pass, &chunk);
         RUN(pass->device, log_softmax_backward, d_logits, gradients + first, chunk.scores, chunk.logits,
             chunk.choices);
         Slice held = model->head->module->held;

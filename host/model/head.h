@@ -20,6 +20,7 @@ typedef struct {
     const int32_t *rows;
     Choices choices;
     Score *scores;
+    SlopeProducts *products; // if set, are computed along with the scores
 } Targets;
 
 // `rows` and `choices` are in host memory.

@@ -1,5 +1,7 @@
 #include "host/train/adapter.h"
 
+#include <string.h>
+
 #include "host/dist/world.h"
 #include "host/model/decoder.h"
 #include "kernels/numbers.h"
@@ -99,6 +101,36 @@ Adapter *adapter_create(Model *model, const bool *targeted, AdapterShape shape, 
     return NULL;
 }
 
+static Tensor flat_tensor(const Adapter *adapter, void *values, DType type) {
+    return tensor_matrix(values, type, (int)(adapter->count / FACTOR_ALIGNMENT), FACTOR_ALIGNMENT);
+}
+
+Adapter *adapter_snapshot(const Adapter *source, Error *error) {
+    Model *model = source->model;
+    Adapter *adapter = NEW(Adapter, 1);
+    *adapter = (Adapter){
+        .model = model_retain(model),
+        .shape = source->shape,
+        .padded_rank = source->padded_rank,
+        .first_block = source->first_block,
+        .loras = NEW(Lora, model->linear_count),
+        .offsets = NEW(FactorOffsets, model->linear_count),
+        .count = source->count,
+        .owners = 1,
+    };
+    memcpy(adapter->loras, source->loras, model->linear_count * sizeof(Lora));
+    memcpy(adapter->offsets, source->offsets, model->linear_count * sizeof(FactorOffsets));
+    adapter->rounded = allocate_zeros(adapter, sizeof(uint16_t), "a snapshot of the adapter", error);
+    if (adapter->rounded) {
+        link_factors(adapter);
+        RUN(&model->device, copy, flat_tensor(adapter, adapter->rounded, DTYPE_BF16),
+            flat_tensor(source, source->rounded, DTYPE_BF16));
+        if (world_agree(device_wait(&model->device, error), error)) return adapter;
+    }
+    adapter_release(adapter);
+    return NULL;
+}
+
 Adapter *adapter_retain(Adapter *adapter) {
     adapter->owners++;
     return adapter;
@@ -116,9 +148,8 @@ void adapter_release(Adapter *adapter) {
 
 void adapter_round_masters(Adapter *adapter) {
     Device *device = &adapter->model->device;
-    int rows = (int)(adapter->count / FACTOR_ALIGNMENT);
-    RUN(device, copy, tensor_matrix(adapter->rounded, DTYPE_BF16, rows, FACTOR_ALIGNMENT),
-        tensor_matrix(adapter->buffers[MASTERS], DTYPE_F32, rows, FACTOR_ALIGNMENT));
+    RUN(device, copy, flat_tensor(adapter, adapter->rounded, DTYPE_BF16),
+        flat_tensor(adapter, adapter->buffers[MASTERS], DTYPE_F32));
     device->epoch++;
 }
 

@@ -44,6 +44,8 @@ static inline bool role_takes_adapter(Role role) {
 
 // An adapter of zeros on the modules that `targeted` marks, by index. At least one must be marked.
 Adapter *adapter_create(Model *model, const bool *targeted, AdapterShape shape, Error *error);
+// A copy of what the model computes with, and no buffers: it can score and sample, but not train.
+Adapter *adapter_snapshot(const Adapter *source, Error *error);
 Adapter *adapter_retain(Adapter *adapter);
 void adapter_release(Adapter *adapter);
 

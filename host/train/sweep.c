@@ -21,6 +21,7 @@ void sweep_free(Sweep *sweep) {
     packing_free(&sweep->packing);
     free(sweep->members);
     free(sweep->scores);
+    free(sweep->products);
     free(sweep->tape.blocks);
     if (sweep->adapter) adapter_release(sweep->adapter);
     model_release(sweep->model);
@@ -75,6 +76,8 @@ static void run_forward(Sweep *sweep) {
         workspace_upload(device, KEPT, p->viewers_end, sweep->pass.rows * sizeof(int32_t));
     sweep->targets = targets_upload(device, (int)p->choices.count, p->target_rows.items, p->choices.items,
                                     &sweep->allowed);
+    if (sweep->options.slope_products)
+        sweep->targets.products = workspace_take(device, KEPT, p->choices.count * sizeof(SlopeProducts));
     sweep->hidden = decoder_forward(&sweep->pass, sweep->options.training ? &sweep->tape : NULL);
     if (sweep->options.training)
         sweep->d_targets = pass_tensor(&sweep->pass, TEMPORARY, sweep->targets.count, 1, sweep->hidden.cols);
@@ -92,6 +95,7 @@ static void run_backward(Sweep *sweep, const ScoreGradient *gradients) {
         workspace_upload(device, TEMPORARY, p->targets_by_row, p->choices.count * sizeof(int32_t));
     const int32_t *row_starts =
         workspace_upload(device, TEMPORARY, p->row_starts, (sweep->pass.rows + 1) * sizeof(int32_t));
+    sweep->targets.products = NULL; // the forward pass gave them
     const float *weights = targets_backward(sweep, gradients);
     Tensor d_hidden = sweep->hidden; // which nothing reads any more
     pass_zero(&sweep->pass, d_hidden);
@@ -189,18 +193,28 @@ static bool start_forward(Sweep *sweep, Error *error) {
     return true;
 }
 
+static void *gather_from_device(Device *device, const void *values, size_t bytes) {
+    char *own = NEW(char, bytes);
+    if (bytes) RUN(device, download, own, values, bytes);
+    void *all = world_gather(own, bytes, NULL);
+    free(own);
+    return all;
+}
+
 // Collects every replica's members and scores. A replica's first rank speaks for it.
 static void gather_results(Sweep *sweep) {
+    Device *device = &sweep->model->device;
     const Packing *p = &sweep->packing;
     bool speaks = sweep->model->mesh.groups[GROUP_TENSOR].place.index == 0;
-    size_t score_bytes = speaks ? p->choices.count * sizeof(Score) : 0;
-    Score *own = NEW(Score, p->choices.count);
-    if (score_bytes) RUN(&sweep->model->device, download, own, sweep->targets.scores, score_bytes);
+    size_t targets = speaks ? p->choices.count : 0;
     free(sweep->members);
     free(sweep->scores);
+    free(sweep->products);
     sweep->members = world_gather(p->members.items, speaks ? p->members.count * sizeof(int32_t) : 0, NULL);
-    sweep->scores = world_gather(own, score_bytes, NULL);
-    free(own);
+    sweep->scores = gather_from_device(device, sweep->targets.scores, targets * sizeof(Score));
+    sweep->products = sweep->options.slope_products ? gather_from_device(device, sweep->targets.products,
+                                                                         targets * sizeof(SlopeProducts))
+                                                    : NULL;
 }
 
 static bool next_micro_batch(Sweep *sweep, Error *error) {

@@ -11,7 +11,8 @@ typedef enum { RECOMPUTE_IF_NEEDED, RECOMPUTE_ALWAYS, RECOMPUTE_NEVER } Recomput
 
 typedef struct {
     bool training;
-    int row_limit; // of a micro-batch; 0 leaves it to the device
+    bool slope_products; // gives those too
+    int row_limit;       // of a micro-batch; 0 leaves it to the device
     Recompute recompute;
 } SweepOptions;
 
@@ -25,8 +26,9 @@ typedef struct {
 
     // The current micro-batch, in host memory. It has no members once the sweep is over.
     int member_count, target_count;
-    int32_t *members; // the sequences' indices
-    Score *scores;    // of their targets, member by member
+    int32_t *members;        // the sequences' indices
+    Score *scores;           // of their targets, member by member
+    SlopeProducts *products; // likewise, if the options ask for them
 
     Packing packing;  // this replica's portion
     int first_target; // of that portion

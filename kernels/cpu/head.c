@@ -114,8 +114,38 @@ static void log_softmax_backward(Backend *backend, Tensor d_logits, const ScoreG
     }
 }
 
+// Each slope adds up to 0, so its entry at the token follows from the others. That keeps it accurate where
+// the token is all but certain.
+static SlopeProducts multiply_slopes(Distribution d, Score score, float temperature) {
+    d.scaled[score.token] = -INFINITY;
+    Floats sum_u = {0}, sum_v = {0}, uu = {0}, uv = {0}, vv = {0}; // u and v: the slopes, negated
+    for (int id = 0; id < d.padded; id += LANES) {
+        Floats logp = load(d.scaled + id, LANES) - score.log_sum, u = exponential(logp),
+               v = where(u == 0.0f, u, u * (logp + score.entropy));
+        sum_u += u;
+        sum_v += v;
+        uu += u * u;
+        uv += u * v;
+        vv += v * v;
+    }
+    float u = total(sum_u), v = total(sum_v), scale = 1 / (temperature * temperature);
+    return (SlopeProducts){scale * (total(uu) + u * u), scale * (total(uv) + u * v),
+                           scale * (total(vv) + v * v)};
+}
+
+static void slope_products(Backend *backend, SlopeProducts *products, const Score *scores, Tensor logits,
+                           Choices choices) {
+    float *scratch = cpu_scratch(backend, omp_get_max_threads() * room_for(logits));
+    if (!scratch) return;
+    PARALLEL_FOR(4 * elements(logits))
+    for (int row = 0; row < logits.rows; row++)
+        products[row] = multiply_slopes(scale_row(scratch, logits, choices, row), scores[row],
+                                        choices.rows[row].temperature);
+}
+
 void cpu_add_head_ops(BackendOps *ops) {
     ops->log_softmax = log_softmax;
     ops->log_softmax_backward = log_softmax_backward;
+    ops->slope_products = slope_products;
     ops->sample = sample;
 }

@@ -19,6 +19,13 @@ local loss = {}
 ---@field sequences integer
 ---@field batch? table[] the whole batch, where it was split: fields are checked against all of it
 
+---What a micro-batch shows of how its loss works.
+---@class qhost.LossInsight
+---@field terms table<string, { d_logp?: number[], d_entropy?: number[], rewarded: boolean }>
+---@field clipped table<integer, true> by masked token
+
+local ORIGINS = { advantage = vector.FROM_REWARD, reward = vector.FROM_REWARD }
+
 ---@param value any
 ---@return boolean
 local function is_finite(value) return type(value) == "number" and value - value == 0 end
@@ -45,7 +52,7 @@ local function new_tape(sequences, totals)
       owner[#owner + 1] = index
     end
   end
-  return { owner = owner, lengths = lengths, totals = totals, nodes = {} }
+  return { owner = owner, lengths = lengths, totals = totals, nodes = {}, clips = {} }
 end
 
 ---What is wrong with a sequence's field, or nil.
@@ -136,11 +143,11 @@ local function new_input(tape, sequences, totals, logp, entropy)
       require_field(t, batch, name)
       checked[name] = field_span(batch, name)
     end
-    t[name] = vector.new(tape, checked[name], field_values(sequences, name, checked[name]))
+    t[name] = vector.new(tape, checked[name], field_values(sequences, name, checked[name]), ORIGINS[name])
     return t[name]
   end
   return setmetatable({
-    logp = vector.new(tape, "token", logp),
+    logp = vector.new(tape, "token", logp, vector.FROM_LOGP),
     entropy = vector.new(tape, "token", entropy),
     total_tokens = totals.tokens,
     total_sequences = totals.sequences,
@@ -203,7 +210,7 @@ end
 ---@param logp number[] over its masked tokens, sequence by sequence
 ---@param entropy number[] likewise
 ---@param totals qhost.Totals
----@return table<string, number> terms, number[] d_logp, number[] d_entropy
+---@return table<string, number> terms, number[] d_logp, number[] d_entropy, qhost.LossInsight
 function loss.evaluate(fn, sequences, logp, entropy, totals)
   local tape = new_tape(sequences, totals)
   assert(#logp == #tape.owner and #entropy == #tape.owner, "logp and entropy must cover the masked tokens")
@@ -211,7 +218,7 @@ function loss.evaluate(fn, sequences, logp, entropy, totals)
   local logp_vector, entropy_vector = t.logp, t.entropy -- the loss may assign to t
   local result, names = named_terms(fn(t))
 
-  local terms, d_logp, d_entropy = {}, {}, {}
+  local terms, d_logp, d_entropy, insight = {}, {}, {}, { terms = {}, clipped = {} }
   for i = 1, #logp do
     d_logp[i], d_entropy[i] = 0, 0
   end
@@ -220,8 +227,14 @@ function loss.evaluate(fn, sequences, logp, entropy, totals)
     terms[name] = value
     accumulate(d_logp, gradients[logp_vector], name, "logp")
     accumulate(d_entropy, gradients[entropy_vector], name, "entropy")
+    vector.mark_clipped(insight.clipped, tape, gradients)
+    insight.terms[name] = {
+      d_logp = gradients[logp_vector],
+      d_entropy = gradients[entropy_vector],
+      rewarded = vector.is(result[name]) and vector.comes_from(result[name], vector.FROM_REWARD),
+    }
   end
-  return terms, d_logp, d_entropy
+  return terms, d_logp, d_entropy, insight
 end
 
 return loss

@@ -6,9 +6,13 @@
 --   "field"     the masked tokens of a sequence, which all have that value; stored once per sequence
 --   "sequence"  a sequence
 --   "sum"       this micro-batch's part of a sum over the batch
+local bit = require "bit"
 local options = require "qhost.options"
 
 local vector = {}
+
+---What a vector was computed from, as bits. The collapse monitor reads a loss by them.
+vector.FROM_LOGP, vector.FROM_REWARD = 1, 2
 
 ---The shape of a micro-batch, and the record of what was computed on it.
 ---@class qhost.Tape
@@ -16,6 +20,7 @@ local vector = {}
 ---@field lengths integer[] the masked tokens of each sequence
 ---@field totals { tokens: integer, sequences: integer } of the whole batch
 ---@field nodes qhost.Vector[] in order of creation
+---@field clips table<qhost.Vector, qhost.Vector> each clamp of something computed from logp, and its operand
 
 ---@alias qhost.Span "token"|"field"|"sequence"|"sum"
 ---@alias qhost.Operand qhost.Vector|number
@@ -26,6 +31,7 @@ local vector = {}
 ---@field package tape qhost.Tape
 ---@field package span qhost.Span
 ---@field package values number[]
+---@field package origins integer
 ---@field package backward fun(upstream: number[], gradients: qhost.Gradients)|false
 ---@operator add(qhost.Operand): qhost.Vector
 ---@operator sub(qhost.Operand): qhost.Vector
@@ -60,17 +66,24 @@ end
 ---@param tape qhost.Tape
 ---@param span qhost.Span
 ---@param values number[]
+---@param origins? integer
 ---@param backward? fun(upstream: number[], gradients: qhost.Gradients)
 ---@return qhost.Vector
-function vector.new(tape, span, values, backward)
-  local node = setmetatable({ tape = tape, span = span, values = values, backward = backward or false }, meta)
+function vector.new(tape, span, values, origins, backward)
+  local node =
+    { tape = tape, span = span, values = values, origins = origins or 0, backward = backward or false }
   tape.nodes[#tape.nodes + 1] = node
-  return node
+  return setmetatable(node, meta)
 end
 
 ---@param value any
 ---@return boolean
 function vector.is(value) return getmetatable(value) == meta end
+
+---@param x qhost.Vector
+---@param origin integer
+---@return boolean
+function vector.comes_from(x, origin) return bit.band(x.origins, origin) ~= 0 end
 
 ---The array into which the gradient of `node` is added.
 ---@param gradients qhost.Gradients
@@ -96,7 +109,7 @@ local function per_token(x)
   for i, sequence in ipairs(owner) do
     values[i] = x.values[sequence]
   end
-  return vector.new(x.tape, "token", values, function(upstream, gradients)
+  return vector.new(x.tape, "token", values, x.origins, function(upstream, gradients)
     local gradient = gradient_of(gradients, x)
     for i, sequence in ipairs(owner) do
       gradient[sequence] = gradient[sequence] + upstream[i]
@@ -115,7 +128,7 @@ local function reduce(x, span, count, target)
   for i, value in ipairs(x.values) do
     values[target[i]] = values[target[i]] + value
   end
-  return vector.new(x.tape, span, values, function(upstream, gradients)
+  return vector.new(x.tape, span, values, x.origins, function(upstream, gradients)
     local gradient = gradient_of(gradients, x)
     for i = 1, #gradient do
       gradient[i] = gradient[i] + upstream[target[i]]
@@ -193,7 +206,7 @@ local function binary(name, compute, by_a, by_b)
     for i, value in ipairs(a.values) do
       values[i] = compute(value, b.values[i])
     end
-    return vector.new(a.tape, span, values, function(upstream, gradients)
+    return vector.new(a.tape, span, values, bit.bor(a.origins, b.origins), function(upstream, gradients)
       local d_a, d_b = gradient_of(gradients, a), gradient_of(gradients, b)
       for i, result in ipairs(values) do
         d_a[i] = d_a[i] + chain(upstream[i], by_a(a.values[i], b.values[i], result))
@@ -214,7 +227,7 @@ local function unary(name, compute, slope)
     for i, value in ipairs(x.values) do
       values[i] = compute(value)
     end
-    return vector.new(x.tape, x.span, values, function(upstream, gradients)
+    return vector.new(x.tape, x.span, values, x.origins, function(upstream, gradients)
       local gradient = gradient_of(gradients, x)
       for i, result in ipairs(values) do
         gradient[i] = gradient[i] + chain(upstream[i], slope(x.values[i], result))
@@ -262,6 +275,8 @@ Vector.sqrt = unary("sqrt", math.sqrt, function(_, result) return 0.5 / result e
 Vector.abs = unary("abs", math.abs, function(x) return x > 0 and 1 or (x < 0 and -1 or 0) end)
 Vector.sigmoid = unary("sigmoid", function(x) return 1 / (1 + math.exp(-x)) end,
   function(_, result) return result * (1 - result) end)
+Vector.log_sigmoid = unary("log_sigmoid", function(x) return math.min(x, 0) - math.log(1 + math.exp(-math.abs(x))) end,
+  function(x) return 1 / (1 + math.exp(x)) end)
 -- stylua: ignore end
 
 Vector.min = binary("min", smaller, chosen(0.5))
@@ -286,12 +301,18 @@ function Vector:clamp(low, high)
     fail(("'clamp' has its lower bound %g above its upper bound %g"):format(low, high))
   end
   local raised = low and at_least(self, low) or self
-  return high and at_most(raised, high) or raised
+  local clamped = high and at_most(raised, high) or raised
+  if vector.comes_from(self, vector.FROM_LOGP) then self.tape.clips[clamped] = self end
+  return clamped
 end
 
 ---The same values, with no gradient.
 ---@return qhost.Vector
-function Vector:detach() return vector.new(self.tape, self.span, self.values) end
+function Vector:detach()
+  local detached = vector.new(self.tape, self.span, self.values, self.origins)
+  self.tape.clips[detached] = self.tape.clips[self]
+  return detached
+end
 
 ---The sum over the batch's masked tokens or, for one value per sequence, over its sequences.
 ---@return qhost.Vector
@@ -352,6 +373,22 @@ function vector.differentiate(tape, root)
     if node.backward and gradients[node] then node.backward(gradients[node], gradients) end
   end
   return root.values[1], gradients
+end
+
+---Marks the tokens at which a clamp changed a value that the differentiated term went on to use.
+---@param clipped table<integer, true>
+---@param tape qhost.Tape
+---@param gradients qhost.Gradients
+function vector.mark_clipped(clipped, tape, gradients)
+  for clamped, operand in pairs(tape.clips) do
+    for token, sequence in ipairs(gradients[clamped] and tape.owner or {}) do
+      local at, from =
+        clamped.span == "token" and token or sequence, operand.span == "token" and token or sequence
+      if gradients[clamped][at] ~= 0 and clamped.values[at] ~= operand.values[from] then
+        clipped[token] = true
+      end
+    end
+  end
 end
 
 return vector

@@ -9,6 +9,10 @@ local Handle = {}
 ---@param seed integer
 function Handle:seed(seed) end
 
+---A frozen copy, which can only be given to a sampler or a scoring sweep, or closed.
+---@return qhost.AdapterHandle
+function Handle:snapshot() end
+
 ---Raises unless the safetensors file holds exactly this adapter's factors.
 ---@param path string
 function Handle:check(path) end

@@ -9,6 +9,7 @@ local Handle = {}
 ---@return integer[]? members places in the batch
 ---@return number[] logp
 ---@return number[] entropy
+---@return number[]? products three for each score, if asked for: SlopeProducts in kernels/backend.h
 function Handle:forward() end
 
 ---@param d_logp number[]
@@ -20,7 +21,7 @@ function Handle:close() end
 ---@param model qhost.ModelHandle
 ---@param adapter? qhost.AdapterHandle
 ---@param batch qhost.Sequence[]
----@param options { training?: boolean, row_limit: integer, recompute?: boolean }
+---@param options { training?: boolean, slope_products?: boolean, row_limit: integer, recompute?: boolean }
 ---@return qhost.SweepHandle
 function sweep.begin(model, adapter, batch, options) end
 

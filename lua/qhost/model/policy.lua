@@ -8,6 +8,8 @@ local options = require "qhost.options"
 local peft = require "qhost.model.peft"
 local progress = require "qhost.progress"
 local ranks = require "qhost.ranks"
+local snapshot = require "qhost.model.snapshot"
+local tally = require "qhost.model.tally"
 
 ---@module "qhost.native.adapter"
 local adapter = ranks.mirror "qhost.native.adapter"
@@ -24,6 +26,7 @@ local policy = {}
 ---@field package _sampler qhost.Sampler
 ---@field package _shared_outer boolean
 ---@field package _adam_steps integer
+---@field _sampled_batch qhost.Sequence[]? that of the last backward call, for the collapse monitor
 ---@field package _partial boolean? a backward call failed after adding some of its batch to the gradient
 local Policy = {}
 Policy.__index = Policy
@@ -113,54 +116,11 @@ function Policy:sample(prompts, opts)
   return inference.sample(self.model, self._sampler, prompts, opts)
 end
 
----@class qhost.BackwardStats
----@field loss number
----@field terms table<string, number>
----@field tokens integer that are masked
----@field sequences integer
----@field entropy? number the mean over those tokens
----@field logp_gap? number the mean of |sample_logp - logp|, where the batch has sample_logp
-
----@class qhost.Tally
----@field terms table<string, number>
----@field entropy number
----@field gap number
----@field gap_tokens integer
-
----@param tally qhost.Tally
----@param sequences qhost.Sequence[]
----@param terms table<string, number>
----@param logp number[]
----@param entropy number[]
-local function add_to_tally(tally, sequences, terms, logp, entropy)
-  for name, value in pairs(terms) do
-    tally.terms[name] = (tally.terms[name] or 0) + value
-  end
-  local at = 0
-  for _, sequence in ipairs(sequences) do
-    local sampled = type(sequence.sample_logp) == "table" and sequence.sample_logp or {}
-    for _, i in ipairs(loss.masked_positions(sequence)) do
-      at = at + 1
-      tally.entropy = tally.entropy + entropy[at]
-      if type(sampled[i]) == "number" then
-        tally.gap, tally.gap_tokens = tally.gap + math.abs(sampled[i] - logp[at]), tally.gap_tokens + 1
-      end
-    end
-  end
-end
-
----@param tally qhost.Tally
----@param totals qhost.Totals
----@return qhost.BackwardStats
-local function stats_of(tally, totals)
-  local stats =
-    { loss = 0, terms = json.object(tally.terms), tokens = totals.tokens, sequences = totals.sequences }
-  for _, name in ipairs(json.keys(tally.terms)) do
-    stats.loss = stats.loss + tally.terms[name]
-  end
-  stats.entropy = totals.tokens > 0 and tally.entropy / totals.tokens or nil
-  stats.logp_gap = tally.gap_tokens > 0 and tally.gap / tally.gap_tokens or nil
-  return stats
+---A frozen copy of the adapter as it is now, which can score and sample.
+---@return qhost.Snapshot
+function Policy:snapshot()
+  check_self(self, "snapshot")
+  return snapshot.new(self.model, self._handle, self._sampler.seed)
 end
 
 ---Half a batch must never reach the weights.
@@ -189,6 +149,7 @@ function Policy:backward(batch, loss_function, opts)
   if type(loss_function) ~= "function" then error("backward: the loss must be a function", 0) end
   local o = options.check("backward", opts, BACKWARD_OPTIONS)
   local plan = { training = true, row_limit = o.micro_batch_tokens, recompute = o.recompute }
+  plan.slope_products = tally.is_sampled(batch)
   local micro_batches = sweep.begin(self.model._handle, self._handle, batch, plan)
   local remark = drop_partial_gradient(self)
   if remark then progress.say("backward: " .. remark) end
@@ -198,20 +159,21 @@ function Policy:backward(batch, loss_function, opts)
     totals.tokens = totals.tokens + #loss.masked_positions(sequence)
   end
   if #batch > 0 and totals.tokens == 0 then error("backward: the batch has no masked token", 0) end
-  local tally = { terms = {}, entropy = 0, gap = 0, gap_tokens = 0 }
-  for members, logp, entropy in micro_batches.forward, micro_batches do
+  local sums = tally.new(totals)
+  for members, logp, entropy, products in micro_batches.forward, micro_batches do
     local sequences = {}
     for i, index in ipairs(members) do
       sequences[i] = batch[index]
     end
-    local terms, d_logp, d_entropy = loss.evaluate(loss_function, sequences, logp, entropy, totals)
+    local terms, d_logp, d_entropy, insight = loss.evaluate(loss_function, sequences, logp, entropy, totals)
     self._partial = true
     micro_batches:backward(d_logp, d_entropy)
-    add_to_tally(tally, sequences, terms, logp, entropy)
+    sums:add(sequences, terms, logp, entropy)
+    if products then sums:add_insight(insight, products) end
   end
-  self._partial = nil
+  self._partial, self._sampled_batch = nil, plan.slope_products and batch or nil
   micro_batches:close()
-  return stats_of(tally, totals)
+  return sums:stats()
 end
 
 ---@class qhost.StepOptions
