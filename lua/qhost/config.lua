@@ -1,4 +1,5 @@
 -- q.config: a recipe's settings, with the command line's key=value arguments applied.
+local common_settings = require "qhost.common_settings"
 local inspect = require "qhost.inspect"
 local launch = require "qhost.launch"
 local options = require "qhost.options"
@@ -49,6 +50,7 @@ local function config(defaults)
   end
   if launch.help then
     require("qhost.cli.settings").list(settings)
+    common_settings.list(settings)
     os.exit(0, true)
   end
   for _, key in ipairs(inspect.sorted_keys(launch.overrides)) do
@@ -56,7 +58,15 @@ local function config(defaults)
       settings[key] = convert(key, launch.overrides[key], settings[key])
       launch.consumed[key] = true
     elseif not launch.consumed[key] then
-      usage.fail("unknown config key '%s'%s", key, options.suggest(key, settings))
+      if not common_settings.has(key) then
+        usage.fail(
+          "unknown config key '%s'%s",
+          key,
+          options.suggest(key, common_settings.names_with(settings))
+        )
+      end
+      common_settings.set(key, launch.overrides[key])
+      launch.consumed[key] = true
     end
   end
   return setmetatable(settings, Config)

@@ -1,5 +1,6 @@
 -- Finding and loading a frozen model.
 local builtin = require "qhost.model.builtin"
+local common_settings = require "qhost.common_settings"
 local files = require "qhost.files"
 local hub = require "qhost.hub"
 local inference = require "qhost.model.inference"
@@ -53,6 +54,7 @@ local LOAD_OPTIONS = {
 ---@return table<string, any>
 local function check_options(opts)
   local o = options.check("q.load", opts, LOAD_OPTIONS)
+  if o.exact == nil then o.exact = common_settings.get "exact" end
   if o.quantize == true then error("q.load: option 'quantize' must be \"nvfp4\" or false", 0) end
   if o.modules and not o.quantize then error("q.load: option 'modules' needs quantize = \"nvfp4\"", 0) end
   return o
