@@ -6,7 +6,9 @@ local q = require "qhost"
 
 local cfg = q.config {
   model = "nvidia/GLM-5.2-NVFP4",
-  data = false, -- JSONL of `prompt` and `answer`
+  data = false, -- JSONL, JSON, CSV or TSV of `prompt` and `answer`
+  columns = false, -- the file's names for fields, such as prompt=Question,answer=Reply
+  preview = false, -- N prints record N's tokens beside its loss mask, and trains nothing
   out = "runs/glm52_744b",
   seed = 1,
   steps = 200,
@@ -21,7 +23,8 @@ local cfg = q.config {
   lr = 1e-5,
 }
 if not cfg.data then error("give data=FILE, with a `prompt` and an `answer` on each line", 0) end
-local records = q.data.read(cfg.data)
+local records = q.data.open(cfg.data, { columns = cfg.columns })
+if cfg.preview then return q.data.preview(cfg.model, records, { index = cfg.preview, as = "questions" }) end
 
 local model = q.load(cfg.model)
 local questions = q.data.questions(model.tokenizer, records, { max_length = cfg.max_length })

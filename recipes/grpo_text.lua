@@ -6,7 +6,9 @@ local q = require "qhost"
 local cfg = q.config {
   model = "builtin:glm-mini",
   quantize = false, -- "nvfp4" quantizes a bf16 model as it loads
-  data = false, -- JSONL of `prompt` and `answer`
+  data = false, -- JSONL, JSON, CSV or TSV of `prompt` and `answer`
+  columns = false, -- the file's names for fields, such as prompt=Question,answer=Reply
+  preview = false, -- N prints record N's tokens beside its loss mask, and trains nothing
   chat = true, -- false leaves out the chat template
   max_length = 2048, -- longer prompts are left out
   held_out = false, -- a count; by default a tenth of the questions, and at most 200
@@ -31,7 +33,10 @@ q.schedule.check(cfg, "lr_scale", "entropy_bonus")
 if not cfg.data then
   error('give data=FILE, with lines such as {"prompt": "What is 2 + 3?", "answer": 5}', 0)
 end
-local records = q.data.read(cfg.data)
+local records = q.data.open(cfg.data, { columns = cfg.columns })
+if cfg.preview then
+  return q.data.preview(cfg.model, records, { index = cfg.preview, as = "questions", chat = cfg.chat })
+end
 
 local model = q.load(cfg.model, { quantize = cfg.quantize })
 local questions = q.data.questions(model.tokenizer, records, { chat = cfg.chat, max_length = cfg.max_length })

@@ -6,7 +6,9 @@ local q = require "qhost"
 local cfg = q.config {
   model = "builtin:glm-mini",
   quantize = false, -- "nvfp4" quantizes a bf16 model as it loads
-  data = false, -- JSONL of `messages`, or of `prompt` and `completion`; by default, the game's demonstrations
+  data = false, -- JSONL, JSON, CSV or TSV of chats or prompts and completions; by default, the game's turns
+  columns = false, -- the file's names for fields, such as prompt=Question,completion=Reply
+  preview = false, -- N prints record N's tokens beside its loss mask, and trains nothing
   chat = true, -- false leaves out the chat template
   max_length = 2048, -- longer examples are left out
   held_out = false, -- a count; by default a tenth of the examples, and at most 200
@@ -21,7 +23,9 @@ local cfg = q.config {
   lr_scale = "1", -- a schedule that multiplies lr, such as cosine:from=1,warmup=10
 }
 q.schedule.check(cfg, "lr_scale")
-local records = cfg.data and q.data.read(cfg.data) or q.game.demonstrations(q.random.new(cfg.seed), 2000)
+local records = cfg.data and q.data.open(cfg.data, { columns = cfg.columns })
+  or q.game.demonstrations(q.random.new(cfg.seed), 2000)
+if cfg.preview then return q.data.preview(cfg.model, records, { index = cfg.preview, chat = cfg.chat }) end
 
 local model = q.load(cfg.model, { quantize = cfg.quantize })
 local examples = q.data.sequences(model.tokenizer, records, { chat = cfg.chat, max_length = cfg.max_length })

@@ -75,6 +75,18 @@ function json.keys(object)
   return keys
 end
 
+---A shallow copy of an object, with its keys in the same order.
+---@param object table
+---@return table
+function json.copy(object)
+  local copy = {}
+  for key, value in pairs(object) do
+    copy[key] = value
+  end
+  key_orders[copy] = key_orders[object]
+  return copy
+end
+
 local ESCAPES = { ['"'] = '\\"', ["\\"] = "\\\\", ["\n"] = "\\n", ["\r"] = "\\r", ["\t"] = "\\t" }
 
 ---@param character string

@@ -54,7 +54,7 @@ t.test("faults are given with file and line", function()
   local good = '{"prompt": "a", "completion": "b", "answer": "c"}\r\n\r\n'
   t.raises(path .. ":3: each line must be one JSON object", read, good .. '{"prompt": ')
   t.raises(path .. ":1: each line must be one JSON object", read, "[1]")
-  t.raises("UTF-16", read, "\255\254{\0}\0")
+  t.raises("not UTF-8 or UTF-16", read, "\0\0\0{\0\0\0}")
   t.raises("has no records", read, "\n")
   t.raises(
     path .. ":3: the record has no 'completion', only: prompt, reply",

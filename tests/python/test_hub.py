@@ -71,6 +71,13 @@ def test_fetches_what_qhost_reads_once(hub, download):
     assert hub.downloads() == set()
 
 
+def test_a_tokenizer_comes_without_the_weights(hub, run_qhost, environment):
+    text = {"config.json": b"{}", "tokenizer.json": b"{}", "additional_chat_templates/tool_use.jinja": b"t"}
+    hub.publish(FILES | text)
+    code = f"print(require('qhost.hub').download('{MODEL}', 'tokenizer'))"
+    assert contents(run_qhost("-e", code, env=environment)) == text
+
+
 def test_shards(hub, download):
     shards = {"a 1#.safetensors": b"one", "more/b.safetensors": b"two"}
     files = sharded(*shards, *shards) | shards

@@ -16,7 +16,10 @@ local OPTIONAL_FILES = {
   "tokenizer_config.json",
   "special_tokens_map.json",
   "chat_template.jinja",
+  "additional_chat_templates/tool_use.jinja",
 }
+
+---@alias qhost.ModelPart "config"|"tokenizer" what to fetch short of the weights
 
 ---Whether `path` stays inside the folder that it is joined to.
 ---@param path string
@@ -110,13 +113,14 @@ end
 ---@param remote qhost.hub.Remote
 ---@param cache qhost.hub.Cache
 ---@param commit string
----@param config_only? boolean
-local function fill_snapshot(remote, cache, commit, config_only)
+---@param only? qhost.ModelPart
+local function fill_snapshot(remote, cache, commit, only)
   if not add_file(remote, cache, commit, CONFIG) then error("the hub has no " .. CONFIG .. " for it", 0) end
-  if config_only then return end
+  if only == "config" then return end
   for _, name in ipairs(OPTIONAL_FILES) do
     add_file(remote, cache, commit, name)
   end
+  if only then return end
   local snapshot = cache:snapshot(commit)
   if add_file(remote, cache, commit, WEIGHTS) then return end
   if not add_file(remote, cache, commit, INDEX) then
@@ -132,9 +136,9 @@ end
 
 ---@param model string
 ---@param revision string
----@param config_only? boolean
+---@param only? qhost.ModelPart
 ---@return string snapshot
-local function download(model, revision, config_only)
+local function download(model, revision, only)
   local cache = Cache.open(model)
   local cached = complete_snapshot(cache, revision)
   if settings.is_offline() then
@@ -144,9 +148,9 @@ local function download(model, revision, config_only)
   local remote = Remote.open(model)
   local config, failure = remote:describe(revision, CONFIG, cached and 1 or nil)
   if config then
-    fill_snapshot(remote, cache, config.commit, config_only)
+    fill_snapshot(remote, cache, config.commit, only)
     -- Only now, so that the previous snapshot serves until then.
-    if not config_only then cache:set_commit(revision, config.commit) end
+    if not only then cache:set_commit(revision, config.commit) end
   end
   remote:close()
   if config then return cache:snapshot(config.commit) end
@@ -159,14 +163,14 @@ end
 
 ---Fetches the files that qhost reads, unless the cache has them, and returns their folder.
 ---@param id string "owner/name" or "owner/name@revision"
----@param config_only? boolean
+---@param only? qhost.ModelPart
 ---@return string
-function hub.download(id, config_only)
+function hub.download(id, only)
   local model, revision = parse_id(id)
   if not model then
     error(("'%s' is not a hub id, as in owner/name or owner/name@revision"):format(tostring(id)), 0)
   end
-  local ok, result = pcall(download, model, revision, config_only)
+  local ok, result = pcall(download, model, revision, only)
   if not ok then error(("can't download %s: %s"):format(id, tostring(result)), 0) end
   return result
 end

@@ -72,17 +72,17 @@ function model.placement(parallel, device)
 end
 
 ---@param name any a folder, a hub id or builtin:NAME
----@param config_only? boolean
+---@param only? qhost.ModelPart
 ---@return string folder
 ---@return boolean has_weights false for a built-in model whose weights are drawn on the device
-function model.locate(name, config_only)
+function model.locate(name, only)
   if type(name) ~= "string" then error("a model is named by a string, got " .. type(name), 0) end
   if name:find "^builtin:" then
     return ranks.on_each_node("qhost.model.builtin", "make", name:match ":(.*)")
   end
   if files.is_folder(name) then return name, true end
   if files.exists(name) then error(("the model %s is a file; give its folder"):format(name), 0) end
-  if hub.is_id(name) then return hub.download(name, config_only), true end
+  if hub.is_id(name) then return hub.download(name, only), true end
   error(
     ("there is no model '%s': it is neither a folder, a hub id (owner/name) nor builtin:NAME"):format(name),
     0
@@ -105,6 +105,14 @@ local function read_stop_ids(folder)
     end
   end
   return ids
+end
+
+---A model's tokenizer, without fetching or loading its weights.
+---@param name string
+---@return qhost.Tokenizer?
+function model.load_tokenizer(name)
+  local folder = model.locate(name, "tokenizer")
+  return tokenizer.load(folder, read_stop_ids(folder))
 end
 
 ---The Lua object for a loaded native model, with no tokenizer.

@@ -225,7 +225,7 @@ function plan.show(name, parsed, settings)
   if settings.tokens % 1 ~= 0 or settings.tokens < 2 or settings.tokens > 2 ^ 24 then
     error("plan: tokens must be an integer from 2 to 2^24", 0)
   end
-  local folder, has_weights = model.locate(name, true)
+  local folder, has_weights = model.locate(name, "config")
   local job = {
     folder = folder,
     quantize_on_load = settings.quantize == "nvfp4" or not has_weights,

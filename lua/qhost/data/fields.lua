@@ -1,0 +1,156 @@
+-- The fields of a record: the names that they go by, the caller's own names for them, and their text.
+local json = require "qhost.json"
+local options = require "qhost.options"
+
+local fields = {}
+
+---Each field that qhost reads, with the other names under which data sets hold it.
+---@type table<string, string[]>
+local OTHER_NAMES = {
+  messages = { "conversations", "conversation" },
+  prompt = { "instruction", "question", "problem", "query" },
+  completion = { "output", "response", "answer", "solution" },
+  answer = { "output", "response", "completion" },
+  input = { "context" },
+  history = {},
+  system = { "system_prompt" },
+  tools = {},
+  chosen = {},
+  rejected = {},
+}
+
+---@type table<string, true>
+fields.KNOWN = {}
+for name, others in pairs(OTHER_NAMES) do
+  for _, known in ipairs { name, unpack(others) } do
+    fields.KNOWN[known] = true
+  end
+end
+
+---Where a record came from, and the fields that the caller named in it.
+---@type table<table, { origin: string, columns: table<string, string> }>
+fields.sources = setmetatable({}, { __mode = "k" })
+
+---@param format string
+---@param ... any
+function fields.fail(format, ...) error(format:format(...), 0) end
+
+---A name as it is compared: in lower case, and without the space around it.
+---@param name string
+---@return string
+function fields.fold(name)
+  local first = name:find "%S"
+  return first and name:match(".*%S", first):lower() or ""
+end
+
+---The record's key that is `name` in any letter case.
+---@param record table
+---@param name string
+---@return string?
+function fields.key(record, name)
+  if record[name] ~= nil then return name end
+  local found
+  for key in pairs(record) do
+    if type(key) == "string" and fields.fold(key) == fields.fold(name) then
+      if found then fields.fail("the record has '%s' twice, in different letter cases", name) end
+      found = key
+    end
+  end
+  return found
+end
+
+---The key that holds a field, under its own name or else under just one of its others.
+---@param record table
+---@param name string
+---@return string?
+function fields.find(record, name)
+  local found = fields.key(record, name)
+  if found then return found end
+  for _, other in ipairs(OTHER_NAMES[name]) do
+    local key = fields.key(record, other)
+    if key and found then
+      fields.fail("'%s' or '%s' could be the %s: choose, as in columns=%s=%s", found, key, name, name, found)
+    end
+    found = found or key
+  end
+  return found
+end
+
+---@param record table
+---@param name string
+---@return string
+local function lacks(record, name)
+  local keys = table.concat(json.keys(record), ", "):sub(1, 500)
+  return ("the record has no '%s', only: %s"):format(name, keys)
+end
+
+---@param record table
+---@param name string
+---@return string key
+function fields.need(record, name)
+  return fields.find(record, name)
+    or error(("%s; name its column with columns=%s=NAME"):format(lacks(record, name), name), 0)
+end
+
+---The shortest exact form of `number` without an exponent, as a person would write it.
+---@param number number
+---@return string
+function fields.decimal(number)
+  for places = 0, 30 do
+    local text = ("%." .. places .. "f"):format(number)
+    if tonumber(text) == number then return text end
+  end
+  return tostring(number)
+end
+
+---Numbers and booleans count as text, since spreadsheets and scripts write answers that way.
+---@param record table
+---@param key string|integer
+---@return string
+function fields.text(record, key)
+  local value = record[key]
+  if type(value) == "number" then return fields.decimal(value) end
+  if type(value) == "boolean" then return tostring(value) end
+  if type(value) ~= "string" then fields.fail("'%s' must be text", key) end
+  return value
+end
+
+---@param columns? string|table<string, string>|false such as "prompt=Question,completion=Reply"
+---@return table<string, string> columns by field
+function fields.parse_columns(columns)
+  local given, parsed = type(columns) == "table" and columns or {}, {}
+  for pair in (type(columns) == "string" and columns or ""):gmatch "[^,]+" do
+    local name, column = pair:match "^([^=]+)=(.+)$"
+    if not name then fields.fail("columns: expected FIELD=COLUMN, as in prompt=question, got '%s'", pair) end
+    given[fields.fold(name)] = column
+  end
+  for name, column in pairs(given) do
+    if not OTHER_NAMES[name] then
+      fields.fail("columns: unknown field '%s'%s", tostring(name), options.suggest(name, OTHER_NAMES))
+    end
+    if type(column) ~= "string" then fields.fail("columns: the column of '%s' must be a name", name) end
+    parsed[name] = column
+  end
+  return parsed
+end
+
+local MAY_BE_ABSENT = { input = true, history = true, system = true, tools = true }
+
+---Copies each named column to its field.
+---@param record table
+---@param columns table<string, string>
+function fields.apply_columns(record, columns)
+  local values = {}
+  for name, column in pairs(columns) do
+    local key = fields.key(record, column)
+    if not key and not MAY_BE_ABSENT[name] then
+      error(lacks(record, column) .. options.suggest(column, record), 0)
+    end
+    values[name] = key and record[key]
+  end
+  for name in pairs(columns) do
+    record[name] = values[name]
+  end
+end
+
+return fields

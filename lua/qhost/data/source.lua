@@ -1,0 +1,133 @@
+-- A data set's file, whatever its format, as records that are parsed when they are asked for.
+local csv = require "qhost.data.csv"
+local fields = require "qhost.data.fields"
+local files = require "qhost.files"
+local json = require "qhost.json"
+local native = require "qhost.native.records"
+local progress = require "qhost.progress"
+local repair = require("qhost.native.tokenizer").repair
+
+local source = {}
+
+local MAX_DEPTH = 1000 -- of JSON: what cJSON reads
+local BYTE_ORDER_MARK = "^\239\187\191"
+local OTHER_FORMATS = {
+  ["PAR1\21"] = "a Parquet file",
+  ["ARROW1"] = "an Arrow file",
+  ["\255\255\255\255"] = "an Arrow file",
+  ["PK\3\4"] = "a zip archive or an Excel workbook",
+  ["\208\207\17\224"] = "an Excel workbook",
+  ["\40\181\47\253"] = "compressed with zstd",
+  ["\2537zXZ"] = "compressed with xz",
+  ["BZh91AY"] = "compressed with bzip2",
+  ["version https://git-lfs"] = "a Git LFS pointer",
+}
+
+---@class qhost.data.Source
+---@field path string
+---@field size number of its text
+---@field count integer
+---@field package file qhost.RecordFile
+---@field package columns table<string, string>
+---@field package header? qhost.data.Header
+---@field package warned? boolean
+local Source = {}
+Source.__index = Source
+
+---The content decides, and the name only where the content could be either.
+---@param path string
+---@param head string
+---@return "lines"|"values"|"rows"
+local function layout_of(path, head)
+  for magic, format in pairs(OTHER_FORMATS) do
+    if head:sub(1, #magic) == magic then
+      fields.fail("%s is %s; give JSONL, JSON, CSV or TSV, plain or gzipped", path, format)
+    end
+  end
+  local start = head:gsub(BYTE_ORDER_MARK, ""):match "^%s*(.*)"
+  local extension = path:lower():gsub("%.gz$", ""):match "%.(%a+)$" or ""
+  if start:find "^%[%s*[{%]]" or start:find "^{[ \t]*[\r\n]" then return "values" end
+  if start:find '^{%s*["}]' or start == "" then return "lines" end
+  if extension:find "json" then return start:find "^%[" and "values" or "lines" end
+  return "rows"
+end
+
+---@param text string
+---@return table
+local function json_record(text)
+  local ok, record = pcall(json.decode, (text:gsub(BYTE_ORDER_MARK, ""))) -- files that were joined with cat
+  if not (ok and json.is_object(record)) then
+    local cause = ok and "" or ": " .. tostring(record)
+    if not ok and select(2, text:gsub("[%[{]", "", MAX_DEPTH + 1)) > MAX_DEPTH then
+      cause = ("%s, or nested over %d deep"):format(cause, MAX_DEPTH)
+    end
+    local is_whole = text:find "[\r\n]"
+    fields.fail("%s one JSON object%s", is_whole and "this record must be" or "each line must be", cause)
+  end
+  for key, value in pairs(record) do
+    if value == json.null then record[key] = nil end
+  end
+  return record
+end
+
+---@param text string
+---@param origin string
+---@return table
+function Source:parse(text, origin)
+  local is_valid = repair(text) == text
+  if self.header then
+    if not is_valid then fields.fail "this is not UTF-8 text; save the file as CSV UTF-8" end
+    return csv.record(self.header, text, self.columns)
+  end
+  if not is_valid and not self.warned then
+    self.warned = true
+    progress.say(origin .. ": bytes that aren't UTF-8, here and below, are read as U+FFFD")
+  end
+  local record = json_record(text)
+  fields.apply_columns(record, self.columns)
+  return record
+end
+
+---@param index integer
+---@return table
+function Source:record(index)
+  local found, text, line =
+    pcall(self.file.record, self.file, index + (self.header and self.header.index or 0))
+  if not found then fields.fail("%s: %s", self.path, tostring(text)) end
+  local origin = ("%s:%d"):format(self.path, line)
+  local ok, record = pcall(self.parse, self, text, origin)
+  if not ok then fields.fail("%s: %s", origin, tostring(record)) end
+  fields.sources[record] = { origin = origin, columns = self.columns }
+  return record
+end
+
+---Every record. The file is then closed.
+---@return table[]
+function Source:read_all()
+  local records = {}
+  for index = 1, self.count do
+    records[index] = self:record(index)
+  end
+  self.file:close()
+  return records
+end
+
+---`source.open(name, {}, bytes):read_all()` takes any bytes through the whole reader, as a fuzzer needs.
+---@param path string
+---@param columns table<string, string>
+---@param bytes? string stands in for the file's content
+---@return qhost.data.Source
+function source.open(path, columns, bytes)
+  if not bytes and files.is_folder(path) then fields.fail("%s is a folder; give a data set's file", path) end
+  local file, size = native.open(path, bytes)
+  local layout = layout_of(path, file:head())
+  local header = layout == "rows" and csv.find_header(file, path, columns) or nil
+  local count, fault = file:find(layout, header and header.separator)
+  if fault then fields.fail("%s:%s", path, fault) end
+  count = count - (header and header.index or 0)
+  if count == 0 then fields.fail("%s has no records", path) end
+  local self = { path = path, size = size, count = count, file = file, columns = columns, header = header }
+  return setmetatable(self, Source)
+end
+
+return source
