@@ -2,6 +2,7 @@
 // A warp owns 32 adjacent output columns, as two blocks of 16, and all the tile's rows.
 #pragma once
 
+#include "kernels/cuda/lines.cuh"
 #include "kernels/cuda/tile_plan.cuh"
 
 namespace tiled {
@@ -195,10 +196,11 @@ __device__ __forceinline__ void write_bf16(const float (&sums)[BLOCKS][N / 2], c
     }
 }
 
+// For F32, or a width that is no multiple of 8.
 // A rare case, so it goes through local memory: unrolled, its branches take ptxas minutes.
 template <int N>
-__device__ __forceinline__ void write_f32(const float (&sums)[BLOCKS][N / 2], const Plan &plan,
-                                          const Tile &tile, int warp) {
+__device__ __forceinline__ void write_singly(const float (&sums)[BLOCKS][N / 2], const Plan &plan,
+                                             const Tile &tile, int warp) {
     float copies[N];
 #pragma unroll
     for (int i = 0; i < N; i++) copies[i] = sums[i / 4 % BLOCKS][i / 8 * 4 + i % 4];
@@ -208,8 +210,9 @@ __device__ __forceinline__ void write_f32(const float (&sums)[BLOCKS][N / 2], co
         int row = i / 8 * 8 + lane % 4 * 2 + i % 2,
             col = tile.first_col + 32 * warp + i / 2 % 4 * 8 + lane / 4;
         if (row >= tile.rows || col >= end_col) continue;
-        float &out = *element<float>(plan.out, tile.first_row + row, tile.head(plan), col);
-        out = plan.accumulate ? out + copies[i] : copies[i];
+        Line line = {tile.first_row + row, tile.head(plan)};
+        write_element(plan.out, line, col,
+                      plan.accumulate ? read_element(plan.out, line, col) + copies[i] : copies[i]);
     }
 }
 
@@ -230,7 +233,8 @@ __device__ __forceinline__ void multiply_tile(const Plan &plan, const Tile &tile
 #pragma unroll
     for (int i = 0; i < N; i++) sums[i % BLOCKS][i / BLOCKS] *= scale;
     if (plan.low.steps) add_term<N>(sums, cursor, bf16_source(), plan.low.steps);
-    plan.out.type == DTYPE_F32 ? write_f32<N>(sums, plan, tile, warp) : write_bf16<N>(sums, plan, tile, warp);
+    bool in_eights = plan.out.type == DTYPE_BF16 && plan.out.cols % 8 == 0;
+    in_eights ? write_bf16<N>(sums, plan, tile, warp) : write_singly<N>(sums, plan, tile, warp);
 }
 
 template <bool transposed, int strips = 1>
