@@ -17,6 +17,7 @@ local cfg = q.config {
   warm_batch_size = 128,
   warm_lr = 1e-3,
   groups = 8, -- levels a step
+  levels = 0, -- how many different levels to train on; 0 draws new ones without end
   group_size = 16, -- episodes a level
   max_rounds = 3, -- of dynamic sampling
   clip_low = 0.2,
@@ -28,11 +29,12 @@ local cfg = q.config {
 }
 q.schedule.check(cfg, "lr_scale", "entropy_bonus")
 assert(cfg.group_size >= 1 and cfg.group_size % 1 == 0, "group_size must be a whole number above 0")
+assert(cfg.levels >= 0 and cfg.levels % 1 == 0, "levels must be a whole number, or 0 for no limit")
 local HELD_OUT_LEVELS = 100 -- levels 1 to 100; training draws from those above
 
 local model = q.load(cfg.model, { quantize = cfg.quantize })
 local policy = model:lora { rank = cfg.rank, targets = cfg.targets, seed = cfg.seed }
-local player = q.rl.player(policy, model.tokenizer, q.game.buttons)
+local player = q.env.player(policy, { buttons = q.game.buttons })
 local run = q.run(policy, cfg)
 local rng = run:keep("rng", q.random.new(cfg.seed))
 
@@ -47,11 +49,19 @@ local function warm_start()
   end
 end
 
+---@param source qhost.Random
+---@return integer|string
+local function training_level(source)
+  if cfg.levels == 0 then return source:integer(HELD_OUT_LEVELS + 1, 2 ^ 31) end
+  return ("%d of seed %s"):format(source:integer(1, cfg.levels), cfg.seed)
+end
+
+---@param seen? boolean whether to play training levels rather than the held-out ones
 ---@return { reward_mean: number, flag_rate: number }
-local function evaluate()
+local function evaluate(seen)
   local games, reward, flags = {}, 0, 0
   for level = 1, HELD_OUT_LEVELS do
-    games[level] = q.game.new(level)
+    games[level] = q.game.new(seen and training_level(q.random.new(level)) or level)
   end
   for i, episode in ipairs(player:play(games)) do
     reward, flags = reward + episode.reward, flags + (games[i].outcome == "flag" and 1 or 0)
@@ -67,21 +77,17 @@ local function shuffle_rewards(group)
   end
 end
 
----Plays `count` new levels, each `group_size` times.
+---Plays `count` levels, each `group_size` times.
 ---@param count integer
 ---@return qhost.Group[]
 local function play_groups(count)
-  local games, groups = {}, {}
-  for _ = 1, count do
-    local game = q.game.new(rng:integer(HELD_OUT_LEVELS + 1, 2 ^ 31))
-    for _ = 1, cfg.group_size do
-      games[#games + 1] = game:clone()
-    end
-  end
-  local episodes = player:play(games)
+  local games = {}
   for i = 1, count do
-    groups[i] = { unpack(episodes, (i - 1) * cfg.group_size + 1, i * cfg.group_size) }
-    if cfg.shuffle_rewards then shuffle_rewards(groups[i]) end
+    games[i] = q.game.new(training_level(rng))
+  end
+  local groups = player:play_groups(games, cfg.group_size)
+  for _, group in ipairs(cfg.shuffle_rewards and groups or {}) do
+    shuffle_rewards(group)
   end
   return groups
 end
@@ -107,4 +113,4 @@ for _ in run:steps(cfg.steps) do
   run:log(q.rl.reward_stats(drawn), stats, policy:step { lr = run:value "lr" * run:value "lr_scale" })
 end
 
-run:finish { before = before, after = evaluate() }
+run:finish { before = before, after = evaluate(), seen = cfg.levels > 0 and evaluate(true) or nil }

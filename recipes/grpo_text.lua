@@ -45,6 +45,11 @@ local policy = model:lora { rank = cfg.rank, targets = cfg.targets, seed = cfg.s
 local run = q.run(policy, cfg)
 local rng = run:keep("rng", q.random.new(cfg.seed))
 
+local reward = q.reward.new {
+  correct = q.reward.answer(),
+  -- brevity = { score = q.reward.length { max = cfg.max_tokens }, weight = 0.1 },
+}
+
 ---A group of rewarded completions for each question.
 ---@param asked { tokens: integer[], answer: string }[]
 ---@param n integer
@@ -55,12 +60,7 @@ local function answer(asked, n)
     prompts[i] = question.tokens
   end
   local groups = policy:sample(prompts, { n = n, max_tokens = cfg.max_tokens, temperature = cfg.temperature })
-  for i, group in ipairs(groups) do
-    for _, s in ipairs(group) do
-      s.reward = q.rl.gives_answer(s.text, asked[i].answer) and 1 or 0
-    end
-  end
-  return groups
+  return reward:score(groups, asked)
 end
 
 ---@param count integer

@@ -4,10 +4,12 @@ local options = require "qhost.options"
 local q = {
   config = require "qhost.config",
   data = require "qhost.data",
+  env = { player = require("qhost.rl.player").configured },
   game = require "qhost.game",
   load = require("qhost.model").load,
   plot = require "qhost.plot",
   random = require "qhost.random",
+  reward = require "qhost.reward",
   rl = require "qhost.rl",
   run = require("qhost.run").open,
   schedule = require "qhost.schedule",

@@ -12,6 +12,7 @@ local function last_number(text)
   end
   return tonumber(last)
 end
+answers.last_number = last_number
 
 ---The words of `text` in lower case, each after one space, without a final full stop.
 ---@param text string

@@ -66,6 +66,26 @@ end
 ---@field reward_mean number
 ---@field reward_std number
 ---@field zero_variance_groups number a share
+---@field reward_terms? table<string, number> the mean of each of q.reward's terms, before its weight
+---@field reward_failures? table<string, number> the share of samples that got a term's fallback
+
+---@param members qhost.Rollout[]
+---@param field string of numbers by name
+---@return table<string, number>? means nil if no member has the field
+local function means_by_name(members, field)
+  local sums, counts = {}, {}
+  for _, member in ipairs(members) do
+    for name, value in pairs(type(member[field]) == "table" and member[field] or {}) do
+      if type(value) == "number" then
+        sums[name], counts[name] = (sums[name] or 0) + value, (counts[name] or 0) + 1
+      end
+    end
+  end
+  for name, sum in pairs(sums) do
+    sums[name] = sum / counts[name]
+  end
+  return next(sums) and sums or nil
+end
 
 ---The result's metatable holds the groups, so that whatever follows a run's log can look at the samples.
 ---@param list qhost.Group[]
@@ -80,6 +100,8 @@ function groups.reward_stats(list)
   end
   local mean, std = moments("reward_stats", members)
   local stats = { reward_mean = mean, reward_std = std, zero_variance_groups = flat / math.max(#list, 1) }
+  stats.reward_terms = means_by_name(members, "reward_terms")
+  stats.reward_failures = means_by_name(members, "reward_failures")
   return setmetatable(stats, { groups = list })
 end
 

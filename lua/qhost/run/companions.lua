@@ -19,7 +19,7 @@ local companions = {}
 
 ---Modules that return `fun(context: qhost.RunContext): qhost.Companion`, in the order of their turns.
 ---@type string[]
-local MODULES = {}
+local MODULES = { "qhost.run.best_episode" }
 
 ---@param context qhost.RunContext
 ---@return fun(hook: string, ...: any) tell calls that hook of each companion

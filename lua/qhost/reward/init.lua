@@ -1,0 +1,144 @@
+-- q.reward: a reward as a sum of named, weighted terms.
+local inspect = require "qhost.inspect"
+local matchers = require "qhost.reward.matchers"
+local options = require "qhost.options"
+local progress = require "qhost.progress"
+
+---@alias qhost.Scorer fun(sample: any, problem: any): number|boolean
+
+---Scores all of a call's samples together, and reports each one's value or why it has none.
+---@class qhost.BatchScorer
+---@field score_all fun(items: qhost.RewardItem[], report: fun(index: integer, value: any, failure?: string))
+
+---@class qhost.RewardItem
+---@field sample qhost.Rollout
+---@field problem any
+---@field place string for messages
+
+---@class qhost.RewardTerm
+---@field name string
+---@field score qhost.Scorer|qhost.BatchScorer
+---@field weight number|fun(): number
+---@field fallback? number
+
+local TERM = {
+  score = { type = "function|table", required = true },
+  weight = { type = "number|function", default = 1 },
+  fallback = { type = "number" },
+}
+
+---@class qhost.Reward
+---@field package terms qhost.RewardTerm[]
+local Reward = {}
+Reward.__index = Reward
+
+---@param value any
+---@return boolean
+local function is_finite(value) return type(value) == "number" and value - value == 0 end
+
+---@param given table<string, qhost.Scorer|qhost.BatchScorer|table>
+---@return qhost.Reward
+local function new(given)
+  if type(given) ~= "table" or next(given) == nil or given[1] ~= nil then
+    error("q.reward.new: expected terms by name, as in { correct = q.reward.answer() }", 0)
+  end
+  local terms = {}
+  for i, name in ipairs(inspect.sorted_keys(given)) do
+    local term, caller = given[name], ("q.reward.new: term '%s'"):format(name)
+    if type(term) ~= "table" or term.score_all then term = { score = term } end
+    term = options.check(caller, term, TERM)
+    if type(term.score) == "table" and not term.score.score_all then
+      error(caller .. ": 'score' must be a function, or come from q.reward", 0)
+    end
+    if not is_finite(term.fallback or 0) then error(caller .. ": 'fallback' must be finite", 0) end
+    terms[i], term.name = term, name
+  end
+  return setmetatable({ terms = terms }, Reward)
+end
+
+---@param term qhost.RewardTerm
+---@param items qhost.RewardItem[]
+---@return number[] values, table<integer, true> failed
+local function evaluate(term, items)
+  local values, failed, failures, first_failure = {}, {}, 0, nil
+  local function report(index, value, failure)
+    if type(value) == "boolean" then value = value and 1 or 0 end
+    if not (failure or is_finite(value)) then
+      failure = ("it gave %s, not a finite number"):format(inspect.format(value))
+    end
+    if failure then
+      failure = ("the reward term '%s' failed on %s: %s"):format(term.name, items[index].place, failure)
+      value = term.fallback or error(failure, 0)
+      failed[index], failures, first_failure = true, failures + 1, first_failure or failure
+    end
+    values[index] = value
+  end
+
+  local score = term.score
+  if type(score) == "table" then
+    score.score_all(items, report)
+  else
+    for index, item in ipairs(items) do
+      local ok, value = pcall(score, item.sample, item.problem)
+      report(index, value, not ok and tostring(value) or nil)
+    end
+  end
+  if failures > 0 then
+    progress.say(
+      ("%s; %d of %d samples got its fallback, %g"):format(first_failure, failures, #items, term.fallback)
+    )
+  end
+  return values, failed
+end
+
+---Gives each member of each group its `reward` and `reward_terms`. After an error, none has been changed.
+---@param groups table[][]
+---@param problems? any[] what each group was asked
+---@return qhost.Group[] groups
+function Reward:score(groups, problems)
+  options.check_self(self, Reward, "reward", "score")
+  if type(groups) ~= "table" or (problems and #problems ~= #groups) then
+    error("reward:score: expected a list of groups, and perhaps a list with the problem of each", 0)
+  end
+  local items, results = {}, {}
+  for g, group in ipairs(groups) do
+    if type(group) ~= "table" or group.tokens or group.turns then
+      error("reward:score: expected a list of groups, each a list of samples", 0)
+    end
+    for s, sample in ipairs(group) do
+      local place = ("sample %d of group %d"):format(s, g)
+      items[#items + 1] = { sample = sample, problem = problems and problems[g], place = place }
+      results[#items] = { reward = 0, terms = {} }
+    end
+  end
+  for _, term in ipairs(self.terms) do
+    local weight = term.weight
+    if type(weight) == "function" then weight = weight() end
+    if not is_finite(weight) then
+      error(("the weight of the reward term '%s' is %s"):format(term.name, inspect.format(weight)), 0)
+    end
+    local values, failed = evaluate(term, items)
+    for i, result in ipairs(results) do
+      result.reward, result.terms[term.name] = result.reward + weight * values[i], values[i]
+      if term.fallback then
+        result.failures = result.failures or {}
+        result.failures[term.name] = failed[i] and 1 or 0
+      end
+    end
+  end
+  for i, item in ipairs(items) do
+    local sample, result = item.sample, results[i]
+    sample.reward, sample.reward_terms, sample.reward_failures = result.reward, result.terms, result.failures
+  end
+  return groups
+end
+
+return {
+  new = new,
+  answer = matchers.answer,
+  exact = matchers.exact,
+  numeric = matchers.numeric,
+  pattern = matchers.pattern,
+  length = matchers.length,
+  http = require "qhost.reward.remote",
+}

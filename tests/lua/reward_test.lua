@@ -1,0 +1,93 @@
+local progress = require "qhost.progress"
+local q = require "qhost"
+local t = require "tests.lua.testing"
+
+local function group_of(...)
+  local group = {}
+  for i, text in ipairs { ... } do
+    group[i] = { text = text }
+  end
+  return group
+end
+
+t.test("terms are weighted, summed, and logged by name", function()
+  local weight = 0.5
+  local reward = q.reward.new {
+    correct = q.reward.answer(),
+    size = { score = function(sample) return #sample.text end, weight = function() return weight end },
+  }
+  local groups = reward:score(
+    { group_of("7", "It is 8"), group_of "8" },
+    { { answer = "7" }, { answer = 8 } }
+  )
+  t.equal({ groups[1][1].reward, groups[1][2].reward, groups[2][1].reward }, { 1.5, 3.5, 1.5 })
+  t.near(q.rl.reward_stats(groups).reward_terms, { correct = 2 / 3, size = 3 }, 1e-12)
+  weight = -1
+  t.equal(reward:score({ group_of "7" }, { { answer = "7" } })[1][1].reward, 0)
+end)
+
+t.test("matchers", function()
+  local boxed = "\\boxed{(.-)}"
+  for index, case in ipairs {
+    { q.reward.exact(), " Paris\n", "Paris", true },
+    { q.reward.exact(), "paris", "Paris", false },
+    { q.reward.exact(), "In Paris", "Paris", false },
+    { q.reward.exact(), "0.1", 0.1, true },
+    { q.reward.exact { ignore_case = true }, "paris", "Paris", true },
+    { q.reward.exact { extract = boxed }, "\\boxed{a} or \\boxed{b}.", "b", true },
+    { q.reward.exact { extract = boxed }, "b", "b", false },
+    { q.reward.exact { extract = "^%a+" }, "Yes, it is", "Yes", true },
+    { q.reward.exact { answer = "no" }, "no", "yes", true },
+    { q.reward.numeric(), "It is 1,234.50.", "1234.5", true },
+    { q.reward.numeric(), "1e3", "1,000", true },
+    { q.reward.numeric(), "none", "0", false },
+    { q.reward.numeric { tolerance = 0.01 }, "about 3.14", math.pi, true },
+    { q.reward.numeric { tolerance = 0.001 }, "about 3.14", math.pi, false },
+    { q.reward.numeric { relative = 0.02 }, "-99", -100, true },
+    { q.reward.numeric { relative = 0.02 }, "1.1e-20", 1e-20, false },
+    { q.reward.numeric { relative = 0.2 }, "1.1e-20", 1e-20, true },
+    { q.reward.answer { extract = boxed }, "\\boxed{4} after 2 tries", "4", true },
+    { q.reward.pattern "^<think>.-</think>", "<think>a</think>b", "", true },
+    { q.reward.pattern "^<think>.-</think>", "b", "", false },
+  } do
+    t.equal({ index, case[1]({ text = case[2] }, { answer = case[3] }) }, { index, case[4] })
+  end
+end)
+
+t.test("the length penalty counts what the model wrote", function()
+  local length = q.reward.length { free = 1, max = 3 }
+  t.equal(length { mask = { 0, 0, 1 } }, 0)
+  t.equal(length { turns = { { mask = { 0, 1 } }, { mask = { 0, 1 } } } }, -0.5)
+  t.equal(length { mask = { 0, 1, 1, 1, 1 } }, -1)
+end)
+
+t.test("a failure names its term and sample, and leaves no reward", function()
+  for cause, score in pairs {
+    ["it gave nil"] = function(sample) return sample.text == "a" or nil end,
+    ["it gave nan"] = function(sample) return sample.text == "a" or 0 / 0 end,
+    ["it gave -inf"] = function(sample) return sample.text == "a" or -math.huge end,
+    ['it gave "1"'] = function(sample) return sample.text == "a" or "1" end,
+    ["no judge"] = function(sample) return sample.text == "a" or error("no judge", 0) end,
+  } do
+    local reward, groups = q.reward.new { judge = score }, { group_of("a", "b") }
+    t.raises("term 'judge' failed on sample 2 of group 1: " .. cause, reward.score, reward, groups)
+    t.equal(groups, { group_of("a", "b") })
+  end
+  local reward = q.reward.new { sum = q.reward.numeric() }
+  t.raises("the problem has no answer", reward.score, reward, { group_of "1" })
+  t.raises('"many" is not a number', reward.score, reward, { group_of "1" }, { { answer = "many" } })
+  t.raises("a list of groups", reward.score, reward, { { tokens = {} } })
+  t.raises("did you mean 'weight'", q.reward.new, { a = { score = print, wieght = 1 } })
+  t.raises("terms by name", q.reward.new, { print })
+end)
+
+t.test("a fallback is announced and counted", function()
+  local said
+  rawset(progress, "say", function(text) said = text end)
+  local reward = q.reward.new { value = { score = function(s) return tonumber(s.text) end, fallback = -1 } }
+  local stats = q.rl.reward_stats(reward:score { group_of("3", "x", "1", "1") })
+  t.equal({ stats.reward_mean, stats.reward_failures }, { 1, { value = 0.25 } })
+  assert(said:find "'value' failed on sample 2.*1 of 4 samples", said)
+end)
+
+t.finish()
