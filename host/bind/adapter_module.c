@@ -114,13 +114,19 @@ static int step(lua_State *L) {
     return 1;
 }
 
+static int version(lua_State *L) {
+    lua_pushnumber(L, (double)((const Adapter *)bind_handle(L, 1, &adapter_handle))->version);
+    return 1;
+}
+
 static void release(void *adapter) {
     adapter_release(adapter);
 }
 
 static const luaL_Reg methods[] = {
-    {"seed", seed},          {"snapshot", snapshot},      {"check", check_file}, {"read", read_buffer},
-    {"write", write_buffer}, {"discard", discard_buffer}, {"step", step},        {0},
+    {"seed", seed},        {"snapshot", snapshot},  {"check", check_file},
+    {"read", read_buffer}, {"write", write_buffer}, {"discard", discard_buffer},
+    {"step", step},        {"version", version},    {0},
 };
 static const HandleKind adapter_handle = {"policy", release, methods};
 

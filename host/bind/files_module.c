@@ -10,6 +10,7 @@
 #include "host/bind/bind.h"
 #include "host/io/digest.h"
 #include "host/io/file.h"
+#include "host/io/fingerprint.h"
 
 static const size_t READ_LIMIT = 0x7fffff00; // LuaJIT's longest string
 
@@ -91,6 +92,12 @@ static int files_remove(lua_State *L) {
     return 0;
 }
 
+static int files_sync(lua_State *L) {
+    Error error;
+    if (!path_sync(check_path(L, 1), &error)) bind_raise(L, &error);
+    return 0;
+}
+
 static int files_size(lua_State *L) {
     struct stat status;
     if (stat(check_path(L, 1), &status) != 0) return 0;
@@ -110,6 +117,14 @@ static int files_digest(lua_State *L) {
     size_t prefix_size;
     const char *path = check_path(L, 1), *prefix = luaL_optlstring(L, 3, "", &prefix_size);
     if (!digest_file(text, luaL_checkstring(L, 2), prefix, prefix_size, path, &error)) bind_raise(L, &error);
+    lua_pushstring(L, text);
+    return 1;
+}
+
+static int files_fingerprint_model(lua_State *L) {
+    Error error;
+    char text[FINGERPRINT_TEXT_SIZE];
+    if (!fingerprint_model(text, check_path(L, 1), &error)) bind_raise(L, &error);
     lua_pushstring(L, text);
     return 1;
 }
@@ -142,9 +157,11 @@ int bind_files_module(lua_State *L) {
         {"list", files_list},
         {"rename", files_rename},
         {"remove", files_remove},
+        {"sync", files_sync},
         {"size", files_size},
         {"link", files_link},
         {"digest", files_digest},
+        {"fingerprint_model", files_fingerprint_model},
         {"try_lock", files_try_lock},
         {0},
     };

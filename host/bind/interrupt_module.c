@@ -1,5 +1,6 @@
-// What Ctrl-C does. A signal handler may only set a hook, which runs at Lua's next interpreted instruction.
-// A native call or a compiled loop can put that off, so there is always a way out without the hook.
+// What Ctrl-C, SIGTERM and SIGUSR1 do. A signal handler may only set a hook, which runs at Lua's next
+// interpreted instruction. A native call or a compiled loop can put that off, so there is always a way out
+// without the hook.
 #include "host/bind/interrupt_module.h"
 
 #include <signal.h>
@@ -15,6 +16,7 @@ static const char *const action_names[] = {"exit", "raise", "ignore", NULL};
 
 static lua_State *main_state;
 static volatile sig_atomic_t action, is_pending, is_terminal, holds_error;
+static volatile sig_atomic_t defers_stops, noted_signal;
 
 void bind_hold_interrupt(bool is_held) {
     holds_error = is_held;
@@ -25,12 +27,29 @@ static void say(const char *text) {
 }
 
 // Ends by the signal itself, which tells a shell to stop its loop too.
+static void exit_by(int number) {
+    if (is_terminal) say("\r\033[K");
+    watch_dismiss(); // NOLINT(bugprone-signal-handler): it is written for one
+    signal(number, SIG_DFL);
+    raise(number);
+}
+
 static void exit_interrupted(int number) {
     (void)number;
     say(is_terminal ? "\r\033[Kqhost: interrupted\n" : "qhost: interrupted\n");
-    watch_dismiss(); // NOLINT(bugprone-signal-handler): it is written for one
-    signal(SIGINT, SIG_DFL);
-    raise(SIGINT);
+    exit_by(SIGINT);
+}
+
+// Launchers and other ranks repeat these signals, so a second one means nothing more.
+static void on_stop(int number) {
+    if (noted_signal) return;
+    noted_signal = number;
+    if (!defers_stops) {
+        exit_by(number);
+        return;
+    }
+    if (is_terminal) say("\r\033[K");
+    say("qhost: saving and stopping at the next safe point; Ctrl-C quits at once\n");
 }
 
 static void on_next_instruction(lua_State *L, lua_Debug *place) {
@@ -53,23 +72,65 @@ static void on_slow_response(int number) {
 
 static void on_interrupt(int number) {
     if (action == IGNORE) return;
-    if (is_pending) exit_interrupted(number);
+    if (is_pending || noted_signal) exit_interrupted(number);
+    if (defers_stops && action == EXIT) {
+        on_stop(number);
+        return;
+    }
     is_pending = true;
     lua_sethook(main_state, on_next_instruction, LUA_MASKCALL | LUA_MASKRET | LUA_MASKCOUNT, 1);
     signal(SIGALRM, on_slow_response);
     alarm(GRACE_SECONDS);
 }
 
+// A write past the limit on a file's size then fails, as on a full disk.
+static void on_file_limit(int number) {
+    (void)number;
+}
+
+// What the parent ignores stays ignored, as Ctrl-C is in a shell's background jobs.
+static void handle(int number, void (*handler)(int), bool resumes_reads) {
+    struct sigaction inherited;
+    sigaction(number, NULL, &inherited);
+    if (inherited.sa_handler == SIG_IGN) return;
+    sigaction(number, &(struct sigaction){.sa_handler = handler, .sa_flags = resumes_reads ? SA_RESTART : 0},
+              NULL);
+}
+
+// Ctrl-C ends a blocked read, unless the step is to be finished first.
+static void set_deferral(bool is_deferred) {
+    defers_stops = is_deferred;
+    if (main_state) handle(SIGINT, on_interrupt, is_deferred && action == EXIT);
+    if (is_deferred || !noted_signal) return;
+    fflush(NULL);
+    exit_by(noted_signal);
+}
+
+static int defer_stops(lua_State *L) {
+    luaL_checktype(L, 1, LUA_TBOOLEAN);
+    set_deferral(lua_toboolean(L, 1));
+    return 0;
+}
+
+static int pending_stop(lua_State *L) {
+    int number = noted_signal;
+    lua_pushstring(L, !number             ? NULL
+                      : number == SIGINT  ? "SIGINT"
+                      : number == SIGTERM ? "SIGTERM"
+                                          : "SIGUSR1");
+    return 1;
+}
+
 static int set_action(lua_State *L) {
     action = luaL_checkoption(L, 1, NULL, action_names);
+    if (action == IGNORE) set_deferral(false); // at a prompt, no safe point is coming
     if (main_state) return 0;
     main_state = L;
     is_terminal = isatty(STDERR_FILENO);
-    struct sigaction inherited;
-    sigaction(SIGINT, NULL, &inherited);
-    // A shell starts background jobs with Ctrl-C ignored. No SA_RESTART, so that a blocked read ends.
-    if (inherited.sa_handler != SIG_IGN)
-        sigaction(SIGINT, &(struct sigaction){.sa_handler = on_interrupt}, NULL);
+    handle(SIGINT, on_interrupt, false);
+    handle(SIGTERM, on_stop, true);
+    handle(SIGUSR1, on_stop, true);
+    handle(SIGXFSZ, on_file_limit, true);
     return 0;
 }
 
@@ -89,6 +150,9 @@ int bind_interrupt_module(lua_State *L) {
     luaL_ref(L, LUA_REGISTRYINDEX);
 
     lua_newtable(L);
-    luaL_register(L, NULL, (const luaL_Reg[]){{"set_action", set_action}, {0}});
+    luaL_register(
+        L, NULL,
+        (const luaL_Reg[]){
+            {"set_action", set_action}, {"defer_stops", defer_stops}, {"pending_stop", pending_stop}, {0}});
     return 1;
 }

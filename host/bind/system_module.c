@@ -1,8 +1,12 @@
 // What Lua's os library lacks. lua/types/system.lua describes each function.
+#include <limits.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "host/base/clock.h"
 #include "host/bind/bind.h"
+
+static const char GENERATOR[] = "qhost.generator"; // in the registry
 
 static int system_clock(lua_State *L) {
     lua_pushnumber(L, clock_seconds());
@@ -14,9 +18,46 @@ static int system_sleep(lua_State *L) {
     return 0;
 }
 
+static int system_process_name(lua_State *L) {
+    char host[HOST_NAME_MAX + 1] = "";
+    gethostname(host, HOST_NAME_MAX);
+    lua_pushfstring(L, "process %d on %s", (int)getpid(), host);
+    return 1;
+}
+
+// LuaJIT keeps the generator in a userdata, which is the first upvalue of math.random.
+static void find_generator(lua_State *L) {
+    lua_getglobal(L, "math");
+    lua_getfield(L, -1, "random");
+    if (!lua_getupvalue(L, -1, 1)) lua_pushnil(L);
+    lua_setfield(L, LUA_REGISTRYINDEX, GENERATOR);
+    lua_pop(L, 2);
+}
+
+static int system_random_state(lua_State *L) {
+    lua_getfield(L, LUA_REGISTRYINDEX, GENERATOR);
+    lua_pushlstring(L, lua_touserdata(L, -1), lua_objlen(L, -1));
+    return 1;
+}
+
+static int system_set_random_state(lua_State *L) {
+    size_t size;
+    const char *state = luaL_checklstring(L, 1, &size);
+    lua_getfield(L, LUA_REGISTRYINDEX, GENERATOR);
+    if (size && size == lua_objlen(L, -1)) memcpy(lua_touserdata(L, -1), state, size);
+    return 0;
+}
+
 int bind_system_module(lua_State *L) {
+    find_generator(L);
     lua_newtable(L);
-    luaL_register(L, NULL, (const luaL_Reg[]){{"clock", system_clock}, {"sleep", system_sleep}, {0}});
+    luaL_register(L, NULL,
+                  (const luaL_Reg[]){{"clock", system_clock},
+                                     {"sleep", system_sleep},
+                                     {"process_name", system_process_name},
+                                     {"random_state", system_random_state},
+                                     {"set_random_state", system_set_random_state},
+                                     {0}});
     lua_pushliteral(L, QHOST_VERSION);
     lua_setfield(L, -2, "version");
     return 1;

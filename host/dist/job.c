@@ -1,7 +1,6 @@
 #include "host/dist/job.h"
 
 #include <omp.h>
-#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -160,7 +159,7 @@ static void begin(int cores) {
     setenv(INSIDE_JOB, "1", true);
     if (job.rank > 0) {
         progress_mute();
-        signal(SIGINT, SIG_IGN); // rank 0 decides what Ctrl-C does
+        watch_pass_signals();
     }
     watch_start();
     atexit(finish);

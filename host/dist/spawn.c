@@ -8,6 +8,7 @@
 #include <spawn.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -33,7 +34,12 @@ static int start(char *const *arguments, const Ticket *ticket) {
     posix_spawn_file_actions_adddup2(&files, STDERR_FILENO, STDOUT_FILENO);
     posix_spawnattr_t attributes;
     posix_spawnattr_init(&attributes);
-    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK);
+    sigset_t stops; // a scheduler sends these to every process, and mpirun would kill ranks that are saving
+    sigemptyset(&stops);
+    sigaddset(&stops, SIGTERM);
+    sigaddset(&stops, SIGUSR1);
+    posix_spawnattr_setsigmask(&attributes, &stops);
 
     char text[TICKET_TEXT_SIZE];
     ticket_format(text, ticket);
@@ -86,6 +92,8 @@ bool spawn_through_mpirun(const Ticket *ticket, int size, Error *error) {
 
 // Each variable is its size and its text. A size of 0 ends them.
 void spawn_stand_in(int link) {
+    signal(SIGTERM, SIG_IGN);
+    signal(SIGUSR1, SIG_IGN);
     for (char **variable = environ; *variable; variable++) {
         if (strncmp(*variable, "OMPI_", 5) != 0 && strncmp(*variable, "PMIX_", 5) != 0) continue;
         size_t size = strlen(*variable) + 1;
@@ -134,10 +142,10 @@ void spawn_reap(void) {
     while (count_running()) poll(NULL, 0, POLL_MILLISECONDS);
 }
 
-// SIGTERM comes first because it lets mpirun end its own children.
+// SIGHUP comes first because it lets mpirun end its own children.
 void spawn_stop(void) {
     if (stand_in_link >= 0) shutdown(stand_in_link, SHUT_RDWR);
-    const int signals[] = {0, SIGTERM, SIGKILL};
+    const int signals[] = {0, SIGHUP, SIGKILL};
     for (size_t round = 0; round < COUNT_OF(signals); round++) {
         for (size_t i = 0; i < children.count; i++) {
             if (children.items[i]) kill(children.items[i], signals[round]);
@@ -151,6 +159,8 @@ void spawn_stop(void) {
 // thread.
 void spawn_stop_after_exit(void) {
     pid_t copy = count_running() ? fork() : -1;
+    for (int file = 3; copy == 0 && file < FD_SETSIZE; file++)
+        flock(file, LOCK_UN); // or it holds the run's folder
     if (copy <= 0) spawn_stop();
     if (copy == 0) _exit(0);
 }

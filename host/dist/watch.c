@@ -17,13 +17,14 @@
 static const double BEAT_SECONDS = 0.25;
 enum { CAUSE_SECONDS = 2, VERDICT_SECONDS = 5, FINISH_SECONDS = 10 };
 
-typedef enum { BEAT, FAILURE, FINISH, DISMISS } NoticeKind;
+typedef enum { BEAT, FAILURE, FINISH, DISMISS, SIGNAL } NoticeKind;
 
 // A FAILURE is followed by an Error.
 typedef struct {
     NoticeKind kind;
     int waits;     // that the rank has begun in this call
     double waited; // seconds in the present one, or 0
+    int signal;
 } Notice;
 
 typedef struct {
@@ -33,7 +34,7 @@ typedef struct {
 
 // The main thread writes these.
 static atomic_bool is_started, is_calling, is_finishing, has_failed;
-static atomic_int waits;
+static atomic_int waits, signal_to_pass;
 static _Atomic double waiting_since; // 0 when it isn't
 static Error own_failure;
 
@@ -116,6 +117,7 @@ static Notice receive_notice(int rank) {
         blame(rank, "died");
     }
     if (notice.kind == FAILURE) stop(&cause);
+    if (notice.kind == SIGNAL) kill(getpid(), notice.signal == SIGUSR1 ? SIGUSR1 : SIGTERM);
     return notice;
 }
 
@@ -165,7 +167,9 @@ static void *watch_first(void *unused) {
         }
         check_self();
         Notice beat = own_beat();
-        if (is_calling) link_send(link_to(0), &beat, sizeof beat);
+        beat.signal = atomic_exchange(&signal_to_pass, 0);
+        if (beat.signal) beat.kind = SIGNAL;
+        if (is_calling || beat.signal) link_send(link_to(0), &beat, sizeof beat);
         if (beat.waited > job.timeout + VERDICT_SECONDS) blame_for_stall(0);
     }
 }
@@ -180,6 +184,19 @@ void watch_start(void) {
         blame(job.rank, "can't start a thread");
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     is_started = true;
+}
+
+static void note_signal(int number) {
+    signal_to_pass = number;
+}
+
+void watch_pass_signals(void) {
+    signal(SIGINT, SIG_IGN); // rank 0 gets its own, and a second would make it quit
+    signal(SIGTERM, note_signal);
+    signal(SIGUSR1, note_signal);
+    sigset_t none;
+    sigemptyset(&none);
+    pthread_sigmask(SIG_SETMASK, &none, NULL);
 }
 
 void watch_call(bool is_in_call) {

@@ -6,6 +6,9 @@
 
 void watch_start(void);
 
+// On a rank other than 0: passes SIGTERM and SIGUSR1 on to rank 0, which decides what they do.
+void watch_pass_signals(void);
+
 // Whether this rank is carrying out a call. Between calls, nothing times out.
 void watch_call(bool is_in_call);
 

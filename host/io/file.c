@@ -1,6 +1,7 @@
 #include "host/io/file.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <ftw.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -53,6 +54,15 @@ bool path_remove(const char *path, Error *error) {
     }
     free(name);
     return removed;
+}
+
+bool path_sync(const char *path, Error *error) {
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    // Some file systems can't sync a folder, and say so with EINVAL.
+    bool synced = (descriptor >= 0 && (fsync(descriptor) == 0 || errno == EINVAL)) ||
+                  FAIL(error, "can't sync %s: %s", path, strerror(errno));
+    if (descriptor >= 0) close(descriptor);
+    return synced;
 }
 
 static char *read_stream(FILE *stream, size_t limit, size_t *size, Error *error) {

@@ -16,6 +16,9 @@ bool folder_make(const char *path, Error *error);
 // Removes a file, a link or a whole folder, never what a link points to. A missing path is no error.
 bool path_remove(const char *path, Error *error);
 
+// Brings a file's bytes, or a folder's names, to the disk.
+bool path_sync(const char *path, Error *error);
+
 // The file's bytes and a final NUL, to be freed. `size` may be NULL. Refuses a file over `limit` bytes.
 char *file_read(const char *path, size_t limit, size_t *size, Error *error);
 

@@ -2,15 +2,21 @@
 
 #include <string.h>
 
+#include <float.h>
+
 #include "host/dist/world.h"
 #include "host/model/decoder.h"
 #include "kernels/numbers.h"
 
 enum { FACTOR_ALIGNMENT = 128 }; // values, so that a bf16 factor starts on 256 bytes
 
+static size_t factor_size(Weight factor) {
+    return round_up((size_t)factor.count * factor.rows * factor.cols, FACTOR_ALIGNMENT);
+}
+
 static size_t take_values(Adapter *adapter, Weight factor) {
     size_t start = adapter->count;
-    adapter->count += round_up((size_t)factor.count * factor.rows * factor.cols, FACTOR_ALIGNMENT);
+    adapter->count += factor_size(factor);
     return start;
 }
 
@@ -151,6 +157,7 @@ void adapter_round_masters(Adapter *adapter) {
     RUN(device, copy, flat_tensor(adapter, adapter->rounded, DTYPE_BF16),
         flat_tensor(adapter, adapter->buffers[MASTERS], DTYPE_F32));
     device->epoch++;
+    adapter->version++;
 }
 
 // Draws each whole A and keeps this rank's columns, so that the adapter is the same under any layout.
@@ -214,13 +221,51 @@ static bool gradient_norm(Adapter *adapter, double *norm, Error *error) {
     return world_agree(device_wait(device, error), error);
 }
 
+static bool is_finite_factor(Device *device, double *scratch, float *gradient, Weight factor) {
+    double squares = 0;
+    RUN(device, sum_squares, scratch, gradient, factor_size(factor));
+    RUN(device, download, &squares, scratch, sizeof squares);
+    return isfinite(squares);
+}
+
+// Names the last module whose gradient isn't finite: the fault spreads from there to those before it.
+static void blame_module(Adapter *adapter, Error *error) {
+    Model *model = adapter->model;
+    Device *device = &model->device;
+    double *scratch = (double *)device->workspace; // which gradient_norm is done with
+    int64_t last = -1;
+    for (size_t i = 0; i < model->modules.count; i++) {
+        const Module *module = model->modules.items[i];
+        for (int part = 0; adapter_targets(adapter, module) && part < module->part_count; part++) {
+            const Lora *lora = &adapter->loras[module->parts[part].id];
+            if (!is_finite_factor(device, scratch, lora->d_a, lora->a) ||
+                !is_finite_factor(device, scratch, lora->d_b, lora->b))
+                last = (int64_t)i;
+        }
+    }
+    last = world_max(last);
+    if (last < 0) {
+        error_set(error, "the gradient isn't finite");
+    } else {
+        const Module *module = model->modules.items[last];
+        error_set(error, "the gradient isn't finite in %s%s%s, and in no later module", module->parent,
+                  module->role == ROLE_EXPERT ? "*." : "", module->leaf);
+    }
+}
+
 bool adapter_step(Adapter *adapter, const StepOptions *options, double *grad_norm, Error *error) {
     for (BufferKind kind = GRADIENT; kind <= (options->adam_step ? ADAM_VARIANCE : GRADIENT); kind++)
         if (!adapter_require(adapter, kind, error)) return false;
     if (!gradient_norm(adapter, grad_norm, error)) return false;
-    if (!isfinite(*grad_norm)) {
+    bool overflows = options->adam_step && MIN(*grad_norm, options->max_grad_norm) > sqrt(FLT_MAX);
+    if (!isfinite(*grad_norm) || overflows) {
+        if (isfinite(*grad_norm))
+            error_set(error, "the gradient's norm, %.3g, is too large for AdamW to square", *grad_norm);
+        else
+            blame_module(adapter, error);
         adapter_discard(adapter, GRADIENT);
-        return FAIL(error, "the gradient isn't finite, so it was cleared and the adapter is unchanged");
+        Error cause = *error;
+        return FAIL(error, "%s, so it was cleared and the adapter is unchanged", cause.message);
     }
     Update update = {
         .count = adapter->count,
@@ -241,6 +286,7 @@ bool adapter_step(Adapter *adapter, const StepOptions *options, double *grad_nor
         .moment_type = adapter->shape.moment_type,
         .seed = options->adam_step,
     };
+    adapter->version++;
     RUN(&adapter->model->device, update, &update);
     return world_agree(device_wait(&adapter->model->device, error), error);
 }

@@ -35,6 +35,7 @@ typedef struct {
     void *buffers[BUFFER_KINDS];
     uint16_t *rounded;      // the masters in bf16, which is what the model computes with
     bool loss_used_entropy; // last time: a guess at the next, which affects only speed
+    int64_t version;        // changes whenever the masters do
     int owners;
 } Adapter;
 

@@ -34,6 +34,9 @@ function Handle:discard(buffer) end
 ---@return number grad_norm
 function Handle:step(options) end
 
+---@return integer version it changes whenever the masters do
+function Handle:version() end
+
 function Handle:close() end
 
 ---An adapter of zeros.

@@ -36,6 +36,10 @@ function files.rename(from, to) end
 ---@param path string
 function files.remove(path) end
 
+---Brings a file's bytes, or a folder's names, to the disk.
+---@param path string
+function files.sync(path) end
+
 ---@param path string
 ---@return number? bytes nil if there is no such file
 function files.size(path) end
@@ -51,6 +55,11 @@ function files.link(target, path) end
 ---@param prefix? string
 ---@return string
 function files.digest(path, algorithm, prefix) end
+
+---Identifies the weights in a Hugging Face folder by their content. It reads about 64 MiB at most.
+---@param folder string
+---@return string
+function files.fingerprint_model(folder) end
 
 ---@class qhost.FileLock
 local FileLock = {}

@@ -12,4 +12,16 @@ function system.clock() end
 ---@param seconds integer
 function system.sleep(seconds) end
 
+---Such as "process 4711 on node1".
+---@return string
+function system.process_name() end
+
+---The state of math.random.
+---@return string bytes
+function system.random_state() end
+
+---It ignores the state of a LuaJIT with another generator.
+---@param bytes string
+function system.set_random_state(bytes) end
+
 return system

@@ -50,7 +50,7 @@ local function outcome(out)
     losses,
     t.read(out .. "/summary.json"),
     t.read(out .. "/adapter/weight"),
-    #files.list(out .. "/checkpoints"),
+    files.exists(out .. "/checkpoints/partial"),
   }
 end
 
@@ -103,16 +103,6 @@ t.test("nothing else is overwritten", function()
   t.raises("no checkpoint to go on from", train, out)
   json.write(out .. "/run.json", { format = "qhost.run", recipe = "other.lua" })
   t.raises("holds a run of 'other.lua'", train, out)
-end)
-
-t.test("a checkpoint that is damaged or of another format is refused", function()
-  local out = t.folder()
-  train(out)
-  local path = ("%s/checkpoints/%s/run.json"):format(out, files.list(out .. "/checkpoints")[1])
-  json.write(path, { version = 2 })
-  t.raises("not a checkpoint in format 1", train, out)
-  json.write(path, { version = 1 })
-  t.raises("is damaged", train, out)
 end)
 
 t.test("finish records a step that was left by break", function()

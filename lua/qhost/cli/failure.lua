@@ -1,6 +1,7 @@
 -- Runs code protected, and reports its error in the user's terms.
 local inspect = require "qhost.inspect"
 local progress = require "qhost.native.progress"
+local rescue = require "qhost.run.rescue"
 local usage = require "qhost.usage"
 
 local failure = {}
@@ -58,6 +59,20 @@ function failure.guard(body, on_error)
   progress.clear()
   progress.say(table.concat(lines, "\n"))
   return is_usage and 2 or 1
+end
+
+---As guard, for all that the user asked for: a run that the error cuts off saves its last good step.
+---@param body function
+---@param on_error? function
+---@return integer status
+function failure.guard_runs(body, on_error)
+  local save
+  local status = failure.guard(body, function()
+    save = rescue.prepare()
+    if on_error then on_error() end
+  end)
+  if status ~= 0 then failure.guard(save or rescue.prepare()) end
+  return status
 end
 
 return failure

@@ -134,7 +134,7 @@ local function dispatch(parsed)
 
   -- With -i, the REPL also follows an error or Ctrl-C, so that what was loaded isn't lost.
   interrupt.set_action "raise"
-  local status = failure.guard(
+  local status = failure.guard_runs(
     function() run_code(parsed) end,
     function() globals.keep_locals("@" .. tostring(word)) end
   )
@@ -149,7 +149,7 @@ function cli.main(given)
   if ranks.rank > 0 then return failure.guard(ranks.serve) end
   interrupt.set_action "exit"
   local status
-  local failed = failure.guard(function() status = dispatch(arguments.parse(given)) end)
+  local failed = failure.guard_runs(function() status = dispatch(arguments.parse(given)) end)
   progress.clear()
   return status or failed
 end

@@ -65,7 +65,7 @@ end
 ---@return integer status
 local function evaluate(chunk)
   jit.off(chunk, true) -- Ctrl-C can't stop a compiled loop
-  return failure.guard(function()
+  return failure.guard_runs(function()
     interrupt.set_action "raise"
     show(chunk())
   end)
@@ -90,7 +90,7 @@ end
 local function run_on_pipe()
   local status = 0
   for chunk in read_chunk, function() return io.stdin:read "*l" end do
-    if failure.guard(function() show(chunk()) end) ~= 0 then status = 1 end
+    if failure.guard_runs(function() show(chunk()) end) ~= 0 then status = 1 end
   end
   return status
 end

@@ -28,6 +28,7 @@ local policy = {}
 ---@field package _adam_steps integer
 ---@field _sampled_batch qhost.Sequence[]? that of the last backward call, for the collapse monitor
 ---@field package _partial boolean? a backward call failed after adding some of its batch to the gradient
+---@field _has_gradient boolean? backward has added to it since the last step
 local Policy = {}
 Policy.__index = Policy
 
@@ -129,7 +130,7 @@ end
 local function drop_partial_gradient(self)
   if not self._partial then return nil end
   self._handle:discard "gradient"
-  self._partial = nil
+  self._partial, self._has_gradient = nil, nil
   return "an earlier backward failed partway through its batch, so the gradient was cleared"
 end
 
@@ -166,7 +167,7 @@ function Policy:backward(batch, loss_function, opts)
       sequences[i] = batch[index]
     end
     local terms, d_logp, d_entropy, insight = loss.evaluate(loss_function, sequences, logp, entropy, totals)
-    self._partial = true
+    self._partial, self._has_gradient = true, true
     micro_batches:backward(d_logp, d_entropy)
     sums:add(sequences, terms, logp, entropy)
     if products then sums:add_insight(insight, products) end
@@ -206,6 +207,7 @@ function Policy:step(opts)
   local remark = drop_partial_gradient(self)
   if remark then error("step: " .. remark, 0) end
   o.beta1, o.beta2, o.adam_step = o.betas[1], o.betas[2], o.optimizer == "adamw" and self._adam_steps + 1 or 0
+  self._has_gradient = nil
   local grad_norm = self._handle:step(o)
   self._adam_steps = math.max(self._adam_steps, o.adam_step)
   return { grad_norm = grad_norm, lr = o.lr }
@@ -307,7 +309,7 @@ function Policy:load_state(folder)
   for buffer, path in pairs(paths) do
     self._handle:read(buffer, path)
   end
-  self._adam_steps, self._partial = state.adam_steps, nil
+  self._adam_steps, self._partial, self._has_gradient = state.adam_steps, nil, nil
   self._sampler.seed, self._sampler.calls = state.seed, state.sample_calls
 end
 

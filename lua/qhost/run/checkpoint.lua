@@ -1,92 +1,235 @@
--- A run's checkpoints: numbered folders, each with the policy's state and run.json. The highest one counts.
+-- A run's checkpoints: numbered folders, each with the policy's state, run.json and their checksums.
 local files = require "qhost.files"
 local json = require "qhost.json"
+local plain = require "qhost.run.plain"
+local progress = require "qhost.progress"
 
 local checkpoint = {}
 
-local VERSION = 1
+local VERSION = 2 -- 1 has no checksums, no score, and only the required fields of a qhost.Checkpoint
+local STATE, SUMS, DRAFT = "run.json", "SHA256SUMS", "partial"
+local EMPTY_SUM = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"
 
 ---@class qhost.Checkpoint
 ---@field step integer the steps that are done
----@field config table<string, any>
+---@field config table<string, any> as the run was started
 ---@field once table<string, { result: any }> what run:once has done
 ---@field kept table<string, table> what run:keep was given
+---@field inputs? qhost.Inputs
+---@field moment? qhost.Moment
+---@field recent? number[] the scores of the latest steps
 
----Copies `value`, with infinities and NaN, which JSON lacks, as { ["$number"] = "inf" }.
----@param value any
----@return any
-local function pack(value)
-  if type(value) == "number" and value - value ~= 0 then return { ["$number"] = tostring(value) } end
-  if type(value) ~= "table" then return value end
-  local copy = {}
-  for key, item in pairs(value) do
-    copy[key] = pack(item)
-  end
-  return copy
-end
+---@class qhost.StoredCheckpoint
+---@field path string
+---@field step integer
+---@field score? number only one that has a score can be the best
 
----@param value any
----@return any
-local function unpacked(value)
-  if type(value) ~= "table" then return value end
-  if value["$number"] then return tonumber(value["$number"]) end
-  local copy = {}
-  for key, item in pairs(value) do
-    copy[key] = unpacked(item)
-  end
-  return copy
+---@class qhost.Checkpoints
+---@field package folder string
+---@field package known table<string, qhost.StoredCheckpoint> by path
+---@field package damaged string[] the paths that `latest` passed over
+local Checkpoints = {}
+Checkpoints.__index = Checkpoints
+
+---@param folder string
+---@return qhost.Checkpoints
+function checkpoint.open(folder)
+  return setmetatable({ folder = folder, known = {}, damaged = {} }, Checkpoints)
 end
 
 ---@param folder string
----@param number integer
----@return string
-local function path_of(folder, number) return ("%s/%06d"):format(folder, number) end
-
----@param folder string
----@return integer[] ascending
-local function numbers_in(folder)
-  local numbers = {}
+---@return string[] paths oldest first
+---@return integer highest number, of the damaged ones too
+local function list(folder)
+  local paths, highest = {}, 0
   for _, name in ipairs(files.is_folder(folder) and files.list(folder) or {}) do
-    if name:find("^%d%d%d%d%d%d+$") then numbers[#numbers + 1] = tonumber(name) end
+    local number, suffix = name:match "^(%d%d%d%d%d%d+)(.*)"
+    if suffix == "" then paths[#paths + 1] = folder .. "/" .. name end
+    highest = math.max(highest, tonumber(number) or 0)
   end
-  table.sort(numbers)
-  return numbers
+  table.sort(paths, function(a, b) return #a < #b or (#a == #b and a < b) end)
+  return paths, highest
 end
 
----The new checkpoint appears whole, by a rename, before the older ones go.
----@param folder string
----@param policy table
----@param state qhost.Checkpoint
-function checkpoint.save(folder, policy, state)
-  local older, draft = numbers_in(folder), folder .. "/partial"
-  files.remove(draft)
-  files.make_folder(draft)
-  json.write(draft .. "/run.json", { version = VERSION, state = pack(state) })
-  policy:save_state(draft)
-  files.rename(draft, path_of(folder, (older[#older] or 0) + 1))
-  for _, number in ipairs(older) do
-    files.remove(path_of(folder, number))
+---The checksums of a checkpoint's files, as sha256sum prints them.
+---@param path string
+---@param within? string a subfolder, with its slash
+---@return string
+local function checksums(path, within)
+  local lines = {}
+  for _, name in ipairs(files.list(path .. "/" .. (within or ""))) do
+    name = (within or "") .. name
+    local file = path .. "/" .. name
+    lines[#lines + 1] = files.is_folder(file) and checksums(path, name .. "/")
+      or ("%s  %s\n"):format(files.digest(file, "sha256"), name)
   end
+  return table.concat(lines)
 end
 
----The latest checkpoint, if there is one, and the folder from which the policy can load its part.
----@param folder string
----@return qhost.Checkpoint?, string?
-function checkpoint.latest(folder)
-  local number = table.remove(numbers_in(folder))
-  if not number then return nil end
-  local path = path_of(folder, number)
-  local saved = json.read(path .. "/run.json")
-  if type(saved) ~= "table" or saved.version ~= VERSION then
-    error(("%s is not a checkpoint in format %d, the one that this qhost reads"):format(path, VERSION), 0)
+---@param path string
+local function verify(path)
+  local sums = files.read(path .. "/" .. SUMS)
+  if sums:gsub("%x+  [^\n]+\n", "") ~= "" or not sums:find("  " .. STATE .. "\n", 1, true) then
+    error(SUMS .. " is garbled", 0)
   end
-  local state = type(saved.state) == "table" and unpacked(saved.state) or {}
-  for key, kind in pairs { step = "number", config = "table", once = "table", kept = "table" } do
-    if type(state[key]) ~= kind then
-      error(("%s/run.json is damaged: it has no '%s'"):format(path, key), 0)
+  for sum, name in sums:gmatch "(%x+)  ([^\n]+)\n" do
+    local file = path .. "/" .. name
+    local size = not ("/" .. name):find "/%.%./" and files.size(file)
+    if not size then error(name .. " is missing", 0) end
+    -- A pipe or a device has no size, and reading it might never end.
+    if (size == 0 and EMPTY_SUM or files.digest(file, "sha256")) ~= sum then
+      error(name .. " fails its checksum", 0)
     end
   end
-  return state, path
+end
+
+---@param path string
+---@return { version: number, state: any, score: any }
+local function read_header(path)
+  local saved = json.read(path .. "/" .. STATE)
+  if type(saved) ~= "table" or type(saved.version) ~= "number" then error(STATE .. " has no version", 0) end
+  return saved
+end
+
+---@param path string
+---@param saved { version: number, state: any }
+---@return qhost.Checkpoint
+local function read_state(path, saved)
+  if saved.version ~= 1 or files.exists(path .. "/" .. SUMS) then verify(path) end
+  local state = type(saved.state) == "table" and plain.unpack(saved.state) or {}
+  for key, kind in pairs { step = "number", config = "table", once = "table", kept = "table" } do
+    if type(state[key]) ~= kind then error(("%s has no '%s'"):format(STATE, key), 0) end
+  end
+  return state
+end
+
+---A checkpoint's state, or nil after saying how it is damaged.
+---@param path string
+---@return qhost.Checkpoint?
+local function read_sound(path)
+  local ok, found = pcall(read_header, path)
+  if ok and found.version > VERSION then
+    local message = "%s is in format %g, from a newer qhost; this one reads formats up to %d"
+    error(message:format(path, found.version, VERSION), 0)
+  end
+  if ok then
+    ok, found = pcall(read_state, path, found)
+  end
+  if ok then return found end
+  if found == "interrupted" then error(found, 0) end
+  progress.say(("the checkpoint %s is damaged: %s"):format(path, found))
+  return nil
+end
+
+---The latest sound checkpoint, and the folder from which the policy can load its part. It changes no file.
+---@return qhost.Checkpoint?, string?
+function Checkpoints:latest()
+  local paths = list(self.folder)
+  for i = #paths, 1, -1 do
+    local state = read_sound(paths[i])
+    if state then return state, paths[i] end
+    table.insert(self.damaged, paths[i])
+  end
+  if #paths == 0 then return nil end
+  error(("every checkpoint in %s is damaged; restore one, or give another out="):format(self.folder), 0)
+end
+
+---Takes the damaged checkpoints out of use. Only the user deletes them.
+function Checkpoints:set_damaged_aside()
+  for _, path in ipairs(self.damaged) do
+    files.rename(path, path .. ".damaged")
+    progress.say(("it is kept as %s.damaged"):format(path))
+  end
+  self.damaged = {}
+end
+
+---Drops what a save that was cut off has left.
+function Checkpoints:clear_draft() files.remove(self.folder .. "/" .. DRAFT) end
+
+---@param self qhost.Checkpoints
+---@return qhost.StoredCheckpoint[] oldest first
+local function stored(self)
+  local all, known = {}, {}
+  for _, path in ipairs((list(self.folder))) do
+    known[path] = self.known[path]
+    if not known[path] then
+      local ok, saved = pcall(read_header, path)
+      local step = ok and type(saved.state) == "table" and saved.state.step
+      if type(step) == "number" then
+        known[path] = { path = path, step = step, score = tonumber(plain.unpack(saved.score)) }
+      elseif not read_sound(path) then
+        table.insert(self.damaged, path)
+      end
+    end
+    all[#all + 1] = known[path]
+  end
+  self.known = known
+  self:set_damaged_aside()
+  return all
+end
+
+---The one with the highest score; among equals, the latest.
+---@param all qhost.StoredCheckpoint[]
+---@return qhost.StoredCheckpoint?
+local function best_of(all)
+  local best
+  for _, each in ipairs(all) do
+    if not (best and best.score) or (each.score and each.score >= best.score) then best = each end
+  end
+  return best
+end
+
+---The best sound checkpoint.
+---@return qhost.StoredCheckpoint?
+function Checkpoints:best()
+  local best = best_of(stored(self))
+  if not best or read_sound(best.path) then return best end
+  table.insert(self.damaged, best.path)
+  self:set_damaged_aside()
+  return self:best()
+end
+
+---@param draft string
+---@param policy table
+---@param packed table
+---@param score? number
+local function write_draft(draft, policy, packed, score)
+  files.make_folder(draft)
+  json.write(draft .. "/" .. STATE, { version = VERSION, state = packed, score = plain.pack(score) })
+  policy:save_state(draft)
+  files.write(draft .. "/" .. SUMS, checksums(draft))
+  files.sync(draft)
+end
+
+---The new checkpoint appears whole, by a rename. If that fails, nothing of it is left.
+---@param policy table
+---@param packed table a qhost.Checkpoint, from plain.pack
+---@param score? number
+function Checkpoints:save(policy, packed, score)
+  local draft, path =
+    self.folder .. "/" .. DRAFT, ("%s/%06d"):format(self.folder, select(2, list(self.folder)) + 1)
+  self:clear_draft()
+  local written, problem = pcall(write_draft, draft, policy, packed, score)
+  if not written then
+    self:clear_draft()
+    error(("step %d wasn't saved, and earlier checkpoints are untouched: %s"):format(packed.step, problem), 0)
+  end
+  files.rename(draft, path)
+  files.sync(self.folder)
+  self.known[path] = { path = path, step = packed.step, score = score }
+end
+
+---Removes all but the last `count` and the best.
+---@param count integer
+function Checkpoints:prune(count)
+  local all = stored(self)
+  local best = best_of(all)
+  for i = 1, #all - count do
+    if all[i] ~= best then
+      files.rename(all[i].path, self.folder .. "/" .. DRAFT) -- half of one must not pass for a damaged one
+      self:clear_draft()
+    end
+  end
 end
 
 return checkpoint

@@ -1,119 +1,55 @@
--- A run's folder: metrics, checkpoints, the final adapter, and resuming.
+-- A run: the loop over its steps, and when it saves, resumes and stops.
 local checkpoint = require "qhost.run.checkpoint"
 local clock = require("qhost.native.system").clock
 local companions = require "qhost.run.companions"
-local files = require "qhost.files"
+local folder = require "qhost.run.folder"
 local json = require "qhost.json"
-local launch = require "qhost.launch"
 local options = require "qhost.options"
+local plain = require "qhost.run.plain"
 local progress = require "qhost.progress"
+local saver = require "qhost.run.saver"
 local scheduled = require "qhost.run.scheduled"
+local settings = require "qhost.run.settings"
 
 local run = {}
-
-local MARKER = "run.json"
-local RECIPE_COPY = "recipe.lua"
-local OUTPUTS =
-  { "adapter", "adapter.partial", "checkpoints", "config.json", "metrics.jsonl", "summary.json", RECIPE_COPY }
-
----Settings that may always change between the starts of a run, and those that never may.
-local FREE = { out = true, steps = true, save_every = true }
-local FIXED = {
-  model = true,
-  quantize = true,
-  shared_outer = true,
-  rank = true,
-  alpha = true,
-  targets = true,
-  seed = true,
-  data = true,
-  chat = true,
-  max_length = true,
-  held_out = true,
-}
 
 local SHOWN_LIVE = { "reward_mean", "loss", "entropy" }
 
 ---@class qhost.Run
 ---@field package policy table
 ---@field package folder string
----@field package save_every integer
+---@field package lock qhost.FileLock
 ---@field package state qhost.Checkpoint
+---@field package saver qhost.Saver
 ---@field package tell fun(hook: string, ...: any) the companions
 ---@field package scheduled qhost.Scheduled
 ---@field package stopping boolean?
----@field package saved_step integer?
 ---@field package exported_step integer?
 ---@field package current { metrics: table<string, any>, started: number, bar: qhost.Progress }? the step under way
 local Run = {}
 Run.__index = Run
 
----@param message string
----@param ... any
-local function refuse(message, ...) error(message:format(...) .. "; give another out=", 0) end
-
----Makes `folder` a run of this recipe, unless that would overwrite something else.
----@param folder string
-local function claim(folder)
-  local marker, recipe = folder .. "/" .. MARKER, (launch.recipe or ""):match("[^/]*$")
-  if files.exists(marker) then
-    local ok, found = pcall(json.read, marker)
-    if not ok or type(found) ~= "table" or found.format ~= "qhost.run" then
-      refuse("%s is not qhost's", marker)
-    end
-    if found.recipe ~= recipe and recipe ~= RECIPE_COPY then
-      refuse("%s holds a run of '%s'", folder, found.recipe)
-    end
-    return
-  end
-  for _, name in ipairs(OUTPUTS) do
-    if files.exists(folder .. "/" .. name) then
-      refuse("%s is not a run's folder, and has its own %s", folder, name)
-    end
-  end
-  files.make_folder(folder)
-  json.write(marker, { format = "qhost.run", recipe = recipe })
-end
-
----The settings as they can be stored: a function, say, is only named.
+---Takes the policy back to the latest checkpoint, if there is one. A refusal leaves the folder as it is.
+---@param out string
+---@param checkpoints qhost.Checkpoints
+---@param policy table
 ---@param config table<string, any>
----@return table<string, any>
-local function storable(config)
-  local copy = json.object()
-  for key, value in pairs(config) do
-    copy[key] = pcall(json.encode, value) and value or value and ("a " .. type(value))
+---@param inputs qhost.Inputs
+---@return qhost.Checkpoint?
+local function resume(out, checkpoints, policy, config, inputs)
+  local saved, path = checkpoints:latest()
+  if saved then
+    settings.compare(out, saved, config, inputs)
+    policy:load_state(path)
+    checkpoints:set_damaged_aside()
+    progress.say(("resuming %s after step %d"):format(out, saved.step))
+  elseif folder.has_adapter(out) then
+    folder.refuse("%s holds a trained adapter, and no checkpoint to go on from", out)
   end
-  return copy
-end
-
----Refuses to resume under settings that describe another run, and remarks on other changes.
----@param folder string
----@param saved qhost.Checkpoint
----@param config table<string, any>
-local function compare_settings(folder, saved, config)
-  local nothing_left = type(config.steps) == "number" and saved.step >= config.steps
-  for _, key in ipairs(json.keys(config)) do
-    local before, now = json.encode(saved.config[key]), json.encode(config[key])
-    if before ~= now and not FREE[key] then
-      if FIXED[key] or (nothing_left and saved.config[key] ~= nil) then
-        refuse("%s holds a run with %s=%s, not %s", folder, key, before, now)
-      end
-      progress.say(("%s was %s, and is %s from here on"):format(key, before, now))
-    end
-  end
-end
-
----Drops the lines of steps that came after the checkpoint, since they will run again.
----@param path string
----@param last_step integer
-local function rewind_metrics(path, last_step)
-  local text, lines = files.exists(path) and files.read(path) or "", {}
-  for line in text:gmatch("[^\n]*\n") do
-    local ok, metrics = pcall(json.decode, line)
-    local step = ok and type(metrics) == "table" and metrics.step
-    if type(step) == "number" and step <= last_step then lines[#lines + 1] = line end
-  end
-  files.write(path, table.concat(lines))
+  checkpoints:clear_draft()
+  folder.clear_drafts(out)
+  folder.rewind_metrics(out, saved and saved.step or 0)
+  return saved
 end
 
 ---Opens the folder `config.out`. If it has a checkpoint, the policy goes back to it.
@@ -124,45 +60,26 @@ function run.open(policy, config)
   if type(policy) ~= "table" or type(config) ~= "table" then
     error("q.run: expected a policy and a config", 2)
   end
-  local live_config = config
-  config = storable(config)
-  local o = options.check("q.run", { out = config.out, save_every = config.save_every or nil }, {
-    out = { type = "string", required = true },
-    save_every = { type = "integer", min = 0, default = 0 },
-  })
-  if o.out == "" then error("q.run: out= is empty", 0) end
-  claim(o.out)
-  local saved, path = checkpoint.latest(o.out .. "/checkpoints")
-  if saved then
-    compare_settings(o.out, saved, config)
-    policy:load_state(path)
-    progress.say(("resuming %s after step %d"):format(o.out, saved.step))
-  elseif files.exists(o.out .. "/adapter") then
-    refuse("%s holds a trained adapter, and no checkpoint to go on from", o.out)
-  end
-  local state = saved or { step = 0, once = {}, kept = {} }
-  state.config = config
-  rewind_metrics(o.out .. "/metrics.jsonl", state.step)
-  json.write(o.out .. "/config.json", config)
-  if launch.recipe then files.write(o.out .. "/" .. RECIPE_COPY, files.read(launch.recipe)) end
-  local self = { policy = policy, folder = o.out, save_every = o.save_every, state = state }
-  self.saved_step = saved and saved.step
-  setmetatable(self, Run)
-  self.scheduled = scheduled.new(self, live_config)
+  local stored = settings.storable(config)
+  local out = options.check("q.run", { out = stored.out }, { out = { type = "string", required = true } }).out
+  if out == "" then error("q.run: out= is empty", 0) end
+  saver.options(config)
+
+  local self = setmetatable({ policy = policy, folder = out, lock = folder.claim(out) }, Run)
+  local checkpoints, inputs = checkpoint.open(out .. "/checkpoints"), settings.inputs(policy, stored)
+  local saved = resume(out, checkpoints, policy, stored, inputs)
+  folder.describe(out, stored)
+  self.saver = saver.new { folder = out, checkpoints = checkpoints, policy = policy, config = config }
+  self.state = self.saver:start(saved, stored, inputs)
+  self.scheduled = scheduled.new(self, config)
   self.tell = companions.start {
     run = self,
     policy = policy,
-    folder = o.out,
-    config = live_config,
-    resumed_after = state.step,
+    folder = out,
+    config = config,
+    resumed_after = self.state.step,
   }
   return self
-end
-
----@param self qhost.Run
-local function save(self)
-  checkpoint.save(self.folder .. "/checkpoints", self.policy, self.state)
-  self.saved_step = self.state.step
 end
 
 ---Ends the loop over the steps before the next one.
@@ -171,7 +88,14 @@ function Run:stop() self.stopping = true end
 ---Saves a checkpoint of the steps that are done.
 function Run:save()
   if self.current then error("save: call it between steps", 2) end
-  save(self)
+  self.saver:save_ranked()
+end
+
+---Takes the policy and its optimizer back to the best checkpoint. The steps, the data and the samples go on.
+---@return integer? step that of the checkpoint, or nil if there is none
+function Run:roll_back()
+  self.exported_step = nil
+  return self.saver:roll_back()
 end
 
 ---Has the checkpoints hold the plain data in `object`, which is restored now if the run is resuming.
@@ -182,14 +106,7 @@ end
 function Run:keep(name, object)
   if type(name) ~= "string" or type(object) ~= "table" then error("keep: expected a name and a table", 2) end
   local saved = self.state.kept[name]
-  if saved and saved ~= object then
-    for key in pairs(object) do
-      object[key] = nil
-    end
-    for key, value in pairs(saved) do
-      object[key] = value
-    end
-  end
+  if saved and saved ~= object then plain.restore(object, saved) end
   self.state.kept[name] = object
   return object
 end
@@ -203,9 +120,12 @@ function Run:once(name, work)
   if self.current then error("once: call it outside the loop over the steps", 2) end
   if not self.state.once[name] then
     progress.say(name)
-    self.state.once[name] = { result = work() }
-    save(self)
+    self.saver:protect(function()
+      self.state.once[name] = { result = work() }
+      self.saver:save_ranked(name)
+    end)
   end
+  self.saver:pass(name)
   return self.state.once[name].result
 end
 
@@ -228,18 +148,6 @@ function Run:log(...)
   end
 end
 
----@param path string
----@param line string
-local function append(path, line)
-  local file, problem = io.open(path, "ab")
-  if not file then error("can't write " .. tostring(problem), 0) end
-  local written, write_problem = file:write(line, "\n")
-  local closed, close_problem = file:close()
-  if not (written and closed) then
-    error(("can't write %s: %s"):format(path, write_problem or close_problem), 0)
-  end
-end
-
 ---Records the step under way, if there is one.
 ---@param self qhost.Run
 local function end_step(self)
@@ -251,25 +159,20 @@ local function end_step(self)
   metrics.tokens_per_s = metrics.tokens_per_s or (metrics.tokens or 0) / metrics.seconds
   self.scheduled:end_step(metrics)
   self.tell("step_ending", metrics)
-  append(self.folder .. "/metrics.jsonl", json.encode(metrics))
+  folder.append_metrics(self.folder, metrics)
   for _, name in ipairs(SHOWN_LIVE) do
     if type(metrics[name]) == "number" then shown[#shown + 1] = ("%s %.4g"):format(name, metrics[name]) end
   end
   current.bar:update(self.state.step, table.concat(shown, "  "))
   self.tell("step_recorded", metrics)
-  if self.save_every > 0 and self.state.step % self.save_every == 0 then save(self) end
+  self.saver:end_step(metrics)
 end
 
----Saves the last step as a checkpoint, and as adapter/, which is never left half written.
+---Saves the last step as a checkpoint, and as adapter/.
 ---@param self qhost.Run
 local function export(self)
-  if self.saved_step ~= self.state.step then save(self) end
-  if self.exported_step == self.state.step then return end
-  local draft, final = self.folder .. "/adapter.partial", self.folder .. "/adapter"
-  files.remove(draft)
-  self.policy:save(draft)
-  files.remove(final)
-  files.rename(draft, final)
+  self.saver:save_if_new()
+  if self.exported_step ~= self.state.step then folder.export_adapter(self.folder, self.policy) end
   self.exported_step = self.state.step
 end
 
@@ -279,16 +182,21 @@ end
 function Run:steps(last)
   options.check("run:steps", { steps = last }, { steps = { type = "integer", min = 0, required = true } })
   local bar = progress.new("training", last)
+  local function wind_up() self.tell "finished" end
   return function()
+    self.saver:enter_loop(last)
     end_step(self)
+    self.saver:stop_if_asked(wind_up)
     self.tell("between_steps", self.state.step, last)
+    self.saver:stop_if_asked(wind_up)
     if self.state.step < last and not self.stopping then
       self.current = { metrics = {}, started = clock(), bar = bar }
       return self.state.step + 1
     end
     bar:finish()
     export(self)
-    self.tell "finished"
+    wind_up()
+    self.saver:leave_loop()
     return nil
   end
 end
@@ -303,9 +211,10 @@ function Run:finish(summary)
   end_step(self)
   if bar then bar:finish() end
   export(self)
-  summary = storable(summary)
+  summary = settings.storable(summary)
   summary.steps = self.state.step
   json.write(self.folder .. "/summary.json", summary)
+  folder.sync_logs(self.folder)
   self.tell "finished"
   if type(summary.before) == "table" and type(summary.after) == "table" then
     print(("%-14s %10s %10s"):format("held-out", "before", "after"))
@@ -317,6 +226,7 @@ function Run:finish(summary)
     end
   end
   progress.say(("the adapter is in %s/adapter"):format(self.folder))
+  self.saver:leave_loop()
 end
 
 return run
