@@ -81,9 +81,15 @@ def render(folder: Path, messages: list[Message], options: dict[str, Any]) -> st
     jinja.globals.update(raise_exception=raise_exception, strftime_now=datetime.now().strftime)
     source = path.read_text() if path.exists() else config["chat_template"]
     template = TEMPLATES.get(source) or TEMPLATES.setdefault(source, jinja.from_string(source))
-    special = {k: v["content"] if isinstance(v, dict) else v for k, v in config.items() if k.endswith("_token")}
+    special = {
+        k: v["content"] if isinstance(v, dict) else v for k, v in config.items() if k.endswith("_token")
+    }
     try:
-        return str(template.render({"tools": None, "add_generation_prompt": False} | special | options, messages=messages))
+        return str(
+            template.render(
+                {"tools": None, "add_generation_prompt": False} | special | options, messages=messages
+            )
+        )
     except (TemplateError, TypeError):
         return None
 
@@ -91,7 +97,9 @@ def render(folder: Path, messages: list[Message], options: dict[str, Any]) -> st
 TEMPLATES: dict[str, Any] = {}
 
 
-def chat_fault(tokenizer: Tokenizer, text: str | None, got: dict[str, Any], stop_ids: list[int]) -> str | None:
+def chat_fault(
+    tokenizer: Tokenizer, text: str | None, got: dict[str, Any], stop_ids: list[int]
+) -> str | None:
     if text is None or "refused" in got:
         return got.get("refused") if text else None if "refused" in got else "only Jinja2 refuses it"
     ids, tokens = tokenizer.encode(text, add_special_tokens=False).ids, got["tokens"]

@@ -128,6 +128,26 @@ function Chat:render(count, overrides, extra)
   return self.template:render(variables, messages)
 end
 
+---Renders the whole chat. A template that fails without a message's null content is given it: DeepSeek-V3's
+---knows a tool call by that alone.
+---@param given table[] the messages as the caller gave them
+---@param overrides table<string, any> variables
+---@return string text
+---@return table<integer, qhost.jinja.Span> spans by message
+function Chat:render_all(given, overrides)
+  local accepted, text, spans = pcall(self.render, self, #given, overrides)
+  if accepted then return text, spans end
+  local has_null = false
+  for i, message in ipairs(given) do
+    if message.content == json.null then
+      values.put(self.messages[i], "content", values.none)
+      has_null = true
+    end
+  end
+  if not has_null then error(text, 0) end
+  return self:render(#given, overrides)
+end
+
 ---@param index integer
 ---@return string?
 function Chat:role(index) return self.messages[index] and self.messages[index].map.role end
@@ -323,7 +343,7 @@ function chat.sequence(setup, messages, add_generation_prompt)
     check_role(message.role, path, setup.template)
   end
 
-  local text, spans = self:render(#messages, { add_generation_prompt = add_generation_prompt })
+  local text, spans = self:render_all(messages, { add_generation_prompt = add_generation_prompt })
   self.text, self.tokens, self.ends = text, self.handle:encode(text, true)
   self:complete_spans(spans)
   return { tokens = self.tokens, mask = self:mask(spans) }

@@ -53,7 +53,7 @@ t.test(
   end
 )
 
-t.test("where the next role's marker is the stop, every turn ends on one, the last included", function()
+t.test("pitfall 15: a turn that the next role's marker ends trains it, the last included", function()
   t.equal(
     show(markers, { user "q", assistant("a", "old"), user "r", assistant("b", "new") }),
     "<|user|>q<|assistant|><think></think>«a<|user|>»r<|assistant|><think>«new</think>b<|user|>»"
@@ -64,7 +64,7 @@ t.test("where the next role's marker is the stop, every turn ends on one, the la
   )
 end)
 
-t.test("no token of a generation prompt is trained, with thinking on or off", function()
+t.test("pitfall 16: no token of a generation prompt is trained, with thinking on or off", function()
   for _, subject in ipairs { turns, markers } do
     for _, thinking in ipairs { true, false } do
       local prompt = subject:chat({ user "q" }, { add_generation_prompt = true, enable_thinking = thinking })

@@ -185,7 +185,8 @@ function csv.record(header, row, columns)
       )
     end
     if name and name ~= "" then
-      record[name], repeats = cell, repeats and #cell < 2 * #name + 8 and fields.fold(cell) == name
+      record[name] = cell ~= "" and cell or nil -- as null in JSON
+      repeats = repeats and #cell < 2 * #name + 8 and fields.fold(cell) == name
     end
   end
   if repeats then fields.fail "the row repeats the header; remove it" end

@@ -1,7 +1,7 @@
 -- One record as tokens: a sequence for SFT, a question for RL, or a preference pair.
-local arguments = require "qhost.data.arguments"
 local fields = require "qhost.data.fields"
 local messages = require "qhost.data.messages"
+local tool_calls = require "qhost.data.tool_calls"
 
 local examples = {}
 
@@ -11,7 +11,7 @@ local examples = {}
 ---@param add_generation_prompt? boolean
 ---@return { tokens: integer[], mask: integer[] }
 local function render(tokenizer, record, chat, add_generation_prompt)
-  arguments.fit(tokenizer, chat)
+  tool_calls.fit(tokenizer, chat)
   return tokenizer:chat(
     chat,
     { tools = messages.tools(record), add_generation_prompt = add_generation_prompt }

@@ -12,6 +12,7 @@ local ROLES = {
   user = "user",
   assistant = "assistant",
   tool = "tool",
+  ipython = "tool", -- Llama's
   -- ShareGPT's
   human = "user",
   gpt = "assistant",
