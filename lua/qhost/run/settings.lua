@@ -17,6 +17,7 @@ local FIXED = {
   targets = true,
   seed = true,
   data = true,
+  columns = true,
   chat = true,
   max_length = true,
   held_out = true,
@@ -117,7 +118,8 @@ function settings.compare(out, saved, config, inputs)
     local before, now = json.encode(saved.config[key]), json.encode(config[key])
     if before ~= now and not FREE[key] and not only_moved[key] then
       local was_known = saved.config[key] ~= nil
-      if FIXED[key] or (nothing_left and was_known) then
+      local is_new_and_unset = not was_known and config[key] == false
+      if (FIXED[key] and not is_new_and_unset) or (nothing_left and was_known) then
         folder.refuse("%s holds a run with %s=%s, not %s", out, key, before, now)
       end
       if was_known then progress.say(("%s was %s, and is %s from here on"):format(key, before, now)) end
