@@ -91,7 +91,8 @@ for _ in run:steps(cfg.steps) do
   end
   local stats = policy:backward(batch, function(t)
     local ratio = (t.logp - t.sample_logp):exp()
-    local gain = (ratio * t.advantage):min(ratio:clamp(1 - cfg.clip_low, 1 + cfg.clip_high) * t.advantage)
+    local clipped = ratio:clamp(1 - run:value "clip_low", 1 + run:value "clip_high")
+    local gain = (ratio * t.advantage):min(clipped * t.advantage)
     return {
       policy = -gain:sum() / t.total_tokens,
       entropy = -run:value "entropy_bonus" * t.entropy:sum() / t.total_tokens,

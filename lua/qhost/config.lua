@@ -3,6 +3,7 @@ local common_settings = require "qhost.common_settings"
 local inspect = require "qhost.inspect"
 local launch = require "qhost.launch"
 local options = require "qhost.options"
+local schedule = require "qhost.schedule"
 local usage = require "qhost.usage"
 
 local BOOLEANS = { ["true"] = true, ["false"] = false }
@@ -18,6 +19,10 @@ local function convert(key, text, default)
   if number ~= number then number = nil end
   if text == "" and PATH_KEYS[key] then usage.fail("%s= needs a value", key) end
   if kind == "string" or (default == false and PATH_KEYS[key]) then return text end
+  if kind == "number" and not number and text:find "^[%a_]+:" then
+    local ok, fault = pcall(schedule.parse, text, 1)
+    return ok and text or usage.fail("%s: %s", key, fault)
+  end
   if kind == "number" then return number or usage.fail("%s must be a number, got '%s'", key, text) end
   if kind ~= "boolean" then usage.fail("%s is a %s, so it can only be changed in the recipe", key, kind) end
   if boolean ~= nil then return boolean end

@@ -41,7 +41,83 @@ end
 schedule.linear = ramp("linear", function(elapsed) return elapsed end)
 schedule.cosine = ramp("cosine", function(elapsed) return (1 - math.cos(math.pi * elapsed)) / 2 end)
 
-local KINDS = { constant = schedule.constant, linear = schedule.linear, cosine = schedule.cosine }
+---A schedule through the points `{ [step] = value }`, which is level before the first and after the last.
+---@param name string
+---@param ease fun(elapsed: number): number from one point to the next
+---@return fun(points: table<integer, number>): qhost.Schedule
+local function through_points(name, ease)
+  return function(points)
+    local steps, values = {}, {}
+    for step, value in pairs(type(points) == "table" and points or {}) do
+      if type(step) ~= "number" or type(value) ~= "number" or step ~= step or value ~= value then
+        error(("q.schedule.%s: each point is step=number, not %s=%s"):format(name, step, value), 0)
+      end
+      steps[#steps + 1], values[step] = step, value
+    end
+    if #steps == 0 then
+      error(("q.schedule.%s: expected points, as in { [1] = 0.1, [50] = 0 }"):format(name), 0)
+    end
+    table.sort(steps)
+    return function(step)
+      if step <= steps[1] then return values[steps[1]] end
+      for i = 2, #steps do
+        local first, last = steps[i - 1], steps[i]
+        if step < last then
+          return values[first] + (values[last] - values[first]) * ease((step - first) / (last - first))
+        end
+      end
+      return values[steps[#steps]]
+    end
+  end
+end
+
+schedule.piecewise = through_points("piecewise", function(elapsed) return elapsed end)
+schedule.stairs = through_points("stairs", function() return 0 end)
+
+---A schedule that starts at `from`, and then adjusts its last value by the last step's `metric`.
+---@param name string
+---@param metric string
+---@param defaults { from: number, rate: number }
+---@param adjust fun(value: number, measured: number, o: table<string, number>): number
+---@return fun(opts: { target: number, from?: number, rate?: number, min?: number, max?: number }): qhost.Schedule
+local function controller(name, metric, defaults, adjust)
+  local caller = "q.schedule." .. name
+  local schema = {
+    target = { type = "number", min = 0, required = true },
+    from = { type = "number", default = defaults.from },
+    rate = { type = "number", min = 0, default = defaults.rate },
+    min = { type = "number", default = 0 },
+    max = { type = "number", default = math.huge },
+  }
+  return function(opts)
+    local o = options.check(caller, opts, schema)
+    if o.min > o.max then error(caller .. ": 'min' is above 'max'", 0) end
+    return function(_, latest, previous)
+      if not latest then error(caller .. " follows the metrics, so read it with run:value", 0) end
+      local value, measured = previous or o.from, latest[metric]
+      if previous and measured then
+        value = adjust(previous, measured, o)
+      elseif previous and latest.sequences ~= 0 then
+        error(("%s follows the metric '%s', which the last step didn't log"):format(caller, metric), 0)
+      end
+      return math.max(o.min, math.min(value, o.max))
+    end
+  end
+end
+
+-- stylua: ignore start
+schedule.target_entropy = controller("target_entropy", "entropy", { from = 0, rate = 0.01 },
+  function(value, entropy, o) return value + o.rate * (o.target - entropy) end)
+schedule.adaptive_kl = controller("adaptive_kl", "kl", { from = 0.01, rate = 0.5 },
+  function(value, kl, o) return value * (1 + o.rate * math.max(-0.2, math.min(0.2, kl / o.target - 1))) end)
+-- stylua: ignore end
+
+---@type table<string, fun(opts: table): qhost.Schedule>
+local KINDS = {}
+for name, make in pairs(schedule) do
+  KINDS[name] = make
+end
+local RAMPS = { linear = true, cosine = true }
 
 ---Makes a schedule of a setting: a number, a function, or text such as "cosine:from=1e-3,warmup=10".
 ---@param setting number|string|qhost.Schedule
@@ -56,13 +132,13 @@ function schedule.parse(setting, steps)
       0
     )
   end
-  local kind, arguments = tostring(setting):match("^%s*(%a+)%s*:(.*)$")
+  local kind, arguments = tostring(setting):match("^%s*([%a_]+)%s*:(.*)$")
   if not KINDS[kind] then refuse(kind and options.suggest(kind, KINDS) or "") end
-  local opts = { steps = kind ~= "constant" and steps or nil }
+  local opts = { steps = RAMPS[kind] and steps or nil }
   for argument in arguments:gmatch("[^,]+") do
     local key, value = argument:match("^%s*([%w_]+)%s*=(.*)$")
     if not tonumber(value) then refuse((": '%s' should be name=number"):format(argument)) end
-    opts[key] = tonumber(value)
+    opts[tonumber(key) or key] = tonumber(value)
   end
   return KINDS[kind](opts)
 end

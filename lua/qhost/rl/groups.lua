@@ -43,20 +43,32 @@ function groups.has_variance(group)
   return std > 1e-12 * math.abs(mean)
 end
 
+local ADVANTAGES = {
+  normalize = { type = "boolean", default = true },
+  leave_one_out = { type = "boolean", default = false },
+  skip_truncated = { type = "boolean", default = false },
+}
+
+---@class qhost.AdvantageOptions
+---@field normalize? boolean false leaves out the division by the standard deviation
+---@field leave_one_out? boolean the baseline is the mean of the other attempts
+---@field skip_truncated? boolean a sample that reached max_tokens counts in the baseline, but isn't appended
+
 ---Gives each sequence of the group its `advantage`, and appends it to `batch`.
 ---@param group qhost.Group
 ---@param batch? table[]
----@param opts? { normalize?: boolean } false leaves out the division by the standard deviation
+---@param opts? qhost.AdvantageOptions
 ---@return table[] batch
 function groups.add_advantages(group, batch, opts)
-  local o = options.check("q.rl.add_advantages", opts, { normalize = { type = "boolean", default = true } })
+  local o = options.check("q.rl.add_advantages", opts, ADVANTAGES)
   local mean, std = moments("add_advantages", group)
   local scale = not groups.has_variance(group) and 0 or o.normalize and 1 / (std + EPSILON) or 1
+  if o.leave_one_out and #group > 1 then scale = scale * #group / (#group - 1) end
   batch = batch or {}
   for _, member in ipairs(group) do
     for _, sequence in ipairs(member.turns or { member }) do
       sequence.advantage = (member.reward - mean) * scale
-      batch[#batch + 1] = sequence
+      if not (o.skip_truncated and member.finish == "length") then batch[#batch + 1] = sequence end
     end
   end
   return batch

@@ -13,13 +13,14 @@
 ---@field logged? fun(values: table<string, any>) with each table given to run:log
 ---@field step_ending? fun(metrics: table<string, any>) it may add to them
 ---@field step_recorded? fun(metrics: table<string, any>) they are in metrics.jsonl; no checkpoint holds the step yet
+---@field configure_monitor? fun(opts: qhost.MonitorOptions) with what run:monitor is given
 ---@field finished? fun() the loop has ended or the summary is written, so it may come twice
 
 local companions = {}
 
 ---Modules that return `fun(context: qhost.RunContext): qhost.Companion`, in the order of their turns.
 ---@type string[]
-local MODULES = { "qhost.run.best_episode" }
+local MODULES = { "qhost.run.monitor", "qhost.run.best_episode" }
 
 ---@param context qhost.RunContext
 ---@return fun(hook: string, ...: any) tell calls that hook of each companion

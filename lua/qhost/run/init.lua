@@ -134,6 +134,10 @@ end
 ---@return number
 function Run:value(name) return self.scheduled:value(name, self.state.step + 1, self.current ~= nil) end
 
+---Sets the collapse monitor's hook and limits.
+---@param opts qhost.MonitorOptions
+function Run:monitor(opts) self.tell("configure_monitor", opts) end
+
 ---Adds the fields of each table to this step's line of metrics.jsonl.
 ---@param ... table<string, any>
 function Run:log(...)

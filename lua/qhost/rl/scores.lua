@@ -1,0 +1,113 @@
+-- Log-probs that a loss compares with: the policy's own before its update, a reference's, and those of a pair.
+local loss = require "qhost.loss"
+
+local scores = {}
+
+---A model, a policy or a snapshot.
+---@alias qhost.CanScore { score: fun(self: any, batch: qhost.Sequence[]): qhost.Score[] }
+
+---@param caller string
+---@param scorer qhost.CanScore
+---@param batch qhost.Sequence[]
+---@return qhost.Score[]
+local function score(caller, scorer, batch)
+  if type(scorer) ~= "table" or type(scorer.score) ~= "function" then
+    error(("q.rl.%s: expected a model, a policy or a snapshot, and then the sequences"):format(caller), 0)
+  end
+  return scorer:score(batch)
+end
+
+---@param sequence qhost.Sequence
+---@param logp number[]
+---@param ref_logp number[]
+---@return number
+local function log_ratio(sequence, logp, ref_logp)
+  local sum = 0
+  for _, i in ipairs(loss.masked_positions(sequence)) do
+    sum = sum + logp[i] - ref_logp[i]
+  end
+  return sum
+end
+
+---Gives each sequence `old_logp`: the trainer's log-probs now, which another sampler's may differ from.
+---@param policy qhost.CanScore
+---@param batch qhost.Sequence[]
+function scores.add_old_logp(policy, batch)
+  for index, scored in ipairs(score("add_old_logp", policy, batch)) do
+    batch[index].old_logp = scored.logp
+  end
+end
+
+---Gives each sampled sequence `ref_logp`, and each attempt `kl`: the sum of k1 over its tokens.
+---@param reference qhost.CanScore
+---@param attempts table[] sequences or episodes
+---@return { kl: number } stats the mean of k3 over the tokens
+function scores.add_reference(reference, attempts)
+  local batch, owners, k3, tokens = {}, {}, 0, 0
+  for index, attempt in ipairs(attempts) do
+    attempt.kl = 0
+    for _, sequence in ipairs(attempt.turns or { attempt }) do
+      if not sequence.sample_logp then
+        error(("q.rl.add_reference: attempt %d has no sample_logp"):format(index), 0)
+      end
+      batch[#batch + 1], owners[#batch + 1] = sequence, attempt
+    end
+  end
+  for index, scored in ipairs(score("add_reference", reference, batch)) do
+    local sequence, owner = batch[index], owners[index]
+    sequence.ref_logp = scored.logp
+    for _, i in ipairs(loss.masked_positions(sequence)) do
+      local d = sequence.sample_logp[i] - scored.logp[i]
+      owner.kl, k3, tokens = owner.kl + d, k3 + math.exp(-d) + d - 1, tokens + 1
+    end
+  end
+  return { kl = k3 / math.max(tokens, 1) }
+end
+
+---@param sequence qhost.Sequence
+---@param side 1|-1
+---@return qhost.Sequence copy since one sequence may stand in several pairs
+local function on_side(sequence, side)
+  local copy = {}
+  for key, value in pairs(sequence) do
+    copy[key] = value
+  end
+  copy.side = side
+  return copy
+end
+
+---A batch for q.rl.margin. A pair may fall into two micro-batches, so its margin is measured here, beforehand.
+---@param policy qhost.CanScore
+---@param reference qhost.CanScore
+---@param preferences { chosen: qhost.Sequence, rejected: qhost.Sequence }[]
+---@return qhost.Sequence[] batch, { margin: number, accuracy: number } stats
+function scores.pair_up(policy, reference, preferences)
+  local batch, stats = {}, { margin = 0, accuracy = 0 }
+  for index, pair in ipairs(preferences) do
+    if type(pair) ~= "table" or type(pair.chosen) ~= "table" or type(pair.rejected) ~= "table" then
+      error(("q.rl.pair_up: pair %d needs the sequences `chosen` and `rejected`"):format(index), 0)
+    end
+    batch[2 * index - 1], batch[2 * index] = on_side(pair.chosen, 1), on_side(pair.rejected, -1)
+  end
+  local own, referred = score("pair_up", policy, batch), score("pair_up", reference, batch)
+  for i = 1, #batch, 2 do
+    local margin = log_ratio(batch[i], own[i].logp, referred[i].logp)
+      - log_ratio(batch[i + 1], own[i + 1].logp, referred[i + 1].logp)
+    batch[i].margin, batch[i + 1].margin = margin, margin
+    stats.margin = stats.margin + margin / #preferences
+    stats.accuracy = stats.accuracy + (margin > 0 and 1 or margin == 0 and 0.5 or 0) / #preferences
+  end
+  return batch, stats
+end
+
+---For each sequence, its pair's margin: how much more than the reference the policy prefers the chosen one.
+---A sequence sees only its own log-probs, with twice their slope. So the :mean() of any function of this has the
+---value and the gradient of that function's mean over the pairs.
+---@param t qhost.LossInput
+---@return qhost.Vector
+function scores.margin(t)
+  local own = t.logp:sequence_sum()
+  return t.margin + 2 * t.side * (own - own:detach())
+end
+
+return scores

@@ -1,0 +1,103 @@
+-- The collapse monitor: a companion that measures each RL step, and says when learning has lost its signal.
+local checks = require "qhost.run.monitor.checks"
+local options = require "qhost.options"
+local progress = require "qhost.progress"
+local samples = require "qhost.run.monitor.samples"
+
+---@alias qhost.Warning { kind: string, message: string }
+
+---@class qhost.MonitorOptions
+---@field on_warning? fun(warning: qhost.Warning, metrics: table<string, any>)
+---@field warn? boolean
+---@field patience? integer
+---@field remind_every? integer
+---@field zero_variance_groups? number
+---@field regularizer_share? number
+
+local OPTIONS = {
+  on_warning = { type = "function" },
+  warn = { type = "boolean", default = true },
+  patience = { type = "integer", min = 1, default = 2 },
+  remind_every = { type = "integer", min = 1, default = 25 },
+  zero_variance_groups = { type = "number", min = 0, default = 0.9 },
+  regularizer_share = { type = "number", min = 0, default = 0.5 },
+}
+
+---A recipe may log anything under any name, and the checks want numbers.
+---@param metrics table<string, any>
+---@return table<string, any>
+local function readings(metrics)
+  local m = { gradient_shares = metrics.gradient_shares }
+  for name, value in pairs(metrics) do
+    if type(value) == "number" and value == value then m[name] = value end
+  end
+  return m
+end
+
+---@param m table<string, any>
+---@param o table
+---@param state qhost.MonitorState
+---@return qhost.Warning[]
+local function examine(m, o, state)
+  if m.reward_mean and (not state.best or m.reward_mean > state.best.reward) then
+    state.best = { reward = m.reward_mean, step = m.step }
+  end
+  local warnings = {}
+  for _, check in ipairs(checks) do
+    local steps = check.shows(m, o, state) and (state.streaks[check.kind] or 0) + 1 or nil
+    local due = steps and (state.due[check.kind] or check.patience and check.patience(m, o) or o.patience)
+    state.streaks[check.kind], state.due[check.kind] = steps, steps and state.due[check.kind]
+    if steps and steps >= due and o.warn then
+      state.due[check.kind] = steps + o.remind_every
+      warnings[#warnings + 1] = { kind = check.kind, message = check.words(m, steps, state) }
+    end
+  end
+  state.last_reward = m.reward_mean
+  return warnings
+end
+
+---@param metrics table<string, any>
+---@param values table<string, any>
+local function fill_in(metrics, values)
+  for name, value in pairs(values) do
+    if metrics[name] == nil then metrics[name] = value end
+  end
+end
+
+---@param context qhost.RunContext
+---@return qhost.Companion
+return function(context)
+  local state = context.run:keep("qhost.monitor", { streaks = {}, due = {} })
+  local o, groups, warnings = options.check("run:monitor", {}, OPTIONS), nil, {}
+  local monitor = {}
+
+  function monitor.configure_monitor(opts) o = options.check("run:monitor", opts, OPTIONS) end
+
+  function monitor.logged(values)
+    local meta = getmetatable(values)
+    groups = type(meta) == "table" and rawget(meta, "groups") or groups
+  end
+
+  function monitor.step_ending(metrics)
+    local batch = not groups and metrics.gradient_shares and context.policy._sampled_batch
+    local regrouped = batch and samples.regroup(batch)
+    if regrouped then
+      fill_in(metrics, regrouped)
+      monitor.logged(regrouped)
+    end
+    fill_in(metrics, samples.measure(groups or {}))
+    groups, warnings = nil, examine(readings(metrics), o, state)
+    if #warnings > 0 then fill_in(metrics, { warnings = warnings }) end
+  end
+
+  function monitor.step_recorded(metrics)
+    for _, warning in ipairs(warnings) do
+      progress.say(("warning at step %d: %s"):format(metrics.step, warning.message))
+    end
+    for _, warning in ipairs(o.on_warning and warnings or {}) do
+      o.on_warning(warning, metrics)
+    end
+  end
+
+  return monitor
+end

@@ -1,0 +1,65 @@
+-- What a step's samples show: how varied they are, and how many were cut short.
+local groups = require "qhost.rl.groups"
+local loss = require "qhost.loss"
+
+local samples = {}
+
+---The tokens that the policy wrote, as a key; nil for an attempt that has none.
+---@param attempt qhost.Rollout
+---@return string?
+local function completion_of(attempt)
+  local written = {}
+  for _, sequence in ipairs(attempt.turns or { attempt }) do
+    if not sequence.tokens then return nil end
+    for _, i in ipairs(loss.masked_positions(sequence)) do
+      written[#written + 1] = sequence.tokens[i]
+    end
+  end
+  return table.concat(written, " ")
+end
+
+---A turn of buttons has a fixed length, so its reaching that is no truncation.
+---@param attempt qhost.Rollout
+---@return boolean
+local function is_truncated(attempt)
+  for _, turn in ipairs(attempt.turns or {}) do
+    if turn.finish == "length" and not turn.allowed then return true end
+  end
+  return attempt.finish == "length"
+end
+
+---@param list qhost.Group[]
+---@return { distinct_completions?: number, truncation_rate?: number }
+function samples.measure(list)
+  local distinct, truncated, attempts = 0, 0, 0
+  for _, group in ipairs(list) do
+    local seen = {}
+    for _, attempt in ipairs(group) do
+      local completion = completion_of(attempt)
+      if not completion then return {} end
+      distinct, seen[completion] = distinct + (seen[completion] and 0 or 1), true
+      truncated, attempts = truncated + (is_truncated(attempt) and 1 or 0), attempts + 1
+    end
+  end
+  if attempts == 0 then return {} end
+  return { distinct_completions = distinct / #list, truncation_rate = truncated / attempts }
+end
+
+---For a recipe that logs no groups: the reward statistics of its batch, grouped by prompt.
+---@param batch qhost.Sequence[]
+---@return qhost.RewardStats? stats nil unless every sequence has a reward, and some share a prompt
+function samples.regroup(batch)
+  local list, by_prompt = {}, {}
+  for _, sequence in ipairs(batch) do
+    if type(sequence.reward) ~= "number" or sequence.reward - sequence.reward ~= 0 then return nil end
+    local prompt = table.concat(sequence.tokens, " ", 1, (loss.masked_positions(sequence)[1] or 1) - 1)
+    if not by_prompt[prompt] then
+      by_prompt[prompt] = {}
+      list[#list + 1] = by_prompt[prompt]
+    end
+    table.insert(by_prompt[prompt], sequence)
+  end
+  return #list < #batch and groups.reward_stats(list) or nil
+end
+
+return samples
