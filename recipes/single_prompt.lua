@@ -1,0 +1,79 @@
+-- GRPO on one prompt: the model writes a whole plan of buttons for one level of the built-in game. With nothing
+-- to vary but its own samples, it is the quickest way to watch a run collapse, and to try a cure.
+--
+--   qhost recipes/single_prompt.lua lr=0.03
+local q = require "qhost"
+
+local cfg = q.config {
+  model = "builtin:glm-mini",
+  out = "runs/single_prompt",
+  seed = 1,
+  steps = 200,
+  save_every = 20,
+  rank = 64,
+  level = 1,
+  plan = 24, -- buttons
+  groups = 2,
+  group_size = 16,
+  dynamic_sampling = false,
+  lr = 6e-4,
+  entropy_bonus = false, -- a number or a schedule, such as target_entropy:target=0.5
+  on_warning = "nothing", -- or "stop", or "roll_back", which also halves lr
+}
+q.schedule.check(cfg, "entropy_bonus")
+local RESPONSES = { nothing = true, stop = true, roll_back = true }
+assert(RESPONSES[cfg.on_warning], "on_warning must be nothing, stop or roll_back")
+
+local model = q.load(cfg.model)
+local policy = model:lora { rank = cfg.rank, seed = cfg.seed }
+local player = q.env.player(policy, { buttons = q.game.buttons, plan = cfg.plan })
+local run = q.run(policy, cfg)
+
+run:monitor {
+  on_warning = function(warning)
+    if cfg.on_warning == "stop" then run:stop() end
+    if cfg.on_warning == "roll_back" and warning.kind == "degenerate_groups" then
+      run:roll_back()
+      cfg.lr = run:value "lr" / 2
+    end
+  end,
+}
+
+---@param count integer
+---@return qhost.Group[]
+local function play_groups(count)
+  local games = {}
+  for i = 1, count do
+    games[i] = q.game.new(cfg.level)
+  end
+  return player:play_groups(games, cfg.group_size)
+end
+
+---On the one level: there is nothing else to hold out.
+---@return { reward_mean: number }
+local function evaluate() return { reward_mean = q.rl.reward_stats(play_groups(16)).reward_mean } end
+
+local before = run:once("first evaluation", evaluate)
+
+for _ in run:steps(cfg.steps) do
+  local groups, drawn
+  if cfg.dynamic_sampling then
+    groups, drawn = q.rl.dynamic_sampling(play_groups, { groups = cfg.groups })
+  else
+    groups = play_groups(cfg.groups)
+  end
+  local batch = {}
+  for _, group in ipairs(groups) do
+    q.rl.add_advantages(group, batch)
+  end
+  local stats = policy:backward(batch, function(t)
+    local ratio = (t.logp - t.sample_logp):exp()
+    return {
+      policy = q.rl.clipped(ratio, t.advantage, 0.2, 0.28):mean(),
+      entropy = -run:value "entropy_bonus" * t.entropy:mean(),
+    }
+  end)
+  run:log(q.rl.reward_stats(drawn or groups), stats, policy:step { lr = run:value "lr" })
+end
+
+run:finish { before = before, after = evaluate() }
