@@ -94,6 +94,8 @@ typedef struct {
     const float *bias; // [experts], or NULL
     bool softmax;
     int first_held, held; // the experts on this device
+    // NULL, or [tokens, top_k] distinct experts to pick. A token whose first is negative picks for itself.
+    const int32_t *forced;
 } Router;
 
 // A router's picks. Those of held experts are the first rows of the expert products, ordered by expert and

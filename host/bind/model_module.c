@@ -7,8 +7,6 @@
 #include "host/model/shard.h"
 #include "host/sample/sampler.h"
 
-static const HandleKind model_handle;
-
 Model *bind_loaded_model(lua_State *L, int index) {
     Model *model = bind_handle(L, index, &model_handle);
     if (!model->weights) bind_raisef(L, "this model has no weights yet");
@@ -60,6 +58,7 @@ static int describe(lua_State *L) {
     lua_newtable(L);
     bind_set_string(L, "device", model->device.backend->name);
     bind_set_number(L, "vocabulary", model->config.vocabulary);
+    bind_set_number(L, "max_positions", model->config.max_positions);
     bind_set_number(L, "base_bytes", (double)model->weight_bytes);
     bind_set_number(L, "tp", model->mesh.sizes.tp);
     bind_set_number(L, "ep", model->mesh.sizes.ep);
@@ -146,7 +145,7 @@ static void release(void *model) {
     model_release(model);
 }
 
-static const HandleKind model_handle = {
+const HandleKind model_handle = {
     "model", release,
     (const luaL_Reg[]){
         {"modules", modules}, {"describe", describe}, {"load", load}, {"export", export}, {0}}};

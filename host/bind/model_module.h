@@ -4,6 +4,8 @@
 #include "host/bind/bind.h"
 #include "host/train/adapter.h"
 
+extern const HandleKind model_handle;
+
 Model *bind_loaded_model(lua_State *L, int index);
 
 // The adapter at `index`, which must be one of `model`, or NULL for nil.

@@ -1,7 +1,9 @@
 #include <float.h>
 #include <math.h>
+#include <string.h>
 
 #include "host/bind/model_module.h"
+#include "host/train/route.h"
 #include "host/train/sweep.h"
 
 static const HandleKind sweep_handle;
@@ -47,6 +49,28 @@ static const bool *read_mask(lua_State *L, int sequence, int number, int length)
     return mask;
 }
 
+// Each entry is false, or a string of 16-bit experts, [layers, top_k].
+static void read_routes(lua_State *L, Sweep *sweep, Sequence *sequence, int number) {
+    const ModelConfig *config = &sweep->model->config;
+    if (!config->moe.router.top_k)
+        bind_raisef(L, "sequence %d has routes, but the model has no experts", number);
+    if (!lua_istable(L, -1)) bind_raisef(L, "sequence %d: routes must be a list", number);
+    sweep_add_routes(sweep, sequence);
+    size_t bytes = sequence->route_size * sizeof(uint16_t);
+    for (int i = 0; i < sequence->length; i++, lua_pop(L, 1)) {
+        lua_rawgeti(L, -1, i + 1);
+        if (!lua_toboolean(L, -1)) continue;
+        if (lua_type(L, -1) != LUA_TSTRING || lua_objlen(L, -1) != bytes)
+            bind_raisef(L, "sequence %d: routes[%d] must be false or a string of %zu bytes", number, i + 1,
+                        bytes);
+        uint16_t *route =
+            memcpy(sequence->routes + (size_t)i * sequence->route_size, lua_tostring(L, -1), bytes);
+        Error error;
+        if (!route_check(route, config, &error))
+            bind_raisef(L, "sequence %d: routes[%d]: %s", number, i + 1, error.message);
+    }
+}
+
 // Scoring covers every token, and training the masked ones. Allowed ids restrict only masked tokens.
 static void read_sequence(lua_State *L, Sweep *sweep, int number) {
     const ModelConfig *config = &sweep->model->config;
@@ -73,6 +97,8 @@ static void read_sequence(lua_State *L, Sweep *sweep, int number) {
         sequence->tokens[i] = tokens[i];
         sequence->choices[i] = (Choice){.token = target, .allowed_set = set, .temperature = temperature};
     }
+    // Routes are a policy's. The base, as the KL reference, keeps to its own.
+    if (sweep->adapter && has_field(L, table, "routes")) read_routes(L, sweep, sequence, number);
 }
 
 static int begin(lua_State *L) {

@@ -22,7 +22,7 @@ static Tensor block_forward(const Pass *pass, BlockTape *tape, int block) {
         Mark mark = pass->device->top;
         mlp_forward(pass, &tape->mlp, out, &layer->mlp, x);
         workspace_return(pass->device, TEMPORARY, mark);
-        if (layer->moe.router) moe_forward(pass, &tape->moe, out, &layer->moe, x);
+        if (layer->moe.router) moe_forward(pass, &tape->moe, out, &layer->moe, block / 2, x);
     } else if (c->attention == ATTENTION_MLA) {
         mla_forward(pass, &tape->mla, out, &layer->mla, cache, x);
     } else {

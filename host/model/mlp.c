@@ -75,12 +75,23 @@ static Tensor served(const Pass *pass, Tensor fed) {
     return tensor_rows(fed, share_start(share, fed.rows), share_size(share, fed.rows));
 }
 
-static void experts_forward(const Pass *pass, MoeTape *tape, Tensor out, const Moe *moe, Tensor x) {
+// The picks to replay for the served rows, if any. Gathering only moves bytes, so they travel as F32.
+static const int32_t *served_routes(const Pass *pass, int layer) {
+    if (!pass->routes) return NULL;
+    int top_k = pass->model->config.moe.router.top_k;
+    Tensor own =
+        tensor_matrix(pass->routes + (size_t)layer * pass->rows * top_k, DTYPE_F32, pass->rows, top_k);
+    return served(pass, exchange_gather(pass, GROUP_FEED, TEMPORARY, own)).data;
+}
+
+static void experts_forward(const Pass *pass, MoeTape *tape, Tensor out, const Moe *moe, Tensor x,
+                            const int32_t *routes) {
     Slice held = moe->experts.gate->module->held;
     tape->router = pass->model->config.moe.router;
     tape->router.bias = moe->router_bias ? vector_floats(moe->router_bias) : NULL;
     tape->router.first_held = held.first_matrix;
     tape->router.held = held.matrices;
+    tape->router.forced = routes;
     tape->logits =
         workspace_tensor(pass->device, pass_taped(pass), DTYPE_F32, x.rows, 1, tape->router.experts);
     tape->scoring = linear_apply(pass, tape->logits, moe->router, x);
@@ -109,10 +120,11 @@ static void experts_backward(const Pass *pass, const MoeTape *tape, Tensor d_x, 
 }
 
 // Every rank of a set routes all its rows and computes its own experts, so no count ever reaches the host.
-void moe_forward(const Pass *pass, MoeTape *tape, Tensor out, const Moe *moe, Tensor x) {
+void moe_forward(const Pass *pass, MoeTape *tape, Tensor out, const Moe *moe, int layer, Tensor x) {
+    const int32_t *routes = served_routes(pass, layer);
     Tensor rows = served(pass, exchange_gather(pass, GROUP_FEED, pass_taped(pass), x));
     Tensor sums = exchange_open_experts(pass, out);
-    if (rows.rows) experts_forward(pass, tape, served(pass, sums), moe, rows);
+    if (rows.rows) experts_forward(pass, tape, served(pass, sums), moe, rows, routes);
     exchange_close_experts(pass, out, sums);
 }
 

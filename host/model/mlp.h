@@ -22,5 +22,5 @@ void mlp_forward(const Pass *pass, MlpTape *tape, Tensor out, const Mlp *mlp, Te
 void mlp_backward(const Pass *pass, const MlpTape *tape, Tensor d_x, Tensor d_out);
 
 // These add the routed experts' share to `out` and to `d_x`.
-void moe_forward(const Pass *pass, MoeTape *tape, Tensor out, const Moe *moe, Tensor x);
+void moe_forward(const Pass *pass, MoeTape *tape, Tensor out, const Moe *moe, int layer, Tensor x);
 void moe_backward(const Pass *pass, const MoeTape *tape, Tensor d_x, Tensor d_out);

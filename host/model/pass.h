@@ -26,6 +26,7 @@ typedef struct {
 
     const LayerCache *caches;  // by layer; NULL when the rows hold whole sequences
     const int32_t *cache_rows; // where each row's keys go
+    int32_t *routes;           // [layers, rows, top_k]: each layer's Router.forced, or NULL
 
     // The decoder sets these as it goes.
     Tensor angles;

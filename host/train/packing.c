@@ -1,15 +1,24 @@
 #include "host/train/packing.h"
 
+#include <string.h>
+
+static int compare_rows(const Sequence *a, const Sequence *b, int position) {
+    if (a->tokens[position] != b->tokens[position]) return a->tokens[position] - b->tokens[position];
+    if (!a->routes || !b->routes) return !b->routes - !a->routes;
+    size_t start = (size_t)position * a->route_size;
+    return memcmp(a->routes + start, b->routes + start, a->route_size * sizeof *a->routes);
+}
+
 static int common_inputs(const Sequence *a, const Sequence *b) {
     int count = 0;
-    while (count < a->inputs && count < b->inputs && a->tokens[count] == b->tokens[count]) count++;
+    while (count < a->inputs && count < b->inputs && !compare_rows(a, b, count)) count++;
     return count;
 }
 
 static int compare_inputs(const void *left, const void *right) {
     const Sequence *a = left, *b = right;
     int common = common_inputs(a, b);
-    if (common < a->inputs && common < b->inputs) return a->tokens[common] - b->tokens[common];
+    if (common < a->inputs && common < b->inputs) return compare_rows(a, b, common);
     return a->inputs != b->inputs ? a->inputs - b->inputs : a->index - b->index;
 }
 
@@ -110,7 +119,22 @@ Packing packing_build(const Sequence *sequences, int count, int rows) {
     return packing;
 }
 
+void packing_add_routes(Packing *packing, const Sequence *sequences, int count, int layers, int top_k) {
+    size_t rows = packing->rows.tokens.count, picks = rows * layers * top_k, row = 0;
+    packing->route_bytes = picks * sizeof(int32_t);
+    packing->routes = memset(NEW(int32_t, picks), -1, packing->route_bytes);
+    for (const Sequence *s = sequences; s < sequences + count; s++) {
+        for (int position = s == sequences ? 0 : s->shared; position < s->inputs; position++, row++) {
+            const uint16_t *route = s->routes ? s->routes + (size_t)position * s->route_size : NULL;
+            for (int i = 0; route && i < s->route_size; i++)
+                if (route[i] != OWN_ROUTE)
+                    packing->routes[(i / top_k * rows + row) * top_k + i % top_k] = route[i];
+        }
+    }
+}
+
 void packing_free(Packing *packing) {
+    free(packing->routes);
     rows_free(&packing->rows);
     free(packing->viewers_end);
     free(packing->members.items);

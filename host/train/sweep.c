@@ -1,5 +1,7 @@
 #include "host/train/sweep.h"
 
+#include <string.h>
+
 #include "host/dist/world.h"
 
 Sweep *sweep_create(Model *model, Adapter *adapter, SweepOptions options) {
@@ -15,6 +17,7 @@ void sweep_free(Sweep *sweep) {
     for (size_t i = 0; i < sweep->sequences.count; i++) {
         free(sweep->sequences.items[i].tokens);
         free(sweep->sequences.items[i].choices);
+        free(sweep->sequences.items[i].routes);
     }
     free(sweep->sequences.items);
     free(sweep->allowed.words.items);
@@ -32,6 +35,14 @@ Sequence *sweep_add_sequence(Sweep *sweep, int length) {
     int index = (int)sweep->sequences.count;
     ARRAY_PUSH(sweep->sequences, (Sequence){index, length, NEW(int32_t, length), NEW(Choice, length)});
     return &sweep->sequences.items[index];
+}
+
+void sweep_add_routes(Sweep *sweep, Sequence *sequence) {
+    const ModelConfig *config = &sweep->model->config;
+    sequence->route_size = config->layers * config->moe.router.top_k;
+    size_t picks = (size_t)sequence->length * sequence->route_size;
+    sequence->routes = memset(NEW(uint16_t, picks), 0xFF, picks * sizeof(uint16_t));
+    sweep->has_routes = true;
 }
 
 // A target's gradient is its slope, d logp / d hidden, times a number that the loss gives later. So unless
@@ -74,6 +85,7 @@ static void run_forward(Sweep *sweep) {
     rows_upload(&p->rows, &sweep->pass);
     sweep->pass.layout.viewers_end =
         workspace_upload(device, KEPT, p->viewers_end, sweep->pass.rows * sizeof(int32_t));
+    if (p->routes) sweep->pass.routes = workspace_upload(device, KEPT, p->routes, p->route_bytes);
     sweep->targets = targets_upload(device, (int)p->choices.count, p->target_rows.items, p->choices.items,
                                     &sweep->allowed);
     if (sweep->options.slope_products)
@@ -160,6 +172,10 @@ static Portion deal_micro_batch(Sweep *sweep) {
     packing_free(&sweep->packing);
     bool in_step = mesh->groups[GROUP_FEED].place.count > 1; // replicas that share experts need equal rows
     sweep->packing = packing_build(own_first, own.sequences, in_step ? largest.rows : own.rows);
+    const ModelConfig *config = &sweep->model->config;
+    if (sweep->has_routes)
+        packing_add_routes(&sweep->packing, own_first, own.sequences, config->layers,
+                           config->moe.router.top_k);
     return largest;
 }
 

@@ -23,6 +23,7 @@ typedef struct {
     // The caller fills these in before the first micro-batch.
     ARRAY(Sequence) sequences;
     AllowedSets allowed;
+    bool has_routes; // some sequence has
 
     // The current micro-batch, in host memory. It has no members once the sweep is over.
     int member_count, target_count;
@@ -48,6 +49,7 @@ void sweep_free(Sweep *sweep);
 
 // A sequence for the caller to fill in.
 Sequence *sweep_add_sequence(Sweep *sweep, int length);
+void sweep_add_routes(Sweep *sweep, Sequence *sequence); // which start as OWN_ROUTE
 
 bool sweep_forward(Sweep *sweep, Error *error);
 

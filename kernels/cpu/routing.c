@@ -87,9 +87,14 @@ static void route(Backend *backend, const Routing *routing, Tensor logits, const
     if (!scratch) return;
     int top_k = router->top_k;
     PARALLEL_FOR(20 * elements(logits))
-    for (int64_t token = 0; token < logits.rows; token++)
-        pick_experts(routing->experts + token * top_k, scratch + omp_get_thread_num() * room,
-                     scores_of(logits, token, router), router);
+    for (int64_t token = 0; token < logits.rows; token++) {
+        int32_t *picks = routing->experts + token * top_k;
+        if (router->forced && router->forced[token * top_k] >= 0)
+            memcpy(picks, router->forced + token * top_k, top_k * sizeof *picks);
+        else
+            pick_experts(picks, scratch + omp_get_thread_num() * room, scores_of(logits, token, router),
+                         router);
+    }
     count_picks(routing, logits.rows * top_k, router);
     for (int64_t token = 0; token < logits.rows; token++) {
         Scores scores = scores_of(logits, token, router);

@@ -89,10 +89,12 @@ __global__ __launch_bounds__(THREADS) void pick_experts_kernel(Routing routing, 
             bool barred = router.groups > 1 && group_ranks[e / (router.experts / router.groups)];
             ranks[e] = barred ? 0 : live_rank(scores.biased(e));
         }
+        int64_t first_pick = (int64_t)token * router.top_k;
+        bool is_forced = router.forced && router.forced[first_pick] >= 0;
         for (int k = 0; k < router.top_k; k++) {
-            int expert = take_best(ranks, router.experts);
+            int expert = is_forced ? router.forced[first_pick + k] : take_best(ranks, router.experts);
             if (lane) continue;
-            routing.experts[(int64_t)token * router.top_k + k] = expert;
+            routing.experts[first_pick + k] = expert;
             atomicOr(&pickers[expert], 1u << warp);
         }
     }

@@ -80,7 +80,7 @@ local function strip_batch(batch)
     stripped[i] = batch[i]
     if type(batch[i]) == "table" then
       stripped[i] = {}
-      for _, field in ipairs { "tokens", "mask", "temperature", "allowed" } do
+      for _, field in ipairs { "tokens", "mask", "temperature", "allowed", "routes" } do
         stripped[i][field] = rawget(batch[i], field)
       end
     end

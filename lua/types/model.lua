@@ -12,6 +12,7 @@ local model = {}
 ---@field device "cpu"|"cuda"
 ---@field exact boolean
 ---@field vocabulary integer
+---@field max_positions integer
 ---@field base_bytes number
 ---@field tp integer
 ---@field ep integer

@@ -4,6 +4,7 @@
 typedef struct {
     int tokens;
     Router router;
+    bool is_replayed;
 } RoutingCase;
 
 static Routing poisoned_routing(Run *run, int tokens, const Router *router) {
@@ -24,10 +25,22 @@ static float *coarse_values(Run *run, size_t count, int levels, float lowest, fl
     return values;
 }
 
+// Every third token picks for itself. The others get a run of experts that ignores scores and groups.
+static const int32_t *forced_picks(Run *run, int tokens, const Router *router) {
+    size_t bytes = (size_t)tokens * router->top_k * sizeof(int32_t);
+    int32_t *picks = host_array(run, bytes), *pick = picks;
+    for (int token = 0; token < tokens; token++) {
+        int first = random_below(run, router->experts);
+        for (int k = 0; k < router->top_k; k++) *pick++ = token % 3 == 1 ? -1 : (first + k) % router->experts;
+    }
+    return uploaded_array(run, picks, bytes);
+}
+
 static void routing_case(Run *run, const void *parameters) {
     const RoutingCase *c = parameters;
     Router router = c->router;
     if (!router.held) router.held = router.experts;
+    if (c->is_replayed) router.forced = forced_picks(run, c->tokens, &router);
     if (!router.softmax)
         router.bias = uploaded_array(run, coarse_values(run, router.experts, 3, 0, 0.03125f),
                                      router.experts * sizeof(float));
@@ -78,9 +91,11 @@ TWIN_SUITE(routing_suite) {
         {70, {128, 8, 1, 1, true, 1, .softmax = true}},
         {70, {60, 4, 1, 1, false, 1, .softmax = true, 15, 15}},
         {300, {256, 8, 1, 1, true, 2.5f, .first_held = 192, 64}},
+        {130, {256, 8, 8, 4, true, 2.5f, .first_held = 64, 64}, .is_replayed = true},
+        {45, {60, 4, 1, 1, false, 1, .softmax = true}, .is_replayed = true},
     };
     for (const RoutingCase *c = cases; c < cases + COUNT_OF(cases); c++)
-        twin_case(routing_case, c, "route %d tokens to %d of %d experts in %d groups", c->tokens,
-                  c->router.top_k, c->router.experts, c->router.groups);
+        twin_case(routing_case, c, "route %d tokens to %d of %d experts in %d groups%s", c->tokens,
+                  c->router.top_k, c->router.experts, c->router.groups, c->is_replayed ? ", replayed" : "");
     twin_case(nan_case, NULL, "route NaN logits");
 }

@@ -16,6 +16,7 @@ import sys
 import tempfile
 from array import array
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,8 @@ def lua(value: Any) -> str:
         return "{" + ",".join(f"{k}={lua(v)}" for k, v in value.items()) + "}"
     if isinstance(value, list):
         return "{" + ",".join(map(lua, value)) + "}"
+    if isinstance(value, bytes):
+        return '"' + "".join(f"\\{byte}" for byte in value) + '"'
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -78,6 +81,9 @@ def run(
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         inputs = [{k: item[k] for k in ("tokens", "mask", "weight")} for item in batch]
+        for sequence, item in zip(inputs, batch, strict=True):
+            if "routes" in item:
+                sequence["routes"] = [r and array("H", chain(*r)).tobytes() for r in item["routes"]]
         (scratch / "check.lua").write_text(
             f"local case, scratch, backward_options, batch = {lua(str(case))}, {lua(folder)}, {lua(backward_options)}, {lua(inputs)}{RECIPE}"
         )

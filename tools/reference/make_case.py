@@ -12,6 +12,7 @@ import argparse
 import json
 import re
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -275,6 +276,43 @@ def sequences(vocab: int) -> Iterator[dict[str, Any]]:
         )
 
 
+class Replay:
+    """Hooks a sigmoid router in each layer: records its own picks, and puts given ones in their place."""
+
+    def __init__(self, model: Any) -> None:
+        self.config = model.config
+        self.routes: list[list[list[int]] | bool] = []  # [token][layer][pick]; False leaves a token alone
+        self.own: dict[int, Tensor] = {}
+        for layer, block in enumerate(model.model.layers):
+            if hasattr(block.mlp, "gate"):
+                block.mlp.gate.register_forward_hook(partial(self.route, layer))
+
+    def route(self, layer: int, router: Any, _: Any, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        logits, _, picks = output
+        merits = (logits.sigmoid() + router.e_score_correction_bias).gather(1, picks)
+        self.own[layer] = picks.gather(1, merits.argsort(descending=True))
+        for token, route in enumerate(self.routes):
+            if isinstance(route, list):
+                picks = picks.index_put((torch.tensor(token),), torch.tensor(route[layer]))
+        scores = logits.sigmoid().gather(1, picks)
+        return logits, router.routed_scaling_factor * scores / scores.sum(-1, keepdim=True), picks
+
+    def own_routes(self) -> list[list[list[int]]]:
+        """Those of the latest forward pass, best first, with zeros in the dense layers."""
+        zeros = torch.zeros_like(next(iter(self.own.values())))
+        layers = [self.own.get(layer, zeros) for layer in range(self.config.num_hidden_layers)]
+        return list(torch.stack(layers, 1).tolist())
+
+    def draw(self, batch: list[dict[str, Any]]) -> None:
+        """Random routes for most tokens. The last two sequences' routes part before their tokens do."""
+        shape = self.config.num_hidden_layers, self.config.n_routed_experts
+        for item in batch[1:]:
+            drawn = torch.rand(len(item["tokens"]), *shape).argsort()[..., : self.config.num_experts_per_tok]
+            item["routes"] = [i % 7 != 3 and route for i, route in enumerate(drawn.tolist())]
+        batch[-1]["routes"][:25] = batch[-2]["routes"][:25]
+        del batch[-3]["routes"]
+
+
 def flat(rows: Iterable[Tensor]) -> Tensor:
     return torch.cat([row.detach().flatten() for row in rows])
 
@@ -294,6 +332,7 @@ def main() -> None:
         "--everything", action="store_true", help="quantize and adapt attention and MLPs alike"
     )
     parser.add_argument("--layout", choices=["modelopt", "compressed-tensors"], default="modelopt")
+    parser.add_argument("--replay", action="store_true", help="give glm_moe_dsa's sequences routes to replay")
     args = parser.parse_args()
     fields, quantized, adapted = FAMILIES[args.family]
     if args.everything:
@@ -312,6 +351,19 @@ def main() -> None:
     targets = [name for name in weights if re.search(adapted, name) and "indexer" not in name]
     adapter = write_adapter(args.out / "adapter", weights, targets, args.rank)
     batch = list(sequences(config.vocab_size))
+    replay = Replay(model) if args.replay else None
+    if replay:
+        replay.draw(batch)
+
+    def score_replayed(state: Weights, item: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        if not replay:
+            return score(model, state, item["tokens"])
+        score(model, state, item["tokens"])
+        item.setdefault("own_routes", replay.own_routes())
+        replay.routes = item.get("routes", [])
+        scores = score(model, state, item["tokens"])
+        replay.routes = []
+        return scores
 
     def run(dtype: torch.dtype) -> tuple[Scores, float, Weights]:
         """Scores, loss and gradients with the adapter applied."""
@@ -321,7 +373,7 @@ def main() -> None:
         }
         state = fused(weights | adapted_weights, model)
         state = {n: t if "correction_bias" in n else t.to(dtype) for n, t in state.items()}
-        scores = [score(model, state, item["tokens"]) for item in batch]
+        scores = [score_replayed(state, item) for item in batch]
         loss = torch.stack(
             [
                 (

@@ -31,6 +31,10 @@ make deepseek_v3 deepseek_v3 2 "" "${mla[@]}" num_hidden_layers=2 n_routed_exper
   'rope_parameters={"rope_type":"yarn","rope_theta":100.0,"factor":8.0,"mscale":1.0,"mscale_all_dim":0.7,"original_max_position_embeddings":512}'
 make qwen3_moe qwen3_moe 2 "--layout compressed-tensors" num_attention_heads=4 num_key_value_heads=4 head_dim=16 \
   num_experts=4 num_experts_per_tok=2 moe_intermediate_size=32 norm_topk_prob=false intermediate_size=64 vocab_size=125 'mlp_only_layers=[1]'
+# Its values hold only for its routes, so it lives apart from the others.
+make ../replay_case glm_moe_dsa 2 --replay "${glm[@]}" num_hidden_layers=3 hidden_size=32 intermediate_size=32 \
+  num_attention_heads=2 num_key_value_heads=2 n_routed_experts=4 num_experts_per_tok=2 index_topk=2048 \
+  moe_intermediate_size=32 'indexer_types=["full","shared","shared"]'
 # Wide enough to split four ways.
 make glm_sharded glm_moe_dsa 2 --everything "${glm[@]}" num_hidden_layers=2 num_attention_heads=4 \
   num_key_value_heads=4 vocab_size=125 intermediate_size=64 moe_intermediate_size=64 n_routed_experts=4 \

@@ -17,6 +17,7 @@ local inference = {}
 ---@field mask? integer[] 1 where the loss applies; by default all but the first
 ---@field temperature? number
 ---@field allowed? integer[] the ids that a masked token is chosen among
+---@field routes? (string|false)[] the experts that a policy must use for each token
 ---@field sample_logp? number[]
 ---@field text? string
 ---@field finish? "stop"|"length"

@@ -1,0 +1,75 @@
+-- Replaying routes. tests/python/test_replay.py holds other routes against transformers.
+local fixtures = require "tests.lua.fixtures"
+local json = require "qhost.json"
+local q = require "qhost"
+local t = require "tests.lua.testing"
+
+local CASE = "tests/replay_case"
+local model = q.load(CASE .. "/model")
+local expected = json.read(CASE .. "/expected.json").batch
+
+local function open() return model:lora { from = CASE .. "/adapter" } end
+
+local function pack(layers)
+  local bytes = {}
+  for _, experts in ipairs(layers) do
+    for _, expert in ipairs(experts) do
+      bytes[#bytes + 1] = string.char(expert, 0)
+    end
+  end
+  return table.concat(bytes)
+end
+
+local function batch_with(field)
+  local batch = {}
+  for i, item in ipairs(expected) do
+    batch[i] = { tokens = item.tokens, mask = item.mask, routes = item[field] and {} }
+    for token, route in ipairs(item[field] or {}) do
+      batch[i].routes[token] = route and pack(route)
+    end
+  end
+  return batch
+end
+
+local function stepped(batch)
+  local policy = open()
+  policy:backward(batch, fixtures.cross_entropy)
+  policy:step { optimizer = "sgd", lr = 1 }
+  return fixtures.masters(policy)
+end
+
+if model.device == "cpu" then -- rounding flips a GPU's own picks
+  t.test("replaying the model's own routes changes nothing", function()
+    t.equal(open():score(batch_with "own_routes"), open():score(batch_with "none"))
+    t.equal(stepped(batch_with "own_routes"), stepped(batch_with "none"))
+  end)
+end
+
+t.test("sequences with equal tokens and different routes share no rows", function()
+  local policy, batch = open(), {}
+  for i, field in ipairs { "routes", "none", "own_routes", "routes" } do
+    batch[i] = batch_with(field)[6]
+  end
+  batch[4].routes[30] = batch[3].routes[31]
+  for i, score in ipairs(policy:score(batch)) do
+    t.near(score, policy:score({ batch[i] })[1], fixtures.tolerance(model))
+  end
+end)
+
+t.test(
+  "the base keeps to its own routes",
+  function() t.equal(model:score(batch_with "routes"), model:score(batch_with "none")) end
+)
+
+t.test("bad routes are named", function()
+  local policy = open()
+  local function score(routes) policy:score { { tokens = { 3, 4 }, routes = routes } } end
+  t.raises("sequence 1: routes must be a list", score, "x")
+  t.raises("routes[2] must be false or a string of 12 bytes", score, { false, "short" })
+  t.raises("routes[1]: layer 2 has experts 0 to 3, not 4", score, { pack { { 9, 9 }, { 0, 1 }, { 0, 4 } } })
+  t.raises("routes[1]: layer 1 has expert 2 twice", score, { pack { { 0, 0 }, { 2, 2 }, { 0, 1 } } })
+  local _, dense = fixtures.open "llama"
+  t.raises("the model has no experts", dense.score, dense, { { tokens = { 3 }, routes = {} } })
+end)
+
+t.finish()
