@@ -5,7 +5,7 @@
 #include "host/model/export.h"
 #include "host/model/load.h"
 #include "host/model/shard.h"
-#include "host/sample/sampler.h"
+#include "host/sample/runner.h"
 
 Model *bind_loaded_model(lua_State *L, int index) {
     Model *model = bind_handle(L, index, &model_handle);

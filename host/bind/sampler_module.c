@@ -3,7 +3,7 @@
 #include "host/sample/sampler.h"
 #include "kernels/numbers.h"
 
-enum { SAMPLER = 1, PROMPTS, OPTIONS }; // the arguments
+enum { SAMPLER = 1, ADAPTER, PROMPTS, OPTIONS }; // the arguments of submit
 enum { MAX_REQUESTS = 1 << 24 };
 
 static const HandleKind sampler_handle;
@@ -57,6 +57,7 @@ static SampleOptions read_options(lua_State *L, int vocabulary, int prompt_count
         .choice.top_p = (float)bind_number_field(L, OPTIONS, "top_p", 0, 1),
         .seed = noise_bits(bind_integer_field(L, OPTIONS, "seed", -BIND_MAX_INTEGER, BIND_MAX_INTEGER),
                            bind_integer_field(L, OPTIONS, "stream", 0, BIND_MAX_INTEGER)),
+        .with_likeliest = bind_flag_field(L, OPTIONS, "with_likeliest"),
     };
     options.stops = read_stops(L, vocabulary);
     lua_getfield(L, OPTIONS, "allowed");
@@ -66,49 +67,70 @@ static SampleOptions read_options(lua_State *L, int vocabulary, int prompt_count
     return options;
 }
 
-static void push_completion(lua_State *L, const Request *request) {
-    int count = (int)request->tokens.count;
-    lua_createtable(L, 0, 3);
-    lua_createtable(L, count, 0);
-    lua_createtable(L, count, 0);
-    for (int i = 0; i < count; i++) {
-        lua_pushinteger(L, request->tokens.items[i]);
-        lua_rawseti(L, -3, i + 1);
-        lua_pushnumber(L, request->logp.items[i]);
-        lua_rawseti(L, -2, i + 1);
-    }
-    lua_setfield(L, -3, "logp");
-    lua_setfield(L, -2, "tokens");
-    bind_set_string(L, "finish", request->stopped ? "stop" : "length");
-}
-
-static int sample(lua_State *L) {
+static int submit(lua_State *L) {
     Sampler *sampler = bind_handle(L, SAMPLER, &sampler_handle);
-    const Model *model = sampler->model;
+    const Model *model = sampler->runner.model;
+    Adapter *adapter = bind_optional_adapter(L, ADAPTER, model);
     luaL_checktype(L, PROMPTS, LUA_TTABLE);
-    int prompt_count = (int)lua_objlen(L, PROMPTS);
-    SampleOptions options = read_options(L, model->config.vocabulary, prompt_count);
-    const PromptTokens *prompts = read_prompts(L, &model->config, prompt_count);
-
-    int count = prompt_count * options.n;
-    Request *requests = bind_buffer(L, count, sizeof *requests);
+    int count = (int)lua_objlen(L, PROMPTS);
+    SampleOptions options = read_options(L, model->config.vocabulary, count);
+    const PromptTokens *prompts = read_prompts(L, &model->config, count);
     Error error;
-    bool sampled = sampler_run(sampler, requests, prompts, prompt_count, &options, &error);
-    lua_createtable(L, count, 0);
-    for (int i = 0; i < count; i++) {
-        push_completion(L, &requests[i]);
-        lua_rawseti(L, -2, i + 1);
-        request_free(&requests[i]);
-    }
-    if (!sampled) bind_raise(L, &error);
+    int64_t id = sampler_submit(sampler, adapter, prompts, count, &options, &error);
+    if (!id) bind_raise(L, &error);
+    lua_pushnumber(L, (double)id);
     return 1;
 }
 
+// One flat list, since a table for each token would keep the collector busy.
+static int advance(lua_State *L) {
+    Sampler *sampler = bind_handle(L, SAMPLER, &sampler_handle);
+    Error error;
+    if (!sampler_advance(sampler, luaL_checknumber(L, 2), &error)) bind_raise(L, &error);
+    lua_newtable(L);
+    int length = 0;
+    for (size_t i = 0; i < sampler->draws.count; i++) {
+        const Draw *draw = &sampler->draws.items[i];
+        const double fields[] = {(double)draw->order, draw->request + 1, draw->token,         draw->logp,
+                                 draw->ending,        draw->likeliest,   draw->likeliest_logp};
+        for (size_t field = 0; field < COUNT_OF(fields); field++) {
+            lua_pushnumber(L, fields[field]);
+            lua_rawseti(L, -2, ++length);
+        }
+    }
+    return 1;
+}
+
+static int abort_order(lua_State *L) {
+    Sampler *sampler = bind_handle(L, SAMPLER, &sampler_handle);
+    if (lua_isnoneornil(L, 2))
+        sampler_abort_all(sampler);
+    else
+        sampler_abort(sampler, bind_integer(L, 2, "order", 1, BIND_MAX_INTEGER));
+    return 0;
+}
+
+static int reserve(lua_State *L) {
+    Sampler *sampler = bind_handle(L, SAMPLER, &sampler_handle);
+    Reservation reservation = {
+        .context = (int)bind_integer_field(L, 2, "context", 2, sampler->runner.model->config.max_positions),
+        .n = (int)bind_integer_field(L, 2, "n", 1, MAX_REQUESTS),
+        .cache_tokens = (int)bind_integer_field(L, 2, "cache_tokens", 1, 1 << 29),
+    };
+    Error error;
+    if (!sampler_reserve(sampler, reservation, &error)) bind_raise(L, &error);
+    return 0;
+}
+
+static int flush(lua_State *L) {
+    sampler_flush(bind_handle(L, SAMPLER, &sampler_handle));
+    return 0;
+}
+
 static int create(lua_State *L) {
-    lua_settop(L, 2);
+    lua_settop(L, 1);
     void **slot = bind_new_handle(L, &sampler_handle);
-    Model *model = bind_loaded_model(L, 1);
-    *slot = sampler_create(model, bind_optional_adapter(L, 2, model));
+    *slot = sampler_create(bind_loaded_model(L, 1));
     return 1;
 }
 
@@ -116,8 +138,9 @@ static void destroy(void *sampler) {
     sampler_free(sampler);
 }
 
-static const HandleKind sampler_handle = {"model or policy", destroy,
-                                          (const luaL_Reg[]){{"sample", sample}, {0}}};
+static const luaL_Reg methods[] = {{"submit", submit},   {"advance", advance}, {"abort", abort_order},
+                                   {"reserve", reserve}, {"flush", flush},     {0}};
+static const HandleKind sampler_handle = {"model or policy", destroy, methods};
 
 int bind_sampler_module(lua_State *L) {
     lua_newtable(L);

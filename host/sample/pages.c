@@ -3,6 +3,10 @@
 #include "host/base/memory.h"
 #include "kernels/numbers.h"
 
+Prefix prefix_root(uint64_t variant) {
+    return (Prefix){{noise_bits(variant, 0), noise_bits(variant, 1)}};
+}
+
 Prefix prefix_extend(Prefix prefix, const int32_t tokens[PAGE_ROWS]) {
     for (int half = 0; half < 2; half++)
         for (int i = 0; i < PAGE_ROWS; i++)

@@ -9,11 +9,12 @@
 
 enum { PAGE_SHIFT = 4, PAGE_ROWS = 1 << PAGE_SHIFT };
 
-// A 128-bit hash of a sequence's first pages. Zero is the empty prefix.
+// A 128-bit hash of a sequence's first pages, and of the variant of the model that read them.
 typedef struct {
     uint64_t halves[2];
 } Prefix;
 
+Prefix prefix_root(uint64_t variant);
 Prefix prefix_extend(Prefix prefix, const int32_t tokens[PAGE_ROWS]);
 
 typedef struct {

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+enum { MOST_OVERTAKEN = 64 };
+
 static int shared_pages(const Prompt *prompt) {
     return prompt->length / PAGE_ROWS;
 }
@@ -12,68 +14,68 @@ static int own_pages(const Prompt *prompt) {
                                   : 0;
 }
 
-static int most_own_pages(const Prompt *prompts, int count) {
+static int most_own_pages(Prompt *const *prompts, size_t count) {
     int most = 0;
-    for (int i = 0; i < count; i++) most = MAX(most, own_pages(&prompts[i]));
+    for (size_t i = 0; i < count; i++) most = MAX(most, own_pages(prompts[i]));
     return most;
 }
 
-int scheduler_least_pages(const Prompt *prompts, int count) {
+int scheduler_least_pages(Prompt *const *prompts, size_t count) {
     int longest = 0;
-    for (int i = 0; i < count; i++) longest = MAX(longest, prompts[i].length);
+    for (size_t i = 0; i < count; i++) longest = MAX(longest, prompts[i]->length);
     return pages_for(longest) + most_own_pages(prompts, count);
 }
 
-int scheduler_most_pages(const Prompt *prompts, int count, int running) {
+int scheduler_most_pages(Prompt *const *prompts, size_t count, int running) {
     int64_t pages = 0, requests = 0;
-    for (int i = 0; i < count; i++) {
-        pages += pages_for(prompts[i].length);
-        requests += (int64_t)prompts[i].requests.count;
+    for (size_t i = 0; i < count; i++) {
+        pages += pages_for(prompts[i]->length);
+        requests += (int64_t)prompts[i]->requests.count;
     }
     pages += MIN(requests, running) * most_own_pages(prompts, count);
     return (int)MIN(pages, INT32_MAX / PAGE_ROWS);
 }
 
-Scheduler scheduler_create(Prompt *prompts, int count, PagePool *pool, StepLimits limits) {
-    return (Scheduler){
-        .limits = limits,
-        .pool = pool,
-        .prompts = prompts,
-        .prompt_count = count,
-        .spare_pages = most_own_pages(prompts, count),
-        .step.rows.page_shift = PAGE_SHIFT,
-    };
+// Behind the last of its variant, so that they share steps, unless that keeps another waiting too long.
+static size_t place_in_queue(const Scheduler *s, uint64_t variant) {
+    for (size_t place = s->queue.count; place > 0; place--) {
+        const Prompt *before = s->queue.items[place - 1];
+        if (before->variant == variant) return place;
+        if (before->overtaken == MOST_OVERTAKEN) break;
+    }
+    return s->queue.count;
 }
 
-void scheduler_free(Scheduler *s) {
-    for (int i = 0; i < s->prompt_count; i++) free(s->prompts[i].pages);
-    for (size_t i = 0; i < s->running.count; i++) free(s->running.items[i]->pages);
-    free(s->waiting.items);
-    free(s->running.items);
-    rows_free(&s->step.rows);
-    free(s->step.cache_rows.items);
-    free(s->step.copy_from.items);
-    free(s->step.copy_to.items);
-    free(s->step.drawing.items);
-    free(s->step.draw_rows.items);
-}
-
-static bool is_finished(const Request *request) {
-    return request->stopped || (int)request->tokens.count == request->prompt->max_tokens;
+void scheduler_add(Scheduler *s, Prompt *prompt) {
+    prompt->overtaken = prompt->prefilled = 0;
+    prompt->prefix = prefix_root(prompt->variant);
+    size_t place = place_in_queue(s, prompt->variant);
+    ARRAY_PUSH(s->queue, prompt);
+    for (size_t i = s->queue.count - 1; i > place; i--) {
+        s->queue.items[i] = s->queue.items[i - 1];
+        s->queue.items[i]->overtaken++;
+    }
+    s->queue.items[place] = prompt;
 }
 
 static int32_t cache_row(const int32_t *pages, int position) {
     return pages[position / PAGE_ROWS] * PAGE_ROWS + position % PAGE_ROWS;
 }
 
+static void release_prompt(Scheduler *s, Prompt *prompt) {
+    if (prompt->pages) pages_return(s->pool, prompt->pages, pages_for(prompt->length));
+    free(prompt->pages);
+    prompt->pages = NULL;
+}
+
 static void leave_prompt(Scheduler *s, Prompt *prompt) {
-    if (--prompt->waiting == 0) pages_return(s->pool, prompt->pages, pages_for(prompt->length));
+    if (--prompt->waiting == 0) release_prompt(s, prompt);
 }
 
 static void retire_request(Scheduler *s, Request *request) {
     const Prompt *prompt = request->prompt;
     Prefix prefix = prompt->prefix;
-    int cached = prompt->length + (int)request->tokens.count - 1;
+    int cached = prompt->length + request->cached;
     for (int page = shared_pages(prompt); page < cached / PAGE_ROWS; page++) {
         int32_t tokens[PAGE_ROWS];
         for (int i = 0, position = page * PAGE_ROWS; i < PAGE_ROWS; i++, position++)
@@ -87,21 +89,65 @@ static void retire_request(Scheduler *s, Request *request) {
     request->pages = NULL;
 }
 
-// Frees what the latest step finished, and queues the requests that just got their first token.
-static void settle_step(Scheduler *s) {
-    s->running.count = 0;
-    for (size_t i = 0; i < s->step.drawing.count; i++) {
-        Request *request = s->step.drawing.items[i];
-        if (!is_finished(request) && request->pages) {
-            ARRAY_PUSH(s->running, request);
-        } else if (!is_finished(request)) {
-            ARRAY_PUSH(s->waiting, request);
-        } else if (request->pages) {
+static void retire_running(Scheduler *s, bool all) {
+    size_t kept = 0;
+    for (size_t i = 0; i < s->running.count; i++) {
+        Request *request = s->running.items[i];
+        if (all || request_is_finished(request))
             retire_request(s, request);
-        } else {
-            leave_prompt(s, request->prompt);
-        }
+        else
+            s->running.items[kept++] = request;
     }
+    s->running.count = kept;
+}
+
+static bool is_wanted(const Prompt *prompt) {
+    for (size_t i = 0; i < prompt->requests.count; i++)
+        if (!request_is_finished(prompt->requests.items[i])) return true;
+    return false;
+}
+
+static void let_go(Scheduler *s, bool all) {
+    retire_running(s, all);
+    size_t kept = 0;
+    for (size_t i = s->next_waiting; i < s->waiting.count; i++) {
+        Request *request = s->waiting.items[i];
+        if (all || request_is_finished(request))
+            leave_prompt(s, request->prompt);
+        else
+            s->waiting.items[kept++] = request;
+    }
+    s->waiting.count = kept;
+    s->next_waiting = kept = 0;
+    for (size_t i = 0; i < s->queue.count; i++) {
+        Prompt *prompt = s->queue.items[i];
+        if (all || !is_wanted(prompt))
+            release_prompt(s, prompt);
+        else
+            s->queue.items[kept++] = prompt;
+    }
+    s->queue.count = kept;
+}
+
+void scheduler_sweep(Scheduler *s) {
+    let_go(s, false);
+}
+
+void scheduler_clear(Scheduler *s) {
+    let_go(s, true);
+}
+
+void scheduler_free(Scheduler *s) {
+    scheduler_clear(s);
+    free(s->queue.items);
+    free(s->waiting.items);
+    free(s->running.items);
+    rows_free(&s->step.rows);
+    free(s->step.cache_rows.items);
+    free(s->step.copy_from.items);
+    free(s->step.copy_to.items);
+    free(s->step.drawing.items);
+    free(s->step.draw_rows.items);
 }
 
 // A page that this frees may be taken again within the step. That is safe, because a step reads all its
@@ -109,6 +155,7 @@ static void settle_step(Scheduler *s) {
 static void admit_request(Scheduler *s, Request *request) {
     Prompt *prompt = request->prompt;
     int shared = shared_pages(prompt);
+    request->cached = 0;
     request->pages = NEW(int32_t, shared + own_pages(prompt));
     memcpy(request->pages, prompt->pages, shared * sizeof *request->pages);
     pages_share(s->pool, request->pages, shared);
@@ -121,14 +168,24 @@ static void admit_request(Scheduler *s, Request *request) {
     ARRAY_PUSH(s->running, request);
 }
 
+static void admit_requests(Scheduler *s, uint64_t variant) {
+    for (; s->next_waiting < s->waiting.count; s->next_waiting++) {
+        Request *request = s->waiting.items[s->next_waiting];
+        if (request_is_finished(request)) {
+            leave_prompt(s, request->prompt);
+            continue;
+        }
+        if (request->prompt->variant != variant || s->running.count >= (size_t)s->limits.running ||
+            s->pool->free_count < own_pages(request->prompt))
+            return;
+        admit_request(s, request);
+    }
+    s->waiting.count = s->next_waiting = 0;
+}
+
 static void add_rows(Step *step, const int32_t *tokens, int count, int first_position, const int32_t *pages) {
     rows_add_segment(&step->rows, tokens, count, first_position, pages);
     for (int i = 0; i < count; i++) ARRAY_PUSH(step->cache_rows, cache_row(pages, first_position + i));
-}
-
-static void add_decoding_row(Step *step, const Request *request) {
-    int latest = (int)request->tokens.count - 1;
-    add_rows(step, &request->tokens.items[latest], 1, request->prompt->length + latest, request->pages);
 }
 
 static void draw_from_last_row(Step *step, Request *request) {
@@ -136,13 +193,21 @@ static void draw_from_last_row(Step *step, Request *request) {
     ARRAY_PUSH(step->draw_rows, (int32_t)step->rows.tokens.count - 1);
 }
 
-// A new prompt starts only while the requests that are ready don't already fill the places.
-static bool admit_prompt(Scheduler *s, Prompt *prompt) {
+// A request has one row to run, unless it was added with tokens. The others come out of `room`.
+static void add_decoding(Step *step, Request *request, int *room) {
+    int behind = MIN((int)request->tokens.count - 1 - request->cached, *room);
+    add_rows(step, request->tokens.items + request->cached, behind + 1,
+             request->prompt->length + request->cached, request->pages);
+    request->cached += behind + 1;
+    *room -= behind;
+    if (request->cached == (int)request->tokens.count) draw_from_last_row(step, request);
+}
+
+// It leaves `spare_pages` free, so that a request of each prompt that holds pages can always run.
+static bool admit_prompt(Scheduler *s, Prompt *prompt, int spare_pages) {
     int pages = pages_for(prompt->length);
-    bool crowded = s->next_waiting < s->waiting.count || s->step.drawing.count >= (size_t)s->limits.running;
-    if (crowded || s->pool->free_count < pages + s->spare_pages) return false;
+    if (s->pool->free_count < pages + spare_pages) return false;
     prompt->pages = NEW(int32_t, pages);
-    prompt->waiting = (int)prompt->requests.count;
     int found = 0;
     for (; found < pages - 1;
          found++, prompt->prefilled += PAGE_ROWS) { // the last row always runs, to give logits
@@ -167,18 +232,33 @@ static void add_chunk(Scheduler *s, Prompt *prompt, int count) {
     prompt->prefilled += count;
 }
 
-static void add_prefill(Scheduler *s) {
-    for (int room = s->limits.prefill_rows; room && s->next_prompt < s->prompt_count;) {
-        Prompt *prompt = &s->prompts[s->next_prompt];
-        if (!prompt->pages && !admit_prompt(s, prompt)) return;
-        int count = MIN(room, prompt->length - prompt->prefilled);
-        add_chunk(s, prompt, count);
-        room -= count;
-        if (prompt->prefilled < prompt->length) return;
-        for (size_t i = 0; i < prompt->requests.count; i++)
-            draw_from_last_row(&s->step, prompt->requests.items[i]);
-        s->next_prompt++;
+static void start_requests(Scheduler *s, Prompt *prompt) {
+    prompt->waiting = (int)prompt->requests.count;
+    for (size_t i = 0; i < prompt->requests.count; i++) {
+        Request *request = prompt->requests.items[i];
+        if (!request->tokens.count && !request->stopped) draw_from_last_row(&s->step, request);
+        ARRAY_PUSH(s->waiting, request);
     }
+}
+
+// A new prompt starts only while the requests that are ready don't already fill the places.
+static void add_prefill(Scheduler *s, uint64_t variant, int *room) {
+    bool is_backed_up = s->waiting.count > 0;
+    size_t done = 0;
+    for (int spare_pages = 0; *room && done < s->queue.count; done++) {
+        Prompt *prompt = s->queue.items[done];
+        if (prompt->variant != variant) break;
+        spare_pages = MAX(spare_pages, own_pages(prompt));
+        bool crowded = is_backed_up || s->running.count + s->waiting.count >= (size_t)s->limits.running;
+        if (!prompt->pages && (crowded || !admit_prompt(s, prompt, spare_pages))) break;
+        int count = MIN(*room, prompt->length - prompt->prefilled);
+        add_chunk(s, prompt, count);
+        *room -= count;
+        if (prompt->prefilled < prompt->length) break;
+        start_requests(s, prompt);
+    }
+    s->queue.count -= done;
+    if (done) memmove(s->queue.items, s->queue.items + done, s->queue.count * ARRAY_ITEM_SIZE(s->queue));
 }
 
 void scheduler_pad(Scheduler *s, int rows) {
@@ -195,24 +275,20 @@ static void steady_shape(Scheduler *s) {
     while (rows->pages.count < rows->segments.count * pages_for(rows->max_keys)) ARRAY_PUSH(rows->pages, 0);
 }
 
-bool scheduler_next(Scheduler *s) {
+bool scheduler_next(Scheduler *s, uint64_t variant) {
     Step *step = &s->step;
-    settle_step(s);
     rows_clear(&step->rows);
+    step->rows.page_shift = PAGE_SHIFT;
     step->cache_rows.count = step->copy_from.count = step->copy_to.count = step->drawing.count =
         step->draw_rows.count = 0;
 
-    for (; s->next_waiting < s->waiting.count && s->running.count < (size_t)s->limits.running;
-         s->next_waiting++) {
-        Request *request = s->waiting.items[s->next_waiting];
-        if (s->pool->free_count < own_pages(request->prompt)) break;
-        admit_request(s, request);
-    }
-    for (size_t i = 0; i < s->running.count; i++) {
-        add_decoding_row(step, s->running.items[i]);
-        draw_from_last_row(step, s->running.items[i]);
-    }
-    add_prefill(s);
-    if (s->limits.steady && step->rows.tokens.count == s->running.count) steady_shape(s);
+    retire_running(s, false);
+    admit_requests(s, variant);
+    int room = s->limits.prefill_rows;
+    for (size_t i = 0; i < s->running.count; i++)
+        if (s->running.items[i]->prompt->variant == variant) add_decoding(step, s->running.items[i], &room);
+    add_prefill(s, variant, &room);
+    if (s->limits.steady && room == s->limits.prefill_rows && step->drawing.count == step->rows.tokens.count)
+        steady_shape(s);
     return step->rows.tokens.count > 0;
 }

@@ -5,6 +5,9 @@
 // shares the prompt's full pages, and copies the last one if that is partly filled. Full pages are published,
 // so a later prompt skips whatever prefix the pool still holds: an episode's earlier turns, or a system
 // prompt.
+//
+// Prompts come and go between steps. Each belongs to a variant of the model, that is, an adapter. A step runs
+// one variant, and no page serves two.
 #pragma once
 
 #include "host/model/rows.h"
@@ -16,22 +19,25 @@ typedef struct Prompt Prompt;
 
 typedef struct {
     ARRAY(int32_t) tokens; // the completion
-    ARRAY(float) logp;
     bool stopped;
-
     Prompt *prompt;
+
     int32_t *pages;
+    int cached; // how many of the tokens have their keys in those
 } Request;
 
 struct Prompt {
     const int32_t *tokens;
     int length;
     int max_tokens; // of a completion; at least 1
+    uint64_t variant;
+    void *owner; // the caller's
     ARRAY(Request *) requests;
 
-    int waiting; // requests that still need its pages
+    int overtaken; // times, in the queue
+    int waiting;   // requests that still need its pages
     int prefilled;
-    Prefix prefix; // of the full pages among those
+    Prefix prefix; // of the variant, and the full pages among those
     int32_t *pages;
 };
 
@@ -50,28 +56,40 @@ typedef struct {
     ARRAY(int32_t) draw_rows;
 } Step;
 
+static inline bool request_is_finished(const Request *request) {
+    return request->stopped || (int)request->tokens.count == request->prompt->max_tokens;
+}
+
+// Empty when zeroed. Set the limits and the pool only while it is empty.
 typedef struct {
     StepLimits limits;
     PagePool *pool;
-    Prompt *prompts;
-    int prompt_count, next_prompt;
-    int spare_pages; // kept free when admitting a prompt, so that some request can always run
+    ARRAY(Prompt *) queue; // not yet prefilled; only the first may hold pages
     ARRAY(Request *) waiting, running;
     size_t next_waiting;
     Step step;
 } Scheduler;
 
 // Enough pages to run one request at a time, and to run `running` at once.
-int scheduler_least_pages(const Prompt *prompts, int count);
-int scheduler_most_pages(const Prompt *prompts, int count, int running);
+int scheduler_least_pages(Prompt *const *prompts, size_t count);
+int scheduler_most_pages(Prompt *const *prompts, size_t count, int running);
 
-// The pool must have scheduler_least_pages, all free, and does again once every request is done.
-Scheduler scheduler_create(Prompt *prompts, int count, PagePool *pool, StepLimits limits);
+// The pool's size must be at least the prompt's scheduler_least_pages. A request that has tokens already goes
+// on after them.
+void scheduler_add(Scheduler *scheduler, Prompt *prompt);
+
+// Lets go of the requests that are finished, and of prompts that have no others, so that they can be freed.
+// To abort a request, set `stopped` first.
+void scheduler_sweep(Scheduler *scheduler);
+
+// Lets go of everything, which leaves all pages free.
+void scheduler_clear(Scheduler *scheduler);
 void scheduler_free(Scheduler *scheduler);
 
-// Fills in the next step, or returns false when all are done. Before calling again, append each drawn token
-// to its request, and set `stopped` where it ends one.
-bool scheduler_next(Scheduler *scheduler);
+// Fills in the variant's next step, or returns false if it has none now. While a request is unfinished, some
+// variant has one. Before any other call, append each drawn token to its request, and set `stopped` where it
+// ends one.
+bool scheduler_next(Scheduler *scheduler, uint64_t variant);
 
 // Adds rows of no request until the step has `rows`. Their keys go to one more page, after the pool's.
 void scheduler_pad(Scheduler *scheduler, int rows);

@@ -1,25 +1,35 @@
 ---@meta qhost.native.sampler
 local sampler = {}
 
----@class qhost.Completion
----@field tokens integer[]
----@field logp number[]
----@field finish "stop"|"length"
-
 ---@class qhost.SamplerHandle
 local Handle = {}
 
----The `n` completions of the first prompt, then those of the next.
+---Sizes the cache once, for orders within these bounds. Without it, the cache follows the orders at hand.
+---@param reservation { context: integer, n: integer, cache_tokens: integer }
+function Handle:reserve(reservation) end
+
+---@param adapter? qhost.AdapterHandle
 ---@param prompts integer[][]
----@param options table n, max_tokens, temperature, top_k, top_p, seed, stream, allowed, stop_ids, stop_strings, tokenizer
----@return qhost.Completion[]
-function Handle:sample(prompts, options) end
+---@param options table n, max_tokens, temperature, top_k, top_p, seed, stream, allowed, stop_ids, stop_strings, tokenizer, with_likeliest
+---@return integer order
+function Handle:submit(adapter, prompts, options) end
+
+---Runs steps for about that long. Seven numbers describe each token that they drew: its order, its completion's
+---place there, the token, its log-prob, its Ending (host/sample/sampler.h), the likeliest token and its log-prob.
+---@param seconds number
+---@return number[]
+function Handle:advance(seconds) end
+
+---@param order? integer nil for all
+function Handle:abort(order) end
+
+---Forgets the cached prefixes.
+function Handle:flush() end
 
 function Handle:close() end
 
 ---@param model qhost.ModelHandle
----@param adapter? qhost.AdapterHandle
 ---@return qhost.SamplerHandle
-function sampler.create(model, adapter) end
+function sampler.create(model) end
 
 return sampler

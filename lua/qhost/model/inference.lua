@@ -1,15 +1,17 @@
 -- Scoring and sampling, which a model and a policy share.
+local engine = require "qhost.model.engine"
 local options = require "qhost.options"
+local progress = require "qhost.progress"
 local ranks = require "qhost.ranks"
 
----@module "qhost.native.sampler"
-local native = ranks.mirror "qhost.native.sampler"
 ---@module "qhost.native.sweep"
 local sweep = ranks.mirror "qhost.native.sweep"
 ---@module "qhost.native.tokenizer"
 local tokenizers = ranks.mirror "qhost.native.tokenizer"
 
 local inference = {}
+
+local SLICE_SECONDS = 0.1 -- between which Ctrl-C acts, and progress shows
 
 ---Every per-token array lines up with `tokens`.
 ---@class qhost.Sequence
@@ -146,7 +148,8 @@ local function join(prompt, completion)
 end
 
 ---@class qhost.Sampler
----@field handle qhost.SamplerHandle
+---@field engine qhost.Engine
+---@field adapter? qhost.AdapterHandle
 ---@field seed integer with `calls`, seeds the calls that bring no seed of their own
 ---@field calls integer
 
@@ -155,7 +158,38 @@ end
 ---@param seed integer
 ---@return qhost.Sampler
 function inference.sampler(model, adapter, seed)
-  return { handle = native.create(model, adapter), seed = seed, calls = 0 }
+  return { engine = engine.new(model), adapter = adapter, seed = seed, calls = 0 }
+end
+
+---Checks the options of `sample`, and puts them as the engine takes them.
+---@param model qhost.Model
+---@param opts? qhost.SampleOptions
+---@return table
+function inference.engine_options(model, opts)
+  local o = options.check("sample", opts, SAMPLE_OPTIONS)
+  sort_stops(model, o)
+  if o.temperature == 0 then
+    o.temperature, o.top_k = 1, 1
+  end
+  o.stream = 0
+  return o
+end
+
+---@param sampler qhost.Sampler
+---@param prompts integer[][]
+---@param o table
+---@return qhost.Completion[]
+local function complete(sampler, prompts, o)
+  sampler.engine:abort_all() -- what an interrupted call left
+  local order = sampler.engine:submit(sampler.adapter, prompts, o)
+  local bar = progress.new("sampling", #order.completions * o.max_tokens)
+  while order.unfinished > 0 do
+    sampler.engine:advance(SLICE_SECONDS)
+    if order.failure then error(order.failure, 0) end
+    bar:update(order.drawn + order.spared)
+  end
+  bar:finish()
+  return order.completions
 end
 
 ---@param model qhost.Model
@@ -165,17 +199,12 @@ end
 ---@return qhost.Sequence[][]
 function inference.sample(model, sampler, prompts, opts)
   inference.check_list("sample", prompts, "prompts, each a list of token ids")
-  local o = options.check("sample", opts, SAMPLE_OPTIONS)
-  sort_stops(model, o)
-  if o.temperature == 0 then
-    o.temperature, o.top_k = 1, 1
-  end
-  o.stream = 0
+  local o = inference.engine_options(model, opts)
   if not o.seed then
     sampler.calls = sampler.calls + 1
     o.seed, o.stream = sampler.seed, sampler.calls
   end
-  local completions = sampler.handle:sample(prompts, o)
+  local completions = complete(sampler, prompts, o)
 
   local groups, allowed = {}, o.allowed and {}
   for i, id in ipairs(o.allowed or {}) do

@@ -211,7 +211,7 @@ end
 ---Frees the weights once the model's policies are closed too, rather than when all are collected.
 function Model:close()
   check_self(self, "close")
-  self._sampler.handle:close()
+  self._sampler.engine:close()
   self._handle:close()
 end
 

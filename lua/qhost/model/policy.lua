@@ -316,7 +316,7 @@ end
 ---Frees the adapter's memory now, rather than when the policy is collected.
 function Policy:close()
   check_self(self, "close")
-  self._sampler.handle:close()
+  self._sampler.engine:close()
   self._handle:close()
 end
 

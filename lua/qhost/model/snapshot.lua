@@ -39,7 +39,7 @@ end
 
 function Snapshot:close()
   options.check_self(self, Snapshot, "snapshot", "close")
-  self._sampler.handle:close()
+  self._sampler.engine:close()
   self._handle:close()
 end
 
