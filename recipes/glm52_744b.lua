@@ -13,6 +13,7 @@ local cfg = q.config {
   seed = 1,
   steps = 200,
   save_every = 50, -- a checkpoint of 30 billion parameters with their moments is 360 GB
+  keep_checkpoints = 2, -- and the best
   rank = 64,
   shared_outer = false,
   moments = "f32",

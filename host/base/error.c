@@ -18,3 +18,8 @@ void error_prefix(Error *error, const char *format, ...) {
     va_end(arguments);
     error_set(error, "%s: %s", context.message, cause.message);
 }
+
+void error_append(Error *error, const char *text) {
+    Error cause = *error;
+    error_set(error, "%s%s", cause.message, text);
+}

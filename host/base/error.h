@@ -13,6 +13,7 @@ void error_set(Error *error, const char *format, ...) PRINTF_LIKE(2);
 
 // Puts "CONTEXT: " before the message.
 void error_prefix(Error *error, const char *format, ...) PRINTF_LIKE(2);
+void error_append(Error *error, const char *text);
 
 // As in `return FAIL(error, "...")`. Macros, so that static analysis sees the false.
 #define FAIL(error, ...) (error_set(error, __VA_ARGS__), false)

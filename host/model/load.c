@@ -117,6 +117,7 @@ bool model_allocate(Model *model, const WeightSource *source, Mesh mesh, Error *
     model->weight_bytes = lay_out_weights(model, source);
     model->weights = device_allocate(&model->device, model->weight_bytes, "the base weights", error);
     if (model->weights) lay_out_weights(model, source);
+    if (!model->weights) error_append(error, "; quantize them, or use more ranks (see qhost plan)");
     return model->weights != NULL;
 }
 

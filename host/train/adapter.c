@@ -64,6 +64,7 @@ static void *allocate_zeros(Adapter *adapter, size_t value_size, const char *pur
     if (memory) RUN(device, zero, memory, adapter->count * value_size);
     if (world_agree(memory != NULL, error)) return memory;
     device_release(device, memory, adapter->count * value_size);
+    error_append(error, "; lower the rank or target fewer modules");
     return NULL;
 }
 
@@ -74,9 +75,7 @@ bool adapter_require(Adapter *adapter, BufferKind kind, Error *error) {
     adapter->buffers[kind] =
         allocate_zeros(adapter, dtype_size(buffer_type(adapter, kind)), purposes[kind], error);
     link_factors(adapter);
-    if (adapter->buffers[kind]) return true;
-    Error cause = *error;
-    return FAIL(error, "%s; lower the rank or target fewer modules", cause.message);
+    return adapter->buffers[kind] != NULL;
 }
 
 void adapter_discard(Adapter *adapter, BufferKind kind) {
@@ -264,8 +263,8 @@ bool adapter_step(Adapter *adapter, const StepOptions *options, double *grad_nor
         else
             blame_module(adapter, error);
         adapter_discard(adapter, GRADIENT);
-        Error cause = *error;
-        return FAIL(error, "%s, so it was cleared and the adapter is unchanged", cause.message);
+        error_append(error, ", so it was cleared and the adapter is unchanged");
+        return false;
     }
     Update update = {
         .count = adapter->count,

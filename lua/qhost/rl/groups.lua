@@ -17,14 +17,16 @@ local EPSILON = 1e-6
 ---The mean of the rewards, and their standard deviation with Bessel's correction.
 ---@param caller string
 ---@param group qhost.Group
+---@param number? integer the group's, for a message
 ---@return number mean, number std
-local function moments(caller, group)
+local function moments(caller, group, number)
   local sum, squares = 0, 0
   for index, member in ipairs(group) do
     local reward = member.reward
     if type(reward) ~= "number" or reward - reward ~= 0 then
       local shown = type(reward) == "string" and "a string" or tostring(reward)
-      error(("q.rl.%s: the reward of member %d is %s, not a finite number"):format(caller, index, shown), 0)
+      local place = number and ("%d of group %d"):format(index, number) or index
+      error(("q.rl.%s: the reward of member %s is %s, not a finite number"):format(caller, place, shown), 0)
     end
     sum = sum + reward
   end
@@ -104,7 +106,8 @@ end
 ---@return qhost.RewardStats
 function groups.reward_stats(list)
   local members, flat = {}, 0
-  for _, group in ipairs(list) do
+  for number, group in ipairs(list) do
+    moments("reward_stats", group, number)
     flat = flat + (groups.has_variance(group) and 0 or 1)
     for _, member in ipairs(group) do
       members[#members + 1] = member
@@ -135,6 +138,7 @@ function groups.dynamic_sampling(draw, opts)
     local count = math.min(o.groups, math.ceil((o.groups - #kept) * (#drawn + 1) / (#kept + 1)))
     for _, group in ipairs(draw(count)) do
       drawn[#drawn + 1] = group
+      moments("dynamic_sampling", group, #drawn)
       if groups.has_variance(group) then kept[#kept + 1] = group end
     end
     if #kept >= o.groups then return { unpack(kept, 1, o.groups) }, drawn end

@@ -212,7 +212,12 @@ function Checkpoints:save(policy, packed, score)
   local written, problem = pcall(write_draft, draft, policy, packed, score)
   if not written then
     self:clear_draft()
-    error(("step %d wasn't saved, and earlier checkpoints are untouched: %s"):format(packed.step, problem), 0)
+    local is_full = tostring(problem):find "No space left" or tostring(problem):find "quota exceeded"
+    if is_full and self:prune(1) > 0 then
+      progress.say "the disk is full, so only the last checkpoint and the best are kept"
+      return self:save(policy, packed, score)
+    end
+    error(("step %d wasn't saved, and any checkpoint before it is whole: %s"):format(packed.step, problem), 0)
   end
   files.rename(draft, path)
   files.sync(self.folder)
@@ -221,15 +226,18 @@ end
 
 ---Removes all but the last `count` and the best.
 ---@param count integer
+---@return integer removed
 function Checkpoints:prune(count)
-  local all = stored(self)
+  local all, removed = stored(self), 0
   local best = best_of(all)
   for i = 1, #all - count do
     if all[i] ~= best then
       files.rename(all[i].path, self.folder .. "/" .. DRAFT) -- half of one must not pass for a damaged one
       self:clear_draft()
+      removed = removed + 1
     end
   end
+  return removed
 end
 
 return checkpoint

@@ -155,6 +155,7 @@ end
 ---Records the step under way, if there is one.
 ---@param self qhost.Run
 local function end_step(self)
+  if self.current and self.saver:is_step_void() then self.current = nil end
   local current = self.current
   if not current then return end
   local metrics, shown = current.metrics, {}
@@ -194,6 +195,7 @@ function Run:steps(last)
     self.tell("between_steps", self.state.step, last)
     self.saver:stop_if_asked(wind_up)
     if self.state.step < last and not self.stopping then
+      self.saver:begin_step()
       self.current = { metrics = {}, started = clock(), bar = bar }
       return self.state.step + 1
     end

@@ -35,6 +35,8 @@ local OPTIONS = {
 ---@field package boundary qhost.Boundary? the latest, if no checkpoint has it
 ---@field package due boolean? a scheduled save is waiting
 ---@field package accumulated integer the steps in a row that left a gradient behind
+---@field package step_weights integer? their version when the latest step began
+---@field package has_failed boolean? an error has come since then
 ---@field package is_protecting boolean?
 local Saver = {}
 Saver.__index = Saver
@@ -147,6 +149,18 @@ end
 ---@return boolean
 local function is_safe_point(self) return self.accumulated == 0 or self.accumulated > MAX_WAIT end
 
+function Saver:begin_step()
+  self.step_weights, self.has_failed = weights_version(self), nil
+end
+
+---Whether an error cut off the latest step before it had touched the policy, so that the REPL can repeat it.
+---@return boolean
+function Saver:is_step_void()
+  return self.has_failed == true
+    and not self.policy._has_gradient
+    and self.step_weights == weights_version(self)
+end
+
 ---@param metrics table<string, any>
 function Saver:end_step(metrics)
   local o, recent = saver.options(self.config), self.state.recent or {}
@@ -197,6 +211,7 @@ end
 
 ---@param self qhost.Saver
 local function after_error(self)
+  self.has_failed = true
   local ok, problem = pcall(save_last_good_step, self)
   if not ok then progress.say("qhost: " .. tostring(problem)) end
   self:leave_loop()

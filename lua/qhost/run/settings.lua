@@ -40,6 +40,7 @@ end
 
 ---@class qhost.Base
 ---@field weights string a fingerprint
+---@field quantized? integer the modules that were quantized as it loaded
 ---@field config table<string, string> each field as JSON
 
 ---What a run reads, by content, so that its files may move.
@@ -51,9 +52,11 @@ end
 ---@return qhost.Base?
 local function describe_base(model)
   -- A built-in model never changes, and may have no weights on disk.
-  if model.name:find "^builtin:" then return { weights = model.name, config = {} } end
+  if model.name:find "^builtin:" then
+    return { weights = model.name, quantized = model._quantized, config = {} }
+  end
   if not files.is_folder(model.folder) then return nil end
-  local base = { weights = files.fingerprint_model(model.folder), config = {} }
+  local base = { weights = files.fingerprint_model(model.folder), quantized = model._quantized, config = {} }
   for key, value in pairs(json.read(model.folder .. "/config.json")) do
     if not PROVENANCE[key] then base.config[key] = json.encode(value) end
   end
@@ -81,8 +84,11 @@ local function base_difference(before, now)
       return ("whose config.json has %s=%s, not %s"):format(key, before.config[key], now.config[key])
     end
   end
-  if before.weights == now.weights then return nil end
-  return ("whose weights are %s, not %s"):format(before.weights, now.weights)
+  if before.weights ~= now.weights then
+    return ("whose weights are %s, not %s"):format(before.weights, now.weights)
+  end
+  if before.quantized == now.quantized then return nil end
+  return ("loaded with %s modules to quantize, not %s"):format(before.quantized, now.quantized)
 end
 
 ---Refuses another base, and remarks on data that was edited. Returns the settings whose content is as it was.
