@@ -17,7 +17,7 @@ add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wshadow;-Wno-missing
 find_package(OpenMP REQUIRED COMPONENTS C)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET
-  luajit libcjson libcurl libcrypto libpcre2-8 libedit libutf8proc zlib)
+  luajit libcjson libcurl libmicrohttpd libcrypto libpcre2-8 libedit libutf8proc zlib)
 
 include(cmake/kernels.cmake)
 

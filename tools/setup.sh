@@ -38,6 +38,7 @@ build() {
   need libluajit-5.1-dev pkg-config luajit
   need libcjson-dev pkg-config libcjson
   need libcurl4-openssl-dev pkg-config libcurl
+  need libmicrohttpd-dev pkg-config libmicrohttpd
   need libssl-dev pkg-config libcrypto
   need libpcre2-dev pkg-config libpcre2-8
   need libedit-dev pkg-config libedit

@@ -69,12 +69,21 @@ static int is_special(lua_State *L) {
     return 1;
 }
 
+static int token_bytes(lua_State *L) {
+    const Tokenizer *tokenizer = bind_handle(L, 1, &tokenizer_handle);
+    size_t size;
+    const char *bytes =
+        tokenizer_token_bytes(tokenizer, (int32_t)bind_integer(L, 2, "id", 0, INT32_MAX), &size);
+    lua_pushlstring(L, bytes, size);
+    return 1;
+}
+
 static void destroy(void *tokenizer) {
     tokenizer_free(tokenizer);
 }
 
-static const luaL_Reg methods[] = {
-    {"encode", encode}, {"decode", decode}, {"find", find}, {"is_special", is_special}, {NULL, NULL}};
+static const luaL_Reg methods[] = {{"encode", encode},         {"decode", decode},           {"find", find},
+                                   {"is_special", is_special}, {"token_bytes", token_bytes}, {NULL, NULL}};
 
 const HandleKind tokenizer_handle = {"tokenizer", destroy, methods};
 

@@ -23,6 +23,11 @@ function handle:find(name) end
 ---@return boolean
 function handle:is_special(id) end
 
+---They may be part of a character.
+---@param id integer
+---@return string
+function handle:token_bytes(id) end
+
 function handle:close() end
 
 ---@param path string a tokenizer.json

@@ -21,7 +21,7 @@ local policy = {}
 ---@class qhost.Policy
 ---@field model qhost.Model
 ---@field rank integer
----@field package _handle qhost.AdapterHandle
+---@field _handle qhost.AdapterHandle
 ---@field package _shape qhost.AdapterShape
 ---@field package _sampler qhost.Sampler
 ---@field package _shared_outer boolean
