@@ -12,6 +12,7 @@ local cfg = q.config {
   seed = 1,
   steps = 150,
   save_every = 50,
+  keep_checkpoints = 3,
   rank = 64,
   targets = "mlp",
   warm_steps = 150,

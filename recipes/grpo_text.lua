@@ -17,6 +17,7 @@ local cfg = q.config {
   seed = 1,
   steps = 20,
   save_every = 10,
+  keep_checkpoints = 3,
   rank = 64,
   targets = "mlp",
   groups = 4, -- questions a step

@@ -17,6 +17,7 @@ local cfg = q.config {
   seed = 1,
   steps = 60,
   save_every = 20,
+  keep_checkpoints = 3,
   batch_size = 8,
   rank = 64,
   targets = "mlp",
