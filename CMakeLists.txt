@@ -45,6 +45,8 @@ if(CMAKE_C_COMPILER_ID STREQUAL "GNU" AND EXISTS "${static_openmp}")
 endif()
 target_link_libraries(qhost PRIVATE qhost_host)
 
+include(cmake/package.cmake)
+
 if(QHOST_TESTS)
   enable_testing()
   add_subdirectory(tests)

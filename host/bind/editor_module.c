@@ -10,20 +10,40 @@
 #include "host/bind/bind.h"
 
 enum { HISTORY_LINES = 1000 };
+enum { EDITOR = 1, PROMPT, COMPLETE }; // the arguments of read
 
 typedef struct {
     EditLine *line;
     History *history;
     char *history_path; // NULL when there is nowhere to keep it
     const char *prompt;
+    lua_State *reader; // during a read, whose arguments are on its stack
 } Editor;
 
 static const HandleKind editor_kind;
 
-static const char *current_prompt(EditLine *line) {
+static Editor *editor_of(EditLine *line) {
     void *editor;
     el_get(line, EL_CLIENTDATA, &editor);
-    return ((Editor *)editor)->prompt;
+    return editor;
+}
+
+static const char *current_prompt(EditLine *line) {
+    return editor_of(line)->prompt;
+}
+
+static unsigned char complete(EditLine *line, int key) {
+    (void)key;
+    lua_State *L = editor_of(line)->reader;
+    const LineInfo *typed = el_line(line);
+    lua_settop(L, COMPLETE);
+    lua_pushvalue(L, COMPLETE);
+    lua_pushlstring(L, typed->buffer, typed->cursor - typed->buffer);
+    if (lua_pcall(L, 1, 2, 0) != 0 || !lua_isstring(L, -2) || !lua_isstring(L, -1)) return CC_ERROR;
+    const char *addition = lua_tostring(L, -2), *choices = lua_tostring(L, -1);
+    if (!*choices) return el_insertstr(line, addition) == 0 ? CC_REFRESH : CC_ERROR;
+    printf("\n%s", choices);
+    return CC_REDISPLAY;
 }
 
 static void remember(Editor *editor, const char *text) {
@@ -34,8 +54,10 @@ static void remember(Editor *editor, const char *text) {
 }
 
 static int editor_read(lua_State *L) {
-    Editor *editor = bind_handle(L, 1, &editor_kind);
-    editor->prompt = luaL_checkstring(L, 2);
+    Editor *editor = bind_handle(L, EDITOR, &editor_kind);
+    editor->prompt = luaL_checkstring(L, PROMPT);
+    luaL_checktype(L, COMPLETE, LUA_TFUNCTION);
+    editor->reader = L;
     int count;
     const char *text = el_gets(editor->line, &count);
     if (!text) {
@@ -86,12 +108,19 @@ static int editor_open(lua_State *L) {
     el_set(editor->line, EL_HIST, history, editor->history);
     el_set(editor->line, EL_BIND, "^R", "em-inc-search-prev", NULL);
     el_set(editor->line, EL_BIND, "^W", "ed-delete-prev-word", NULL);
+    el_set(editor->line, EL_ADDFN, "complete", "Complete a name", complete);
+    el_set(editor->line, EL_BIND, "^I", "complete", NULL);
     el_source(editor->line, NULL);
+    return 1;
+}
+
+static int shows_output(lua_State *L) {
+    lua_pushboolean(L, isatty(STDOUT_FILENO));
     return 1;
 }
 
 int bind_editor_module(lua_State *L) {
     lua_newtable(L);
-    luaL_register(L, NULL, (const luaL_Reg[]){{"open", editor_open}, {0}});
+    luaL_register(L, NULL, (const luaL_Reg[]){{"open", editor_open}, {"shows_output", shows_output}, {0}});
     return 1;
 }

@@ -22,6 +22,21 @@ void bind_hold_interrupt(bool is_held) {
     holds_error = is_held;
 }
 
+bool bind_interrupt_is_held(void) {
+    return holds_error;
+}
+
+bool bind_take_interrupt(void) {
+    if (!is_pending || action != RAISE) return false;
+    lua_sethook(main_state, NULL, 0, 0);
+    is_pending = false;
+    return true;
+}
+
+bool bind_stop_is_pending(void) {
+    return noted_signal != 0;
+}
+
 static void say(const char *text) {
     (void)!write(STDERR_FILENO, text, strlen(text));
 }

@@ -4,3 +4,11 @@
 
 // While it is held, a Ctrl-C that would raise an error waits. One that exits still does.
 void bind_hold_interrupt(bool is_held);
+bool bind_interrupt_is_held(void);
+
+// Whether a Ctrl-C is waiting to raise an error. If so it no longer is, and the caller must fail in its
+// place.
+bool bind_take_interrupt(void);
+
+// Whether a signal has asked a run to save and stop.
+bool bind_stop_is_pending(void);

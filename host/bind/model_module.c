@@ -1,5 +1,6 @@
 #include "host/bind/model_module.h"
 
+#include "host/bind/interrupt_module.h"
 #include "host/dist/job.h"
 #include "host/dist/world.h"
 #include "host/model/export.h"
@@ -109,6 +110,7 @@ static int load(lua_State *L) {
     Model *model = bind_handle(L, 1, &model_handle);
     WeightSource source;
     const char *folder = read_source(L, model, &source);
+    source.is_cancelled = bind_take_interrupt;
     size_t memory_limit = bind_integer_field(L, 4, "memory_limit", 0, BIND_MAX_INTEGER);
     Mesh mesh = read_mesh(L, 4, model);
     lua_getfield(L, 4, "exact");

@@ -93,6 +93,8 @@ static bool load_matrices(Model *model, const WeightSource *source, Error *error
             done += (double)module->held.rows * module->held.cols;
             progress_update(&progress, done, NULL);
         }
+        if (loaded && source->is_cancelled && source->is_cancelled()) loaded = FAIL(error, "interrupted");
+        loaded = world_agree(loaded, error);
     }
     progress_end(&progress);
     return loaded;

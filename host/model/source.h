@@ -7,6 +7,7 @@
 typedef struct {
     TensorFiles *files; // NULL to draw the weights from `seed`
     uint64_t seed;
+    bool (*is_cancelled)(void); // optional; asked between modules
 } WeightSource;
 
 // One matrix in the device's workspace, in a checkpoint's layout.

@@ -10,13 +10,18 @@ local ESCAPES = { ['"'] = '\\"', ["\\"] = "\\\\", ["\n"] = "\\n", ["\r"] = "\\r"
 ---@return string
 local function escape(bytes) return ESCAPES[bytes] or ("\\%03d"):rep(#bytes):format(bytes:byte(1, -1)) end
 
+---`text` with escapes for what isn't UTF-8, and for control characters other than line breaks and tabs.
 ---@param text string
 ---@return string
-local function quote(text)
+function inspect.plain(text)
   local is_utf8 = native.repair_utf8(text) == text
   local beyond_ascii = is_utf8 and "\194[\128-\159]" or "[\128-\255]" -- in UTF-8, the C1 controls
-  return '"' .. text:gsub('[%c"\\]', escape):gsub(beyond_ascii, escape) .. '"'
+  return (text:gsub("[%z\1-\8\11-\31\127]", escape):gsub(beyond_ascii, escape))
 end
+
+---@param text string
+---@return string
+local function quote(text) return '"' .. inspect.plain((text:gsub('[\n\t"\\]', escape))) .. '"' end
 
 ---A table's keys: numbers in order, then strings in order, then the rest.
 ---@param value table
@@ -54,6 +59,17 @@ local function lay_out(items, margin, is_list)
   return "{\n" .. table.concat(lines, "\n") .. "\n" .. margin .. "}"
 end
 
+---An object, which has a metatable, keeps its private fields to itself.
+---@param value table
+---@return any[]
+local function shown_keys(value)
+  local keys, is_object = {}, debug.getmetatable(value) ~= nil
+  for _, key in ipairs(inspect.sorted_keys(value)) do
+    if not (is_object and type(key) == "string" and key:find "^_") then keys[#keys + 1] = key end
+  end
+  return keys
+end
+
 ---@param value any
 ---@param depth integer
 ---@param open table<table, true> the tables that contain this value
@@ -61,13 +77,15 @@ end
 local function format(value, depth, open)
   if type(value) == "string" then return quote(value) end
   local metatable = debug.getmetatable(value)
-  if type(value) ~= "table" or (metatable and rawget(metatable, "__tostring")) then return tostring(value) end
+  if type(value) ~= "table" or (metatable and rawget(metatable, "__tostring")) then
+    return inspect.plain(tostring(value))
+  end
   if next(value) == nil then return "{}" end
   if open[value] then return "<cycle>" end
   if depth == MAX_DEPTH then return "{...}" end
 
   open[value] = true
-  local keys, items, is_list = inspect.sorted_keys(value), {}, true
+  local keys, items, is_list = shown_keys(value), {}, true
   for i = 1, math.min(#keys, MAX_ITEMS) do
     local key = keys[i]
     is_list = is_list and key == i

@@ -7,6 +7,9 @@
 ---@field overrides table<string, string> the key=value arguments
 ---@field consumed table<string, true> the keys of those that q.config has applied
 ---@field help? boolean whether q.config should list the recipe's settings and exit
-local launch = { overrides = {}, consumed = {} }
+---@field interactive? boolean whether there is or will be a REPL
+---@field at_prompt? boolean whether the running code was typed in the REPL, where long calls show their progress
+---@field modules table<string, { file: string, source: string }> what the recipe has required from beside it
+local launch = { overrides = {}, consumed = {}, modules = {} }
 
 return launch

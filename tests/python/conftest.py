@@ -4,6 +4,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from terminal import Terminal
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -41,3 +42,19 @@ def interruptible():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, previous)
+
+
+@pytest.fixture
+def terminal(qhost, tmp_path, interruptible):
+    opened = []
+
+    def start(*arguments, **variables):
+        opened.append(Terminal([qhost, *arguments], tmp_path, variables))
+        return opened[-1]
+
+    yield start
+    for each in opened:
+        if each.pid:
+            os.kill(each.pid, signal.SIGKILL)
+            each.wait()
+        os.close(each.descriptor)

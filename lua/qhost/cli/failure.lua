@@ -29,7 +29,7 @@ end
 
 ---@param raised any
 ---@return string
-local function describe(raised)
+function failure.describe(raised)
   if type(raised) == "string" then return raised end
   if raised == nil then return "an error was raised without a message" end
   local ok, text = pcall(inspect.format, raised)
@@ -44,12 +44,12 @@ function failure.guard(body, on_error)
   local frames = {}
   local ok, raised = xpcall(body, function(raised)
     frames = user_frames()
-    if on_error then on_error() end
+    if on_error then on_error(raised) end
     return raised
   end)
   if ok then return 0 end
 
-  local lines, is_usage = { "qhost: " .. describe(raised) }, usage.is_error(raised)
+  local lines, is_usage = { "qhost: " .. failure.describe(raised) }, usage.is_error(raised)
   local is_located = #frames == 1 and lines[1]:find(frames[1] .. ":", 1, true)
   if not (is_usage or is_located) then
     for _, frame in ipairs(frames) do
@@ -67,9 +67,9 @@ end
 ---@return integer status
 function failure.guard_runs(body, on_error)
   local save
-  local status = failure.guard(body, function()
+  local status = failure.guard(body, function(raised)
     save = rescue.prepare()
-    if on_error then on_error() end
+    if on_error then on_error(raised) end
   end)
   if status ~= 0 then failure.guard(save or rescue.prepare()) end
   return status

@@ -11,6 +11,9 @@ local SEARCHED_LEVELS = 50
 ---@type table<any, true>
 local declared = {} -- so that a global may hold nil
 
+---@type table<string, any>
+local offered = {}
+
 ---@param name any
 ---@param value any
 local function declare(name, value)
@@ -55,6 +58,7 @@ function Strict.__index(_, name)
   if declared[name] then return nil end
   local source = debug.getinfo(2, "S").source
   if name == "q" and is_typed(source) then return require "qhost" end
+  if offered[name] and is_typed(source) then return offered[name] end
   local suggestion = options.suggest(name, names_in_reach(source))
   error(("unknown global '%s'%s"):format(tostring(name), suggestion), 2)
 end
@@ -73,14 +77,53 @@ end
 
 function globals.make_strict() setmetatable(_G, Strict) end
 
+---Adds names that only typed code can read.
+---@param names table<string, any>
+function globals.offer(names)
+  for name, value in pairs(names) do
+    offered[name] = value
+  end
+end
+
+---All that typed code can name.
+---@return table<string, any>
+function globals.all()
+  local all = { q = require "qhost" }
+  for _, names in ipairs { offered, _G } do
+    for name, value in pairs(names) do
+      all[name] = value
+    end
+  end
+  return all
+end
+
+---@type table<string, { value: any }>
+local shadowed = {} -- the globals that a recipe's locals replaced
+
+---Removes the globals that were a recipe's locals.
+function globals.drop_recipe_locals()
+  for name, before in pairs(shadowed) do
+    declared[name], shadowed[name] = nil, nil
+    rawset(_G, name, before.value)
+  end
+end
+
+---@param name string
+---@param value any
+local function declare_for_recipe(name, value)
+  shadowed[name] = shadowed[name] or { value = not declared[name] and rawget(_G, name) or nil }
+  declare(name, value)
+end
+
 ---Turns the top-level locals of the running chunk with this name into globals.
 ---@param chunk_name string
 function globals.keep_locals(chunk_name)
   for level = 2, SEARCHED_LEVELS do
-    local frame = debug.getinfo(level, "S")
+    local frame = debug.getinfo(level, "Sf")
     if not frame then break end
     if frame.what == "main" and frame.source == chunk_name then
-      each_local(level, declare)
+      local attached = (getmetatable(getfenv(frame.func)) or {}).declare -- see lua/qhost/attach/scope.lua
+      each_local(level, attached or is_typed(chunk_name) and declare or declare_for_recipe)
       break
     end
   end

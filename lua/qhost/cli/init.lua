@@ -10,7 +10,8 @@ local launch = require "qhost.launch"
 local progress = require "qhost.native.progress"
 local ranks = require "qhost.ranks"
 local recipe = require "qhost.cli.recipe"
-local repl = require "qhost.cli.repl"
+local recovery = require "qhost.attach.recovery"
+local repl = require "qhost.repl"
 local system = require "qhost.native.system"
 local usage = require "qhost.usage"
 
@@ -126,20 +127,22 @@ local function dispatch(parsed)
   if commands[word] then return run_command(word, parsed) end
 
   check_recipe_command(parsed)
-  launch.recipe, launch.overrides, launch.help = word, parsed.overrides, parsed.help
+  launch.recipe, launch.overrides, launch.help = word and recipe.find(word), parsed.overrides, parsed.help
+  launch.interactive = parsed.interactive or (not word and #parsed.code == 0)
   if parsed.ranks and not parsed.help then ranks.launch(parsed.ranks, parsed.device) end
   adapt_standard_library()
   if not word and #parsed.code == 0 then return repl.run() end
-  if not parsed.interactive or parsed.help then return run_code(parsed) end
+  if not parsed.interactive or parsed.help then
+    return recovery.guard(function() run_code(parsed) end)
+  end
 
   -- With -i, the REPL also follows an error or Ctrl-C, so that what was loaded isn't lost.
   interrupt.set_action "raise"
-  local status = failure.guard_runs(
+  local status = recovery.guard(
     function() run_code(parsed) end,
-    function() globals.keep_locals("@" .. tostring(word)) end
+    function() globals.keep_locals("@" .. tostring(launch.recipe)) end
   )
   if status == 2 then return status end
-  launch.overrides, launch.consumed = {}, {}
   return math.max(repl.run(), status)
 end
 

@@ -1,24 +1,53 @@
--- Loads a recipe's file.
+-- Finds and loads a recipe's file, and the files beside it.
 local files = require "qhost.files"
 local globals = require "qhost.cli.globals"
+local launch = require "qhost.launch"
+local program = require "qhost.native.program"
 
 local recipe = {}
 
----Lets `require "name"` find name.lua beside the recipe, after qhost's own modules.
+local INSTALLED = "/share/qhost/recipes/" -- under the prefix, as in cmake/package.cmake
+local COPIED_MODULES = "recipe_modules/" -- in a run's folder, by lua/qhost/run/sources.lua
+
+---`path` or, when no such file is there, the installed recipe NAME for NAME, NAME.lua or recipes/NAME.lua.
 ---@param path string
-local function search_beside(path)
-  local folder = path:match "^.*/" or "./"
-  -- Not through package.path, in which a folder's name can't have a "?" or a ";".
-  table.insert(package.loaders, 2, function(name)
-    local stem = folder .. name:gsub("%.", "/")
+---@return string
+function recipe.find(path)
+  if files.exists(path) and not files.is_folder(path) then return path end
+  local name = path:gsub("^recipes/", ""):gsub("%.lua$", ""):match "^[%w_-]+$"
+  local prefix = (program.path() or ""):match "^(.*)/[^/]+/[^/]+$"
+  local installed = name and prefix and prefix .. INSTALLED .. name .. ".lua"
+  return installed and files.exists(installed) and installed or path
+end
+
+---@param path string
+---@return function chunk
+---@return string source
+local function compile(path)
+  local source = files.read(path)
+  if source:find "^\27" or source:find "%z" then error(path .. " is not Lua source in UTF-8", 0) end
+  local chunk, message = loadstring(source, "@" .. path)
+  return chunk or error(message, 0), source
+end
+
+---@type string[]
+local folders = {} -- in which the recipe's modules are
+
+---Finds name.lua beside the recipe. Not through package.path, in which a folder's name can't have a "?" or a ";".
+---@param name string
+---@return function|string
+local function search_beside(name)
+  local stem = name:gsub("%.", "/")
+  for _, folder in ipairs(folders) do
     for _, file in ipairs { stem .. ".lua", stem .. "/init.lua" } do
-      if files.exists(file) then
-        local chunk, message = loadfile(file, "t")
-        return chunk or error(message, 0)
+      if files.exists(folder .. file) then
+        local chunk, source = compile(folder .. file)
+        launch.modules[name] = { file = file, source = source }
+        return chunk
       end
     end
-    return ("\n\tno file '%s.lua'"):format(stem)
-  end)
+  end
+  return ("\n\tno file '%s%s.lua'"):format(folders[1], stem)
 end
 
 ---False when nothing in `source` can lead to q.config, which is otherwise known only by running it.
@@ -32,17 +61,20 @@ local function may_have_settings(source)
   return false
 end
 
+---The modules beside an earlier recipe are forgotten, so that `require` reads them afresh.
 ---@param path string
 ---@param keep_locals? boolean whether its top-level locals should become globals, for the REPL
 ---@return function chunk
 ---@return boolean may_have_settings
 function recipe.load(path, keep_locals)
-  local source, chunk_name = files.read(path), "@" .. path
-  if source:find "^\27" or source:find "%z" then error(path .. " is not Lua source in UTF-8", 0) end
-  local chunk, message = loadstring(source, chunk_name)
-  if not chunk then error(message, 0) end
-  search_beside(path)
-  return keep_locals and globals.compile_keeping_locals(source, chunk_name) or chunk,
+  local chunk, source = compile(path)
+  if #folders == 0 then table.insert(package.loaders, 2, search_beside) end -- after qhost's own modules
+  local folder = path:match "^.*/" or "./"
+  folders = { folder, files.exists(folder .. "run.json") and folder .. COPIED_MODULES or nil }
+  for name in pairs(launch.modules) do
+    package.loaded[name], launch.modules[name] = nil, nil
+  end
+  return keep_locals and globals.compile_keeping_locals(source, "@" .. path) or chunk,
     may_have_settings(source)
 end
 

@@ -1,5 +1,6 @@
 -- Scoring and sampling, which a model and a policy share.
 local engine = require "qhost.model.engine"
+local launch = require "qhost.launch"
 local options = require "qhost.options"
 local progress = require "qhost.progress"
 local ranks = require "qhost.ranks"
@@ -65,6 +66,24 @@ function inference.check_list(caller, list, expected)
   end
 end
 
+---Iterates over a sweep's micro-batches, between which Ctrl-C can act. In the REPL, it shows a bar.
+---@param micro_batches qhost.SweepHandle
+---@param label string
+---@param sequences integer
+---@return fun(): integer[]?, number[], number[], any
+function inference.each(micro_batches, label, sequences)
+  local bar, done = launch.at_prompt and progress.new(label, sequences), 0
+  local function count(members, ...)
+    done = done + #(members or {})
+    if bar and not members then bar:finish() end
+    return members, ...
+  end
+  return function()
+    if bar then bar:update(done) end
+    return count(micro_batches:forward())
+  end
+end
+
 ---@param model qhost.Model
 ---@param adapter? qhost.AdapterHandle
 ---@param batch qhost.Sequence[]
@@ -72,7 +91,7 @@ end
 function inference.score(model, adapter, batch)
   inference.check_list("score", batch, "sequences, such as { { tokens = { 1, 2 } } }")
   local micro_batches, scores = sweep.begin(model._handle, adapter, batch, { row_limit = 0 }), {}
-  for members, logp, entropy in micro_batches.forward, micro_batches do
+  for members, logp, entropy in inference.each(micro_batches, "score", #batch) do
     local at = 0
     for _, index in ipairs(members) do
       local score = { logp = { 0 }, entropy = { 0 } }

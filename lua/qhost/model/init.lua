@@ -1,4 +1,5 @@
 -- Finding and loading a frozen model.
+local bases = require "qhost.model.bases"
 local builtin = require "qhost.model.builtin"
 local common_settings = require "qhost.common_settings"
 local files = require "qhost.files"
@@ -144,6 +145,9 @@ function model.load(name, opts)
   local placement = model.placement(o.parallel or launch.parallel, launch.device)
   placement.memory_limit = math.ceil(o.max_memory_gib * GIB)
   placement.exact = o.exact
+  local key = json.encode { name, o }
+  local loaded = bases.take(key)
+  if loaded then return loaded end
   local folder, has_weights = model.locate(name)
   local handle = native.declare(folder .. "/config.json")
   local stop_ids = read_stop_ids(folder)
@@ -159,6 +163,7 @@ function model.load(name, opts)
   for _, id in ipairs(text and text.stop_ids or stop_ids) do
     if id < self.vocab_size then table.insert(self._stop_ids, id) end
   end
+  bases.add(self, key)
   return self
 end
 

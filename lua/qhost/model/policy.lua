@@ -161,7 +161,7 @@ function Policy:backward(batch, loss_function, opts)
   end
   if #batch > 0 and totals.tokens == 0 then error("backward: the batch has no masked token", 0) end
   local sums = tally.new(totals)
-  for members, logp, entropy, products in micro_batches.forward, micro_batches do
+  for members, logp, entropy, products in inference.each(micro_batches, "backward", #batch) do
     local sequences = {}
     for i, index in ipairs(members) do
       sequences[i] = batch[index]

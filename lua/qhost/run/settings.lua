@@ -22,6 +22,7 @@ local FIXED = {
   max_length = true,
   held_out = true,
 }
+settings.FIXED = FIXED
 
 ---Fields of a model's config.json that tell where it came from, and not what it computes.
 local PROVENANCE =

@@ -1,0 +1,130 @@
+-- A run's changes over its lives: made, applied again on resume, and withdrawn when they break a step.
+local progress = require "qhost.progress"
+local session = require "qhost.attach.session"
+local snapshot = require "qhost.attach.snapshot"
+
+local changes = {}
+
+---@class qhost.Changes
+---@field session qhost.Session
+---@field journal qhost.Journal
+---@field checkpointed { ids: table<string, true> } the entries that have been applied, which checkpoints hold
+---@field applied table<integer, qhost.Change[]> in this life, by entry
+---@field has_caught_up? boolean
+local Changes = {}
+Changes.__index = Changes
+
+---@param attached qhost.Session
+---@param record qhost.Journal
+---@return qhost.Changes
+function changes.new(attached, record)
+  local self = { session = attached, journal = record, applied = {} }
+  self.checkpointed = attached.context.run:keep("qhost.attach", { ids = {} })
+  return setmetatable(self, Changes)
+end
+
+---@param entry qhost.JournalEntry
+---@return string
+function changes.describe(entry)
+  return ("after step %d: %s"):format(entry.after_step, table.concat(entry.changed, ", "))
+end
+
+---@param entry qhost.JournalEntry
+---@param made qhost.Change[]
+function Changes:note(entry, made)
+  self.applied[entry.id], self.checkpointed.ids[tostring(entry.id)] = made, true
+end
+
+---@param entry qhost.JournalEntry
+---@param made qhost.Change[]
+function Changes:add(entry, made)
+  self.journal:add(entry)
+  self:note(entry, made)
+  progress.say("attach: " .. changes.describe(entry))
+end
+
+---@param entry qhost.JournalEntry
+function Changes:apply(entry)
+  snapshot.apply(self.applied[entry.withdraws] or {}, "old")
+  local ok, made = pcall(self.session.replay, self.session, entry)
+  local remark = ok and "attach: again, %s" or "warning: attach: can't apply again what was changed %s (%s)"
+  progress.say(remark:format(changes.describe(entry), tostring(made)))
+  self:note(entry, ok and made or {})
+end
+
+---Applies the entries from before the checkpoint. That has restored the plain settings and what run:keep holds,
+---in their later state, so those stay as they are.
+function Changes:catch_up()
+  local earlier, config = {}, self.session.context.config
+  for _, entry in ipairs(self.journal.entries) do
+    earlier[#earlier + 1] = self.checkpointed.ids[tostring(entry.id)] and entry or nil
+  end
+  if #earlier == 0 then return end
+  local restored = snapshot.take(
+    { cfg = { get = function() return config end, set = error } },
+    self.session:kept(),
+    {}
+  )
+  for _, entry in ipairs(earlier) do
+    self:apply(entry)
+  end
+  for _, change in ipairs(restored:changes()) do
+    if change.owner and snapshot.literal(change.new, {}) then change.set(change.old) end
+  end
+end
+
+---Applies what is due once `done` steps are done.
+---@param done integer
+function Changes:apply_due(done)
+  if not self.has_caught_up then self:catch_up() end
+  self.has_caught_up = true
+  for _, entry in ipairs(self.journal.entries) do
+    if entry.after_step <= done and not self.applied[entry.id] then self:apply(entry) end
+  end
+end
+
+---@return boolean
+function Changes:are_waiting()
+  for _, entry in ipairs(self.journal.entries) do
+    if not self.applied[entry.id] then return true end
+  end
+  return false
+end
+
+---The entries that an error now would be blamed on: those whose code is running, or else those that haven't been
+---through a step yet. Call it while the failed code is on the stack.
+---@param done integer
+---@return qhost.JournalEntry[] latest first
+function Changes:suspects(done)
+  local on_stack, withdrawn, running, untried = {}, {}, {}, {}
+  for level = 1, 1000 do
+    on_stack[(debug.getinfo(level, "S") or { source = "" }).source] = true
+  end
+  for i = #self.journal.entries, 1, -1 do
+    local entry = self.journal.entries[i]
+    withdrawn[entry.withdraws or 0] = true
+    if self.applied[entry.id] and not entry.withdraws and not withdrawn[entry.id] then
+      running[#running + 1] = on_stack[session.chunk_name(entry.id)] and entry or nil
+      untried[#untried + 1] = entry.after_step == done and entry or nil
+    end
+  end
+  return running[1] and { running[1] } or untried
+end
+
+---Journals that the entry is taken back, which the next life acts on.
+---@param entry qhost.JournalEntry
+---@param done integer
+function Changes:withdraw(entry, done)
+  for _, change in ipairs(self.applied[entry.id]) do
+    if change.owner then change.set(change.old) end -- a table of the library's outlives the recipe
+  end
+  self.journal:add {
+    id = self.journal:next_id(),
+    after_step = done,
+    withdraws = entry.id,
+    changed = { "withdrew " .. table.concat(entry.changed, ", ") },
+    code = entry.undo or {},
+  }
+end
+
+return changes

@@ -1,0 +1,115 @@
+-- A run as attached clients meet it.
+local changes = require "qhost.attach.changes"
+local commands = require "qhost.attach.commands"
+local completion = require "qhost.repl.completion"
+local failure = require "qhost.cli.failure"
+local journal = require "qhost.attach.journal"
+local progress = require "qhost.progress"
+local server = require "qhost.attach.server"
+local session = require "qhost.attach.session"
+
+local job = {}
+
+---@class qhost.Job
+---@field context qhost.RunContext
+---@field session qhost.Session
+---@field changes qhost.Changes
+---@field done integer steps
+---@field wishes? string[] while an input runs, the commands that it has called
+---@field has_locals? boolean whether the scope is that of this gap between steps
+local Job = {}
+Job.__index = Job
+
+---@param context qhost.RunContext
+---@return qhost.Job
+function job.new(context)
+  local self = setmetatable({ context = context, done = context.resumed_after }, Job)
+  local function wish(name)
+    table.insert(
+      self.wishes or error(name .. "() works only when it is typed; use run:stop() or run:save()", 0),
+      name
+    )
+  end
+  local record = journal.open(context.folder)
+  self.session = session.new(context, commands.offer(context, record.entries, wish))
+  self.changes = changes.new(self.session, record)
+  local overlay = self.session.overlays[context.run]
+  overlay.save, overlay.stop = self.session.scope.offered.checkpoint, self.session.scope.offered.stop
+  return self
+end
+
+---Only on demand, so that a run that nobody attaches to pays nothing.
+function Job:find_locals()
+  if not self.has_locals then self.session.scope:find_locals() end
+  self.has_locals = true
+end
+
+---@param name string
+---@param host qhost.Server
+---@param client qhost.Channel
+function Job:grant(name, host, client)
+  local remarks = { checkpoint = "saved", pause = "paused", continue = "going on", stop = "stopping" }
+  if name == "checkpoint" then
+    (self.context.run --[[@as any]]).saver:save_if_new()
+  else
+    host.pause = name == "pause" and { by = client } or nil
+  end
+  if name == "stop" then self.context.run:stop() end
+  local remark = ("%s after step %d"):format(remarks[name], self.done)
+  progress.say("attach: " .. remark)
+  server.write(client, remark .. "\n")
+end
+
+---@param source string
+---@param host qhost.Server
+---@param client qhost.Channel
+function Job:evaluate(source, host, client)
+  local id, wishes = self.changes.journal:next_id(), {}
+  self.wishes = wishes
+  self.session:evaluate {
+    source = source,
+    id = id,
+    write = function(text) server.write(client, text) end,
+    call = function(body) return client.socket:call(body) end,
+    commit = function(entry, made)
+      entry.id, entry.after_step = id, self.done
+      self.changes:add(entry, made)
+      server.write(client, changes.describe(entry) .. "\n")
+    end,
+  }
+  for _, name in ipairs(wishes) do
+    self:grant(name, host, client)
+  end
+end
+
+---@param host qhost.Server
+---@param client qhost.Channel
+---@param kind string
+---@param text string
+function Job:answer(host, client, kind, text)
+  self:find_locals()
+  if kind == "names" then
+    local ok, names = pcall(completion.names_after, self.session.scope:all(), text)
+    client:send("names", text .. "\n" .. table.concat(ok and names or {}, "\n"))
+  elseif kind == "input" then
+    local ok, raised = pcall(self.evaluate, self, text, host, client)
+    self.wishes = nil
+    if not ok then client:send("error", failure.describe(raised)) end
+    client:send("done", host.pause and "paused" or "running")
+  end
+end
+
+---@param done integer
+---@param host? qhost.Server
+function Job:between_steps(done, host)
+  self.done, self.has_locals = done, false
+  if self.changes:are_waiting() then
+    self:find_locals()
+    self.wishes = {} -- which nobody grants: a pause isn't replayed
+    self.changes:apply_due(done)
+    self.wishes = nil
+  end
+  if host then host:serve(function(...) self:answer(host, ...) end) end
+end
+
+return job

@@ -1,0 +1,280 @@
+-- Evaluates attached code as a transaction: an input either changes the run and is journalled, or leaves no trace.
+local inspect = require "qhost.inspect"
+local output = require "qhost.repl.output"
+local random = require "qhost.random"
+local rules = require "qhost.attach.rules"
+local scope = require "qhost.attach.scope"
+local snapshot = require "qhost.attach.snapshot"
+local system = require "qhost.native.system"
+local typed = require "qhost.repl.typed"
+
+local session = {}
+
+local SHOWN_CHANGES = 8
+
+---@class qhost.Session
+---@field context qhost.RunContext
+---@field scope qhost.Scope
+---@field overlays table<table, table<string, any>> fields that objects have only while attached code runs
+---@field history table<string, string[]> the inputs that built each of the session's variables
+---@field adopted table<string, true> those of its variables that the run uses, and that now count as the run's
+---@field inputs integer
+local Session = {}
+Session.__index = Session
+
+---@param context qhost.RunContext
+---@param offered table<string, any> names for typed code
+---@return qhost.Session
+function session.new(context, offered)
+  local self = { context = context, scope = scope.new(offered), overlays = rules.refusals(context) }
+  self.history, self.adopted, self.inputs = {}, {}, 0
+  return setmetatable(self, Session)
+end
+
+---The chunk name of the input that makes, or would make, this entry of the journal.
+---@param id integer
+---@return string
+function session.chunk_name(id) return ("=(attach %d)"):format(id) end
+
+---Exchanges the objects' fields with the overlays', so that a second call undoes the first.
+---@param overlays table<table, table<string, any>>
+local function swap(overlays)
+  for object, fields in pairs(overlays) do
+    for name, value in pairs(fields) do
+      fields[name] = rawget(object, name) or false
+      rawset(object, name, value or nil)
+    end
+  end
+end
+
+---Stand-ins for what would write to the run's terminal, wait for its keyboard or end it.
+---@param write fun(text: string)
+---@return table<table, table<string, function>>
+local function standard_overlays(write)
+  local print, io_write = output.printers(write)
+  return {
+    [_G] = { print = print },
+    [io] = {
+      write = io_write,
+      read = function() error("io.read would wait for the run's own keyboard", 0) end,
+    },
+    [os] = { exit = rules.refuse_exit },
+  }
+end
+
+---@return table<table, true> kept what the checkpoints hold for run:keep
+function Session:kept()
+  local kept = {}
+  for _, object in
+    pairs((self.context.run --[[@as any]]).state.kept)
+  do
+    kept[object] = true
+  end
+  return kept
+end
+
+---@return qhost.Snapshot
+function Session:snapshot()
+  local cells, own, offered = {}, self.scope.own, self.scope.offered
+  for _, name in ipairs { "cfg", "policy", "q" } do
+    cells[name] = { get = function() return offered[name] end, set = error }
+  end
+  for name, cell in pairs(self.scope.locals) do
+    cells[name] = cell
+  end
+  for name in pairs(self.adopted) do
+    cells[name] = { get = function() return own[name] end, set = function(value) own[name] = value end }
+  end
+  return snapshot.take(cells, self:kept(), { self.context.run, _G })
+end
+
+---Runs `body` with the overlays, and with random streams of its own.
+---@param body function
+---@param write fun(text: string)
+---@param call fun(body: function): boolean, any as pcall
+---@return boolean ok
+---@return any raised
+---@return qhost.Change[] changes which are in place
+---@return qhost.Snapshot before
+function Session:isolate(body, write, call)
+  self.inputs, self.scope.assigned = self.inputs + 1, {}
+  local before, standard, compiles = self:snapshot(), standard_overlays(write), jit.status()
+  for _, sampler in ipairs(before.samplers) do
+    sampler.seed = random.new("attach", sampler.seed, sampler.calls, self.inputs):integer(0, 2 ^ 31)
+  end
+  local random_state = system.random_state()
+  math.randomseed(self.inputs)
+  swap(standard)
+  swap(self.overlays)
+  jit.off() -- a compiled loop can't be interrupted
+  jit.flush()
+  local ok, raised = call(body)
+  if compiles then jit.on() end
+  swap(self.overlays)
+  swap(standard)
+  system.set_random_state(random_state)
+  local changes = {}
+  for _, change in ipairs(before:changes()) do
+    local is_private = change.standing == "object" and tostring(change.key):find "^_"
+    if change.standing == "stream" then
+      change.set(change.old)
+    elseif not is_private then
+      changes[#changes + 1] = change
+    end
+  end
+  return ok, raised, changes, before
+end
+
+---@param source string
+---@param chunk_name string
+---@return function chunk
+---@return boolean is_expression
+function Session:compile(source, chunk_name)
+  local chunk, is_expression = typed.compile(source, chunk_name)
+  return setfenv(chunk, self.scope.environment), is_expression
+end
+
+---Appends the chunks that define the session's variables in `source`, and adopts those variables.
+---@param source string
+---@param code string[]
+function Session:adopt(source, code)
+  for name in source:gmatch "[%a_][%w_]*" do
+    if self.scope.own[name] ~= nil and not self.adopted[name] then
+      local literal = snapshot.literal(self.scope.own[name], self:snapshot().seen)
+      self.adopted[name] = true
+      if literal then table.insert(code, ("local %s = %s"):format(name, literal)) end
+      for _, earlier in ipairs(not literal and self.history[name] or {}) do
+        self:adopt(earlier, code)
+        if earlier ~= source and earlier ~= code[#code] then table.insert(code, earlier) end
+      end
+    end
+  end
+end
+
+---Plain values are journalled as they came out, so `cfg.lr = cfg.lr / 2` can't be applied twice. For anything
+---else, such as a function, the input itself is run again.
+---@param source string
+---@param changes qhost.Change[]
+---@param before qhost.Snapshot
+---@return { typed: string, changed: string[], code: string[], undo: string[] }
+function Session:record(source, changes, before)
+  local record, assignments, is_plain = { typed = source, changed = {}, code = {}, undo = {} }, {}, true
+  for i, change in ipairs(changes) do
+    local new = change.is_spelt and snapshot.literal(change.new, before.seen)
+    local old = change.is_spelt and type(change.old) ~= "table" and snapshot.literal(change.old, {})
+    assignments[#assignments + 1] = new and change.path .. " = " .. new or nil
+    record.undo[#record.undo + 1] = old and change.path .. " = " .. old or nil
+    is_plain = is_plain and new ~= nil and new ~= false
+    local shown = type(change.new) == "function" and "a new function" or inspect.format(change.new)
+    record.changed[i] = i <= SHOWN_CHANGES and change.path .. " = " .. shown or nil
+  end
+  if #changes > SHOWN_CHANGES then
+    table.insert(record.changed, ("%d more"):format(#changes - SHOWN_CHANGES))
+  end
+  if not is_plain then
+    self:adopt(source, record.code)
+    table.insert(record.code, source)
+  end
+  record.code[#record.code + 1] = #assignments > 0 and table.concat(assignments, "\n") or nil
+  return record
+end
+
+---Notes how the session's own variables came to be, in case a change comes to use them.
+---@param source string
+---@param assigns_field boolean
+function Session:remember(source, assigns_field)
+  for name in pairs(self.scope.own) do
+    local is_extended = assigns_field and self.history[name] and source:find("%f[%w_]" .. name .. "%f[^%w_]")
+    if self.scope.assigned[name] then
+      self.history[name] = { source }
+    elseif is_extended then
+      table.insert(self.history[name], source)
+    end
+  end
+end
+
+---@param changes qhost.Change[]
+---@return string[] paths
+local function put_back_data(changes)
+  local data, paths = {}, {}
+  for _, change in ipairs(changes) do
+    if change.standing == "data" then
+      data[#data + 1], paths[#paths + 1] = change, #paths < SHOWN_CHANGES and change.path or nil
+    end
+  end
+  snapshot.apply(data, "old")
+  return paths
+end
+
+---@class qhost.Request
+---@field source string
+---@field id integer of the journal's entry, should it make one
+---@field write fun(text: string)
+---@field call fun(body: function): boolean, any as pcall
+---@field commit fun(record: table, changes: qhost.Change[]) the changes are put back if it fails
+
+---Raises the input's error, if it has one, once all is as it was.
+---@param request qhost.Request
+function Session:evaluate(request)
+  local source = request.source
+  local chunk, is_expression = self:compile(source, session.chunk_name(request.id))
+  local assigns = rules.assigns_field(source, is_expression)
+  local ok, raised, changes, before = self:isolate(
+    function() request.write(output.results(chunk())) end,
+    request.write,
+    request.call
+  )
+  for name in pairs(self.scope.assigned) do
+    assigns = assigns
+      or self.adopted[name]
+      or (self.scope.locals[name] and self.scope.own[name] == nil)
+      or false
+  end
+  if ok then self:remember(source, assigns) end
+  if ok and assigns and #changes > 0 then
+    -- A check may call a typed schedule, which needs the same care as the input.
+    local effects
+    ok, raised, effects = self:isolate(
+      function() rules.check(changes, self.context) end,
+      request.write,
+      request.call
+    )
+    put_back_data(effects)
+    if ok then
+      ok, raised = pcall(function() request.commit(self:record(source, changes, before), changes) end)
+    end
+  end
+  if not ok then
+    if assigns then
+      snapshot.apply(changes, "old")
+    else
+      put_back_data(changes)
+    end
+    error(raised, 0)
+  end
+  local paths = assigns and {} or put_back_data(changes)
+  if #paths > 0 then
+    request.write(("(put back %s: only an assignment changes the run)\n"):format(table.concat(paths, ", ")))
+  end
+end
+
+---Runs a journal entry's code, silently. Raises its error, if it has one, once all is as it was.
+---@param entry qhost.JournalEntry
+---@return qhost.Change[]
+function Session:replay(entry)
+  local ok, raised, changes = self:isolate(function()
+    for _, source in ipairs(entry.code) do
+      self:compile(source, session.chunk_name(entry.id))()
+    end
+  end, function() end, pcall)
+  if not ok then
+    snapshot.apply(changes, "old")
+    error(raised, 0)
+  end
+  for name in pairs(self.scope.assigned) do
+    self.adopted[name] = self.scope.own[name] ~= nil or nil
+  end
+  return changes
+end
+
+return session

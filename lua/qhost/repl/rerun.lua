@@ -1,0 +1,80 @@
+-- rerun(): runs a recipe again from the REPL, on the model that is loaded.
+local bases = require "qhost.model.bases"
+local globals = require "qhost.cli.globals"
+local launch = require "qhost.launch"
+local recipe = require "qhost.cli.recipe"
+
+local rerun = {}
+
+---@type { recipe?: string, overrides: table<string, string> }
+local last
+
+---@param settings table<string, any>
+---@param earlier table<string, string>
+---@return table<string, string> overrides as the command line would give them
+local function merge(settings, earlier)
+  local overrides = {}
+  for key, text in pairs(earlier) do
+    overrides[key] = text
+  end
+  for key, value in pairs(settings) do
+    if type(key) ~= "string" or type(value) == "table" or type(value) == "function" then
+      error("rerun: settings are named numbers, strings or booleans, as in { lr = 1e-4 }", 0)
+    end
+    overrides[key] = type(value) == "number" and ("%.17g"):format(value) or tostring(value)
+  end
+  return overrides
+end
+
+---@param path string
+---@param overrides table<string, string>
+function rerun.launch(path, overrides)
+  local chunk = recipe.load(path, true)
+  launch.recipe, launch.overrides, launch.consumed = path, overrides, {}
+  launch.at_prompt = false -- a recipe has a bar of its own
+  local this = { recipe = path, overrides = overrides } -- not remembered if q.config refuses it
+  bases.offer(function()
+    last = this
+    globals.drop_recipe_locals()
+    jit.flush() -- compiled code holds on to the functions that it calls
+    collectgarbage() -- which frees the last run's policy, and the lock on its folder
+  end)
+  chunk()
+  last = this
+end
+
+---Runs a recipe as it now is on disk. Its settings stay for the next time.
+---@param path? string by default the last recipe
+---@param settings? table<string, any> in addition to those that it was last given
+function rerun.run(path, settings)
+  if type(path) == "table" and settings == nil then
+    path, settings = nil, path
+  end
+  path = path or last.recipe or error('rerun: name a recipe, as in rerun "recipes/sft.lua"', 0)
+  if type(path) ~= "string" or type(settings or {}) ~= "table" then
+    error("rerun: expected a recipe's path, a table of settings, or both", 0)
+  end
+  path = recipe.find(path)
+  local overrides = merge(settings or {}, path == last.recipe and last.overrides or {})
+  rerun.launch(path, overrides)
+end
+
+---For when a recipe fails, and is still on the stack. One that failed before q.load leaves the old locals.
+function rerun.keep_locals()
+  if launch.overrides == last.overrides then globals.keep_locals("@" .. tostring(launch.recipe)) end
+end
+
+---After each input, so that typed code gets neither the recipe's settings nor its model.
+function rerun.leave()
+  launch.overrides, launch.consumed = {}, {}
+  launch.at_prompt = true
+  bases.withdraw()
+end
+
+---Takes over from the command line.
+function rerun.start()
+  last = { recipe = launch.recipe, overrides = launch.overrides }
+  rerun.leave()
+end
+
+return rerun
