@@ -21,7 +21,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/python"))
-from varied_text import varied_strings  # type: ignore[import-not-found]
+from varied_text import varied_strings
 
 RUN = """
 local json = require "qhost.json"

@@ -26,8 +26,8 @@ static bool copy(FILE *to, FILE *from, Error *error) {
     return true;
 }
 
-static bool inflate_members(FILE *to, FILE *from, z_stream *zip, Error *error) {
-    unsigned char input[CHUNK], output[CHUNK];
+static bool inflate_members(FILE *to, FILE *from, z_stream *zip, unsigned char input[CHUNK], Error *error) {
+    unsigned char output[CHUNK];
     int64_t consumed = 0, produced = 0;
     int status = Z_OK;
     while (!ferror(to)) {
@@ -57,8 +57,9 @@ static bool inflate_members(FILE *to, FILE *from, z_stream *zip, Error *error) {
 
 static bool gunzip(FILE *to, FILE *from, Error *error) {
     z_stream zip = {0};
+    unsigned char input[CHUNK];
     if (inflateInit2(&zip, 16 + MAX_WBITS) != Z_OK) return FAIL(error, "zlib can't start");
-    bool ok = inflate_members(to, from, &zip, error);
+    bool ok = inflate_members(to, from, &zip, input, error);
     inflateEnd(&zip);
     return ok;
 }

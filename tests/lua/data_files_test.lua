@@ -167,7 +167,7 @@ t.test("ShareGPT, Alpaca and named columns teach what messages do", function()
     '{"problem": "a", "solution": "b", "answer": 1}'
   )
   t.raises(
-    "a:2: the record has no 'ansr', only: ans, q (did you mean 'ans'?)",
+    "a:2: the record has no 'ansr', only: ans, q",
     taught,
     "q,ans\n1,2",
     { columns = { answer = "ansr" } }

@@ -14,10 +14,10 @@ SPACES = ["", "", "  ", "     ", "\n\n", "\r\n", " \n ", *"   \n\t\xa0\u3000\x85
 BLOCKS = [(0, 0x7F), (0x80, 0x52F), (0x1100, 0x11FF), (0x2000, 0x2BFF), (0x3041, 0x9FA5), (0x1F600, 0x1F64F)]
 
 
-def varied_strings(count, seed):
+def varied_strings(count: int, seed: int) -> list[str]:
     rng = random.Random(seed)
 
-    def piece():
+    def piece() -> str:
         if rng.random() < 0.8:
             return rng.choice(WORDS) + rng.choice(SPACES)
         block = rng.choice(BLOCKS)

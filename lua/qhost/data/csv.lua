@@ -113,7 +113,7 @@ function csv.find_header(file, path, columns)
     local lead = header and best and (header.score - best.score) * 2 * HEADER_ROWS + best.index - header.index
     if header and (not lead or lead > 0) then
       best, rival = header, nil
-    elseif lead == 0 and best.score > 1 then
+    elseif header and lead == 0 and header.score > 1 then
       rival = header
     end
   end
@@ -186,7 +186,7 @@ function csv.record(header, row, columns)
     end
     if name and name ~= "" then
       record[name] = cell ~= "" and cell or nil -- as null in JSON
-      repeats = repeats and #cell < 2 * #name + 8 and fields.fold(cell) == name
+      repeats = repeats and fields.fold(cell) == name
     end
   end
   if repeats then fields.fail "the row repeats the header; remove it" end

@@ -143,9 +143,7 @@ function fields.apply_columns(record, columns)
   local values = {}
   for name, column in pairs(columns) do
     local key = fields.key(record, column)
-    if not key and not MAY_BE_ABSENT[name] then
-      error(lacks(record, column) .. options.suggest(column, record), 0)
-    end
+    if not key and not MAY_BE_ABSENT[name] then error(lacks(record, column), 0) end
     values[name] = key and record[key]
   end
   for name in pairs(columns) do
