@@ -9,6 +9,7 @@ local cfg = q.config {
   from = false, -- a PEFT adapter to start from, and to be the reference; by default the base is
   data = false, -- JSONL, JSON, CSV or TSV of `prompt`, `chosen` and `rejected`
   columns = false, -- the file's names for fields, such as chosen=Better,rejected=Worse
+  preview = false, -- N prints record N's tokens beside its loss mask, and trains nothing
   chat = true, -- false leaves out the chat template
   max_length = 2048, -- longer pairs are left out
   held_out = false, -- a count; by default a tenth of the pairs, and at most 200
@@ -39,6 +40,10 @@ local function game_preferences(count)
   return records
 end
 local records = cfg.data and q.data.open(cfg.data, { columns = cfg.columns }) or game_preferences(500)
+if cfg.preview then
+  local opts = { index = cfg.preview, as = "preferences", chat = cfg.data and cfg.chat }
+  return q.data.preview(cfg.model, records, opts)
+end
 
 local model = q.load(cfg.model, { quantize = cfg.quantize })
 local encoding = { chat = cfg.data and cfg.chat, max_length = cfg.max_length }

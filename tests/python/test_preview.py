@@ -31,6 +31,21 @@ def test_questions_preview_from_a_pipe_with_no_weights(run_qhost, tmp_path):
     assert "there is no example 2 to preview, only 1" in result.stderr
 
 
+def test_a_pair_previews_both_sides(run_qhost):
+    result = run_qhost(
+        RECIPES / "dpo.lua", "data=/dev/stdin", "preview=1", input="prompt,chosen,rejected\n?,yes,no"
+    )
+    summary = [
+        line for line in result.stdout.splitlines() if line[:1].isalpha() and "token" not in line.split()
+    ]
+    assert summary == [
+        "chosen",
+        "the loss applies to 4 of 7 tokens",
+        "rejected",
+        "the loss applies to 3 of 6 tokens",
+    ]
+
+
 def test_a_file_sends_no_escape_codes(run_qhost, tmp_path):
     codes = "\x1b[2J\x9b\x07\u202e"
     assert run_qhost("-e", 'require("qhost.tokenizer").write_byte_level("model")').returncode == 0
