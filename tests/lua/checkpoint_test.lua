@@ -126,6 +126,7 @@ t.test("what code assigns to the config survives, unless the next start is given
   end
   start(1, 1, true)
   t.equal(start(2, 1), { 5, "linear:from=1", 1 })
+  was_said "lr goes on as 5"
   t.equal(start(3, 2), { 2, "linear:from=1", 1 })
   t.equal(start(4, 2), { 2, "linear:from=1", 1 })
 end)
@@ -175,6 +176,13 @@ local DAMAGE = {
     t.write(path .. "/run.json", (t.read(path .. "/run.json"):gsub('"step": 3', '"step": 4')))
   end,
   ["run.json: "] = function(path) t.write(path .. "/run.json", "{") end,
+  ["has no table at 'state.kept.rng'"] = function(path)
+    files.remove(path .. "/SHA256SUMS")
+    json.write(
+      path .. "/run.json",
+      { version = 1, state = { step = 3, config = {}, once = {}, kept = { rng = 1 } } }
+    )
+  end,
   ["SHA256SUMS is garbled"] = function(path) t.write(path .. "/SHA256SUMS", "") end,
   ["SHA256SUMS: No such file"] = function(path) files.remove(path .. "/SHA256SUMS") end,
 }

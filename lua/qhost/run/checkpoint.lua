@@ -91,15 +91,43 @@ local function read_header(path)
   return saved
 end
 
+---A type's name, or a table's fields. "*" stands for every field, and a final "?" marks one that may be absent.
+local SHAPE = {
+  step = "number",
+  config = "table",
+  once = { ["*"] = "table" },
+  kept = { ["*"] = "table" },
+  ["recent?"] = { ["*"] = "number" },
+  ["inputs?"] = { ["model?"] = { weights = "string", config = { ["*"] = "string" } } },
+  ["moment?"] = { math_random = "string", sample_calls = { ["*"] = "number" }, edits = "table" },
+}
+
+---@param value any
+---@param shape string|table
+---@param name string
+local function check_shape(value, shape, name)
+  local kind = type(shape) == "table" and "table" or shape
+  if type(value) ~= kind then error(("%s has no %s at '%s'"):format(STATE, kind, name), 0) end
+  for field, inner in pairs(type(shape) == "table" and shape or {}) do
+    local key, optional = field:match "^(.-)(%??)$"
+    if key == "*" then
+      for each, item in pairs(value) do
+        check_shape(item, inner, name .. "." .. tostring(each))
+      end
+    elseif value[key] ~= nil or optional == "" then
+      check_shape(value[key], inner, name .. "." .. key)
+    end
+  end
+end
+
 ---@param path string
 ---@param saved { version: number, state: any }
 ---@return qhost.Checkpoint
 local function read_state(path, saved)
   if saved.version ~= 1 or files.exists(path .. "/" .. SUMS) then verify(path) end
   local state = type(saved.state) == "table" and plain.unpack(saved.state) or {}
-  for key, kind in pairs { step = "number", config = "table", once = "table", kept = "table" } do
-    if type(state[key]) ~= kind then error(("%s has no '%s'"):format(STATE, key), 0) end
-  end
+  check_shape(state, SHAPE, "state")
+  if not (state.step >= 0 and state.step % 1 == 0) then error(STATE .. "'s step isn't a count", 0) end
   return state
 end
 

@@ -91,8 +91,10 @@ end
 ---@param path string
 function folder.clear_drafts(path)
   files.remove(path .. "/" .. ADAPTER_DRAFT)
-  for _, name in ipairs(files.list(path)) do
-    if OWN_EXTENSIONS[name:match "%.(%l+)%.%d+%.part$"] then files.remove(path .. "/" .. name) end
+  for _, place in ipairs { path, path .. "/best_episodes" } do
+    for _, name in ipairs(files.is_folder(place) and files.list(place) or {}) do
+      if OWN_EXTENSIONS[name:match "%.(%l+)%.%d+%.part$"] then files.remove(place .. "/" .. name) end
+    end
   end
 end
 
