@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -111,7 +112,7 @@ def check_scale(qhost: list[str], scratch: Path) -> bool:
         write_data(scratch / f"data-{times}.jsonl", 5000 * times)
         write_model(qhost, scratch / f"model-{times}", 6 * times)
     write_data(scratch / "few.jsonl", 20)
-    cases = {
+    cases: dict[str, Callable[[int], list[str]]] = {
         "5,000 records": lambda n: ["sft", f"data=data-{n}.jsonl", "steps=10"],
         "SFT batch of 64": lambda n: ["sft", f"batch_size={64 * n}", "steps=20"],
         "8 groups of 16": lambda n: ["grpo_dapo", f"groups={8 * n}", "warm_steps=0", "steps=8"],

@@ -256,7 +256,7 @@ bool adapter_step(Adapter *adapter, const StepOptions *options, double *grad_nor
     for (BufferKind kind = GRADIENT; kind <= (options->adam_step ? ADAM_VARIANCE : GRADIENT); kind++)
         if (!adapter_require(adapter, kind, error)) return false;
     if (!gradient_norm(adapter, grad_norm, error)) return false;
-    bool overflows = options->adam_step && MIN(*grad_norm, options->max_grad_norm) > sqrt(FLT_MAX);
+    bool overflows = options->adam_step && MIN(*grad_norm, options->max_grad_norm) > sqrtf(FLT_MAX);
     if (!isfinite(*grad_norm) || overflows) {
         if (isfinite(*grad_norm))
             error_set(error, "the gradient's norm, %.3g, is too large for AdamW to square", *grad_norm);
