@@ -15,6 +15,8 @@ add_compile_definitions(_GNU_SOURCE QHOST_VERSION="${PROJECT_VERSION}")
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wshadow;-Wno-missing-field-initializers>")
 
 find_package(OpenMP REQUIRED COMPONENTS C)
+find_package(GIF 5.1 REQUIRED)
+find_path(LIBRETRO_HEADERS libretro-common/libretro.h REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET
   luajit libcjson libcurl libmicrohttpd libcrypto libpcre2-8 libedit libutf8proc zlib)
@@ -34,7 +36,8 @@ add_custom_command(
   VERBATIM)
 
 add_library(qhost_host STATIC ${host_sources} ${PROJECT_BINARY_DIR}/modules.c)
-target_link_libraries(qhost_host PUBLIC qhost_kernels PkgConfig::LIBRARIES)
+target_link_libraries(qhost_host PUBLIC qhost_kernels PkgConfig::LIBRARIES GIF::GIF ${CMAKE_DL_LIBS})
+target_include_directories(qhost_host SYSTEM PRIVATE ${LIBRETRO_HEADERS})
 
 add_executable(qhost ${cli_sources})
 # host/cli/threads.c says why OpenMP's runtime is static.

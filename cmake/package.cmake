@@ -24,4 +24,5 @@ set(CPACK_DEBIAN_PACKAGE_SECTION science)
 # Depends is what the binary links. CUDA's libraries, NCCL and MPI are opened only when they are needed.
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 set(CPACK_DEBIAN_PACKAGE_RECOMMENDS ca-certificates)
+set(CPACK_DEBIAN_PACKAGE_SUGGESTS libretro-nestopia)
 include(CPack)

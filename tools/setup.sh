@@ -44,6 +44,8 @@ build() {
   need libedit-dev pkg-config libedit
   need libutf8proc-dev pkg-config libutf8proc
   need zlib1g-dev pkg-config zlib
+  need libgif-dev test -f /usr/include/gif_lib.h
+  need retroarch-dev test -f /usr/include/libretro-common/libretro.h
   install_missing
 
   local options=(--log-level=NOTICE)

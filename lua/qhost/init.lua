@@ -4,7 +4,7 @@ local options = require "qhost.options"
 local q = {
   config = require "qhost.config",
   data = require "qhost.data",
-  env = { player = require("qhost.rl.player").configured },
+  env = { nes = require "qhost.nes", player = require("qhost.rl.player").configured },
   game = require "qhost.game",
   load = require("qhost.model").load,
   plot = require "qhost.plot",

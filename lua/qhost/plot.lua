@@ -306,6 +306,7 @@ local function checked(figure)
   return copy
 end
 
+---The figure as text, which works as a file and inline in HTML.
 ---@param figure qhost.Figure|qhost.Panel
 ---@return string svg
 function plot.svg(figure)

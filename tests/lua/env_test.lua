@@ -57,7 +57,7 @@ t.test("without history, each turn sees one observation, and episodes share the 
     t.equal({ frame.text, frame.reward }, { ("<%d>"):format(4 - i), frame.action:byte() })
     sum = sum + frame.reward
   end
-  t.equal({ episodes[2].reward, episodes[2].truncated }, { sum })
+  t.equal({ episodes[2].reward, episodes[2].finish }, { sum, "stop" })
 end)
 
 t.test("with history, an episode is one sequence whose observations are masked", function()
@@ -110,7 +110,7 @@ t.test("a plan is one call, and what follows the end isn't trained on", function
   local proxy, calls = watched()
   local player = q.env.player(proxy, { buttons = { "a", "b" }, plan = 5 })
   local short, long = unpack(player:play { countdown(3), countdown(9) })
-  t.equal({ #calls, #short.frames, #long.frames, short.truncated, long.truncated }, { 1, 3, 5, nil, true })
+  t.equal({ #calls, #short.frames, #long.frames, short.finish, long.finish }, { 1, 3, 5, "stop", "length" })
   t.equal(trained_tokens(short.turns[1]), { unpack(calls[1][1], 1, 3) })
   t.equal(
     short.frames[3],
@@ -136,7 +136,7 @@ end)
 
 t.test("mistakes are named", function()
   local player = q.env.player(policy, { buttons = { "a" }, max_turns = 4 })
-  t.equal(player:play({ countdown(-1) })[1].truncated, true)
+  t.equal(player:play({ countdown(-1) })[1].finish, "length")
   local function broken(method, body)
     local environment = countdown(2)
     environment[method] = body

@@ -1,4 +1,4 @@
--- q.reward: a reward as a sum of named, weighted terms.
+-- A reward as a sum of named, weighted terms.
 local inspect = require "qhost.inspect"
 local matchers = require "qhost.reward.matchers"
 local options = require "qhost.options"
@@ -36,6 +36,7 @@ Reward.__index = Reward
 ---@return boolean
 local function is_finite(value) return type(value) == "number" and value - value == 0 end
 
+---A term is a scorer, or `{ score, weight = 1, fallback }`.
 ---@param given table<string, qhost.Scorer|qhost.BatchScorer|table>
 ---@return qhost.Reward
 local function new(given)

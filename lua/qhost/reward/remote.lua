@@ -65,7 +65,17 @@ local function ask_all(o, client, items, report)
   client:wait()
 end
 
----@param opts table see OPTIONS
+---@class qhost.HttpRewardOptions
+---@field url string
+---@field token? string a bearer token
+---@field concurrency? integer
+---@field timeout? number seconds for each attempt
+---@field retries? integer
+---@field request? fun(sample: any, problem: any): any makes the body
+---@field read? fun(reply: any): number|boolean
+
+---Posts each sample to a server, which answers with its reward.
+---@param opts qhost.HttpRewardOptions
 ---@return qhost.BatchScorer
 return function(opts)
   local o = options.check("q.reward.http", opts, OPTIONS)

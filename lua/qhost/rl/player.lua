@@ -16,7 +16,7 @@ local player = {}
 ---@field turns qhost.Sequence[] what to train on; with history, a single sequence
 ---@field frames { text: string, action: string, reward: number }[] one for each step of the environment
 ---@field environment any
----@field truncated? true the turns ran out before the environment ended
+---@field finish "stop"|"length" the second if the turns ran out before the environment ended
 
 ---@class qhost.PlayerOptions
 ---@field buttons? string[] without them, an action is free text
@@ -82,7 +82,7 @@ local function make(caller, policy, tokenizer, o)
   return self
 end
 
----q.env.player
+---A player that presses buttons or writes text, turn by turn or as a plan.
 ---@param policy qhost.Policy
 ---@param opts? qhost.PlayerOptions
 ---@return qhost.Player
@@ -97,7 +97,7 @@ function player.configured(policy, opts)
   return make("q.env.player", policy, (policy.model or policy).tokenizer, o)
 end
 
----q.rl.player: one button a turn, with no history and no limit.
+---A player that presses one button a turn, with no history and no limit.
 ---@param policy table
 ---@param tokenizer qhost.Tokenizer?
 ---@param buttons string[]
@@ -192,7 +192,7 @@ function Player:play(environments, opts)
   for index, environment in ipairs(environments) do
     require_method(environment, "observe", index)
     require_method(environment, "step", index)
-    episodes[index] = { reward = 0, turns = {}, frames = {}, environment = environment }
+    episodes[index] = { reward = 0, turns = {}, frames = {}, environment = environment, finish = "stop" }
   end
 
   local playing, turns = episodes, 0
@@ -217,7 +217,7 @@ function Player:play(environments, opts)
     playing, turns = still_playing, turns + 1
   end
   for _, episode in ipairs(playing) do
-    episode.truncated = true
+    episode.finish = "length"
   end
   return episodes
 end

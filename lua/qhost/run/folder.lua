@@ -8,7 +8,18 @@ local folder = {}
 
 local MARKER, LOCK, RECIPE_COPY, METRICS = "run.json", "run.lock", "recipe.lua", "metrics.jsonl"
 local ADAPTER, ADAPTER_DRAFT = "adapter", "adapter.partial"
-local OUTPUTS = { ADAPTER, ADAPTER_DRAFT, "checkpoints", "config.json", METRICS, "summary.json", RECIPE_COPY }
+local OUTPUTS = {
+  ADAPTER,
+  ADAPTER_DRAFT,
+  "checkpoints",
+  "config.json",
+  METRICS,
+  "summary.json",
+  RECIPE_COPY,
+  "best_episode.json",
+  "best_episode.gif",
+  "best_episodes",
+}
 local OWN_EXTENSIONS = { gif = true, html = true, json = true, jsonl = true, lua = true, svg = true }
 
 ---@param message string

@@ -17,6 +17,7 @@ local FIXED = {
   targets = true,
   seed = true,
   data = true,
+  rom = true,
   columns = true,
   chat = true,
   max_length = true,
