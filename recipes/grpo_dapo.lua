@@ -7,12 +7,10 @@ local q = require "qhost"
 local cfg = q.config {
   model = "builtin:glm-mini",
   quantize = false, -- "nvfp4" quantizes a bf16 model as it loads
-  exact = false, -- true makes a GPU repeat its results bit for bit, at some cost in speed
   out = "runs/grpo_dapo",
   seed = 1,
   steps = 150,
   save_every = 50,
-  keep_checkpoints = 3,
   rank = 64,
   targets = "mlp",
   warm_steps = 150,
@@ -34,7 +32,7 @@ assert(cfg.group_size >= 1 and cfg.group_size % 1 == 0, "group_size must be a wh
 assert(cfg.levels >= 0 and cfg.levels % 1 == 0, "levels must be a whole number, or 0 for no limit")
 local HELD_OUT_LEVELS = 100 -- levels 1 to 100; training draws from those above
 
-local model = q.load(cfg.model, { quantize = cfg.quantize, exact = cfg.exact })
+local model = q.load(cfg.model, { quantize = cfg.quantize })
 local policy = model:lora { rank = cfg.rank, targets = cfg.targets, seed = cfg.seed }
 local player = q.env.player(policy, { buttons = q.game.buttons })
 local run = q.run(policy, cfg)

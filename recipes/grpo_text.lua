@@ -6,7 +6,6 @@ local q = require "qhost"
 local cfg = q.config {
   model = "builtin:glm-mini",
   quantize = false, -- "nvfp4" quantizes a bf16 model as it loads
-  exact = false, -- true makes a GPU repeat its results bit for bit, at some cost in speed
   data = false, -- JSONL, JSON, CSV or TSV of `prompt` and `answer`
   columns = false, -- the file's names for fields, such as prompt=Question,answer=Reply
   preview = false, -- N prints record N's tokens beside its loss mask, and trains nothing
@@ -17,7 +16,6 @@ local cfg = q.config {
   seed = 1,
   steps = 20,
   save_every = 10,
-  keep_checkpoints = 3,
   rank = 64,
   targets = "mlp",
   groups = 4, -- questions a step
@@ -40,7 +38,7 @@ if cfg.preview then
   return q.data.preview(cfg.model, records, { index = cfg.preview, as = "questions", chat = cfg.chat })
 end
 
-local model = q.load(cfg.model, { quantize = cfg.quantize, exact = cfg.exact })
+local model = q.load(cfg.model, { quantize = cfg.quantize })
 local questions = q.data.questions(model.tokenizer, records, { chat = cfg.chat, max_length = cfg.max_length })
 local train, held_out = q.data.split(questions, { seed = cfg.seed, held_out = cfg.held_out or nil })
 local policy = model:lora { rank = cfg.rank, targets = cfg.targets, seed = cfg.seed }

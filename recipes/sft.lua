@@ -6,7 +6,6 @@ local q = require "qhost"
 local cfg = q.config {
   model = "builtin:glm-mini",
   quantize = false, -- "nvfp4" quantizes a bf16 model as it loads
-  exact = false, -- true makes a GPU repeat its results bit for bit, at some cost in speed
   data = false, -- JSONL, JSON, CSV or TSV of chats or prompts and completions; by default, the game's turns
   columns = false, -- the file's names for fields, such as prompt=Question,completion=Reply
   preview = false, -- N prints record N's tokens beside its loss mask, and trains nothing
@@ -17,7 +16,6 @@ local cfg = q.config {
   seed = 1,
   steps = 60,
   save_every = 20,
-  keep_checkpoints = 3,
   batch_size = 8,
   rank = 64,
   targets = "mlp",
@@ -29,7 +27,7 @@ local records = cfg.data and q.data.open(cfg.data, { columns = cfg.columns })
   or q.game.demonstrations(q.random.new(cfg.seed), 2000)
 if cfg.preview then return q.data.preview(cfg.model, records, { index = cfg.preview, chat = cfg.chat }) end
 
-local model = q.load(cfg.model, { quantize = cfg.quantize, exact = cfg.exact })
+local model = q.load(cfg.model, { quantize = cfg.quantize })
 local examples = q.data.sequences(model.tokenizer, records, { chat = cfg.chat, max_length = cfg.max_length })
 local train, held_out = q.data.split(examples, { seed = cfg.seed, held_out = cfg.held_out or nil })
 local policy = model:lora { rank = cfg.rank, targets = cfg.targets, seed = cfg.seed }

@@ -10,10 +10,12 @@ local common_settings = {}
 
 ---@type table<string, qhost.CommonSetting>
 local SETTINGS = {
+  best_by = { type = "string", help = "the metric that picks the best checkpoint; -NAME if lower is better" },
   exact = {
     type = "boolean",
     help = "q.load's option: the sampler's log-probs are the trainer's, bit for bit",
   },
+  keep_checkpoints = { type = "integer", min = 1, default = 3, help = "the latest ones, besides the best" },
   rollout = { type = "string", help = "sample from servers: http://host:port[,...]" },
   rollout_api = {
     type = "string",

@@ -159,6 +159,12 @@ def test_the_repl_repeats_a_step_that_failed_before_it_changed_anything(run_qhos
     assert run_qhost("--device", "cpu", input="\n".join(lines)).stdout == "2\n3\n"
 
 
+def test_any_recipe_takes_the_number_of_checkpoints_to_keep(run_qhost, tmp_path):
+    code = "q.config {} " + recipe().replace('out = "run"', 'out = "run", save_every = 1')
+    assert run_qhost("--device", "cpu", "-e", code, "keep_checkpoints=1", "best_by=-step").returncode == 0
+    assert sorted(path.name for path in (tmp_path / "run/checkpoints").iterdir()) == ["000002", "000005"]
+
+
 def test_two_jobs_cannot_share_a_folder(start, resumes):  # noqa: F811
     first = start(recipe(before_update=WAIT)).ready()
     second = start(recipe())

@@ -1,4 +1,5 @@
 -- When a run saves: on schedule, on a signal and after an error. What it saves is always a step's boundary.
+local common_settings = require "qhost.common_settings"
 local folder = require "qhost.run.folder"
 local interrupt = require "qhost.native.interrupt"
 local moment = require "qhost.run.moment"
@@ -14,7 +15,7 @@ local MAX_WAIT = 64 -- steps that a save waits for an accumulating gradient to b
 
 local OPTIONS = {
   save_every = { type = "integer", min = 0, default = 0 },
-  keep_checkpoints = { type = "integer", min = 1, default = 3 },
+  keep_checkpoints = { type = "integer", min = 1 },
   best_by = { type = "string" },
 }
 
@@ -47,7 +48,7 @@ Saver.__index = Saver
 function saver.options(config)
   local given = {}
   for name in pairs(OPTIONS) do
-    given[name] = rawget(config, name) or nil
+    given[name] = rawget(config, name) or common_settings.has(name) and common_settings.get(name) or nil
   end
   return options.check("q.run", given, OPTIONS)
 end
