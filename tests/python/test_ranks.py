@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from test_terminal import CTRL_C, CTRL_D, terminal  # noqa: F401
+from terminal import CTRL_C, CTRL_D
 
 pytestmark = pytest.mark.skipif(not shutil.which("mpirun"), reason="CPU ranks need OpenMPI")
 
@@ -179,7 +179,7 @@ def test_ranks_must_match_the_launchers(start):
     assert status == 1 and "--ranks is 3, but the launcher started 2" in errors
 
 
-def test_the_repl_survives_errors_and_ctrl_c(terminal):  # noqa: F811
+def test_the_repl_survives_errors_and_ctrl_c(terminal):
     repl = terminal("--device", "cpu", "--ranks", "2", PATH=os.environ["PATH"])
     repl.prompt()
     repl.enter(LOAD)

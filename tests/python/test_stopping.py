@@ -9,9 +9,9 @@ import sys
 
 import pytest
 from conftest import ROOT
+from terminal import CTRL_C
 from test_ranks import MPIRUN, start  # noqa: F401
 from test_sharding import needs_mpi
-from test_terminal import CTRL_C, terminal  # noqa: F401
 
 CASE = ROOT / "tests/cases/glm_sharded"
 
@@ -132,7 +132,7 @@ def test_an_error_saves_the_last_good_step(start, resumes, hook, code, message, 
     resumes(saved)
 
 
-def test_ctrl_c_in_the_repl_raises_and_the_run_can_be_opened_again(terminal, tmp_path):  # noqa: F811
+def test_ctrl_c_in_the_repl_raises_and_the_run_can_be_opened_again(terminal, tmp_path):
     header = 'local q = require "qhost"'
     (tmp_path / "r.lua").write_text(
         header + recipe(before_update='if not again then print "ready" io.read() end')
