@@ -18,26 +18,26 @@ local cfg = q.config {
   dynamic_sampling = false,
   lr = 6e-4,
   entropy_bonus = false, -- a number or a schedule, such as target_entropy:target=0.5
-  on_warning = "nothing", -- or "stop", or "roll_back", which also halves lr
+  on_warning = false, -- "stop", or "roll_back", which also halves lr
 }
 q.schedule.check(cfg, "entropy_bonus")
-local RESPONSES = { nothing = true, stop = true, roll_back = true }
-assert(RESPONSES[cfg.on_warning], "on_warning must be nothing, stop or roll_back")
+local RESPONSES = { [false] = true, stop = true, roll_back = true }
+assert(RESPONSES[cfg.on_warning], "on_warning must be stop or roll_back")
 
 local model = q.load(cfg.model)
 local policy = model:lora { rank = cfg.rank, seed = cfg.seed }
 local player = q.env.player(policy, { buttons = q.game.buttons, plan = cfg.plan })
 local run = q.run(policy, cfg)
 
-run:monitor {
-  on_warning = function(warning)
-    if cfg.on_warning == "stop" then run:stop() end
-    if cfg.on_warning == "roll_back" and warning.kind == "degenerate_groups" then
-      run:roll_back()
-      cfg.lr = run:value "lr" / 2
-    end
-  end,
-}
+---@param warning qhost.Warning
+local function respond(warning)
+  if cfg.on_warning == "stop" then run:stop() end
+  if cfg.on_warning == "roll_back" and warning.kind == "degenerate_groups" then
+    run:roll_back()
+    cfg.lr = run:value "lr" / 2
+  end
+end
+if cfg.on_warning then run:monitor { on_warning = respond } end
 
 ---@param count integer
 ---@return qhost.Group[]

@@ -35,7 +35,8 @@ local function shown_factor(policy)
   local bytes = t.read(folder .. "/adapter_model.safetensors")
   local header_size = tonumber(ffi.cast("const uint64_t *", bytes)[0])
   local first, last = unpack(json.decode(bytes:sub(9, 8 + header_size))[stored.shown].data_offsets)
-  local floats, values = ffi.cast("const float *", ffi.cast("const char *", bytes) + 8 + header_size + first), {}
+  local floats, values =
+    ffi.cast("const float *", ffi.cast("const char *", bytes) + 8 + header_size + first), {}
   for i = 1, (last - first) / 4 do
     values[i] = floats[i - 1]
   end
@@ -104,21 +105,21 @@ end
 
 function CASES.regularized(sequences)
   q.rl.add_reference(model, sequences)
-  return with_advantages(sequences), function(v)
-    return {
-      policy = reinforce(v),
-      k1 = 0.05 * q.rl.kl(v.logp, v.ref_logp, "k1"):mean(),
-      k2 = 0.2 * q.rl.kl(v.logp, v.ref_logp, "k2"):mean(),
-      k3 = 0.3 * q.rl.kl(v.logp, v.ref_logp):mean(),
-      entropy = -0.1 * v.entropy:mean(),
-    }
-  end
+  return with_advantages(sequences),
+    function(v)
+      return {
+        policy = reinforce(v),
+        k1 = 0.05 * q.rl.kl(v.logp, v.ref_logp, "k1"):mean(),
+        k2 = 0.2 * q.rl.kl(v.logp, v.ref_logp, "k2"):mean(),
+        k3 = 0.3 * q.rl.kl(v.logp, v.ref_logp):mean(),
+        entropy = -0.1 * v.entropy:mean(),
+      }
+    end
 end
 
 function CASES.mixed(sequences)
-  return with_advantages(sequences), function(v)
-    return { policy = reinforce(v), both = (0.3 * v.logp + v.entropy):mean() }
-  end
+  return with_advantages(sequences),
+    function(v) return { policy = reinforce(v), both = (0.3 * v.logp + v.entropy):mean() } end
 end
 
 function CASES.dpo(sequences)
@@ -126,16 +127,17 @@ function CASES.dpo(sequences)
   for i, pair in ipairs(stored.pairs) do
     preferences[i] = { chosen = sequences[pair[1]], rejected = sequences[pair[2]] }
   end
-  return q.rl.pair_up(frozen, model, preferences), function(v)
-    return { dpo = -(0.1 * q.rl.margin(v)):log_sigmoid():mean() }
-  end
+  return q.rl.pair_up(frozen, model, preferences),
+    function(v) return { dpo = -(0.1 * q.rl.margin(v)):log_sigmoid():mean() } end
 end
 
 local SMOOTH = { regularized = true, mixed = true, dpo = true } -- bf16 moves the others' ratios across a bound
 
 for name, want in pairs(stored.cases) do
   t.test(name .. " agrees with PyTorch, however the batch is split", function()
-    if not (on_cpu or SMOOTH[name]) then return print(name .. ": skipped, since it needs the CPU's precision") end
+    if not (on_cpu or SMOOTH[name]) then
+      return print(name .. ": skipped, since it needs the CPU's precision")
+    end
     local splits = {}
     for _, tokens in ipairs { 1, 24, 1000 } do
       local batch, loss = CASES[name](fresh_sequences())
@@ -198,7 +200,10 @@ t.test("pitfall 14: ratios start at 1 at any temperature, with top-p, and among 
       q.rl.add_old_logp(frozen, batch)
       local terms = frozen:backward(batch, function(v)
         local weight = q.rl.importance(v.old_logp - v.sample_logp)
-        return { ratio = ((v.logp - v.sample_logp):exp() - 1):abs():mean(), weight = (weight - 1):abs():mean() }
+        return {
+          ratio = ((v.logp - v.sample_logp):exp() - 1):abs():mean(),
+          weight = (weight - 1):abs():mean(),
+        }
       end).terms
       t.near(terms, { ratio = 0, weight = 0 }, fixtures.tolerance(model))
     end
@@ -221,7 +226,9 @@ end)
 t.test("shares stay exact where the policy is all but certain", function()
   -- With two ids, u = (1 - p)(1, -1) and v = p (1 - p) log((1 - p) / p) (1, -1).
   local prompt, allowed = { 3, 4, 5 }, { 7, 8 }
-  local function ending(token) return { tokens = { 3, 4, 5, token }, mask = { 0, 0, 0, 1 }, allowed = allowed } end
+  local function ending(token)
+    return { tokens = { 3, 4, 5, token }, mask = { 0, 0, 0, 1 }, allowed = allowed }
+  end
   local scores = frozen:score { ending(7), ending(8) }
   local likely = frozen:sample({ prompt }, { max_tokens = 1, temperature = 0, allowed = allowed })[1][1]
   likely.temperature = math.abs(scores[1].logp[4] - scores[2].logp[4]) / 18 -- so that 1 - p is about e^-18
@@ -231,7 +238,13 @@ end)
 
 t.test("faults are named", function()
   local batch = fresh_sequences()
-  t.raises("k1, k2 or k3, not 'k4'", frozen.backward, frozen, batch, function(v) return q.rl.kl(v.logp, 0, "k4") end)
+  t.raises(
+    "k1, k2 or k3, not 'k4'",
+    frozen.backward,
+    frozen,
+    batch,
+    function(v) return q.rl.kl(v.logp, 0, "k4") end
+  )
   t.raises("the ratio must be a vector", q.rl.clipped, 1, 1)
   t.raises("expected a model, a policy or a snapshot", q.rl.add_reference, batch, batch)
   t.raises("attempt 1 has no sample_logp", q.rl.add_reference, model, fixtures.batch { 3 })

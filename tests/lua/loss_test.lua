@@ -70,6 +70,7 @@ local losses = {
   arithmetic = function(x) return ((2 - x.logp) / x.entropy + 3 / x.logp - x.logp * x.logp / 4):sum() end,
   powers = function(x) return (x.logp ^ 2 + 2 ^ x.logp + x.entropy ^ x.logp):sum() end,
   functions = function(x) return (x.entropy:log() * x.entropy:sqrt() + (x.logp + 1):abs():sigmoid()):sum() end,
+  softplus = function(x) return ((x.logp + 1):log_sigmoid() + (900 * x.logp):log_sigmoid() / 900):sum() end,
   bounds = function(x) return (x.logp:max(-x.entropy) + x.logp:clamp(x.old, nil) + x.logp:min(-1)):sum() end,
   centred = function(x) return ((x.logp - x.logp:sequence_mean()) ^ 2 * x.entropy:sequence_sum()):sum() end,
   gated = function(x) return (x.logp:gt(x.old) * x.logp):sum() end,

@@ -1,4 +1,5 @@
 local progress = require "qhost.progress"
+local random = require "qhost.random"
 local rl = require "qhost.rl"
 local t = require "tests.lua.testing"
 
@@ -70,6 +71,42 @@ t.test("dynamic sampling refills, is bounded, and says when it runs dry", functi
   t.equal(sample(2, { groups = 4 }), { 4, 8, 0 })
   t.equal(sample(6, { groups = 4, max_rounds = 3 }), { 2, 12, 0, "ran dry" })
   t.equal(sample(99, { groups = 4, max_rounds = 2 }), { 1, 8, 1, "ran dry" })
+end)
+
+t.test("a truncated sample may count in the baseline alone", function()
+  local group = group_of(0, 3, 6)
+  group[1].finish = "length"
+  t.equal(advantages(rl.add_advantages(group, {}, { normalize = false, skip_truncated = true })), { 0, 3 })
+end)
+
+t.test("each epoch's minibatches hold the batch once", function()
+  local batch = { 1, 2, 3, 4, 5, 6, 7 }
+  t.equal(rl.minibatches(batch, { count = 3 }), { { 1, 2 }, { 3, 4 }, { 5, 6, 7 } })
+  t.equal(
+    { rl.minibatches({ 1, 2 }, { count = 3 }), rl.minibatches({}, { count = 3 }) },
+    { { { 1 }, { 2 } }, { {} } }
+  )
+  local parts, orders = rl.minibatches(batch, { count = 2, epochs = 2, rng = random.new(1) }), {}
+  for epoch = 1, 2 do
+    local seen = { unpack(parts[2 * epoch - 1]) }
+    for _, item in ipairs(parts[2 * epoch]) do
+      seen[#seen + 1] = item
+    end
+    orders[epoch] = table.concat(seen)
+    table.sort(seen)
+    t.equal(seen, batch)
+  end
+  assert(orders[1] ~= orders[2])
+end)
+
+t.test("the statistics of several updates become one", function()
+  local merged = rl.merge_stats {
+    { tokens = 1, sequences = 1, loss = 4, terms = { a = 4 }, logp_gap = 0 },
+    { grad_norm = 1 },
+    { tokens = 3, sequences = 2, loss = 8, terms = { a = 8 }, logp_gap = 0.5 },
+    { grad_norm = 2 },
+  }
+  t.equal(merged, { tokens = 4, sequences = 3, loss = 7, terms = { a = 7 }, logp_gap = 0, grad_norm = 1.5 })
 end)
 
 t.test("answers", function()

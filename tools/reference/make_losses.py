@@ -74,7 +74,9 @@ class Losses:
 
     def __init__(self, mask: Tensor, logp: Tensor, entropy: Tensor, ref: Tensor) -> None:
         self.mask, self.logp, self.entropy, self.ref = mask, logp, entropy, ref
-        self.old = (logp.detach() + 0.9 * torch.randn_like(logp)).round(decimals=4) * mask
+        drift = 0.9 * torch.randn_like(logp)
+        drift[:, 7] = -2  # a ratio beyond CISPO's bound
+        self.old = (logp.detach() + drift).round(decimals=4) * mask
         self.sampled = (self.old + 0.6 * torch.randn_like(logp)).round(decimals=4) * mask
         self.lengths = mask.sum(1, keepdim=True)
         self.rewards = torch.tensor([reward for group in REWARDS for reward in group])
@@ -161,9 +163,13 @@ CASES: list[Callable[[Losses], Terms]] = [
 
 
 def describe(terms: Terms, losses: Losses, logits: Tensor, factors: dict[str, Tensor]) -> dict[str, Any]:
-    norms = {name: torch.autograd.grad(term, logits, retain_graph=True)[0].norm() for name, term in terms.items()}
+    norms = {
+        name: torch.autograd.grad(term, logits, retain_graph=True)[0].norm() for name, term in terms.items()
+    }
     total = torch.stack(list(terms.values())).sum()
-    gradients = dict(zip(factors, torch.autograd.grad(total, list(factors.values()), retain_graph=True), strict=True))
+    gradients = dict(
+        zip(factors, torch.autograd.grad(total, list(factors.values()), retain_graph=True), strict=True)
+    )
     return dict(
         terms={name: term.item() for name, term in terms.items()},
         gradient_shares={name: (norm / sum(norms.values())).item() for name, norm in norms.items()},
@@ -180,7 +186,10 @@ def main() -> None:
     factors = {name: value for name, value in model.named_parameters() if value.requires_grad}
     torch.manual_seed(0)
     sequences = draw_sequences(random.Random(0))
-    ids, mask = padded([s["tokens"] for s in sequences]), padded([s["mask"] for s in sequences])[:, 1:].double()
+    ids, mask = (
+        padded([s["tokens"] for s in sequences]),
+        padded([s["mask"] for s in sequences])[:, 1:].double(),
+    )
     with torch.no_grad(), model.disable_adapter():
         ref, _ = score(model(ids).logits, ids, sequences)
     logits = model(ids).logits
@@ -194,7 +203,9 @@ def main() -> None:
         losses.clipped = torch.zeros_like(mask)
         results[case.__name__] = describe(case(losses), losses, logits, factors)
     pairs = [[chosen + 1, rejected + 1] for chosen, rejected in PAIRS]
-    stored = dict(sequences=sequences, pairs=pairs, max_tokens=MAX_TOKENS, shown=f"{SHOWN}.weight", cases=results)
+    stored = dict(
+        sequences=sequences, pairs=pairs, max_tokens=MAX_TOKENS, shown=f"{SHOWN}.weight", cases=results
+    )
     (ROOT / "tests/lua/losses.json").write_text(json.dumps(stored, separators=(",", ":")) + "\n")
 
 

@@ -4,7 +4,7 @@ local json = require "qhost.json"
 ---What the monitor remembers. It is plain data, so checkpoints hold it.
 ---@class qhost.MonitorState
 ---@field streaks table<string, integer> by kind: for how many steps in a row its sign has shown
----@field due table<string, integer> by kind, once it has warned: the streak at which it does so again
+---@field warned table<string, integer> by kind: the step of its last warning
 ---@field best? { reward: number, step: integer }
 ---@field last_reward? number
 
@@ -22,17 +22,14 @@ local json = require "qhost.json"
 ---Means of a few right and wrong answers repeat by chance, so a reward that still has a spread gets this long.
 local FROZEN_STEPS = 10
 
----@param a number
----@param b number
----@return boolean
-local function same(a, b) return math.abs(a - b) <= 1e-9 * math.max(math.abs(a), math.abs(b)) end
-
 ---@param m table<string, any>
 ---@param state qhost.MonitorState
 ---@return string
 local function against_best(m, state)
   local best = state.best
-  if not (best and m.reward_mean) or same(best.reward, m.reward_mean) then return "" end
+  if not best or best.reward - m.reward_mean <= 0.01 * math.abs(best.reward) then
+    return ", as high as it has been"
+  end
   return (", down from %.4g at step %d"):format(best.reward, best.step)
 end
 
@@ -69,7 +66,8 @@ return {
   {
     kind = "frozen_reward",
     shows = function(m, _, state)
-      return m.reward_mean ~= nil and state.last_reward ~= nil and same(m.reward_mean, state.last_reward)
+      local now, last = m.reward_mean, state.last_reward
+      return now ~= nil and last ~= nil and math.abs(now - last) <= 1e-9 * math.abs(last)
     end,
     patience = function(m, limits)
       local has_spread = (m.reward_std or 1) > 1e-9 * math.abs(m.reward_mean)

@@ -34,6 +34,18 @@ local function readings(metrics)
   return m
 end
 
+---A sign that comes and goes is reported as seldom as one that stays, unless a hook is waiting to act on it.
+---@param check qhost.Check
+---@param m table<string, any>
+---@param o table
+---@param state qhost.MonitorState
+---@return boolean
+local function is_due(check, m, o, state)
+  local streak, since = state.streaks[check.kind], m.step - (state.warned[check.kind] or -math.huge)
+  if streak < (check.patience and check.patience(m, o) or o.patience) then return false end
+  return since >= o.remind_every or (o.on_warning ~= nil and since >= streak)
+end
+
 ---@param m table<string, any>
 ---@param o table
 ---@param state qhost.MonitorState
@@ -45,10 +57,9 @@ local function examine(m, o, state)
   local warnings = {}
   for _, check in ipairs(checks) do
     local steps = check.shows(m, o, state) and (state.streaks[check.kind] or 0) + 1 or nil
-    local due = steps and (state.due[check.kind] or check.patience and check.patience(m, o) or o.patience)
-    state.streaks[check.kind], state.due[check.kind] = steps, steps and state.due[check.kind]
-    if steps and steps >= due and o.warn then
-      state.due[check.kind] = steps + o.remind_every
+    state.streaks[check.kind] = steps
+    if steps and o.warn and is_due(check, m, o, state) then
+      state.warned[check.kind] = m.step
       warnings[#warnings + 1] = { kind = check.kind, message = check.words(m, steps, state) }
     end
   end
@@ -67,7 +78,7 @@ end
 ---@param context qhost.RunContext
 ---@return qhost.Companion
 return function(context)
-  local state = context.run:keep("qhost.monitor", { streaks = {}, due = {} })
+  local state = context.run:keep("qhost.monitor", { streaks = {}, warned = {} })
   local o, groups, warnings = options.check("run:monitor", {}, OPTIONS), nil, {}
   local monitor = {}
 
