@@ -1,7 +1,7 @@
 -- GRPO on one prompt: the model writes a whole plan of buttons for one level of the built-in game. With nothing
 -- to vary but its own samples, it is the quickest way to watch a run collapse, and to try a cure.
 --
---   qhost recipes/single_prompt.lua lr=0.03
+--   qhost recipes/single_prompt.lua entropy_bonus=0.1 dynamic_sampling=true
 local q = require "qhost"
 
 local cfg = q.config {
@@ -15,6 +15,7 @@ local cfg = q.config {
   plan = 24, -- buttons
   groups = 2,
   group_size = 16,
+  temperature = 1,
   dynamic_sampling = false,
   lr = 6e-4,
   entropy_bonus = false, -- a number or a schedule, such as target_entropy:target=0.5
@@ -46,7 +47,7 @@ local function play_groups(count)
   for i = 1, count do
     games[i] = q.game.new(cfg.level)
   end
-  return player:play_groups(games, cfg.group_size)
+  return player:play_groups(games, cfg.group_size, { temperature = run:value "temperature" })
 end
 
 ---On the one level: there is nothing else to hold out.

@@ -105,16 +105,15 @@ def test_dpo_learns_a_preference_from_a_file(train, tmp_path):
     assert train("dpo", "from=run/adapter", "steps=1", out="more")[0]["margin"] == 0
 
 
-def test_a_forced_collapse_trips_the_monitor_within_three_steps(train, tmp_path):
-    collapse = ["rank=4", "plan=8", "steps=9", "save_every=1", "lr=stairs:1=0.001,4=1"]
+def test_a_forced_collapse_trips_the_monitor_within_three_steps(train, run_qhost, tmp_path):
+    collapse = ["rank=4", "plan=8", "steps=7", "save_every=1", "temperature=stairs:1=1,4=0.001"]
     steps = train("single_prompt", *collapse, "on_warning=stop")
-    assert 4 < len(steps) <= 7 and [step["step"] for step in steps if "warnings" in step] == [len(steps)]
+    assert [step["step"] for step in steps if "warnings" in step] == [5] == [len(steps)]
     assert "the policy repeats itself" in steps[-1]["warnings"][0]["message"]
 
-    cured = train("single_prompt", *collapse, "on_warning=roll_back", out="cured")[len(steps)]
-    assert (
-        steps[-1]["distinct_completions"] < 1.5 and cured["distinct_completions"] > 4 and cured["lr"] == 0.5
-    )
+    done = run_qhost("--device", "cpu", ROOT / "recipes/single_prompt.lua", *collapse, "on_warning=roll_back", "out=back")
+    assert done.returncode == 0 and re.search("warning at step 5: .*\nrolled back", done.stderr), done.stderr
+    assert [step["lr"] for step in metrics(tmp_path / "back")[4:6]] == [6e-4, 3e-4]
 
 
 def test_the_collapse_experiment_plots_its_four_arms(run_qhost, tmp_path):
