@@ -71,7 +71,9 @@ local function through_points(name, ease)
   end
 end
 
+---Straight lines between the points `{ [step] = value }`.
 schedule.piecewise = through_points("piecewise", function(elapsed) return elapsed end)
+---Each of the points `{ [step] = value }` holds until the next.
 schedule.stairs = through_points("stairs", function() return 0 end)
 
 ---A schedule that starts at `from`, and then adjusts its last value by the last step's `metric`.
@@ -106,8 +108,10 @@ local function controller(name, metric, defaults, adjust)
 end
 
 -- stylua: ignore start
+---An entropy bonus that grows while the entropy is below `target`, and shrinks while it is above.
 schedule.target_entropy = controller("target_entropy", "entropy", { from = 0, rate = 0.01 },
   function(value, entropy, o) return value + o.rate * (o.target - entropy) end)
+---A KL coefficient that grows while the metric `kl` is above `target`, and shrinks while it is below.
 schedule.adaptive_kl = controller("adaptive_kl", "kl", { from = 0.01, rate = 0.5 },
   function(value, kl, o) return value * (1 + o.rate * math.max(-0.2, math.min(0.2, kl / o.target - 1))) end)
 -- stylua: ignore end

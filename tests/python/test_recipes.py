@@ -106,6 +106,7 @@ def test_the_default_run_learns_the_game(train, tmp_path):
     assert "flag_rate" in train("grpo_dapo").stdout
     result = summary(tmp_path / "runs/grpo_dapo")
     assert result["after"]["flag_rate"] >= max(0.85, result["before"]["flag_rate"] + 0.4)
+    assert not any("warnings" in step for step in metrics(tmp_path / "runs/grpo_dapo"))
 
 
 def test_precision_parity_gathers_its_parts(train, tmp_path):

@@ -106,12 +106,14 @@ def test_dpo_learns_a_preference_from_a_file(train, tmp_path):
 
 
 def test_a_forced_collapse_trips_the_monitor_within_three_steps(train, run_qhost, tmp_path):
-    collapse = ["rank=4", "plan=8", "steps=7", "save_every=1", "temperature=stairs:1=1,4=0.001"]
+    collapse = ["rank=4", "plan=8", "steps=7", "save_every=1", "temperature=stairs:1=1,4=1e-5"]
     steps = train("single_prompt", *collapse, "on_warning=stop")
     assert [step["step"] for step in steps if "warnings" in step] == [5] == [len(steps)]
     assert "the policy repeats itself" in steps[-1]["warnings"][0]["message"]
 
-    done = run_qhost("--device", "cpu", ROOT / "recipes/single_prompt.lua", *collapse, "on_warning=roll_back", "out=back")
+    done = run_qhost(
+        "--device", "cpu", ROOT / "recipes/single_prompt.lua", *collapse, "on_warning=roll_back", "out=back"
+    )
     assert done.returncode == 0 and re.search("warning at step 5: .*\nrolled back", done.stderr), done.stderr
     assert [step["lr"] for step in metrics(tmp_path / "back")[4:6]] == [6e-4, 3e-4]
 

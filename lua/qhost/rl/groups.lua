@@ -101,7 +101,7 @@ local function means_by_name(members, field)
   return next(sums) and sums or nil
 end
 
----The result's metatable holds the groups, so that whatever follows a run's log can look at the samples.
+---The metrics of these groups' rewards. Logging them also shows the samples to the collapse monitor.
 ---@param list qhost.Group[]
 ---@return qhost.RewardStats
 function groups.reward_stats(list)
