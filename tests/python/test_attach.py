@@ -256,6 +256,21 @@ def test_a_change_that_breaks_a_step_is_withdrawn(job, run_qhost, typed):
     assert results(during, last) == results(job.metrics(), last)
 
 
+def test_a_term_of_a_composed_reward_is_replaced(job):
+    composed = """local judge = q.reward.new { size = function() return 1 end }
+    local function reward(sequence) return judge:score({ { sequence } })[1][1].reward end --"""
+    (job.folder / "r.lua").write_text(RECIPE.replace("local function reward(sequence)", composed))
+    step = job.start().change("judge.terms[1].weight = 3")
+    assert job.reach(step)["reward"] == 3
+    step = job.change("judge = q.reward.new { size = function() return 5 end }")
+    assert job.reach(step)["reward"] == 5
+    job.stop()
+    assert job.start().goes_on()["reward"] == 5
+    job.change("n = 0\njudge.terms[1].score = function() n = n + 1 return n < 6 and 7 or error 'late' end")
+    until(lambda: "starts again without the change" in job.log())
+    assert job.goes_on()["reward"] == 5
+
+
 def test_dead_stalled_and_confused_clients_dont_hold_the_run(job, terminal, monkeypatch):
     job.start()
     monkeypatch.chdir(job.folder / "run")

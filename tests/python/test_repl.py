@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from conftest import ROOT
 from terminal import CTRL_C, CTRL_D
 
 RECIPE = """
@@ -42,6 +43,20 @@ def test_tab_completes_names_fields_and_methods(terminal):
     repl.send("generator:\t")
     choices = repl.expect("> generator:")
     assert "uniform(" in choices and "shuffle(" in choices and "state" not in choices
+
+
+def test_the_reference_is_current(run_qhost, tmp_path):
+    assert run_qhost(ROOT / "tools/make_reference.lua", "out=reference.md").returncode == 0
+    fresh = (tmp_path / "reference.md").read_text()
+    assert fresh == (ROOT / "docs/reference.md").read_text(), "run: build/qhost tools/make_reference.lua"
+    assert not re.search(r"[`.:]_\w", fresh), "a private name is in the reference"
+
+
+def test_no_two_types_have_one_name():
+    """The reference, and the language server, would take them for one."""
+    sources = "\n".join(path.read_text() for path in (ROOT / "lua").rglob("*.lua"))
+    names = re.findall(r"---@(?:class|alias) (qhost\.[A-Z]\w*)", sources)
+    assert {name for name in names if names.count(name) > 1} == set()
 
 
 def test_nothing_that_is_printed_drives_the_terminal(terminal):

@@ -29,10 +29,15 @@ function changes.describe(entry)
   return ("after step %d: %s"):format(entry.after_step, table.concat(entry.changed, ", "))
 end
 
+---An id alone could come again, after someone has deleted a line of the journal.
+---@param entry qhost.JournalEntry
+---@return string
+local function key_of(entry) return ("%d after %d"):format(entry.id, entry.after_step) end
+
 ---@param entry qhost.JournalEntry
 ---@param made qhost.Change[]
 function Changes:note(entry, made)
-  self.applied[entry.id], self.checkpointed.ids[tostring(entry.id)] = made, true
+  self.applied[entry.id], self.checkpointed.ids[key_of(entry)] = made, true
 end
 
 ---@param entry qhost.JournalEntry
@@ -57,7 +62,7 @@ end
 function Changes:catch_up()
   local earlier, config = {}, self.session.context.config
   for _, entry in ipairs(self.journal.entries) do
-    earlier[#earlier + 1] = self.checkpointed.ids[tostring(entry.id)] and entry or nil
+    earlier[#earlier + 1] = self.checkpointed.ids[key_of(entry)] and entry or nil
   end
   if #earlier == 0 then return end
   local restored = snapshot.take(
@@ -94,8 +99,9 @@ end
 ---The entries that an error now would be blamed on: those whose code is running, or else those that haven't been
 ---through a step yet. Call it while the failed code is on the stack.
 ---@param done integer
+---@param message string which may be all that names the code, if the library caught its error first
 ---@return qhost.JournalEntry[] latest first
-function Changes:suspects(done)
+function Changes:suspects(done, message)
   local on_stack, withdrawn, running, untried = {}, {}, {}, {}
   for level = 1, 1000 do
     on_stack[(debug.getinfo(level, "S") or { source = "" }).source] = true
@@ -104,7 +110,8 @@ function Changes:suspects(done)
     local entry = self.journal.entries[i]
     withdrawn[entry.withdraws or 0] = true
     if self.applied[entry.id] and not entry.withdraws and not withdrawn[entry.id] then
-      running[#running + 1] = on_stack[session.chunk_name(entry.id)] and entry or nil
+      local chunk = session.chunk_name(entry.id)
+      running[#running + 1] = (on_stack[chunk] or message:find(chunk:sub(2), 1, true)) and entry or nil
       untried[#untried + 1] = entry.after_step == done and entry or nil
     end
   end

@@ -48,10 +48,11 @@ function attach.close()
 end
 
 ---Call it while a failed recipe is still on the stack.
+---@param message string
 ---@return function? withdraw takes back the changes that are to blame, if there are any
-function attach.blame()
+function attach.blame(message)
   local failed = latest.job
-  local suspects = failed and failed.changes:suspects(failed.done) or {}
+  local suspects = failed and failed.changes:suspects(failed.done, message) or {}
   latest.job = nil
   if not (failed and suspects[1]) then return nil end
   return function()

@@ -15,8 +15,8 @@ local recovery = {}
 function recovery.guard(body, on_error)
   local withdraw
   local function note_error(raised)
-    local is_interrupt = type(raised) == "string" and raised:find "interrupted$"
-    withdraw = launch.recipe and not is_interrupt and attach.blame() or nil
+    local message = failure.describe(raised)
+    withdraw = launch.recipe and not message:find "interrupted$" and attach.blame(message) or nil
     if withdraw then bases.offer() end -- which holds the model once the recipe's frame has gone
     if on_error then on_error() end
   end

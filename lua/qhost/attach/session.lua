@@ -73,7 +73,7 @@ function Session:kept()
   return kept
 end
 
----@return qhost.Snapshot
+---@return qhost.StateCopy
 function Session:snapshot()
   local cells, own, offered = {}, self.scope.own, self.scope.offered
   for _, name in ipairs { "cfg", "policy", "q" } do
@@ -95,7 +95,7 @@ end
 ---@return boolean ok
 ---@return any raised
 ---@return qhost.Change[] changes which are in place
----@return qhost.Snapshot before
+---@return qhost.StateCopy before
 function Session:isolate(body, write, call)
   self.inputs, self.scope.assigned = self.inputs + 1, {}
   local before, standard, compiles = self:snapshot(), standard_overlays(write), jit.status()
@@ -115,10 +115,9 @@ function Session:isolate(body, write, call)
   system.set_random_state(random_state)
   local changes = {}
   for _, change in ipairs(before:changes()) do
-    local is_private = change.standing == "object" and tostring(change.key):find "^_"
     if change.standing == "stream" then
       change.set(change.old)
-    elseif not is_private then
+    elseif not snapshot.is_private(change.standing, change.key) then
       changes[#changes + 1] = change
     end
   end
@@ -155,7 +154,7 @@ end
 ---else, such as a function, the input itself is run again.
 ---@param source string
 ---@param changes qhost.Change[]
----@param before qhost.Snapshot
+---@param before qhost.StateCopy
 ---@return { typed: string, changed: string[], code: string[], undo: string[] }
 function Session:record(source, changes, before)
   local record, assignments, is_plain = { typed = source, changed = {}, code = {}, undo = {} }, {}, true

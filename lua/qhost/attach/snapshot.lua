@@ -10,7 +10,7 @@ local MAX_ENTRIES, MAX_LIST = 1e6, 1e5 -- in all, and in one list; a data set is
 local Random = getmetatable(random.new(0))
 
 ---How the fields of a table count. A `stream` is always put back. An `object` is the library's, and may have to
----agree with something outside Lua, so only an assignment changes it. What is `hidden` in one is left alone.
+---agree with something outside Lua, so only an assignment changes it. Its private parts are `hidden`, and left alone.
 ---@alias qhost.Standing "data"|"stream"|"object"|"hidden"
 
 ---@class qhost.Change
@@ -23,13 +23,13 @@ local Random = getmetatable(random.new(0))
 ---@field new any
 ---@field set fun(value: any)
 
----@class qhost.Snapshot
+---@class qhost.StateCopy
 ---@field seen table<any, true>
 ---@field tables { value: table, copy: table, path: string, standing: qhost.Standing }[]
 ---@field cells { cell: qhost.Cell, old: any, path: string }[]
 ---@field samplers qhost.Sampler[]
-local Snapshot = {}
-Snapshot.__index = Snapshot
+local StateCopy = {}
+StateCopy.__index = StateCopy
 
 ---@param value table
 ---@return boolean
@@ -53,6 +53,13 @@ local function path_to(path, key)
   )
 end
 
+---@param standing qhost.Standing of a table
+---@param key any
+---@return boolean
+function snapshot.is_private(standing, key)
+  return standing == "object" and type(key) == "string" and key:find "^_" ~= nil
+end
+
 ---@param value table
 ---@param key any under which it was found
 ---@param parent qhost.Standing
@@ -61,17 +68,18 @@ end
 local function standing_of(value, key, parent, kept)
   if parent == "stream" or key == "_sampler" or debug.getmetatable(value) == Random then return "stream" end
   if kept[value] then return "data" end
-  if parent ~= "data" or rawget(debug.getmetatable(value) or {}, "__mode") then return "hidden" end
-  return is_library_object(value) and "object" or "data"
+  local is_weak = rawget(debug.getmetatable(value) or {}, "__mode")
+  if parent == "hidden" or is_weak or snapshot.is_private(parent, key) then return "hidden" end
+  return (parent == "object" or is_library_object(value)) and "object" or "data"
 end
 
 ---Goes breadth first, so that each table gets its shortest path, and the nearest ones are within the budget.
 ---@param cells table<string, qhost.Cell> the variables to start from
 ---@param kept table<table, true> what run:keep holds, which is plain data whatever its class
 ---@param skipped any[] what it must not look into
----@return qhost.Snapshot
+---@return qhost.StateCopy
 function snapshot.take(cells, kept, skipped)
-  local self = setmetatable({ seen = {}, tables = {}, cells = {}, samplers = {} }, Snapshot)
+  local self = setmetatable({ seen = {}, tables = {}, cells = {}, samplers = {} }, StateCopy)
   local queue, budget, upvalues = {}, MAX_ENTRIES, {}
   for _, value in ipairs(skipped) do
     self.seen[value] = true
@@ -92,7 +100,7 @@ function snapshot.take(cells, kept, skipped)
   end
   for _, item in ipairs(queue) do
     local value, path = item[1], item[2]
-    if type(value) == "function" and item[4] == "data" and not scope.is_library(value) then
+    if type(value) == "function" and item[4] ~= "hidden" and not scope.is_library(value) then
       for index = 1, debug.getinfo(value, "u").nups do
         local id, name = debug.upvalueid(value, index), debug.getupvalue(value, index)
         if not upvalues[id] then watch(scope.upvalue_cell(value, index), "?" .. name) end
@@ -121,7 +129,7 @@ end
 local function differ(a, b) return not rawequal(a, b) and (a == a or b == b) end
 
 ---@return qhost.Change[]
-function Snapshot:changes()
+function StateCopy:changes()
   local changes, named = {}, {}
   local function add(change)
     change.is_spelt, change.path = not change.path:find "?", change.path:gsub("^%?", "")

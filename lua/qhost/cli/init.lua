@@ -58,19 +58,6 @@ local function run_command(name, parsed)
   return command.run(operands, parsed)
 end
 
-local function reject_unused_overrides()
-  for _, key in ipairs(inspect.sorted_keys(launch.overrides)) do
-    if not launch.consumed[key] then
-      usage.fail(
-        "%s=%s has no effect: %s doesn't call q.config",
-        key,
-        launch.overrides[key],
-        launch.recipe or "the code"
-      )
-    end
-  end
-end
-
 ---Fits Lua's own functions to qhost.
 local function adapt_standard_library()
   local print, exit = print, os.exit
@@ -81,7 +68,9 @@ local function adapt_standard_library()
   rawset(os, "exit", function(status, close)
     progress.clear()
     local succeeded = status == nil or status == true or status == 0
-    if succeeded and not launch.help and failure.guard(reject_unused_overrides) ~= 0 then status = 2 end
+    if succeeded and not launch.help and failure.guard(recipe.reject_unused_overrides) ~= 0 then
+      status = 2
+    end
     exit(status, close)
   end)
   globals.make_strict()
@@ -97,11 +86,11 @@ local function run_code(parsed)
   end
   if launch.recipe then
     local chunk, may_have_settings = recipe.load(launch.recipe, parsed.interactive)
-    if not (may_have_settings or launch.help) then reject_unused_overrides() end
+    if not (may_have_settings or launch.help) then recipe.reject_unused_overrides() end
     if may_have_settings or not launch.help then chunk() end
   end
   if launch.help then return print(launch.recipe .. " has no settings") end
-  reject_unused_overrides()
+  recipe.reject_unused_overrides()
 end
 
 ---@param parsed qhost.Arguments

@@ -1,8 +1,10 @@
 -- Finds and loads a recipe's file, and the files beside it.
 local files = require "qhost.files"
 local globals = require "qhost.cli.globals"
+local inspect = require "qhost.inspect"
 local launch = require "qhost.launch"
 local program = require "qhost.native.program"
+local usage = require "qhost.usage"
 
 local recipe = {}
 
@@ -76,6 +78,19 @@ function recipe.load(path, keep_locals)
   end
   return keep_locals and globals.compile_keeping_locals(source, "@" .. path) or chunk,
     may_have_settings(source)
+end
+
+function recipe.reject_unused_overrides()
+  for _, key in ipairs(inspect.sorted_keys(launch.overrides)) do
+    if not launch.consumed[key] then
+      usage.fail(
+        "%s=%s has no effect: %s doesn't call q.config",
+        key,
+        launch.overrides[key],
+        launch.recipe or "the code"
+      )
+    end
+  end
 end
 
 return recipe

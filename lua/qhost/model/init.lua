@@ -137,6 +137,7 @@ function model.wrap(handle, name, folder)
   }, Model)
 end
 
+---Loads a frozen model.
 ---@param name string a Hugging Face folder, a hub id or builtin:NAME
 ---@param opts? qhost.LoadOptions
 ---@return qhost.Model
@@ -180,6 +181,7 @@ end
 ---@param method string
 local function check_self(self, method) options.check_self(self, Model, "model", method) end
 
+---A policy: this model with a new adapter, or with one from a folder.
 ---@param opts? qhost.LoraOptions
 ---@return qhost.Policy
 function Model:lora(opts)
@@ -187,6 +189,7 @@ function Model:lora(opts)
   return policy.new(self, opts)
 end
 
+---Each token's log-prob and entropy, given those before it. Entry 1 is 0.
 ---@param batch qhost.Sequence[]
 ---@return qhost.Score[]
 function Model:score(batch)
@@ -194,6 +197,7 @@ function Model:score(batch)
   return inference.score(self, nil, batch)
 end
 
+---Completes each prompt, a list of token ids. A sequence holds the prompt too, and masks only the completion.
 ---@param prompts integer[][]
 ---@param opts? qhost.SampleOptions
 ---@return qhost.Sequence[][] groups `n` sequences for each prompt

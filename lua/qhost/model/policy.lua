@@ -102,6 +102,7 @@ end
 ---@param method string
 local function check_self(self, method) options.check_self(self, Policy, "policy", method) end
 
+---Each token's log-prob and entropy, given those before it. Entry 1 is 0.
 ---@param batch qhost.Sequence[]
 ---@return qhost.Score[]
 function Policy:score(batch)
@@ -109,6 +110,7 @@ function Policy:score(batch)
   return inference.score(self.model, self._handle, batch)
 end
 
+---Completes each prompt, a list of token ids. A sequence holds the prompt too, and masks only the completion.
 ---@param prompts integer[][]
 ---@param opts? qhost.SampleOptions
 ---@return qhost.Sequence[][] groups `n` sequences for each prompt

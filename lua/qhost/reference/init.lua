@@ -31,7 +31,7 @@ end
 
 ---@param text string
 ---@return string
-local function shorten(text) return (text:gsub("qhost%.(%u)", "%1")) end
+local function shorten(text) return (text:gsub("qhost%.([%l.]*%u)", "%1")) end
 
 ---@param name string
 ---@param definition qhost.Definition
@@ -93,10 +93,10 @@ end
 ---@return qhost.Topic
 local function type_topic(definition, neighbours)
   local name, variable =
-    shorten(definition.class or definition.alias), definition.code:match "^local ([%w_]+)"
+    shorten(definition.class or definition.alias or ""), definition.code:match "^local ([%w_]+)"
   local topic =
     { name = name, text = definition.text, type = definition.type, fields = definition.fields, entries = {} }
-  local noun = name:gsub("(%l)(%u)", "%1_%2"):lower()
+  local noun = name:match("[^.]*$"):gsub("(%l)(%u)", "%1_%2"):lower()
   for _, other in ipairs(neighbours) do
     local owner, method = other.code:match "^function ([%w_]+):(%a[%w_]*)"
     local made_owner, made = other.code:match "^([%w_]+)%.(%a[%w_]*) = "
@@ -155,7 +155,8 @@ local function summary_of(module)
   for name, loaded in pairs(package.loaded) do
     local stem = "@lua/" .. name:gsub("%.", "/")
     local source = loaded == module and (SOURCES[stem .. ".lua"] or SOURCES[stem .. "/init.lua"])
-    if source then return (source:match "^%-%- (.-)\n[^-]" or ""):gsub("\n%-%-", "") .. "" end
+    local summary = source and source:match "^%-%- (.-)\n[^-]"
+    if summary then return (summary:gsub("\n%-%-", "")) end
   end
   return ""
 end
@@ -195,7 +196,7 @@ add_module("q", require "qhost")
 function reference.mentioned(slots)
   local found, seen = {}, {}
   for _, slot in ipairs(slots) do
-    for name in slot.type:gmatch "qhost%.(%u[%w_]*)" do
+    for name in slot.type:gmatch "qhost%.([%l.]*%u[%w_]*)" do
       found[#found + 1], seen[name] = not seen[name] and reference.types[name] or nil, true
     end
   end

@@ -1,5 +1,6 @@
 -- rerun(): runs a recipe again from the REPL, on the model that is loaded.
 local bases = require "qhost.model.bases"
+local common_settings = require "qhost.common_settings"
 local globals = require "qhost.cli.globals"
 local launch = require "qhost.launch"
 local recipe = require "qhost.cli.recipe"
@@ -31,6 +32,7 @@ end
 function rerun.launch(path, overrides)
   local chunk = recipe.load(path, true)
   launch.recipe, launch.overrides, launch.consumed = path, overrides, {}
+  common_settings.given = {}
   launch.at_prompt = false -- a recipe has a bar of its own
   local this = { recipe = path, overrides = overrides } -- not remembered if q.config refuses it
   bases.offer(function()
@@ -40,6 +42,7 @@ function rerun.launch(path, overrides)
     collectgarbage() -- which frees the last run's policy, and the lock on its folder
   end)
   chunk()
+  recipe.reject_unused_overrides()
   last = this
 end
 
