@@ -55,7 +55,7 @@ def test_the_reference_is_current(run_qhost, tmp_path):
 def test_no_two_types_have_one_name():
     """The reference, and the language server, would take them for one."""
     sources = "\n".join(path.read_text() for path in (ROOT / "lua").rglob("*.lua"))
-    names = re.findall(r"---@(?:class|alias) (qhost\.[A-Z]\w*)", sources)
+    names = re.findall(r"---@(?:class|alias) (qhost\.[A-Z][\w.]*)", sources)
     assert {name for name in names if names.count(name) > 1} == set()
 
 
