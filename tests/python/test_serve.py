@@ -8,6 +8,8 @@ import openai
 import pytest
 from served import MAKE_ADAPTERS, MODEL, events, sample_in_process, serving, wait_until
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client on /v1/completions
+
 PROMPT = list(b"A prompt that fills more than two pages of the cache.")
 ENDLESS = {"max_new_tokens": 2000, "ignore_eos": True, "n": 8}
 SGLANG_NAMES = {"max_tokens": "max_new_tokens", "seed": "sampling_seed", "allowed": "allowed_token_ids"}
