@@ -64,7 +64,7 @@ static void on_stop(int number) {
         return;
     }
     if (is_terminal) say("\r\033[K");
-    say("qhost: saving and stopping at the next safe point; Ctrl-C quits at once\n");
+    say("qhost: stopping cleanly at the next safe point; Ctrl-C quits at once\n");
 }
 
 static void on_next_instruction(lua_State *L, lua_Debug *place) {

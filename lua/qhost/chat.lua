@@ -313,6 +313,7 @@ end
 ---@field template qhost.jinja.Template
 ---@field stop_ids integer[]
 ---@field variables table<string, any> plain Lua data
+---@field is_unmasked? boolean a mask takes a rendering for each turn, and some chats have none
 
 ---@param setup qhost.ChatSetup
 ---@param messages any
@@ -345,6 +346,7 @@ function chat.sequence(setup, messages, add_generation_prompt)
 
   local text, spans = self:render_all(messages, { add_generation_prompt = add_generation_prompt })
   self.text, self.tokens, self.ends = text, self.handle:encode(text, true)
+  if setup.is_unmasked then return { tokens = self.tokens } end
   self:complete_spans(spans)
   return { tokens = self.tokens, mask = self:mask(spans) }
 end

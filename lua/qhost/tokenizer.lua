@@ -75,12 +75,12 @@ local function choose_template(self, has_tools)
   return entry.compiled
 end
 
----A sequence from the checkpoint's template, masked to the assistant's turns and their stop tokens.
+---@param self qhost.Tokenizer
 ---@param messages qhost.Message[]
 ---@param opts? qhost.ChatOptions
+---@param is_unmasked? boolean
 ---@return { tokens: integer[], mask: integer[] }
-function Tokenizer:chat(messages, opts)
-  check_self(self, "chat")
+function tokenizer.render_chat(self, messages, opts, is_unmasked)
   local chosen = options.check("chat", opts, CHAT_OPTIONS)
   if json.is_object(chosen.tools) then error("chat: option 'tools' must be a list of tools", 0) end
   local variables =
@@ -99,8 +99,18 @@ function Tokenizer:chat(messages, opts)
     template = choose_template(self, chosen.tools ~= nil),
     stop_ids = self.stop_ids,
     variables = variables,
+    is_unmasked = is_unmasked,
   }
   return chat.sequence(setup, messages, chosen.add_generation_prompt)
+end
+
+---A sequence from the checkpoint's template, masked to the assistant's turns and their stop tokens.
+---@param messages qhost.Message[]
+---@param opts? qhost.ChatOptions
+---@return { tokens: integer[], mask: integer[] }
+function Tokenizer:chat(messages, opts)
+  check_self(self, "chat")
+  return tokenizer.render_chat(self, messages, opts)
 end
 
 ---@param path string

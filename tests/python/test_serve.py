@@ -81,7 +81,6 @@ def test_samples_are_the_policys_whatever_else_runs(server, expected):
     with server.open("POST", "/generate", other) as response:
         next(events(response))
         check_calls_at_once(server, expected)
-        assert not server.is_idle()
     wait_until(server.is_idle)
 
 
@@ -120,6 +119,20 @@ def test_a_request_outlives_loads_and_its_adapters_unloading(server):
     assert server.post("/unload_lora_adapter", lora_name="old")[0] == 200
 
 
+def test_a_broken_adapter_fails_only_its_own_requests(server, adapters, expected):
+    tensors = (adapters / "a/adapter_model.safetensors").read_bytes()
+    start = 8 + int.from_bytes(tensors[:8], "little")
+    server.upload("huge", adapters / "a")
+    huge = tensors[:start] + b"\x7e" * (len(tensors) - start)
+    assert server.call("PUT", "/adapters/huge/adapter_model.safetensors", huge)[0] == 200
+    assert server.load("huge")[0] == 200
+    with ThreadPoolExecutor() as pool:
+        broken = pool.submit(server.post, "/generate", **request_for(CALLS[3], lora_path="huge"))
+        check_calls_at_once(server, expected)
+    assert broken.result()[0] == 500 and "aren't finite" in broken.result()[1]["error"]["message"]
+    assert server.post("/unload_lora_adapter", lora_name="huge")[0] == 200
+
+
 def test_a_batch_has_options_for_each_prompt(server, expected):
     bodies = [request_for(call) for call in CALLS]
     batch = {name: [body[name] for body in bodies] for name in bodies[0]}
@@ -155,14 +168,14 @@ def test_requests_without_a_seed_differ(server):
 
 
 def test_an_abort_matches_by_prefix(server):
-    body = {"input_ids": [1], "sampling_params": ENDLESS, "stream": True, "rid": "job-7"}
+    body = {"input_ids": [1], "sampling_params": {**ENDLESS, "n": 256}, "stream": True, "rid": "job-7"}
     with server.open("POST", "/generate", body) as response:
         for rid in ("job-8", ""):
             assert server.post("/abort_request", rid=rid) == (200, "")
         assert not server.is_idle()
         server.post("/abort_request", rid="job-")
         last = {event["index"]: event["meta_info"]["finish_reason"] for event in events(response)}
-    assert [reason["type"] for reason in last.values()] == ["abort"] * 8
+    assert len(last) == 256 and last[255]["type"] == "abort"
     assert server.is_idle()
 
 

@@ -93,17 +93,16 @@ def test_web_pages_are_refused_without_a_key(server):
 
 def test_a_key_guards_all_but_health_and_idle_links_close(qhost, tmp_path, capfd):
     (tmp_path / "key").write_text(KEY + "\n")
-    with serving(qhost, "--api-key-file", tmp_path / "key", "idle_seconds=2", model=TINY) as server:
-        with server.connect() as silent:
-            assert server.call("GET", "/health")[0] == 200
-            for given in ("", KEY, f"Bearer {KEY}x", f"Bearer {KEY[:-1]}", f"Basic {KEY}"):
-                for method, path in [("GET", "/v1/models"), ("PUT", "/adapters/x/adapter_config.json")]:
-                    assert server.call(method, path, "{}", {"Authorization": given})[0] == 401
-            assert (
-                server.call("GET", "/v1/models", None, {"Authorization": f"Bearer {KEY}", "Host": "b"})[0]
-                == 200
-            )
-            assert silent.recv(1) == b""
+    flags = ["--api-key-file", tmp_path / "key", "idle_seconds=2"]
+    with serving(qhost, *flags, model=TINY) as server, server.connect() as silent:
+        assert server.call("GET", "/health")[0] == 200
+        for given in ("", KEY, f"Bearer {KEY}x", f"Bearer {KEY[:-1]}", f"Basic {KEY}"):
+            for method, path in [("GET", "/v1/models"), ("PUT", "/adapters/x/adapter_config.json")]:
+                assert server.call(method, path, "{}", {"Authorization": given})[0] == 401
+        assert (
+            server.call("GET", "/v1/models", None, {"Authorization": f"Bearer {KEY}", "Host": "b"})[0] == 200
+        )
+        assert silent.recv(1) == b""
     assert KEY not in capfd.readouterr().err
 
 
@@ -198,5 +197,5 @@ def test_a_crowd_is_answered_or_told_to_retry_in_flat_memory(qhost):
             )
         print(dict(outcomes), "MiB after each wave:", [round(mib, 1) for mib in resident_mib])
         assert outcomes["answered"] + outcomes["retry"] == 192 * waves and outcomes["answered"] > 0
-        assert min(resident_mib[-3:]) < max(resident_mib[:3]) + 8
+        assert min(resident_mib[-3:]) < max(resident_mib[:3]) + 4
         server.generate(input_ids=[1], sampling_params={"n": 64, "max_new_tokens": 1})  # no place was lost

@@ -4,6 +4,7 @@ local launch = require "qhost.launch"
 local options = require "qhost.options"
 local progress = require "qhost.progress"
 local ranks = require "qhost.ranks"
+local system = require "qhost.native.system"
 
 ---@module "qhost.native.sweep"
 local sweep = ranks.mirror "qhost.native.sweep"
@@ -13,6 +14,7 @@ local tokenizers = ranks.mirror "qhost.native.tokenizer"
 local inference = {}
 
 local SLICE_SECONDS = 0.1 -- between which Ctrl-C acts, and progress shows
+local QUIET_SECONDS = 1.5 -- a shorter call leaves the terminal to its caller's progress
 
 ---Every per-token array lines up with `tokens`.
 ---@class qhost.Sequence
@@ -201,13 +203,14 @@ end
 local function complete(sampler, prompts, o)
   sampler.engine:abort_all() -- what an interrupted call left
   local order = sampler.engine:submit(sampler.adapter, prompts, o)
-  local bar = progress.new("sampling", #order.completions * o.max_tokens)
+  local bar, began = progress.new("sampling", #order.completions * o.max_tokens), system.clock()
+  local function is_long() return system.clock() - began > QUIET_SECONDS end
   while order.unfinished > 0 do
     sampler.engine:advance(SLICE_SECONDS)
     if order.failure then error(order.failure, 0) end
-    bar:update(order.drawn + order.spared)
+    if is_long() then bar:update(order.drawn + order.spared) end
   end
-  bar:finish()
+  if is_long() then progress.clear() end
   return order.completions
 end
 

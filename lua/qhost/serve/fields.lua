@@ -183,7 +183,10 @@ function fields.ask(tokens, o, default_max_tokens, served)
     fields.fail(message, #tokens, o.max_tokens or 1, served.context)
   end
   local allowed = o.allowed_token_ids and fields.token_ids("allowed_token_ids", o.allowed_token_ids, served)
-  if allowed and #allowed == 0 then fields.fail "allowed_token_ids can't be empty" end
+  local most_allowed = math.max(served.vocab_size, 4096) -- ids may repeat
+  if allowed and (#allowed == 0 or #allowed > most_allowed) then
+    fields.fail("allowed_token_ids must list 1 to %d ids", most_allowed)
+  end
   return {
     tokens = tokens,
     keeps_special = not o.skip_special_tokens,

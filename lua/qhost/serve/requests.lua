@@ -1,6 +1,7 @@
 -- Turns the body of a request into what it asks for. It needs neither a socket nor a model.
 local fields = require "qhost.serve.fields"
 local json = require "qhost.json"
+local tokenizer = require "qhost.tokenizer"
 
 local requests = {}
 
@@ -232,7 +233,7 @@ PARSERS["/v1/chat/completions"] = function(body, served)
   local opts =
     { add_generation_prompt = true, enable_thinking = variables.enable_thinking, variables = variables }
   variables.enable_thinking = nil
-  local tokens = fields.tokenizer("chat", served):chat(messages, opts).tokens
+  local tokens = tokenizer.render_chat(fields.tokenizer("chat", served), messages, opts, true).tokens
   o.max_tokens = o.max_completion_tokens or o.max_tokens
   return openai_request(o, { tokens }, 4096, o.logprobs and (o.top_logprobs or 0) or nil, served)
 end

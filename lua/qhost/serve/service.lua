@@ -34,6 +34,7 @@ local CALM_SECONDS = 1 -- of sampling, between uses of the model that cost the c
 ---@field private active_count integer
 ---@field private seed integer with `serial`, seeds the requests that bring no seed
 ---@field private serial integer
+---@field private has_cache? boolean
 ---@field private calm_since? number when the first token was drawn after the cache was last lost
 local Service = {}
 Service.__index = Service
@@ -80,6 +81,7 @@ function Service:is_busy() return next(self.engine.orders) ~= nil end
 
 ---Samples for a moment.
 function Service:advance()
+  self.has_cache = true
   local ok, drawn = pcall(self.engine.advance, self.engine, SLICE_SECONDS)
   if ok then
     self.calm_since = self.calm_since or (drawn > 0 and system.clock() or nil)
@@ -96,10 +98,14 @@ end
 ---have made headway since the last time, so that no stream of such requests can starve them.
 ---@param request qhost.Exchange
 function Service:await_workspace(request)
-  while self:is_busy() and not (self.calm_since and system.clock() - self.calm_since >= CALM_SECONDS) do
+  while
+    self.has_cache
+    and self:is_busy()
+    and system.clock() - (self.calm_since or math.huge) < CALM_SECONDS
+  do
     request:wait()
   end
-  self.calm_since = nil
+  self.has_cache, self.calm_since = false, nil
 end
 
 ---@return boolean flushed false while requests are running
