@@ -102,8 +102,7 @@ end
 
 ---A moment between turns. It never changes, so episodes that press the same buttons share the emulation.
 local function moment(nes, reward, idle_turns)
-  local outcome = outcome_of(nes)
-  if outcome == "playing" and idle_turns >= cfg.patience then outcome = "stuck" end
+  local outcome = outcome_of(nes) == "playing" and idle_turns >= cfg.patience and "stuck" or outcome_of(nes)
   return { nes = nes, reward = reward, idle_turns = idle_turns, outcome = outcome, after = {} }
 end
 

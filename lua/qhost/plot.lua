@@ -288,7 +288,7 @@ function Canvas:legend(named, colours, top, width)
   return top
 end
 
----@param figure qhost.Figure|qhost.Panel
+---@param figure any
 ---@return qhost.Figure
 local function checked(figure)
   if type(figure) == "table" and not figure.panels then

@@ -1,4 +1,5 @@
 -- q.trial: one recipe runs another, so that an experiment is a loop over settings.
+local common_settings = require "qhost.common_settings"
 local data = require "qhost.data"
 local files = require "qhost.files"
 local json = require "qhost.json"
@@ -30,7 +31,10 @@ local function run_recipe(path, arguments)
   if not chunk then error("q.trial: " .. tostring(problem), 0) end
   local recipe, overrides, consumed = launch.recipe, launch.overrides, launch.consumed
   launch.recipe, launch.overrides, launch.consumed = path, arguments, {}
+  local common = common_settings.given
+  common_settings.given = setmetatable({}, { __index = common }) -- a trial's own don't outlast it
   local ok, failure = pcall(chunk)
+  common_settings.given = common
   launch.recipe, launch.overrides, launch.consumed = recipe, overrides, consumed
   if not ok then error(failure, 0) end
   collectgarbage() -- frees its model
@@ -38,7 +42,7 @@ end
 
 ---Runs a recipe with these settings, unless it has already finished with them.
 ---@param recipe string a path, which starts from the running recipe's folder
----@param settings table<string, string|number|boolean> they include `out`
+---@param settings table<string, any> text, numbers and booleans, with `out` among them
 ---@return qhost.Trial
 return function(recipe, settings)
   if type(recipe) ~= "string" or type(settings) ~= "table" or type(settings.out) ~= "string" then
@@ -49,6 +53,7 @@ return function(recipe, settings)
   if not (files.exists(receipt_path) and files.read(receipt_path) == receipt) then
     local beside = not recipe:find "^/" and (launch.recipe or ""):match "^.*/" or ""
     progress.say(("trial %s"):format(out))
+    files.remove(receipt_path)
     run_recipe(beside .. recipe, arguments)
     if not files.exists(out .. "/summary.json") then
       error(("q.trial: %s left no summary in %s; it must end with run:finish"):format(recipe, out), 0)

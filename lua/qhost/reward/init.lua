@@ -45,6 +45,7 @@ local function new(given)
   end
   local terms = {}
   for i, name in ipairs(inspect.sorted_keys(given)) do
+    ---@type any, string
     local term, caller = given[name], ("q.reward.new: term '%s'"):format(name)
     if type(term) ~= "table" or term.score_all then term = { score = term } end
     term = options.check(caller, term, TERM)
@@ -79,8 +80,10 @@ local function evaluate(term, items)
   if type(score) == "table" then
     score.score_all(items, report)
   else
+    ---@cast score qhost.Scorer
     for index, item in ipairs(items) do
       local ok, value = pcall(score, item.sample, item.problem)
+      if not ok and value == "interrupted" then error(value, 0) end -- Ctrl-C is no failure of the term
       report(index, value, not ok and tostring(value) or nil)
     end
   end
@@ -93,7 +96,7 @@ local function evaluate(term, items)
 end
 
 ---Gives each member of each group its `reward` and `reward_terms`. After an error, none has been changed.
----@param groups table[][]
+---@param groups table[] each a list of samples or episodes
 ---@param problems? any[] what each group was asked
 ---@return qhost.Group[] groups
 function Reward:score(groups, problems)

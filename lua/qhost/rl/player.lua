@@ -148,8 +148,8 @@ end
 ---@return boolean done
 local function act(episode, observation, action)
   local given, done = episode.environment:step(action)
-  local reward = tonumber(given or nil) or 0 / 0
-  if reward - reward ~= 0 then
+  local reward = tonumber(given)
+  if not reward or reward - reward ~= 0 then
     local message = "play: an environment's step %d returned the reward %s, not a finite number"
     error(message:format(#episode.frames + 1, tostring(given)), 0)
   end
