@@ -2,7 +2,7 @@
 local engine = require "qhost.model.engine"
 local launch = require "qhost.launch"
 local options = require "qhost.options"
-local progress = require "qhost.progress"
+local progress = require "qhost.native.progress"
 local ranks = require "qhost.ranks"
 local system = require "qhost.native.system"
 
