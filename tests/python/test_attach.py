@@ -148,7 +148,8 @@ def test_looking_and_mistakes_leave_the_result_as_it_was(job, terminal, run_qhos
     repl.prompt()
     assert "paused" in repl.enter("pause()")
     assert repl.enter("cfg.group_s\t, SCA\t, metrics(1).step") == "2\t1\t1\n"
-    assert "policy:sample(" in repl.enter("help(policy.sample)")
+    assert "max_grad_norm" in repl.enter("help(policy.step)")
+    assert "function" not in repl.enter("policy")
     assert repl.enter("for i = 1, 2 do") == ">"
     assert repl.enter("print(i, '\\27[2J') end") == "1\t\\027[2J\n2\t\\027[2J\n"
     sample = "policy:sample({ { 1 } }, { max_tokens = 12 })[1][1].tokens"
@@ -174,6 +175,7 @@ def test_looking_and_mistakes_leave_the_result_as_it_was(job, terminal, run_qhos
         "io.read()": "keyboard",
         "local function f() return 1 + f() end f()": "stack overflow",
         "rewrad()": "did you mean 'reward'?",
+        "function rewrad() end": "the recipe has no such function",
         "x = = 1": "unexpected symbol",
     }.items():
         assert message in repl.enter(typed), typed

@@ -10,7 +10,7 @@ local OVERVIEW = [[
 What you type runs inside the job, between two steps. It sees the recipe's top-level locals.
   cfg.entropy_bonus = 0.05          changes a setting: a number, a schedule's text or a function(step)
   function reward(text) ... end     replaces one of the recipe's functions
-  policy:sample({ ids }, { ... })   only looks, as all does that assigns nothing of the run's
+  policy:sample({ ids }, { ... })   only looks, like any input that assigns nothing of the run's
   metrics(), metrics(step)          the metrics of the latest step, or of another
   changes()                         lists the journal, which a resumed run applies again
   checkpoint()                      saves one now
@@ -37,7 +37,12 @@ end
 ---@param wish fun(name: string) asks for what can only be done once the input has succeeded
 ---@return table<string, any>
 function commands.offer(context, entries, wish)
-  local attach = { help = typed.helper(OVERVIEW) }
+  local attach, help = {}, typed.helper(OVERVIEW)
+  function attach.help(...)
+    local hidden = rules.hidden_by[(...)]
+    if hidden then return help(hidden) end
+    return help(...)
+  end
   for _, name in ipairs { "checkpoint", "pause", "continue", "stop" } do
     attach[name] = function() wish(name) end
   end

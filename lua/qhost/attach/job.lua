@@ -33,8 +33,6 @@ function job.new(context)
   local record = journal.open(context.folder)
   self.session = session.new(context, commands.offer(context, record.entries, wish))
   self.changes = changes.new(self.session, record)
-  local overlay = self.session.overlays[context.run]
-  overlay.save, overlay.stop = self.session.scope.offered.checkpoint, self.session.scope.offered.stop
   return self
 end
 

@@ -14,23 +14,28 @@ local FORBIDDEN = {
   run = { "steps", "once", "keep", "log", "finish", "roll_back" },
 }
 
----Fields to lay over those of the run's objects while attached code runs.
+---The method that each stand-in hides, for help(x).
+---@type table<function, function>
+rules.hidden_by = setmetatable({}, { __mode = "k" })
+
+---Methods to lay over those of the classes of the run's objects while attached code runs.
 ---@param context qhost.RunContext
+---@param run_methods table<string, function> further stand-ins
 ---@return table<table, table<string, function>>
-function rules.refusals(context)
-  local refusals = {}
+function rules.overlays(context, run_methods)
+  local overlays = {}
   for noun, object in pairs { policy = context.policy, model = context.policy.model, run = context.run } do
-    refusals[object] = {}
+    local class, stand_ins = getmetatable(object), noun == "run" and run_methods or {}
     for _, method in ipairs(FORBIDDEN[noun]) do
-      refusals[object][method] = function()
-        error(
-          ("%s:%s is the recipe's to call, since it couldn't be undone or journalled"):format(noun, method),
-          0
-        )
-      end
+      local message = "%s:%s is the recipe's to call, since it couldn't be undone or journalled"
+      stand_ins[method] = function() error(message:format(noun, method), 0) end
+    end
+    if class then overlays[class] = stand_ins end
+    for method, stand_in in pairs(class and stand_ins or {}) do
+      rules.hidden_by[stand_in] = rawget(class, method)
     end
   end
-  return refusals
+  return overlays
 end
 
 function rules.refuse_exit() error("os.exit would end the run: Ctrl-D detaches, and stop() stops it", 0) end

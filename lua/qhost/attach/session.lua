@@ -15,7 +15,7 @@ local SHOWN_CHANGES = 8
 ---@class qhost.Session
 ---@field context qhost.RunContext
 ---@field scope qhost.Scope
----@field overlays table<table, table<string, any>> fields that objects have only while attached code runs
+---@field overlays table<table, table<string, any>> methods that classes have only while attached code runs
 ---@field history table<string, string[]> the inputs that built each of the session's variables
 ---@field adopted table<string, true> those of its variables that the run uses, and that now count as the run's
 ---@field inputs integer
@@ -26,7 +26,8 @@ Session.__index = Session
 ---@param offered table<string, any> names for typed code
 ---@return qhost.Session
 function session.new(context, offered)
-  local self = { context = context, scope = scope.new(offered), overlays = rules.refusals(context) }
+  local self = { context = context, scope = scope.new(offered) }
+  self.overlays = rules.overlays(context, { save = offered.checkpoint, stop = offered.stop })
   self.history, self.adopted, self.inputs = {}, {}, 0
   return setmetatable(self, Session)
 end
@@ -212,49 +213,56 @@ end
 ---@field call fun(body: function): boolean, any as pcall
 ---@field commit fun(record: table, changes: qhost.Change[]) the changes are put back if it fails
 
+---Whether the latest input assigned to a variable that the run reads.
+---@return boolean
+function Session:assigned_variable()
+  for name in pairs(self.scope.assigned) do
+    if self.adopted[name] or (self.scope.locals[name] and self.scope.own[name] == nil) then return true end
+  end
+  return false
+end
+
+---@param request qhost.Request
+---@param changes qhost.Change[]
+---@param before qhost.StateCopy
+function Session:commit(request, changes, before)
+  local function check() rules.check(changes, self.context) end
+  local ok, raised, effects = self:isolate(check, request.write, request.call) -- it may call a typed schedule
+  put_back_data(effects)
+  if not ok then error(raised, 0) end
+  request.commit(self:record(request.source, changes, before), changes)
+end
+
+---Tells of what may have been meant as a change, such as a function with a misspelt name.
+---@param put_back string[]
+---@param write fun(text: string)
+function Session:remark_on_look(put_back, write)
+  if #put_back > 0 then
+    write(("(put back %s: only an assignment changes the run)\n"):format(table.concat(put_back, ", ")))
+  end
+  for _, name in ipairs(inspect.sorted_keys(self.scope.assigned)) do
+    if type(self.scope.own[name]) == "function" then
+      write(("(%s is this session's own: the recipe has no such function)\n"):format(name))
+    end
+  end
+end
+
 ---Raises the input's error, if it has one, once all is as it was.
 ---@param request qhost.Request
 function Session:evaluate(request)
-  local source = request.source
-  local chunk, is_expression = self:compile(source, session.chunk_name(request.id))
-  local assigns = rules.assigns_field(source, is_expression)
-  local ok, raised, changes, before = self:isolate(
-    function() request.write(output.results(chunk())) end,
-    request.write,
-    request.call
-  )
-  for name in pairs(self.scope.assigned) do
-    assigns = assigns
-      or self.adopted[name]
-      or (self.scope.locals[name] and self.scope.own[name] == nil)
-      or false
+  local chunk, is_expression = self:compile(request.source, session.chunk_name(request.id))
+  local function show() request.write(output.results(chunk())) end
+  local ok, raised, changes, before = self:isolate(show, request.write, request.call)
+  local assigns = rules.assigns_field(request.source, is_expression) or self:assigned_variable()
+  if ok then self:remember(request.source, assigns) end
+  if not assigns then
+    local put_back = put_back_data(changes)
+    if ok then self:remark_on_look(put_back, request.write) end
+  elseif ok and #changes > 0 then
+    ok, raised = pcall(self.commit, self, request, changes, before)
   end
-  if ok then self:remember(source, assigns) end
-  if ok and assigns and #changes > 0 then
-    -- A check may call a typed schedule, which needs the same care as the input.
-    local effects
-    ok, raised, effects = self:isolate(
-      function() rules.check(changes, self.context) end,
-      request.write,
-      request.call
-    )
-    put_back_data(effects)
-    if ok then
-      ok, raised = pcall(function() request.commit(self:record(source, changes, before), changes) end)
-    end
-  end
-  if not ok then
-    if assigns then
-      snapshot.apply(changes, "old")
-    else
-      put_back_data(changes)
-    end
-    error(raised, 0)
-  end
-  local paths = assigns and {} or put_back_data(changes)
-  if #paths > 0 then
-    request.write(("(put back %s: only an assignment changes the run)\n"):format(table.concat(paths, ", ")))
-  end
+  if assigns and not ok then snapshot.apply(changes, "old") end
+  if not ok then error(raised, 0) end
 end
 
 ---Runs a journal entry's code, silently. Raises its error, if it has one, once all is as it was.
