@@ -13,7 +13,7 @@ if(DPKG_SHLIBDEPS)
 endif()
 set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "LoRA post-training of 4-bit mixture-of-experts models")
 set(CPACK_PACKAGE_DESCRIPTION
-    "qhost trains a LoRA on frozen NVFP4 weights, on CPUs or Hopper GPUs.\nIts SFT and RL loops are short Lua recipes.")
+    "qhost trains a LoRA on frozen NVFP4 weights, on CPUs or NVIDIA GPUs.\nIts SFT and RL loops are short Lua recipes.")
 set(CPACK_PACKAGE_CONTACT "The qhost maintainers" CACHE STRING "The Maintainer field of the .deb")
 set(CPACK_SYSTEM_NAME linux-${CMAKE_SYSTEM_PROCESSOR})
 set(CPACK_STRIP_FILES ON)

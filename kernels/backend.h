@@ -253,6 +253,7 @@ struct Backend {
     const BackendOps *ops;
     const char *name;      // "cpu" or "cuda"
     char description[128]; // for people: the card, or the thread count
+    const char *kernels;   // on a GPU, "hopper" or "portable"; or else NULL
     DType activation_type;
     int width_multiple;
     bool exact; // sums in one order whatever the batch, here and across ranks; its owner may set it
@@ -264,7 +265,8 @@ struct Backend {
 };
 
 Backend *cpu_backend_open(void);
-// Takes card `device`, modulo their number.
+// Takes card `device`, modulo their number, with the fastest kernels that it runs, or those that the
+// environment variable QHOST_KERNELS names.
 // NULL, with the reason in `why`, if this build or this machine has no usable GPU.
 Backend *cuda_backend_open(int device, char *why, size_t why_size);
 

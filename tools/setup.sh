@@ -53,6 +53,10 @@ build() {
     echo "qhost: building for the CPU alone, since the CUDA code needs version 12 of the toolkit or later"
     options+=(-DQHOST_CUDA=OFF)
   fi
+  # A new build is for this machine's card alone, which spares compiling for the others.
+  if [[ -n ${QHOST_CUDA_TARGETS-} || ! -f $root/build/CMakeCache.txt ]]; then
+    options+=(--no-warn-unused-cli "-DQHOST_CUDA_TARGETS=${QHOST_CUDA_TARGETS:-native}")
+  fi
   cmake -S "$root" -B "$root/build" "${options[@]}"
   cmake --build "$root/build" --target "$1" --parallel "${JOBS:-$(nproc)}"
 }

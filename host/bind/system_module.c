@@ -1,5 +1,6 @@
 // What Lua's os library lacks. lua/types/system.lua describes each function.
 #include <limits.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -15,6 +16,12 @@ static int system_clock(lua_State *L) {
 
 static int system_sleep(lua_State *L) {
     sleep(bind_integer(L, 1, "seconds", 0, INT32_MAX));
+    return 0;
+}
+
+static int system_setenv(lua_State *L) {
+    const char *name = luaL_checkstring(L, 1);
+    if (setenv(name, luaL_checkstring(L, 2), true) != 0) bind_raisef(L, "can't set the variable %s", name);
     return 0;
 }
 
@@ -54,6 +61,7 @@ int bind_system_module(lua_State *L) {
     luaL_register(L, NULL,
                   (const luaL_Reg[]){{"clock", system_clock},
                                      {"sleep", system_sleep},
+                                     {"setenv", system_setenv},
                                      {"process_name", system_process_name},
                                      {"random_state", system_random_state},
                                      {"set_random_state", system_set_random_state},

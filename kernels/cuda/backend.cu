@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <new>
 
-#include "kernels/cuda/context.cuh"
+#include "kernels/cuda/path.cuh"
 
 void CudaBackend::fail(const char *format, ...) {
     if (failed) return;
@@ -172,11 +172,6 @@ bool start(CudaBackend &gpu, int device) {
     device %= gpu.cards;
     cudaDeviceProp card;
     if (!gpu.check(cudaGetDeviceProperties(&card, device), "opening the GPU")) return false;
-    if (card.major != 9 || card.minor != 0) {
-        gpu.fail("%.100s has compute capability %d.%d, but qhost needs a Hopper GPU (9.0), such as an H100",
-                 card.name, card.major, card.minor);
-        return false;
-    }
     static const BackendOps ops = make_ops();
     gpu.ops = &ops;
     gpu.name = "cuda";
@@ -184,7 +179,7 @@ bool start(CudaBackend &gpu, int device) {
     gpu.activation_type = DTYPE_BF16;
     gpu.width_multiple = 8;
     gpu.multiprocessors = card.multiProcessorCount;
-    if (!gpu.check(cudaSetDevice(device), "opening the GPU") ||
+    if (!gpu.check(cudaSetDevice(device), "opening the GPU") || !choose_path(gpu, card) ||
         !gpu.check(cudaStreamCreateWithFlags(&gpu.stream, cudaStreamNonBlocking), "opening the GPU"))
         return false;
     gpu.cuda_stream = gpu.stream;

@@ -12,6 +12,7 @@ using bf16 = __nv_bfloat16;
 struct CudaBackend : Backend {
     cudaStream_t stream;
     int multiprocessors;
+    const struct Path *path;
     struct Cublas *cublas;
     decltype(&cuTensorMapEncodeTiled) encode_tensor_map;
     unsigned *tile_counters; // [2]

@@ -6,7 +6,7 @@
 #include <map>
 #include <string>
 
-#include "kernels/cuda/product.cuh"
+#include "kernels/cuda/cublas.cuh"
 
 #define CUBLAS_FUNCTIONS(X)                                                                                  \
     X(cublasLtCreate)                                                                                        \

@@ -4,8 +4,8 @@
 // 4 x 4 blocks of 16 x 16, and then their scales.
 //
 // A block's codes are 8 x 8 units of 16 bits. Unit (r, c) holds the corners W[r + 8 h, c + 8 j]. One ldmatrix
-// therefore gives each lane exactly its share of the block as wgmma's operand A, and one ldmatrix.trans its
-// share of the transposed block.
+// therefore gives each lane exactly its share of the block as the tensor cores' operand, and one
+// ldmatrix.trans its share of the transposed block.
 //
 // A block has one scale for each row, in four words. Word p holds rows 2p, 2p + 8, 2p + 1 and 2p + 9.
 #pragma once

@@ -1,4 +1,5 @@
-#include "kernels/cuda/product.cuh"
+#include "kernels/cuda/cublas.cuh"
+#include "kernels/cuda/path.cuh"
 
 namespace {
 
@@ -11,12 +12,18 @@ bool suits_cublas(const Backend &backend, const Product &p) {
 }
 
 void product(Backend *backend, const Product *p) {
-    suits_cublas(*backend, *p) ? cublas_product(cuda(backend), *p) : tile_product(cuda(backend), *p);
+    CudaBackend &gpu = cuda(backend);
+    suits_cublas(gpu, *p) ? cublas_product(gpu, *p) : gpu.path->tile_product(gpu, *p);
+}
+
+void weight_gradient(Backend *backend, float *gradient, int count, Tensor d_out, Tensor in,
+                     RowStarts row_starts) {
+    cuda(backend).path->weight_gradient(cuda(backend), gradient, count, d_out, in, row_starts);
 }
 
 } // namespace
 
 void cuda_add_product_ops(BackendOps &ops) {
     ops.product = product;
-    ops.weight_gradient = cuda_weight_gradient;
+    ops.weight_gradient = weight_gradient;
 }

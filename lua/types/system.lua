@@ -12,6 +12,11 @@ function system.clock() end
 ---@param seconds integer
 function system.sleep(seconds) end
 
+---Sets an environment variable of this process, and of those that it starts.
+---@param name string
+---@param value string
+function system.setenv(name, value) end
+
 ---Such as "process 4711 on node1".
 ---@return string
 function system.process_name() end

@@ -377,7 +377,8 @@ int main(int argc, char **argv) {
     }
     session.reference = cpu_backend_open();
     for (int i = 0; i < session.suite_count; i++) session.suites[i]();
-    printf("%d of %d cases failed on %s\n", session.failures, session.cases, session.subject->description);
+    printf("%d of %d cases failed on %s, with the %s kernels\n", session.failures, session.cases,
+           session.subject->description, cpu_only ? "CPU's" : session.subject->kernels);
     session.subject->ops->close(session.subject);
     session.reference->ops->close(session.reference);
     return session.failures || !session.cases;

@@ -39,6 +39,7 @@ def test_help_and_version(run_qhost):
     [
         ("--devcie cpu", "unknown flag '--devcie' (did you mean '--device'?)"),
         ("--device tpu", "--device must be cpu or cuda, got 'tpu'"),
+        ("--kernels fast", "--kernels must be auto or portable, got 'fast'"),
         ("--device", "--device needs a value"),
         ("--version=2", "--version takes no value"),
         ("--ranks 5000", "--ranks must be at most 4096"),
@@ -64,6 +65,12 @@ def test_flags_stand_anywhere(recipe):
     source = "local launch = require 'qhost.launch' print(launch.device, launch.recipe)"
     result = recipe(source, "--ranks", "1", "--device=cpu", "--parallel", "tp=1, ep=1,etp=1")
     assert result.stdout == "cpu\tr.lua\n"
+
+
+def test_the_kernels_flag_overrides_the_variable(run_qhost):
+    show, variables = ["-e", "print(os.getenv 'QHOST_KERNELS')"], {"QHOST_KERNELS": "portable"}
+    assert run_qhost(*show, env=variables).stdout == "portable\n"
+    assert run_qhost(*show, "--kernels=auto", env=variables).stdout == "auto\n"
 
 
 def test_code_runs_in_order_and_may_make_globals(recipe):

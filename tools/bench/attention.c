@@ -202,7 +202,7 @@ int main(int argc, char **argv) {
     char why[256];
     gpu = cuda_backend_open(0, why, sizeof why);
     stop_on(gpu ? NULL : why);
-    printf("%s\n", gpu->description);
+    printf("%s, with the %s kernels\n", gpu->description, gpu->kernels);
     for (size_t i = 0; i < sizeof workloads / sizeof *workloads; i++) {
         if (strstr(workloads[i].name, filter)) time_attention(&workloads[i]);
         release_arrays();

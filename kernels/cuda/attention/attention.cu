@@ -1,7 +1,8 @@
 // Checks attention's shapes and plans its backward pass.
 #include <algorithm>
 
-#include "kernels/cuda/attention/launchers.cuh"
+#include "kernels/cuda/attention/backward.cuh"
+#include "kernels/cuda/path.cuh"
 
 namespace {
 
@@ -44,7 +45,7 @@ Tiling tiling_for(const Attention &a) {
 void attention(Backend *backend, const Attention *given) {
     if (!check_shape(cuda(backend), *given)) return;
     Attention a = simplify(*given);
-    launch_attention(cuda(backend), a, tiling_for(a));
+    cuda(backend).path->attention(cuda(backend), a, tiling_for(a));
 }
 
 size_t saved_bytes_per_band(const BackwardPass &pass) {
@@ -66,7 +67,7 @@ void run_passes(CudaBackend &gpu, BackwardPass pass, int bands, KeyGradient key_
     for (int first = 0; first < rows; first += pass_rows) {
         pass.bands = {first, std::min(first + pass_rows, rows), pass.tiling.rows};
         pass.spans = {first, pass.bands.end_row, SPAN_BANDS * pass.tiling.rows};
-        launch_query_gradient(gpu, pass);
+        gpu.path->query_gradient(gpu, pass);
         key_gradient(pass);
     }
 }
@@ -85,7 +86,7 @@ void backward_over_all_keys(CudaBackend &gpu, BackwardPass pass) {
     if (!sums.totals) return;
     sums.partial = sums.totals + total_floats;
     pass.saved = reinterpret_cast<bf16 *>(sums.totals + floats);
-    run_passes(gpu, pass, bands, [&](const BackwardPass &part) { launch_key_gradient(gpu, part, sums); });
+    run_passes(gpu, pass, bands, [&](const BackwardPass &part) { gpu.path->key_gradient(gpu, part, sums); });
 }
 
 void backward_over_selected_keys(CudaBackend &gpu, BackwardPass pass) {
@@ -112,7 +113,7 @@ void backward_over_selected_keys(CudaBackend &gpu, BackwardPass pass) {
     run_passes(gpu, pass, bands, [&](const BackwardPass &part) {
         int key_rows = part.bands.end_row; // no row sees a later one
         gpu.ops->zero(&gpu, terms.slots_of_key, sizeof(int32_t) * terms.tiles * key_rows);
-        launch_selected_key_gradient(gpu, part, terms);
+        gpu.path->selected_key_gradient(gpu, part, terms);
         launch_key_term_sums(gpu, totals, key_rows, terms);
     });
     gpu.ops->copy(&gpu, d_keys, totals);
@@ -135,10 +136,15 @@ void attention_backward(Backend *backend, Tensor d_queries, Tensor d_keys, Tenso
     a.selection.count ? backward_over_selected_keys(gpu, pass) : backward_over_all_keys(gpu, pass);
 }
 
+void select_keys(Backend *backend, Selection selection, Tensor queries, Tensor weights, Tensor keys,
+                 const Layout *layout) {
+    cuda(backend).path->select_keys(cuda(backend), selection, queries, weights, keys, *layout);
+}
+
 } // namespace
 
 void cuda_add_attention_ops(BackendOps &ops) {
-    ops.select_keys = cuda_select_keys;
+    ops.select_keys = select_keys;
     ops.attention = attention;
     ops.attention_backward = attention_backward;
 }

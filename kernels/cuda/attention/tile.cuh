@@ -1,22 +1,10 @@
 // How attention is cut up. A line is one head of one query row. A tile is up to 64 lines that read the same
-// keys, and it meets them in blocks of 64, counted from the start of the sequence or selection. So a line
-// does the same arithmetic in any batch: a block that it can't see adds exact zeros.
+// keys, and it meets them in blocks of one size, counted from the start of the sequence or selection. So a
+// line does the same arithmetic in any batch: a block that it can't see adds exact zeros.
 #pragma once
 
-#include "kernels/cuda/attention/panel.cuh"
 #include "kernels/cuda/launch.cuh"
-
-constexpr float LOG2_E = 1.44269504f;
-
-__device__ inline float fast_exp2(float x) {
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-}
-
-// Counts towards another warpgroup's sync_threads, without waiting.
-__device__ inline void arrive_threads(int barrier, int threads) {
-    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
+#include "kernels/cuda/panel.cuh"
 
 // The lines of one key head. Rows are cut into bands, and a band's heads into one tile, or several if there
 // are more than 64.
@@ -104,10 +92,10 @@ struct KeyList {
 // of `row` or `advance`, so nothing waits for it.
 struct KeyCursor {
     const KeyList &keys;
-    int next_slot, next_position, position, page;
+    int block_keys, next_slot, next_position, position, page;
 
-    __device__ KeyCursor(const KeyList &keys, int slot)
-        : keys(keys), next_slot(slot), next_position(keys.position(slot)) {
+    __device__ KeyCursor(const KeyList &keys, int slot, int block_keys = PANEL)
+        : keys(keys), block_keys(block_keys), next_slot(slot), next_position(keys.position(slot)) {
         advance();
     }
 
@@ -118,7 +106,7 @@ struct KeyCursor {
     __device__ void advance() {
         position = next_position;
         page = keys.pages[position >> keys.page_shift];
-        next_slot += PANEL;
+        next_slot += block_keys;
         next_position = keys.position(next_slot);
     }
 
@@ -184,15 +172,6 @@ __device__ inline Tile find_tile(const Layout &layout, const Tiling &tiling, con
     return {tiling, piece, bands.first_row + piece.band * tiling.rows, (int)blockIdx.z};
 }
 
-// Sets the scores of the keys that a line doesn't see to -infinity.
-__device__ inline void hide_keys(Sums &scores, int block, const int (&visible)[2]) {
-    if ((block + 1) * PANEL <= min(visible[0], visible[1])) return;
-    int first = block * PANEL + pair_col(0), left[2] = {visible[0] - first, visible[1] - first};
-#pragma unroll
-    for (int i = 0; i < 2 * PAIRS; i++)
-        if (i / 4 * 8 + i % 2 >= left[i / 2 % 2]) scores[i] = -INFINITY;
-}
-
 // Kernels are compiled for keys of 1, 2, 4 and 9 panels. The widest read values from the keys' own panels.
 constexpr int MAX_PLAIN_PANELS = 4, LATENT_KEY_PANELS = 9, LATENT_VALUE_PANELS = 8;
 
@@ -209,28 +188,3 @@ void with_width(int cols, Launch launch) {
     if (cols <= MAX_PLAIN_PANELS * PANEL) return launch(Width<MAX_PLAIN_PANELS>());
     launch(Width<LATENT_KEY_PANELS>());
 }
-
-// One block of keys and values.
-template <typename W>
-struct KeyBlock {
-    Panel panels[W::LATENT ? W::KEY : W::KEY + W::VALUE];
-
-    __device__ Panel &key(int p) {
-        return panels[p];
-    }
-
-    __device__ Panel &value(int p) {
-        return panels[W::LATENT ? p : W::KEY + p];
-    }
-
-    // Panels [first, first + count) of both, as one group of copies.
-    __device__ void start_load(int first, int count, const Attention &a, const KeyCursor &cursor) {
-        RowPointers keys = cursor.rows_in(a.keys), values = W::LATENT ? keys : cursor.rows_in(a.values);
-#pragma unroll
-        for (int p = first; p < first + count; p++) {
-            ::start_load(key(p), keys, p);
-            if (!W::LATENT) ::start_load(value(p), values, p);
-        }
-        copy_async_commit();
-    }
-};

@@ -10,6 +10,7 @@ local usage = require "qhost.usage"
 ---@field overrides table<string, string>
 ---@field code string[] each -e
 ---@field device? "cpu"|"cuda"
+---@field kernels? "auto"|"portable"
 ---@field ranks? integer
 ---@field parallel? table<string, integer>
 ---@field flags table<string, any> those that belong to a command, by their names
@@ -60,6 +61,12 @@ local FLAGS = {
       usage.fail("--device must be cpu or cuda, got '%s'", device)
     end
     parsed.device = device
+  end,
+  ["--kernels"] = function(parsed, kernels)
+    if kernels ~= "auto" and kernels ~= "portable" then
+      usage.fail("--kernels must be auto or portable, got '%s'", kernels)
+    end
+    parsed.kernels = kernels
   end,
 }
 

@@ -30,6 +30,7 @@ flags:
   -e CODE                      run a string of Lua, before the recipe if there is one
   -i                           enter the REPL afterwards, with the recipe's top-level locals
   --device cpu|cuda            default: cuda where there is one
+  --kernels auto|portable      portable: those that every GPU runs, even on Hopper
   --ranks N                    processes on this node, one for each GPU
   --parallel tp=4,ep=4,etp=2   how the model is divided among the ranks
   -h, --help                   show this
@@ -111,6 +112,7 @@ end
 local function dispatch(parsed)
   local word = parsed.words[1]
   launch.device, launch.parallel = parsed.device, parsed.parallel
+  if parsed.kernels then ranks.mirror("qhost.native.system").setenv("QHOST_KERNELS", parsed.kernels) end
   if parsed.version then return print("qhost " .. system.version) end
   if parsed.help and (word == nil or commands[word]) then return print_help() end
   if commands[word] then return run_command(word, parsed) end

@@ -1,4 +1,4 @@
-// The steps of attention, which attention.cu checks and puts in order.
+// What the kernels of attention's backward pass hand to each other. attention.cu plans it.
 #pragma once
 
 #include "kernels/cuda/attention/key_terms.cuh"
@@ -18,6 +18,17 @@ struct BackwardPass {
     bf16 *saved; // [bands, band_tiles, key_heads, blocks, 2, lines, 64]
 
     enum Saved { D_SCORES, PROBABILITIES };
+
+    __device__ int saved_block_stride() const {
+        return 2 * tiling.lines() * PANEL;
+    }
+
+    // A tile's line in block 0.
+    __device__ bf16 *saved_line(const Tile &tile, Saved which, int line) const {
+        int64_t index =
+            ((int64_t)tile.piece.band * tiling.band_tiles + tile.tile_in_band) * gridDim.y + blockIdx.y;
+        return saved + index * blocks * saved_block_stride() + which * tiling.lines() * PANEL + line * PANEL;
+    }
 };
 
 // A tile's part of BackwardPass::saved.
@@ -26,12 +37,8 @@ struct SavedLines {
     int block_stride;
     uint32_t present = 0; // bit i: its row i
 
-    __device__ SavedLines(const BackwardPass &pass, const Tile &tile, BackwardPass::Saved which) {
-        int size = pass.tiling.lines() * PANEL;
-        int64_t index =
-            ((int64_t)tile.piece.band * pass.tiling.band_tiles + tile.tile_in_band) * gridDim.y + blockIdx.y;
-        block_stride = 2 * size;
-        first = pass.saved + index * pass.blocks * block_stride + which * size + copied_row(0) * PANEL;
+    __device__ SavedLines(const BackwardPass &pass, const Tile &tile, BackwardPass::Saved which)
+        : first(pass.saved_line(tile, which, copied_row(0))), block_stride(pass.saved_block_stride()) {
 #pragma unroll
         for (int i = 0; i < COPIED_ROWS; i++) present |= tile.line(copied_row(i)).present << i;
     }
@@ -54,11 +61,3 @@ struct KeySums {
     float *partial;
     int span_keys;
 };
-
-void launch_attention(CudaBackend &, const Attention &, const Tiling &);
-void launch_query_gradient(CudaBackend &, const BackwardPass &);
-// Writes d_keys and d_values for the keys that no later row sees, and keeps the others in `totals`.
-void launch_key_gradient(CudaBackend &, const BackwardPass &, const KeySums &);
-void launch_selected_key_gradient(CudaBackend &, const BackwardPass &, const KeyTerms &);
-
-void cuda_select_keys(Backend *, Selection, Tensor queries, Tensor weights, Tensor keys, const Layout *);

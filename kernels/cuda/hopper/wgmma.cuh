@@ -5,7 +5,7 @@
 //   a[2 j + h]       = A[r + 8 h, 8 j + c] in its low half, and the next column in its high half.
 #pragma once
 
-#include "kernels/cuda/hopper.cuh"
+#include "kernels/cuda/hopper/ptx.cuh"
 
 // Which axis of an operand in shared memory is contiguous: the summed one, or the other.
 enum class Major { K, MN };

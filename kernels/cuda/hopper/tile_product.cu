@@ -2,9 +2,9 @@
 // Every element is summed in the order of its columns, whatever the batch.
 #include <algorithm>
 
-#include "kernels/cuda/product.cuh"
-#include "kernels/cuda/tile_loader.cuh"
-#include "kernels/cuda/tile_multiplier.cuh"
+#include "kernels/cuda/both/this_path.cuh"
+#include "kernels/cuda/hopper/tile_loader.cuh"
+#include "kernels/cuda/hopper/tile_multiplier.cuh"
 
 using namespace tiled;
 
@@ -69,7 +69,7 @@ bool plan_term(CudaBackend &gpu, Term &term, const Tensor &in, const Weight &wei
                      {weight.data,
                       {cols, rows, wide(weight.count)},
                       {cols * sizeof(bf16), rows * cols * sizeof(bf16)},
-                      PANEL,
+                      tiled::PANEL,
                       1});
 }
 
@@ -83,7 +83,7 @@ void launch(CudaBackend &gpu, const Plan &plan, int blocks) {
 
 } // namespace
 
-void tile_product(CudaBackend &gpu, const Product &p) {
+void hopper::tile_product(CudaBackend &gpu, const Product &p) {
     Plan plan = {};
     if (!plan_term(gpu, plan.first, p.in, p.weight) || !plan_term(gpu, plan.low, p.low, p.low_weight)) return;
     plan.out = p.out;
@@ -99,7 +99,7 @@ void tile_product(CudaBackend &gpu, const Product &p) {
     int64_t least_bands = std::max<int64_t>(ceil_div<int64_t>(strips, MAX_STRIPS),
                                             std::min(plan.groups, p.out.rows * p.out.heads));
     for (plan.tile_panels = MAX_PANELS;; plan.tile_panels /= 2) {
-        across = ceil_div(p.out.cols, plan.tile_panels * PANEL);
+        across = ceil_div(p.out.cols, plan.tile_panels * tiled::PANEL);
         if (plan.tile_panels == 1 || 2 * least_bands * across > gpu.multiprocessors) break;
     }
     plan.tile_strips =

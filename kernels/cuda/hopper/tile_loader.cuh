@@ -1,64 +1,9 @@
 // The loading half of the tile product: one warp claims tiles and fills the ring with their operands.
 #pragma once
 
-#include "kernels/cuda/tile_plan.cuh"
+#include "kernels/cuda/hopper/tile_plan.cuh"
 
 namespace tiled {
-
-// Finds tiles by number, in rising order: by group, then by rows, then by columns. It looks at 32 groups at a
-// time, one in each lane. A group's rows are cut into the fewest bands that fit a tile, all about as tall.
-// One matrix may be far larger than L2, so there several bands take each of its columns together.
-class TileFinder {
-    static constexpr int SHARING_BANDS = 8;
-    const Plan &plan;
-    int first_group = -WARP;
-    int first_row = 0, rows = 0;
-    int bands_end = 0; // of all groups up to and including this lane's
-
-    __device__ int bands_in(int group_rows) const {
-        return ceil_div(group_rows, plan.tile_strips * STRIP);
-    }
-
-    __device__ void look_further() {
-        int lane = threadIdx.x % WARP, group = (first_group += WARP) + lane;
-        first_row = rows = 0;
-        if (group < plan.groups) {
-            first_row = plan.row_starts ? plan.row_starts[group] : 0;
-            rows = plan.row_starts ? plan.row_starts[group + 1] - first_row : plan.out.rows;
-        }
-        int bands = bands_in(rows);
-        for (int step = 1; step < WARP; step *= 2) {
-            int before = __shfl_up_sync(ALL_LANES, bands, step);
-            if (lane >= step) bands += before;
-        }
-        bands_end = __shfl_sync(ALL_LANES, bands_end, WARP - 1) + bands;
-    }
-
-  public:
-    __device__ explicit TileFinder(const Plan &plan) : plan(plan) {}
-
-    __device__ Tile find(int number) {
-        int width = plan.tile_panels * PANEL, across = ceil_div(plan.out.cols, width);
-        int band = number / across, column = number % across;
-        if (band < plan.bands) {
-            int first = band - band % SHARING_BANDS, sharing = min(SHARING_BANDS, plan.bands - first);
-            int within = number - first * across;
-            band = first + within % sharing, column = within / sharing;
-        }
-        unsigned later;
-        while (!(later = __ballot_sync(ALL_LANES, band < bands_end))) {
-            if (first_group + WARP >= plan.groups) return {};
-            look_further();
-        }
-        int owner = __ffs(later) - 1, group_rows = __shfl_sync(ALL_LANES, rows, owner);
-        int bands = bands_in(group_rows), strips = ceil_div(group_rows, STRIP);
-        band -= __shfl_sync(ALL_LANES, bands_end, owner) - bands;
-        int height = strips / bands, taller = strips % bands;
-        int skipped = (band * height + min(band, taller)) * STRIP;
-        return {first_group + owner, __shfl_sync(ALL_LANES, first_row, owner) + skipped, column * width,
-                min((height + (band < taller)) * STRIP, group_rows - skipped)};
-    }
-};
 
 // The whole warp runs it in step, and one lane issues the copies.
 template <bool transposed>
@@ -83,7 +28,7 @@ class Loader {
         int64_t panel_stride = (transposed ? 1 : term.steps) * nvfp4::TILE_BYTES;
         int64_t step_stride = (transposed ? all_panels : 1) * nvfp4::TILE_BYTES;
         const uint8_t *from = term.tiles +
-                              int64_t(tile.matrix(term)) * all_panels * term.steps * nvfp4::TILE_BYTES +
+                              int64_t(term.matrix(tile)) * all_panels * term.steps * nvfp4::TILE_BYTES +
                               tile.first_col / PANEL * panel_stride;
         for (int step = 0; step < term.steps; step++, from += step_stride, cursor.advance()) {
             wait_for_slot();
@@ -99,7 +44,7 @@ class Loader {
     __device__ void load_panel(int offset, const Term &term, const Tile &tile, int step, int panel) const {
         int summed = step * STEP, col = tile.first_col + panel * PANEL;
         tma_load(cursor.memory() + offset, term.weight, transposed ? col : summed, transposed ? summed : col,
-                 tile.matrix(term), cursor.filled());
+                 term.matrix(tile), cursor.filled());
     }
 
     __device__ void load_bf16(const Term &term, const Tile &tile) {

@@ -3,13 +3,12 @@
 // in order.
 #include <algorithm>
 
-#include "kernels/cuda/product.cuh"
-#include "kernels/cuda/vector.cuh"
-#include "kernels/cuda/wgmma.cuh"
+#include "kernels/cuda/both/this_path.cuh"
 
+namespace THIS_PATH {
 namespace {
 
-constexpr int PATCH = 64;
+constexpr int PATCH = PANEL;
 constexpr int STEP = 32; // rows that are summed at a time
 constexpr int STAGES = 4;
 constexpr int OPERAND_BYTES = STEP * PATCH * sizeof(bf16);
@@ -50,8 +49,8 @@ __device__ void load_operand(uint32_t to, const Tensor &t, int first_row, int en
     }
 }
 
-__device__ __forceinline__ void sum_patch(float (&sums)[PATCH / 2], const Plan &plan, const Share &share,
-                                          int patch_row, int patch_col) {
+__device__ __forceinline__ void sum_patch(Sums &sums, const Plan &plan, const Share &share, int patch_row,
+                                          int patch_col) {
     __shared__ __align__(1024) uint8_t stages[STAGES][2][OPERAND_BYTES];
     int steps = ceil_div(share.end_row - share.first_row, STEP) * share.heads;
     int row = share.first_row, head = share.first_head;
@@ -67,20 +66,13 @@ __device__ __forceinline__ void sum_patch(float (&sums)[PATCH / 2], const Plan &
     };
     for (int step = 0; step < STAGES - 1; step++) load_next(step);
     for (int step = 0; step < steps; step++) {
-        copy_async_wait<STAGES - 2>();
-        fence_async_proxy();
+        finish_loads<STAGES - 2>();
         __syncthreads();
         load_next(step + STAGES - 1);
-        uint64_t d_out = wgmma_descriptor(shared_address(stages[step % STAGES][0]));
-        uint64_t in = wgmma_descriptor(shared_address(stages[step % STAGES][1]));
-        wgmma_pin(sums);
-        wgmma_fence();
-#pragma unroll
-        for (int r = 0; r < STEP; r += 16)
-            Wgmma<PATCH>::multiply<Major::MN, Major::MN>(sums, d_out + r * 128 / 16, in + r * 128 / 16);
-        wgmma_commit();
-        wgmma_wait<0>();
-        wgmma_pin(sums);
+        begin_products(sums);
+        multiply_columns<STEP>(sums, shared_address(stages[step % STAGES][0]),
+                               shared_address(stages[step % STAGES][1]));
+        finish_products(sums);
     }
 }
 
@@ -90,24 +82,17 @@ __global__ __launch_bounds__(WARPGROUP) void weight_gradient_kernel(const __grid
     int patch_row = blockIdx.x / across * PATCH, patch_col = blockIdx.x % across * PATCH;
     Share share(plan, blockIdx.y, blockIdx.z);
     if (share.first_row == share.end_row && !plan.partial) return;
-    float sums[PATCH / 2] = {};
+    Sums sums = {};
     sum_patch(sums, plan, share, patch_row, patch_col);
 
     float *matrix = (plan.partial ? plan.partial : plan.gradient) +
                     int64_t(blockIdx.z * plan.count + blockIdx.y) * rows * cols;
-    int lane = threadIdx.x % WARP;
-#pragma unroll
-    for (int i = 0; i < PATCH / 2; i += 2) {
-        int row = patch_row + threadIdx.x / WARP * 16 + lane / 4 + i / 2 % 2 * 8,
-            col = patch_col + i / 4 * 8 + lane % 4 * 2;
-        if (row >= rows || col >= cols) continue;
-        float2 *to = reinterpret_cast<float2 *>(matrix + int64_t(row) * cols + col),
-               pair = {sums[i], sums[i + 1]};
-        if (plan.partial)
-            *to = pair;
-        else
-            atomicAdd(to, pair); // the only writer: it just doesn't wait for the old value
-    }
+    auto place = [&](int pair) {
+        int row = patch_row + thread_row(pair % 2), col = patch_col + pair_col(pair);
+        return row < rows && col < cols ? reinterpret_cast<float2 *>(matrix + int64_t(row) * cols + col)
+                                        : nullptr;
+    };
+    plan.partial ? store_pairs(place, sums) : add_pairs(place, sums);
 }
 
 __global__ void add_parts(float *gradient, const float *partial, int parts, size_t size) {
@@ -120,10 +105,9 @@ __global__ void add_parts(float *gradient, const float *partial, int parts, size
 
 } // namespace
 
-void cuda_weight_gradient(Backend *backend, float *gradient, int count, Tensor d_out, Tensor in,
-                          RowStarts row_starts) {
+void weight_gradient(CudaBackend &gpu, float *gradient, int count, Tensor d_out, Tensor in,
+                     RowStarts row_starts) {
     constexpr int BLOCKS_PER_MULTIPROCESSOR = 6, MIN_PART_ROWS = 256, ADDING_THREADS = 256;
-    CudaBackend &gpu = cuda(backend);
     int patches = ceil_div(d_out.cols, PATCH) * ceil_div(in.cols, PATCH);
     int typical_rows = row_starts ? in.rows / count : in.rows;
     int parts = std::max(1, std::min(BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors / patches / count,
@@ -139,3 +123,5 @@ void cuda_weight_gradient(Backend *backend, float *gradient, int count, Tensor d
             gradient, plan.partial, parts, size);
     gpu.check_launch("weight_gradient");
 }
+
+} // namespace THIS_PATH

@@ -1,17 +1,13 @@
 // The multiplying half of the tile product: two warpgroups empty the ring into the tensor cores.
-// A warp owns 32 adjacent output columns, as two blocks of 16, and all the tile's rows.
 #pragma once
 
+#include "kernels/cuda/hopper/tile_plan.cuh"
 #include "kernels/cuda/lines.cuh"
-#include "kernels/cuda/tile_plan.cuh"
 
 namespace tiled {
 
-constexpr int BLOCKS = 2;         // of a warp
-constexpr int SLICES = STEP / 16; // of a step: one wgmma for each block
-
-// Read afresh by each phase of a tile. Otherwise every phase's addresses are worked out once, and then held
-// in registers that the sums need.
+// Read afresh by each phase of a tile. Otherwise every phase's addresses are worked out once, and then
+// held in registers that the sums need.
 __device__ inline int fresh_lane() {
     int lane;
     asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
@@ -21,9 +17,8 @@ __device__ inline int fresh_lane() {
 // The sources of weights. `begin` waits for a step, and `fragment` then gives wgmma's operand A.
 
 template <bool transposed>
-struct Nvfp4Source {
-    int lane, panel, first_block;
-    uint32_t units[BLOCKS][SLICES], scales[BLOCKS][SLICES];
+struct Nvfp4Source : Nvfp4Blocks<transposed> {
+    int panel;
 
     __device__ int slots_per_step() const {
         return 1;
@@ -31,48 +26,8 @@ struct Nvfp4Source {
 
     __device__ void begin(Cursor &cursor) {
         mbarrier_wait(cursor.filled(), cursor.lap);
-        const uint8_t *tile = shared().slots[cursor.slot] + PANELS_OFFSET + panel * nvfp4::TILE_BYTES;
-        for (int b = 0; b < BLOCKS; b++) {
-            int block = first_block + b, slice = lane / 8;
-            int offset = transposed ? nvfp4::unit_row_offset(slice, block, lane % 8)
-                                    : nvfp4::unit_row_offset(block, slice, lane % 8);
-            load_matrices<transposed>(units[b], shared_address(tile + offset));
-        }
-        load_scales(tile);
+        this->read(shared().slots[cursor.slot] + PANELS_OFFSET + panel * nvfp4::TILE_BYTES);
         cursor.advance();
-    }
-
-    __device__ void load_scales(const uint8_t *tile) {
-        if constexpr (transposed) {
-            for (int slice = 0; slice < SLICES; slice++) {
-                uint2 words = *reinterpret_cast<const uint2 *>(
-                    tile + nvfp4::scale_word_offset(slice, first_block, lane % 4));
-                scales[0][slice] = words.x, scales[1][slice] = words.y;
-            }
-        } else {
-            for (int b = 0; b < BLOCKS; b++) {
-                uint4 words = *reinterpret_cast<const uint4 *>(
-                    tile + nvfp4::scale_word_offset(first_block + b, 0, lane / 8));
-                scales[b][0] = words.x, scales[b][1] = words.y, scales[b][2] = words.z,
-                scales[b][3] = words.w;
-            }
-        }
-    }
-
-    __device__ void fragment(uint32_t (&a)[4], int b, int slice) const {
-        uint32_t word = scales[b][slice];
-        __nv_bfloat162 of_half[2]; // the upper and lower rows of the stored block
-        if constexpr (transposed) {
-            for (int h = 0; h < 2; h++) of_half[h] = nvfp4::decode_scales(word, h, h + 2);
-        } else {
-            int byte = lane / 4 % 2 * 2;
-            __nv_bfloat162 both = nvfp4::decode_scales(word, byte, byte + 1);
-            of_half[0] = __low2bfloat162(both), of_half[1] = __high2bfloat162(both);
-        }
-        for (int j = 0; j < 2; j++)
-            for (int h = 0; h < 2; h++)
-                a[transposed ? 2 * h + j : 2 * j + h] =
-                    bit_cast<uint32_t>(__hmul2(nvfp4::decode_corner(2 * j + h, units[b][slice]), of_half[h]));
     }
 };
 
@@ -138,9 +93,11 @@ struct HalfStep {
 };
 
 // Prepares one half while the tensor cores work on the other. Two limits of ptxas shape the loop:
-// - A step ends with nothing in flight, or those registers would be reserved throughout the kernel. The other
+// - A step ends with nothing in flight, or those registers would be reserved throughout the kernel. The
+// other
 //   warpgroup fills the gap.
-// - Each half keeps its own variable. Given a copy, ptxas merges the two and overwrites registers in flight.
+// - Each half keeps its own variable. Given a copy, ptxas merges the two and overwrites registers in
+// flight.
 template <int N, typename Source>
 __device__ __forceinline__ void add_term(float (&sums)[BLOCKS][N / 2], Cursor &cursor, Source source,
                                          int steps) {
@@ -223,8 +180,8 @@ __device__ __forceinline__ void multiply_tile(const Plan &plan, const Tile &tile
     auto bf16_source = [=] { return Bf16Source<transposed>{fresh_lane(), panel, first_block, panels}; };
     float sums[BLOCKS][N / 2] = {}, scale = plan.scale;
     if (plan.first.tiles) {
-        float tensor_scale = plan.tensor_scales[tile.matrix(plan.first)];
-        add_term<N>(sums, cursor, Nvfp4Source<transposed>{fresh_lane(), panel, first_block},
+        float tensor_scale = plan.tensor_scales[plan.first.matrix(tile)];
+        add_term<N>(sums, cursor, Nvfp4Source<transposed>{{fresh_lane(), first_block}, panel},
                     plan.first.steps);
         scale *= tensor_scale * nvfp4::SHORTFALL;
     } else {

@@ -1,14 +1,23 @@
 // The second half of attention's backward pass, with a selection. Every row has keys of its own, so a thread
 // block keeps one tile and writes d_scores^T queries + probabilities^T d_out for each of them.
-#include "kernels/cuda/attention/launchers.cuh"
+#include <algorithm>
 
+#include "kernels/cuda/attention/backward.cuh"
+#include "kernels/cuda/both/this_path.cuh"
+
+namespace THIS_PATH {
 namespace {
 
-constexpr int WARPGROUPS = 4; // each takes every fourth block of keys
+constexpr bool ROOMY = SHARED_BYTES > 200 << 10;
+constexpr int WARPGROUPS = ROOMY ? 4 : 3; // which take turns at the blocks of keys
 
+// Without room for the whole tile, its columns are taken a slice at a time.
 template <typename W>
 struct Shared {
-    Panel queries[W::KEY], d_out[W::VALUE];
+    static constexpr int SLICE = ROOMY ? W::KEY : W::LATENT ? 3 : std::min(W::KEY, 2);
+    static constexpr int VALUE_SLICE = std::min(SLICE, W::VALUE);
+
+    Panel queries[SLICE], d_out[VALUE_SLICE];
     Panel d_scores[WARPGROUPS], probabilities[WARPGROUPS];
 };
 
@@ -25,8 +34,7 @@ __device__ void write_panel(uint4 *const (&terms)[2], int panel, const Sums &sum
 }
 
 template <typename W>
-__global__ __launch_bounds__(WARPGROUPS *WARPGROUP) void selected_key_gradient_kernel(
-    const __grid_constant__ BackwardPass pass, const __grid_constant__ KeyTerms job) {
+__device__ void write_slice(const BackwardPass &pass, const KeyTerms &job, int first_panel) {
     const Attention &a = pass.attention;
     Shared<W> &shared = shared_memory<Shared<W>>();
     Tile tile = find_tile(a.layout, pass.tiling, pass.bands);
@@ -43,8 +51,11 @@ __global__ __launch_bounds__(WARPGROUPS *WARPGROUP) void selected_key_gradient_k
         }
         copy_async_commit();
     };
-    if (group == 0) start_load(shared.queries, tile.lines_in(a.queries));
-    if (group == 1) start_load(shared.d_out, tile.lines_in(pass.d_out));
+    auto slice_of = [&](const Tensor &t) {
+        return tile.lines_in(tensor_cols(t, first_panel * PANEL, t.cols - first_panel * PANEL));
+    };
+    if (group == 0) start_load(shared.queries, slice_of(a.queries));
+    if (group == 1) start_load(shared.d_out, slice_of(pass.d_out));
     start_saved_load(group);
     finish_loads();
     __syncthreads();
@@ -61,26 +72,36 @@ __global__ __launch_bounds__(WARPGROUPS *WARPGROUP) void selected_key_gradient_k
         for (int r = 0; r < 2; r++) {
             int slot = block * PANEL + thread_row(r);
             terms[r] = slot < keys.count ? job.term(tile_in_pass, slot) : nullptr;
-            if (terms[r] && threadIdx.x % 4 == 0)
+            if (terms[r] && threadIdx.x % 4 == 0 && first_panel == 0)
                 job.announce(tile_in_pass, slot, KeyCursor(keys, slot).row());
         }
 #pragma unroll
-        for (int p = 0; p < W::KEY; p++) {
+        for (int p = 0; p < Shared<W>::SLICE; p++) {
             Sums sums;
             begin_products(d_scores, probabilities);
             multiply<1>(&sums, d_scores, &shared.queries[p], false);
-            if (p < W::VALUE) multiply<1>(&sums, probabilities, &shared.d_out[p]);
+            if (p < Shared<W>::VALUE_SLICE) multiply<1>(&sums, probabilities, &shared.d_out[p]);
             finish_products(sums, d_scores, probabilities);
-            if (8 * p < job.chunks) write_panel(terms, p, sums);
+            if (8 * (first_panel + p) < job.chunks) write_panel(terms, first_panel + p, sums);
         }
         finish_loads();
         sync_threads(1 + group, WARPGROUP);
     }
 }
 
+template <typename W>
+__global__ __launch_bounds__(WARPGROUPS *WARPGROUP) void selected_key_gradient_kernel(
+    const __grid_constant__ BackwardPass pass, const __grid_constant__ KeyTerms job) {
+#pragma unroll 1
+    for (int first_panel = 0; first_panel < W::KEY; first_panel += Shared<W>::SLICE) {
+        if (first_panel > 0) __syncthreads();
+        write_slice<W>(pass, job, first_panel);
+    }
+}
+
 } // namespace
 
-void launch_selected_key_gradient(CudaBackend &gpu, const BackwardPass &pass, const KeyTerms &terms) {
+void selected_key_gradient(CudaBackend &gpu, const BackwardPass &pass, const KeyTerms &terms) {
     with_width(pass.d_keys.cols, [&](auto width) {
         using W = decltype(width);
         launch(gpu, "attention's selected key gradient", selected_key_gradient_kernel<W>,
@@ -88,3 +109,5 @@ void launch_selected_key_gradient(CudaBackend &gpu, const BackwardPass &pass, co
                pass, terms);
     });
 }
+
+} // namespace THIS_PATH

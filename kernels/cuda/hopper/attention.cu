@@ -2,8 +2,11 @@
 //
 // One warpgroup does it all, except at the latent width, whose output needs the registers of two. There the
 // first scores the keys and the second loads them, and each sums half of the value columns.
-#include "kernels/cuda/attention/launchers.cuh"
+#include "kernels/cuda/attention/softmax.cuh"
+#include "kernels/cuda/both/this_path.cuh"
+#include "kernels/cuda/hopper/key_block.cuh"
 
+namespace hopper {
 namespace {
 
 enum Barrier { BLOCK_LOADED = 1, BLOCK_SCORED };
@@ -18,46 +21,6 @@ struct Shared {
     // From the first warpgroup to the second
     Panel weights;
     float block_factors[PANEL], final_factors[PANEL];
-};
-
-// Of a thread's two lines, in base 2.
-struct RunningSoftmax {
-    float peak[2] = {-INFINITY, -INFINITY};
-    float sum[2] = {}; // over the thread's own columns
-
-    // Turns a block's scores into weights. What earlier blocks gave must be multiplied by `factors`.
-    __device__ void add(Operand &weights, float (&factors)[2], const Sums &scores, float scale) {
-#pragma unroll
-        for (int r = 0; r < 2; r++) {
-            float best = -INFINITY;
-#pragma unroll
-            for (int n = r; n < PAIRS; n += 2) best = fmaxf(best, fmaxf(scores[2 * n], scores[2 * n + 1]));
-            best = fmaxf(peak[r], __fmul_rn(row_reduce(best, Max()), scale));
-            factors[r] = fast_exp2(peak[r] - best);
-            peak[r] = best;
-            sum[r] = __fmul_rn(sum[r], factors[r]);
-#pragma unroll
-            for (int n = r; n < PAIRS; n += 2) {
-                float first = fast_exp2(fmaf(scores[2 * n], scale, -best));
-                float second = fast_exp2(fmaf(scores[2 * n + 1], scale, -best));
-                sum[r] += first + second;
-                weights[n] = pack_bf16(first, second);
-            }
-        }
-    }
-
-    // Gives the factors that normalize the output.
-    __device__ void finish(float (&factors)[2], const Attention &a, const Tile &tile) const {
-#pragma unroll
-        for (int r = 0; r < 2; r++) {
-            float total = row_reduce(sum[r], Sum());
-            factors[r] = 1 / total;
-            Line line = tile.line(thread_row(r));
-            if (a.log_sum && line.present && threadIdx.x % 4 == 0)
-                a.log_sum[(int64_t)line.row * a.queries.heads + line.head] =
-                    (peak[r] + log2f(total)) / LOG2_E;
-        }
-    }
 };
 
 template <typename W, int PANELS>
@@ -147,7 +110,7 @@ __global__ __launch_bounds__(THREADS<W>) void attention_kernel(const __grid_cons
 
 } // namespace
 
-void launch_attention(CudaBackend &gpu, const Attention &a, const Tiling &tiling) {
+void attention(CudaBackend &gpu, const Attention &a, const Tiling &tiling) {
     Bands bands = {0, a.queries.rows, tiling.rows};
     with_width(max(a.keys.cols, a.values.cols), [&](auto width) {
         using W = decltype(width);
@@ -155,3 +118,5 @@ void launch_attention(CudaBackend &gpu, const Attention &a, const Tiling &tiling
                sizeof(Shared<W>), a, tiling, bands);
     });
 }
+
+} // namespace hopper

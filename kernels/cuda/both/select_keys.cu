@@ -1,21 +1,23 @@
 // The indexer: scores every earlier key of some rows on the tensor cores, then picks each row's best.
 #include <algorithm>
 
-#include "kernels/cuda/attention/launchers.cuh"
+#include "kernels/cuda/attention/tile.cuh"
+#include "kernels/cuda/both/this_path.cuh"
 #include "kernels/cuda/threshold.cuh"
 
+namespace THIS_PATH {
 namespace {
 
 constexpr size_t SCORE_BYTES = 256 << 20; // rows are taken as many at a time as have scores that fit
-constexpr int WARPGROUPS = 4, STAGES = 3;
-constexpr int RUN_BLOCKS = 32; // blocks of keys for one thread block
+constexpr int THREADS = 8 * PANEL;        // eight copy each key
+constexpr int RUN_BLOCKS = 32;            // blocks of keys for one thread block
 
 struct Indexing {
     Selection selection;
     Tensor queries, weights, keys;
     Layout layout;
 
-    Bands bands;   // each warpgroup takes a quarter of a band
+    Bands bands;   // each scoring warpgroup takes an equal part of a band
     float *scores; // [rows of the bands, score_stride]
     int64_t score_stride;
 
@@ -26,6 +28,9 @@ struct Indexing {
 
 template <int PANELS>
 struct Shared {
+    static constexpr int FITTING = SHARED_BYTES / sizeof(Panel[PANELS]), STAGES = FITTING > 6 ? 3 : 2;
+    static constexpr int WARPGROUPS = std::min(FITTING - STAGES, THREADS / WARPGROUP); // that score
+
     Panel queries[WARPGROUPS][PANELS];
     Panel keys[STAGES][PANELS];
 };
@@ -41,8 +46,8 @@ struct Lines {
     uint32_t written = 0; // bit r: this thread writes the scores of row r
 
     template <int PANELS>
-    __device__ Lines(const Indexing &job, const Piece &piece, Panel (&queries)[PANELS])
-        : stride(job.score_stride) {
+    __device__ void start(const Indexing &job, const Piece &piece, Panel (&queries)[PANELS]) {
+        stride = job.score_stride;
         int first_row = job.bands.first_row + piece.band * job.bands.band_rows + warpgroup_index() * ROWS;
         auto line = [&](int index) -> Line {
             int row = first_row + index / HEADS, head = index % HEADS;
@@ -80,17 +85,19 @@ struct Lines {
 };
 
 template <int PANELS, int HEADS>
-__global__
-__launch_bounds__(WARPGROUPS *WARPGROUP) void score_keys_kernel(const __grid_constant__ Indexing job) {
+__global__ __launch_bounds__(THREADS) void score_keys_kernel(const __grid_constant__ Indexing job) {
     Piece piece = job.bands.piece(job.layout, blockIdx.x);
     KeyList keys(job.layout, {}, piece);
     int first_block = blockIdx.y * RUN_BLOCKS, end_block = min(first_block + RUN_BLOCKS, keys.blocks());
     if (piece.empty() || keys.count <= job.selection.count || first_block >= end_block) return;
     Shared<PANELS> &shared = shared_memory<Shared<PANELS>>();
-    auto &queries = shared.queries[warpgroup_index()];
-    Lines<HEADS> lines(job, piece, queries);
+    constexpr int STAGES = Shared<PANELS>::STAGES, WARPGROUPS = Shared<PANELS>::WARPGROUPS;
+    bool scoring = WARPGROUPS * WARPGROUP == THREADS || warpgroup_index() < WARPGROUPS;
+    auto &queries = shared.queries[scoring ? warpgroup_index() : 0];
+    Lines<HEADS> lines;
+    if (scoring) lines.start(job, piece, queries);
 
-    int copied_key = threadIdx.x / 8, chunk = threadIdx.x % 8; // eight threads copy each key
+    int copied_key = threadIdx.x / 8, chunk = threadIdx.x % 8;
     KeyCursor cursor(keys, first_block * PANEL + copied_key);
     auto start_key_load = [&](unsigned block) {
         const bf16 *key = element(job.keys, cursor.row(), 0, 8 * chunk);
@@ -106,11 +113,13 @@ __launch_bounds__(WARPGROUPS *WARPGROUP) void score_keys_kernel(const __grid_con
     for (unsigned block = first_block; block < end_block; block++) {
         finish_loads<STAGES - 2>();
         __syncthreads();
+        if (!BACKGROUND_PRODUCTS) start_key_load(block + STAGES - 1);
+        if (!scoring) continue;
         Sums products;
         begin_products();
         multiply_transposed<PANELS>(products, shared.keys[block % STAGES], queries);
-        wgmma_commit();
-        start_key_load(block + STAGES - 1);
+        commit_products();
+        if (BACKGROUND_PRODUCTS) start_key_load(block + STAGES - 1);
         await_products(products);
         lines.write_scores(products, block);
     }
@@ -159,31 +168,31 @@ __global__ __launch_bounds__(SEARCH_THREADS) void pick_keys_kernel(const __grid_
 }
 
 template <int PANELS>
-void score_keys(CudaBackend &gpu, const Indexing &job, int padded_heads) {
+void score_keys(CudaBackend &gpu, Indexing job, int padded_heads) {
+    job.bands = {job.bands.first_row, job.bands.end_row, Shared<PANELS>::WARPGROUPS * PANEL / padded_heads};
     auto kernel = padded_heads == 8    ? score_keys_kernel<PANELS, 8>
                   : padded_heads == 16 ? score_keys_kernel<PANELS, 16>
                   : padded_heads == 32 ? score_keys_kernel<PANELS, 32>
                                        : score_keys_kernel<PANELS, 64>;
     dim3 grid(job.bands.pieces(job.layout), ceil_div(job.layout.max_keys, RUN_BLOCKS * PANEL));
-    launch(gpu, "select_keys' scores", kernel, grid, WARPGROUPS * WARPGROUP, sizeof(Shared<PANELS>), job);
+    launch(gpu, "select_keys' scores", kernel, grid, THREADS, sizeof(Shared<PANELS>), job);
 }
 
 } // namespace
 
-void cuda_select_keys(Backend *backend, Selection selection, Tensor queries, Tensor weights, Tensor keys,
-                      const Layout *layout) {
-    CudaBackend &gpu = cuda(backend);
+void select_keys(CudaBackend &gpu, Selection selection, Tensor queries, Tensor weights, Tensor keys,
+                 const Layout &layout) {
     if (queries.heads > PANEL || keys.cols > 4 * PANEL)
         return gpu.fail("select_keys: %d heads of %d columns are too many (at most %d of %d)", queries.heads,
                         keys.cols, PANEL, 4 * PANEL);
-    Indexing job = {selection, queries, weights, keys, *layout};
+    Indexing job = {selection, queries, weights, keys, layout};
     int padded_heads = 8;
     while (padded_heads < queries.heads) padded_heads *= 2;
 
-    bool scored = layout->max_keys > selection.count;
+    bool scored = layout.max_keys > selection.count;
     int rows_at_once = queries.rows;
     if (scored) {
-        job.score_stride = ceil_div(layout->max_keys, PANEL) * PANEL;
+        job.score_stride = ceil_div(layout.max_keys, PANEL) * PANEL;
         size_t row_bytes = job.score_stride * sizeof(float);
         rows_at_once = (int)std::clamp<size_t>(SCORE_BYTES / row_bytes, 1, queries.rows);
         job.scores = static_cast<float *>(gpu.scratch(rows_at_once * row_bytes));
@@ -191,8 +200,10 @@ void cuda_select_keys(Backend *backend, Selection selection, Tensor queries, Ten
     }
     for (int first = 0; first < queries.rows; first += rows_at_once) {
         int rows = std::min(rows_at_once, queries.rows - first);
-        job.bands = {first, first + rows, WARPGROUPS * PANEL / padded_heads};
+        job.bands = {first, first + rows, 1};
         if (scored) (keys.cols <= 2 * PANEL ? score_keys<2> : score_keys<4>)(gpu, job, padded_heads);
         launch(gpu, "select_keys", pick_keys_kernel, rows, SEARCH_THREADS, 0, job);
     }
 }
+
+} // namespace THIS_PATH

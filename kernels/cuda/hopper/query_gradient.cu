@@ -5,8 +5,12 @@
 //
 // There is room for only one block of keys. So it is replaced in two halves, an early and a late one, each
 // while the products of the other are running.
-#include "kernels/cuda/attention/launchers.cuh"
+#include "kernels/cuda/attention/backward.cuh"
+#include "kernels/cuda/attention/softmax.cuh"
+#include "kernels/cuda/both/this_path.cuh"
+#include "kernels/cuda/hopper/key_block.cuh"
 
+namespace hopper {
 namespace {
 
 constexpr int THREADS = 2 * WARPGROUP;
@@ -47,7 +51,7 @@ struct Share {
 
 template <int FIRST, int END>
 __device__ void pin(Share<FIRST, END> &share) {
-    if (END > FIRST) ::pin(share.sums);
+    if (END > FIRST) hopper::pin(share.sums);
 }
 
 // Starts sums = lines block^T, as the halves of the block arrive.
@@ -75,35 +79,26 @@ struct Probabilities {
     using Late = Share<EARLY_PANELS<W>, (EARLY_PANELS<W> + W::KEY + 1) / 2>;
     static constexpr BackwardPass::Saved SAVED = BackwardPass::PROBABILITIES;
     static constexpr Barrier OWN_BARRIER = FIRST_WARPGROUP;
-    float log_sum[2]; // in base 2
-    int visible[2];
+    FinishedSoftmax softmax;
 
     static __device__ void start_line_load(const BackwardPass &pass, const Tile &tile, Shared<W> &shared) {
         start_load(shared.queries, tile.lines_in(pass.attention.queries));
     }
 
-    __device__ Probabilities(const BackwardPass &pass, const Tile &tile, const KeyList &keys, Shared<W> &) {
-        const Attention &a = pass.attention;
-#pragma unroll
-        for (int r = 0; r < 2; r++) {
-            Line line = tile.line(thread_row(r));
-            log_sum[r] =
-                line.present ? a.log_sum[(int64_t)line.row * a.queries.heads + line.head] * LOG2_E : 0;
-            visible[r] = tile.visible(line, keys);
-        }
-    }
+    __device__ Probabilities(const BackwardPass &pass, const Tile &tile, const KeyList &keys, Shared<W> &)
+        : softmax(pass.attention, tile, keys) {}
 
     __device__ void start(Sums &scores, Shared<W> &shared) const {
         start_scores<W>(scores, shared.queries, &shared.block.key(0));
     }
 
     __device__ Panel &finish(Sums &scores, Shared<W> &shared, int block, float scale) const {
-        hide_keys(scores, block, visible);
+        hide_keys(scores, block, softmax.visible);
         Operand probabilities;
 #pragma unroll
         for (int n = 0; n < PAIRS; n++)
-            probabilities[n] = pack_bf16(fast_exp2(fmaf(scores[2 * n], scale * LOG2_E, -log_sum[n % 2])),
-                                         fast_exp2(fmaf(scores[2 * n + 1], scale * LOG2_E, -log_sum[n % 2])));
+            probabilities[n] = pack_bf16(softmax.probability(scores[2 * n], n % 2, scale),
+                                         softmax.probability(scores[2 * n + 1], n % 2, scale));
         write_operand(shared.probabilities, probabilities);
         arrive_threads(PROBABILITIES_WRITTEN, THREADS);
         return shared.probabilities;
@@ -234,7 +229,7 @@ __global__ __launch_bounds__(THREADS) void query_gradient_kernel(const __grid_co
 
 } // namespace
 
-void launch_query_gradient(CudaBackend &gpu, const BackwardPass &pass) {
+void query_gradient(CudaBackend &gpu, const BackwardPass &pass) {
     const Attention &a = pass.attention;
     with_width(max(a.keys.cols, a.values.cols), [&](auto width) {
         using W = decltype(width);
@@ -242,3 +237,5 @@ void launch_query_gradient(CudaBackend &gpu, const BackwardPass &pass) {
                tile_grid(a, pass.tiling, pass.bands), THREADS, sizeof(Shared<W>), pass);
     });
 }
+
+} // namespace hopper

@@ -1,92 +1,13 @@
-// 64 x 64 matrices, the unit of every product in attention: bf16 panels in shared memory, and their
-// counterparts in the registers of a warpgroup. A wider matrix is an array of them, padded with zeros.
+// Products of panels on wgmma.
 #pragma once
 
-#include "kernels/cuda/vector.cuh"
-#include "kernels/cuda/wgmma.cuh"
+#include "kernels/cuda/hopper/wgmma.cuh"
+#include "kernels/cuda/panel.cuh"
 
-constexpr int PANEL = 64;
+namespace hopper {
 
-// Rows of eight 16-byte chunks, in wgmma's 128-byte swizzle.
-struct alignas(1024) Panel {
-    uint4 chunks[PANEL][8];
-
-    __device__ uint4 *at(int row, int chunk) {
-        return &chunks[row][chunk ^ (row & 7)];
-    }
-
-    __device__ uint32_t address(int row = 0, int chunk = 0) const {
-        return shared_address(this) + swizzled(row, chunk);
-    }
-};
-
-// A thread holds 16 pairs of adjacent columns. Pair n is in the thread's row n % 2, at pair_col(n).
-constexpr int PAIRS = 16;
-using Sums = float[2 * PAIRS];
-
-// The same in bf16, as the left side of a product.
-struct Operand {
-    uint32_t steps[4][4];
-
-    __device__ uint32_t &operator[](int pair) {
-        return steps[pair / 4][pair % 4];
-    }
-};
-
-__device__ inline int warpgroup_index() {
-    return warp_uniform(threadIdx.x / WARPGROUP);
-}
-
-__device__ inline int thread_row(int which) {
-    return threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 32 / 4 + 8 * which;
-}
-
-__device__ inline int pair_col(int pair) {
-    return pair / 2 * 8 + threadIdx.x % 4 * 2;
-}
-
-// Over the four threads that share a row.
-template <typename Combine>
-__device__ inline float row_reduce(float value, Combine combine) {
-    return warp_reduce<4>(value, combine);
-}
-
-// Between global and shared memory. Each thread of a warpgroup moves one chunk of four rows, all among the
-// 16 rows whose sums its warp holds.
-
-constexpr int COPIED_ROWS = 4;
-
-__device__ inline int copied_row(int i) {
-    return threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 32 / 8 + 4 * i;
-}
-
-// A thread's chunk of each of those rows, in the first panel of a matrix in global memory. Columns past a
-// row's end read as zeros, and are never written.
-struct RowPointers {
-    bf16 *chunks[COPIED_ROWS];
-    int cols_left[COPIED_ROWS];
-
-    // An absent row has no columns.
-    __device__ void set(int i, bf16 *row, int cols) {
-        int col = threadIdx.x % 8 * 8;
-        chunks[i] = row + col;
-        cols_left[i] = cols - col;
-    }
-};
-
-// Starts copying the matrix's panel number `p`.
-__device__ inline void start_load(Panel &panel, const RowPointers &source, int p = 0) {
-#pragma unroll
-    for (int i = 0; i < COPIED_ROWS; i++)
-        copy_async(panel.address(copied_row(i), threadIdx.x % 8), source.chunks[i] + p * PANEL,
-                   p * PANEL < source.cols_left[i]);
-}
-
-template <int COUNT>
-__device__ inline void start_load(Panel (&panels)[COUNT], const RowPointers &source) {
-#pragma unroll
-    for (int p = 0; p < COUNT; p++) start_load(panels[p], source, p);
-}
+constexpr size_t SHARED_BYTES = 227 << 10; // of a thread block
+constexpr bool BACKGROUND_PRODUCTS = true;
 
 // Waits for all but the thread's last PENDING groups of copies. A barrier then shows them to the tensor
 // cores.
@@ -106,28 +27,11 @@ __device__ inline void store(const RowPointers &target, int p, Panel &panel) {
             __stwb(reinterpret_cast<uint4 *>(target.chunks[i] + p * PANEL), chunks[i]);
 }
 
-// Between shared memory and registers. A warp touches only its own 16 rows, unless it transposes.
-
 __device__ inline void write_operand(Panel &panel, const Operand &operand) {
     int row = threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 16, half = threadIdx.x % 32 / 16;
 #pragma unroll
     for (int step = 0; step < 4; step++)
         store_matrices(panel.address(row, 2 * step + half), operand.steps[step]);
-}
-
-__device__ inline void read_operand(Operand &operand, Panel &panel) {
-    int row = threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 16, half = threadIdx.x % 32 / 16;
-#pragma unroll
-    for (int step = 0; step < 4; step++)
-        load_matrices(operand.steps[step], panel.address(row, 2 * step + half));
-}
-
-__device__ inline void read_transposed(Operand &operand, Panel &panel) {
-    int lane = threadIdx.x % 32, row = lane / 16 * 8 + lane % 8;
-    int chunk = threadIdx.x % WARPGROUP / 32 * 2 + lane / 8 % 2;
-#pragma unroll
-    for (int step = 0; step < 4; step++)
-        load_matrices<true>(operand.steps[step], panel.address(16 * step + row, chunk));
 }
 
 // Stores sums * factors[row] as COUNT panels from number `first`, by way of the same panels of `staging`.
@@ -147,8 +51,16 @@ __device__ inline void store_sums(const RowPointers &target, int first, const Su
     for (int p = 0; p < COUNT; p++) store(target, first + p, staging[first + p]);
 }
 
+// As store_pairs, but adds. The thread is the only writer: an atomic just doesn't wait for the old value.
+template <typename Place>
+__device__ inline void add_pairs(Place place, const Sums &sums) {
+#pragma unroll
+    for (int n = 0; n < PAIRS; n++)
+        if (float2 *to = place(n)) atomicAdd(to, {sums[2 * n], sums[2 * n + 1]});
+}
+
 // Products. They run in the background, from begin_products until finish_products. To do other work
-// meanwhile, call wgmma_commit before it and await_products after it.
+// meanwhile, call commit_products before it and await_products after it.
 
 // Keeps the compiler from moving a use of these registers across this point.
 __device__ inline void pin(Sums &sums) {
@@ -172,6 +84,10 @@ __device__ inline void begin_products(Registers &...registers) {
     wgmma_fence();
 }
 
+__device__ inline void commit_products() {
+    wgmma_commit();
+}
+
 template <typename... Registers>
 __device__ inline void await_products(Registers &...registers) {
     wgmma_wait<0>();
@@ -180,7 +96,7 @@ __device__ inline void await_products(Registers &...registers) {
 
 template <typename... Registers>
 __device__ inline void finish_products(Registers &...registers) {
-    wgmma_commit();
+    commit_products();
     await_products(registers...);
 }
 
@@ -210,3 +126,14 @@ __device__ inline void multiply(Sums *sums, const Operand &a, const Panel *b, bo
                                                                accumulate || step > 0);
     }
 }
+
+// sums += a^T b, over the first ROWS rows of the panels at these addresses.
+template <int ROWS>
+__device__ inline void multiply_columns(Sums &sums, uint32_t a, uint32_t b) {
+    uint64_t left = wgmma_descriptor(a), right = wgmma_descriptor(b);
+#pragma unroll
+    for (int r = 0; r < ROWS; r += 16)
+        Wgmma<PANEL>::multiply<Major::MN, Major::MN>(sums, left + r * 128 / 16, right + r * 128 / 16);
+}
+
+} // namespace hopper

@@ -3,17 +3,22 @@
 //
 // A thread block sums some columns of 192 keys over one span of rows. Blocks then take equally long, so those
 // that read the same rows stay in step and share them in L2. A second kernel adds the spans up.
-#include "kernels/cuda/attention/launchers.cuh"
+#include "kernels/cuda/attention/backward.cuh"
+#include "kernels/cuda/both/this_path.cuh"
 
+namespace THIS_PATH {
 namespace {
 
-constexpr int WARPGROUPS = 3, KEYS = WARPGROUPS * PANEL, STAGES = 4;
+constexpr int WARPGROUPS = 3, KEYS = WARPGROUPS * PANEL;
 
 template <int PANELS>
 struct Stage {
     Panel saved[WARPGROUPS]; // [lines, keys]
     Panel lines[PANELS];     // of the queries or d_out
 };
+
+template <int PANELS>
+constexpr int STAGE_COUNT = stages_that_fit(sizeof(Stage<PANELS>), SHARED_BYTES, 4);
 
 // How many runs of 192 positions a piece may touch.
 __host__ __device__ int key_runs(const BackwardPass &pass, bool starts_span) {
@@ -143,6 +148,7 @@ struct BandLoader {
 template <int PANELS>
 __device__ void add_bands(Sums (&gradient)[PANELS], BandLoader<PANELS> loader, const Tile &tile,
                           const Key (&keys)[2]) {
+    constexpr int STAGES = STAGE_COUNT<PANELS>;
     auto &stages = shared_memory<Stage<PANELS>[STAGES]>();
     int group = warpgroup_index();
     for (int stage = 0; stage < STAGES - 1; stage++) loader.load_next(stages[stage], group);
@@ -150,14 +156,16 @@ __device__ void add_bands(Sums (&gradient)[PANELS], BandLoader<PANELS> loader, c
     unsigned stage = 0;
     for (int row = tile.band_row; row < tile.piece.end_row;
          row += tile.tiling.rows, stage = (stage + 1) % STAGES) {
+        auto load_ahead = [&] { loader.load_next(stages[(stage + STAGES - 1) % STAGES], group); };
         __syncthreads();
+        if (!BACKGROUND_PRODUCTS) load_ahead();
         Operand saved;
         read_transposed(saved, stages[stage].saved[group]);
         hide_lines(saved, keys, tile.tiling, row);
         begin_products(gradient, saved);
         multiply<PANELS>(gradient, saved, stages[stage].lines);
-        wgmma_commit();
-        loader.load_next(stages[(stage + STAGES - 1) % STAGES], group);
+        commit_products();
+        if (BACKGROUND_PRODUCTS) load_ahead();
         finish_loads<STAGES - 2>();
         await_products(gradient, saved);
     }
@@ -245,12 +253,12 @@ void sum_spans(CudaBackend &gpu, const BackwardPass &pass, const KeySums &sums) 
     int slices = ceil_div(pass.d_keys.cols, PANELS * PANEL) + ceil_div(pass.d_values.cols, PANELS * PANEL);
     int jobs = pass.spans.count * key_runs(pass, true) + a.layout.segment_count * key_runs(pass, false);
     launch(gpu, "attention's key gradient", sum_span_kernel<PANELS>, dim3(jobs * slices, a.keys.heads),
-           WARPGROUPS * WARPGROUP, STAGES * sizeof(Stage<PANELS>), pass, sums, slices);
+           WARPGROUPS * WARPGROUP, STAGE_COUNT<PANELS> * sizeof(Stage<PANELS>), pass, sums, slices);
 }
 
 } // namespace
 
-void launch_key_gradient(CudaBackend &gpu, const BackwardPass &pass, const KeySums &sums) {
+void key_gradient(CudaBackend &gpu, const BackwardPass &pass, const KeySums &sums) {
     int cols = pass.d_keys.cols;
     (cols <= PANEL                      ? sum_spans<1>
      : cols <= MAX_PLAIN_PANELS * PANEL ? sum_spans<2>
@@ -258,3 +266,5 @@ void launch_key_gradient(CudaBackend &gpu, const BackwardPass &pass, const KeySu
     launch(gpu, "attention's sum over spans", add_spans_kernel, dim3(pass.bands.end_row, pass.d_keys.heads),
            sums.cols / 4, 0, pass, sums);
 }
+
+} // namespace THIS_PATH

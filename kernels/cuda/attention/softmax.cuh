@@ -1,0 +1,84 @@
+// From a block's scores to its weights. A thread holds its share of them as it does a panel's Sums.
+#pragma once
+
+#include "kernels/cuda/attention/tile.cuh"
+
+constexpr float LOG2_E = 1.44269504f;
+
+__device__ inline float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// Sets the scores of the keys that a line doesn't see to -infinity.
+template <int COUNT>
+__device__ inline void hide_keys(float (&scores)[COUNT], int block, const int (&visible)[2]) {
+    constexpr int KEYS = 2 * COUNT;
+    if ((block + 1) * KEYS <= min(visible[0], visible[1])) return;
+    int first = block * KEYS + pair_col(0), left[2] = {visible[0] - first, visible[1] - first};
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+        if (i / 4 * 8 + i % 2 >= left[i / 2 % 2]) scores[i] = -INFINITY;
+}
+
+// Of a thread's two lines, in base 2.
+struct RunningSoftmax {
+    float peak[2] = {-INFINITY, -INFINITY};
+    float sum[2] = {}; // over the thread's own columns
+
+    // Turns a block's scores into weights. What earlier blocks gave must be multiplied by `factors`.
+    template <int KEYS>
+    __device__ void add(OperandOf<KEYS> &weights, float (&factors)[2], const float (&scores)[KEYS / 2],
+                        float scale) {
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            float best = -INFINITY;
+#pragma unroll
+            for (int n = r; n < KEYS / 4; n += 2) best = fmaxf(best, fmaxf(scores[2 * n], scores[2 * n + 1]));
+            best = fmaxf(peak[r], __fmul_rn(row_reduce(best, Max()), scale));
+            factors[r] = fast_exp2(peak[r] - best);
+            peak[r] = best;
+            sum[r] = __fmul_rn(sum[r], factors[r]);
+#pragma unroll
+            for (int n = r; n < KEYS / 4; n += 2) {
+                float first = fast_exp2(fmaf(scores[2 * n], scale, -best));
+                float second = fast_exp2(fmaf(scores[2 * n + 1], scale, -best));
+                sum[r] += first + second;
+                weights[n] = pack_bf16(first, second);
+            }
+        }
+    }
+
+    // Gives the factors that normalize the output.
+    __device__ void finish(float (&factors)[2], const Attention &a, const Tile &tile) const {
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            float total = row_reduce(sum[r], Sum());
+            factors[r] = 1 / total;
+            Line line = tile.line(thread_row(r));
+            if (a.log_sum && line.present && threadIdx.x % 4 == 0)
+                a.log_sum[(int64_t)line.row * a.queries.heads + line.head] =
+                    (peak[r] + log2f(total)) / LOG2_E;
+        }
+    }
+};
+
+// A thread's two lines, as the forward pass left them.
+struct FinishedSoftmax {
+    float log_sum[2]; // in base 2
+    int visible[2];
+
+    __device__ FinishedSoftmax(const Attention &a, const Tile &tile, const KeyList &keys) {
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            Line line = tile.line(thread_row(r));
+            log_sum[r] =
+                line.present ? a.log_sum[(int64_t)line.row * a.queries.heads + line.head] * LOG2_E : 0;
+            visible[r] = tile.visible(line, keys);
+        }
+    }
+
+    __device__ float probability(float score, int r, float scale) const {
+        return fast_exp2(fmaf(score, scale * LOG2_E, -log_sum[r]));
+    }
+};

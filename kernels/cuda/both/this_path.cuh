@@ -1,0 +1,32 @@
+// The path that a file is being compiled for: its namespace, its products of panels and its shared memory.
+#pragma once
+
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/path.cuh"
+
+#ifdef QHOST_FOR_HOPPER
+#include "kernels/cuda/hopper/panel_products.cuh"
+#define THIS_PATH hopper
+#else
+#include "kernels/cuda/portable/panel_products.cuh"
+#define THIS_PATH portable
+#endif
+
+namespace THIS_PATH {
+
+TileProduct tile_product;
+WeightGradient weight_gradient;
+SelectKeys select_keys;
+Attend attention;
+QueryGradient query_gradient;
+KeyGradient key_gradient;
+SelectedKeyGradient selected_key_gradient;
+
+template <typename Shared>
+__device__ inline Shared &shared_memory() {
+    static_assert(sizeof(Shared) <= SHARED_BYTES, "some card of this path has too little shared memory");
+    extern __shared__ __align__(1024) char shared_bytes[];
+    return *reinterpret_cast<Shared *>(shared_bytes);
+}
+
+} // namespace THIS_PATH

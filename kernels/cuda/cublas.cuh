@@ -1,0 +1,6 @@
+#pragma once
+
+#include "kernels/cuda/context.cuh"
+
+// For bf16 weights without groups.
+void cublas_product(CudaBackend &gpu, const Product &product);

@@ -1,0 +1,40 @@
+// The kernels that use tensor cores come in two paths: Hopper's, and a portable one for every card from
+// sm_80. hopper/ and portable/ hold what is their own, and both/ is compiled once for each.
+#pragma once
+
+#include "kernels/cuda/context.cuh"
+
+struct Tiling;
+struct BackwardPass;
+struct KeySums;
+struct KeyTerms;
+
+using TileProduct = void(CudaBackend &, const Product &);
+using WeightGradient = void(CudaBackend &, float *gradient, int count, Tensor d_out, Tensor in, RowStarts);
+using SelectKeys = void(CudaBackend &, Selection, Tensor queries, Tensor weights, Tensor keys,
+                        const Layout &);
+using Attend = void(CudaBackend &, const Attention &, const Tiling &);
+using QueryGradient = void(CudaBackend &, const BackwardPass &);
+// Writes d_keys and d_values for the keys that no later row sees, and keeps the others in `totals`.
+using KeyGradient = void(CudaBackend &, const BackwardPass &, const KeySums &);
+using SelectedKeyGradient = void(CudaBackend &, const BackwardPass &, const KeyTerms &);
+
+struct Path {
+    TileProduct *tile_product;
+    WeightGradient *weight_gradient;
+    SelectKeys *select_keys;
+    Attend *attention;
+    QueryGradient *query_gradient;
+    KeyGradient *key_gradient;
+    SelectedKeyGradient *selected_key_gradient;
+};
+
+namespace hopper {
+const Path *path();
+}
+namespace portable {
+const Path *path();
+}
+
+// Sets gpu.path and gpu.kernels for the current card, or fails.
+bool choose_path(CudaBackend &gpu, const cudaDeviceProp &card);
