@@ -3,6 +3,7 @@
 #include <signal.h>
 
 #include "host/bind/bind.h"
+#include "host/cli/iteration.h"
 #include "host/cli/stack_guard.h"
 #include "host/dist/job.h"
 
@@ -14,6 +15,7 @@ typedef struct {
 static int run_command(lua_State *L) {
     Command *command = lua_touserdata(L, 1);
     luaL_openlibs(L);
+    iteration_install(L);
     bind_register_modules(L);
     lua_getglobal(L, "require");
     lua_pushliteral(L, "qhost.cli");
