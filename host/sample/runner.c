@@ -142,10 +142,8 @@ static bool fit_in_room(const Runner *runner, const Load *load, StepLimits *limi
         limits->running = MIN(limits->running, limits->prefill_rows / 2);
     size_t least = bytes_for(runner, load, *limits, fitting);
     if (least > room)
-        return FAIL(error,
-                    "out of %s memory: sampling needs %.3g GiB and %.3g GiB are free; lower max_tokens or "
-                    "shorten the prompts",
-                    device->backend->name, GIB(least), GIB(room));
+        return FAIL(error, "out of %s memory: sampling needs %.3g GiB and %.3g GiB are free; %s",
+                    device->backend->name, GIB(least), GIB(room), load->remedy);
     for (int too_many = *pages + 1; too_many - fitting > 1;) {
         int middle = fitting + (too_many - fitting) / 2;
         *(bytes_for(runner, load, *limits, middle) <= room ? &fitting : &too_many) = middle;

@@ -13,7 +13,8 @@ typedef struct {
     size_t allowed_words;       // of all the sets
     bool with_likeliest;
     int least_pages, most_pages;
-    bool may_grow; // later loads are likely to be larger
+    bool may_grow;      // later loads are likely to be larger
+    const char *remedy; // for a lack of memory
     ARRAY(const Adapter *) adapters;
 } Load;
 

@@ -118,11 +118,12 @@ static Load load_of_reservation(const Sampler *sampler) {
                   .allowed_words = prompts * (sampler->runner.model->config.vocabulary / 32 + 1),
                   .with_likeliest = true,
                   .least_pages = pages_for(reservation.context) + 1,
-                  .most_pages = pages_for(reservation.cache_tokens)};
+                  .most_pages = pages_for(reservation.cache_tokens),
+                  .remedy = "lower context="};
 }
 
 static Load load_of_orders(const Sampler *sampler) {
-    Load load = {.may_grow = true};
+    Load load = {.may_grow = true, .remedy = "lower max_tokens or shorten the prompts"};
     ARRAY(Prompt *) all = {0}, own = {0};
     for (size_t i = 0; i < sampler->orders.count; i++) {
         Order *order = sampler->orders.items[i];

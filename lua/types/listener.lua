@@ -20,7 +20,7 @@ function Listener:read_body(request) end
 
 ---@param request integer
 ---@param status integer
----@param headers table<string, string>
+---@param headers table<string, string?>
 ---@param body? string nil when it follows through `write`
 function Listener:respond(request, status, headers, body) end
 

@@ -166,6 +166,19 @@ t.test("an update reaches the sampler", function()
   t.equal(own:sample({ { 5 } }, { temperature = 0, max_tokens = 3 })[1][1].tokens, { 5, 9, 30, 2 })
 end)
 
+t.test("a long call, which shows progress, gives the same samples", function()
+  local system, opts = require "qhost.native.system", { seed = 1, max_tokens = 4 }
+  local wanted, clock, now = policy:sample({ prompt }, opts), system.clock, 0
+  system.clock = function()
+    now = now + 10
+    return now
+  end
+  local _, got = pcall(policy.sample, policy, { prompt }, opts)
+  system.clock = clock
+  assert(now > 0)
+  t.equal(got[1][1].tokens, wanted[1][1].tokens)
+end)
+
 t.test("bad requests are named", function()
   local function sample(prompts, opts) policy:sample(prompts, opts) end
   t.raises("prompts[1] must be a list of token ids", sample, { 1, 2 })

@@ -40,6 +40,7 @@ def raw_request(body, path="/generate", method="POST"):
         ("[1]", "must be a JSON object"),
         ({}, "either text or input_ids"),
         ({"text": "hi"}, "needs a tokenizer"),
+        ({"input_ids": ["1", "2"]}, "input_ids numbers"),
         ({"input_ids": []}, "can't be empty"),
         ({"input_ids": [[1], [67]]}, "input_ids[1][0] must be a token id from 0 to 66"),
         ({"input_ids": [1] * 3000}, "context length of 3000"),
@@ -65,7 +66,7 @@ def test_bodies_are_limited(server):
         assert server.call(method, path, iter([large]))[0] == 413  # chunked
     assert server.call("PUT", upload, iter([large[: 2**19]]))[0] == 200
     with server.connect() as link:
-        link.sendall(b"POST /generate HTTP/1.1\r\nContent-Length: 99999999999\r\n\r\n")
+        link.sendall(b"POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99999999999\r\n\r\n")
         assert link.recv(100).startswith(b"HTTP/1.1 413")
 
 
@@ -179,7 +180,7 @@ def misbehave(server, number):
 
 def test_a_crowd_is_answered_or_told_to_retry_in_flat_memory(qhost):
     clients, waves = 256, int(os.environ.get("QHOST_SERVE_WAVES", "8"))
-    with serving(qhost, *LIMITS, model=TINY) as server, ThreadPoolExecutor(clients) as pool:
+    with serving(qhost, *LIMITS, "max_queue=16", model=TINY) as server, ThreadPoolExecutor(clients) as pool:
         process = Path(f"/proc/{server.process.pid}")
         files = len(list((process / "fd").iterdir()))
         together, outcomes, resident_mib = threading.Barrier(clients), Counter(), []
@@ -198,4 +199,4 @@ def test_a_crowd_is_answered_or_told_to_retry_in_flat_memory(qhost):
         print(dict(outcomes), "MiB after each wave:", [round(mib, 1) for mib in resident_mib])
         assert outcomes["answered"] + outcomes["retry"] == 192 * waves and outcomes["answered"] > 0
         assert min(resident_mib[-3:]) < max(resident_mib[:3]) + 4
-        server.generate(input_ids=[1], sampling_params={"n": 64, "max_new_tokens": 1})  # no place was lost
+        server.generate(input_ids=[1], sampling_params={"n": 16, "max_new_tokens": 1})  # no place was lost

@@ -12,7 +12,7 @@ local GOES_ON, NOT_FINITE, FINISHES = 0, 3, { "stop", "length" }
 ---@class qhost.Completion
 ---@field tokens integer[]
 ---@field logp number[]
----@field finish? "stop"|"length" nil until it ends
+---@field finish? "stop"|"length"|"abort" nil until it ends; only the server aborts
 ---@field likeliest? { token: integer, logp: number }[] for each token, if the order asked
 
 ---@class qhost.Order

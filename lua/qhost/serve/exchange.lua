@@ -75,12 +75,14 @@ end
 ---@param status integer
 ---@param body? table|string JSON, or plain text
 function Exchange:reply(status, body)
+  local is_json = type(body) == "table"
+  if type(body) == "table" then body = json.encode(body) end
   self.listener:respond(self.id, status, {
-    ["Content-Type"] = type(body) == "table" and "application/json" or "text/plain; charset=utf-8",
+    ["Content-Type"] = is_json and "application/json" or "text/plain; charset=utf-8",
     ["X-Content-Type-Options"] = "nosniff",
     ["Retry-After"] = status == 503 and "1" or nil,
     ["WWW-Authenticate"] = status == 401 and "Bearer" or nil,
-  }, type(body) == "table" and json.encode(body) or body or "")
+  }, body or "")
   self.stage = "answered"
 end
 

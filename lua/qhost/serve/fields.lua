@@ -91,7 +91,8 @@ end
 ---@param served qhost.Served
 ---@return qhost.Tokenizer
 function fields.tokenizer(name, served)
-  return served.tokenizer or fields.fail("%s needs a tokenizer, and this model has none", name)
+  if not served.tokenizer then fields.fail("%s needs a tokenizer, and this model has none", name) end
+  return served.tokenizer
 end
 
 ---@param name string

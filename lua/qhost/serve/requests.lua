@@ -81,6 +81,11 @@ end
 PARSERS["/generate"] = function(body, served)
   local o = fields.check("request", body, GENERATE, UNSUPPORTED_GENERATE)
   if (o.text == nil) == (o.input_ids == nil) then fields.fail "give either text or input_ids" end
+  for _, item in ipairs(o.input_ids or type(o.text) == "table" and o.text or {}) do
+    if (type(item) == "string") ~= (o.text ~= nil) then
+      fields.fail "text takes strings, and input_ids numbers"
+    end
+  end
   local prompts, is_batch = fields.prompts(o.text and "text" or "input_ids", o.text or o.input_ids, served)
   local asks = {}
   for i, tokens in ipairs(prompts) do
@@ -209,7 +214,7 @@ local function message_of(name, given)
   if message.role == "developer" then message.role = "system" end
   if type(message.content) == "string" then return message end
   local texts = {}
-  for i, part in ipairs(fields.is_list(message.content) and message.content or { false }) do
+  for i, part in ipairs(fields.is_list(message.content) and message.content or { {} }) do
     if type(part) ~= "table" or part.type ~= "text" or type(part.text) ~= "string" then
       fields.fail("%s: content must be a string, or a list of parts of type 'text'", name)
     end

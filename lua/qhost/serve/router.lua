@@ -66,7 +66,8 @@ function router.new(service, setup)
       exchange.refuse(415, "send the body with Content-Type: application/json")
     end
     local asked, message = requests.parse(request.path, read_body(request), service)
-    return asked or exchange.refuse(400, message --[[@as string]])
+    if message then exchange.refuse(400, message) end
+    return assert(asked)
   end
 
   return function(request)

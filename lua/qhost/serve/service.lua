@@ -18,7 +18,7 @@ local CALM_SECONDS = 1 -- of sampling, between uses of the model that cost the c
 ---@field index integer from 0, within the request
 ---@field id string
 ---@field ask qhost.Ask
----@field completion qhost.Completion whose `finish` may also be "abort"
+---@field completion qhost.Completion
 ---@field reader qhost.Reader
 ---@field order? qhost.Order
 ---@field prompt_logp? number[]
@@ -29,7 +29,7 @@ local CALM_SECONDS = 1 -- of sampling, between uses of the model that cost the c
 ---@field model qhost.Model
 ---@field adapters qhost.ServedAdapters
 ---@field is_stopping? boolean
----@field private engine qhost.Engine
+---@field package engine qhost.Engine
 ---@field private active table<qhost.Output, true>
 ---@field private active_count integer
 ---@field private seed integer with `serial`, seeds the requests that bring no seed
@@ -177,7 +177,7 @@ end
 ---@param policy? qhost.Policy
 function Service:submit(group, policy)
   local ask, order = group[1].ask, nil
-  local max_tokens = ask.sampling.max_tokens
+  local max_tokens = assert(ask.sampling.max_tokens)
   local o =
     inference.engine_options(self.model, fields.merge(ask.sampling, { max_tokens = math.max(max_tokens, 1) }))
   o.with_likeliest = ask.with_likeliest
