@@ -121,14 +121,14 @@ local function draw_groups(count)
   return answer(asked)
 end
 
+local next_groups = q.rl.prefetch(policy, function()
+  if not algorithm.dynamic_sampling then return draw_groups(cfg.groups) end
+  return q.rl.dynamic_sampling(draw_groups, { groups = cfg.groups })
+end)
+
 ---Samples, logs the rewards as they were earned, shapes them, and returns sequences with their advantages.
 local function rollout()
-  local groups, drawn
-  if algorithm.dynamic_sampling then
-    groups, drawn = q.rl.dynamic_sampling(draw_groups, { groups = cfg.groups })
-  else
-    groups = draw_groups(cfg.groups)
-  end
+  local groups, drawn = next_groups()
   run:log(q.rl.reward_stats(drawn or groups))
 
   local samples, batch = {}, {}

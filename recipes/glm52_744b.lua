@@ -67,15 +67,21 @@ local function draw_groups(count)
 end
 
 local before = run:once("first evaluation", evaluate)
+-- With rollout=URL rollout_async=true, each call also starts the next batch on the servers.
+local next_groups = q.rl.prefetch(
+  policy,
+  function() return q.rl.dynamic_sampling(draw_groups, { groups = cfg.groups }) end
+)
 
 for _ in run:steps(cfg.steps) do
-  local groups, drawn = q.rl.dynamic_sampling(draw_groups, { groups = cfg.groups })
+  local groups, drawn = next_groups()
   local batch = {}
   for _, group in ipairs(groups) do
     q.rl.add_advantages(group, batch)
   end
   local stats = policy:backward(batch, function(t)
-    local ratio = (t.logp - t.sample_logp):exp()
+    local weight = q.rl.importance(t.logp - t.sample_logp) -- 1, unless the sample is stale; at most 2
+    local ratio = weight * (t.logp - t.logp:detach()):exp()
     return { policy = -(ratio * t.advantage):min(ratio:clamp(0.8, 1.28) * t.advantage):mean() }
   end)
   run:log(

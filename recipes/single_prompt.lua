@@ -55,20 +55,20 @@ end
 local function evaluate() return { reward_mean = q.rl.reward_stats(play_groups(16)).reward_mean } end
 
 local before = run:once("first evaluation", evaluate)
+local next_groups = q.rl.prefetch(policy, function()
+  if not cfg.dynamic_sampling then return play_groups(cfg.groups) end
+  return q.rl.dynamic_sampling(play_groups, { groups = cfg.groups })
+end)
 
 for _ in run:steps(cfg.steps) do
-  local groups, drawn
-  if cfg.dynamic_sampling then
-    groups, drawn = q.rl.dynamic_sampling(play_groups, { groups = cfg.groups })
-  else
-    groups = play_groups(cfg.groups)
-  end
+  local groups, drawn = next_groups()
   local batch = {}
   for _, group in ipairs(groups) do
     q.rl.add_advantages(group, batch)
   end
   local stats = policy:backward(batch, function(t)
-    local ratio = (t.logp - t.sample_logp):exp()
+    local weight = q.rl.importance(t.logp - t.sample_logp) -- 1, unless the sample is stale; at most 2
+    local ratio = weight * (t.logp - t.logp:detach()):exp()
     return {
       policy = q.rl.clipped(ratio, t.advantage, 0.2, 0.28):mean(),
       entropy = -run:value "entropy_bonus" * t.entropy:mean(),

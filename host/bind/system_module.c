@@ -32,6 +32,13 @@ static int system_process_name(lua_State *L) {
     return 1;
 }
 
+static int system_working_folder(lua_State *L) {
+    char path[PATH_MAX];
+    if (!getcwd(path, sizeof path)) bind_raisef(L, "the working folder no longer has a path");
+    lua_pushstring(L, path);
+    return 1;
+}
+
 // LuaJIT keeps the generator in a userdata, which is the first upvalue of math.random.
 static void find_generator(lua_State *L) {
     lua_getglobal(L, "math");
@@ -62,6 +69,7 @@ int bind_system_module(lua_State *L) {
                   (const luaL_Reg[]){{"clock", system_clock},
                                      {"sleep", system_sleep},
                                      {"setenv", system_setenv},
+                                     {"working_folder", system_working_folder},
                                      {"process_name", system_process_name},
                                      {"random_state", system_random_state},
                                      {"set_random_state", system_set_random_state},

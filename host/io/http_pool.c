@@ -2,16 +2,20 @@
 
 #include <arpa/inet.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <math.h>
 #include <pthread.h>
 #include <signal.h>
 #include <string.h>
 #include <sys/queue.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include "host/base/clock.h"
 #include "host/base/memory.h"
 #include "host/io/http_target.h"
+
+enum { MAX_CONNECTIONS = 1 << 16 };
 
 typedef struct Transfer {
     TAILQ_ENTRY(Transfer) link;
@@ -80,12 +84,20 @@ static bool is_loopback(const char *url) {
     return result;
 }
 
+// A child process that inherited a connection would keep a cancelled request alive.
+static int close_on_exec(void *context, curl_socket_t socket, curlsocktype purpose) {
+    (void)context, (void)purpose;
+    fcntl(socket, F_SETFD, FD_CLOEXEC);
+    return CURL_SOCKOPT_OK;
+}
+
 static void configure(Transfer *transfer, const HttpCall *call) {
     CURL *curl = transfer->curl;
     http_aim(curl, call->url, call->token);
     if (is_loopback(call->url)) curl_easy_setopt(curl, CURLOPT_PROXY, "");
     curl_easy_setopt(curl, CURLOPT_PRIVATE, transfer);
     curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
+    curl_easy_setopt(curl, CURLOPT_SOCKOPTFUNCTION, close_on_exec);
     curl_easy_setopt(curl, CURLOPT_TCP_KEEPALIVE, 1L); // notices a machine that died without a word
     curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, transfer->failure);
     curl_easy_setopt(curl, CURLOPT_TIMEOUT_MS, (long)ceil(call->timeout * 1000));
@@ -252,7 +264,16 @@ static bool start_thread(HttpPool *pool) {
     return is_started;
 }
 
+// The usual limit of 1,024 open files is too few connections for several servers.
+static void allow_open_files(void) {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+    limit.rlim_cur = MAX(limit.rlim_cur, MIN(limit.rlim_max, MAX_CONNECTIONS));
+    setrlimit(RLIMIT_NOFILE, &limit);
+}
+
 HttpPool *http_pool_open(int lane_limit, Error *error) {
+    allow_open_files();
     HttpPool *pool = NEW(HttpPool, 1);
     pool->lane_limit = lane_limit;
     TAILQ_INIT(&pool->waiting);
@@ -261,6 +282,7 @@ HttpPool *http_pool_open(int lane_limit, Error *error) {
     pthread_mutex_init(&pool->lock, NULL);
     pthread_cond_init(&pool->has_reply, NULL);
     if (curl_global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK) pool->multi = curl_multi_init();
+    if (pool->multi) curl_multi_setopt(pool->multi, CURLMOPT_MAXCONNECTS, (long)MAX_CONNECTIONS); // to keep
     if (pool->multi && start_thread(pool)) return pool;
     error_set(error, pool->multi ? "can't start a thread for HTTP requests" : "can't start libcurl");
     pool_free(pool);

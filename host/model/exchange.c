@@ -10,7 +10,9 @@ enum { FEW_ROWS = 32 };
 Tensor exchange_gather(const Pass *pass, GroupKind kind, Lifetime lifetime, Tensor t) {
     const MeshGroup *group = &pass->model->mesh.groups[kind];
     if (group->place.count == 1) return t;
-    Tensor all = workspace_tensor(pass->device, lifetime, t.type, group->place.count * t.rows, 1, t.cols);
+    Tensor all = t; // with its stride, which needn't be the workspace's
+    all.rows *= group->place.count;
+    all.data = workspace_take(pass->device, lifetime, count_of(all) * dtype_size(t.type));
     if (group->communicator && !pass->device->rehearsing)
         communicator_all_gather(group->communicator, all.data, t.data, count_of(t), t.type);
     for (int member = 0; !group->communicator && member < group->place.count; member++)

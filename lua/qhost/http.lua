@@ -5,6 +5,7 @@
 --   for i, response in ipairs(client:send_all { { url = url, json = { text = "a" }, retries = 2 } }) do
 --     print(response.failure or response.body)
 --   end
+local clock = require("qhost.native.system").clock
 local json = require "qhost.json"
 local native = require "qhost.native.http_pool"
 local options = require "qhost.options"
@@ -27,6 +28,7 @@ local EXCERPT_BYTES = 400
 ---@field retries? integer further attempts after a transient failure
 ---@field max_reply_bytes? integer
 ---@field delay? number seconds before the first attempt
+---@field queue? string requests with a name wait their turn apart from the server's others
 
 ---@class qhost.http.Response
 ---@field status integer 0 if there was no answer
@@ -48,6 +50,7 @@ local REQUEST = {
   retries = { type = "integer", default = 0, min = 0 },
   max_reply_bytes = { type = "integer", default = 2 ^ 24, min = 0 },
   delay = { type = "number", default = 0, min = 0 },
+  queue = { type = "string", default = "" },
 }
 
 ---An address as messages may show it: with no password, and no query, which may hold a key.
@@ -69,10 +72,13 @@ end
 
 ---Seconds to wait after a request has failed `failures` times. It doubles each time.
 ---@param failures integer
----@param response qhost.http.Response
+---@param response? qhost.http.Response
 ---@return number
 function http.pause(failures, response)
-  return math.min(math.max(FIRST_PAUSE * 2 ^ (failures - 1), response.retry_after), LONGEST_PAUSE)
+  return math.min(
+    math.max(FIRST_PAUSE * 2 ^ (failures - 1), response and response.retry_after or 0),
+    LONGEST_PAUSE
+  )
 end
 
 ---@param request table
@@ -99,7 +105,7 @@ end
 ---@class qhost.http.Client
 ---@field package pool qhost.HttpPool
 ---@field package calls table<integer, table> those that haven't ended, by id
----@field package lanes table<string, integer> by server
+---@field package lanes table<string, integer> by server and queue
 ---@field package lane_count integer
 ---@field package last_id integer
 local Client = {}
@@ -114,14 +120,14 @@ function http.client(settings)
 end
 
 ---@package
----@param url string
+---@param call table
 ---@return integer
-function Client:lane_of(url)
-  local server = url:lower():match "^[^/]*//[^/?#]*" or ""
-  if not self.lanes[server] then
-    self.lanes[server], self.lane_count = self.lane_count, self.lane_count + 1
+function Client:lane_of(call)
+  local name = (call.url:lower():match "^[^/]*//[^/?#]*" or "") .. "/" .. call.queue
+  if not self.lanes[name] then
+    self.lanes[name], self.lane_count = self.lane_count, self.lane_count + 1
   end
-  return self.lanes[server]
+  return self.lanes[name]
 end
 
 ---Sends a request, and returns at once. A later `wait` calls `on_end`.
@@ -139,7 +145,7 @@ function Client:start(request, on_end)
   end
   call.method = call.method or ((call.body or call.file) and "POST" or "GET")
   self.last_id = self.last_id + 1
-  call.id, call.lane, call.failures, call.on_end = self.last_id, self:lane_of(call.url), 0, on_end
+  call.id, call.lane, call.failures, call.on_end = self.last_id, self:lane_of(call), 0, on_end
   self.pool:start(call)
   self.calls[call.id] = call
   return call.id
@@ -169,15 +175,17 @@ end
 
 ---Handles the replies that have come, without waiting.
 function Client:poll()
-  for reply in self.pool.next, self.pool, 0 do
+  for reply in function() return self.pool:next(0) end do
     self:receive(reply)
   end
 end
 
 ---Handles replies until `is_done()`, or until no request is left.
 ---@param is_done? fun(): any
-function Client:wait(is_done)
-  while not (is_done and is_done()) and next(self.calls) do
+---@param seconds? number at most
+function Client:wait(is_done, seconds)
+  local deadline = clock() + (seconds or math.huge)
+  while not (is_done and is_done()) and next(self.calls) and clock() < deadline do
     local reply = self.pool:next(WAIT_SLICE)
     if reply then self:receive(reply) end
   end

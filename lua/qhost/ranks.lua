@@ -77,13 +77,18 @@ end
 local function strip_batch(batch)
   local stripped = {}
   for i = 1, #batch do
-    stripped[i] = batch[i]
-    if type(batch[i]) == "table" then
-      stripped[i] = {}
-      for _, field in ipairs { "tokens", "mask", "temperature", "allowed", "routes" } do
-        stripped[i][field] = rawget(batch[i], field)
-      end
+    local sequence = batch[i]
+    -- Not a loop over the names: Debian 12's LuaJIT miscompiles one that copies nils, and loses fields.
+    if type(sequence) == "table" then
+      sequence = {
+        tokens = rawget(sequence, "tokens"),
+        mask = rawget(sequence, "mask"),
+        temperature = rawget(sequence, "temperature"),
+        allowed = rawget(sequence, "allowed"),
+        routes = rawget(sequence, "routes"),
+      }
     end
+    stripped[i] = sequence
   end
   return stripped
 end

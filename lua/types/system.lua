@@ -29,4 +29,7 @@ function system.random_state() end
 ---@param bytes string
 function system.set_random_state(bytes) end
 
+---@return string path an absolute one
+function system.working_folder() end
+
 return system

@@ -144,6 +144,8 @@ function cli.main(given)
   interrupt.set_action "exit"
   local status
   local failed = failure.guard_runs(function() status = dispatch(arguments.parse(given)) end)
+  local rollout = package.loaded["qhost.rollout"]
+  if rollout then failure.guard(rollout.close_all) end
   progress.clear()
   return status or failed
 end

@@ -136,13 +136,13 @@ end
 
 ---The completion's text, without what stopped it.
 ---@param tokenizer qhost.Tokenizer
----@param tokens integer[] loses its stop token
+---@param tokens integer[]
 ---@param o table
 ---@return string
 local function completion_text(tokenizer, tokens, o)
   for _, id in ipairs(o.stop_ids) do
     if tokens[#tokens] == id then
-      tokens[#tokens] = nil
+      tokens = table.move(tokens, 1, #tokens - 1, 1, {})
       break
     end
   end
@@ -157,7 +157,7 @@ end
 ---@param prompt integer[]
 ---@param completion qhost.Completion
 ---@return qhost.Sequence
-local function join(prompt, completion)
+function inference.join(prompt, completion)
   local tokens, mask, sample_logp = {}, {}, {}
   for i, id in ipairs(prompt) do
     tokens[i], mask[i], sample_logp[i] = id, 0, 0
@@ -165,7 +165,13 @@ local function join(prompt, completion)
   for i, id in ipairs(completion.tokens) do
     tokens[#prompt + i], mask[#prompt + i], sample_logp[#prompt + i] = id, 1, completion.logp[i]
   end
-  return { tokens = tokens, mask = mask, sample_logp = sample_logp, finish = completion.finish }
+  return {
+    tokens = tokens,
+    mask = mask,
+    sample_logp = sample_logp,
+    finish = completion.finish,
+    routes = completion.routes,
+  }
 end
 
 ---@class qhost.Sampler
@@ -218,15 +224,16 @@ end
 ---@param sampler qhost.Sampler
 ---@param prompts integer[][]
 ---@param opts? qhost.SampleOptions
+---@param remote? fun(o: table): qhost.Completion[] samples elsewhere, and then `sampler` gives only the seeds
 ---@return qhost.Sequence[][]
-function inference.sample(model, sampler, prompts, opts)
+function inference.sample(model, sampler, prompts, opts, remote)
   inference.check_list("sample", prompts, "prompts, each a list of token ids")
   local o = inference.engine_options(model, opts)
   if not o.seed then
     sampler.calls = sampler.calls + 1
     o.seed, o.stream = sampler.seed, sampler.calls
   end
-  local completions = complete(sampler, prompts, o)
+  local completions = remote and remote(o) or complete(sampler, prompts, o)
 
   local groups, allowed = {}, o.allowed and {}
   for i, id in ipairs(o.allowed or {}) do
@@ -236,7 +243,7 @@ function inference.sample(model, sampler, prompts, opts)
     groups[index] = {}
     for i = 1, o.n do
       local completion = completions[(index - 1) * o.n + i]
-      local sequence = join(prompt, completion)
+      local sequence = inference.join(prompt, completion)
       sequence.temperature, sequence.allowed = o.temperature, allowed
       sequence.text = model.tokenizer and completion_text(model.tokenizer, completion.tokens, o)
       groups[index][i] = sequence

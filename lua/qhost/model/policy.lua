@@ -8,6 +8,7 @@ local options = require "qhost.options"
 local peft = require "qhost.model.peft"
 local progress = require "qhost.progress"
 local ranks = require "qhost.ranks"
+local rollout = require "qhost.rollout"
 local snapshot = require "qhost.model.snapshot"
 local tally = require "qhost.model.tally"
 
@@ -23,7 +24,8 @@ local policy = {}
 ---@field rank integer
 ---@field _handle qhost.AdapterHandle
 ---@field package _shape qhost.AdapterShape
----@field package _sampler qhost.Sampler
+---@field _sampler qhost.Sampler
+---@field _rollouts qhost.Rollouts? if it samples from servers
 ---@field package _shared_outer boolean
 ---@field package _adam_steps integer
 ---@field _sampled_batch qhost.Sequence[]? that of the last backward call, for the collapse monitor
@@ -40,6 +42,7 @@ Policy.__index = Policy
 ---@field from? string a PEFT folder
 ---@field shared_outer? boolean
 ---@field moments? "f32"|"bf16"
+---@field rollout? string|false servers to sample from; by default those of rollout=
 
 local LORA_OPTIONS = {
   rank = { type = "integer", min = 1 },
@@ -49,6 +52,7 @@ local LORA_OPTIONS = {
   from = { type = "string" },
   shared_outer = { type = "boolean", default = false },
   moments = { type = "string", choices = { "f32", "bf16" }, default = "f32" },
+  rollout = { type = "string|boolean" },
 }
 
 ---@param model qhost.Model
@@ -73,6 +77,7 @@ end
 ---@return qhost.Policy
 function policy.new(model, opts)
   local o = options.check("lora", opts, LORA_OPTIONS)
+  if o.rollout == true then error("lora: option 'rollout' must be servers' addresses or false", 0) end
   local shape = choose_shape(model, o)
   collectgarbage() -- the collector doesn't see the device memory behind a dropped policy
   local handle = adapter.create(model._handle, shape.modules, {
@@ -95,7 +100,9 @@ function policy.new(model, opts)
     _adam_steps = 0,
   }
   self._sampler = inference.sampler(model._handle, handle, o.seed)
-  return setmetatable(self, Policy)
+  setmetatable(self, Policy)
+  self._rollouts = rollout.open(self, o.rollout)
+  return self
 end
 
 ---@param self any
@@ -116,6 +123,7 @@ end
 ---@return qhost.Sequence[][] groups `n` sequences for each prompt
 function Policy:sample(prompts, opts)
   check_self(self, "sample")
+  if self._rollouts then return self._rollouts:sample(prompts, opts) end
   return inference.sample(self.model, self._sampler, prompts, opts)
 end
 
@@ -173,6 +181,7 @@ function Policy:backward(batch, loss_function, opts)
     micro_batches:backward(d_logp, d_entropy)
     sums:add(sequences, terms, logp, entropy)
     if products then sums:add_insight(insight, products) end
+    if self._rollouts then self._rollouts:advance() end
   end
   self._partial, self._sampled_batch = nil, plan.slope_products and batch or nil
   micro_batches:close()
@@ -209,8 +218,10 @@ function Policy:step(opts)
   local remark = drop_partial_gradient(self)
   if remark then error("step: " .. remark, 0) end
   o.beta1, o.beta2, o.adam_step = o.betas[1], o.betas[2], o.optimizer == "adamw" and self._adam_steps + 1 or 0
+  if self._rollouts then self._rollouts:before_update() end
   self._has_gradient = nil
   local grad_norm = self._handle:step(o)
+  if self._rollouts then self._rollouts:after_update() end
   self._adam_steps = math.max(self._adam_steps, o.adam_step)
   return { grad_norm = grad_norm, lr = o.lr }
 end
@@ -308,6 +319,7 @@ function Policy:load_state(folder)
   for _, buffer in ipairs { "gradient", unpack(MOMENTS) } do
     self._handle:discard(buffer)
   end
+  if self._rollouts then self._rollouts:drop_samples() end
   for buffer, path in pairs(paths) do
     self._handle:read(buffer, path)
   end
@@ -318,6 +330,7 @@ end
 ---Frees the adapter's memory now, rather than when the policy is collected.
 function Policy:close()
   check_self(self, "close")
+  if self._rollouts then self._rollouts:close() end
   self._sampler.engine:close()
   self._handle:close()
 end

@@ -7,6 +7,7 @@ local scores = require "qhost.rl.scores"
 return {
   add_advantages = groups.add_advantages,
   dynamic_sampling = groups.dynamic_sampling,
+  prefetch = require "qhost.rollout.prefetch",
   has_variance = groups.has_variance,
   reward_stats = groups.reward_stats,
 

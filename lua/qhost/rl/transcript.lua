@@ -76,7 +76,7 @@ function transcript.inherit(turn, previous)
     local is_per_token = name ~= "allowed" and type(earlier) == "table" and #earlier == #previous.tokens
     if is_per_token and type(later) == "table" and #later == #turn.tokens then
       for i, value in ipairs(earlier) do
-        later[i] = value
+        later[i] = value or later[i] -- the last token had no route yet
       end
     end
   end

@@ -20,8 +20,13 @@ local companions = {}
 
 ---Modules that return `fun(context: qhost.RunContext): qhost.Companion`, in the order of their turns.
 ---@type string[]
-local MODULES =
-  { "qhost.run.sources", "qhost.run.monitor", "qhost.run.best_episode", "qhost.attach.companion" }
+local MODULES = {
+  "qhost.run.sources",
+  "qhost.rollout.companion",
+  "qhost.run.monitor",
+  "qhost.run.best_episode",
+  "qhost.attach.companion",
+}
 
 ---@param context qhost.RunContext
 ---@return fun(hook: string, ...: any) tell calls that hook of each companion

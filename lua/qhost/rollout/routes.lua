@@ -1,0 +1,41 @@
+-- The experts that a server routed each token to, as a sequence's `routes`.
+local native = require "qhost.native.routes"
+
+local routes = {}
+
+local NPY_WIDTHS = { ["|u1"] = 1, ["<u2"] = 2, ["<i2"] = 2, ["<i4"] = 4, ["<i8"] = 8 }
+
+---@param bytes string a NumPy .npy file
+---@return string integers
+---@return integer width the bytes of one
+function routes.unwrap_npy(bytes)
+  local major, _, low, high = bytes:byte(7, 10)
+  if not (bytes:find "^\147NUMPY" and high) then error("they aren't a .npy array", 0) end
+  local header_end = (major == 1 and 10 or 12) + low + 256 * high
+  local header = bytes:sub(11, header_end)
+  local width = NPY_WIDTHS[header:match "'descr': '(.-)'"]
+  if not (width and header:find "'fortran_order': False") then
+    error("they aren't little-endian integers in row order", 0)
+  end
+  return bytes:sub(header_end + 1), width
+end
+
+---@param shape qhost.ModelHandle
+---@param encoded string base64
+---@param unwrap? fun(bytes: string): string, integer by default the bytes are bare 32-bit integers
+---@param length integer of the prompt and the completion
+---@return string[] routes for all but the last token, which never went through the model
+function routes.decode(shape, encoded, unwrap, length)
+  local bytes, width = native.decode_base64(encoded), 4
+  if unwrap then
+    bytes, width = unwrap(bytes)
+  end
+  local token_bytes = native.size(shape) * width
+  local count = #bytes / token_bytes
+  if count ~= length - 1 and count ~= length then -- SGLang may add a row
+    error(("they cover %g tokens of this model, not %d"):format(count, length - 1), 0)
+  end
+  return native.split(shape, bytes:sub(1, (length - 1) * token_bytes), width)
+end
+
+return routes
