@@ -53,36 +53,58 @@ if cfg.part > 0 then
   return
 end
 
----One run in a line. It has collapsed if its last steps, ten or more, had no group with variance.
----@param run qhost.Trial
----@return string
-local function describe(run)
-  local peak, warned, last_signal = -math.huge, nil, 0
-  for step, metrics in ipairs(run.metrics) do
-    peak, warned = math.max(peak, metrics.reward_mean), warned or metrics.warnings and step
-    if metrics.zero_variance_groups < 1 then last_signal = step end
+---@param steps table<string, any>[]
+---@return number
+local function mean(steps, name, first, last)
+  local sum = 0
+  for step = first, last do
+    sum = sum + steps[step][name]
   end
-  local collapsed = #run.metrics - last_signal >= 10 and last_signal + 1
-  local final = run.metrics[#run.metrics]
-  return ("%8.1f %8.1f %8.3f %14s %13s"):format(
-    peak,
-    run.summary.after.reward_mean,
-    final.entropy,
-    warned or "-",
-    collapsed or "-"
-  )
+  return sum / (last - first + 1)
 end
 
-local panels, rows = {}, {}
+---What became of one run. A fall is between means over ten steps.
+---@param run qhost.Trial
+---@return { [1]: string, [2]: number }[]
+local function measure(run)
+  local steps, late = run.metrics, math.floor(0.75 * #run.metrics) + 1
+  local peak, fall, flat, longest, warned = -math.huge, 0, 0, 0, 0
+  for step, metrics in ipairs(steps) do
+    local recent = mean(steps, "reward_mean", math.max(step - 9, 1), step)
+    peak, flat = math.max(peak, recent), metrics.zero_variance_groups == 1 and flat + 1 or 0
+    fall, longest = math.max(fall, peak - recent), math.max(longest, flat)
+    if metrics.warnings then warned = 1 end
+  end
+  return {
+    { "reward at the end", run.summary.after.reward_mean },
+    { "reward, last quarter", mean(steps, "reward_mean", late, #steps) },
+    { "largest fall", fall },
+    { "distinct plans, last quarter", mean(steps, "distinct_completions", late, #steps) },
+    { "steps in a row without variance", longest },
+    { "the bonus's % of the gradient", 100 * mean(steps, "regularizer_share", 1, #steps) },
+    { "the monitor warned", warned },
+  }
+end
+
+local panels, rows, header = {}, {}, ("%-32s"):format "mean (least to greatest)"
 for i, plotted in ipairs(PLOTTED) do
   panels[i] = { title = plotted[2], x_label = "step", series = {} }
 end
 for _, arm in ipairs(ARMS) do
-  local runs = {}
-  for seed = cfg.seed, cfg.seed + cfg.seeds - 1 do
-    runs[#runs + 1] = trial(arm, seed)
-    rows[#rows + 1] = ("%-16s %4d %s"):format(arm.name, seed, describe(runs[#runs]))
+  local runs, measured = {}, {}
+  for r = 1, cfg.seeds do
+    runs[r] = trial(arm, cfg.seed + r - 1)
+    for i, pair in ipairs(measure(runs[r])) do
+      measured[i] = measured[i] or { name = pair[1] }
+      measured[i][r] = { pair[2] }
+    end
   end
+  for i, seeds in ipairs(measured) do
+    local spread = q.plot.spread(nil, { unpack(seeds) })
+    local cell = ("%.1f (%.1f to %.1f)"):format(spread.y[1], spread.low[1], spread.high[1])
+    rows[i] = ("%s %-22s"):format(rows[i] or ("%-32s"):format(seeds.name), cell)
+  end
+  header = ("%s %-22s"):format(header, arm.name)
   for i, plotted in ipairs(PLOTTED) do
     local curves = {}
     for r, run in ipairs(runs) do
@@ -98,16 +120,5 @@ end
 local path = cfg.out .. "/entropy_collapse.svg"
 local title = ("One prompt, entropy bonus %s, lr %s, %d seeds"):format(cfg.entropy_bonus, cfg.lr, cfg.seeds)
 q.plot.save(path, { title = title, panels = panels })
-print(
-  ("\n%-16s %4s %8s %8s %8s %14s %13s"):format(
-    "",
-    "seed",
-    "peak",
-    "after",
-    "entropy",
-    "first warning",
-    "collapsed at"
-  )
-)
-print(table.concat(rows, "\n"))
+print(("\n%s\n%s"):format(header, table.concat(rows, "\n")))
 print("the plot is in " .. path)

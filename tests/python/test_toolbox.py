@@ -67,6 +67,7 @@ def test_the_tutorial_runs_as_written(run_qhost, tmp_path):
     assert step["gradient_shares"]["kl"] > 0 and step["kl_coef"] < 0.01
     lock = summary(tmp_path / "runs/lock")
     assert lock["before"]["reward_mean"] < 1 and lock["after"]["reward_mean"] > 3.5
+    assert "as high as it has been" in done.stderr
 
 
 @pytest.mark.parametrize("algorithm", ["grpo", "dr_grpo", "rloo", "dapo", "gspo", "cispo"])
