@@ -33,11 +33,12 @@ def draw_sequences(rng: random.Random) -> list[dict[str, Any]]:
     for group, lengths in enumerate(LENGTHS):
         prompt = [rng.randrange(2, 67) for _ in range(3 + group)]
         ids = list(range(20, 30) if group == 1 else range(2, 67))
+        extras: dict[int, dict[str, Any]] = {0: dict(temperature=0.7), 1: dict(allowed=ids)}
         for length, reward in zip(lengths, REWARDS[group], strict=True):
             mask = [0] * len(prompt) + [int(i != 2 or length > 8) for i in range(length)]
             tokens = prompt + rng.choices(ids, k=length)
             sequence = dict(tokens=tokens, mask=mask, group=group + 1, reward=reward)
-            sequences.append(sequence | {0: dict(temperature=0.7), 1: dict(allowed=ids)}.get(group, {}))
+            sequences.append(sequence | extras.get(group, {}))
     return sequences
 
 
