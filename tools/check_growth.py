@@ -8,6 +8,7 @@ Times are CPU seconds, so `scale` is for the CPU.
 
 import argparse
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -18,8 +19,17 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 RECIPES = {"sft": [], "grpo_dapo": ["warm_steps=20", "groups=4", "group_size=8"]}
-READINGS = 20
-DRIFT = 1.05  # from the first half's peak to the second's
+READINGS = 40
+# From a run's first half to its second. Two are only shown: the workspace is as large as the largest batch so far
+# needed, and Lua's heap, which `host` includes, holds the step's batch and the code compiled so far.
+DRIFT = {
+    "device": 1,
+    "open_files": 1,
+    "host": 1.05,
+    "card": 1.05,
+    "lua_heap": math.inf,
+    "workspace": math.inf,
+}
 SLOPE = 12  # for ten times the work: caches are missed more often, and tables double
 
 # Has the recipe's own run print its memory, in MiB, every so many steps.
@@ -33,7 +43,9 @@ function q.run(policy, cfg)
     step = step + 1
     if step %% %d == 0 then
       local status = require("qhost.files").read "/proc/self/status"
-      local reading = { host = status:match "VmRSS:%%s*(%%d+)" / 1024, device = policy.model:memory().held_gib * 1024 }
+      local reading = { host = status:match "VmRSS:%%s*(%%d+)" / 1024 }
+      reading.workspace = policy.model._handle:describe().workspace_bytes / 2 ^ 20
+      reading.device = policy.model:memory().held_gib * 1024 - reading.workspace
       reading.open_files = #require("qhost.files").list "/proc/self/fd"
       collectgarbage()
       reading.lua_heap = collectgarbage "count" / 1024
@@ -65,7 +77,7 @@ def measure(command: list[str], scratch: Path) -> tuple[str, float, float]:
 
 
 def check_flat(qhost: list[str], steps: int, settings: list[str], scratch: Path) -> bool:
-    print(f"{'peak MiB':24}{'first half':>12}{'second half':>12}")
+    print(f"{'MiB':24}{'first half':>12}{'second half':>12}")
     flat = True
     for recipe, own in RECIPES.items():
         chosen = {text.partition("=")[0]: text for text in ["rank=8", f"steps={steps}", *own, *settings]}
@@ -76,8 +88,9 @@ def check_flat(qhost: list[str], steps: int, settings: list[str], scratch: Path)
         readings = [json.loads(line) for line in text.splitlines() if line.startswith("{")]
         half = len(readings) // 2
         for name in readings[0]:
-            first, second = (max(each[name] for each in part) for part in (readings[:half], readings[half:]))
-            grew = second > first * DRIFT
+            pick = min if name == "lua_heap" else max
+            first, second = (pick(each[name] for each in part) for part in (readings[:half], readings[half:]))
+            grew = second > first * DRIFT[name]
             print(
                 f"{recipe + ' ' + name:24}{first:12.2f}{second:12.2f}{'  GREW' if grew else ''}", flush=True
             )
