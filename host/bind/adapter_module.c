@@ -14,36 +14,55 @@ Adapter *bind_optional_adapter(lua_State *L, int index, const Model *model) {
     return adapter;
 }
 
+// The shapes lie on the stack.
+static const LoraShape *read_shapes(lua_State *L, int list, const Model *model) {
+    luaL_checktype(L, list, LUA_TTABLE);
+    if (!lua_objlen(L, list)) bind_raisef(L, "an adapter needs at least one module");
+    LoraShape *shapes = bind_buffer(L, model->modules.count, sizeof *shapes);
+    for (int i = 1, item = lua_gettop(L) + 1; i <= (int)lua_objlen(L, list); i++, lua_settop(L, item - 1)) {
+        lua_rawgeti(L, list, i);
+        int64_t module = bind_integer_field(L, item, "module", 1, (int64_t)model->modules.count) - 1;
+        if (!role_takes_adapter(model->modules.items[module]->role))
+            bind_raisef(L, "module %d can't be chosen", (int)module + 1);
+        shapes[module].rank = (int)bind_integer_field(L, item, "rank", 1, MAX_RANK);
+        shapes[module].scale = (float)bind_number_field(L, item, "scale", 0, FLT_MAX);
+    }
+    return shapes;
+}
+
 static int create(lua_State *L) {
     Model *model = bind_loaded_model(L, 1);
     AdapterShape shape = {
-        .rank = (int)bind_integer_field(L, 3, "rank", 1, MAX_RANK),
-        .scale = (float)bind_number_field(L, 3, "scale", 0, FLT_MAX),
         .shared_outer = bind_flag_field(L, 3, "shared_outer"),
         .moment_type = bind_flag_field(L, 3, "bf16_moments") ? DTYPE_BF16 : DTYPE_F32,
     };
-    const bool *targeted = bind_module_choice(L, 2, model);
-    if (!lua_objlen(L, 2)) bind_raisef(L, "an adapter needs at least one module");
+    const LoraShape *shapes = read_shapes(L, 2, model);
     void **slot = bind_new_handle(L, &adapter_handle);
     Error error;
-    *slot = adapter_create(model, targeted, shape, &error);
+    *slot = adapter_create(model, shapes, shape, &error);
     if (!*slot) bind_raise(L, &error);
     return 1;
 }
 
-static int find_targets(lua_State *L) {
+static int survey(lua_State *L) {
     const Model *model = bind_loaded_model(L, 1);
     const char *path = luaL_checkstring(L, 2);
-    bool *targeted = bind_buffer(L, model->modules.count, sizeof *targeted);
+    LoraShape *shapes = bind_buffer(L, model->modules.count, sizeof *shapes);
+    bool shared_outer;
     Error error;
-    if (!peft_find_targets(targeted, model, path, &error)) bind_raise(L, &error);
+    if (!peft_survey(shapes, &shared_outer, model, path, &error)) bind_raise(L, &error);
     lua_newtable(L);
     for (int i = 0, count = 0; i < (int)model->modules.count; i++) {
-        if (!targeted[i]) continue;
-        lua_pushinteger(L, i + 1);
+        if (!shapes[i].rank) continue;
+        lua_newtable(L);
+        bind_set_number(L, "module", i + 1);
+        bind_set_number(L, "rank", shapes[i].rank);
+        bind_set_number(L, "alpha", shapes[i].alpha);
+        bind_set_number(L, "scale", shapes[i].scale);
         lua_rawseti(L, -2, ++count);
     }
-    return 1;
+    lua_pushboolean(L, shared_outer);
+    return 2;
 }
 
 static int snapshot(lua_State *L) {
@@ -85,7 +104,8 @@ static int write_buffer(lua_State *L) {
     const char *path = luaL_checkstring(L, 3);
     DType type = luaL_checkoption(L, 4, NULL, types) ? DTYPE_BF16 : DTYPE_F32;
     Error error;
-    if (!adapter_require(adapter, kind, &error) || !peft_write(adapter, kind, path, type, &error))
+    if (!adapter_require(adapter, kind, &error) ||
+        !peft_write(adapter, kind, path, type, lua_toboolean(L, 5), &error))
         bind_raise(L, &error);
     return 0;
 }
@@ -132,6 +152,6 @@ static const HandleKind adapter_handle = {"policy", release, methods};
 
 int bind_adapter_module(lua_State *L) {
     lua_newtable(L);
-    luaL_register(L, NULL, (const luaL_Reg[]){{"create", create}, {"find_targets", find_targets}, {0}});
+    luaL_register(L, NULL, (const luaL_Reg[]){{"create", create}, {"survey", survey}, {0}});
     return 1;
 }

@@ -7,6 +7,7 @@
 #include "host/model/load.h"
 #include "host/model/shard.h"
 #include "host/sample/runner.h"
+#include "host/train/merge.h"
 
 Model *bind_loaded_model(lua_State *L, int index) {
     Model *model = bind_handle(L, index, &model_handle);
@@ -143,14 +144,34 @@ static int export(lua_State *L) {
     return 0;
 }
 
+static int merge(lua_State *L) {
+    static const char *const types[] = {"f32", "bf16", NULL};
+    const Model *model = bind_handle(L, 1, &model_handle);
+    if (model->device.backend) bind_raisef(L, "this model has been loaded already");
+    const char *from = luaL_checkstring(L, 2), *adapter = luaL_checkstring(L, 3),
+               *folder = luaL_checkstring(L, 5);
+    DType type = luaL_checkoption(L, 4, NULL, types) ? DTYPE_BF16 : DTYPE_F32;
+    size_t shard_limit = bind_integer(L, 6, "the shard size", 1, BIND_MAX_INTEGER);
+    WeightSource source = {0};
+    Error error;
+    bool written = open_files(&source, from, &error) &&
+                   merge_adapter(model, &source, adapter, type, folder, shard_limit, &error);
+    tensor_files_close(source.files);
+    if (!written) bind_raise(L, &error);
+    return 0;
+}
+
 static void release(void *model) {
     model_release(model);
 }
 
-const HandleKind model_handle = {
-    "model", release,
-    (const luaL_Reg[]){
-        {"modules", modules}, {"describe", describe}, {"load", load}, {"export", export}, {0}}};
+const HandleKind model_handle = {"model", release,
+                                 (const luaL_Reg[]){{"modules", modules},
+                                                    {"describe", describe},
+                                                    {"load", load},
+                                                    {"export", export},
+                                                    {"merge", merge},
+                                                    {0}}};
 
 int bind_model_module(lua_State *L) {
     lua_newtable(L);

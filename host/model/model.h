@@ -17,6 +17,10 @@ typedef enum {
     ROLE_EXPERT,
 } Role;
 
+static inline bool role_takes_adapter(Role role) {
+    return role >= ROLE_ATTENTION;
+}
+
 // A one-dimensional tensor of the checkpoint.
 typedef struct {
     char *name;

@@ -8,6 +8,7 @@ typedef struct {
     Weight a, b; // BF16; absent when `a.count` is 0
     float *d_a, *d_b;
     float scale;
+    int rank; // further rows of A and columns of B are zero, and their gradients keep them so
 } Lora;
 
 // What a layer remembers of each earlier position, [cache rows, cols].

@@ -262,14 +262,16 @@ bool source_stage(StagedMatrix *staged, const WeightSource *source, Device *devi
     return true;
 }
 
-float *source_row(const WeightSource *source, const Module *module, int matrix, Slice row, Error *error) {
+float *source_decode(const WeightSource *source, const Module *module, int matrix, Slice slice,
+                     Error *error) {
     if (source_stored_type(source, module) != DTYPE_NVFP4) {
-        StoredTensor block = block_of(find(source, module, matrix, ".weight"), row, 1);
+        StoredTensor block = block_of(find(source, module, matrix, ".weight"), slice, 1);
         return tensor_files_read_floats(source->files, &block, error);
     }
     StagedMatrix host;
-    float *values = read_nvfp4(&host, source, module, matrix, row, error) ? NEW(float, row.cols) : NULL;
-    for (int i = 0; values && i < row.cols; i += NVFP4_BLOCK)
+    size_t count = (size_t)slice.rows * slice.cols;
+    float *values = read_nvfp4(&host, source, module, matrix, slice, error) ? NEW(float, count) : NULL;
+    for (size_t i = 0; values && i < count; i += NVFP4_BLOCK)
         nvfp4_decode_block(values + i, host.codes + i / 2, host.scales[i / NVFP4_BLOCK], host.tensor_scale);
     free(host.codes);
     free(host.scales);

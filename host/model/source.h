@@ -29,8 +29,8 @@ DType source_staged_type(const WeightSource *source, const Module *module);
 bool source_stage(StagedMatrix *staged, const WeightSource *source, Device *device, const Module *module,
                   int matrix, Error *error);
 
-// One row of a slice, decoded from the files, to be freed.
-float *source_row(const WeightSource *source, const Module *module, int matrix, Slice row, Error *error);
+// A slice of a matrix, decoded from the files, to be freed.
+float *source_decode(const WeightSource *source, const Module *module, int matrix, Slice slice, Error *error);
 
 // A vector's held values in host memory, to be freed.
 float *source_vector(const WeightSource *source, const Vector *vector, Error *error);

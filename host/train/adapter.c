@@ -29,16 +29,17 @@ GroupKind factor_holders(const Adapter *adapter, const Module *module, bool is_b
 }
 
 // Lays out those of the module's factors that `holders` hold.
-static void add_factors(Adapter *adapter, const Module *module, GroupKind holders) {
-    Weight a = {NULL, DTYPE_BF16, module->held.matrices, adapter->padded_rank, module->held.cols};
+static void add_factors(Adapter *adapter, const Module *module, LoraShape shape, GroupKind holders) {
+    int padded_rank = (int)round_up(shape.rank, adapter->model->device.backend->width_multiple);
+    Weight a = {NULL, DTYPE_BF16, module->held.matrices, padded_rank, module->held.cols};
     if (factor_is_shared(adapter, module, false)) a.count = 1;
     bool has_a = factor_holders(adapter, module, false) == holders,
          has_b = factor_holders(adapter, module, true) == holders;
     size_t a_offset = has_a ? take_values(adapter, a) : 0;
     for (const Linear *linear = module->parts; linear < module->parts + module->part_count; linear++) {
-        Weight b = {NULL, DTYPE_BF16, linear->weight.count, linear->weight.rows, adapter->padded_rank};
+        Weight b = {NULL, DTYPE_BF16, linear->weight.count, linear->weight.rows, padded_rank};
         if (factor_is_shared(adapter, module, true)) b.count = 1;
-        adapter->loras[linear->id] = (Lora){a, b, .scale = adapter->shape.scale};
+        adapter->loras[linear->id] = (Lora){a, b, .scale = shape.scale, .rank = shape.rank};
         if (has_a) adapter->offsets[linear->id].a = a_offset;
         if (has_b) adapter->offsets[linear->id].b = take_values(adapter, b);
     }
@@ -84,12 +85,11 @@ void adapter_discard(Adapter *adapter, BufferKind kind) {
     adapter->buffers[kind] = NULL;
 }
 
-Adapter *adapter_create(Model *model, const bool *targeted, AdapterShape shape, Error *error) {
+Adapter *adapter_create(Model *model, const LoraShape *shapes, AdapterShape shape, Error *error) {
     Adapter *adapter = NEW(Adapter, 1);
     *adapter = (Adapter){
         .model = model_retain(model),
         .shape = shape,
-        .padded_rank = (int)round_up(shape.rank, model->device.backend->width_multiple),
         .first_block = INT32_MAX,
         .loras = NEW(Lora, model->linear_count),
         .offsets = NEW(FactorOffsets, model->linear_count),
@@ -97,7 +97,7 @@ Adapter *adapter_create(Model *model, const bool *targeted, AdapterShape shape, 
     };
     for (GroupKind holders = 0; holders < GROUP_KINDS; holders++) {
         for (size_t i = 0; i < model->modules.count; i++)
-            if (targeted[i]) add_factors(adapter, model->modules.items[i], holders);
+            if (shapes[i].rank) add_factors(adapter, model->modules.items[i], shapes[i], holders);
         adapter->ends[holders] = adapter->count;
     }
     adapter->rounded = allocate_zeros(adapter, sizeof(uint16_t), "the adapter", error);
@@ -116,7 +116,6 @@ Adapter *adapter_snapshot(const Adapter *source, Error *error) {
     *adapter = (Adapter){
         .model = model_retain(model),
         .shape = source->shape,
-        .padded_rank = source->padded_rank,
         .first_block = source->first_block,
         .loras = NEW(Lora, model->linear_count),
         .offsets = NEW(FactorOffsets, model->linear_count),
@@ -162,17 +161,17 @@ void adapter_round_masters(Adapter *adapter) {
 // Draws each whole A and keeps this rank's columns, so that the adapter is the same under any layout.
 static bool seed_module(Adapter *adapter, const Module *module, uint64_t seed, Error *error) {
     Device *device = &adapter->model->device;
+    const Lora *lora = adapter_lora(adapter, module);
     Slice held = module->held;
     if (factor_is_shared(adapter, module, false)) held = (Slice){0, 1, .cols = module->cols};
-    size_t bytes = sizeof(float) * adapter->shape.rank * module->cols;
+    size_t bytes = sizeof(float) * lora->rank * module->cols;
     if (!workspace_begin(device, bytes, "drawing an adapter", error)) return false;
-    Tensor whole =
-        tensor_matrix(workspace_take(device, KEPT, bytes), DTYPE_F32, adapter->shape.rank, module->cols);
+    Tensor whole = tensor_matrix(workspace_take(device, KEPT, bytes), DTYPE_F32, lora->rank, module->cols);
     float *a = (float *)adapter->buffers[MASTERS] + adapter->offsets[module->parts[0].id].a;
     float deviation = 1 / sqrtf(3 * (float)module->cols); // as PEFT's initialization has
-    for (int i = 0; i < held.matrices; i++, a += (size_t)adapter->padded_rank * held.cols) {
+    for (int i = 0; i < held.matrices; i++, a += (size_t)lora->a.rows * held.cols) {
         RUN(device, fill_noise, whole, noise_bits(seed, held.first_matrix + i), deviation);
-        RUN(device, copy, tensor_matrix(a, DTYPE_F32, adapter->shape.rank, held.cols),
+        RUN(device, copy, tensor_matrix(a, DTYPE_F32, lora->rank, held.cols),
             tensor_cols(whole, held.first_col, held.cols));
     }
     return true;

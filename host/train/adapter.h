@@ -3,8 +3,7 @@
 #pragma once
 
 #include "host/model/pass.h"
-
-enum { MAX_RANK = 4096 };
+#include "host/train/peft_config.h"
 
 // The buffers, fp32 unless the moments are BF16. All but the masters are allocated on first use, so that
 // scoring and sampling don't pay.
@@ -16,8 +15,6 @@ typedef struct {
 } FactorOffsets;
 
 typedef struct {
-    int rank;
-    float scale;
     bool shared_outer; // a layer's experts share the factors that face the hidden state
     DType moment_type;
 } AdapterShape;
@@ -25,7 +22,6 @@ typedef struct {
 typedef struct {
     Model *model;
     AdapterShape shape;
-    int padded_rank; // the extra rows of A and columns of B are zero, and their gradients keep them so
     int first_block; // the lowest that it changes
     Lora *loras;     // by Linear.id, as are the offsets
     FactorOffsets *offsets;
@@ -39,19 +35,19 @@ typedef struct {
     int owners;
 } Adapter;
 
-static inline bool role_takes_adapter(Role role) {
-    return role >= ROLE_ATTENTION;
-}
-
-// An adapter of zeros on the modules that `targeted` marks, by index. At least one must be marked.
-Adapter *adapter_create(Model *model, const bool *targeted, AdapterShape shape, Error *error);
+// An adapter of zeros with these shapes, by the modules' index. At least one must have a rank.
+Adapter *adapter_create(Model *model, const LoraShape *shapes, AdapterShape shape, Error *error);
 // A copy of what the model computes with, and no buffers: it can score and sample, but not train.
 Adapter *adapter_snapshot(const Adapter *source, Error *error);
 Adapter *adapter_retain(Adapter *adapter);
 void adapter_release(Adapter *adapter);
 
+static inline const Lora *adapter_lora(const Adapter *adapter, const Module *module) {
+    return &adapter->loras[module->parts[0].id];
+}
+
 static inline bool adapter_targets(const Adapter *adapter, const Module *module) {
-    return adapter->loras[module->parts[0].id].a.count > 0;
+    return adapter_lora(adapter, module)->rank > 0;
 }
 
 static inline DType buffer_type(const Adapter *adapter, BufferKind kind) {

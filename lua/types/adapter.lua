@@ -24,7 +24,8 @@ function Handle:read(buffer, path) end
 ---@param buffer qhost.Buffer
 ---@param path string
 ---@param dtype "f32"|"bf16"
-function Handle:write(buffer, path, dtype) end
+---@param fused? boolean
+function Handle:write(buffer, path, dtype, fused) end
 
 ---Frees a buffer other than the masters. It comes back as zeros when it is next needed.
 ---@param buffer qhost.Buffer
@@ -39,17 +40,24 @@ function Handle:version() end
 
 function Handle:close() end
 
+---@class qhost.Target
+---@field module integer its number
+---@field rank integer
+---@field alpha number
+---@field scale number which follows from those two
+
 ---An adapter of zeros.
 ---@param model qhost.ModelHandle
----@param modules integer[]
----@param shape { rank: integer, scale: number, shared_outer: boolean, bf16_moments: boolean }
+---@param targets qhost.Target[]
+---@param storage { shared_outer: boolean, bf16_moments: boolean }
 ---@return qhost.AdapterHandle
-function adapter.create(model, modules, shape) end
+function adapter.create(model, targets, storage) end
 
----The modules for which a PEFT safetensors file has factors.
+---The modules for which a PEFT folder's safetensors file has factors.
 ---@param model qhost.ModelHandle
 ---@param path string
----@return integer[]
-function adapter.find_targets(model, path) end
+---@return qhost.Target[]
+---@return boolean shared_outer
+function adapter.survey(model, path) end
 
 return adapter

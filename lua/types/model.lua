@@ -53,6 +53,14 @@ function Handle:load(source, quantized, placement) end
 ---@param shard_bytes integer
 function Handle:export(source, quantized, folder, shard_bytes) end
 
+---Writes the tensors of a checkpoint with the adapter added to them, and with no NVFP4.
+---@param source string a folder
+---@param adapter string a PEFT folder's safetensors file
+---@param dtype "bf16"|"f32"
+---@param folder string
+---@param shard_bytes integer
+function Handle:merge(source, adapter, dtype, folder, shard_bytes) end
+
 function Handle:close() end
 
 ---The model that a config.json describes, without weights.

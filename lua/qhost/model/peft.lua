@@ -12,18 +12,15 @@ peft.TENSORS = "/adapter_model.safetensors"
 ---@field rank integer
 ---@field alpha number
 ---@field use_rslora boolean
----@field modules integer[]
+---@field targets qhost.Target[] a module may have a rank and an alpha of its own
 
 ---Settings that change what the factors mean.
 local UNSUPPORTED = {
   "alora_invocation_tokens",
-  "alpha_pattern",
   "fan_in_fan_out",
   "layer_replication",
   "lora_bias",
   "modules_to_save",
-  "rank_pattern",
-  "target_parameters",
   "use_dora",
   "use_qalora",
 }
@@ -53,15 +50,12 @@ function peft.read_config(folder)
   return { rank = o.r, alpha = o.lora_alpha, use_rslora = is_set(config.use_rslora) }
 end
 
----@param shape qhost.AdapterShape
----@return number
-function peft.scale(shape) return shape.alpha / (shape.use_rslora and math.sqrt(shape.rank) or shape.rank) end
-
 ---The modules' last names where those select exactly them, and otherwise their full names.
 ---@param all qhost.Module[]
 ---@param numbers integer[]
+---@param in_full boolean
 ---@return string[]
-local function target_names(all, numbers)
+local function target_names(all, numbers, in_full)
   local leaves, seen = {}, {}
   for _, number in ipairs(numbers) do
     local leaf = all[number].leaf
@@ -69,7 +63,7 @@ local function target_names(all, numbers)
     seen[leaf] = true
   end
   table.sort(leaves)
-  if #modules.choose("targets", all, leaves) == #numbers then return leaves end
+  if not in_full and #modules.choose("targets", all, leaves) == #numbers then return leaves end
   local names = {}
   for _, number in ipairs(numbers) do
     modules.add_full_names(names, all[number])
@@ -77,10 +71,44 @@ local function target_names(all, numbers)
   return names
 end
 
+---What PEFT calls each target. A fused gate and up have the sum of their ranks, and the first one's scale.
+---@param all qhost.Module[]
+---@param shape qhost.AdapterShape
+---@param fused boolean
+---@return { name: string, rank: integer, alpha: number, module?: integer }[] a fused parameter is no module
+local function name_targets(all, shape, fused)
+  local named = {}
+  for _, target in ipairs(shape.targets) do
+    local module, last = all[target.module], named[#named]
+    local entry = { rank = target.rank, alpha = target.alpha }
+    if fused and module.role == "expert" then
+      entry.name = module.parent .. (module.leaf == "down_proj" and "down_proj" or "gate_up_proj")
+    else
+      entry.name = module.parent .. (module.role == "expert" and "\\d+." or "") .. module.leaf
+      entry.module = target.module
+    end
+    if last and last.name == entry.name then
+      local growth = (last.rank + entry.rank) / last.rank
+      last.rank, last.alpha =
+        last.rank + entry.rank, last.alpha * (shape.use_rslora and math.sqrt(growth) or growth)
+    else
+      named[#named + 1] = entry
+    end
+  end
+  return named
+end
+
 ---@param folder string
 ---@param model qhost.Model
 ---@param shape qhost.AdapterShape
-function peft.write_config(folder, model, shape)
+---@param fused boolean
+function peft.write_config(folder, model, shape, fused)
+  local all, numbers, parameters, ranks, alphas = model._handle:modules(), {}, {}, {}, {}
+  for _, target in ipairs(name_targets(all, shape, fused)) do
+    table.insert(target.module and numbers or parameters, target.module or target.name)
+    ranks[target.name] = target.rank ~= shape.rank and target.rank or nil
+    alphas[target.name] = target.alpha ~= shape.alpha and target.alpha or nil
+  end
   json.write(folder .. peft.CONFIG, {
     peft_type = "LORA",
     task_type = "CAUSAL_LM",
@@ -90,7 +118,10 @@ function peft.write_config(folder, model, shape)
     use_rslora = shape.use_rslora,
     lora_dropout = 0,
     bias = "none",
-    target_modules = target_names(model._handle:modules(), shape.modules),
+    target_modules = target_names(all, numbers, fused),
+    target_parameters = parameters[1] and parameters,
+    rank_pattern = next(ranks) and ranks,
+    alpha_pattern = next(alphas) and alphas,
   })
 end
 

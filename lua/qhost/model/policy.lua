@@ -58,18 +58,23 @@ local LORA_OPTIONS = {
 ---@param model qhost.Model
 ---@param o table
 ---@return qhost.AdapterShape
+---@return boolean shared_outer
 local function choose_shape(model, o)
   if not o.from then
-    local rank = o.rank or 64
-    local chosen = modules.choose("targets", model._handle:modules(), o.targets or "mlp")
-    return { rank = rank, alpha = o.alpha or rank, use_rslora = false, modules = chosen }
+    local rank, targets = o.rank or 64, {}
+    local alpha = o.alpha or rank
+    for i, module in ipairs(modules.choose("targets", model._handle:modules(), o.targets or "mlp")) do
+      targets[i] = { module = module, rank = rank, alpha = alpha, scale = alpha / rank }
+    end
+    return { rank = rank, alpha = alpha, use_rslora = false, targets = targets }, o.shared_outer
   end
   if o.rank or o.alpha or o.targets or o.shared_outer then
     error("lora: 'from' brings its own rank, alpha, targets and experts' factors", 0)
   end
   local shape = peft.read_config(o.from) --[[@as qhost.AdapterShape]]
-  shape.modules = adapter.find_targets(model._handle, o.from .. peft.TENSORS)
-  return shape
+  local targets, shared_outer = adapter.survey(model._handle, o.from .. peft.TENSORS)
+  shape.targets = targets
+  return shape, shared_outer
 end
 
 ---@param model qhost.Model
@@ -78,14 +83,13 @@ end
 function policy.new(model, opts)
   local o = options.check("lora", opts, LORA_OPTIONS)
   if o.rollout == true then error("lora: option 'rollout' must be servers' addresses or false", 0) end
-  local shape = choose_shape(model, o)
+  local shape, shared_outer = choose_shape(model, o)
   collectgarbage() -- the collector doesn't see the device memory behind a dropped policy
-  local handle = adapter.create(model._handle, shape.modules, {
-    rank = shape.rank,
-    scale = peft.scale(shape),
-    shared_outer = o.shared_outer,
-    bf16_moments = o.moments == "bf16",
-  })
+  local handle = adapter.create(
+    model._handle,
+    shape.targets,
+    { shared_outer = shared_outer, bf16_moments = o.moments == "bf16" }
+  )
   if o.from then
     handle:read("masters", o.from .. peft.TENSORS)
   else
@@ -96,7 +100,7 @@ function policy.new(model, opts)
     rank = shape.rank,
     _handle = handle,
     _shape = shape,
-    _shared_outer = o.shared_outer,
+    _shared_outer = shared_outer,
     _adam_steps = 0,
   }
   self._sampler = inference.sampler(model._handle, handle, o.seed)
@@ -236,18 +240,17 @@ end
 
 ---Writes a PEFT folder.
 ---@param folder string
----@param opts? { dtype?: "bf16"|"f32" }
+---@param opts? { dtype?: "bf16"|"f32", layout?: "per_expert"|"fused" } transformers keeps its experts fused
 function Policy:save(folder, opts)
   check_self(self, "save")
   check_folder("save", folder)
-  local o = options.check(
-    "save",
-    opts,
-    { dtype = { type = "string", choices = { "bf16", "f32" }, default = "bf16" } }
-  )
+  local o = options.check("save", opts, {
+    dtype = { type = "string", choices = { "bf16", "f32" }, default = "bf16" },
+    layout = { type = "string", choices = { "per_expert", "fused" }, default = "per_expert" },
+  })
   files.make_folder(folder)
-  self._handle:write("masters", folder .. peft.TENSORS, o.dtype)
-  peft.write_config(folder, self.model, self._shape)
+  self._handle:write("masters", folder .. peft.TENSORS, o.dtype, o.layout == "fused")
+  peft.write_config(folder, self.model, self._shape, o.layout == "fused")
 end
 
 local STATE, STATE_VERSION, MOMENTS = "/policy.json", 1, { "adam_mean", "adam_variance" }

@@ -1,13 +1,14 @@
 -- Writing a checkpoint with NVFP4 weights, in ModelOpt's layout.
 local files = require "qhost.files"
 local json = require "qhost.json"
+local model_folder = require "qhost.model.folder"
 local modules = require "qhost.model.modules"
 local native = require "qhost.native.model"
 local system = require "qhost.native.system"
 
 local quantize = {}
 
-quantize.SHARD_BYTES = 5e9
+quantize.SHARD_BYTES = model_folder.SHARD_BYTES
 
 local PRODUCER = { name = "qhost", version = system.version }
 
@@ -30,20 +31,17 @@ local function excluded_names(config, all, quantized)
   return names
 end
 
----Adds the field to the config's text, since encoding it again would turn 1.0 into 1, which strict readers refuse.
----@param text string
 ---@param excluded string[]
----@return string
-local function with_quantization(text, excluded)
+---@return table
+local function quantization_config(excluded)
   local fp4 = { dynamic = false, num_bits = 4, type = "float", group_size = 16 }
-  local field = json.encode {
+  return {
     quant_method = "modelopt",
     quant_algo = "NVFP4",
     config_groups = { group_0 = { targets = { "Linear" }, weights = fp4, input_activations = fp4 } },
     ignore = excluded,
     producer = PRODUCER,
   }
-  return ('%s,\n  "quantization_config": %s\n}\n'):format(text:match "^(.-)%s*}%s*$", field)
 end
 
 ---Writes the tensors and both configs into `folder`.
@@ -53,7 +51,9 @@ end
 ---@param names? string|string[] the modules to quantize
 function quantize.write(config_path, source, folder, names)
   local handle, config = native.declare(config_path), json.read(config_path)
-  if config.quantization_config ~= nil then error(config_path .. ": this model is quantized already", 0) end
+  if (config.quantization_config or json.null) ~= json.null then
+    error(config_path .. ": this model is quantized already", 0)
+  end
   local all = handle:modules()
   local quantized = modules.to_quantize("--modules", all, names)
   handle:export(source, quantized, folder, quantize.SHARD_BYTES)
@@ -68,44 +68,22 @@ function quantize.write(config_path, source, folder, names)
       exclude_modules = excluded,
     },
   })
-  files.write(folder .. "/config.json", with_quantization(files.read(config_path), excluded))
+  files.write(
+    folder .. "/config.json",
+    model_folder.edit_config(config_path, { quantization_config = quantization_config(excluded) })
+  )
 end
-
-local COMPANIONS = {
-  "added_tokens.json",
-  "chat_template.jinja",
-  "generation_config.json",
-  "merges.txt",
-  "special_tokens_map.json",
-  "tokenizer.json",
-  "tokenizer.model",
-  "tokenizer_config.json",
-  "vocab.json",
-}
 
 ---Quantizes the model in `source` into a new or empty folder, and leaves nothing behind if that fails.
 ---@param source string
 ---@param folder string
 ---@param names? string|string[] the modules to quantize
 function quantize.copy(source, folder, names)
-  local existed = files.exists(folder)
-  if existed and not (files.is_folder(folder) and #files.list(folder) == 0) then
-    error(folder .. " exists and isn't an empty folder", 0)
-  end
-  files.make_folder(folder)
-  local ok, problem = pcall(function()
-    for _, name in ipairs(COMPANIONS) do
-      local path = source .. "/" .. name
-      if files.exists(path) then files.write(folder .. "/" .. name, files.read(path)) end
-    end
-    quantize.write(source .. "/config.json", source, folder, names)
-  end)
-  if ok then return end
-  for _, name in ipairs(files.list(folder)) do
-    files.remove(folder .. "/" .. name)
-  end
-  if not existed then files.remove(folder) end
-  error(problem, 0)
+  model_folder.derive(
+    source,
+    folder,
+    function() quantize.write(source .. "/config.json", source, folder, names) end
+  )
 end
 
 return quantize

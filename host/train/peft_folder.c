@@ -1,0 +1,198 @@
+#include "host/train/peft_folder.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+// A stored tensor's values. A stack serves many factors in a row, so it is read once.
+typedef struct {
+    const StoredTensor *tensor;
+    float *values;
+} Loaded;
+
+struct PeftFolder {
+    PeftConfig *config;
+    TensorFiles *files;
+    Loaded loaded[2]; // by Factor.is_b
+};
+
+// Where a factor lies in a tensor. Its wide axis is a module's inputs in A, and its outputs in B.
+typedef struct {
+    const StoredTensor *tensor;
+    size_t offset, rank_stride, wide_stride;
+    LoraShape shape;
+} View;
+
+PeftFolder *peft_folder_open(const char *path, Error *error) {
+    const char *slash = strrchr(path, '/');
+    char *config_path = string_format("%.*sadapter_config.json", slash ? (int)(slash + 1 - path) : 0, path);
+    PeftFolder *folder = NEW(PeftFolder, 1);
+    folder->config = peft_config_open(config_path, error);
+    folder->files = folder->config ? tensor_files_open(path, error) : NULL;
+    free(config_path);
+    if (folder->files) return folder;
+    peft_folder_close(folder);
+    return NULL;
+}
+
+void peft_folder_close(PeftFolder *folder) {
+    if (!folder) return;
+    free(folder->loaded[0].values);
+    free(folder->loaded[1].values);
+    tensor_files_close(folder->files);
+    peft_config_close(folder->config);
+    free(folder);
+}
+
+Name stack_key(const Module *module, const char *middle, bool is_b) {
+    Name name;
+    snprintf(name.text, sizeof name.text, "base_model.model.%s%slora_%c.weight", module->parent, middle,
+             is_b ? 'B' : 'A');
+    return name;
+}
+
+static StoredTensor *find_stacked(const PeftFolder *folder, Factor factor) {
+    char middle[64];
+    snprintf(middle, sizeof middle, "%s.", factor.module->leaf);
+    return factor.module->role == ROLE_EXPERT
+               ? tensor_files_find(folder->files, stack_key(factor.module, middle, factor.is_b).text)
+               : NULL;
+}
+
+static int fused_outputs(const Module *module) {
+    return is_down(module) ? module->rows : 2 * module->rows;
+}
+
+// The keys don't say which fused parameter they wrap, but its two widths do. Returns stack_key's `middle`.
+static const char *find_fused(const PeftFolder *folder, const Module *module) {
+    static const char *const middles[] = {"base_layer.", ""};
+    for (size_t i = 0; module->role == ROLE_EXPERT && i < COUNT_OF(middles); i++) {
+        const StoredTensor *a = tensor_files_find(folder->files, stack_key(module, middles[i], false).text);
+        const StoredTensor *b = tensor_files_find(folder->files, stack_key(module, middles[i], true).text);
+        if (!a || !b || a->dims != 2 || b->dims != 2) continue;
+        int64_t in = a->shape[1], out = b->shape[0];
+        if (MIN(in, out) == MIN(module->cols, fused_outputs(module)) &&
+            MAX(in, out) == MAX(module->cols, fused_outputs(module)))
+            return middles[i];
+    }
+    return NULL;
+}
+
+static bool view_fused(View *view, PeftFolder *folder, Factor factor, const char *middle, Error *error) {
+    const Module *module = factor.module;
+    Name name;
+    snprintf(name.text, sizeof name.text, "%s%s", module->parent,
+             is_down(module) ? "down_proj" : "gate_up_proj");
+    if (!peft_config_shape(&view->shape, folder->config, name.text, error)) return false;
+    int experts = module->matrices, rank = view->shape.rank,
+        wide = factor.is_b ? fused_outputs(module) : module->cols;
+    if ((int64_t)experts * rank > INT32_MAX)
+        return FAIL(error, "%s: the rank of %s is too large", folder->files->path, name.text);
+    bool in_b = factor.is_b != peft_config_swaps_fused(folder->config);
+    view->tensor = tensor_files_take(folder->files, stack_key(module, middle, in_b).text,
+                                     in_b ? wide : experts * rank, in_b ? experts * rank : wide, error);
+    view->offset = in_b ? (size_t)factor.matrix : (size_t)factor.matrix * rank * wide;
+    view->rank_stride = in_b ? experts : wide;
+    view->wide_stride = in_b ? (size_t)experts * rank : 1;
+    if (factor.is_b && strcmp(module->leaf, "up_proj") == 0) view->offset += module->rows * view->wide_stride;
+    return view->tensor != NULL;
+}
+
+static bool view_stacked(View *view, const PeftFolder *folder, Factor factor, int rows, int cols,
+                         Error *error) {
+    const int64_t *shape = view->tensor->shape;
+    int experts = factor.module->matrices;
+    if (view->tensor->dims != 3 || (shape[0] != 1 && shape[0] != experts) || shape[1] != rows ||
+        shape[2] != cols)
+        return FAIL(error, "%s: tensor %s must have shape [1 or %d, %d, %d]", folder->files->path,
+                    view->tensor->name, experts, rows, cols);
+    view->offset = shape[0] == 1 ? 0 : (size_t)factor.matrix * rows * cols;
+    return find_stacked(folder, factor)->used = true;
+}
+
+static bool view_factor(View *view, PeftFolder *folder, Factor factor, Error *error) {
+    const Module *module = factor.module;
+    *view = (View){find_stacked(folder, factor)};
+    const char *fused = find_fused(folder, module);
+    if (fused) return view_fused(view, folder, factor, fused, error);
+
+    Name name = module_name(module, factor.matrix, "", "");
+    if (view->tensor) snprintf(name.text, sizeof name.text, "%s%s", module->parent, module->leaf);
+    if (!peft_config_shape(&view->shape, folder->config, name.text, error)) return false;
+    int rows = factor_extent(factor, view->shape.rank).rows,
+        cols = factor_extent(factor, view->shape.rank).cols;
+    view->rank_stride = factor.is_b ? 1 : cols;
+    view->wide_stride = factor.is_b ? cols : 1;
+    if (view->tensor) return view_stacked(view, folder, factor, rows, cols, error);
+    view->tensor = tensor_files_take(folder->files, factor_key(factor).text, rows, cols, error);
+    return view->tensor != NULL;
+}
+
+static bool has_factors(const PeftFolder *folder, const Module *module) {
+    bool found = find_fused(folder, module) || find_stacked(folder, (Factor){module});
+    for (int matrix = 0; !found && matrix < module->matrices; matrix++)
+        found = tensor_files_find(folder->files, factor_key((Factor){module, matrix}).text) != NULL;
+    return found && role_takes_adapter(module->role);
+}
+
+static bool module_shape(LoraShape *shape, PeftFolder *folder, const Module *module, Error *error) {
+    *shape = (LoraShape){0};
+    if (!has_factors(folder, module)) return true;
+    for (int matrix = 0; matrix < module->matrices; matrix++) {
+        View a, b;
+        if (!view_factor(&a, folder, (Factor){module, matrix, false}, error) ||
+            !view_factor(&b, folder, (Factor){module, matrix, true}, error))
+            return false;
+        bool is_wider = a.shape.rank > shape->rank;
+        if (is_wider || (a.shape.rank == shape->rank && a.shape.scale > shape->scale)) *shape = a.shape;
+    }
+    return true;
+}
+
+bool peft_folder_shares(PeftFolder *folder, Factor factor) {
+    const StoredTensor *tensor = find_stacked(folder, factor);
+    return tensor && tensor->dims == 3 && tensor->shape[0] == 1;
+}
+
+bool peft_folder_survey(LoraShape *shapes, PeftFolder *folder, const Model *model, Error *error) {
+    const TensorFiles *files = folder->files;
+    bool any = false;
+    for (size_t i = 0; i < model->modules.count; i++) {
+        if (!module_shape(&shapes[i], folder, model->modules.items[i], error)) return false;
+        any |= shapes[i].rank > 0;
+    }
+    if (!any)
+        return FAIL(error, "%s has no key that matches this model; its first is %s", files->path,
+                    files->tensors.count ? files->tensors.items[0].name : "missing");
+    for (size_t i = 0; i < files->tensors.count; i++)
+        if (!files->tensors.items[i].used)
+            return FAIL(error, "%s: the key %s matches no attention or MLP module of the adapter",
+                        files->path, files->tensors.items[i].name);
+    return true;
+}
+
+float *peft_folder_read(PeftFolder *folder, Factor factor, LoraShape shape, Slice block, Error *error) {
+    View view;
+    if (!view_factor(&view, folder, factor, error)) return NULL;
+    float gain = factor.is_b && view.shape.scale != shape.scale ? view.shape.scale / shape.scale : 1;
+    if (view.shape.rank > shape.rank || !isfinite(gain)) {
+        error_set(error, "%s: the rank and alpha of %s don't fit this adapter", folder->files->path,
+                  view.tensor->name);
+        return NULL;
+    }
+    Loaded *loaded = &folder->loaded[factor.is_b];
+    if (loaded->tensor != view.tensor || !loaded->values) {
+        free(loaded->values);
+        *loaded = (Loaded){view.tensor, tensor_files_read_floats(folder->files, view.tensor, error)};
+        if (!loaded->values) return NULL;
+    }
+    float *values = NEW(float, (size_t)block.rows *block.cols), *next = values;
+    for (int row = block.first_row; row < block.first_row + block.rows; row++) {
+        for (int col = block.first_col; col < block.first_col + block.cols; col++, next++) {
+            int k = factor.is_b ? col : row, wide = factor.is_b ? row : col;
+            if (k < view.shape.rank)
+                *next = gain * loaded->values[view.offset + k * view.rank_stride + wide * view.wide_stride];
+        }
+    }
+    return values;
+}
