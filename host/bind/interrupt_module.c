@@ -44,7 +44,7 @@ static void say(const char *text) {
 // Ends by the signal itself, which tells a shell to stop its loop too.
 static void exit_by(int number) {
     if (is_terminal) say("\r\033[K");
-    watch_dismiss(); // NOLINT(bugprone-signal-handler): it is written for one
+    watch_dismiss(number); // NOLINT(bugprone-signal-handler): it is written for one
     signal(number, SIG_DFL);
     raise(number);
 }

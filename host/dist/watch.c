@@ -16,6 +16,7 @@
 
 static const double BEAT_SECONDS = 0.25;
 enum { CAUSE_SECONDS = 2, VERDICT_SECONDS = 5, FINISH_SECONDS = 10 };
+enum { SIGNAL_STATUS = 128 }; // a shell adds the signal's number to it
 
 typedef enum { BEAT, FAILURE, FINISH, DISMISS, SIGNAL } NoticeKind;
 
@@ -161,7 +162,8 @@ static void *watch_first(void *unused) {
     (void)unused;
     for (;;) {
         if (poll(&(struct pollfd){link_to(0), POLLIN}, 1, (int)(BEAT_SECONDS * 1000)) > 0) {
-            if (receive_notice(0).kind == DISMISS) _exit(0);
+            Notice notice = receive_notice(0);
+            if (notice.kind == DISMISS) _exit(notice.signal ? SIGNAL_STATUS + notice.signal : 0);
             is_finishing = true;
             return await_exit();
         }
@@ -234,9 +236,11 @@ void watch_await_finish(void) {
     while (!is_finishing) usleep(1000);
 }
 
-void watch_dismiss(void) {
+void watch_dismiss(int signal_number) {
     if (!is_started || job.rank > 0) return;
     is_finishing = true;
-    notify_others(DISMISS, NULL);
+    // A launcher reports the status of whichever rank it sees end first.
+    Notice notice = {DISMISS, .signal = job.launcher ? signal_number : 0};
+    for (int rank = 1; rank < job.size; rank++) link_send(link_to(rank), &notice, sizeof notice);
     spawn_stop();
 }

@@ -25,5 +25,5 @@ bool watch_finish(void);
 // On another rank, whose link to rank 0 has closed: returns if the job is ending in good order.
 void watch_await_finish(void);
 
-// On rank 0, makes the others leave at once and in silence. Safe in a signal handler.
-void watch_dismiss(void);
+// On rank 0, which a signal is ending: makes the others leave at once and in silence. Safe in a handler.
+void watch_dismiss(int signal_number);

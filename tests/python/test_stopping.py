@@ -102,7 +102,7 @@ def test_a_signal_stops_every_rank(start, tmp_path, target):  # noqa: F811
         for pid in [job.pid_of(1)] if target == "rank 1" else job.processes():
             os.kill(pid, number)
     status, _, errors = job.finish()
-    assert status == (128 + number if target == "mpirun" else -number)
+    assert status == (128 + number if target == "mpirun" else -number), errors
     assert "stopped after step 3" in errors and "stops:" not in errors
     assert "resuming run after step 3" in start(recipe()).finish()[2]
 
