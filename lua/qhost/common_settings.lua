@@ -74,7 +74,7 @@ end
 function common_settings.has(key) return SETTINGS[key] ~= nil end
 
 ---@param own table<string, any> a recipe's settings
----@return table<string, true> those, and the common ones
+---@return table<string, true> names of those and of the common ones
 function common_settings.names_with(own)
   local names = {}
   for _, settings in ipairs { SETTINGS, own } do

@@ -19,6 +19,7 @@ local CALLS_PER_JOB = 2 ^ 20 -- each job's streams of seeds lie apart from all o
 ---@param batch qhost.rollout.Batch
 function Job:give_way(batch)
   self.awaited = batch
+  ---@diagnostic disable-next-line: deprecated (LuaJIT 2.1 has it)
   if coroutine.running() == self.thread and coroutine.isyieldable() then coroutine.yield() end
 end
 
