@@ -56,6 +56,8 @@ static void remember(Editor *editor, const char *text) {
 static int editor_read(lua_State *L) {
     Editor *editor = bind_handle(L, EDITOR, &editor_kind);
     editor->prompt = luaL_checkstring(L, PROMPT);
+    if (mbstowcs(NULL, editor->prompt, 0) == (size_t)-1)
+        bind_raisef(L, "a prompt must be UTF-8"); // or libedit crashes
     luaL_checktype(L, COMPLETE, LUA_TFUNCTION);
     editor->reader = L;
     int count;

@@ -117,6 +117,7 @@ static int load(lua_State *L) {
     lua_getfield(L, 4, "exact");
     bool exact = lua_toboolean(L, -1);
     lua_getfield(L, 4, "device");
+    if (!lua_isnil(L, -1) && !lua_isstring(L, -1)) bind_raisef(L, "device must be a string");
     Error error;
     bool ready =
         open_files(&source, folder, &error) && device_open(&model->device, lua_tostring(L, -1), &error);

@@ -80,63 +80,84 @@ static int encode(lua_State *L) {
     return 1;
 }
 
-static const char *take_value(lua_State *L, const char *at);
+// What is left of a message.
+typedef struct {
+    const char *at;
+    size_t size;
+} Reader;
 
-static const char *take_table(lua_State *L, const char *at, int length) {
-    lua_createtable(L, length, 0);
-    for (int i = 1; i <= length; i++) {
-        at = take_value(L, at);
+static void require_sound(lua_State *L, bool is_sound) {
+    if (!is_sound) bind_raisef(L, "that is no message from ranks.encode");
+}
+
+static const char *take(lua_State *L, Reader *in, double size) {
+    require_sound(L, size >= 0 && size <= (double)in->size);
+    in->at += (size_t)size;
+    in->size -= (size_t)size;
+    return in->at - (size_t)size;
+}
+
+static void take_value(lua_State *L, Reader *in, int depth);
+
+static void take_table(lua_State *L, Reader *in, double length, int depth) {
+    require_sound(L, depth <= MAX_DEPTH && length >= 0 && length <= (double)in->size);
+    lua_createtable(L, (int)length, 0);
+    for (int i = 1; i <= (int)length; i++) {
+        take_value(L, in, depth + 1);
         lua_rawseti(L, -2, i);
     }
-    for (at = take_value(L, at); !lua_isnil(L, -1); at = take_value(L, at)) {
-        at = take_value(L, at);
+    for (take_value(L, in, depth + 1); !lua_isnil(L, -1); take_value(L, in, depth + 1)) {
+        take_value(L, in, depth + 1);
         lua_rawset(L, -3);
     }
     lua_pop(L, 1);
-    return at;
 }
 
 static int unsent_function(lua_State *L) {
     bind_raisef(L, "a function can't be sent to other ranks");
 }
 
-// Pushes the value, and returns what follows it.
-static const char *take_value(lua_State *L, const char *at) {
-    char tag = *at++;
+// Pushes the value.
+static void take_value(lua_State *L, Reader *in, int depth) {
+    char tag = *take(L, in, 1);
     double number;
-    memcpy(&number, at, sizeof number);
-    at += sizeof number;
+    memcpy(&number, take(L, in, sizeof number), sizeof number);
     switch (tag) {
     case LUA_TTABLE:
-        return take_table(L, at, (int)number);
-    case LUA_TSTRING:
-        lua_pushlstring(L, at, (size_t)number);
-        return at + (size_t)number;
+        take_table(L, in, number, depth);
+        break;
+    case LUA_TSTRING: {
+        const char *bytes = take(L, in, number);
+        lua_pushlstring(L, bytes, (size_t)number);
+        break;
+    }
     case LUA_TNIL:
         lua_pushnil(L);
-        return at;
+        break;
     case LUA_TBOOLEAN:
         lua_pushboolean(L, number != 0);
-        return at;
+        break;
     case LUA_TNUMBER:
         lua_pushnumber(L, number);
-        return at;
+        break;
     case LUA_TFUNCTION:
         lua_pushcfunction(L, unsent_function);
-        return at;
+        break;
     case HANDLE:
-        lua_rawgeti(L, HANDLES, (int)number);
-        return at;
+        lua_pushnumber(L, number);
+        lua_rawget(L, HANDLES);
+        break;
     default:
         lua_pushlightuserdata(L, NULL);
-        return at;
     }
 }
 
 static int decode(lua_State *L) {
     luaL_checktype(L, HANDLES, LUA_TTABLE);
     luaL_checkstack(L, 4 * (MAX_DEPTH + 1), "decoding a call");
-    take_value(L, luaL_checkstring(L, VALUE));
+    Reader in;
+    in.at = luaL_checklstring(L, VALUE, &in.size);
+    take_value(L, &in, 0);
     return 1;
 }
 
@@ -163,6 +184,8 @@ static int call(lua_State *L) {
 }
 
 static int serve(lua_State *L) {
+    luaL_checktype(L, 1, LUA_TFUNCTION);
+    if (world_rank() == 0) bind_raisef(L, "rank 0 makes the calls, and serves none");
     size_t size;
     for (char *message; (message = world_receive_call(&size));) {
         lua_settop(L, 1);

@@ -1,5 +1,6 @@
 // The socket of `qhost attach`. lua/types/socket.lua describes each function.
 #include <errno.h>
+#include <math.h>
 #include <poll.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -89,6 +90,7 @@ static void look_for_interruption(lua_State *L, lua_Debug *place) {
 static int socket_call(lua_State *L) {
     calling.peer = (struct pollfd){descriptor_at(L, 1), POLLIN};
     calling.is_interrupted = false;
+    luaL_checktype(L, 2, LUA_TFUNCTION);
     lua_settop(L, 2);
     lua_sethook(L, look_for_interruption, LUA_MASKCOUNT, LOOK_INSTRUCTIONS);
     bool ok = lua_pcall(L, 0, 1, 0) == 0;
@@ -100,14 +102,15 @@ static int socket_call(lua_State *L) {
 
 static int socket_wait(lua_State *L) {
     luaL_checktype(L, 1, LUA_TTABLE);
-    int milliseconds = (int)(luaL_checknumber(L, 2) * 1000), count = (int)lua_objlen(L, 1);
+    int milliseconds = (int)fmin(fmax(luaL_checknumber(L, 2) * 1000, 0), INT32_MAX),
+        count = (int)lua_objlen(L, 1);
     struct pollfd *watched = bind_buffer(L, count, sizeof *watched);
     for (int i = 0; i < count; i++) {
         lua_rawgeti(L, 1, i + 1);
         watched[i] = (struct pollfd){descriptor_at(L, -1), POLLIN};
         lua_pop(L, 1);
     }
-    poll(watched, count, milliseconds > 0 ? milliseconds : 0);
+    poll(watched, count, milliseconds);
     return 0;
 }
 

@@ -79,7 +79,7 @@ static int token_bytes(lua_State *L) {
 }
 
 static void destroy(void *tokenizer) {
-    tokenizer_free(tokenizer);
+    tokenizer_release(tokenizer);
 }
 
 static const luaL_Reg methods[] = {{"encode", encode},         {"decode", decode},           {"find", find},

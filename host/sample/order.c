@@ -16,6 +16,7 @@ static Stops copy_stops(Stops stops) {
         strings[i].bytes = copy_of(strings[i].bytes, strings[i].size, 1);
     stops.strings = strings;
     stops.ids = copy_of(stops.ids, stops.id_count, sizeof *stops.ids);
+    tokenizer_retain(stops.tokenizer);
     return stops;
 }
 
@@ -74,6 +75,7 @@ void order_free(Order *order) {
     for (int i = 0; i < order->stops.string_count; i++) free((void *)order->stops.strings[i].bytes);
     free((void *)order->stops.strings);
     free((void *)order->stops.ids);
+    tokenizer_release(order->stops.tokenizer);
     free(order->allowed.words.items);
     free(order->requests);
     free(order->prompts);

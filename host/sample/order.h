@@ -11,7 +11,7 @@ typedef struct {
     Choice choice; // its temperature, top_k and top_p
     const int32_t *allowed;
     int allowed_count; // 0 for every id
-    Stops stops;       // the tokenizer is borrowed
+    Stops stops;       // with a share in the tokenizer
     uint64_t seed;
     bool with_likeliest; // each draw also reports the likeliest token
 } SampleOptions;

@@ -8,7 +8,7 @@ typedef struct {
     int id_count;
     const Text *strings; // none is empty
     int string_count;
-    const Tokenizer *tokenizer; // needed only for strings
+    Tokenizer *tokenizer; // needed only for strings
 } Stops;
 
 // Whether the completion's last token is a stop id, or completes a stop string.

@@ -2,10 +2,19 @@
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
+#include <time.h>
 
+#include "host/base/clock.h"
 #include "host/text/fields.h"
 
 enum { STEP_LIMIT = 32, BACKTRACKS = 1 << 20, BACKTRACKS_PER_BYTE = 16 };
+
+// PCRE2 counts backtracking afresh at each starting point, so a pattern can stay under its limit and still
+// take quadratic time. A search therefore tries a few starting points at a time, and the CPU's clock is read
+// between.
+enum { SEARCH_WINDOW = 16 };
+static const double READING_INTERVAL = 0.01;              // by the wall clock, which is far cheaper to read
+static const double SECONDS = 1, SECONDS_PER_BYTE = 1e-5; // real patterns take a hundredth of that
 
 // What a ByteLevel step with use_regex means: GPT-2's split.
 static const char BYTE_LEVEL_PATTERN[] =
@@ -21,6 +30,8 @@ struct Splitter {
     bool byte_level; // whether the ByteLevel step has been read
     pcre2_match_data *match;
     pcre2_match_context *limits;
+    double allowed, deadline; // this text's seconds of CPU, which start at the first reading
+    double next_reading;
 };
 
 static void append_string(TextBuffer *buffer, const char *string) {
@@ -52,8 +63,8 @@ static bool translate_pattern(TextBuffer *translated, const char *pattern, Error
 static pcre2_code *compile(Text pattern, uint32_t options, Error *error) {
     int cause;
     size_t offset;
-    pcre2_code *code =
-        pcre2_compile((PCRE2_SPTR)pattern.bytes, pattern.size, PCRE2_UTF | options, &cause, &offset, NULL);
+    pcre2_code *code = pcre2_compile((PCRE2_SPTR)pattern.bytes, pattern.size,
+                                     PCRE2_UTF | PCRE2_USE_OFFSET_LIMIT | options, &cause, &offset, NULL);
     if (code)
         pcre2_jit_compile(code, PCRE2_JIT_COMPLETE); // where this fails, PCRE2 interprets
     else
@@ -150,14 +161,37 @@ static bool split_with_prefix(const Walk *walk, size_t step_index, Text piece, s
     return done;
 }
 
+static bool is_overdue(Splitter *splitter) {
+    if (clock_seconds() < splitter->next_reading) return false;
+    splitter->next_reading = clock_seconds() + READING_INTERVAL;
+    struct timespec used;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
+    double now = (double)used.tv_sec + 1e-9 * (double)used.tv_nsec;
+    if (splitter->deadline == 0) splitter->deadline = now + splitter->allowed;
+    return now > splitter->deadline;
+}
+
+// Returns what pcre2_match does.
+static int search(Splitter *splitter, const pcre2_code *pattern, Text piece, size_t from) {
+    while (!is_overdue(splitter)) {
+        size_t last = MIN(from + SEARCH_WINDOW, piece.size);
+        while (last < piece.size && (piece.bytes[last] & 0xC0) == 0x80) last++;
+        pcre2_set_offset_limit(splitter->limits, last);
+        int status = pcre2_match(pattern, (PCRE2_SPTR)piece.bytes, piece.size, from, PCRE2_NO_UTF_CHECK,
+                                 splitter->match, splitter->limits);
+        if (status != PCRE2_ERROR_NOMATCH || last == piece.size) return status;
+        from = last;
+    }
+    return PCRE2_ERROR_MATCHLIMIT;
+}
+
 static bool split_at_matches(const Walk *walk, size_t step_index, Text piece, size_t end) {
     Splitter *splitter = walk->splitter;
     const Step *step = &splitter->steps.items[step_index];
     const size_t *found = pcre2_get_ovector_pointer(splitter->match);
     size_t gap_start = 0;
     for (size_t from = 0; gap_start < piece.size;) {
-        int status = pcre2_match(step->pattern, (PCRE2_SPTR)piece.bytes, piece.size, from, PCRE2_NO_UTF_CHECK,
-                                 splitter->match, splitter->limits);
+        int status = search(splitter, step->pattern, piece, from);
         if (status < PCRE2_ERROR_NOMATCH)
             return FAIL(walk->error, "the tokenizer's pattern backtracks too much on this text");
         bool matched = status != PCRE2_ERROR_NOMATCH;
@@ -183,7 +217,13 @@ static bool split_from(const Walk *walk, size_t step_index, Text piece, size_t e
                                                            : split_with_prefix(walk, step_index, piece, end);
 }
 
+void splitter_begin(Splitter *splitter, size_t bytes) {
+    pcre2_set_match_limit(splitter->limits, MIN(BACKTRACKS + BACKTRACKS_PER_BYTE * bytes, UINT32_MAX));
+    splitter->deadline = 0;
+    splitter->next_reading = clock_seconds() + READING_INTERVAL;
+    splitter->allowed = SECONDS + SECONDS_PER_BYTE * (double)bytes;
+}
+
 bool splitter_split(Splitter *splitter, Text text, WordVisitor *visit, void *context, Error *error) {
-    pcre2_set_match_limit(splitter->limits, MIN(BACKTRACKS + BACKTRACKS_PER_BYTE * text.size, UINT32_MAX));
     return split_from(&(Walk){splitter, visit, context, error}, 0, text, text.size);
 }

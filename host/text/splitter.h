@@ -11,8 +11,11 @@ typedef struct Splitter Splitter;
 Splitter *splitter_create(const cJSON *json, Error *error);
 void splitter_free(Splitter *splitter);
 
+// Bounds the work on a text of this size, which the calls of splitter_split that follow share.
+void splitter_begin(Splitter *splitter, size_t bytes);
+
 // `end` is the offset in the whole text that follows the word.
 typedef void WordVisitor(void *context, Text word, size_t end);
 
-// Fails only if an expression backtracks without bound.
+// Fails only if an expression passes those bounds.
 bool splitter_split(Splitter *splitter, Text text, WordVisitor *visit, void *context, Error *error);

@@ -6,7 +6,7 @@
 #include "host/text/fields.h"
 #include "host/text/splitter.h"
 
-enum { TEXT_LIMIT = 64 << 20, ADDED_TOKEN_LIMIT = 1024 }; // bytes
+enum { TEXT_LIMIT = 64 << 20, ADDED_TOKEN_LIMIT = 1024, ALL_ADDED_LIMIT = 8 << 20 }; // bytes
 
 // Text passes through these in order.
 struct Tokenizer {
@@ -16,6 +16,7 @@ struct Tokenizer {
     Splitter *splitter;
     Bpe *bpe;
     Vocabulary vocabulary;
+    int owners;
 };
 
 static bool read_normalizer(Tokenizer *tokenizer, const cJSON *json, Error *error) {
@@ -53,11 +54,15 @@ static void put_added_token(Tokenizer *tokenizer, const cJSON *json, Text conten
 static bool read_added_tokens(Tokenizer *tokenizer, const cJSON *json, Error *error) {
     if (json && !cJSON_IsArray(json)) return FAIL(error, "added_tokens must be a list");
     int32_t next_id = tokenizer->vocabulary.count;
+    size_t total = 0;
     const cJSON *item;
     cJSON_ArrayForEach(item, json) {
         Text content = text_of_string(field_string(item, "content"));
         if (content.size == 0 || content.size > ADDED_TOKEN_LIMIT || !unicode_is_valid(content))
             return FAIL(error, "an added token's content must be 1 to %d bytes of UTF-8", ADDED_TOKEN_LIMIT);
+        total += content.size;
+        if (total > ALL_ADDED_LIMIT)
+            return FAIL(error, "the added tokens total over %d bytes", ALL_ADDED_LIMIT);
         int32_t id = tokenizer_find(tokenizer, content);
         if (id < 0) {
             id = next_id++;
@@ -87,18 +92,23 @@ static bool read_tokenizer(Tokenizer *tokenizer, const cJSON *json, Error *error
 Tokenizer *tokenizer_load(const char *path, Error *error) {
     cJSON *json = file_read_json(path, error);
     if (!json) return NULL;
-    Tokenizer *tokenizer = NEW(Tokenizer, 1);
+    Tokenizer *tokenizer = tokenizer_retain(NEW(Tokenizer, 1));
     if (!read_tokenizer(tokenizer, json, error)) {
         error_prefix(error, "%s", path);
-        tokenizer_free(tokenizer);
+        tokenizer_release(tokenizer);
         tokenizer = NULL;
     }
     cJSON_Delete(json);
     return tokenizer;
 }
 
-void tokenizer_free(Tokenizer *tokenizer) {
-    if (!tokenizer) return;
+Tokenizer *tokenizer_retain(Tokenizer *tokenizer) {
+    if (tokenizer) tokenizer->owners++;
+    return tokenizer;
+}
+
+void tokenizer_release(Tokenizer *tokenizer) {
+    if (!tokenizer || --tokenizer->owners) return;
     added_tokens_free(&tokenizer->added_before_normalizing);
     added_tokens_free(&tokenizer->added_after_normalizing);
     splitter_free(tokenizer->splitter);
@@ -163,6 +173,7 @@ bool tokenizer_encode(Tokenizer *tokenizer, Tokens *tokens, Text text, Error *er
         return FAIL(error, "can't encode %zu bytes at once: the limit is %d", text.size, TEXT_LIMIT);
     TextBuffer repaired = {0};
     unicode_repair(&repaired, text);
+    splitter_begin(tokenizer->splitter, repaired.count);
     bool done = encode_around(&(Encoder){tokenizer, tokens, error}, &tokenizer->added_before_normalizing,
                               normalize_and_encode, text_of_buffer(&repaired));
     free(repaired.items);

@@ -8,7 +8,8 @@
 typedef struct Tokenizer Tokenizer;
 
 Tokenizer *tokenizer_load(const char *path, Error *error);
-void tokenizer_free(Tokenizer *tokenizer);
+Tokenizer *tokenizer_retain(Tokenizer *tokenizer); // NULL is allowed in both
+void tokenizer_release(Tokenizer *tokenizer);
 
 // Appends the tokens of `text`. Ill-formed UTF-8 is read as U+FFFD, and offsets count the repaired text.
 bool tokenizer_encode(Tokenizer *tokenizer, Tokens *tokens, Text text, Error *error);
