@@ -41,6 +41,39 @@ static void test_zero_block(void) {
     for (int i = 0; i < NVFP4_BLOCK / 2; i++) CHECK(codes[i] == 0);
 }
 
+// Every code under every scale decodes to its product, and is quantized back to itself.
+static void test_every_block(void) {
+    for (uint8_t scale = 1; scale <= 0x7E; scale++) {
+        uint8_t codes[NVFP4_BLOCK / 2] = {0}, again[NVFP4_BLOCK / 2];
+        float values[NVFP4_BLOCK], tensor_scale = ldexpf(1, draw(-20, 20));
+        int turn = draw(0, NVFP4_BLOCK - 1);
+        for (int i = 0; i < NVFP4_BLOCK; i++) codes[i / 2] |= (i + turn) % 16 << i % 2 * 4;
+        nvfp4_decode_block(values, codes, scale, tensor_scale);
+        CHECK(nvfp4_encode_block(again, values, tensor_scale) == scale);
+        for (int i = 0; i < NVFP4_BLOCK; i++) {
+            unsigned code = (i + turn) % 16;
+            CHECK(values[i] == e2m1_decode(code) * e4m3_decode(scale) * tensor_scale);
+            CHECK((again[i / 2] >> i % 2 * 4 & 15U) == (code == 8 ? 0 : code)); // minus zero becomes zero
+        }
+    }
+}
+
+// In a block of any magnitude, no other code is nearer to a value than the one it gets.
+static void test_random_block(void) {
+    float values[NVFP4_BLOCK], decoded[NVFP4_BLOCK], size = ldexpf(1, -draw(0, 24));
+    float tensor_scale = nvfp4_tensor_scale(NOISE_BELL_MAX);
+    uint8_t codes[NVFP4_BLOCK / 2];
+    for (int i = 0; i < NVFP4_BLOCK; i++) values[i] = size * noise_bell(draw(0, 1 << 30), i);
+    uint8_t scale = nvfp4_encode_block(codes, values, tensor_scale);
+    CHECK(scale >= 1 && scale <= 0x7E);
+    nvfp4_decode_block(decoded, codes, scale, tensor_scale);
+    float step = e4m3_decode(scale) * tensor_scale;
+    for (int i = 0; i < NVFP4_BLOCK; i++)
+        for (unsigned code = 0; code < 16; code++)
+            CHECK(fabsf(decoded[i] - values[i]) <=
+                  fabsf(e2m1_decode(code) * step - values[i]) + 1e-5f * step);
+}
+
 static void test_noise(void) {
     enum { COUNT = 200000 };
     double sum = 0, squares = 0, products = 0;
@@ -58,6 +91,8 @@ int main(void) {
     test_e4m3();
     test_bf16();
     test_zero_block();
+    test_every_block();
+    for (int i = 0; i < 20000; i++) test_random_block();
     test_noise();
     return check_status();
 }
