@@ -42,7 +42,11 @@ static int files_make_folder(lua_State *L) {
 static int files_read(lua_State *L) {
     Error error;
     size_t size;
-    char *bytes = file_read(check_path(L, 1), READ_LIMIT, &size, &error);
+    const char *path = check_path(L, 1);
+    char *bytes =
+        lua_isnoneornil(L, 2)
+            ? file_read(path, READ_LIMIT, &size, &error)
+            : file_read_untrusted(path, bind_integer(L, 2, "limit", 0, (int64_t)READ_LIMIT), &size, &error);
     if (!bytes) bind_raise(L, &error);
     lua_pushlstring(L, bytes, size);
     free(bytes);

@@ -6,6 +6,7 @@
 #include <utf8proc.h>
 
 #include "host/bind/bind.h"
+#include "host/io/json_limits.h"
 
 enum { TEXT = 1, NULL_VALUE, KEY_ORDERS }; // the arguments of decode
 
@@ -111,6 +112,8 @@ static int decode(lua_State *L) {
     size_t size;
     const char *text = luaL_checklstring(L, TEXT, &size), *end = text;
     luaL_checktype(L, KEY_ORDERS, LUA_TTABLE);
+    Error error;
+    if (!json_within_limits(text, size, &error)) bind_raise(L, &error);
     void **tree = bind_new_handle(L, &tree_kind);
     *tree = cJSON_ParseWithOpts(text, &end, true);
     if (!*tree || end != text + size) raise_at(L, text, end);
@@ -120,6 +123,7 @@ static int decode(lua_State *L) {
     return 1;
 }
 
+// One U+FFFD for each bad byte, as json.encode has always written. unicode_repair counts as tokenizers do.
 static int repair_utf8(lua_State *L) {
     size_t size;
     const char *text = luaL_checklstring(L, 1, &size);
@@ -143,5 +147,6 @@ static int repair_utf8(lua_State *L) {
 int bind_json_module(lua_State *L) {
     lua_newtable(L);
     luaL_register(L, NULL, (const luaL_Reg[]){{"decode", decode}, {"repair_utf8", repair_utf8}, {0}});
+    bind_set_number(L, "max_file_bytes", JSON_MAX_FILE_BYTES);
     return 1;
 }

@@ -8,8 +8,7 @@
 #include <unistd.h>
 
 #include "host/base/memory.h"
-
-enum { JSON_FILE_LIMIT = 256 << 20 }; // GLM-5.2's index and the largest tokenizers are near 30 MB
+#include "host/io/json_limits.h"
 
 bool file_exists(const char *path) {
     struct stat status;
@@ -66,16 +65,20 @@ bool path_sync(const char *path, Error *error) {
 }
 
 static char *read_stream(FILE *stream, size_t limit, size_t *size, Error *error) {
+    struct stat status;
     size_t capacity = 4096, used = 0;
     char *bytes = NULL;
+    if (fstat(fileno(stream), &status) == 0 && S_ISREG(status.st_mode) && (size_t)status.st_size > limit)
+        used = status.st_size;
     for (; used <= limit && !feof(stream) && !ferror(stream); capacity *= 2) {
+        capacity = MIN(capacity, limit + 1);
         bytes = memory_resize(bytes, capacity + 1, 1);
         used += fread(bytes + used, 1, capacity - used, stream);
     }
-    if (!bytes || ferror(stream)) {
-        error_set(error, "%s", strerror(errno));
-    } else if (used > limit) {
+    if (used > limit) {
         error_set(error, "it is over the limit of %zu bytes", limit);
+    } else if (!bytes || ferror(stream)) {
+        error_set(error, "%s", strerror(errno));
     } else {
         bytes[used] = '\0';
         if (size) *size = used;
@@ -85,8 +88,7 @@ static char *read_stream(FILE *stream, size_t limit, size_t *size, Error *error)
     return NULL;
 }
 
-char *file_read(const char *path, size_t limit, size_t *size, Error *error) {
-    FILE *stream = fopen(path, "rb");
+static char *read_and_close(FILE *stream, const char *path, size_t limit, size_t *size, Error *error) {
     if (!stream) {
         error_set(error, "can't read %s: %s", path, strerror(errno));
         return NULL;
@@ -97,9 +99,25 @@ char *file_read(const char *path, size_t limit, size_t *size, Error *error) {
     return bytes;
 }
 
+char *file_read(const char *path, size_t limit, size_t *size, Error *error) {
+    return read_and_close(fopen(path, "rbe"), path, limit, size, error);
+}
+
+char *file_read_untrusted(const char *path, size_t limit, size_t *size, Error *error) {
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (descriptor >= 0) fcntl(descriptor, F_SETFL, 0); // a pipe that has a writer is read to its end
+    return read_and_close(descriptor >= 0 ? fdopen(descriptor, "rb") : NULL, path, limit, size, error);
+}
+
 cJSON *file_read_json(const char *path, Error *error) {
-    char *text = file_read(path, JSON_FILE_LIMIT, NULL, error);
+    size_t size;
+    char *text = file_read_untrusted(path, JSON_MAX_FILE_BYTES, &size, error);
     if (!text) return NULL;
+    if (!json_within_limits(text, size, error)) {
+        error_prefix(error, "%s", path);
+        free(text);
+        return NULL;
+    }
     const char *end = text;
     cJSON *json = cJSON_ParseWithOpts(text, &end, true);
     if (!json) {

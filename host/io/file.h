@@ -21,6 +21,8 @@ bool path_sync(const char *path, Error *error);
 
 // The file's bytes and a final NUL, to be freed. `size` may be NULL. Refuses a file over `limit` bytes.
 char *file_read(const char *path, size_t limit, size_t *size, Error *error);
+// The same, but a named pipe without a writer, which an archive can hold, is empty and isn't waited for.
+char *file_read_untrusted(const char *path, size_t limit, size_t *size, Error *error);
 
 // A file that holds one JSON object. Release it with cJSON_Delete.
 cJSON *file_read_json(const char *path, Error *error);

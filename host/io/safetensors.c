@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "host/io/file.h"
+#include "host/io/json_limits.h"
 #include "kernels/numbers.h"
 
 enum { HEADER_LIMIT = 100000000 }; // the format's own
@@ -53,7 +54,8 @@ static bool parse_entry(StoredTensor *tensor, const cJSON *entry, int64_t data_b
     if (!dtype || tensor->dims < 0 ||
         read_sizes(offsets, cJSON_GetObjectItemCaseSensitive(entry, "data_offsets"), 2) != 2 ||
         offsets[0] > offsets[1])
-        return FAIL(error, "needs a valid dtype, shape and data_offsets");
+        return FAIL(error, "needs a valid dtype, data_offsets and shape, of at most %d dimensions",
+                    STORED_MAX_DIMS);
     double needed = (double)stored_dtype_size(dtype);
     if (needed == 0) return FAIL(error, "has the unknown dtype %s", dtype);
     for (int i = 0; i < tensor->dims; i++) needed *= (double)tensor->shape[i];
@@ -68,9 +70,31 @@ static bool parse_entry(StoredTensor *tensor, const cJSON *entry, int64_t data_b
     return true;
 }
 
+static int compare_offsets(const void *left, const void *right) {
+    const StoredTensor *a = *(const StoredTensor *const *)left, *b = *(const StoredTensor *const *)right;
+    return (a->offset > b->offset) - (a->offset < b->offset);
+}
+
+// Tensors that shared their bytes would let a small file fill any memory.
+static bool check_disjoint(const TensorFiles *files, size_t first, Error *error) {
+    ARRAY(const StoredTensor *) sorted = {0};
+    for (size_t i = first; i < files->tensors.count; i++)
+        if (files->tensors.items[i].bytes) ARRAY_PUSH(sorted, &files->tensors.items[i]);
+    if (sorted.items) qsort(sorted.items, sorted.count, ARRAY_ITEM_SIZE(sorted), compare_offsets);
+    bool disjoint = true;
+    for (size_t i = 1; disjoint && i < sorted.count; i++) {
+        const StoredTensor *a = sorted.items[i - 1], *b = sorted.items[i];
+        disjoint = a->offset + (int64_t)a->bytes <= b->offset ||
+                   FAIL(error, "tensors %s and %s overlap", a->name, b->name);
+    }
+    free(sorted.items);
+    return disjoint;
+}
+
 static bool add_entries(TensorFiles *files, const cJSON *header, int64_t data_start, int64_t data_bytes,
                         Error *error) {
     if (!cJSON_IsObject(header)) return FAIL(error, "its header isn't a JSON object");
+    size_t first = files->tensors.count;
     for (const cJSON *entry = header->child; entry; entry = entry->next) {
         if (strcmp(entry->string, "__metadata__") == 0) continue;
         StoredTensor tensor = {.file = (int)files->files.count - 1, .offset = data_start};
@@ -84,7 +108,7 @@ static bool add_entries(TensorFiles *files, const cJSON *header, int64_t data_st
         name_map_put(&files->by_name, tensor.name, strlen(tensor.name), (int)files->tensors.count);
         ARRAY_PUSH(files->tensors, tensor);
     }
-    return true;
+    return check_disjoint(files, first, error);
 }
 
 static bool read_header(TensorFiles *files, int descriptor, Error *error) {
@@ -96,7 +120,7 @@ static bool read_header(TensorFiles *files, int descriptor, Error *error) {
     if (size > HEADER_LIMIT)
         return FAIL(error, "not a safetensors file: its header would take %" PRIu64 " bytes", size);
     char *text = NEW(char, size + 1);
-    bool read = read_at(descriptor, text, size, sizeof size, error);
+    bool read = read_at(descriptor, text, size, sizeof size, error) && json_within_limits(text, size, error);
     cJSON *header = read ? cJSON_Parse(text) : NULL;
     read = read && add_entries(files, header, data_start, status.st_size - data_start, error);
     cJSON_Delete(header);

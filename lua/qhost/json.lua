@@ -152,7 +152,7 @@ function json.encode(value) return encode(value, nil, {}, 1) end
 ---@param path string
 ---@return any
 function json.read(path)
-  local ok, value = pcall(json.decode, files.read(path))
+  local ok, value = pcall(json.decode, files.read(path, native.max_file_bytes))
   if not ok then error(("%s: %s"):format(path, value), 0) end
   return value
 end

@@ -9,6 +9,8 @@ local template = require "qhost.jinja.template"
 
 local tokenizer = {}
 
+local MAX_TEMPLATE_FILE = 2 ^ 25 -- a template that is merely too long is refused only when it is used
+
 ---@class qhost.Tokenizer
 ---@field stop_ids integer[] the tokens that end the assistant's turn
 ---@field _handle qhost.TokenizerHandle
@@ -147,7 +149,9 @@ local function read_templates(folder, configured)
     tool_use = "additional_chat_templates/tool_use.jinja",
   } do
     local path = folder .. "/" .. file
-    if files.exists(path) then templates[name] = { source = files.read(path), name = path } end
+    if files.exists(path) then
+      templates[name] = { source = files.read(path, MAX_TEMPLATE_FILE), name = path }
+    end
   end
   if next(templates) or configured == nil or configured == json.null then return templates end
   if type(configured) ~= "table" or json.is_object(configured) then
@@ -176,7 +180,7 @@ function tokenizer.load(folder, stop_ids)
     _templates = read_templates(folder, config.chat_template),
     _folder = folder,
   }, Tokenizer)
-  local candidates, seen = { unpack(stop_ids or {}) }, {}
+  local candidates, seen = table.move(stop_ids or {}, 1, #(stop_ids or {}), 1, {}), {}
   candidates[#candidates + 1] = self._handle:find(self._special_tokens.eos_token or "")
   for _, id in ipairs(candidates) do
     if not seen[id] then table.insert(self.stop_ids, id) end

@@ -15,8 +15,9 @@ function files.is_folder(path) end
 function files.make_folder(path) end
 
 ---@param path string
+---@param limit? integer bytes, for a file that may be a stranger's; a pipe without a writer is then empty
 ---@return string
-function files.read(path) end
+function files.read(path, limit) end
 
 ---The file appears whole or not at all.
 ---@param path string

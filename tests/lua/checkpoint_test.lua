@@ -164,7 +164,23 @@ t.test("a checkpoint waits for a gradient that is added up over several steps", 
   t.equal(open(cfg):steps(9)(), 5)
 end)
 
+local function add_to_sums(line)
+  return function(path) t.write(path .. "/SHA256SUMS", t.read(path .. "/SHA256SUMS") .. line) end
+end
+
+local function with_kept(value)
+  return function(path)
+    files.remove(path .. "/SHA256SUMS")
+    json.write(path .. "/run.json", { version = 1, state = { kept = value } })
+  end
+end
+
 local DAMAGE = {
+  ["names a file outside the checkpoint"] = add_to_sums "00  ../000002/run.json\n",
+  ["over the limit of 65536 bytes"] = add_to_sums(("0"):rep(2 ^ 16)),
+  ["tagged $pairs is garbled"] = with_kept { ["$pairs"] = true },
+  ["tagged $bytes is garbled"] = with_kept { ["$bytes"] = {} },
+  ["tagged $number is garbled"] = with_kept { ["$number"] = "x" },
   ["adam_mean.safetensors fails its checksum"] = function(path)
     flip_byte(path .. "/adam_mean.safetensors", 3)
   end,

@@ -38,7 +38,7 @@ t.test("errors give the position", function()
   t.raises("not valid JSON at column 3", json.decode, '"a\\uZZZZ"')
   t.raises("not valid JSON at column 4", json.decode, "[1]\0[2]")
   t.raises("not valid JSON", json.decode, "")
-  t.raises("not valid JSON", json.decode, ("["):rep(5000) .. ("]"):rep(5000))
+  t.raises("nested over 1000 deep", json.decode, ("["):rep(5000) .. ("]"):rep(5000))
   t.raises("expected a string, got nil", json.decode)
 end)
 

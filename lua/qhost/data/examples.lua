@@ -25,7 +25,7 @@ end
 ---@param given integer
 ---@return table sequence
 local function render_reply(tokenizer, record, chat, given)
-  local context = given > 1 and #render(tokenizer, record, { unpack(chat, 1, given) }).tokens or 0
+  local context = given > 1 and #render(tokenizer, record, table.move(chat, 1, given, 1, {})).tokens or 0
   local sequence = render(tokenizer, record, chat)
   for i = 1, math.min(context, #sequence.tokens) do
     sequence.mask[i] = 0

@@ -9,7 +9,6 @@ local repair = require("qhost.native.tokenizer").repair
 
 local source = {}
 
-local MAX_DEPTH = 1000 -- of JSON: what cJSON reads
 local BYTE_ORDER_MARK = "^\239\187\191"
 local OTHER_FORMATS = {
   ["PAR1\21"] = "a Parquet file",
@@ -58,9 +57,6 @@ local function json_record(text)
   local ok, record = pcall(json.decode, (text:gsub(BYTE_ORDER_MARK, ""))) -- files that were joined with cat
   if not (ok and json.is_object(record)) then
     local cause = ok and "" or ": " .. tostring(record)
-    if not ok and select(2, text:gsub("[%[{]", "", MAX_DEPTH + 1)) > MAX_DEPTH then
-      cause = ("%s, or nested over %d deep"):format(cause, MAX_DEPTH)
-    end
     local is_whole = text:find "[\r\n]"
     fields.fail("%s one JSON object%s", is_whole and "this record must be" or "each line must be", cause)
   end

@@ -6,6 +6,7 @@ local folder = {}
 
 folder.SHARD_BYTES = 5e9
 
+local MAX_COMPANION_BYTES = 2 ^ 28
 local COMPANIONS = {
   "added_tokens.json",
   "chat_template.jinja",
@@ -75,7 +76,7 @@ function folder.derive(source, target, write)
   local ok, problem = pcall(function()
     for _, name in ipairs(COMPANIONS) do
       local path = source .. "/" .. name
-      if files.exists(path) then files.write(target .. "/" .. name, files.read(path)) end
+      if files.exists(path) then files.write(target .. "/" .. name, files.read(path, MAX_COMPANION_BYTES)) end
     end
     write()
   end)

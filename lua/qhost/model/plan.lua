@@ -29,6 +29,20 @@ local SAMPLES, NEW_TOKENS = 16, 32
 plan.SETTINGS =
   { rank = 64, targets = "mlp", shared_outer = false, moments = "f32", tokens = 4096, quantize = false }
 
+---Without backtracking, which many stars would make endless.
+---@param name string
+---@param glob string
+---@return boolean
+local function matches(name, glob)
+  local rest = "\n" .. name .. "\n"
+  for piece in ("\n" .. glob .. "\n"):gmatch "[^*]+" do
+    local _, last = rest:find(piece, 1, true)
+    if not last then return false end
+    rest = rest:sub(last + 1)
+  end
+  return true
+end
+
 ---@param name string
 ---@param patterns any globs, or compressed-tensors' "re:" expressions as far as they use only `.*`, `\.` and `$`
 ---@return boolean
@@ -38,7 +52,7 @@ local function is_listed(name, patterns)
       "^re:(.-)%$?$",
       function(re) return (re:gsub("%.%*", "*"):gsub("\\%.", ".")) end
     )
-    if name:find("^" .. glob:gsub("[^%w*]", "%%%0"):gsub("%*", ".*") .. "$") then return true end
+    if matches(name, glob) then return true end
   end
   return false
 end

@@ -10,6 +10,7 @@ local quantize = {}
 
 quantize.SHARD_BYTES = model_folder.SHARD_BYTES
 
+local MAX_DRAFT_LAYERS = 1024
 local PRODUCER = { name = "qhost", version = system.version }
 
 ---The modules that stay as they are, as ModelOpt lists them.
@@ -25,7 +26,7 @@ local function excluded_names(config, all, quantized)
   for number, module in ipairs(all) do
     if not is_quantized[number] and module.role ~= "head" then modules.add_full_names(names, module) end
   end
-  for draft = 1, tonumber(config.num_nextn_predict_layers) or 0 do
+  for draft = 1, math.min(tonumber(config.num_nextn_predict_layers) or 0, MAX_DRAFT_LAYERS) do
     names[#names + 1] = ("model.layers.%d.*"):format(config.num_hidden_layers + draft - 1)
   end
   return names

@@ -8,6 +8,7 @@ local checkpoint = {}
 
 local VERSION = 2 -- 1 has no checksums, no score, and only the required fields of a qhost.Checkpoint
 local STATE, SUMS, DRAFT = "run.json", "SHA256SUMS", "partial"
+local MAX_SUMS_BYTES = 2 ^ 16
 local EMPTY_SUM = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"
 
 ---@class qhost.Checkpoint
@@ -67,14 +68,24 @@ local function checksums(path, within)
 end
 
 ---@param path string
-local function verify(path)
-  local sums = files.read(path .. "/" .. SUMS)
-  if sums:gsub("%x+  [^\n]+\n", "") ~= "" or not sums:find("  " .. STATE .. "\n", 1, true) then
-    error(SUMS .. " is garbled", 0)
+---@return table<string, string> sums by the name of a file inside the checkpoint
+local function read_sums(path)
+  local sums = {}
+  for line in files.read(path .. "/" .. SUMS, MAX_SUMS_BYTES):gmatch "[^\n]+\n?" do
+    local sum, name = line:match "^(%x+)  (%C+)\n$"
+    if not sum or sums[name] then error(SUMS .. " is garbled", 0) end
+    if ("/" .. name .. "/"):find "/%.?%.?/" then error(SUMS .. " names a file outside the checkpoint", 0) end
+    sums[name] = sum
   end
-  for sum, name in sums:gmatch "(%x+)  ([^\n]+)\n" do
+  if not sums[STATE] then error(SUMS .. " is garbled", 0) end
+  return sums
+end
+
+---@param path string
+local function verify(path)
+  for name, sum in pairs(read_sums(path)) do
     local file = path .. "/" .. name
-    local size = not ("/" .. name):find "/%.%./" and files.size(file)
+    local size = files.size(file)
     if not size then error(name .. " is missing", 0) end
     -- A pipe or a device has no size, and reading it might never end.
     if (size == 0 and EMPTY_SUM or files.digest(file, "sha256")) ~= sum then
@@ -88,6 +99,7 @@ end
 local function read_header(path)
   local saved = json.read(path .. "/" .. STATE)
   if type(saved) ~= "table" or type(saved.version) ~= "number" then error(STATE .. " has no version", 0) end
+  saved.score = plain.unpack(saved.score)
   return saved
 end
 
@@ -184,7 +196,7 @@ local function stored(self)
       local ok, saved = pcall(read_header, path)
       local step = ok and type(saved.state) == "table" and saved.state.step
       if type(step) == "number" then
-        known[path] = { path = path, step = step, score = tonumber(plain.unpack(saved.score)) }
+        known[path] = { path = path, step = step, score = tonumber(saved.score) }
       elseif not read_sound(path) then
         table.insert(self.damaged, path)
       end
@@ -224,6 +236,7 @@ end
 local function write_draft(draft, policy, packed, score)
   files.make_folder(draft)
   json.write(draft .. "/" .. STATE, { version = VERSION, state = packed, score = plain.pack(score) })
+  read_header(draft) -- a state past JSON's limits must fail now, not when it is needed
   policy:save_state(draft)
   files.write(draft .. "/" .. SUMS, checksums(draft))
   files.sync(draft)

@@ -63,16 +63,33 @@ end
 ---@return any
 function plain.pack(value) return pack(value, 1) end
 
+---@param is_sound any
+---@param tag string
+local function check_tag(is_sound, tag)
+  if not is_sound then error(("a value tagged %s is garbled"):format(tag), 0) end
+end
+
 ---@param value any
 ---@return any
 function plain.unpack(value)
   if type(value) ~= "table" then return value end
-  if value["$number"] then return tonumber(value["$number"]) end
-  if value["$bytes"] then return from_hex(value["$bytes"]) end
+  local number, bytes, entries = value["$number"], value["$bytes"], value["$pairs"]
+  if number then
+    check_tag(tonumber(number), "$number")
+    return tonumber(number)
+  end
+  if bytes then
+    check_tag(type(bytes) == "string", "$bytes")
+    return from_hex(bytes)
+  end
   local copy = {}
-  if value["$pairs"] then
-    for _, pair in ipairs(value["$pairs"]) do
-      copy[plain.unpack(pair[1])] = plain.unpack(pair[2])
+  if entries then
+    check_tag(type(entries) == "table", "$pairs")
+    for _, pair in ipairs(entries) do
+      check_tag(type(pair) == "table" and #pair == 2, "$pairs")
+      local key = plain.unpack(pair[1])
+      check_tag(key == key, "$pairs")
+      copy[key] = plain.unpack(pair[2])
     end
   else
     for key, item in pairs(value) do

@@ -1,0 +1,15 @@
+// cJSON takes about 100 bytes for each value, however short its text, so text is measured before it is
+// parsed.
+#pragma once
+
+#include <stddef.h>
+
+#include "host/base/error.h"
+
+enum {
+    JSON_MAX_FILE_BYTES = 256 << 20, // GLM-5.2's index and the largest tokenizers are near 30 MB
+    JSON_MAX_VALUES = 1 << 24,       // they have up to 2 million
+};
+
+// Whether the text has few enough values, and nests no deeper than cJSON reads. It needn't be valid.
+bool json_within_limits(const char *text, size_t size, Error *error);
