@@ -21,6 +21,7 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET
   luajit libcjson libcurl libmicrohttpd libcrypto libpcre2-8 libedit libutf8proc zlib)
 
+include(cmake/sanitize.cmake)
 include(cmake/kernels.cmake)
 
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS host/*.c)

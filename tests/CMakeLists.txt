@@ -22,3 +22,7 @@ endforeach()
 if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/ops/CMakeLists.txt)
   add_subdirectory(ops)
 endif()
+
+if(QHOST_SANITIZE)
+  add_subdirectory(fuzz)
+endif()

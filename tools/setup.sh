@@ -29,8 +29,7 @@ install_missing() {
   missing=()
 }
 
-# build TARGET
-build() {
+need_libraries() {
   need build-essential hash cc c++ make
   need cmake hash cmake
   need pkg-config hash pkg-config
@@ -46,6 +45,11 @@ build() {
   need zlib1g-dev pkg-config zlib
   need libgif-dev test -f /usr/include/gif_lib.h
   need retroarch-dev test -f /usr/include/libretro-common/libretro.h
+}
+
+# build TARGET
+build() {
+  need_libraries
   install_missing
 
   local options=(--log-level=NOTICE)
@@ -59,6 +63,19 @@ build() {
   fi
   cmake -S "$root" -B "$root/build" "${options[@]}"
   cmake --build "$root/build" --target "$1" --parallel "${JOBS:-$(nproc)}"
+}
+
+# build_sanitized TARGET: into build-sanitized, for the CPU alone, with ASan, UBSan and the fuzzer.
+build_sanitized() {
+  need_libraries
+  need clang hash clang
+  need llvm hash llvm-symbolizer
+  need libclang-rt-dev compgen -G "$(clang --print-runtime-dir 2>/dev/null)/libclang_rt.fuzzer*"
+  need libomp-dev clang -fopenmp -fsyntax-only -xc -include omp.h /dev/null
+  install_missing
+  cmake -S "$root" -B "$root/build-sanitized" --log-level=NOTICE -DCMAKE_C_COMPILER=clang -DQHOST_CUDA=OFF \
+    -DQHOST_SANITIZE=ON
+  cmake --build "$root/build-sanitized" --target "$1" --parallel "${JOBS:-$(nproc)}"
 }
 
 # install_python_packages REQUIREMENTS: into .venv.

@@ -9,6 +9,9 @@
 
 #define BIND_MAX_INTEGER (INT64_C(1) << 53) // that a Lua number holds exactly
 
+// As luaL_newstate. Under AddressSanitizer its objects come from malloc, so that they are checked too.
+lua_State *bind_new_state(void);
+
 // Registers the native modules, "qhost.native.NAME", and the modules of lua/ in package.preload.
 void bind_register_modules(lua_State *L);
 

@@ -1,6 +1,25 @@
 #include "host/bind/modules.h"
 
+#include <stdlib.h>
+
 #include "host/bind/bind.h"
+
+#ifdef QHOST_SANITIZED
+static void *allocate(void *context, void *memory, size_t old_size, size_t size) {
+    (void)context, (void)old_size;
+    if (size) return realloc(memory, size);
+    free(memory);
+    return NULL;
+}
+#endif
+
+lua_State *bind_new_state(void) {
+#ifdef QHOST_SANITIZED
+    return lua_newstate(allocate, NULL);
+#else
+    return luaL_newstate();
+#endif
+}
 
 static int load_embedded(lua_State *L) {
     const EmbeddedModule *module = lua_touserdata(L, lua_upvalueindex(1));

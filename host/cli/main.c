@@ -42,7 +42,7 @@ int main(int argc, char **argv) {
         return 1;
     }
 
-    lua_State *L = luaL_newstate();
+    lua_State *L = bind_new_state();
     if (!L) {
         fputs("qhost: out of memory\n", stderr);
         return 1;

@@ -8,6 +8,7 @@
 enum { HANDLER_STACK_SIZE = 64 << 10, LARGEST_FRAME = 1 << 20 };
 
 static uintptr_t stack_top, stack_size; // the main thread's, which grows down
+static struct sigaction earlier;        // the default, or a sanitizer's report
 
 static void on_fault(int number, siginfo_t *fault, void *context) {
     (void)context;
@@ -17,7 +18,8 @@ static void on_fault(int number, siginfo_t *fault, void *context) {
         (void)!write(STDERR_FILENO, message, sizeof message - 1);
         _exit(1);
     }
-    raise(number); // SA_RESETHAND has restored the default
+    sigaction(number, &earlier, NULL);
+    if (fault->si_code <= 0) raise(number); // it was sent; a true fault comes again by itself
 }
 
 void stack_guard_install(void) {
@@ -28,6 +30,6 @@ void stack_guard_install(void) {
 
     static char handler_stack[HANDLER_STACK_SIZE];
     sigaltstack(&(stack_t){.ss_sp = handler_stack, .ss_size = sizeof handler_stack}, NULL);
-    struct sigaction action = {.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO | SA_ONSTACK | SA_RESETHAND};
-    sigaction(SIGSEGV, &action, NULL);
+    struct sigaction action = {.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO | SA_ONSTACK};
+    sigaction(SIGSEGV, &action, &earlier);
 }
