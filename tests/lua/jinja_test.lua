@@ -40,6 +40,8 @@ t.test(
       ["{# a"] = "a comment is never closed",
       ["{{ 1 + }}"] = "expected an expression, got '}}'",
       ["{{ a ? b }}"] = "unexpected character '?'",
+      ["{{ {1e999 - 1e999: 1} }}"] = "nan can't be a key",
+      ["{{ [1, 1e999 - 1e999] | sort }}"] = "can't sort nan",
       ["{% break %}"] = "'break' is outside a loop",
       ["{% if 0 %}\n{% elif a.b %}{% endif %}"] = "t:2: 'a' is undefined",
       ["{{ 'a' + 1 }}"] = "can't apply '+' to values of type string and integer",

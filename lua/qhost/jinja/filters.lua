@@ -160,7 +160,7 @@ local function sorted(collection, reverse, case_sensitive, path)
   local before = operators[is_set(reverse) and ">" or "<"]
   table.sort(entries, function(a, b)
     if values.equal(a.key, b.key) then return a.position < b.position end
-    return before(a.key, b.key)
+    return before(a.key, b.key) or not before(b.key, a.key) and limits.fail("can't sort nan")
   end)
   return collect(entries, function(entry) return entry.item end)
 end

@@ -64,6 +64,7 @@ function values.dict() return { kind = "dict", keys = {}, map = {} } end
 ---@param value any
 function values.put(dict, key, value)
   if type(key) == "table" and key ~= values.none then limits.fail("a %s can't be a key", key.kind) end
+  if key ~= key then limits.fail("nan can't be a key") end
   if dict.map[key] == nil then dict.keys[#dict.keys + 1] = key end
   dict.map[key] = value
 end
@@ -221,6 +222,7 @@ function values.import(data, path, depth)
   if lua_type == "string" then return native.repair(data) end
   if lua_type == "number" or lua_type == "boolean" then return data end
   if lua_type ~= "table" then limits.fail("%s is a %s, which a template can't read", path, lua_type) end
+  if #path > 200 then path = path:sub(1, 90) .. "..." .. path:sub(-90) end -- it is copied for each item
   depth = (depth or 0) + 1
   if depth > limits.DEPTH then
     limits.fail("%s is nested more than %d deep", path:match("^[%w_]*"), limits.DEPTH)

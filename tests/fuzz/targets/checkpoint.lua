@@ -58,6 +58,6 @@ return function(scratch)
   local words =
     [[$number $bytes $pairs inf nan version score state step config once kept recent inputs moment model data
     weights quantized edits math_random sample_calls policy adam_steps seed shared_outer r lora_alpha use_rslora
-    use_dora peft_type rank_pattern F32 F16 BF16 run.json ../ model/config.json]]
+    use_dora peft_type rank_pattern alpha_pattern q_proj .*_proj (.*)*x target_parameters F32 F16 BF16 run.json ../ model/config.json]]
   return { run = run, seeds = { seed }, words = words }
 end
