@@ -28,7 +28,7 @@ RECIPES = {
     "sft": ["held_out=8"],
     "grpo_dapo": ["warm_steps=5", "warm_batch_size=16", "groups=2", "group_size=4"],
 }
-TIMINGS = {"seconds", "tokens_per_s"}
+TIMINGS = {"seconds", "tokens_per_s", "phase_seconds", "memory_gib"}
 MOMENTS = ["save", "step", "start", "save", "step"]
 
 
@@ -41,6 +41,7 @@ def outcome(folder: Path) -> dict[str, Any]:
     return {
         "adapter": (folder / "adapter/adapter_model.safetensors").read_bytes(),
         "metrics": [{name: step[name] for name in step.keys() - TIMINGS} for step in metrics(folder)],
+        "samples": [path.read_text() for path in folder.glob("samples.jsonl")],
         "summary": (folder / "summary.json").read_text(),
         "leftovers": [*folder.rglob("*.part"), *folder.rglob("*partial"), *folder.rglob("*.damaged")],
     }

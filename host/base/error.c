@@ -23,3 +23,8 @@ void error_append(Error *error, const char *text) {
     Error cause = *error;
     error_set(error, "%s%s", cause.message, text);
 }
+
+void error_make_printable(Error *error) {
+    for (char *at = error->message; *at; at++)
+        if ((*at < ' ' || *at > '~') && *at != '\n') *at = '?';
+}

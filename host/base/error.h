@@ -15,6 +15,9 @@ void error_set(Error *error, const char *format, ...) PRINTF_LIKE(2);
 void error_prefix(Error *error, const char *format, ...) PRINTF_LIKE(2);
 void error_append(Error *error, const char *text);
 
+// Replaces what could steer a terminal by '?', for a message that is printed without progress_say.
+void error_make_printable(Error *error);
+
 // As in `return FAIL(error, "...")`. Macros, so that static analysis sees the false.
 #define FAIL(error, ...) (error_set(error, __VA_ARGS__), false)
 #define FAIL_IN(error, ...) (error_prefix(error, __VA_ARGS__), false)

@@ -1,6 +1,5 @@
 #include "host/base/progress.h"
 
-#include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/ioctl.h>
@@ -43,6 +42,24 @@ static void print_safely(const char *before, const char *text, const char *after
     free(safe);
 }
 
+// The columns that print_safely would fill.
+static int width_of(const char *text) {
+    int width = 0;
+    while (*text) {
+        int32_t codepoint;
+        ptrdiff_t length = utf8proc_iterate((const uint8_t *)text, -1, &codepoint);
+        width += length > 1 ? utf8proc_charwidth(codepoint) : 1;
+        text += MAX(length, 1);
+    }
+    return width;
+}
+
+// Drops whole parts from the end of the note until `spare` columns hold it, but never the first.
+static void fit_note(char *note, int spare) {
+    for (char *end = note + strlen(note); end > note; end--)
+        if (strncmp(end, "  ", 2) == 0 && width_of(note) > spare) *end = '\0';
+}
+
 static void draw_live_line(void) {
     print_safely("\r", live_line, "\033[K", terminal_columns(), "");
 }
@@ -70,17 +87,20 @@ static void describe(char text[LINE_SIZE], const Progress *progress, double now,
     if (!line) return;
     fputs(progress->label, line);
     // In a narrow terminal, a long note says more than a bar.
-    bool with_bar =
-        columns >= BAR_MIN_COLUMNS ||
-        (size_t)columns > strlen(progress->label) + strlen(progress->note) + 2 * (size_t)BAR_WIDTH;
+    bool with_bar = columns >= BAR_MIN_COLUMNS ||
+                    columns > width_of(progress->label) + width_of(progress->note) + 2 * BAR_WIDTH;
     if (progress->total > 0) print_share(line, MIN(progress->done / progress->total, 1), with_bar);
     double gained = progress->done - progress->done_at_first, left = progress->total - progress->done;
-    bool has_estimate = !is_last && gained > 0 && left > 0;
+    double seconds_left = progress->seconds_left;
+    if (seconds_left <= 0 && gained > 0) seconds_left = left * (now - progress->first_at) / gained;
+    bool has_estimate = !is_last && seconds_left > 0;
     fputs(is_last ? " in " : " ", line);
-    print_duration(line,
-                   has_estimate ? left * (now - progress->first_at) / gained : now - progress->began_at);
+    print_duration(line, has_estimate ? seconds_left : now - progress->began_at);
     if (has_estimate) fputs(" left", line);
-    if (*progress->note) fprintf(line, "  %s", progress->note);
+    char note[sizeof progress->note];
+    memcpy(note, progress->note, sizeof note);
+    if (columns && fflush(line) == 0) fit_note(note, columns - width_of(text) - 3);
+    if (*note) fprintf(line, "  %s", note);
     fclose(line);
 }
 
@@ -122,6 +142,10 @@ void progress_update(Progress *progress, double done, const char *note) {
 void progress_end(Progress *progress) {
     if (progress->shown_at != 0) print_lasting_line(progress, clock_seconds(), terminal_columns(), true);
     progress->shown_at = 0;
+}
+
+bool progress_is_live(void) {
+    return !is_muted && terminal_columns() > 0;
 }
 
 void progress_mute(void) {

@@ -115,6 +115,13 @@ static int files_link(lua_State *L) {
     return 0;
 }
 
+static int files_truncate(lua_State *L) {
+    const char *path = check_path(L, 1);
+    if (truncate(path, (off_t)bind_integer(L, 2, "size", 0, BIND_MAX_INTEGER)) != 0)
+        bind_raisef(L, "can't shorten %s: %s", path, strerror(errno));
+    return 0;
+}
+
 static int files_digest(lua_State *L) {
     Error error;
     char text[DIGEST_TEXT_SIZE];
@@ -164,6 +171,7 @@ int bind_files_module(lua_State *L) {
         {"sync", files_sync},
         {"size", files_size},
         {"link", files_link},
+        {"truncate", files_truncate},
         {"digest", files_digest},
         {"fingerprint_model", files_fingerprint_model},
         {"try_lock", files_try_lock},

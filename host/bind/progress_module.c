@@ -6,7 +6,9 @@
 static const HandleKind progress_kind;
 
 static int update(lua_State *L) {
-    progress_update(bind_handle(L, 1, &progress_kind), luaL_checknumber(L, 2), luaL_optstring(L, 3, NULL));
+    Progress *progress = bind_handle(L, 1, &progress_kind);
+    progress->seconds_left = luaL_optnumber(L, 4, 0);
+    progress_update(progress, luaL_checknumber(L, 2), luaL_optstring(L, 3, NULL));
     return 0;
 }
 
@@ -41,8 +43,15 @@ static int clear(lua_State *L) {
     return 0;
 }
 
+static int is_live(lua_State *L) {
+    lua_pushboolean(L, progress_is_live());
+    return 1;
+}
+
 int bind_progress_module(lua_State *L) {
     lua_newtable(L);
-    luaL_register(L, NULL, (const luaL_Reg[]){{"new", begin}, {"say", say}, {"clear", clear}, {0}});
+    luaL_register(
+        L, NULL,
+        (const luaL_Reg[]){{"new", begin}, {"say", say}, {"clear", clear}, {"is_live", is_live}, {0}});
     return 1;
 }

@@ -38,6 +38,7 @@ int main(int argc, char **argv) {
 
     Error error;
     if (!job_join(&error)) {
+        error_make_printable(&error);
         fprintf(stderr, "qhost: %s\n", error.message);
         return 1;
     }
@@ -48,8 +49,11 @@ int main(int argc, char **argv) {
         return 1;
     }
     Command command = {.arguments = argv + (argc > 0), .status = 1};
-    if (lua_cpcall(L, run_command, &command) != 0)
-        fprintf(stderr, "qhost: %s\n", lua_isstring(L, -1) ? lua_tostring(L, -1) : "unknown error");
+    if (lua_cpcall(L, run_command, &command) != 0) {
+        error_set(&error, "%s", lua_isstring(L, -1) ? lua_tostring(L, -1) : "unknown error");
+        error_make_printable(&error);
+        fprintf(stderr, "qhost: %s\n", error.message);
+    }
     lua_close(L);
 
     if ((fflush(stdout) != 0 || ferror(stdout)) && command.status == 0) {

@@ -64,8 +64,10 @@ static Notice own_beat(void) {
 static _Noreturn void stop(const Error *cause) {
     if (job.rank == 0) notify_others(FAILURE, cause);
     if (has_terminal && tcgetpgrp(STDIN_FILENO) == getpgrp()) tcsetattr(STDIN_FILENO, TCSANOW, &terminal);
+    Error shown = *cause;
+    error_make_printable(&shown);
     dprintf(STDERR_FILENO, "%sqhost: rank %d stops: %s\n", isatty(STDERR_FILENO) ? "\r\033[K" : "", job.rank,
-            cause->message);
+            shown.message);
     spawn_stop_after_exit();
     _exit(1);
 }

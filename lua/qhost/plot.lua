@@ -1,6 +1,7 @@
 -- Line charts as SVG. A figure has no ids, styles or scripts, so any number of them can stand inline in a page.
 local files = require "qhost.files"
 local options = require "qhost.options"
+local palette = require "qhost.palette"
 local repair_utf8 = require("qhost.native.json").repair_utf8
 
 local plot = {}
@@ -14,8 +15,15 @@ local plot = {}
 ---@field name? string series of one name share a colour and an entry of the legend
 ---@field dashed? boolean
 
+---A vertical line, or a shaded stretch, behind the series.
+---@class qhost.Mark
+---@field x number
+---@field to? number
+---@field alarm? boolean red, and not grey
+
 ---@class qhost.Panel
 ---@field series qhost.Series[]
+---@field marks? qhost.Mark[]
 ---@field title? string
 ---@field x_label? string
 ---@field y_label? string
@@ -33,8 +41,16 @@ local TEXT, LIST, NUMBER = { type = "string" }, { type = "table" }, { type = "nu
 local REQUIRED_LIST = { type = "table", required = true }
 local SERIES =
   { y = REQUIRED_LIST, x = LIST, low = LIST, high = LIST, name = TEXT, dashed = { type = "boolean" } }
-local PANEL =
-  { series = REQUIRED_LIST, title = TEXT, x_label = TEXT, y_label = TEXT, y_min = NUMBER, y_max = NUMBER }
+local MARK = { x = { type = "number", required = true }, to = NUMBER, alarm = { type = "boolean" } }
+local PANEL = {
+  series = REQUIRED_LIST,
+  marks = LIST,
+  title = TEXT,
+  x_label = TEXT,
+  y_label = TEXT,
+  y_min = NUMBER,
+  y_max = NUMBER,
+}
 local FIGURE = {
   panels = REQUIRED_LIST,
   title = TEXT,
@@ -43,7 +59,6 @@ local FIGURE = {
   height = { type = "integer", min = 150, default = 280 },
 }
 
-local COLOURS = { "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#555555" }
 local INK, FAINT_INK, GRID = "#1f2328", "#59636e", "#e4e7eb"
 local LETTER_WIDTH = 0.6 -- of the font's size, roughly
 local LARGEST = 1e300 -- larger values are drawn at this one, so that an axis's span stays finite
@@ -230,6 +245,27 @@ function Canvas:line(series, colour, to_x, to_y)
   end
 end
 
+---@param mark qhost.Mark
+---@param to_x fun(value: number): number
+---@param top number
+---@param bottom number
+function Canvas:mark(mark, to_x, top, bottom)
+  local x, colour = to_x(mark.x), mark.alarm and palette.ALARM or FAINT_INK
+  if mark.to then
+    self:add(
+      '<path d="M%.1f %dH%.1fV%dH%.1fz" fill="%s" opacity="0.1"/>',
+      x,
+      top,
+      to_x(mark.to),
+      bottom,
+      x,
+      colour
+    )
+  else
+    self:add('<path d="M%.1f %dV%d" stroke="%s" stroke-dasharray="3 3"/>', x, top, bottom, colour)
+  end
+end
+
 ---@param panel qhost.Panel
 ---@param colours table<string|qhost.Series, string>
 ---@param width number
@@ -260,6 +296,9 @@ function Canvas:panel(panel, colours, width, height)
   for _, tick in ipairs(x_axis.ticks) do
     self:add('<path d="M%.1f %.1fv4" stroke="%s"/>', to_x(tick.value), bottom, FAINT_INK)
     self:text(tick.label, to_x(tick.value), bottom + 17, width, 11, centred)
+  end
+  for _, mark in ipairs(panel.marks or {}) do
+    self:mark(options.check("q.plot: a mark", mark, MARK), to_x, top, bottom)
   end
   for _, draw in ipairs { self.band, self.line } do
     for _, series in ipairs(panel.series) do
@@ -315,9 +354,9 @@ function plot.svg(figure)
   for _, panel in ipairs(f.panels) do
     for i, series in ipairs(panel.series) do
       if not series.name then
-        colours[series] = COLOURS[(i - 1) % #COLOURS + 1]
+        colours[series] = palette.colour(i)
       elseif not colours[series.name] then
-        colours[series.name], named[count + 1], count = COLOURS[count % #COLOURS + 1], series, count + 1
+        colours[series.name], named[count + 1], count = palette.colour(count + 1), series, count + 1
       end
     end
   end

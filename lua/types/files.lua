@@ -50,6 +50,11 @@ function files.size(path) end
 ---@param path string
 function files.link(target, path) end
 
+---Keeps only the first `size` bytes of a file.
+---@param path string
+---@param size integer
+function files.truncate(path, size) end
+
 ---The hash, in hexadecimal, of `prefix` followed by the file's bytes.
 ---@param path string
 ---@param algorithm "sha1"|"sha256"

@@ -77,3 +77,12 @@ def test_a_long_series_stays_small_and_keeps_its_spike(draw):
 def test_a_misspelt_field_is_named(run_qhost):
     result = run_qhost("-e", 'require("qhost").plot.svg { series = { { y = {}, nmae = "a" } } }')
     assert "did you mean 'name'" in result.stderr
+
+
+def test_marks_stand_at_their_places(draw):
+    svg = draw("{ series = { { y = { 1, 2, 3 } } }, marks = { { x = 1 }, { x = 2, to = 3, alarm = true } } }")
+    (left, _), (middle, _), (right, _) = points(svg)[0]
+    line, stretch = svg.findall(".//{*}path")[-2:]
+    assert line.get("d").startswith(f"M{left} ") and line.get("stroke-dasharray")
+    assert stretch.get("d").startswith(f"M{middle} ") and f"H{right}V" in stretch.get("d")
+    assert stretch.get("fill") == "#cf222e"

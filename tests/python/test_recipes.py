@@ -45,7 +45,10 @@ def summary(folder):
 
 def outcome(folder):
     """All that a run leaves, but for its timings."""
-    steps = [{**step, "seconds": 0, "tokens_per_s": 0} for step in metrics(folder)]
+    steps = [
+        {**step, "seconds": 0, "tokens_per_s": 0, "phase_seconds": 0, "memory_gib": 0}
+        for step in metrics(folder)
+    ]
     return steps, summary(folder), (folder / "adapter/adapter_model.safetensors").read_bytes()
 
 

@@ -28,7 +28,10 @@ def train(run_qhost, tmp_path):
 
 def metrics(folder):
     lines = (folder / "metrics.jsonl").read_text().splitlines()
-    return [json.loads(line) | {"seconds": 0, "tokens_per_s": 0} for line in lines]
+    return [
+        json.loads(line) | {"seconds": 0, "tokens_per_s": 0, "phase_seconds": 0, "memory_gib": 0}
+        for line in lines
+    ]
 
 
 def summary(folder):

@@ -2,6 +2,7 @@
 local engine = require "qhost.model.engine"
 local launch = require "qhost.launch"
 local options = require "qhost.options"
+local phases = require "qhost.phases"
 local progress = require "qhost.native.progress"
 local ranks = require "qhost.ranks"
 local system = require "qhost.native.system"
@@ -92,6 +93,7 @@ end
 ---@return qhost.Score[]
 function inference.score(model, adapter, batch)
   inference.check_list("score", batch, "sequences, such as { { tokens = { 1, 2 } } }")
+  local stop_timing = phases.start "scoring"
   local micro_batches, scores = sweep.begin(model._handle, adapter, batch, { row_limit = 0 }), {}
   for members, logp, entropy in inference.each(micro_batches, "score", #batch) do
     local at = 0
@@ -105,7 +107,7 @@ function inference.score(model, adapter, batch)
     end
   end
   micro_batches:close()
-  return scores
+  return stop_timing(scores)
 end
 
 ---Every rank looks for stop strings, so each needs the tokenizer.
@@ -228,6 +230,7 @@ end
 ---@return qhost.Sequence[][]
 function inference.sample(model, sampler, prompts, opts, remote)
   inference.check_list("sample", prompts, "prompts, each a list of token ids")
+  local stop_timing = phases.start "sampling"
   local o = inference.engine_options(model, opts)
   if not o.seed then
     sampler.calls = sampler.calls + 1
@@ -249,7 +252,7 @@ function inference.sample(model, sampler, prompts, opts, remote)
       groups[index][i] = sequence
     end
   end
-  return groups
+  return stop_timing(groups)
 end
 
 return inference

@@ -6,6 +6,7 @@ local loss = require "qhost.loss"
 local modules = require "qhost.model.modules"
 local options = require "qhost.options"
 local peft = require "qhost.model.peft"
+local phases = require "qhost.phases"
 local progress = require "qhost.progress"
 local ranks = require "qhost.ranks"
 local rollout = require "qhost.rollout"
@@ -163,6 +164,7 @@ function Policy:backward(batch, loss_function, opts)
   inference.check_list("backward", batch, "sequences, such as { { tokens = { 1, 2 } } }")
   if type(loss_function) ~= "function" then error("backward: the loss must be a function", 0) end
   local o = options.check("backward", opts, BACKWARD_OPTIONS)
+  local stop_timing = phases.start "backward"
   local plan = { training = true, row_limit = o.micro_batch_tokens, recompute = o.recompute }
   plan.slope_products = tally.is_sampled(batch)
   local micro_batches = sweep.begin(self.model._handle, self._handle, batch, plan)
@@ -189,7 +191,7 @@ function Policy:backward(batch, loss_function, opts)
   end
   self._partial, self._sampled_batch = nil, plan.slope_products and batch or nil
   micro_batches:close()
-  return sums:stats()
+  return stop_timing(sums:stats())
 end
 
 ---@class qhost.StepOptions
@@ -224,7 +226,8 @@ function Policy:step(opts)
   o.beta1, o.beta2, o.adam_step = o.betas[1], o.betas[2], o.optimizer == "adamw" and self._adam_steps + 1 or 0
   if self._rollouts then self._rollouts:before_update() end
   self._has_gradient = nil
-  local grad_norm = self._handle:step(o)
+  local stop_timing = phases.start "optimizer"
+  local grad_norm = stop_timing(self._handle:step(o))
   if self._rollouts then self._rollouts:after_update() end
   self._adam_steps = math.max(self._adam_steps, o.adam_step)
   return { grad_norm = grad_norm, lr = o.lr }

@@ -2,6 +2,7 @@
 local inspect = require "qhost.inspect"
 local matchers = require "qhost.reward.matchers"
 local options = require "qhost.options"
+local phases = require "qhost.phases"
 local progress = require "qhost.progress"
 
 ---@alias qhost.Scorer fun(sample: any, problem: any): number|boolean
@@ -121,7 +122,8 @@ function Reward:score(groups, problems)
     if not is_finite(weight) then
       error(("the weight of the reward term '%s' is %s"):format(term.name, inspect.format(weight)), 0)
     end
-    local values, failed = evaluate(term, items)
+    local stop_timing = phases.start "rewards"
+    local values, failed = stop_timing(evaluate(term, items))
     for i, result in ipairs(results) do
       result.reward, result.terms[term.name] = result.reward + weight * values[i], values[i]
       if term.fallback then

@@ -10,11 +10,13 @@
 ---Every hook is optional.
 ---@class qhost.Companion
 ---@field between_steps? fun(done: integer, last: integer) before each step, and after the last
+---@field step_beginning? fun() its time counts from here
 ---@field logged? fun(values: table<string, any>) with each table given to run:log
 ---@field step_ending? fun(metrics: table<string, any>) it may add to them
 ---@field step_recorded? fun(metrics: table<string, any>) they are in metrics.jsonl; no checkpoint holds the step yet
 ---@field configure_monitor? fun(opts: qhost.MonitorOptions) with what run:monitor is given
 ---@field finished? fun() the loop has ended or the summary is written, so it may come twice
+---@field failed? fun() an error has cut off the loop
 
 local companions = {}
 
@@ -23,8 +25,13 @@ local companions = {}
 local MODULES = {
   "qhost.run.sources",
   "qhost.rollout.companion",
+  "qhost.run.costs",
+  "qhost.run.status_line",
+  "qhost.run.tensorboard",
+  "qhost.run.samples",
   "qhost.run.monitor",
   "qhost.run.best_episode",
+  "qhost.run.report",
   "qhost.attach.companion",
 }
 

@@ -2,6 +2,7 @@
 local files = require "qhost.files"
 local json = require "qhost.json"
 local launch = require "qhost.launch"
+local log = require "qhost.run.log"
 local system = require "qhost.native.system"
 
 local folder = {}
@@ -19,6 +20,8 @@ local OUTPUTS = {
   "best_episode.json",
   "best_episode.gif",
   "best_episodes",
+  "report.html",
+  "samples.jsonl",
 }
 local OWN_EXTENSIONS = { gif = true, html = true, json = true, jsonl = true, lua = true, svg = true }
 
@@ -49,19 +52,6 @@ local function mark(path)
   json.write(marker, { format = "qhost.run", recipe = recipe })
 end
 
----@param path string
----@param mode "ab"|"wb"
----@param line string
-local function write_line(path, mode, line)
-  local file, problem = io.open(path, mode)
-  if not file then error("can't write " .. tostring(problem), 0) end
-  local written, write_problem = file:write(line, "\n")
-  local closed, close_problem = file:close()
-  if not (written and closed) then
-    error(("can't write %s: %s"):format(path, write_problem or close_problem), 0)
-  end
-end
-
 ---This process's locks, by what it wrote in their files. The runs that use one keep it alive.
 ---@type table<string, qhost.FileLock>
 local locks = setmetatable({}, { __mode = "v" })
@@ -85,7 +75,7 @@ local function lock(path)
   end
   locks_taken = locks_taken + 1
   local holder = ("%s, since %s\n%d"):format(system.process_name(), os.date "%F %T", locks_taken)
-  write_line(file, "wb", holder) -- in place, since the lock is on this very file
+  log.write(file, "wb", holder .. "\n") -- in place, since the lock is on this very file
   locks[holder .. "\n"] = taken
   return taken
 end
@@ -132,7 +122,9 @@ end
 
 ---@param path string
 ---@param metrics table<string, any>
-function folder.append_metrics(path, metrics) write_line(path .. "/" .. METRICS, "ab", json.encode(metrics)) end
+function folder.append_metrics(path, metrics)
+  log.write(path .. "/" .. METRICS, "ab", json.encode(metrics) .. "\n")
+end
 
 ---Brings the metrics, and the companions' logs, to the disk before the checkpoint that covers them.
 ---@param path string

@@ -3,6 +3,7 @@ local checkpoint = require "qhost.run.checkpoint"
 local clock = require("qhost.native.system").clock
 local companions = require "qhost.run.companions"
 local folder = require "qhost.run.folder"
+local inspect = require "qhost.inspect"
 local json = require "qhost.json"
 local options = require "qhost.options"
 local plain = require "qhost.run.plain"
@@ -12,8 +13,6 @@ local scheduled = require "qhost.run.scheduled"
 local settings = require "qhost.run.settings"
 
 local run = {}
-
-local SHOWN_LIVE = { "reward_mean", "loss", "entropy" }
 
 ---@class qhost.Run
 ---@field package policy table
@@ -25,7 +24,7 @@ local SHOWN_LIVE = { "reward_mean", "loss", "entropy" }
 ---@field package scheduled qhost.Scheduled
 ---@field package stopping boolean?
 ---@field package exported_step integer?
----@field package current { metrics: table<string, any>, started: number, bar: qhost.Progress }? the step under way
+---@field package current { metrics: table<string, any>, started: number }? the step under way
 local Run = {}
 Run.__index = Run
 
@@ -79,6 +78,7 @@ function run.open(policy, config)
     config = config,
     resumed_after = self.state.step,
   }
+  self.saver.on_error = function() self.tell "failed" end
   return self
 end
 
@@ -158,17 +158,13 @@ local function end_step(self)
   if self.current and self.saver:is_step_void() then self.current = nil end
   local current = self.current
   if not current then return end
-  local metrics, shown = current.metrics, {}
+  local metrics = current.metrics
   self.current, self.state.step = nil, self.state.step + 1
   metrics.step, metrics.seconds = self.state.step, clock() - current.started
   metrics.tokens_per_s = metrics.tokens_per_s or (metrics.tokens or 0) / metrics.seconds
   self.scheduled:end_step(metrics)
   self.tell("step_ending", metrics)
   folder.append_metrics(self.folder, metrics)
-  for _, name in ipairs(SHOWN_LIVE) do
-    if type(metrics[name]) == "number" then shown[#shown + 1] = ("%s %.4g"):format(name, metrics[name]) end
-  end
-  current.bar:update(self.state.step, table.concat(shown, "  "))
   self.tell("step_recorded", metrics)
   self.saver:end_step(metrics)
 end
@@ -186,7 +182,6 @@ end
 ---@return fun(): integer?
 function Run:steps(last)
   options.check("run:steps", { steps = last }, { steps = { type = "integer", min = 0, required = true } })
-  local bar = progress.new("training", last)
   local function wind_up() self.tell "finished" end
   return function()
     self.saver:enter_loop(last)
@@ -196,10 +191,10 @@ function Run:steps(last)
     self.saver:stop_if_asked(wind_up)
     if self.state.step < last and not self.stopping then
       self.saver:begin_step()
-      self.current = { metrics = {}, started = clock(), bar = bar }
+      self.tell "step_beginning"
+      self.current = { metrics = {}, started = clock() }
       return self.state.step + 1
     end
-    bar:finish()
     export(self)
     wind_up()
     self.saver:leave_loop()
@@ -213,9 +208,7 @@ function Run:finish(summary)
   if type(summary) ~= "table" then
     error("finish: expected a table, such as { before = ..., after = ... }", 2)
   end
-  local bar = self.current and self.current.bar
   end_step(self)
-  if bar then bar:finish() end
   export(self)
   summary = settings.storable(summary)
   summary.steps = self.state.step
@@ -227,7 +220,7 @@ function Run:finish(summary)
     for _, name in ipairs(json.keys(summary.after)) do
       local before, after = summary.before[name], summary.after[name]
       if type(before) == "number" and type(after) == "number" then
-        print(("%-14s %10.4f %10.4f"):format(name, before, after))
+        print(("%-14s %10.4f %10.4f"):format(inspect.plain(name), before, after))
       end
     end
   end

@@ -4,6 +4,7 @@ local folder = require "qhost.run.folder"
 local interrupt = require "qhost.native.interrupt"
 local moment = require "qhost.run.moment"
 local options = require "qhost.options"
+local phases = require "qhost.phases"
 local plain = require "qhost.run.plain"
 local progress = require "qhost.progress"
 local rescue = require "qhost.run.rescue"
@@ -25,6 +26,7 @@ local OPTIONS = {
 ---@field weights? integer their version
 
 ---@class qhost.Saver
+---@field on_error? function is called once an error has cut off the loop
 ---@field package folder string
 ---@field package checkpoints qhost.Checkpoints
 ---@field package policy table
@@ -112,10 +114,12 @@ end
 ---@param score? number
 local function write(self, packed, score)
   self.boundary = nil -- after a failure here, the rescue would only fail again
+  local stop_timing = phases.start "checkpoint"
   folder.sync_logs(self.folder)
   self.checkpoints:save(self.policy, packed, score)
   self.saved_step = packed.step
   self.checkpoints:prune(saver.options(self.config).keep_checkpoints)
+  stop_timing()
 end
 
 ---Saves a checkpoint that may become the best. Those that a signal or an error brings can't, since a run that
@@ -216,6 +220,7 @@ local function after_error(self)
   local ok, problem = pcall(save_last_good_step, self)
   if not ok then progress.say("qhost: " .. tostring(problem)) end
   self:leave_loop()
+  if self.on_error then self.on_error() end
 end
 
 ---From here on, signals wait for a safe point, and an error saves the last good step.

@@ -1,0 +1,26 @@
+-- For companions whose failure must not stop a run.
+local progress = require "qhost.progress"
+
+---@param what string the companion's output, for the warning
+---@param start fun(context: qhost.RunContext): qhost.Companion
+---@return fun(context: qhost.RunContext): qhost.Companion start the same, but it warns once instead of raising
+return function(what, start)
+  return function(context)
+    local has_warned = false
+    local function try(work, ...)
+      local ok, result = pcall(work, ...)
+      if ok then return result end
+      if tostring(result):find "interrupted$" then error("interrupted", 0) end
+      if not has_warned then
+        progress.say(("warning: the run goes on, but %s may be out of date: %s"):format(what, result))
+      end
+      has_warned = true
+    end
+
+    local guarded = {}
+    for name, hook in pairs(try(start, context) or {}) do
+      guarded[name] = function(...) try(hook, ...) end
+    end
+    return guarded
+  end
+end
