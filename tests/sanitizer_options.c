@@ -1,4 +1,5 @@
 // Linked into every program of a sanitized build.
+#include <dlfcn.h>
 #include <sanitizer/asan_interface.h>
 #include <sanitizer/lsan_interface.h>
 
@@ -11,8 +12,17 @@ const char *__asan_default_options(void) {
 
 // What other libraries allocate and never free.
 const char *__lsan_default_suppressions(void) {
-    return "leak:<unknown module>\n" // an emulator's core or an OpenMPI plug-in, unloaded since
-           "leak:libstdc++.so\n"     // the core again: nothing of ours is C++ in this build
-           "leak:libtinfo.so\n"
-           "leak:wcsdup\n"; // libedit's copy of a function's name
+    // OpenMPI, its plug-ins and its libraries.
+    return "leak:libmpi.so\nleak:libopen-pal.so\nleak:libopen-rte.so\nleak:/mca_\nleak:libpmix.so\n"
+           "leak:libhwloc.so\nleak:libevent\nleak:vasprintf\n"
+           // An emulator's core. Nothing of ours is C++ in this build.
+           "leak:_libretro.so\nleak:libstdc++.so\n"
+           // libedit.
+           "leak:libtinfo.so\nleak:wcsdup\n";
+}
+
+// A library that has been unloaded has no name to be known by.
+int dlclose(void *library) {
+    (void)library;
+    return 0;
 }

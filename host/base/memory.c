@@ -18,10 +18,13 @@ void *memory_resize(void *memory, size_t count, size_t size) {
 }
 
 char *string_format(const char *format, ...) {
-    char *text;
     va_list arguments;
     va_start(arguments, format);
-    int length = vasprintf(&text, format, arguments);
+    size_t size = (size_t)vsnprintf(NULL, 0, format, arguments) + 1;
     va_end(arguments);
-    return require_memory(length < 0 ? NULL : text, 1, 1);
+    char *text = NEW(char, size); // not by vasprintf, whose leaks the sanitized build puts down to OpenMPI
+    va_start(arguments, format);
+    vsnprintf(text, size, format, arguments);
+    va_end(arguments);
+    return text;
 }
