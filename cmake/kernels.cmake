@@ -64,7 +64,7 @@ if(with_cuda)
     target_sources(qhost_kernels PRIVATE $<TARGET_OBJECTS:qhost_hopper>)
     list(APPEND path_definitions QHOST_HAS_HOPPER)
   endif()
-  set_source_files_properties(kernels/cuda/path.cu PROPERTIES COMPILE_DEFINITIONS "${path_definitions}")
+  set_source_files_properties(kernels/cuda/path.cu kernels/cuda/facts.cu PROPERTIES COMPILE_DEFINITIONS "${path_definitions}")
   set_source_files_properties(kernels/cuda/cublas.cu PROPERTIES
     COMPILE_DEFINITIONS QHOST_CUDA_LIBRARIES="${CUDAToolkit_LIBRARY_DIR}")
 

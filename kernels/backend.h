@@ -38,6 +38,13 @@ typedef struct {
     bool is_gradient; // then a row may depend on its batch, even if the back end is exact
 } Product;
 
+// Rows in NVFP4, as Blackwell's tensor cores read them.
+typedef struct {
+    uint8_t *codes;       // [rows, cols / 2]
+    uint8_t *scales;      // at swizzled_scale_offset
+    float *tensor_scales; // [rows]
+} PackedRows;
+
 // Consecutive rows that hold consecutive positions of one sequence.
 typedef struct {
     int32_t first_row, rows, first_position;
@@ -188,6 +195,16 @@ typedef struct {
     // gradient [count, d_out.cols, in.cols] += d_out^T in, over the rows or heads that met each matrix.
     void (*weight_gradient)(Backend *, float *gradient, int count, Tensor d_out, Tensor in, RowStarts);
 
+    // W4A4. An input row is quantized under its matrix's tensor scale, or without `input_scales` under its
+    // own, nvfp4_tensor_scale of its largest magnitude. `in` has one head. A product with an NVFP4 weight,
+    // neither transposed nor accumulated, whose first term takes `in` so quantized. It may overwrite `room`,
+    // which is like `in`.
+    void (*w4a4_product)(Backend *, const Product *, const float *input_scales, Tensor room);
+    void (*nvfp4_pack)(Backend *, PackedRows out, Tensor in, const float *input_scale);
+    // Optional, and until it is called W4A4 is emulated. Checks the card's FP4 products, and returns the form
+    // that it will use. If that isn't the one that it tried, it writes the reason to `why`.
+    const char *(*start_w4a4)(Backend *, char *why, size_t why_size);
+
     // Rows
     void (*copy)(Backend *, Tensor out, Tensor in);         // between any two types
     void (*add)(Backend *, Tensor out, Tensor a, Tensor b); // `out` may be `a`
@@ -200,6 +217,9 @@ typedef struct {
     // Without `rows` too, `in` is a stack of tensors like `out`, which are added in order.
     void (*sum_rows)(Backend *, Tensor out, Tensor in, const int32_t *rows, const int32_t *starts,
                      const float *weights);
+    // The backward pass of rows[r] * weights[r], in place. A row with a negative weight is passed over.
+    void (*weigh_rows_backward)(Backend *, Tensor d_rows, float *d_weights, Tensor rows,
+                                const float *weights);
 
     // Norms, over the columns of each head. `out` may be `in`, and `d_in` may be `d_out`.
     void (*rms_norm)(Backend *, Tensor out, Tensor in, const float *gain, float epsilon);
@@ -256,7 +276,8 @@ struct Backend {
     const char *kernels;   // on a GPU, "hopper" or "portable"; or else NULL
     DType activation_type;
     int width_multiple;
-    bool exact; // sums in one order whatever the batch, here and across ranks; its owner may set it
+    int cublas_version; // or 0
+    bool exact;         // sums in one order whatever the batch, here and across ranks; its owner may set it
 
     // For collectives between GPUs.
     void *cuda_stream;                // on which operations run; NULL on the CPU
@@ -269,6 +290,21 @@ Backend *cpu_backend_open(void);
 // environment variable QHOST_KERNELS names.
 // NULL, with the reason in `why`, if this build or this machine has no usable GPU.
 Backend *cuda_backend_open(int device, char *why, size_t why_size);
+
+// Versions are 1000 * major + 10 * minor, or 0 for none.
+typedef struct {
+    const char *targets; // of this build
+    int toolkit, driver, cards;
+} CudaFacts;
+
+typedef struct {
+    int capability; // 90 for 9.0
+    size_t bytes;
+    char name[128];
+} CardFacts;
+
+CudaFacts cuda_facts(void);
+CardFacts cuda_card_facts(int index);
 
 #ifdef __cplusplus
 }

@@ -8,3 +8,12 @@ Backend *cuda_backend_open(int device, char *why, size_t why_size) {
     snprintf(why, why_size, "this qhost was built without CUDA");
     return NULL;
 }
+
+CudaFacts cuda_facts(void) {
+    return (CudaFacts){""};
+}
+
+CardFacts cuda_card_facts(int index) {
+    (void)index;
+    return (CardFacts){0};
+}

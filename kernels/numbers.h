@@ -86,6 +86,23 @@ HOST_DEVICE void nvfp4_decode_block(float *values, const uint8_t *codes, uint8_t
         values[i] = e2m1_decode(codes[i / 2] >> i % 2 * 4 & 15) * e4m3_decode(scale) * tensor_scale;
 }
 
+// What quantizing and decoding make of 16 values. `out` may be `values`.
+HOST_DEVICE void nvfp4_round_block(float *out, const float *values, float tensor_scale) {
+    uint8_t codes[NVFP4_BLOCK / 2];
+    uint8_t scale = nvfp4_encode_block(codes, values, tensor_scale);
+    nvfp4_decode_block(out, codes, scale, tensor_scale);
+}
+
+// Blackwell's tensor cores read block scales in tiles of 128 rows and 64 columns, padded with zeros.
+HOST_DEVICE size_t swizzled_scale_bytes(int rows, int cols) {
+    return (size_t)((rows + 127) / 128) * ((cols + 63) / 64) * 512;
+}
+
+HOST_DEVICE size_t swizzled_scale_offset(int row, int col, int cols) {
+    size_t tile = (size_t)(row / 128) * ((cols + 63) / 64) + col / 64;
+    return tile * 512 + (row % 32 * 16 + row % 128 / 32 * 4 + col % 64 / NVFP4_BLOCK);
+}
+
 // Draw number `index` of the stream `seed`: SplitMix64's mixer, once over each.
 HOST_DEVICE uint64_t noise_bits(uint64_t seed, uint64_t index) {
     for (int round = 0; round < 2; round++) {

@@ -1,6 +1,8 @@
 #include "host/bind/model_module.h"
 
 #include "host/bind/interrupt_module.h"
+#include <string.h>
+
 #include "host/dist/job.h"
 #include "host/dist/world.h"
 #include "host/model/export.h"
@@ -107,6 +109,11 @@ static Mesh read_mesh(lua_State *L, int table, const Model *model) {
     return stand_in_ranks ? mesh_stand_in(sizes) : mesh_place(sizes, world_rank());
 }
 
+// Where it has been measured to cost a few percent.
+static bool is_exact_cheap(const Backend *backend, const Mesh *mesh) {
+    return backend->kernels && strcmp(backend->kernels, "hopper") == 0 && mesh->sizes.ranks == 1;
+}
+
 static int load(lua_State *L) {
     Model *model = bind_handle(L, 1, &model_handle);
     WeightSource source;
@@ -114,15 +121,20 @@ static int load(lua_State *L) {
     source.is_cancelled = bind_take_interrupt;
     size_t memory_limit = bind_integer_field(L, 4, "memory_limit", 0, BIND_MAX_INTEGER);
     Mesh mesh = read_mesh(L, 4, model);
+    lua_getfield(L, 4, "input_scale");
+    static const char *const scales[] = {"none", "auto", "checkpoint", "dynamic", NULL};
+    model->inputs = luaL_checkoption(L, -1, "none", scales);
     lua_getfield(L, 4, "exact");
-    bool exact = lua_toboolean(L, -1);
+    int exact = lua_gettop(L);
     lua_getfield(L, 4, "device");
     if (!lua_isnil(L, -1) && !lua_isstring(L, -1)) bind_raisef(L, "device must be a string");
     Error error;
     bool ready =
         open_files(&source, folder, &error) && device_open(&model->device, lua_tostring(L, -1), &error);
     model->device.limit = memory_limit;
-    if (ready) model->device.backend->exact |= exact;
+    Backend *backend = model->device.backend;
+    if (ready)
+        backend->exact |= lua_isnil(L, exact) ? is_exact_cheap(backend, &mesh) : lua_toboolean(L, exact);
     bool loaded = world_agree(ready && model_allocate(model, &source, mesh, &error), &error) &&
                   model_load(model, &source, &error);
     tensor_files_close(source.files);

@@ -20,7 +20,8 @@ typedef struct {
 } Group;
 
 typedef struct {
-    bool (*load)(Error *error); // the error says what to install
+    bool (*load)(Error *error);                // the error says what to install
+    void (*describe)(char *text, size_t size); // its name and version
     // Sets the handle. `leader` is the group's first rank. Every rank of the job calls it.
     void (*join)(Group *group, int leader, const Backend *backend);
     void (*run)(const Group *group, const Collective *collective, const Backend *backend);

@@ -1,6 +1,7 @@
 // Collectives between CPU ranks, from OpenMPI, whose handles are pointers and whose constants are symbols.
 #include <limits.h>
 #include <sched.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -11,7 +12,7 @@
 #include "kernels/numbers.h"
 
 #define IN_PLACE ((void *)1) // NOLINT(performance-no-int-to-ptr)
-enum { THREAD_FUNNELED = 1, MAX_ERROR_STRING = 256 };
+enum { THREAD_FUNNELED = 1, MAX_ERROR_STRING = 256, MAX_VERSION_STRING = 256 };
 enum { YIELDS_BEFORE_SLEEP = 200, SLEEP_MICROSECONDS = 100 };
 
 typedef int Reduction(const void *in, void *out, int count, void *type, void *op, void *group,
@@ -22,6 +23,7 @@ typedef int Exchange(const void *in, int in_count, void *in_type, void *out, int
 static struct {
     int (*init_thread)(int *argc, char ***argv, int required, int *provided);
     int (*finalize)(void);
+    int (*library_version)(char *text, int *length);
     int (*size)(void *group, int *size);
     int (*set_errhandler)(void *group, void *handler);
     int (*error_string)(int code, char *text, int *length);
@@ -37,6 +39,7 @@ static bool is_started;
 static bool load(Error *error) {
     static const Symbol symbols[] = {
         {"MPI_Init_thread", &mpi.init_thread},
+        {"MPI_Get_library_version", &mpi.library_version},
         {"MPI_Finalize", &mpi.finalize},
         {"MPI_Comm_size", &mpi.size},
         {"MPI_Comm_set_errhandler", &mpi.set_errhandler},
@@ -56,6 +59,12 @@ static bool load(Error *error) {
     };
     return library_load("libmpi.so.40", symbols, error) ||
            FAIL_IN(error, "CPU ranks need OpenMPI (apt install openmpi-bin)");
+}
+
+static void describe(char *text, size_t size) {
+    char version[MAX_VERSION_STRING + 1] = "";
+    mpi.library_version(version, &(int){0});
+    snprintf(text, size, "%.*s", (int)strcspn(version, ","), version);
 }
 
 static void check(int code) {
@@ -147,4 +156,4 @@ static void run(const Group *group, const Collective *collective, const Backend 
     watch_wait(false);
 }
 
-const Collectives mpi_collectives = {load, join, run};
+const Collectives mpi_collectives = {load, describe, join, run};

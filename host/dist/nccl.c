@@ -1,4 +1,6 @@
 // Collectives between GPUs, from NCCL 2.
+#include <stdio.h>
+
 #include "host/base/memory.h"
 #include "host/dist/collectives.h"
 #include "host/dist/job.h"
@@ -14,6 +16,7 @@ typedef struct {
 typedef int Reduction(const void *in, void *out, size_t count, int type, int op, void *group, void *stream);
 
 static struct {
+    int (*get_version)(int *version);
     int (*get_unique_id)(UniqueId *id);
     int (*init_rank)(void **group, int size, UniqueId id, int place);
     const char *(*error_string)(int code);
@@ -26,6 +29,7 @@ static struct {
 
 static bool load(Error *error) {
     static const Symbol symbols[] = {
+        {"ncclGetVersion", &nccl.get_version},
         {"ncclGetUniqueId", &nccl.get_unique_id},
         {"ncclCommInitRank", &nccl.init_rank},
         {"ncclGetErrorString", &nccl.error_string},
@@ -41,6 +45,12 @@ static bool load(Error *error) {
     return library_load("libnccl.so.2", symbols, error) ||
            FAIL_IN(error,
                    "GPU ranks need NCCL (NVIDIA's package libnccl2, or its folder in LD_LIBRARY_PATH)");
+}
+
+static void describe(char *text, size_t size) {
+    int version = 0;
+    nccl.get_version(&version);
+    snprintf(text, size, "NCCL %d.%d.%d", version / 10000, version % 10000 / 100, version % 100);
 }
 
 static void check(int code) {
@@ -101,4 +111,4 @@ static void run(const Group *group, const Collective *collective, const Backend 
     }
 }
 
-const Collectives nccl_collectives = {load, join, run};
+const Collectives nccl_collectives = {load, describe, join, run};

@@ -43,11 +43,7 @@ static void probe(float *rows, const Pass *pass, const Linear *linear) {
 static void round_to_nvfp4(float *values, int count, Device *device, const float *device_tensor_scale) {
     float tensor_scale = 1;
     RUN(device, download, &tensor_scale, device_tensor_scale, sizeof tensor_scale);
-    for (float *block = values; block < values + count; block += NVFP4_BLOCK) {
-        uint8_t codes[NVFP4_BLOCK / 2];
-        uint8_t scale = nvfp4_encode_block(codes, block, tensor_scale);
-        nvfp4_decode_block(block, codes, scale, tensor_scale);
-    }
+    for (int i = 0; i < count; i += NVFP4_BLOCK) nvfp4_round_block(values + i, values + i, tensor_scale);
 }
 
 static bool matches_file(const float *found, Device *device, const WeightSource *source, const Linear *linear,

@@ -5,7 +5,15 @@ static RowStarts groups_of(const Routing *routing, Weight weight) {
     return !routing ? NULL : weight.count == 1 ? routing->held_rows : routing->row_starts;
 }
 
+static void multiply_quantized(const Pass *pass, const Linear *linear, const Product *product) {
+    Mark mark = pass->device->top;
+    Tensor room = pass_like(pass, TEMPORARY, product->in);
+    RUN(pass->device, w4a4_product, product, linear->input_scales, room);
+    workspace_return(pass->device, TEMPORARY, mark);
+}
+
 // Runs `product`, which the caller has aimed, with the adapter's term. Returns the low-rank rows.
+// In W4A4 the adapter still reads the plain input, and gradients pass straight through the quantizer.
 static Tensor multiply(const Pass *pass, const LinearTape *tape, Product product, Lifetime lifetime) {
     const Lora *lora = pass_lora(pass, tape->linear);
     if (lora) {
@@ -22,7 +30,10 @@ static Tensor multiply(const Pass *pass, const LinearTape *tape, Product product
     product.weight = tape->linear->weight;
     product.row_starts = groups_of(tape->routing, product.weight);
     product.scale = 1;
-    if (tensor_present(product.out)) RUN(pass->device, product, &product);
+    if (tape->linear->quantizes_input && !product.is_gradient)
+        multiply_quantized(pass, tape->linear, &product);
+    else if (tensor_present(product.out))
+        RUN(pass->device, product, &product);
     return product.low;
 }
 

@@ -1,5 +1,7 @@
 #include "host/model/load.h"
 
+#include <stdio.h>
+
 #include "host/base/progress.h"
 #include "host/dist/world.h"
 #include "host/model/audit.h"
@@ -37,6 +39,30 @@ static void *slice(Model *model, size_t *used, size_t bytes) {
     return model->weights ? (char *)model->weights + start : NULL;
 }
 
+// Absorbed attention never forms the input of kv_b_proj, which is the one module in two parts.
+static bool quantizes_input(const Model *model, const WeightSource *source, const Module *module) {
+    return model->inputs != INPUTS_PLAIN && module->part_count == 1 &&
+           source_staged_type(source, module) == DTYPE_NVFP4;
+}
+
+static bool reads_input_scales(const Model *model, const WeightSource *source, const Module *module) {
+    return quantizes_input(model, source, module) && model->inputs != INPUT_SCALES_DYNAMIC &&
+           (model->inputs == INPUT_SCALES_STORED || source_stored_type(source, module) == DTYPE_NVFP4);
+}
+
+// Every rank checks every scale, before anything takes long.
+static bool check_input_scales(const Model *model, const WeightSource *source, Error *error) {
+    bool takes_effect = model->inputs == INPUTS_PLAIN;
+    for (size_t i = 0; i < model->modules.count; i++) {
+        const Module *module = model->modules.items[i];
+        takes_effect |= quantizes_input(model, source, module);
+        for (int matrix = 0; reads_input_scales(model, source, module) && matrix < module->matrices; matrix++)
+            if (!source_input_scale(&(float){0}, source, module, matrix, error)) return false;
+    }
+    return takes_effect ||
+           FAIL(error, "activations = \"nvfp4\" needs NVFP4 weights; add quantize = \"nvfp4\"");
+}
+
 static size_t lay_out_weights(Model *model, const WeightSource *source) {
     const Backend *backend = model->device.backend;
     size_t used = 0;
@@ -51,6 +77,9 @@ static size_t lay_out_weights(Model *model, const WeightSource *source) {
             w->data = slice(model, &used, w->count * matrix_bytes);
             if (type == DTYPE_NVFP4) w->tensor_scales = slice(model, &used, w->count * sizeof(float));
         }
+        module->parts[0].quantizes_input = quantizes_input(model, source, module);
+        if (reads_input_scales(model, source, module))
+            module->parts[0].input_scales = slice(model, &used, module->held.matrices * sizeof(float));
     }
     for (size_t i = 0; i < model->vectors.count; i++) {
         Vector *vector = model->vectors.items[i];
@@ -78,6 +107,15 @@ static void store_matrix(Device *device, const Linear *linear, int matrix, const
     }
 }
 
+static bool load_input_scale(Device *device, const WeightSource *source, const Module *module, int matrix,
+                             Error *error) {
+    float scale, *scales = module->parts[0].input_scales;
+    if (!scales) return true;
+    if (!source_input_scale(&scale, source, module, module->held.first_matrix + matrix, error)) return false;
+    RUN(device, upload, scales + matrix, &scale, sizeof scale);
+    return true;
+}
+
 static bool load_matrices(Model *model, const WeightSource *source, Error *error) {
     double done = 0;
     Progress progress = progress_begin("loading", model_parameter_count(model));
@@ -87,7 +125,8 @@ static bool load_matrices(Model *model, const WeightSource *source, Error *error
         for (int matrix = 0; loaded && matrix < module->held.matrices; matrix++) {
             StagedMatrix staged;
             loaded = source_stage(&staged, source, &model->device, module, module->held.first_matrix + matrix,
-                                  error);
+                                  error) &&
+                     load_input_scale(&model->device, source, module, matrix, error);
             for (int part = 0; loaded && part < module->part_count; part++)
                 store_matrix(&model->device, &module->parts[part], matrix, &staged);
             done += (double)module->held.rows * module->held.cols;
@@ -114,7 +153,9 @@ static bool load_vector(Device *device, const Vector *vector, const WeightSource
 }
 
 bool model_allocate(Model *model, const WeightSource *source, Mesh mesh, Error *error) {
-    if (!source_check(source, model, error) || !check_widths(model, error)) return false;
+    if (!source_check(source, model, error) || !check_widths(model, error) ||
+        !check_input_scales(model, source, error))
+        return false;
     model_shard(model, mesh);
     model->weight_bytes = lay_out_weights(model, source);
     model->weights = device_allocate(&model->device, model->weight_bytes, "the base weights", error);
@@ -123,8 +164,15 @@ bool model_allocate(Model *model, const WeightSource *source, Mesh mesh, Error *
     return model->weights != NULL;
 }
 
+static void start_w4a4(Backend *backend) {
+    char why[256] = "";
+    if (backend->ops->start_w4a4) backend->ops->start_w4a4(backend, why, sizeof why);
+    if (*why) fprintf(stderr, "qhost: emulating W4A4: %s\n", why);
+}
+
 static bool load_share(Model *model, const WeightSource *source, Error *error) {
     Device *device = &model->device;
+    if (model->inputs != INPUTS_PLAIN) start_w4a4(device->backend);
     if (!load_matrices(model, source, error)) return false;
     for (size_t i = 0; i < model->vectors.count; i++)
         if (!load_vector(device, model->vectors.items[i], source, error)) return false;

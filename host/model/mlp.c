@@ -3,7 +3,12 @@
 #include "host/model/exchange.h"
 
 // An expert's routing weight scales its hidden row rather than its output. The weight's gradient then needs
-// nothing beyond what SwiGLU keeps. `out` may be `x`.
+// nothing beyond what SwiGLU keeps. W4A4 can't do that, since a server quantizes the row without its weight.
+static bool weighs_outputs(const Mlp *experts) {
+    return experts->down->quantizes_input;
+}
+
+// `out` may be `x`.
 static void swiglu_forward(const Pass *pass, MlpTape *tape, Tensor out, const Mlp *mlp, Tensor x,
                            const Routing *routing) {
     Tensor hidden = pass_tensor(pass, pass_input_of(pass, mlp->down), x.rows, 1, mlp->gate->weight.rows);
@@ -11,7 +16,7 @@ static void swiglu_forward(const Pass *pass, MlpTape *tape, Tensor out, const Ml
         .gate = {mlp->gate, x, routing},
         .up = {mlp->up, x, routing},
         .down = {mlp->down, hidden, routing},
-        .row_weights = routing ? routing->row_weights : NULL,
+        .row_weights = routing && !weighs_outputs(mlp) ? routing->row_weights : NULL,
     };
     tape->gates = pass_like(pass, pass_taped(pass), hidden);
     tape->ups = pass_like(pass, pass_taped(pass), hidden);
@@ -99,8 +104,11 @@ static void experts_forward(const Pass *pass, MoeTape *tape, Tensor out, const M
     RUN(pass->device, route, &tape->routing, tape->logits, &tape->router);
 
     Tensor rows = dispatch(pass, tape, x);
-    swiglu_forward(pass, &tape->experts, rows, &moe->experts, rows, &tape->routing);
-    RUN(pass->device, sum_rows, out, rows, tape->routing.row_of_pick, NULL, NULL);
+    const float *weights = weighs_outputs(&moe->experts) ? tape->routing.row_weights : NULL;
+    Tensor outputs = weights && pass->taping ? pass_like(pass, KEPT, rows) : rows;
+    swiglu_forward(pass, &tape->experts, outputs, &moe->experts, rows, &tape->routing);
+    RUN(pass->device, sum_rows, out, outputs, tape->routing.row_of_pick, NULL, weights);
+    tape->unweighted = weights ? outputs : (Tensor){0};
 }
 
 static void experts_backward(const Pass *pass, const MoeTape *tape, Tensor d_x, Tensor d_out) {
@@ -110,7 +118,12 @@ static void experts_backward(const Pass *pass, const MoeTape *tape, Tensor d_x, 
         experts.gate.in = experts.up.in = dispatch(pass, tape, tape->scoring.in);
     Tensor d_rows = dispatch(pass, tape, d_out);
     float *d_row_weights = workspace_take(pass->device, TEMPORARY, sizeof(float) * d_rows.rows);
-    swiglu_backward(pass, &experts, tensor_present(d_x) ? d_rows : d_x, d_row_weights, d_rows);
+    bool weighed_outputs = tensor_present(tape->unweighted);
+    if (weighed_outputs)
+        RUN(pass->device, weigh_rows_backward, d_rows, d_row_weights, tape->unweighted,
+            tape->routing.row_weights);
+    swiglu_backward(pass, &experts, tensor_present(d_x) ? d_rows : d_x,
+                    weighed_outputs ? NULL : d_row_weights, d_rows);
     if (!tensor_present(d_x)) return;
     RUN(pass->device, sum_rows, d_x, d_rows, tape->routing.row_of_pick, NULL, NULL);
 

@@ -15,6 +15,7 @@ typedef struct {
     Router router;
     Routing routing;
     MlpTape experts;
+    Tensor unweighted; // the experts' outputs, if the routing weights come after them
 } MoeTape;
 
 // x and out: [rows, hidden]. An absent MLP gives zeros.

@@ -47,6 +47,8 @@ typedef struct {
     Weight weight;
     int first_row, row_step; // head i of a stack starts at row first_row + i * row_step of the held slice
     Vector *bias;
+    bool quantizes_input; // W4A4
+    float *input_scales;  // then [weight.count], or NULL if each row takes its own
 } Linear;
 
 // A matrix [rows, cols] of the checkpoint, "PARENT.LEAF.weight", or one for each expert,
@@ -102,8 +104,17 @@ typedef struct {
     Moe moe;
 } Layer;
 
+// Whether NVFP4 matrices take their inputs in NVFP4 too, and under which tensor scales.
+typedef enum {
+    INPUTS_PLAIN,
+    INPUT_SCALES_AUTO, // stored ones, except for a matrix that is quantized while loading
+    INPUT_SCALES_STORED,
+    INPUT_SCALES_DYNAMIC,
+} InputQuantization;
+
 typedef struct {
     ModelConfig config;
+    InputQuantization inputs;
     const Linear *embedding, *head;
     Layer *layers;
     const Vector *final_norm;

@@ -8,15 +8,16 @@ static StoredTensor *find(const WeightSource *source, const Module *module, int 
     return tensor_files_find(source->files, module_name(module, matrix, "", suffix).text);
 }
 
-// What a producer calls a matrix's codes and its tensor scale. The block scales are always ".weight_scale".
+// What a producer calls a matrix's codes and its tensor scales. The block scales are always ".weight_scale".
 typedef struct {
-    const char *codes, *tensor_scale;
+    const char *codes, *tensor_scale, *input_scale;
     bool reciprocal;
 } Nvfp4Names;
 
 static Nvfp4Names nvfp4_names(const WeightSource *source, const Module *module, int matrix) {
-    const Nvfp4Names modelopt = {".weight", ".weight_scale_2"},
-                     compressed_tensors = {".weight_packed", ".weight_global_scale", true};
+    const Nvfp4Names modelopt = {".weight", ".weight_scale_2", ".input_scale"},
+                     compressed_tensors = {".weight_packed", ".weight_global_scale", ".input_global_scale",
+                                           true};
     return find(source, module, matrix, compressed_tensors.codes) ? compressed_tensors : modelopt;
 }
 
@@ -276,6 +277,26 @@ float *source_decode(const WeightSource *source, const Module *module, int matri
     free(host.codes);
     free(host.scales);
     return values;
+}
+
+bool source_input_scale(float *scale, const WeightSource *source, const Module *module, int matrix,
+                        Error *error) {
+    static const char remedy[] = "input_scale = \"dynamic\" does without it";
+    if (source_stored_type(source, module) != DTYPE_NVFP4)
+        return FAIL(error, "%s is quantized while loading, so it has no input_scale; %s",
+                    module_name(module, matrix, "", "").text, remedy);
+    Nvfp4Names names = nvfp4_names(source, module, matrix);
+    Name name = module_name(module, matrix, "", names.input_scale);
+    if (!tensor_files_find(source->files, name.text))
+        return FAIL(error, "%s: tensor %s is missing; %s", source->files->path, name.text, remedy);
+    const StoredTensor *tensor = tensor_files_take(source->files, name.text, 0, 0, error);
+    float *stored = tensor ? tensor_files_read_floats(source->files, tensor, error) : NULL;
+    if (!stored) return false;
+    float value = *stored;
+    free(stored);
+    *scale = names.reciprocal ? 1 / value : value;
+    return (*scale > 0 && isnormal(*scale)) || FAIL(error, "%s: tensor %s is %g, which is no scale; %s",
+                                                    source->files->path, name.text, value, remedy);
 }
 
 float *source_vector(const WeightSource *source, const Vector *vector, Error *error) {

@@ -32,5 +32,9 @@ bool source_stage(StagedMatrix *staged, const WeightSource *source, Device *devi
 // A slice of a matrix, decoded from the files, to be freed.
 float *source_decode(const WeightSource *source, const Module *module, int matrix, Slice slice, Error *error);
 
+// The tensor scale that calibration chose for a matrix's input.
+bool source_input_scale(float *scale, const WeightSource *source, const Module *module, int matrix,
+                        Error *error);
+
 // A vector's held values in host memory, to be freed.
 float *source_vector(const WeightSource *source, const Vector *vector, Error *error);

@@ -101,6 +101,7 @@ Backend *cpu_backend_open(void) {
     };
     cpu_add_weight_ops(ops);
     cpu_add_product_ops(ops);
+    cpu_add_w4a4_ops(ops);
     cpu_add_row_ops(ops);
     cpu_add_layer_ops(ops);
     cpu_add_routing_ops(ops);

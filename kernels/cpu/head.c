@@ -1,6 +1,8 @@
 // From logits to log-probs, entropies and samples.
 #include "kernels/cpu/context.h"
 
+enum { SHORT_RUN = 1024 }; // ids that are summed in fp32; a whole vocabulary needs doubles
+
 // One row's distribution, in a thread's scratch. Both arrays are padded to whole vectors.
 typedef struct {
     float *scaled; // logits / temperature, and -inf for an id that isn't allowed
@@ -35,9 +37,9 @@ static Score summarize(Distribution d) {
     float top = largest(tops);
 
     double sum = 0, weighted = 0;
-    for (int first = 0; first < d.padded; first += 1024) { // short fp32 runs keep a long sum accurate
+    for (int first = 0; first < d.padded; first += SHORT_RUN) {
         Floats sums = {0}, weighted_sums = {0};
-        for (int id = first; id < smaller(first + 1024, d.padded); id += LANES) {
+        for (int id = first; id < smaller(first + SHORT_RUN, d.padded); id += LANES) {
             Floats gap = load(d.scaled + id, LANES) - top, mass = exponential(gap);
             store(d.mass + id, LANES, mass);
             sums += mass;
@@ -118,19 +120,24 @@ static void log_softmax_backward(Backend *backend, Tensor d_logits, const ScoreG
 // the token is all but certain.
 static SlopeProducts multiply_slopes(Distribution d, Score score, float temperature) {
     d.scaled[score.token] = -INFINITY;
-    Floats sum_u = {0}, sum_v = {0}, uu = {0}, uv = {0}, vv = {0}; // u and v: the slopes, negated
-    for (int id = 0; id < d.padded; id += LANES) {
-        Floats logp = load(d.scaled + id, LANES) - score.log_sum, u = exponential(logp),
-               v = where(u == 0.0f, u, u * (logp + score.entropy));
-        sum_u += u;
-        sum_v += v;
-        uu += u * u;
-        uv += u * v;
-        vv += v * v;
+    double u = 0, v = 0, uu = 0, uv = 0, vv = 0; // u and v: the slopes, negated
+    for (int first = 0; first < d.padded; first += SHORT_RUN) {
+        Floats run_u = {0}, run_v = {0}, run_uu = {0}, run_uv = {0}, run_vv = {0};
+        for (int id = first; id < smaller(first + SHORT_RUN, d.padded); id += LANES) {
+            Floats logp = load(d.scaled + id, LANES) - score.log_sum, p = exponential(logp),
+                   slope = where(p == 0.0f, p, p * (logp + score.entropy));
+            run_u += p;
+            run_v += slope;
+            run_uu += p * p;
+            run_uv += p * slope;
+            run_vv += slope * slope;
+        }
+        u += total(run_u), v += total(run_v);
+        uu += total(run_uu), uv += total(run_uv), vv += total(run_vv);
     }
-    float u = total(sum_u), v = total(sum_v), scale = 1 / (temperature * temperature);
-    return (SlopeProducts){scale * (total(uu) + u * u), scale * (total(uv) + u * v),
-                           scale * (total(vv) + v * v)};
+    double scale = 1 / (temperature * temperature);
+    return (SlopeProducts){(float)(scale * (uu + u * u)), (float)(scale * (uv + u * v)),
+                           (float)(scale * (vv + v * v))};
 }
 
 static void slope_products(Backend *backend, SlopeProducts *products, const Score *scores, Tensor logits,

@@ -72,10 +72,23 @@ static void sum_rows(Backend *backend, Tensor out, Tensor in, const int32_t *row
     }
 }
 
+static void weigh_rows_backward(Backend *backend, Tensor d_rows, float *d_weights, Tensor rows,
+                                const float *weights) {
+    (void)backend;
+    PARALLEL_FOR(elements(rows))
+    for (int row = 0; row < rows.rows; row++) {
+        if (weights[row] < 0) continue;
+        float *d_row = floats_at(d_rows, row, 0);
+        d_weights[row] = dot(d_row, floats_at(rows, row, 0), rows.cols);
+        for (int i = 0; i < rows.cols; i++) d_row[i] *= weights[row];
+    }
+}
+
 void cpu_add_row_ops(BackendOps *ops) {
     ops->copy = copy;
     ops->add = add;
     ops->gather_rows = gather_rows;
     ops->scatter_rows = scatter_rows;
     ops->sum_rows = sum_rows;
+    ops->weigh_rows_backward = weigh_rows_backward;
 }

@@ -133,6 +133,7 @@ BackendOps make_ops() {
     cuda_add_head_ops(ops);
     cuda_add_weight_ops(ops);
     cuda_add_product_ops(ops);
+    cuda_add_w4a4_ops(ops);
     cuda_add_row_ops(ops);
     cuda_add_layer_ops(ops);
     cuda_add_optimizer_ops(ops);

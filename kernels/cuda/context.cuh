@@ -9,6 +9,8 @@
 
 using bf16 = __nv_bfloat16;
 
+enum class Fp4 { EMULATED, NATIVE_IF_LARGE, NATIVE, SIMULATED }; // how W4A4 runs
+
 struct CudaBackend : Backend {
     cudaStream_t stream;
     int multiprocessors;
@@ -18,6 +20,7 @@ struct CudaBackend : Backend {
     unsigned *tile_counters; // [2]
     void *scratch_memory;
     size_t scratch_bytes;
+    Fp4 fp4;
     bool recording;
     cudaGraphExec_t recorded;
     bool failed;
@@ -49,6 +52,7 @@ __host__ __device__ constexpr T ceil_div(T a, T b) {
 void cuda_add_weight_ops(BackendOps &ops);
 void cuda_add_product_ops(BackendOps &ops);
 void cuda_add_attention_ops(BackendOps &ops);
+void cuda_add_w4a4_ops(BackendOps &ops);
 void cuda_add_row_ops(BackendOps &ops);
 void cuda_add_layer_ops(BackendOps &ops); // norms, rotary positions and SwiGLU
 void cuda_add_routing_ops(BackendOps &ops);

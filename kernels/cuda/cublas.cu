@@ -12,6 +12,7 @@
     X(cublasLtCreate)                                                                                        \
     X(cublasLtDestroy)                                                                                       \
     X(cublasLtGetStatusString)                                                                               \
+    X(cublasLtGetVersion)                                                                                    \
     X(cublasLtMatmul)                                                                                        \
     X(cublasLtMatmulAlgoGetHeuristic)                                                                        \
     X(cublasLtMatmulDescInit_internal)                                                                       \
@@ -148,6 +149,7 @@ bool load_functions(CudaBackend &gpu, Cublas &lt) {
 bool CudaBackend::open_cublas() {
     cublas = new Cublas();
     if (!load_functions(*this, *cublas)) return false;
+    cublas_version = int(cublas->cublasLtGetVersion());
     cublasStatus_t status = cublas->cublasLtCreate(&cublas->handle);
     if (status != CUBLAS_STATUS_SUCCESS)
         fail("cannot start cuBLASLt: %s", cublas->cublasLtGetStatusString(status));
@@ -166,4 +168,31 @@ void cublas_product(CudaBackend &gpu, const Product &p) {
     bool has_low = tensor_present(p.low);
     if (has_low) multiply(gpu, {p.out, p.low, p.low_weight, 1, p.transposed, p.accumulate});
     multiply(gpu, {p.out, p.in, p.weight, p.scale, p.transposed, p.accumulate || has_low});
+}
+
+bool cublas_fp4_product(CudaBackend &gpu, Tensor out, PackedRows in, PackedRows weight, int cols) {
+#if CUBLAS_VERSION >= 120800
+    const Cublas &lt = *gpu.cublas;
+    Description d;
+    lt.cublasLtMatmulDescInit_internal(&d.operation, sizeof d.operation, CUBLAS_COMPUTE_32F, CUDA_R_32F);
+    bool described = true;
+    auto set = [&](cublasLtMatmulDescAttributes_t attribute, auto value) {
+        described &= lt.cublasLtMatmulDescSetAttribute(&d.operation, attribute, &value, sizeof value) ==
+                     CUBLAS_STATUS_SUCCESS;
+    };
+    set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3);
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3);
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, weight.scales);
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, in.scales);
+    lt.cublasLtMatrixLayoutInit_internal(&d.weight, sizeof d.weight, CUDA_R_4F_E2M1, cols, out.cols, cols);
+    lt.cublasLtMatrixLayoutInit_internal(&d.in, sizeof d.in, CUDA_R_4F_E2M1, cols, out.rows, cols);
+    describe_matrices(lt, d.out, out, out.rows);
+    float one = 1, zero = 0;
+    return described && lt.cublasLtMatmul(lt.handle, &d.operation, &one, weight.codes, &d.weight, in.codes,
+                                          &d.in, &zero, out.data, &d.out, out.data, &d.out, nullptr,
+                                          lt.workspace, WORKSPACE_BYTES, gpu.stream) == CUBLAS_STATUS_SUCCESS;
+#else
+    return false;
+#endif
 }

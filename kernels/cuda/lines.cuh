@@ -41,11 +41,17 @@ struct Line {
     }
 
     // The whole team calls it and gets the result.
-    __device__ float sum(float value) const {
-        if (blockDim.x > WARP) return block_reduce(value, Sum());
+    template <typename Combine>
+    __device__ float reduce(float value, Combine combine) const {
+        if (blockDim.x > WARP) return block_reduce(value, combine);
         unsigned team = ALL_LANES >> (WARP - blockDim.x) << threadIdx.y * blockDim.x % WARP;
-        for (int step = blockDim.x / 2; step > 0; step /= 2) value += __shfl_xor_sync(team, value, step);
+        for (int step = blockDim.x / 2; step > 0; step /= 2)
+            value = combine(value, __shfl_xor_sync(team, value, step));
         return value;
+    }
+
+    __device__ float sum(float value) const {
+        return reduce(value, Sum());
     }
 };
 
@@ -53,6 +59,13 @@ struct Line {
 
 __device__ inline Float8 load_any8(const Tensor &t, Line line, int col) {
     return t.type == DTYPE_F32 ? load8(line.at<float>(t, col)) : load8(line.at(t, col));
+}
+
+__device__ inline void load_any16(float (&values)[16], const Tensor &t, Line line, int col) {
+    for (int half = 0; half < 16; half += 8) {
+        Float8 x = load_any8(t, line, col + half);
+        for (int i = 0; i < 8; i++) values[half + i] = x[i];
+    }
 }
 
 __device__ inline void store_any8(const Tensor &t, Line line, int col, const Float8 &x) {

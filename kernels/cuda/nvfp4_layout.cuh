@@ -27,6 +27,26 @@ __host__ __device__ constexpr int scale_word_offset(int block_row, int block_col
     return CODE_BYTES + block_row * 64 + p * 16 + block_col * 4;
 }
 
+// For converting a matrix, a block of threads takes a tile, and a thread rows r and r + 8 of one of its
+// blocks.
+struct RowPair {
+    static constexpr int IN_TILE = 16 * 8;
+    int r, block_row, block_col;
+    int first_row, col; // in the matrix
+
+    __device__ explicit RowPair(int cols)
+        : r(threadIdx.x / 4 % 8), block_row(threadIdx.x / 32), block_col(threadIdx.x % 4),
+          first_row(blockIdx.x / ceil_div(cols, TILE) * TILE + block_row * 16 + r),
+          col(blockIdx.x % ceil_div(cols, TILE) * TILE + block_col * 16) {}
+
+    __device__ int units_offset() const {
+        return unit_row_offset(block_row, block_col, r);
+    }
+    __device__ int scale_offset(int h) const {
+        return scale_word_offset(block_row, block_col, r / 2) + r % 2 * 2 + h;
+    }
+};
+
 // A code with its sign at bit 15 and its magnitude at bits 8 to 6 is a bf16 of 2^-126 times its value. A
 // scale decodes to 2^119 times its value, the most that fits. Their product is exact, and short by this
 // factor.
@@ -48,10 +68,21 @@ __device__ inline __nv_bfloat162 decode_corner(int corner, uint32_t units) {
     return bit_cast<__nv_bfloat162>(copies & SIGN_AND_MAGNITUDE);
 }
 
+// The inverse of encode_corner.
+__device__ inline uint32_t corner_code(int corner, uint32_t unit) {
+    uint32_t bits = bit_cast<uint32_t>(decode_corner(corner, unit));
+    return (bits >> 12 & 8) | (bits >> 6 & 7);
+}
+
 // Scales are stored with five exponent bits and no subnormals, so that they decode without arithmetic. There
 // is no zero: the codes of such a block are cleared instead.
 __device__ inline uint32_t encode_scale(uint8_t e4m3) {
     return __float_as_uint(e4m3_decode(e4m3) * 0x1p119f) >> 20 & 0xFF;
+}
+
+// The inverse of encode_scale.
+__device__ inline uint8_t scale_e4m3(uint32_t stored) {
+    return e4m3_encode(__uint_as_float((0x700 | stored) << 20) * 0x1p-119f);
 }
 
 // Two bytes of a word of scales.

@@ -69,6 +69,21 @@ void sum_rows(Backend *backend, Tensor out, Tensor in, const int32_t *rows, cons
     });
 }
 
+void weigh_rows_backward(Backend *backend, Tensor d_rows, float *d_weights, Tensor rows,
+                         const float *weights) {
+    for_lines(backend, "weigh_rows_backward", rows, [=] __device__(Line line) {
+        float weight = weights[line.row], d_weight = 0;
+        if (weight < 0) return;
+        for (int col : line.columns(rows.cols)) {
+            Float8 d = load8(line.at(d_rows, col)), values = load8(line.at(rows, col));
+            for (int i = 0; i < 8; i++) d_weight += d[i] * values[i], d[i] *= weight;
+            store8(line.at(d_rows, col), d);
+        }
+        d_weight = line.sum(d_weight);
+        if (threadIdx.x == 0) d_weights[line.row] = d_weight;
+    });
+}
+
 } // namespace
 
 void cuda_add_row_ops(BackendOps &ops) {
@@ -77,4 +92,5 @@ void cuda_add_row_ops(BackendOps &ops) {
     ops.gather_rows = gather_rows;
     ops.scatter_rows = scatter_rows;
     ops.sum_rows = sum_rows;
+    ops.weigh_rows_backward = weigh_rows_backward;
 }

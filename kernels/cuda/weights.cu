@@ -15,10 +15,7 @@ void nvfp4_quantize(Backend *backend, uint8_t *codes, uint8_t *scales, Tensor in
     for_lines(backend, "nvfp4_quantize", in, [=] __device__(Line line) {
         for (int col : line.columns<NVFP4_BLOCK>(in.cols)) {
             float values[NVFP4_BLOCK];
-            for (int half = 0; half < NVFP4_BLOCK; half += 8) {
-                Float8 x = load_any8(in, line, col + half);
-                for (int i = 0; i < 8; i++) values[half + i] = x[i];
-            }
+            load_any16(values, in, line, col);
             int64_t at = int64_t(line.row) * in.cols + col;
             scales[at / NVFP4_BLOCK] = nvfp4_encode_block(codes + at / 2, values, tensor_scale);
         }
@@ -29,21 +26,16 @@ size_t nvfp4_bytes(int rows, int cols) {
     return size_t(ceil_div(rows, nvfp4::TILE)) * ceil_div(cols, nvfp4::TILE) * nvfp4::TILE_BYTES;
 }
 
-// A block of threads fills a tile. A thread takes rows r and r + 8 of one of its 16 blocks.
 __global__ void store_tiles(uint8_t *tiles, const uint8_t *codes, const uint8_t *scales, int rows, int cols) {
-    int r = threadIdx.x / 4 % 8, block_col = threadIdx.x % 4, block_row = threadIdx.x / 32;
-    int tiles_across = ceil_div(cols, nvfp4::TILE);
-    int first_row = blockIdx.x / tiles_across * nvfp4::TILE + block_row * 16 + r;
-    int col = blockIdx.x % tiles_across * nvfp4::TILE + block_col * 16;
+    nvfp4::RowPair pair(cols);
     uint8_t *tile = tiles + size_t(blockIdx.x) * nvfp4::TILE_BYTES;
 
     uint32_t units[4] = {}; // two in each
     for (int h = 0; h < 2; h++) {
-        int row = first_row + 8 * h;
-        int64_t at = int64_t(row) * cols + col;
-        uint8_t scale = row < rows && col < cols ? scales[at / NVFP4_BLOCK] : 0;
-        tile[nvfp4::scale_word_offset(block_row, block_col, r / 2) + r % 2 * 2 + h] =
-            nvfp4::encode_scale(scale);
+        int row = pair.first_row + 8 * h;
+        int64_t at = int64_t(row) * cols + pair.col;
+        uint8_t scale = row < rows && pair.col < cols ? scales[at / NVFP4_BLOCK] : 0;
+        tile[pair.scale_offset(h)] = nvfp4::encode_scale(scale);
         if (scale == 0) continue;
 #pragma unroll
         for (int c = 0; c < NVFP4_BLOCK; c++) {
@@ -51,16 +43,15 @@ __global__ void store_tiles(uint8_t *tiles, const uint8_t *codes, const uint8_t 
             units[c % 8 / 2] |= nvfp4::encode_corner(c / 8 * 2 + h, code) << c % 2 * 16;
         }
     }
-    *reinterpret_cast<uint4 *>(tile + nvfp4::unit_row_offset(block_row, block_col, r)) = {units[0], units[1],
-                                                                                          units[2], units[3]};
+    *reinterpret_cast<uint4 *>(tile + pair.units_offset()) = {units[0], units[1], units[2], units[3]};
 }
 
 void nvfp4_store(Backend *backend, Weight weight, int index, const uint8_t *codes, const uint8_t *scales) {
     CudaBackend &gpu = cuda(backend);
     size_t bytes = nvfp4_bytes(weight.rows, weight.cols);
     uint8_t *tiles = static_cast<uint8_t *>(weight.data) + index * bytes;
-    store_tiles<<<bytes / nvfp4::TILE_BYTES, 16 * 8, 0, gpu.stream>>>(tiles, codes, scales, weight.rows,
-                                                                      weight.cols);
+    store_tiles<<<bytes / nvfp4::TILE_BYTES, nvfp4::RowPair::IN_TILE, 0, gpu.stream>>>(
+        tiles, codes, scales, weight.rows, weight.cols);
     gpu.check_launch("nvfp4_store");
 }
 

@@ -16,6 +16,16 @@ local SETTINGS = {
     help = "q.load's option: the sampler's log-probs are the trainer's, bit for bit",
   },
   keep_checkpoints = { type = "integer", min = 1, default = 3, help = "the latest ones, besides the best" },
+  activations = {
+    type = "string",
+    choices = { "nvfp4" },
+    help = "q.load's option: nvfp4 trains against W4A4",
+  },
+  input_scale = {
+    type = "string",
+    choices = { "checkpoint", "dynamic" },
+    help = "q.load's option, for those activations",
+  },
   rollout = { type = "string", help = "sample from servers: http://host:port[,...]" },
   rollout_api = {
     type = "string",

@@ -26,7 +26,8 @@ local model = {}
 ---@class qhost.Placement
 ---@field device? "cpu"|"cuda"|"paper"
 ---@field memory_limit integer bytes; 0 for none
----@field exact? boolean the CPU always is
+---@field input_scale? "auto"|"checkpoint"|"dynamic" nil leaves activations unquantized
+---@field exact? boolean the CPU always is; nil leaves it to qhost
 ---@field tp integer 0 leaves the layout to qhost
 ---@field ep integer
 ---@field etp integer

@@ -87,6 +87,13 @@ return function(folder)
   add("routes.split", function() return declared(), "\1\0\0\0", 2 end)
   add("routes.decode_base64", function() return "YQ==" end)
 
+  local function device() return kept(native.doctor.open "cpu") end
+  add("doctor.survey")
+  add("doctor.open", function() return "cpu" end)
+  add("device:describe", device)
+  add("device:check_operations", function() return device(), "weights/" end)
+  add("device:check_collectives", device)
+
   add("adapter.create", function() return model(), shape() end)
   add("adapter.survey", function() return model(), factors end)
   add("policy:seed", function() return adapter(), 1 end)

@@ -4,8 +4,8 @@ local t = require "tests.lua.testing"
 
 local fixtures = {}
 
--- The CPU is exact. A GPU rounds to bf16, and its products depend on the batch's size.
-function fixtures.tolerance(model) return model.device == "cpu" and 0 or 0.08 end
+-- Outside exact mode, a GPU rounds by the size of the batch.
+function fixtures.tolerance(model) return model.exact and 0 or 0.08 end
 
 function fixtures.open(case, opts)
   local model = q.load("tests/cases/" .. case .. "/model", opts)

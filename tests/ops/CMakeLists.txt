@@ -1,7 +1,5 @@
-# One program: ops_test [--cpu] [FILTER ...]
-file(GLOB ops_sources CONFIGURE_DEPENDS *.c)
-add_executable(ops_test ${ops_sources})
-target_link_libraries(ops_test PRIVATE qhost_kernels)
+add_executable(ops_test main.c)
+target_link_libraries(ops_test PRIVATE qhost_host)
 add_test(NAME ops/twins COMMAND ops_test)
 add_test(NAME ops/portable_twins COMMAND ops_test)
 set_tests_properties(ops/twins ops/portable_twins PROPERTIES SKIP_RETURN_CODE 77)

@@ -238,3 +238,31 @@ def test_the_builtin_model_is_a_real_checkpoint(run_qhost, tmp_path):
         == {name for name in tensors if ".experts." in name and name.endswith(".weight")}
         != set()
     )
+
+
+W4A4 = '"model", { activations = "nvfp4" }'
+W4A4_FAULTS = {
+    "is missing": lambda t: t.pop(f"{UP}.input_scale"),
+    "is 0, which is no scale": set_first(f"{UP}.input_scale", struct.pack("<f", 0)),
+    "is -1, which is no scale": set_first(f"{UP}.input_scale", struct.pack("<f", -1)),
+    "holds a value that isn't finite": set_first(f"{UP}.input_scale", struct.pack("<f", float("nan"))),
+}
+
+
+@pytest.mark.parametrize("message", W4A4_FAULTS)
+def test_pitfall_10_w4a4_names_a_bad_input_scale(run_qhost, copy_case, score, message):
+    edit_tensors(copy_case("glm_moe_dsa"), W4A4_FAULTS[message])
+    result = run_qhost("-e", SCORE % W4A4)
+    assert result.returncode == 1
+    assert f"{UP}.input_scale {message}" in result.stderr
+    assert score('"model", { activations = "nvfp4", input_scale = "dynamic" }') != score('"model"')
+
+
+def test_w4a4_on_weights_that_are_quantized_while_loading(run_qhost, score):
+    load = '"builtin:glm-mini-bf16", { activations = "nvfp4", %s }'
+    assert "needs NVFP4 weights" in run_qhost("-e", SCORE % (load % "")).stderr
+    refused = run_qhost("-e", SCORE % (load % 'quantize = "nvfp4", input_scale = "checkpoint"'))
+    assert "experts.0.gate_proj is quantized while loading, so it has no input_scale" in refused.stderr
+    dynamic = score(load % 'quantize = "nvfp4", input_scale = "dynamic"')
+    plain = score('"builtin:glm-mini-bf16", { quantize = "nvfp4" }')
+    assert score(load % 'quantize = "nvfp4"') == dynamic != plain

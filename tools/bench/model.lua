@@ -8,7 +8,6 @@ local q = require "qhost"
 local cfg = q.config {
   model = "builtin:glm-5.2-5layer",
   quantize = false,
-  exact = false,
   rank = 64,
   runs = 5,
   -- Each is a list of shapes, with commas between them.
@@ -17,7 +16,7 @@ local cfg = q.config {
   decode = "", -- sampling that shape
   grpo = "", -- sampling that shape, then a training step on the samples
 }
-local model = q.load(cfg.model, { quantize = cfg.quantize, exact = cfg.exact })
+local model = q.load(cfg.model, { quantize = cfg.quantize })
 local policy = model:lora { rank = cfg.rank }
 local rng = q.random.new(1)
 

@@ -26,7 +26,7 @@ local results = assert(io.open(scratch .. "/results", "w"))
 local function emit(name, values)
   for _, value in ipairs(values) do results:write(string.format("%s %.9g\\n", name, value)) end
 end
-local model = q.load(case .. "/model")
+local model = q.load(case .. "/model", load_options)
 local policy = model:lora { from = case .. "/adapter" }
 for _, s in ipairs(model:score(batch)) do emit("base_logp", s.logp) end
 for _, s in ipairs(policy:score(batch)) do emit("logp", s.logp); emit("entropy", s.entropy) end
@@ -75,17 +75,18 @@ def mean(values: Sequence[float]) -> float:
 
 
 def run(
-    command: list[str], case: Path, batch: list[dict[str, Any]], backward_options: dict[str, Any]
+    command: list[str], case: Path, expected: dict[str, Any], backward_options: dict[str, Any]
 ) -> tuple[dict[str, list[float]], dict[str, Sequence[float]]]:
     """Return the recipe's figures by name, and the adapter after one plain gradient step."""
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        inputs = [{k: item[k] for k in ("tokens", "mask", "weight")} for item in batch]
-        for sequence, item in zip(inputs, batch, strict=True):
+        inputs = [{k: item[k] for k in ("tokens", "mask", "weight")} for item in expected["batch"]]
+        for sequence, item in zip(inputs, expected["batch"], strict=True):
             if "routes" in item:
                 sequence["routes"] = [r and array("H", chain(*r)).tobytes() for r in item["routes"]]
+        given = [str(case), folder, expected.get("load", {}), backward_options, inputs]
         (scratch / "check.lua").write_text(
-            f"local case, scratch, backward_options, batch = {lua(str(case))}, {lua(folder)}, {lua(backward_options)}, {lua(inputs)}{RECIPE}"
+            f"local case, scratch, load_options, backward_options, batch = unpack({lua(given)}){RECIPE}"
         )
         if status := subprocess.run([*command, scratch / "check.lua"]).returncode:
             sys.exit(f"qhost exited with status {status}")
@@ -110,7 +111,7 @@ def main() -> None:
     figures, after = run(
         [args.qhost, "--device", args.device, "--ranks", args.ranks, "--parallel", args.parallel],
         args.case.resolve(),
-        expected["batch"],
+        expected,
         options,
     )
 
@@ -119,7 +120,7 @@ def main() -> None:
         (
             "sampler_gap",
             summary([abs(v) for v in figures["gap"]]),
-            bound if rounds or args.ranks != "1" else 0,
+            bound if rounds else 0,
         )
     ]
     for name in ("base_logp", "logp", "entropy"):

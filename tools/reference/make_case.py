@@ -168,7 +168,9 @@ def quantization_config(layout: str, plain: list[str]) -> dict[str, Any]:
     return dict(kind, quant_method=layout, config_groups=dict(group_0=group), ignore=plain)
 
 
-def write_model(folder: Path, config: Any, weights: Weights, layout: str, pattern: str) -> Weights:
+def write_model(
+    folder: Path, config: Any, weights: Weights, layout: str, pattern: str, input_scales: Weights
+) -> Weights:
     """Write the checkpoint and return the weights as they decode from it."""
     tensors: Weights = {}
     plain: list[str] = []
@@ -183,12 +185,12 @@ def write_model(folder: Path, config: Any, weights: Weights, layout: str, patter
         decoded[name] = decode(packed, scales, tensor_scale)
         tensors[f"{stem}.weight_scale"] = scales
         if layout == "modelopt":
-            parts = dict(weight=packed, weight_scale_2=tensor_scale, input_scale=torch.tensor(0.004))
+            parts = dict(weight=packed, weight_scale_2=tensor_scale, input_scale=input_scales[name])
         else:
             parts = dict(
                 weight_packed=packed,
                 weight_global_scale=1 / tensor_scale[None],
-                input_global_scale=torch.tensor([250.0]),
+                input_global_scale=1 / input_scales[name][None],
             )
         tensors |= {f"{stem}.{leaf}": part for leaf, part in parts.items()}
     fields = config.to_dict() | dict(dtype="bfloat16")
@@ -333,6 +335,9 @@ def main() -> None:
     )
     parser.add_argument("--layout", choices=["modelopt", "compressed-tensors"], default="modelopt")
     parser.add_argument("--replay", action="store_true", help="give glm_moe_dsa's sequences routes to replay")
+    parser.add_argument(
+        "--w4a4", choices=["checkpoint", "dynamic"], help="quantize inputs too, under these scales"
+    )
     args = parser.parse_args()
     fields, quantized, adapted = FAMILIES[args.family]
     if args.everything:
@@ -347,7 +352,15 @@ def main() -> None:
         if hasattr(module, "variance_epsilon"):
             module.variance_epsilon = config.rms_norm_eps
     torch.manual_seed(args.seed)
-    weights = write_model(args.out / "model", config, random_weights(model), args.layout, quantized)
+    drawn = random_weights(model)
+    # They differ, so that another matrix's would show, and the smallest make some blocks saturate.
+    input_scales = {name: torch.tensor(0.001 * (1 + i * 5 % 7 * 0.7)) for i, name in enumerate(drawn)}
+    weights = write_model(args.out / "model", config, drawn, args.layout, quantized, input_scales)
+    if args.w4a4:
+        from w4a4 import quantize_inputs  # it needs ModelOpt
+
+        nvfp4 = {name: weight for name, weight in weights.items() if weight is not drawn[name]}
+        quantize_inputs(model, nvfp4, input_scales if args.w4a4 == "checkpoint" else None)
     targets = [name for name in weights if re.search(adapted, name) and "indexer" not in name]
     adapter = write_adapter(args.out / "adapter", weights, targets, args.rank)
     batch = list(sequences(config.vocab_size))
@@ -391,7 +404,7 @@ def main() -> None:
 
     scores, loss, grads = run(torch.float32)
     if logp_error(run(torch.float64)[0], scores).max() > 1e-4:
-        raise SystemExit("this seed puts a top-k choice on a tie: try another")
+        raise SystemExit("this seed puts a top-k choice or a rounding on a tie: try another")
     rounded_scores, _, rounded_grads = run(torch.bfloat16)
     exact = flat(grads.values())
     bf16_error = dict(
@@ -406,7 +419,10 @@ def main() -> None:
             base_logp=score(model, base, item["tokens"])[0].tolist(),
         )
     save_file({key: value.contiguous() for key, value in grads.items()}, args.out / "grads.safetensors")
-    (args.out / "expected.json").write_text(json.dumps(dict(batch=batch, loss=loss, bf16_error=bf16_error)))
+    load = dict(activations="nvfp4", input_scale=args.w4a4) if args.w4a4 else {}
+    (args.out / "expected.json").write_text(
+        json.dumps(dict(batch=batch, loss=loss, bf16_error=bf16_error, load=load))
+    )
 
 
 if __name__ == "__main__":

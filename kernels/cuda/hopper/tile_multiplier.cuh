@@ -153,7 +153,32 @@ __device__ __forceinline__ void write_bf16(const float (&sums)[BLOCKS][N / 2], c
     }
 }
 
-// For F32, or a width that is no multiple of 8.
+// As an instruction of its own, since a branch around each of these takes ptxas minutes.
+__device__ inline void store_if(bool wanted, float *to, float value) {
+    asm volatile(
+        "{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %0, 0;\n@wanted st.global.f32 [%1], %2;\n}" ::"r"(
+            int(wanted)),
+        "l"(to), "f"(value)
+        : "memory");
+}
+
+// Logits. Eight lanes write adjacent columns.
+template <int N>
+__device__ __forceinline__ void write_f32(const float (&sums)[BLOCKS][N / 2], const Plan &plan,
+                                          const Tile &tile, int warp) {
+    int lane = fresh_lane(), row = lane % 4 * 2, col = tile.first_col + 32 * warp + lane / 4;
+    int rows = tile.rows - row, cols = tile.end_col(plan) - col;
+    float *to = element<float>(plan.out, tile.first_row + row, tile.head(plan), col);
+#pragma unroll
+    for (int j = 0; j < N / 8; j++, to += 8 * plan.out.row_stride)
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            store_if((8 * j + i / 4 < rows) & (i % 4 * 8 < cols),
+                     to + i / 4 * plan.out.row_stride + i % 4 * 8,
+                     sums[i / 2 % 2][4 * j + i % 2 * 2 + i / 4]);
+}
+
+// Any other output.
 // A rare case, so it goes through local memory: unrolled, its branches take ptxas minutes.
 template <int N>
 __device__ __forceinline__ void write_singly(const float (&sums)[BLOCKS][N / 2], const Plan &plan,
@@ -190,8 +215,12 @@ __device__ __forceinline__ void multiply_tile(const Plan &plan, const Tile &tile
 #pragma unroll
     for (int i = 0; i < N; i++) sums[i % BLOCKS][i / BLOCKS] *= scale;
     if (plan.low.steps) add_term<N>(sums, cursor, bf16_source(), plan.low.steps);
-    bool in_eights = plan.out.type == DTYPE_BF16 && plan.out.cols % 8 == 0;
-    in_eights ? write_bf16<N>(sums, plan, tile, warp) : write_singly<N>(sums, plan, tile, warp);
+    if (plan.out.type == DTYPE_BF16 && plan.out.cols % 8 == 0)
+        write_bf16<N>(sums, plan, tile, warp);
+    else if (!transposed && plan.out.type == DTYPE_F32 && !plan.accumulate)
+        write_f32<N>(sums, plan, tile, warp);
+    else
+        write_singly<N>(sums, plan, tile, warp);
 }
 
 template <bool transposed, int strips = 1>

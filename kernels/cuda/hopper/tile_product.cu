@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/both/this_path.cuh"
+#include "kernels/cuda/hopper/thin_product.cuh"
 #include "kernels/cuda/hopper/tile_loader.cuh"
 #include "kernels/cuda/hopper/tile_multiplier.cuh"
 
@@ -93,6 +94,7 @@ void hopper::tile_product(CudaBackend &gpu, const Product &p) {
     plan.groups = p.row_starts ? p.weight.count : p.out.heads;
     plan.scale = p.scale;
     plan.accumulate = p.accumulate;
+    if (!p.transposed && thin_product(gpu, plan)) return;
 
     // A small product takes narrower tiles and then shorter ones, to reach more multiprocessors.
     int64_t strips = int64_t(ceil_div(p.out.rows, STRIP)) * p.out.heads, across;

@@ -42,6 +42,8 @@ Model.__index = Model
 ---@field modules? string|string[] what to quantize
 ---@field max_memory_gib? number
 ---@field exact? boolean
+---@field activations? "nvfp4"|false quantizes the inputs of NVFP4 matrices, as Blackwell serves them
+---@field input_scale? "checkpoint"|"dynamic" their tensor scale
 ---@field parallel? { tp?: integer, ep?: integer, etp?: integer }
 
 local LOAD_OPTIONS = {
@@ -49,6 +51,8 @@ local LOAD_OPTIONS = {
   modules = { type = "string|table" },
   max_memory_gib = { type = "number", min = 0, max = 2 ^ 20, default = 0 },
   exact = { type = "boolean" },
+  activations = { type = "string|boolean", choices = { "nvfp4" } },
+  input_scale = { type = "string", choices = { "checkpoint", "dynamic" } },
   parallel = { type = "table" },
 }
 
@@ -56,7 +60,13 @@ local LOAD_OPTIONS = {
 ---@return table<string, any>
 local function check_options(opts)
   local o = options.check("q.load", opts, LOAD_OPTIONS)
-  if o.exact == nil then o.exact = common_settings.get "exact" end
+  for _, key in ipairs { "exact", "activations", "input_scale" } do
+    if o[key] == nil then o[key] = common_settings.get(key) end
+  end
+  if o.activations == true then error("q.load: option 'activations' must be \"nvfp4\" or false", 0) end
+  if o.input_scale and not o.activations then
+    error("q.load: option 'input_scale' needs activations = \"nvfp4\"", 0)
+  end
   if o.quantize == true then error("q.load: option 'quantize' must be \"nvfp4\" or false", 0) end
   if o.modules and not o.quantize then error("q.load: option 'modules' needs quantize = \"nvfp4\"", 0) end
   return o
@@ -145,7 +155,7 @@ function model.load(name, opts)
   local o = check_options(opts)
   local placement = model.placement(o.parallel or launch.parallel, launch.device)
   placement.memory_limit = math.ceil(o.max_memory_gib * GIB)
-  placement.exact = o.exact
+  placement.exact, placement.input_scale = o.exact, o.activations and (o.input_scale or "auto") or nil
   local key = json.encode { name, o }
   local loaded = bases.take(key)
   if loaded then return loaded end

@@ -4,6 +4,7 @@
 -- A rehearsal runs the same, and some sampling, on a real device, with seeded weights and no other rank.
 local builtin = require "qhost.model.builtin"
 local clock = require("qhost.native.system").clock
+local common_settings = require "qhost.common_settings"
 local json = require "qhost.json"
 local launch = require "qhost.launch"
 local model = require "qhost.model"
@@ -116,6 +117,8 @@ local function exercise(job, parallel, device)
   local path = job.folder .. "/config.json"
   local handle, placement = native.declare(path), model.placement(parallel, device)
   placement.stand_in_ranks = job.ranks
+  placement.exact = common_settings.get "exact"
+  placement.input_scale = common_settings.get "activations" and "dynamic" -- which takes the same memory
   handle:load(
     builtin.SEED,
     quantized_modules(json.read(path), handle:modules(), job.quantize_on_load),

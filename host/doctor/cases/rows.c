@@ -1,7 +1,7 @@
 // Rows, norms, rotary positions and SwiGLU. Results that may replace an input are checked in place too.
 #include <math.h>
 
-#include "tests/ops/twin.h"
+#include "host/doctor/twin.h"
 
 typedef struct {
     int rows, heads, cols;
@@ -60,6 +60,17 @@ static void scatter_case(Run *run, const void *shape) {
     for (int i = 0; i < in.rows; i++) rows[i] = 2 * (in.rows - 1 - i) + random_below(run, 2);
     run->ops->scatter_rows(run->backend, out, in, uploaded_array(run, rows, in.rows * sizeof *rows));
     expect_close(run, "scattered", out, EXACT);
+}
+
+static void weigh_case(Run *run, const void *shape) {
+    Tensor d_rows = random_of(run, shape), rows = random_of(run, shape);
+    float *weights = host_array(run, rows.rows * sizeof *weights),
+          *d_weights = poisoned_array(run, rows.rows * sizeof(float));
+    for (int i = 0; i < rows.rows; i++) weights[i] = i % 4 == 3 ? -1 : fabsf(random_normal(run, 1));
+    run->ops->weigh_rows_backward(run->backend, d_rows, d_weights, rows,
+                                  uploaded_array(run, weights, rows.rows * sizeof *weights));
+    expect_close(run, "d_rows", d_rows, BF16_ROUNDING);
+    expect_floats(run, "d_weights", d_weights, rows.rows, FP32_ROUNDING);
 }
 
 static void sum_rows_case(Run *run, const void *shape) {
@@ -142,7 +153,7 @@ static void swiglu_case(Run *run, const void *shape) {
     }
 }
 
-TWIN_SUITE(rows) {
+void row_cases(void) {
     static const struct {
         const char *name;
         Case *body;
@@ -153,6 +164,7 @@ TWIN_SUITE(rows) {
         {"gather", gather_case},
         {"scatter", scatter_case},
         {"sum", sum_rows_case},
+        {"weigh", weigh_case},
         {"rms_norm", rms_norm_case, true},
         {"layer_norm", layer_norm_case, true},
         {"rope", rope_case, true},

@@ -5,7 +5,21 @@
 // starts as poison (every byte 0xFF: a NaN, or -1), has poisoned margins, and is released for it.
 #pragma once
 
+#include <stdio.h>
+
+#include "host/base/memory.h"
 #include "kernels/backend.h"
+
+typedef struct {
+    Backend *subject;     // NULL only counts the cases
+    const char **filters; // a case runs if its name contains one, or if there are none
+    int filter_count;
+    FILE *report; // gets a line for each failed case, and then what was wrong
+    bool lists_passes;
+    int cases, failures;
+} TwinSession;
+
+void twin_run(TwinSession *session);
 
 typedef struct {
     Backend *backend;
@@ -17,20 +31,21 @@ typedef struct {
 
 typedef void Case(Run *, const void *parameters);
 
-// Runs a case if its name passes the command line's filters, and prints one line.
+// Runs a case if its name passes the session's filters.
 void twin_case(Case *body, const void *parameters, const char *name_format, ...)
     __attribute__((format(printf, 3, 4)));
 
-// Defines a function that lists cases.
-#define TWIN_SUITE(name)                                                                                     \
-    static void name(void);                                                                                  \
-    __attribute__((constructor)) static void register_##name(void) {                                         \
-        twin_register(name);                                                                                 \
-    }                                                                                                        \
-    static void name(void)
-void twin_register(void (*suite)(void));
-
-#define COUNT_OF(array) (sizeof(array) / sizeof *(array))
+// Each lists some cases.
+void weight_cases(void);
+void product_cases(void);
+void w4a4_cases(void);
+void weight_gradient_cases(void);
+void row_cases(void);
+void routing_cases(void);
+void attention_cases(void);
+void indexer_cases(void);
+void head_cases(void);
+void optimizer_cases(void);
 
 // Inputs. Random floats are rounded to bf16, so that both back ends see equal values.
 

@@ -1,6 +1,6 @@
 // Products, weight gradients and the making of weights.
+#include "host/doctor/twin.h"
 #include "kernels/numbers.h"
-#include "tests/ops/twin.h"
 
 // A product that adds to `out`, or has two terms, may round twice, and its terms may cancel.
 #define TWO_ROUNDINGS ((Tolerance){3.5e-3, 1.2e-2})
@@ -135,7 +135,7 @@ static void both_ways(Case *body, const char *name, Shape s) {
     }
 }
 
-TWIN_SUITE(products) {
+void product_cases(void) {
     static const bool ways[] = {false, true};
     twin_case(decoding_case, &ways[0], "product/nvfp4/decoding");
     twin_case(decoding_case, &ways[1], "product/nvfp4/decoding/transposed");
@@ -187,6 +187,62 @@ TWIN_SUITE(products) {
     for (size_t i = 0; i < COUNT_OF(in_bf16); i++) both_ways(invariance_case, "invariance", in_bf16[i]);
 }
 
+// An emulation rounds the quantized input to bf16, and the native form rounds before and after its scales.
+#define W4A4_ROUNDING ((Tolerance){4e-3, 2e-2})
+
+typedef struct {
+    Shape shape;
+    bool dynamic, shared_low;
+} W4a4;
+
+static void w4a4_case(Run *run, const void *parameters) {
+    const W4a4 *c = parameters;
+    Product p = random_product(run, &c->shape);
+    if (c->shared_low) p.low_weight.count = 1;
+    float *scales = host_array(run, p.weight.count * sizeof *scales);
+    for (int i = 0; i < p.weight.count; i++) scales[i] = 0.0007f * (float)(1 + i % 5); // the least saturates
+    const float *input_scales =
+        c->dynamic ? NULL : uploaded_array(run, scales, p.weight.count * sizeof *scales);
+    char why[256] = "";
+    if (run->ops->start_w4a4) run->ops->start_w4a4(run->backend, why, sizeof why);
+    expect_true(run, *why ? why : "the chosen form runs", !*why);
+    run->ops->w4a4_product(run->backend, &p, input_scales, poisoned_tensor(run, p.in.rows, 1, p.in.cols));
+    expect_close(run, "out", p.out, W4A4_ROUNDING);
+}
+
+static void pack_case(Run *run, const void *dynamic) {
+    enum { ROWS = 259, COLS = 1104 };
+    size_t scale_bytes = swizzled_scale_bytes(ROWS, COLS);
+    PackedRows out = {poisoned_array(run, ROWS * COLS / 2), poisoned_array(run, scale_bytes),
+                      poisoned_array(run, ROWS * sizeof(float))};
+    const float *scale =
+        *(const bool *)dynamic ? NULL : uploaded_array(run, &(float){0.0011f}, sizeof(float));
+    run->ops->nvfp4_pack(run->backend, out, random_tensor(run, ROWS, 1, COLS, 1), scale);
+    expect_bytes(run, "codes", out.codes, ROWS * COLS / 2);
+    expect_bytes(run, "scales", out.scales, scale_bytes);
+    expect_floats(run, "tensor scales", out.tensor_scales, ROWS, EXACT);
+}
+
+void w4a4_cases(void) {
+    static const W4a4 cases[] = {
+        {{PLAIN, 1, 1, 8, 16, 0, DTYPE_NVFP4}},
+        {{PLAIN, 1, 700, 328, 1568, 16, DTYPE_NVFP4}},
+        {{PLAIN, 1, 77, 259, 96, 0, DTYPE_NVFP4, .f32_out = true}},
+        {{GROUPED, 40, 130, 72, 160, 8, DTYPE_NVFP4}},
+        {{GROUPED, 6, 3300, 264, 288, 8, DTYPE_NVFP4}, .shared_low = true},
+    };
+    for (int dynamic = 0; dynamic < 2; dynamic++) {
+        const char *scales = dynamic ? "dynamic" : "stored";
+        twin_case(pack_case, &(bool){dynamic}, "w4a4/pack/%s", scales);
+        for (size_t i = 0; i < COUNT_OF(cases); i++) {
+            W4a4 c = cases[i];
+            c.dynamic = dynamic;
+            twin_case(w4a4_case, &c, "w4a4/%s%d/%dx%dx%d/%s", MEETINGS[c.shape.meeting], c.shape.count,
+                      c.shape.rows, c.shape.weight_rows, c.shape.weight_cols, scales);
+        }
+    }
+}
+
 static void gradient_case(Run *run, const void *shape) {
     const Shape *s = shape;
     RowStarts starts = random_groups(run, s);
@@ -205,7 +261,7 @@ static void gradient_case(Run *run, const void *shape) {
     expect_identical(run, "a second run", gradients[1], gradients[0]);
 }
 
-TWIN_SUITE(weight_gradients) {
+void weight_gradient_cases(void) {
     static const Shape shapes[] = {
         {PLAIN, 1, 1, 8, 8},
         {PLAIN, 1, 333, 576, 64},
@@ -242,7 +298,7 @@ static void quantize_case(Run *run, const void *type) {
     expect_bytes(run, "scales", scales, SIZE / NVFP4_BLOCK);
 }
 
-TWIN_SUITE(weights) {
+void weight_cases(void) {
     static const DType f32 = DTYPE_F32, bf16 = DTYPE_BF16;
     twin_case(noise_case, &f32, "weights/noise/f32");
     twin_case(noise_case, &bf16, "weights/noise/bf16");

@@ -1,4 +1,4 @@
-#include "tests/ops/twin.h"
+#include "host/doctor/twin.h"
 
 static void sum_squares_case(Run *run, const void *size) {
     size_t count = *(const size_t *)size;
@@ -54,7 +54,7 @@ static void update_case(Run *run, const void *size) {
     take_steps(run, *(const size_t *)size, true, DTYPE_BF16);
 }
 
-TWIN_SUITE(optimizer) {
+void optimizer_cases(void) {
     static const size_t counts[] = {8, 5000, 2200008};
     for (size_t i = 0; i < COUNT_OF(counts); i++) {
         twin_case(sum_squares_case, &counts[i], "optimizer/sum_squares/%zu", counts[i]);

@@ -1,6 +1,4 @@
-// ops_test [--cpu] [FILTER ...] runs the cases whose names contain a filter, or all of them.
-// --cpu holds the CPU against itself, to try new cases where there is no GPU.
-#include "tests/ops/twin.h"
+#include "host/doctor/twin.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -8,7 +6,7 @@
 
 #include "kernels/numbers.h"
 
-enum { MARGIN = 256, POISON = 0xFF, MAX_SUITES = 32, MAX_BLOCKS = 256, MAX_RESULTS = 64, SHOWN = 6 };
+enum { MARGIN = 256, POISON = 0xFF, MAX_BLOCKS = 256, MAX_RESULTS = 64, SHOWN = 6 };
 
 typedef struct {
     char *memory;  // with a margin on each side
@@ -35,13 +33,8 @@ typedef struct {
     FILE *notes;
 } Trial;
 
-static struct {
-    void (*suites[MAX_SUITES])(void);
-    int suite_count;
-    Backend *reference, *subject;
-    char **filters;
-    int filter_count, cases, failures;
-} session;
+static TwinSession *session;
+static Backend *reference;
 
 static Trial *trial_of(Run *run) {
     return (Trial *)run;
@@ -49,14 +42,12 @@ static Trial *trial_of(Run *run) {
 
 static void require(bool holds, const char *what) {
     if (holds) return;
-    fprintf(stderr, "ops_test: out of %s\n", what);
+    fprintf(stderr, "qhost: a check ran out of %s\n", what);
     exit(1);
 }
 
 static void *zeroed(size_t bytes) {
-    void *memory = calloc(bytes + 1, 1);
-    require(memory, "host memory");
-    return memory;
+    return NEW(char, bytes + 1);
 }
 
 __attribute__((format(printf, 2, 3))) static void complain(Run *run, const char *format, ...) {
@@ -327,9 +318,9 @@ static void run_on(Backend *backend, Trial *trial, Case *body, const void *param
 }
 
 static bool selected(const char *name) {
-    for (int i = 0; i < session.filter_count; i++)
-        if (strstr(name, session.filters[i])) return true;
-    return session.filter_count == 0;
+    for (int i = 0; i < session->filter_count; i++)
+        if (strstr(name, session->filters[i])) return true;
+    return session->filter_count == 0;
 }
 
 void twin_case(Case *body, const void *parameters, const char *name_format, ...) {
@@ -339,47 +330,35 @@ void twin_case(Case *body, const void *parameters, const char *name_format, ...)
     vsnprintf(name, sizeof name, name_format, arguments);
     va_end(arguments);
     if (!selected(name)) return;
+    session->cases++;
+    if (!session->subject) return;
 
     char *notes = NULL;
     size_t notes_size = 0;
     Trial trial = {.notes = open_memstream(&notes, &notes_size)};
     require(trial.notes, "host memory");
-    run_on(session.reference, &trial, body, parameters);
+    run_on(reference, &trial, body, parameters);
     trial.comparing = true;
-    session.subject->exact = false; // until the case sets it
-    run_on(session.subject, &trial, body, parameters);
+    session->subject->exact = false; // until the case sets it
+    run_on(session->subject, &trial, body, parameters);
     for (int i = 0; i < MAX_RESULTS; i++) free(trial.results[i].values);
     fclose(trial.notes);
 
-    printf("%s %-70s norm %.1e  worst %.1e\n%s", trial.failed ? "FAIL" : "ok  ", name, trial.norm,
-           trial.worst, notes);
-    fflush(stdout);
+    if (trial.failed || session->lists_passes)
+        fprintf(session->report, "%s %-70s norm %.1e  worst %.1e\n%s", trial.failed ? "FAIL" : "ok  ", name,
+                trial.norm, trial.worst, notes);
+    fflush(session->report);
     free(notes);
-    session.cases++;
-    session.failures += trial.failed;
+    session->failures += trial.failed;
 }
 
-void twin_register(void (*suite)(void)) {
-    require(session.suite_count < MAX_SUITES, "suites");
-    session.suites[session.suite_count++] = suite;
-}
-
-int main(int argc, char **argv) {
-    bool cpu_only = argc > 1 && strcmp(argv[1], "--cpu") == 0;
-    session.filters = argv + 1 + cpu_only;
-    session.filter_count = argc - 1 - cpu_only;
-
-    char why[256];
-    session.subject = cpu_only ? cpu_backend_open() : cuda_backend_open(0, why, sizeof why);
-    if (!session.subject) {
-        printf("skipped: %s\n", why);
-        return 77;
-    }
-    session.reference = cpu_backend_open();
-    for (int i = 0; i < session.suite_count; i++) session.suites[i]();
-    printf("%d of %d cases failed on %s, with the %s kernels\n", session.failures, session.cases,
-           session.subject->description, cpu_only ? "CPU's" : session.subject->kernels);
-    session.subject->ops->close(session.subject);
-    session.reference->ops->close(session.reference);
-    return session.failures || !session.cases;
+void twin_run(TwinSession *given) {
+    static void (*const suites[])(void) = {
+        weight_cases,    product_cases, w4a4_cases, weight_gradient_cases, row_cases, routing_cases,
+        attention_cases, indexer_cases, head_cases, optimizer_cases};
+    session = given;
+    reference = cpu_backend_open();
+    require(reference, "host memory");
+    for (size_t i = 0; i < COUNT_OF(suites); i++) suites[i]();
+    reference->ops->close(reference);
 }

@@ -2,7 +2,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "tests/ops/twin.h"
+#include "host/doctor/twin.h"
 
 // Weights are rounded to bf16 before they meet the values, and so is the result. The gradients also pass
 // through the rounded output and score gradients. Early rows, which average few keys, are up to ten times
@@ -240,7 +240,7 @@ static void add_attention_case(AttentionCase c) {
               c.shape.name);
 }
 
-TWIN_SUITE(attention_suite) {
+void attention_cases(void) {
     const AttentionCase widths[] = {
         {9, 3, 64},           {8, 4, 128},           {2, 2, 48},
         {5, 1, 80},           {4, 2, 256},           {3, 3, 136},
@@ -307,7 +307,7 @@ static void indexer_case(Run *run, const void *parameters) {
                     picked_tensor(run, keys, replay.trie_row_of_key, replay.key_rows));
 }
 
-TWIN_SUITE(indexer_suite) {
+void indexer_cases(void) {
     const IndexerCase cases[] = {
         {1, 8, 5, 1, TRIE},
         {4, 32, 24, 9, TRIE},

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "tests/ops/twin.h"
+#include "host/doctor/twin.h"
 
 typedef struct {
     int rows, vocabulary;
@@ -173,7 +173,7 @@ static void extremes_case(Run *run, const void *parameters) {
     }
 }
 
-TWIN_SUITE(head_suite) {
+void head_cases(void) {
     const HeadCase cases[] = {{1, 5},      {60, 33},     {2000, 259}, {90, 8193},
                               {40, 49152}, {16, 154880}, {9, 262147}};
     for (const HeadCase *c = cases; c < cases + COUNT_OF(cases); c++) {

@@ -1,5 +1,5 @@
 // The router's picks, their order and their gradient.
-#include "tests/ops/twin.h"
+#include "host/doctor/twin.h"
 
 typedef struct {
     int tokens;
@@ -78,7 +78,7 @@ static void nan_case(Run *run, const void *parameters) {
                     (unsigned)experts[t][0] < EXPERTS && (unsigned)experts[t][1] < EXPERTS);
 }
 
-TWIN_SUITE(routing_suite) {
+void routing_cases(void) {
     const RoutingCase cases[] = {
         {1, {256, 8, 1, 1, true, 2.5f}},
         {1024, {256, 8, 1, 1, true, 2.5f}},

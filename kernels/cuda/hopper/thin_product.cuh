@@ -1,0 +1,6 @@
+#pragma once
+
+#include "kernels/cuda/hopper/tile_plan.cuh"
+
+// For a product that isn't transposed. Returns false, having done nothing, unless it is a small bf16 one.
+bool thin_product(CudaBackend &gpu, const tiled::Plan &plan);

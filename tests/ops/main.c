@@ -1,0 +1,22 @@
+// ops_test [--cpu] [FILTER ...] runs the twin cases whose names contain a filter, or all of them.
+// --cpu holds the CPU against itself, to try new cases where there is no GPU.
+#include <string.h>
+
+#include "host/doctor/twin.h"
+
+int main(int argc, char **argv) {
+    bool cpu_only = argc > 1 && strcmp(argv[1], "--cpu") == 0;
+    char why[256];
+    Backend *subject = cpu_only ? cpu_backend_open() : cuda_backend_open(0, why, sizeof why);
+    if (!subject) {
+        printf("skipped: %s\n", why);
+        return 77;
+    }
+    TwinSession session = {subject, (const char **)argv + 1 + cpu_only, argc - 1 - cpu_only, stdout,
+                           .lists_passes = true};
+    twin_run(&session);
+    printf("%d of %d cases failed on %s, with the %s kernels\n", session.failures, session.cases,
+           subject->description, cpu_only ? "CPU's" : subject->kernels);
+    subject->ops->close(subject);
+    return session.failures > 0 || session.cases == 0;
+}
