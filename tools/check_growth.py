@@ -21,7 +21,7 @@ ROOT = Path(__file__).resolve().parents[1]
 RECIPES = {"sft": [], "grpo_dapo": ["warm_steps=20", "groups=4", "group_size=8"]}
 READINGS = 40
 # From a run's first half to its second. Two are only shown: the workspace is as large as the largest batch so far
-# needed, and Lua's heap, which `host` includes, holds the step's batch and the code compiled so far.
+# needed, and Lua's heap, which `host` includes, holds the step's batch.
 DRIFT = {
     "device": 1,
     "open_files": 1,

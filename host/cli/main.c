@@ -1,9 +1,9 @@
 // Starts Lua, and hands the command line to lua/qhost/cli.
+#include <luajit.h>
 #include <lualib.h>
 #include <signal.h>
 
 #include "host/bind/bind.h"
-#include "host/cli/iteration.h"
 #include "host/cli/stack_guard.h"
 #include "host/dist/job.h"
 
@@ -15,7 +15,9 @@ typedef struct {
 static int run_command(lua_State *L) {
     Command *command = lua_touserdata(L, 1);
     luaL_openlibs(L);
-    iteration_install(L);
+    // The compiler gives wrong results without an error, as tests/lua/interpreter_test.lua shows on Debian
+    // 12, and the time is spent in C anyway.
+    luaJIT_setmode(L, 0, LUAJIT_MODE_ENGINE | LUAJIT_MODE_OFF);
     bind_register_modules(L);
     lua_getglobal(L, "require");
     lua_pushliteral(L, "qhost.cli");

@@ -78,7 +78,6 @@ local function strip_batch(batch)
   local stripped = {}
   for i = 1, #batch do
     local sequence = batch[i]
-    -- Not a loop over the names: Debian 12's LuaJIT miscompiles one that copies nils, and loses fields.
     if type(sequence) == "table" then
       sequence = {
         tokens = rawget(sequence, "tokens"),
