@@ -3,10 +3,6 @@
 
 #include "kernels/cuda/context.cuh"
 
-constexpr int stages_that_fit(size_t stage_bytes, size_t room, int most) {
-    return room / stage_bytes < size_t(most) ? int(room / stage_bytes) : most;
-}
-
 template <typename... Parameters, typename... Arguments>
 void launch(CudaBackend &gpu, const char *name, void (*kernel)(Parameters...), dim3 grid, int threads,
             size_t shared_bytes, const Arguments &...arguments) {

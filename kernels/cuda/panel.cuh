@@ -1,4 +1,4 @@
-// 64 x 64 matrices, the unit of every product in attention: bf16 panels in shared memory, and their
+// 64 x 64 matrices, the unit of attention and of weight gradients: bf16 panels in shared memory, and their
 // counterparts in the registers of a warpgroup. A wider matrix is an array of them, padded with zeros.
 #pragma once
 

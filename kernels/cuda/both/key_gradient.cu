@@ -3,6 +3,8 @@
 //
 // A thread block sums some columns of 192 keys over one span of rows. Blocks then take equally long, so those
 // that read the same rows stay in step and share them in L2. A second kernel adds the spans up.
+#include <algorithm>
+
 #include "kernels/cuda/attention/backward.cuh"
 #include "kernels/cuda/both/this_path.cuh"
 
@@ -18,7 +20,7 @@ struct Stage {
 };
 
 template <int PANELS>
-constexpr int STAGE_COUNT = stages_that_fit(sizeof(Stage<PANELS>), SHARED_BYTES, 4);
+constexpr int STAGE_COUNT = std::min<int>(SHARED_BYTES / sizeof(Stage<PANELS>), 4);
 
 // How many runs of 192 positions a piece may touch.
 __host__ __device__ int key_runs(const BackwardPass &pass, bool starts_span) {

@@ -92,6 +92,7 @@ __global__ __launch_bounds__(THREADS) void score_keys_kernel(const __grid_consta
     if (piece.empty() || keys.count <= job.selection.count || first_block >= end_block) return;
     Shared<PANELS> &shared = shared_memory<Shared<PANELS>>();
     constexpr int STAGES = Shared<PANELS>::STAGES, WARPGROUPS = Shared<PANELS>::WARPGROUPS;
+    static_assert(!BACKGROUND_PRODUCTS || WARPGROUPS * WARPGROUP == THREADS);
     bool scoring = WARPGROUPS * WARPGROUP == THREADS || warpgroup_index() < WARPGROUPS;
     auto &queries = shared.queries[scoring ? warpgroup_index() : 0];
     Lines<HEADS> lines;
@@ -114,7 +115,7 @@ __global__ __launch_bounds__(THREADS) void score_keys_kernel(const __grid_consta
         finish_loads<STAGES - 2>();
         __syncthreads();
         if (!BACKGROUND_PRODUCTS) start_key_load(block + STAGES - 1);
-        if (!scoring) continue;
+        if (!scoring) continue; // it only copies keys
         Sums products;
         begin_products();
         multiply_transposed<PANELS>(products, shared.keys[block % STAGES], queries);

@@ -74,14 +74,6 @@ bool plan_term(CudaBackend &gpu, Term &term, const Tensor &in, const Weight &wei
                       1});
 }
 
-template <bool transposed>
-void launch(CudaBackend &gpu, const Plan &plan, int blocks) {
-    auto kernel = tile_product_kernel<transposed>;
-    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared));
-    kernel<<<blocks, THREADS, sizeof(Shared), gpu.stream>>>(plan);
-    gpu.check_launch("product");
-}
-
 } // namespace
 
 void hopper::tile_product(CudaBackend &gpu, const Product &p) {
@@ -109,5 +101,6 @@ void hopper::tile_product(CudaBackend &gpu, const Product &p) {
     if (!p.row_starts && plan.groups == 1) plan.bands = ceil_div<int64_t>(strips, plan.tile_strips);
     int64_t most_tiles = (strips / plan.tile_strips + plan.groups) * across;
     int blocks = std::min<int64_t>(most_tiles, gpu.multiprocessors);
-    p.transposed ? launch<true>(gpu, plan, blocks) : launch<false>(gpu, plan, blocks);
+    launch(gpu, "product", p.transposed ? tile_product_kernel<true> : tile_product_kernel<false>, blocks,
+           THREADS, sizeof(Shared), plan);
 }

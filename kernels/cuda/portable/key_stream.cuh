@@ -105,16 +105,16 @@ class KeyStream {
     }
 
   private:
+    static constexpr int ROW_BYTES = sizeof(Stages) / (2 * KEYS);
+
     Stages &stages;
     const Attention &a;
     KeyCursor cursor;
     uint32_t current;
 
     __device__ auto block_at(int half, int col) const {
-        uint32_t first = current + 16 * half * sizeof stages[0][0] + col * sizeof(bf16);
-        return [=](int row, int chunk) -> uint32_t {
-            return first + row * sizeof(Stages) / (2 * KEYS) + 16 * chunk;
-        };
+        uint32_t first = current + 16 * half * ROW_BYTES + col * sizeof(bf16);
+        return [=](int row, int chunk) { return first + row * ROW_BYTES + 16 * chunk; };
     }
 
     template <int COLS>
