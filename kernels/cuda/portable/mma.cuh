@@ -87,7 +87,8 @@ __device__ inline void store_chunk(bf16 *to, bool valid, const float *sums) {
 #pragma unroll
     for (int n = 0; n < 4; n++) pairs[n] = pack_bf16(sums[2 * n], sums[2 * n + 1]);
     trade_words(pairs);
-    if (valid) *reinterpret_cast<uint4 *>(to) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    // The compiler would split an assignment into four stores.
+    if (valid) __stwb(reinterpret_cast<uint4 *>(to), {pairs[0], pairs[1], pairs[2], pairs[3]});
 }
 
 } // namespace portable

@@ -22,8 +22,8 @@ struct Tall {
 };
 
 struct Short {
-    static constexpr int STRIPS = 2, STEADY = 1, RESIDENT = 3;
-    using Memory = uint8_t[60 << 10];
+    static constexpr int STRIPS = 4, STEADY = 1, RESIDENT = 3;
+    using Memory = uint8_t[72 << 10];
 };
 
 template <typename Size>
