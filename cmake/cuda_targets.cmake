@@ -8,7 +8,7 @@ set(QHOST_CUDA_TARGETS "${default_cuda_targets}" CACHE STRING
   "all, native (this machine's cards, or Hopper if it has none), or a list from 80;90a;100;120")
 set(known_cuda_targets 80 90a 100 120)
 
-# The targets for this machine's cards. One that has none of its own runs sm_80's PTX.
+# The targets for this machine's cards. One that has none of its own runs the PTX, which every build has.
 function(find_native_cuda_targets result)
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
                   OUTPUT_VARIABLE listing RESULT_VARIABLE failed ERROR_QUIET)
@@ -43,7 +43,7 @@ function(choose_cuda_targets result)
     if(NOT target IN_LIST known_cuda_targets)
       message(FATAL_ERROR "QHOST_CUDA_TARGETS has '${target}'. It takes all, native, or a list from ${known_cuda_targets}")
     elseif(target MATCHES "^(100|120)$" AND CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
-      message(NOTICE "sm_${target} needs CUDA 12.8 or later, so such a card will run the code for sm_80")
+      message(NOTICE "sm_${target} needs CUDA 12.8 or later, so the driver will assemble the PTX for such a card")
       set(target 80)
     endif()
     list(APPEND targets ${target})

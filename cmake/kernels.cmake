@@ -34,31 +34,26 @@ if(with_cuda)
   include(cmake/cuda_targets.cmake)
   choose_cuda_targets(cuda_targets)
 
-  # compile_cuda(LIBRARY TARGET...) gives it machine code for each target. The oldest portable one also leaves
-  # its PTX, which the driver can compile for a later card.
-  function(compile_cuda library)
-    set(options --extended-lambda -lineinfo -Xcompiler=-Wall)
-    foreach(target IN LISTS ARGN)
-      list(APPEND options -gencode=arch=compute_${target},code=sm_${target})
-    endforeach()
-    if(NOT ARGV1 STREQUAL "90a")
-      list(APPEND options -gencode=arch=compute_${ARGV1},code=compute_${ARGV1})
-    endif()
+  function(compile_cuda library) # then nvcc's -gencode options
+    set(options --extended-lambda -lineinfo -Xcompiler=-Wall ${ARGN})
     set_target_properties(${library} PROPERTIES CUDA_STANDARD 17 CUDA_ARCHITECTURES OFF)
     target_compile_options(${library} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${options}>")
   endfunction()
 
+  # All but hopper/ is compiled once, to sm_80's PTX, and that is assembled for each target. So Hopper tests the
+  # very PTX that the other cards run. The binary keeps it too, for the driver to assemble on any other card.
+  list(TRANSFORM cuda_targets REPLACE "([0-9]+)a?" "-gencode=arch=compute_80,code=sm_\\1" OUTPUT_VARIABLE codes)
   file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS kernels/cuda/*.cu)
   list(FILTER cuda_sources EXCLUDE REGEX "/kernels/cuda/hopper/")
   target_sources(qhost_kernels PRIVATE ${cuda_sources})
-  compile_cuda(qhost_kernels ${cuda_targets})
+  compile_cuda(qhost_kernels ${codes} -gencode=arch=compute_80,code=compute_80)
 
   list(JOIN cuda_targets " sm_" target_names)
   set(path_definitions QHOST_CUDA_TARGETS="sm_${target_names}")
   if("90a" IN_LIST cuda_targets)
     file(GLOB hopper_sources CONFIGURE_DEPENDS kernels/cuda/hopper/*.cu kernels/cuda/both/*.cu)
     add_library(qhost_hopper OBJECT ${hopper_sources})
-    compile_cuda(qhost_hopper 90a)
+    compile_cuda(qhost_hopper -gencode=arch=compute_90a,code=sm_90a)
     target_compile_definitions(qhost_hopper PRIVATE QHOST_FOR_HOPPER)
     set_target_properties(qhost_hopper PROPERTIES POSITION_INDEPENDENT_CODE ON)
     target_sources(qhost_kernels PRIVATE $<TARGET_OBJECTS:qhost_hopper>)
