@@ -215,7 +215,7 @@ def test_an_overlay_of_old_and_unfinished_runs(browser, train, run_qhost, tmp_pa
     ]
     assert run_qhost("report", released[-1], "--out=sft.html").returncode == 0
     browser.open(tmp_path / "sft.html")
-    assert browser.value(CHARTS) == ["entropy", "loss", "grad_norm", "lr", "tokens_per_s"]
+    assert browser.value(CHARTS) == ["loss", "entropy", "grad_norm", "lr", "tokens_per_s"]
 
 
 def test_a_long_run_makes_a_small_page_that_keeps_its_spike(browser, run_qhost, tmp_path):

@@ -19,6 +19,8 @@ local WIDTH, HEIGHT, MAX_SERIES, MAX_OTHERS = 400, 200, 16, 48
 ---@field wide? boolean
 ---@field overlay_only? boolean a single run shows it in another chart
 
+local LOSS = { metric = "loss", title = "Loss", with = "terms/" }
+
 ---@type table<string, qhost.report.Chart[]>
 local CHARTS = {
   learning = {
@@ -29,7 +31,7 @@ local CHARTS = {
     { metric = "gradient_shares/", title = "Gradient shares", y_min = 0, y_max = 1 },
     { metric = "reward_std", title = "Spread of the reward", y_min = 0, overlay_only = true },
     { metric = "reward_terms/", title = "Reward terms" },
-    { metric = "loss", title = "Loss", with = "terms/" },
+    LOSS,
     { metric = "grad_norm", title = "Gradient norm", y_min = 0 },
     { metric = "lr", title = "Learning rate", y_min = 0 },
   },
@@ -195,12 +197,26 @@ local function grid(list, records, names, shown)
   return figures[1] and h.div { class = "grid", html.join(figures) }
 end
 
+---Without rewards, the loss has the first place.
+---@param names string[]
+---@return qhost.report.Chart[]
+local function learning_charts(names)
+  for _, name in ipairs(names) do
+    if name == "reward_mean" then return CHARTS.learning end
+  end
+  local list = { setmetatable({ wide = true }, { __index = LOSS }) }
+  for _, chart in ipairs(CHARTS.learning) do
+    if chart ~= LOSS then list[#list + 1] = chart end
+  end
+  return list
+end
+
 ---@param records qhost.report.Record[]
 ---@return { learning?: qhost.Markup, costs?: qhost.Markup, others?: qhost.Markup }
 function charts.draw(records)
   local names, shown, others = metric_names(records), {}, {}
   local drawn = {
-    learning = grid(CHARTS.learning, records, names, shown),
+    learning = grid(learning_charts(names), records, names, shown),
     costs = grid(CHARTS.costs, records, names, shown),
   }
   for _, name in ipairs(names) do

@@ -67,7 +67,8 @@ end
 ---@param records qhost.report.Record[]
 ---@return qhost.Markup? differences, qhost.Markup? shared
 local function compare_configs(records)
-  local all, names, heading, differing, shared = settings_of(records), {}, { "Setting" }, {}, {}
+  local all, names, differing, shared = settings_of(records), {}, {}, {}
+  local heading = { "Setting" } ---@type any[]
   for i, settings in ipairs(all) do
     heading[i + 1] = name_of(records[i], i)
     for name in pairs(settings) do

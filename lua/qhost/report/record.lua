@@ -1,4 +1,5 @@
 -- What a report shows of one run, read from its folder. A file that is missing or damaged costs only its own part.
+local attempt = require "qhost.attempt"
 local files = require "qhost.files"
 local history = require "qhost.report.history"
 local json = require "qhost.json"
@@ -40,7 +41,7 @@ end
 function Record:object(name)
   local path = self.folder .. "/" .. name
   if not files.exists(path) then return nil end
-  local ok, value = pcall(function() return json.decode((files.read(path):gsub("^\239\187\191", ""))) end)
+  local ok, value = attempt(function() return json.decode((files.read(path):gsub("^\239\187\191", ""))) end)
   if ok and json.is_object(value) then return value end
   table.insert(self.problems, name .. " can't be read as a JSON object, and is left out")
 end
@@ -76,6 +77,9 @@ function Record:refresh(status)
   self.problems = {}
   self.history:catch_up()
   self:note_damage("metrics.jsonl", self.history.damaged)
+  if self.history.offset == 0 and (files.size(self.history.path) or 0) > 0 then
+    table.insert(self.problems, "metrics.jsonl has no whole line")
+  end
   if self.history.has_more_metrics then
     table.insert(self.problems, ("only the first %d metrics are kept"):format(self.history.curve_count))
   end

@@ -1,4 +1,5 @@
 -- For companions whose failure must not stop a run.
+local attempt = require "qhost.attempt"
 local progress = require "qhost.progress"
 
 ---@param what string the companion's output, for the warning
@@ -8,9 +9,8 @@ return function(what, start)
   return function(context)
     local has_warned = false
     local function try(work, ...)
-      local ok, result = pcall(work, ...)
+      local ok, result = attempt(work, ...)
       if ok then return result end
-      if tostring(result):find "interrupted$" then error("interrupted", 0) end
       if not has_warned then
         progress.say(("warning: the run goes on, but %s may be out of date: %s"):format(what, result))
       end

@@ -1,4 +1,5 @@
 -- A run's logs, which have a JSON object on each line and may be growing or torn.
+local attempt = require "qhost.attempt"
 local json = require "qhost.json"
 
 local log = {}
@@ -6,8 +7,7 @@ local log = {}
 ---@param line string
 ---@return table? object
 local function decode(line)
-  local ok, value = pcall(json.decode, (line:gsub("^\239\187\191", "")))
-  if not ok and tostring(value):find "interrupted$" then error("interrupted", 0) end
+  local ok, value = attempt(json.decode, (line:gsub("^\239\187\191", "")))
   return ok and json.is_object(value) and value or nil
 end
 
@@ -15,7 +15,8 @@ end
 ---@param path string
 ---@param take fun(object: table): boolean? false if the object is unfit
 ---@param offset? integer
----@return integer offset where to go on, integer unfit the count of lines that were left out
+---@return integer offset where to go on
+---@return integer unfit the count of lines that were left out
 function log.read(path, take, offset)
   local at, unfit = offset or 0, 0
   local file, problem, code = io.open(path, "rb")

@@ -1,4 +1,5 @@
 -- When a run saves: on schedule, on a signal and after an error. What it saves is always a step's boundary.
+local attempt = require "qhost.attempt"
 local common_settings = require "qhost.common_settings"
 local folder = require "qhost.run.folder"
 local interrupt = require "qhost.native.interrupt"
@@ -175,8 +176,7 @@ function Saver:end_step(metrics)
   self.due = self.due or (o.save_every > 0 and self.state.step % o.save_every == 0)
   if not is_safe_point(self) then return end
   if self.due then return self:save_ranked() end
-  local ok, packed = pcall(pack_state, self) -- kept state need only be plain when it is saved
-  if not ok and tostring(packed):find "interrupted$" then error("interrupted", 0) end
+  local ok, packed = attempt(pack_state, self) -- kept state need only be plain when it is saved
   self.boundary = ok and { packed = packed, weights = weights_version(self) } or nil
 end
 
