@@ -14,6 +14,7 @@ local GOES_ON, NOT_FINITE, FINISHES = 0, 3, { "stop", "length" }
 ---@field logp number[]
 ---@field finish? "stop"|"length"|"abort" nil until it ends; only the server aborts
 ---@field likeliest? { token: integer, logp: number }[] for each token, if the order asked
+---@field routes? (string|false)[] the experts that a server chose for each token
 
 ---@class qhost.Order
 ---@field id integer
