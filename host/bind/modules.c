@@ -5,11 +5,20 @@
 #include "host/bind/bind.h"
 
 #ifdef QHOST_SANITIZED
+#include <sanitizer/lsan_interface.h>
+
+// The collector owns these. The JIT points at some from outside their bounds, so os.exit would seem to leak
+// them.
 static void *allocate(void *context, void *memory, size_t old_size, size_t size) {
     (void)context, (void)old_size;
-    if (size) return realloc(memory, size);
-    free(memory);
-    return NULL;
+    if (!size) {
+        free(memory);
+        return NULL;
+    }
+    __lsan_disable();
+    memory = realloc(memory, size);
+    __lsan_enable();
+    return memory;
 }
 #endif
 
