@@ -191,6 +191,22 @@ t.test("a sequence has up to max_position_embeddings tokens, and an adapter's ra
   t.raises("rank must be an integer from 1 to 4096", model.lora, model, { rank = 4097 })
 end)
 
+t.test("an adapter's patterns have up to 1,000 regular expressions", function()
+  local model, folder = q.load(new_model()), t.folder()
+  model:lora({ rank = 1 }):save(folder)
+  local function load_with(count)
+    edit(folder .. "/adapter_config.json", function(config)
+      config.rank_pattern = {}
+      for i = 1, count do
+        config.rank_pattern["x+" .. i] = 2
+      end
+    end)
+    model:lora({ from = folder }):close()
+  end
+  load_with(1000)
+  t.raises("over 1000 regular expressions", load_with, 1001)
+end)
+
 local function load_tokenizer(change)
   local folder = t.folder()
   tokenizer.write_byte_level(folder)
