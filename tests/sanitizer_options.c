@@ -1,5 +1,4 @@
 // Linked into every program of a sanitized build.
-#include <dlfcn.h>
 #include <sanitizer/asan_interface.h>
 #include <sanitizer/lsan_interface.h>
 

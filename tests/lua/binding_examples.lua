@@ -2,7 +2,7 @@
 --
 -- `make` returns fresh arguments. A rule, by an argument's number or a field's name, narrows what is tried there:
 --   any      every value is legal
---   small    no large number, since it would wait that long or start that many
+--   small    no large number, since it would wait that long, or make that much
 --   address  no other string or number, so that nothing outside the test is ever named
 local ffi = require "ffi"
 local t = require "tests.lua.testing"
@@ -191,6 +191,7 @@ return function(folder)
   add("files.list", function() return base end)
   add("files.fingerprint_model", function() return base end)
   add("files.read", function() return new_file(), 99 end)
+  add("files.truncate", function() return new_file(), 1 end, { [2] = "small" })
   add("files.write", function() return new_path(), "a" end)
   add("files.rename", function() return new_file(), new_path() end)
   add("files.link", function() return new_file(), new_path() end)
@@ -294,6 +295,7 @@ return function(folder)
   add("progress.new", function() return "a", 2 end)
   add("progress.say", function() return "a" end)
   add "progress.clear"
+  add "progress.is_live"
   add("progress line:update", function() return bar(), 1, "a" end)
   add("progress line:finish", bar)
 
