@@ -1,6 +1,7 @@
 """The settings that every recipe takes without declaring them."""
 
 import pytest
+from conftest import ROOT
 
 
 @pytest.fixture
@@ -39,3 +40,10 @@ def test_a_recipes_own_key_keeps_its_meaning(recipe):
 def test_mistakes_are_usage_errors(recipe, argument, message):
     result = recipe("steps = 1", argument)
     assert (result.returncode, result.stderr) == (2, f"qhost: {message}\n")
+
+
+def test_a_resume_remarks_on_other_activations(run_qhost):
+    sft = [ROOT / "recipes/sft.lua", "rank=2", "held_out=4"]
+    assert run_qhost(*sft, "steps=1", "activations=nvfp4").returncode == 0
+    assert "activations were" not in run_qhost(*sft, "steps=2", "activations=nvfp4").stderr
+    assert "were NVFP4 with input_scale=auto, and are unquantized" in run_qhost(*sft, "steps=3").stderr

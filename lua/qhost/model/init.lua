@@ -32,6 +32,7 @@ local GIB = 2 ^ 30
 ---@field _handle qhost.ModelHandle
 ---@field _shared_tokenizer? qhost.TokenizerHandle one that every rank has
 ---@field _quantized? integer the modules that were quantized as it loaded
+---@field _input_scale? string set in W4A4
 ---@field _stop_ids integer[]
 ---@field _sampler qhost.Sampler
 local Model = {}
@@ -170,7 +171,7 @@ function model.load(name, opts)
   handle:load(has_weights and folder or builtin.SEED, quantized, placement)
 
   local self = model.wrap(handle, name, folder)
-  self.tokenizer, self._quantized = text, #quantized
+  self.tokenizer, self._quantized, self._input_scale = text, #quantized, placement.input_scale
   for _, id in ipairs(text and text.stop_ids or stop_ids) do
     if id < self.vocab_size then table.insert(self._stop_ids, id) end
   end

@@ -49,6 +49,7 @@ end
 ---@class qhost.Inputs
 ---@field model? qhost.Base
 ---@field data? string a checksum
+---@field input_scale? string set in W4A4
 
 ---@param model qhost.Model
 ---@return qhost.Base?
@@ -74,6 +75,7 @@ function settings.inputs(policy, config)
   return {
     model = type(model) == "table" and model.folder and describe_base(model) or nil,
     data = is_file and files.digest(data, "sha256") or nil,
+    input_scale = type(model) == "table" and model._input_scale or nil,
   }
 end
 
@@ -93,7 +95,14 @@ local function base_difference(before, now)
   return ("loaded with %s modules to quantize, not %s"):format(before.quantized, now.quantized)
 end
 
----Refuses another base, and remarks on data that was edited. Returns the settings whose content is as it was.
+---@param inputs qhost.Inputs
+---@return string
+local function activations(inputs)
+  return inputs.input_scale and ("NVFP4 with input_scale=%s"):format(inputs.input_scale) or "unquantized"
+end
+
+---Refuses another base, and remarks on other numerics or on data that was edited.
+---Returns the settings whose content is as it was.
 ---@param out string
 ---@param saved qhost.Checkpoint
 ---@param config table<string, any>
@@ -105,6 +114,11 @@ local function compare_inputs(out, saved, config, now)
   if difference then
     local name = type(saved.config.model) == "string" and (", %s"):format(saved.config.model) or ""
     folder.refuse("%s holds a run on another base model%s, %s", out, name, difference)
+  end
+  if before.input_scale ~= now.input_scale then
+    progress.say(
+      ("activations were %s, and are %s from here on"):format(activations(before), activations(now))
+    )
   end
   if before.data and now.data and before.data ~= now.data and saved.config.data == config.data then
     local message = "warning: %s has changed since the checkpoint, so the order of the examples may differ,"
