@@ -178,7 +178,9 @@ def misbehave(server, number):
     return "malformed" if sent in malformed else "left"
 
 
-def test_a_crowd_is_answered_or_told_to_retry_in_flat_memory(qhost):
+def test_a_crowd_is_answered_or_told_to_retry_in_flat_memory(qhost, monkeypatch):
+    # A sanitized build holds on to freed memory.
+    monkeypatch.setenv("ASAN_OPTIONS", os.environ.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=1")
     clients, waves = 256, int(os.environ.get("QHOST_SERVE_WAVES", "8"))
     with serving(qhost, *LIMITS, "max_queue=16", model=TINY) as server, ThreadPoolExecutor(clients) as pool:
         process = Path(f"/proc/{server.process.pid}")
