@@ -4,6 +4,7 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 PATH=$PATH:/usr/local/cuda/bin
 missing=()
+export CMAKE_GENERATOR=${CMAKE_GENERATOR:-Ninja} # for a new build; make would leave cores idle between libraries
 
 fail() {
   echo "qhost: $*" >&2
@@ -32,6 +33,7 @@ install_missing() {
 need_libraries() {
   need build-essential hash cc c++ make
   need cmake hash cmake
+  need ninja-build hash ninja
   need pkg-config hash pkg-config
   need ca-certificates test -d /etc/ssl/certs
   need libluajit-5.1-dev pkg-config luajit
