@@ -6,7 +6,8 @@
 // ours that a library's callback made. ASAN_OPTIONS=malloc_context_size=30 shows the rest of a report's
 // stacks.
 const char *__asan_default_options(void) {
-    return "exitcode=86:malloc_context_size=2:print_suppressions=0:allocator_may_return_null=1";
+    return "exitcode=86:malloc_context_size=2:print_suppressions=0:allocator_may_return_null=1:"
+           "intercept_tls_get_addr=0"; // or the leak check crashes on the thread-local storage of NCCL
 }
 
 // What other libraries allocate and never free.

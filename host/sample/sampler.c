@@ -215,12 +215,12 @@ static void prepare_draws(Runner *runner, Step *step) {
     }
 }
 
-static void record_draws(Sampler *sampler, const Step *step, size_t first_greedy) {
-    const Score *scores = sampler->runner.scores, *greedy = scores + first_greedy;
+static void record_draws(Sampler *sampler, const Step *step, size_t next_greedy) {
+    const Score *scores = sampler->runner.scores; // NULL if nothing has been drawn on this rank
     for (size_t i = 0; i < step->drawing.count; i++) {
         Request *request = step->drawing.items[i];
         const Order *order = request->prompt->owner;
-        Score drawn = scores[i], likeliest = order->with_likeliest ? *greedy++ : drawn;
+        Score drawn = scores[i], likeliest = order->with_likeliest ? scores[next_greedy++] : drawn;
         bool is_finite = isfinite(drawn.logp);
         ARRAY_PUSH(request->tokens, drawn.token);
         request->stopped =
