@@ -205,7 +205,7 @@ def test_changes_come_again_at_their_steps_after_sigkill(job):
     job.change(
         "bonus = 1000\nlocal function lift(x) return x + bonus end\nfunction reward(s) return lift(SCALE) end"
     )
-    job.change("cursor.at = 3")
+    job.change("cursor.at = -3")  # which it never is already
     job.goes_on()
     job.change("checkpoint()")
     for typed in (
