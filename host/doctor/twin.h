@@ -19,7 +19,7 @@ typedef struct {
     int cases, failures;
 } TwinSession;
 
-void twin_run(TwinSession *session);
+void twin_run(TwinSession *given);
 
 typedef struct {
     Backend *backend;

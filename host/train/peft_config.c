@@ -113,8 +113,8 @@ PeftConfig *peft_config_open(const char *path, Error *error) {
 static bool look_up(double *value, const PeftConfig *config, const Setting *setting, const char *name,
                     Error *error) {
     int first = (int)setting->values.count;
-    for (const char *end = name; end; end = strchr(end, '.') ? strchr(end, '.') + 1 : NULL) {
-        int index = name_map_get(&setting->names, end, strlen(end));
+    for (const char *end = name; *end; end++) {
+        int index = end == name || end[-1] == '.' ? name_map_get(&setting->names, end, strlen(end)) : -1;
         if (index >= 0) first = MIN(first, index);
     }
     for (size_t i = 0; i < setting->expressions.count && setting->expressions.items[i].index < first; i++) {
