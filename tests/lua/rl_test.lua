@@ -68,6 +68,7 @@ end
 
 t.test("dynamic sampling refills, is bounded, and says when it runs dry", function()
   t.equal(sample(1, { groups = 4 }), { 4, 4, 0 })
+  t.equal(sample(1, { groups = 9000 }), { 9000, 9000, 0 })
   t.equal(sample(2, { groups = 4 }), { 4, 8, 0 })
   t.equal(sample(6, { groups = 4, max_rounds = 3 }), { 2, 12, 0, "ran dry" })
   t.equal(sample(99, { groups = 4, max_rounds = 2 }), { 1, 8, 1, "ran dry" })

@@ -2,8 +2,8 @@
 #include "host/doctor/twin.h"
 
 typedef struct {
-    int tokens;
     Router router;
+    int tokens;
     bool is_replayed;
 } RoutingCase;
 
@@ -80,19 +80,19 @@ static void nan_case(Run *run, const void *parameters) {
 
 void routing_cases(void) {
     const RoutingCase cases[] = {
-        {1, {256, 8, 1, 1, true, 2.5f}},
-        {1024, {256, 8, 1, 1, true, 2.5f}},
-        {77, {256, 8, 8, 4, true, 2.5f}},
-        {33, {6, 2, 1, 1, false, 1}},
-        {500, {12, 3, 3, 2, true, 1.5f}},
-        {64, {5, 5, 1, 1, true, 1}},
-        {100, {385, 40, 1, 1, false, 2}},
-        {100000, {20, 2, 1, 1, true, 1}},
-        {70, {128, 8, 1, 1, true, 1, .softmax = true}},
-        {70, {60, 4, 1, 1, false, 1, .softmax = true, 15, 15}},
-        {300, {256, 8, 1, 1, true, 2.5f, .first_held = 192, 64}},
-        {130, {256, 8, 8, 4, true, 2.5f, .first_held = 64, 64}, .is_replayed = true},
-        {45, {60, 4, 1, 1, false, 1, .softmax = true}, .is_replayed = true},
+        {{256, 8, 1, 1, true, 2.5f}, 1},
+        {{256, 8, 1, 1, true, 2.5f}, 1024},
+        {{256, 8, 8, 4, true, 2.5f}, 77},
+        {{6, 2, 1, 1, false, 1}, 33},
+        {{12, 3, 3, 2, true, 1.5f}, 500},
+        {{5, 5, 1, 1, true, 1}, 64},
+        {{385, 40, 1, 1, false, 2}, 100},
+        {{20, 2, 1, 1, true, 1}, 100000},
+        {{128, 8, 1, 1, true, 1, .softmax = true}, 70},
+        {{60, 4, 1, 1, false, 1, .softmax = true, 15, 15}, 70},
+        {{256, 8, 1, 1, true, 2.5f, .first_held = 192, 64}, 300},
+        {{256, 8, 8, 4, true, 2.5f, .first_held = 64, 64}, 130, .is_replayed = true},
+        {{60, 4, 1, 1, false, 1, .softmax = true}, 45, .is_replayed = true},
     };
     for (const RoutingCase *c = cases; c < cases + COUNT_OF(cases); c++)
         twin_case(routing_case, c, "route %d tokens to %d of %d experts in %d groups%s", c->tokens,

@@ -141,7 +141,7 @@ function groups.dynamic_sampling(draw, opts)
       moments("dynamic_sampling", group, #drawn)
       if groups.has_variance(group) then kept[#kept + 1] = group end
     end
-    if #kept >= o.groups then return { unpack(kept, 1, o.groups) }, drawn end
+    if #kept >= o.groups then return table.move(kept, 1, o.groups, 1, {}), drawn end
   end
   local message =
     "dynamic sampling ran dry: after %d rounds, %d of %d groups have rewards that differ (%d wanted)"

@@ -41,7 +41,7 @@ local function part(value) return type(value) == "table" and value or {} end
 ---@param list any[]
 ---@param count integer
 ---@return any[]
-local function first(list, count) return { unpack(list, 1, math.min(#list, count)) } end
+local function first(list, count) return table.move(list, 1, math.min(#list, count), 1, {}) end
 
 ---@param request qhost.rollout.Request
 ---@return table<string, any> sampling the fields that all kinds share. A missing one would take the server's default.
