@@ -20,6 +20,6 @@ link_libraries(sanitizer_options)
 link_libraries(stdc++) # an emulator's core throws, and ASan looks for __cxa_throw only as it starts
 
 # Coverage steers the fuzzers, and would only slow the rest.
-file(GLOB parsers CONFIGURE_DEPENDS host/base/*.c host/bind/*.c host/io/*.c host/text/*.c host/train/peft*.c
-     host/model/config.c host/model/model.c host/model/shard.c host/model/source.c)
+file(GLOB parsers CONFIGURE_DEPENDS host/base/*.c host/bind/*.c host/io/*.c host/text/*.c host/adapter/peft*.c
+     host/model/config.c host/model/model.c host/model/shard.c host/weights/source.c)
 set_source_files_properties(${parsers} PROPERTIES COMPILE_OPTIONS -fsanitize=fuzzer-no-link)

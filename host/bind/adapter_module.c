@@ -1,8 +1,8 @@
 #include <float.h>
 #include <math.h>
 
+#include "host/adapter/peft.h"
 #include "host/bind/model_module.h"
-#include "host/train/peft.h"
 
 static const HandleKind adapter_handle;
 static const char *const buffer_names[] = {"masters", "gradient", "adam_mean", "adam_variance", NULL};

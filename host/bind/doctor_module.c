@@ -4,11 +4,11 @@
 #include <string.h>
 
 #include "host/bind/bind.h"
+#include "host/device/device.h"
 #include "host/dist/collectives.h"
 #include "host/dist/world.h"
 #include "host/doctor/collectives.h"
 #include "host/doctor/twin.h"
-#include "host/model/device.h"
 
 static void push_cards(lua_State *L, int count) {
     lua_newtable(L);

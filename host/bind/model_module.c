@@ -3,13 +3,13 @@
 #include "host/bind/interrupt_module.h"
 #include <string.h>
 
+#include "host/adapter/merge.h"
 #include "host/dist/job.h"
 #include "host/dist/world.h"
-#include "host/model/export.h"
-#include "host/model/load.h"
 #include "host/model/shard.h"
 #include "host/sample/runner.h"
-#include "host/train/merge.h"
+#include "host/weights/export.h"
+#include "host/weights/load.h"
 
 Model *bind_loaded_model(lua_State *L, int index) {
     Model *model = bind_handle(L, index, &model_handle);

@@ -1,8 +1,8 @@
 // Reading models and adapters from Lua's stack, for the bindings that take them.
 #pragma once
 
+#include "host/adapter/adapter.h"
 #include "host/bind/bind.h"
-#include "host/train/adapter.h"
 
 extern const HandleKind model_handle;
 

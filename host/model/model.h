@@ -2,9 +2,9 @@
 #pragma once
 
 #include "host/base/memory.h"
+#include "host/device/device.h"
 #include "host/dist/mesh.h"
 #include "host/model/config.h"
-#include "host/model/device.h"
 
 typedef enum {
     ROLE_EMBEDDING,

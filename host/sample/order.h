@@ -1,10 +1,10 @@
 // An order: prompts to complete with one adapter and one set of options. It owns copies of all it was given.
 #pragma once
 
+#include "host/adapter/adapter.h"
 #include "host/model/head.h"
 #include "host/sample/scheduler.h"
 #include "host/sample/stops.h"
-#include "host/train/adapter.h"
 
 typedef struct {
     int n, max_tokens;

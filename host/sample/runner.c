@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "host/dist/world.h"
-#include "host/model/decoder.h"
+#include "host/model/stack.h"
 
 Runner runner_create(Model *model) {
     return (Runner){model_retain(model), .caches = NEW(LayerCache, model->config.layers)};

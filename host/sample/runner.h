@@ -2,9 +2,9 @@
 // each call.
 #pragma once
 
+#include "host/adapter/adapter.h"
 #include "host/model/head.h"
 #include "host/sample/scheduler.h"
-#include "host/train/adapter.h"
 
 // Bounds on the work that the steps to come are drawn from. They are the same on every rank.
 typedef struct {

@@ -3,8 +3,8 @@
 // batch and makes every call; each replica computes a portion of each micro-batch.
 #pragma once
 
-#include "host/model/decoder.h"
-#include "host/train/adapter.h"
+#include "host/adapter/adapter.h"
+#include "host/model/stack.h"
 #include "host/train/packing.h"
 
 typedef enum { RECOMPUTE_IF_NEEDED, RECOMPUTE_ALWAYS, RECOMPUTE_NEVER } Recompute;

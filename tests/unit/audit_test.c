@@ -1,6 +1,6 @@
 // Plants faults in a load of the second of two expert-parallel shares, which the audit must name.
-#include "host/model/audit.h"
-#include "host/model/load.h"
+#include "host/weights/audit.h"
+#include "host/weights/load.h"
 #include "tests/unit/check.h"
 
 #define FOLDER "tests/cases/glm_sharded/model"

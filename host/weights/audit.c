@@ -1,4 +1,4 @@
-#include "host/model/audit.h"
+#include "host/weights/audit.h"
 
 #include "host/dist/world.h"
 #include "host/model/pass.h"

@@ -1,4 +1,4 @@
-#include "host/model/decoder.h"
+#include "host/model/stack.h"
 
 #include "host/model/exchange.h"
 

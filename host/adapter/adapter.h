@@ -2,8 +2,8 @@
 // Every rank makes each call that can fail.
 #pragma once
 
+#include "host/adapter/peft_config.h"
 #include "host/model/pass.h"
-#include "host/train/peft_config.h"
 
 // The buffers, fp32 unless the moments are BF16. All but the masters are allocated on first use, so that
 // scoring and sampling don't pay.

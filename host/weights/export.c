@@ -1,4 +1,4 @@
-#include "host/model/export.h"
+#include "host/weights/export.h"
 
 #include "kernels/numbers.h"
 

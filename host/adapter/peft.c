@@ -1,7 +1,7 @@
-#include "host/train/peft.h"
+#include "host/adapter/peft.h"
 
+#include "host/adapter/factors.h"
 #include "host/dist/world.h"
-#include "host/train/factors.h"
 #include "kernels/numbers.h"
 
 bool peft_survey(LoraShape *shapes, bool *shared_outer, const Model *model, const char *path, Error *error) {

@@ -1,7 +1,7 @@
+#include "host/adapter/factors.h"
+#include "host/adapter/peft.h"
 #include "host/dist/world.h"
 #include "host/io/safetensors_writer.h"
-#include "host/train/factors.h"
-#include "host/train/peft.h"
 #include "kernels/numbers.h"
 
 // The tensors are walked twice: to declare them, and then to write them.

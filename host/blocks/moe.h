@@ -1,13 +1,7 @@
-// The SwiGLU MLP, and the mixture of experts that is built on it.
+// A mixture of SwiGLU experts.
 #pragma once
 
-#include "host/model/linear.h"
-
-typedef struct {
-    LinearTape gate, up, down;
-    Tensor gates, ups;
-    const float *row_weights;
-} MlpTape;
+#include "host/blocks/mlp.h"
 
 typedef struct {
     LinearTape scoring;
@@ -17,10 +11,6 @@ typedef struct {
     MlpTape experts;
     Tensor unweighted; // the experts' outputs, if the routing weights come after them
 } MoeTape;
-
-// x and out: [rows, hidden]. An absent MLP gives zeros.
-void mlp_forward(const Pass *pass, MlpTape *tape, Tensor out, const Mlp *mlp, Tensor x);
-void mlp_backward(const Pass *pass, const MlpTape *tape, Tensor d_x, Tensor d_out);
 
 // These add the routed experts' share to `out` and to `d_x`.
 void moe_forward(const Pass *pass, MoeTape *tape, Tensor out, const Moe *moe, int layer, Tensor x);

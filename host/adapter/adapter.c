@@ -1,11 +1,11 @@
-#include "host/train/adapter.h"
+#include "host/adapter/adapter.h"
 
 #include <string.h>
 
 #include <float.h>
 
 #include "host/dist/world.h"
-#include "host/model/decoder.h"
+#include "host/model/stack.h"
 #include "kernels/numbers.h"
 
 enum { FACTOR_ALIGNMENT = 128 }; // values, so that a bf16 factor starts on 256 bytes

@@ -1,9 +1,9 @@
 // The stack of layers. A layer is two blocks, attention and then an MLP, and each block adds f(norm(h)) to h.
 #pragma once
 
-#include "host/model/gqa.h"
-#include "host/model/mla.h"
-#include "host/model/mlp.h"
+#include "host/blocks/gqa.h"
+#include "host/blocks/mla.h"
+#include "host/blocks/moe.h"
 
 typedef struct {
     Tensor input;

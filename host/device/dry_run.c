@@ -1,4 +1,4 @@
-#include "host/model/paper.h"
+#include "host/device/dry_run.h"
 
 #include "host/base/memory.h"
 #include "kernels/numbers.h"

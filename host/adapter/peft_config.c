@@ -1,4 +1,4 @@
-#include "host/train/peft_config.h"
+#include "host/adapter/peft_config.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <float.h>

@@ -1,7 +1,7 @@
 // Writing a base and an adapter as one plain checkpoint.
 #pragma once
 
-#include "host/model/source.h"
+#include "host/weights/source.h"
 
 // The matrices that were NVFP4 or have factors in the file `adapter_path` are written as `type`, or as F32 if
 // they were stored in more than bf16's precision. The other tensors are copied.

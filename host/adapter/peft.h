@@ -2,7 +2,7 @@
 // Every rank makes each call, and rank 0 writes. peft_folder.h describes the layouts of the experts.
 #pragma once
 
-#include "host/train/adapter.h"
+#include "host/adapter/adapter.h"
 
 // Fills in the shape of each module, by index, and says whether the experts share their outer factors.
 bool peft_survey(LoraShape *shapes, bool *shared_outer, const Model *model, const char *path, Error *error);

@@ -1,4 +1,4 @@
-#include "host/model/gqa.h"
+#include "host/blocks/gqa.h"
 
 // Projects x to `heads` [rows, heads, cols], norms them if there is a `norm`, and turns them.
 static LinearTape heads_forward(const Pass *pass, Tensor heads, Tensor *raw, const Linear *linear,

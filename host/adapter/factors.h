@@ -1,8 +1,8 @@
 // Moving one factor between an adapter's buffer on the device and host memory.
 #pragma once
 
-#include "host/train/adapter.h"
-#include "host/train/peft_folder.h"
+#include "host/adapter/adapter.h"
+#include "host/adapter/peft_folder.h"
 
 Slice whole_factor(const Adapter *adapter, Factor factor);
 

@@ -1,4 +1,4 @@
-#include "host/model/mla.h"
+#include "host/blocks/mla.h"
 
 static const float index_norm_epsilon = 1e-6f;
 

@@ -1,11 +1,11 @@
-#include "host/model/load.h"
+#include "host/weights/load.h"
 
 #include <stdio.h>
 
 #include "host/base/progress.h"
 #include "host/dist/world.h"
-#include "host/model/audit.h"
 #include "host/model/shard.h"
+#include "host/weights/audit.h"
 #include "kernels/numbers.h"
 
 static bool check_widths(const Model *model, Error *error) {

@@ -6,9 +6,9 @@
 //                                      A [N r, in], B [out, r N]; gate and up are one matrix with one A
 #pragma once
 
+#include "host/adapter/peft_config.h"
 #include "host/io/safetensors.h"
 #include "host/model/model.h"
-#include "host/train/peft_config.h"
 
 // One factor of one matrix: A [rank, module cols] or B [module rows, rank].
 typedef struct {

@@ -1,7 +1,7 @@
 // Putting a declared model's weights on a device.
 #pragma once
 
-#include "host/model/source.h"
+#include "host/weights/source.h"
 
 // Shards a model whose device is open, and allocates its share of the weights. Only this rank takes part.
 // It follows shard_check.

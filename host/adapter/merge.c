@@ -1,7 +1,7 @@
-#include "host/train/merge.h"
+#include "host/adapter/merge.h"
 
-#include "host/model/export.h"
-#include "host/train/peft_folder.h"
+#include "host/adapter/peft_folder.h"
+#include "host/weights/export.h"
 #include "kernels/numbers.h"
 
 typedef struct {

@@ -3,7 +3,7 @@
 
 #include "host/base/progress.h"
 #include "host/io/safetensors_writer.h"
-#include "host/model/source.h"
+#include "host/weights/source.h"
 
 // Set the first three to begin. The matrices are walked twice: to declare the tensors, and then to write
 // them.

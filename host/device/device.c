@@ -1,11 +1,11 @@
-#include "host/model/device.h"
+#include "host/device/device.h"
 
 #include <stdio.h>
 #include <string.h>
 
+#include "host/device/dry_run.h"
 #include "host/dist/world.h"
 #include "host/io/file.h"
-#include "host/model/paper.h"
 
 enum { ALIGNMENT = 256 };
 // Left free for the back end's own scratch space and its libraries.

@@ -4,6 +4,6 @@
 // must equal that row of the file. The ranks' slices must then tile each module, and equal slices must agree.
 #pragma once
 
-#include "host/model/source.h"
+#include "host/weights/source.h"
 
 bool model_audit(Model *model, const WeightSource *source, Error *error); // every rank calls it

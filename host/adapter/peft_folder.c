@@ -1,4 +1,4 @@
-#include "host/train/peft_folder.h"
+#include "host/adapter/peft_folder.h"
 
 #include <math.h>
 #include <stdio.h>

@@ -1,4 +1,4 @@
-#include "host/train/factors.h"
+#include "host/adapter/factors.h"
 
 #include "host/dist/world.h"
 #include "host/model/shard.h"

@@ -1,4 +1,4 @@
-#include "host/model/source.h"
+#include "host/weights/source.h"
 
 #include <stdio.h>
 
