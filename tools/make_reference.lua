@@ -12,7 +12,7 @@ local lines = {
   "# API reference",
   "",
   "`build/qhost tools/make_reference.lua` writes this page from the library's annotations, which `help(x)` shows in the REPL. "
-    .. "[api.md](api.md) and [library.md](library.md) explain how the parts fit. A `?` marks what may be left out.",
+    .. "[Recipes and algorithms](recipes.md) explains how the parts fit. A `?` marks what may be left out.",
 }
 
 ---@param slot qhost.Slot

@@ -1,4 +1,4 @@
--- The limits of docs/limits.md on a model's files, each at its edge. Other tests have those of data sets, templates,
+-- The limits of docs/models.md on a model's files, each at its edge. Other tests have those of data sets, templates,
 -- checkpoints and the server.
 local files = require "qhost.files"
 local json = require "qhost.json"

@@ -45,7 +45,7 @@ def check(prefix, tmp_path, recipe):
     for path in (
         "share/qhost/lua/types/model.lua",
         "share/qhost/lua/qhost/init.lua",
-        "share/doc/qhost/docs/repl.md",
+        "share/doc/qhost/docs/cli.md",
     ):
         assert (moved / path).is_file()
     (tmp_path / "link").symlink_to(moved / "bin/qhost")

@@ -1,10 +1,8 @@
-"""The tutorial, the recipes of the algorithms, and the collapse monitor, run as a user runs them."""
+"""The recipes of the algorithms and the collapse monitor, run as a user runs them."""
 
 import json
 import math
 import re
-import shlex
-import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -36,41 +34,6 @@ def metrics(folder):
 
 def summary(folder):
     return json.loads((folder / "summary.json").read_text())
-
-
-def apply_diff(text, diff):
-    for hunk in diff.split("@@\n"):
-        lines = hunk.splitlines(keepends=True)
-        old, new = ("".join(line[1:] for line in lines if line[0] in kept) for kept in (" -", " +"))
-        assert text.count(old) == 1, old
-        text = text.replace(old, new)
-    return text
-
-
-def test_the_tutorial_runs_as_written(run_qhost, tmp_path):
-    shutil.copytree(ROOT / "recipes", tmp_path / "recipes")
-    mine = tmp_path / "mine.lua"
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S):
-        if language == "diff":
-            assert block.count("\n") < 20
-            mine.write_text(apply_diff(mine.read_text(), block))
-            continue
-        for program, *arguments in map(shlex.split, block.splitlines()):
-            if program == "cp":
-                shutil.copy(*(tmp_path / name for name in arguments))
-            else:
-                shorter = [] if "out=runs/lock" in arguments else ["steps=3", "rank=4"]
-                done = run_qhost("--device", "cpu", *arguments, *shorter)
-                assert done.returncode == 0, done.stderr
-
-    step = metrics(tmp_path / "runs/reward")[0]
-    terms = step["reward_terms"]
-    assert terms["leaps"] > 0 and step["reward_mean"] == pytest.approx(terms["game"] - 2 * terms["leaps"])
-    step = metrics(tmp_path / "runs/loss")[-1]
-    assert step["gradient_shares"]["kl"] > 0 and step["kl_coef"] < 0.01
-    lock = summary(tmp_path / "runs/lock")
-    assert lock["before"]["reward_mean"] < 1 and lock["after"]["reward_mean"] > 3.5
-    assert "as high as it has been" in done.stderr
 
 
 @pytest.mark.parametrize("algorithm", ["grpo", "dr_grpo", "rloo", "dapo", "gspo", "cispo"])

@@ -1,4 +1,4 @@
--- Reports: self-contained pages about runs. docs/reports.md describes them.
+-- Reports: self-contained pages about runs. docs/runs.md describes them.
 local document = require "qhost.report.document"
 local files = require "qhost.files"
 local overlay = require "qhost.report.overlay"
