@@ -1,5 +1,5 @@
 # `cmake --install`, and CPack's .deb and tarball. The layout is fixed, since the binary finds its recipes
-# from its own path (lua/qhost/cli/recipe.lua), wherever the prefix is moved.
+# from its own path (lua/qhost/recipe.lua), wherever the prefix is moved.
 install(TARGETS qhost DESTINATION bin)
 install(DIRECTORY recipes DESTINATION share/qhost USE_SOURCE_PERMISSIONS)
 install(DIRECTORY lua DESTINATION share/qhost) # for editors; the binary has its own copy

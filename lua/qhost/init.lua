@@ -1,6 +1,8 @@
 -- What `require "qhost"` gives a recipe.
 local options = require "qhost.options"
 
+require("qhost.model.policy").open_rollouts = require("qhost.rollout").open
+
 local q = {
   config = require "qhost.config",
   data = require "qhost.data",

@@ -22,7 +22,7 @@ local function close_server(folder)
 end
 
 ---@param context qhost.RunContext
----@return qhost.Companion
+---@return qhost.Callback
 function attach.follow(context)
   local this, folder = job.new(context), context.folder
   local function open()

@@ -2,7 +2,7 @@
 local changes = require "qhost.attach.changes"
 local commands = require "qhost.attach.commands"
 local completion = require "qhost.repl.completion"
-local failure = require "qhost.cli.failure"
+local failure = require "qhost.script.failure"
 local journal = require "qhost.attach.journal"
 local progress = require "qhost.progress"
 local server = require "qhost.attach.server"

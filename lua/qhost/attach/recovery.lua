@@ -2,7 +2,7 @@
 -- loaded model, and resumes from its last good step without that change.
 local attach = require "qhost.attach"
 local bases = require "qhost.model.bases"
-local failure = require "qhost.cli.failure"
+local failure = require "qhost.script.failure"
 local launch = require "qhost.launch"
 local rerun = require "qhost.repl.rerun"
 

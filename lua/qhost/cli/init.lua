@@ -1,15 +1,17 @@
 -- The qhost command.
 local arguments = require "qhost.cli.arguments"
+local attach = require "qhost.attach"
+local callbacks = require "qhost.run.callbacks"
 local commands = require "qhost.cli.commands"
-local failure = require "qhost.cli.failure"
+local failure = require "qhost.script.failure"
 local files = require "qhost.files"
-local globals = require "qhost.cli.globals"
+local globals = require "qhost.script.globals"
 local inspect = require "qhost.inspect"
 local interrupt = require "qhost.native.interrupt"
 local launch = require "qhost.launch"
 local progress = require "qhost.native.progress"
 local ranks = require "qhost.ranks"
-local recipe = require "qhost.cli.recipe"
+local recipe = require "qhost.recipe"
 local recovery = require "qhost.attach.recovery"
 local repl = require "qhost.repl"
 local system = require "qhost.native.system"
@@ -86,7 +88,8 @@ local function run_code(parsed)
     chunk()
   end
   if launch.recipe then
-    local chunk, may_have_settings = recipe.load(launch.recipe, parsed.interactive)
+    local chunk, may_have_settings =
+      recipe.load(launch.recipe, parsed.interactive and globals.compile_keeping_locals or nil)
     if not (may_have_settings or launch.help) then recipe.reject_unused_overrides() end
     if may_have_settings or not launch.help then chunk() end
   end
@@ -122,7 +125,8 @@ local function dispatch(parsed)
   launch.interactive = parsed.interactive or (not word and #parsed.code == 0)
   if parsed.ranks and not parsed.help then ranks.launch(parsed.ranks, parsed.device) end
   adapt_standard_library()
-  if not word and #parsed.code == 0 then return repl.run() end
+  table.insert(callbacks.standard, attach.follow)
+  if not word and #parsed.code == 0 then return repl.run(recovery.guard) end
   if not parsed.interactive or parsed.help then
     return recovery.guard(function() run_code(parsed) end)
   end
@@ -134,7 +138,7 @@ local function dispatch(parsed)
     function() globals.keep_locals("@" .. tostring(launch.recipe)) end
   )
   if status == 2 then return status end
-  return math.max(repl.run(), status)
+  return math.max(repl.run(recovery.guard), status)
 end
 
 ---@param given string[] the command line, without the program's name

@@ -9,7 +9,6 @@ local peft = require "qhost.model.peft"
 local phases = require "qhost.phases"
 local progress = require "qhost.progress"
 local ranks = require "qhost.ranks"
-local rollout = require "qhost.rollout"
 local snapshot = require "qhost.model.snapshot"
 local tally = require "qhost.model.tally"
 
@@ -19,6 +18,10 @@ local adapter = ranks.mirror "qhost.native.adapter"
 local sweep = ranks.mirror "qhost.native.sweep"
 
 local policy = {}
+
+---Connects a new policy to rollout servers, if it has any. They are a layer above, so qhost/init.lua sets it.
+---@type (fun(policy: qhost.Policy, servers?: string|false): qhost.Rollouts?)?
+policy.open_rollouts = nil
 
 ---@class qhost.Policy
 ---@field model qhost.Model
@@ -106,7 +109,7 @@ function policy.new(model, opts)
   }
   self._sampler = inference.sampler(model._handle, handle, o.seed)
   setmetatable(self, Policy)
-  self._rollouts = rollout.open(self, o.rollout)
+  self._rollouts = policy.open_rollouts and policy.open_rollouts(self, o.rollout)
   return self
 end
 

@@ -1,12 +1,11 @@
 -- The read-eval-print loop, in a terminal or on a pipe.
 local completion = require "qhost.repl.completion"
 local editor = require "qhost.native.editor"
-local globals = require "qhost.cli.globals"
+local globals = require "qhost.script.globals"
 local input = require "qhost.repl.input"
 local interrupt = require "qhost.native.interrupt"
 local output = require "qhost.repl.output"
 local progress = require "qhost.native.progress"
-local recovery = require "qhost.attach.recovery"
 local rerun = require "qhost.repl.rerun"
 local system = require "qhost.native.system"
 local typed = require "qhost.repl.typed"
@@ -31,8 +30,9 @@ local function write(text)
   io.stdout:write(text)
 end
 
+---@param guard fun(body: function, on_error?: function): integer runs one input, and gives its status
 ---@return integer status on a pipe, 1 if any input failed
-function repl.run()
+function repl.run(guard)
   rerun.start()
   globals.offer { help = typed.helper(OVERVIEW), rerun = rerun.run }
   if editor.shows_output() then
@@ -45,7 +45,7 @@ function repl.run()
   local status = 0
   interrupt.set_action "exit"
   for source in next_source do
-    local failed = recovery.guard(function()
+    local failed = guard(function()
       local chunk = typed.compile(source, globals.REPL)
       if is_terminal then
         jit.off(chunk, true) -- Ctrl-C can't stop a compiled loop

@@ -1,9 +1,9 @@
 -- rerun(): runs a recipe again from the REPL, on the model that is loaded.
 local bases = require "qhost.model.bases"
 local common_settings = require "qhost.common_settings"
-local globals = require "qhost.cli.globals"
+local globals = require "qhost.script.globals"
 local launch = require "qhost.launch"
-local recipe = require "qhost.cli.recipe"
+local recipe = require "qhost.recipe"
 
 local rerun = {}
 
@@ -30,7 +30,7 @@ end
 ---@param path string
 ---@param overrides table<string, string>
 function rerun.launch(path, overrides)
-  local chunk = recipe.load(path, true)
+  local chunk = recipe.load(path, globals.compile_keeping_locals)
   launch.recipe, launch.overrides, launch.consumed = path, overrides, {}
   common_settings.given = {}
   launch.at_prompt = false -- a recipe has a bar of its own

@@ -1,5 +1,5 @@
 -- What typed code needs, in the REPL and in an attached session alike.
-local globals = require "qhost.cli.globals"
+local globals = require "qhost.script.globals"
 
 local typed = {}
 

@@ -1,5 +1,5 @@
 -- What metrics.jsonl tells, in bounded memory. It reads only the lines that are new since the last time.
-local log = require "qhost.run.log"
+local log = require "qhost.log"
 
 local history = {}
 

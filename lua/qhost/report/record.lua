@@ -3,7 +3,7 @@ local attempt = require "qhost.attempt"
 local files = require "qhost.files"
 local history = require "qhost.report.history"
 local json = require "qhost.json"
-local log = require "qhost.run.log"
+local log = require "qhost.log"
 
 local record = {}
 

@@ -101,6 +101,29 @@ local function means_by_name(members, field)
   return next(sums) and sums or nil
 end
 
+local MAX_DESCRIBED = 8
+
+---The latest results of reward_stats, newest first.
+---@type { stats: qhost.RewardStats, list: qhost.Group[] }[]
+local described = {}
+
+---The groups whose statistics these are. A copy of the table is known by its mean and spread.
+---@param values table<string, any>
+---@return qhost.Group[]?
+function groups.described_by(values)
+  local alike
+  for _, each in ipairs(described) do
+    if each.stats == values then return each.list end
+    local is_alike = each.stats.reward_mean == values.reward_mean
+      and each.stats.reward_std == (values.reward_std or each.stats.reward_std)
+    alike = alike or is_alike and each.list
+  end
+  return alike or nil
+end
+
+---Lets go of a step's samples.
+function groups.forget_described() described = {} end
+
 ---The metrics of these groups' rewards. Logging them also shows the samples to the collapse monitor.
 ---@param list qhost.Group[]
 ---@return qhost.RewardStats
@@ -117,7 +140,9 @@ function groups.reward_stats(list)
   local stats = { reward_mean = mean, reward_std = std, zero_variance_groups = flat / math.max(#list, 1) }
   stats.reward_terms = means_by_name(members, "reward_terms")
   stats.reward_failures = means_by_name(members, "reward_failures")
-  return setmetatable(stats, { groups = list })
+  table.insert(described, 1, { stats = stats, list = list })
+  described[MAX_DESCRIBED + 1] = nil
+  return stats
 end
 
 local DYNAMIC_SAMPLING = {

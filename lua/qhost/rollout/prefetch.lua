@@ -72,7 +72,7 @@ end
 ---Returns a function that gives `draw`'s results. With rollout_async=true, each call also starts the next.
 ---@generic F: function
 ---@param policy qhost.Policy the one that `draw` samples
----@param draw F takes no arguments
+---@param draw F the next batch gets the same arguments as this one
 ---@return F
 local function prefetch(policy, draw)
   if type(policy) ~= "table" or type(draw) ~= "function" then
@@ -81,16 +81,18 @@ local function prefetch(policy, draw)
   local rollouts = policy._rollouts
   if not (rollouts and common_settings.get "rollout_async") then return draw end
   local ahead
-  return function()
+  return function(...)
+    local arguments, count = { ... }, select("#", ...)
+    local function draw_batch() return draw(unpack(arguments, 1, count)) end
     if rollouts.running then error("q.rl.prefetch: one batch can't be drawn inside another", 2) end
-    local job = rollouts.jobs[ahead] and ahead or start(rollouts, draw)
+    local job = rollouts.jobs[ahead] and ahead or start(rollouts, draw_batch)
     while not job.results do
       rollouts.fleet:wait(job.awaited)
       job:advance()
     end
     rollouts.staleness = rollouts.versions:age(job.version)
     job:cancel()
-    ahead = not rollouts.is_pausing and start(rollouts, draw) or nil
+    ahead = not rollouts.is_pausing and start(rollouts, draw_batch) or nil
     return unpack(job.results, 1, job.results.n)
   end
 end

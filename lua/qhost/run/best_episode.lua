@@ -1,4 +1,4 @@
--- A companion that saves the best episode among the groups whose statistics a run logs.
+-- A callback that saves the best episode among the groups whose statistics a run logs.
 --
 -- Each one that set a record stays in best_episodes/, named by its step. So a resumed run can forget those that
 -- came after its checkpoint, and the checkpoint needn't hold an animation.
@@ -37,7 +37,7 @@ local function rewind(folder, last_step)
 end
 
 ---@param context qhost.RunContext
----@return qhost.Companion
+---@return qhost.Callback
 return function(context)
   local records = context.folder .. "/best_episodes"
   local best_reward, challenger = -math.huge, nil
@@ -67,9 +67,8 @@ return function(context)
   end
 
   return {
-    logged = function(values)
-      local meta = getmetatable(values)
-      for _, group in ipairs(type(meta) == "table" and meta.groups or {}) do
+    sampled = function(groups)
+      for _, group in ipairs(groups) do
         for _, member in ipairs(group) do
           local reward = member.environment and member.frames and earned(member)
           if reward and reward > best_reward then

@@ -1,4 +1,4 @@
--- A companion that adds each step's time by phase, and the memory in use, to its metrics.
+-- A callback that adds each step's time by phase, and the memory in use, to its metrics.
 local phases = require "qhost.phases"
 
 ---@param value number
@@ -26,7 +26,7 @@ local function memory(model)
 end
 
 ---@param context qhost.RunContext
----@return qhost.Companion
+---@return qhost.Callback
 return function(context)
   local in_step, since_last_step
   return {

@@ -1,10 +1,10 @@
--- For companions whose failure must not stop a run.
+-- For callbacks whose failure must not stop a run.
 local attempt = require "qhost.attempt"
 local progress = require "qhost.progress"
 
----@param what string the companion's output, for the warning
----@param start fun(context: qhost.RunContext): qhost.Companion
----@return fun(context: qhost.RunContext): qhost.Companion start the same, but it warns once instead of raising
+---@param what string the callback's output, for the warning
+---@param start fun(context: qhost.RunContext): qhost.Callback
+---@return fun(context: qhost.RunContext): qhost.Callback start the same, but it warns once instead of raising
 return function(what, start)
   return function(context)
     local has_warned = false

@@ -2,7 +2,7 @@
 local files = require "qhost.files"
 local json = require "qhost.json"
 local launch = require "qhost.launch"
-local log = require "qhost.run.log"
+local log = require "qhost.log"
 local system = require "qhost.native.system"
 
 local folder = {}
@@ -126,7 +126,7 @@ function folder.append_metrics(path, metrics)
   log.write(path .. "/" .. METRICS, "ab", json.encode(metrics) .. "\n")
 end
 
----Brings the metrics, and the companions' logs, to the disk before the checkpoint that covers them.
+---Brings the metrics, and the callbacks' logs, to the disk before the checkpoint that covers them.
 ---@param path string
 function folder.sync_logs(path)
   for _, name in ipairs(files.list(path)) do

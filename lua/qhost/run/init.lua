@@ -1,8 +1,9 @@
 -- A run: the loop over its steps, and when it saves, resumes and stops.
+local callbacks = require "qhost.run.callbacks"
 local checkpoint = require "qhost.run.checkpoint"
 local clock = require("qhost.native.system").clock
-local companions = require "qhost.run.companions"
 local folder = require "qhost.run.folder"
+local groups = require "qhost.rl.groups"
 local inspect = require "qhost.inspect"
 local json = require "qhost.json"
 local options = require "qhost.options"
@@ -20,7 +21,7 @@ local run = {}
 ---@field package lock qhost.FileLock
 ---@field package state qhost.Checkpoint
 ---@field package saver qhost.Saver
----@field package tell fun(hook: string, ...: any) the companions
+---@field package callbacks qhost.Callbacks
 ---@field package scheduled qhost.Scheduled
 ---@field package stopping boolean?
 ---@field package exported_step integer?
@@ -71,14 +72,14 @@ function run.open(policy, config)
   self.saver = saver.new { folder = out, checkpoints = checkpoints, policy = policy, config = config }
   self.state = self.saver:start(saved, stored, inputs)
   self.scheduled = scheduled.new(self, config)
-  self.tell = companions.start {
+  self.callbacks = callbacks.start {
     run = self,
     policy = policy,
     folder = out,
     config = config,
     resumed_after = self.state.step,
   }
-  self.saver.on_error = function() self.tell "failed" end
+  self.saver.on_error = function() self.callbacks:call "failed" end
   return self
 end
 
@@ -134,9 +135,13 @@ end
 ---@return number
 function Run:value(name) return self.scheduled:value(name, self.state.step + 1, self.current ~= nil) end
 
+---Has `callback` follow the run, after the report, TensorBoard and the monitor.
+---@param callback qhost.Callback
+function Run:add_callback(callback) self.callbacks:add(callback) end
+
 ---Sets the collapse monitor's hook and limits.
 ---@param opts qhost.MonitorOptions
-function Run:monitor(opts) self.tell("configure_monitor", opts) end
+function Run:monitor(opts) self.callbacks:call("configure_monitor", opts) end
 
 ---Adds the fields of each table to this step's line of metrics.jsonl.
 ---@param ... table<string, any>
@@ -148,7 +153,8 @@ function Run:log(...)
     for name, value in pairs(values) do
       self.current.metrics[name] = value
     end
-    self.tell("logged", values)
+    local sampled = groups.described_by(values)
+    if sampled then self.callbacks:call("sampled", sampled) end
   end
 end
 
@@ -163,9 +169,10 @@ local function end_step(self)
   metrics.step, metrics.seconds = self.state.step, clock() - current.started
   metrics.tokens_per_s = metrics.tokens_per_s or (metrics.tokens or 0) / metrics.seconds
   self.scheduled:end_step(metrics)
-  self.tell("step_ending", metrics)
+  self.callbacks:call("step_ending", metrics)
   folder.append_metrics(self.folder, metrics)
-  self.tell("step_recorded", metrics)
+  self.callbacks:call("step_recorded", metrics)
+  groups.forget_described()
   self.saver:end_step(metrics)
 end
 
@@ -182,16 +189,16 @@ end
 ---@return fun(): integer?
 function Run:steps(last)
   options.check("run:steps", { steps = last }, { steps = { type = "integer", min = 0, required = true } })
-  local function wind_up() self.tell "finished" end
+  local function wind_up() self.callbacks:call "finished" end
   return function()
     self.saver:enter_loop(last)
     end_step(self)
     self.saver:stop_if_asked(wind_up)
-    self.tell("between_steps", self.state.step, last)
+    self.callbacks:call("between_steps", self.state.step, last)
     self.saver:stop_if_asked(wind_up)
     if self.state.step < last and not self.stopping then
       self.saver:begin_step()
-      self.tell "step_beginning"
+      self.callbacks:call "step_beginning"
       self.current = { metrics = {}, started = clock() }
       return self.state.step + 1
     end
@@ -214,7 +221,7 @@ function Run:finish(summary)
   summary.steps = self.state.step
   json.write(self.folder .. "/summary.json", summary)
   folder.sync_logs(self.folder)
-  self.tell "finished"
+  self.callbacks:call "finished"
   if type(summary.before) == "table" and type(summary.after) == "table" then
     print(("%-14s %10s %10s"):format("held-out", "before", "after"))
     for _, name in ipairs(json.keys(summary.after)) do

@@ -1,4 +1,4 @@
--- A companion that keeps report.html fresh.
+-- A callback that keeps report.html fresh.
 local clock = require("qhost.native.system").clock
 local dispensable = require "qhost.run.dispensable"
 local interrupt = require "qhost.native.interrupt"

@@ -1,8 +1,8 @@
--- A companion that keeps a few of the policy's completions in samples.jsonl, ever more seldom as the run grows.
+-- A callback that keeps a few of the policy's completions in samples.jsonl, ever more seldom as the run grows.
 local dispensable = require "qhost.run.dispensable"
 local files = require "qhost.files"
 local json = require "qhost.json"
-local log = require "qhost.run.log"
+local log = require "qhost.log"
 local loss = require "qhost.loss"
 local regroup = require("qhost.run.monitor.samples").regroup
 
@@ -107,14 +107,11 @@ return dispensable("its samples", function(context)
     between_steps = function(_, last)
       groups, last_step = nil, last
     end,
-    logged = function(values)
-      local meta = getmetatable(values)
-      groups = type(meta) == "table" and rawget(meta, "groups") or groups
-    end,
+    sampled = function(list) groups = list end,
     step_recorded = function(metrics)
       if not (is_due(metrics.step) or metrics.step == last_step) then return end
       local regrouped = not groups and metrics.gradient_shares and regroup(policy._sampled_batch or {})
-      local group = (groups or regrouped and getmetatable(regrouped).groups or {})[1]
+      local group = (groups or regrouped or {})[1]
       if not (group and group[1]) then return end
       local entry = describe(policy.model and policy.model.tokenizer, group)
       if entry.distinct == 1 and entry.prompt == "" and entry.completions[1].text == "" then return end

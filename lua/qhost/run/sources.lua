@@ -3,7 +3,7 @@ local files = require "qhost.files"
 local launch = require "qhost.launch"
 
 ---@param context qhost.RunContext
----@return qhost.Companion
+---@return qhost.Callback
 return function(context)
   local copied = {}
   local function copy_new()

@@ -1,4 +1,4 @@
--- A companion that shows a run's progress: the time left, the trend of its reward, and where its time goes.
+-- A callback that shows a run's progress: the time left, the trend of its reward, and where its time goes.
 local phases = require "qhost.phases"
 local progress = require "qhost.progress"
 
@@ -110,7 +110,7 @@ local function describe(metrics, trend, pace, blocks)
 end
 
 ---@param context qhost.RunContext
----@return qhost.Companion
+---@return qhost.Callback
 return function(context)
   local trend = context.run:keep("qhost.trend", { sums = {}, stride = 1, count = 0 })
   local pace, blocks = { steps = 0, seconds = 0, phases = {} }, progress.is_live() and blocks_of_locale()

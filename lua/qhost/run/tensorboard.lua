@@ -1,10 +1,10 @@
--- A companion that mirrors metrics.jsonl as TensorBoard event files. Each start of a run begins a new one, and
+-- A callback that mirrors metrics.jsonl as TensorBoard event files. Each start of a run begins a new one, and
 -- cuts the earlier ones back to its checkpoint, so that a reader finds each step once.
 local bit = require "bit"
 local clock = require("qhost.native.system").clock
 local dispensable = require "qhost.run.dispensable"
 local files = require "qhost.files"
-local log = require "qhost.run.log"
+local log = require "qhost.log"
 local repair_utf8 = require("qhost.native.json").repair_utf8
 
 -- By the time, and the count of the run's starts: a reader expects a later file to sort later.

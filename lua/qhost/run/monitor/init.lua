@@ -1,7 +1,8 @@
--- The collapse monitor: a companion that measures each RL step, and says when learning has lost its signal.
+-- The collapse monitor: a callback that measures each RL step, and says when learning has lost its signal.
 local checks = require "qhost.run.monitor.checks"
 local options = require "qhost.options"
 local progress = require "qhost.progress"
+local reward_stats = require("qhost.rl.groups").reward_stats
 local samples = require "qhost.run.monitor.samples"
 
 ---@alias qhost.Warning { kind: string, message: string }
@@ -76,7 +77,7 @@ local function fill_in(metrics, values)
 end
 
 ---@param context qhost.RunContext
----@return qhost.Companion
+---@return qhost.Callback
 return function(context)
   local state = context.run:keep("qhost.monitor", { streaks = {}, warned = {} })
   local o, groups, warnings = options.check("run:monitor", {}, OPTIONS), nil, {}
@@ -84,18 +85,12 @@ return function(context)
 
   function monitor.configure_monitor(opts) o = options.check("run:monitor", opts, OPTIONS) end
 
-  function monitor.logged(values)
-    local meta = getmetatable(values)
-    groups = type(meta) == "table" and rawget(meta, "groups") or groups
-  end
+  function monitor.sampled(list) groups = list end
 
   function monitor.step_ending(metrics)
     local batch = not groups and metrics.gradient_shares and context.policy._sampled_batch
-    local regrouped = batch and samples.regroup(batch)
-    if regrouped then
-      fill_in(metrics, regrouped)
-      monitor.logged(regrouped)
-    end
+    if batch then groups = samples.regroup(batch) end
+    if batch and groups then fill_in(metrics, reward_stats(groups)) end
     fill_in(metrics, samples.measure(groups or {}))
     groups, warnings = nil, examine(readings(metrics), o, state)
     if #warnings > 0 then fill_in(metrics, { warnings = warnings }) end

@@ -1,5 +1,4 @@
 -- What a step's samples show: how varied they are, and how many were cut short.
-local groups = require "qhost.rl.groups"
 local loss = require "qhost.loss"
 
 local samples = {}
@@ -45,9 +44,9 @@ function samples.measure(list)
   return { distinct_completions = distinct / #list, truncation_rate = truncated / attempts }
 end
 
----For a recipe that logs no groups: the reward statistics of its batch, grouped by prompt.
+---For a recipe that logs no groups: its batch, grouped by prompt.
 ---@param batch qhost.Sequence[]
----@return qhost.RewardStats? stats nil unless every sequence has a reward, and some share a prompt
+---@return qhost.Group[]? groups nil unless every sequence has a reward, and some share a prompt
 function samples.regroup(batch)
   local list, by_prompt = {}, {}
   for _, sequence in ipairs(batch) do
@@ -59,7 +58,7 @@ function samples.regroup(batch)
     end
     table.insert(by_prompt[prompt], sequence)
   end
-  return #list < #batch and groups.reward_stats(list) or nil
+  return #list < #batch and list or nil
 end
 
 return samples

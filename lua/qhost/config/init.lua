@@ -54,7 +54,7 @@ local function config(defaults)
     settings[key] = default
   end
   if launch.help then
-    require("qhost.cli.settings").list(settings)
+    require("qhost.config.help").list(settings)
     common_settings.list(settings)
     os.exit(0, true)
   end

@@ -1,6 +1,5 @@
 -- Finds and loads a recipe's file, and the files beside it.
 local files = require "qhost.files"
-local globals = require "qhost.cli.globals"
 local inspect = require "qhost.inspect"
 local launch = require "qhost.launch"
 local program = require "qhost.native.program"
@@ -65,10 +64,10 @@ end
 
 ---The modules beside an earlier recipe are forgotten, so that `require` reads them afresh.
 ---@param path string
----@param keep_locals? boolean whether its top-level locals should become globals, for the REPL
+---@param recompile? fun(source: string, chunk_name: string): function? the REPL's way, which keeps its locals
 ---@return function chunk
 ---@return boolean may_have_settings
-function recipe.load(path, keep_locals)
+function recipe.load(path, recompile)
   local chunk, source = compile(path)
   if #folders == 0 then table.insert(package.loaders, 2, search_beside) end -- after qhost's own modules
   local folder = path:match "^.*/" or "./"
@@ -76,8 +75,7 @@ function recipe.load(path, keep_locals)
   for name in pairs(launch.modules) do
     package.loaded[name], launch.modules[name] = nil, nil
   end
-  return keep_locals and globals.compile_keeping_locals(source, "@" .. path) or chunk,
-    may_have_settings(source)
+  return recompile and recompile(source, "@" .. path) or chunk, may_have_settings(source)
 end
 
 function recipe.reject_unused_overrides()

@@ -2,10 +2,9 @@
 local common_settings = require "qhost.common_settings"
 local interrupt = require "qhost.native.interrupt"
 local progress = require "qhost.progress"
-local saver = require "qhost.run.saver"
 
 ---@param context qhost.RunContext
----@return qhost.Companion
+---@return qhost.Callback
 return function(context)
   local rollouts = context.policy._rollouts
   if not rollouts then return {} end
@@ -14,7 +13,7 @@ return function(context)
   return {
     -- A checkpoint can't hold a batch that is half drawn, so none is begun before one. A resume is then exact.
     between_steps = function(done, last)
-      local save_every = saver.options(context.config).save_every
+      local save_every = rawget(context.config, "save_every") or 0
       rollouts.is_pausing = done + 1 >= last or (save_every > 0 and (done + 1) % save_every == 0)
     end,
     step_ending = function(metrics)

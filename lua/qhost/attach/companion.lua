@@ -1,2 +1,0 @@
--- What lua/qhost/run/companions.lua starts for each run.
-return require("qhost.attach").follow
