@@ -49,6 +49,10 @@ if(CMAKE_C_COMPILER_ID STREQUAL "GNU" AND EXISTS "${static_openmp}")
 endif()
 target_link_libraries(qhost PRIVATE qhost_host)
 
+# qhost over a device that computes nothing, for tools/bench/host.lua.
+add_executable(bench_host EXCLUDE_FROM_ALL ${cli_sources} tools/bench/idle_device.c)
+target_link_libraries(bench_host PRIVATE qhost_host -Wl,--wrap=cpu_backend_open)
+
 include(cmake/package.cmake)
 
 if(QHOST_TESTS)

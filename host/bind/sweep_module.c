@@ -1,10 +1,14 @@
-#include <float.h>
 #include <math.h>
 #include <string.h>
 
+#include "host/bind/array_module.h"
 #include "host/bind/model_module.h"
+#include "host/dist/world.h"
 #include "host/train/route.h"
 #include "host/train/sweep.h"
+
+enum { MODEL = 1, ADAPTER, BATCH, OPTIONS }; // the arguments of begin
+enum { KNOWN_SETS = OPTIONS + 1 };           // a table of each `allowed` list that it has read, and its set
 
 static const HandleKind sweep_handle;
 
@@ -25,10 +29,17 @@ static float read_temperature(lua_State *L, int sequence, int number) {
 
 static int read_allowed_set(lua_State *L, Sweep *sweep, int sequence, int number) {
     if (!has_field(L, sequence, "allowed")) return -1;
-    int vocabulary = sweep->model->config.vocabulary, count;
+    int vocabulary = sweep->model->config.vocabulary, list = lua_gettop(L), count;
+    lua_pushvalue(L, list);
+    lua_rawget(L, KNOWN_SETS);
+    if (lua_isnumber(L, -1)) return (int)lua_tointeger(L, -1);
     const char *name = lua_pushfstring(L, "sequence %d: allowed", number);
-    const int32_t *ids = bind_token_ids(L, -2, name, vocabulary, &count);
-    return allowed_sets_add(&sweep->allowed, vocabulary, ids, count);
+    const int32_t *ids = bind_token_ids(L, list, name, vocabulary, &count);
+    int set = allowed_sets_add(&sweep->allowed, vocabulary, ids, count);
+    lua_pushvalue(L, list);
+    lua_pushinteger(L, set);
+    lua_rawset(L, KNOWN_SETS);
+    return set;
 }
 
 // A flag for each token. The first is never set, since nothing predicts it.
@@ -103,36 +114,46 @@ static void read_sequence(lua_State *L, Sweep *sweep, int number) {
 
 static int begin(lua_State *L) {
     SweepOptions options = {
-        .training = bind_flag_field(L, 4, "training"),
-        .slope_products = bind_flag_field(L, 4, "slope_products"),
-        .row_limit = (int)bind_integer_field(L, 4, "row_limit", 0, 1 << 24),
+        .training = bind_flag_field(L, OPTIONS, "training"),
+        .slope_products = bind_flag_field(L, OPTIONS, "slope_products"),
+        .row_limit = (int)bind_integer_field(L, OPTIONS, "row_limit", 0, 1 << 24),
     };
-    lua_getfield(L, 4, "recompute");
+    lua_getfield(L, OPTIONS, "recompute");
     options.recompute = lua_isnil(L, -1)       ? RECOMPUTE_IF_NEEDED
                         : lua_toboolean(L, -1) ? RECOMPUTE_ALWAYS
                                                : RECOMPUTE_NEVER;
-    luaL_checktype(L, 3, LUA_TTABLE);
+    if (world_rank() == 0) luaL_checktype(L, BATCH, LUA_TTABLE);
+    lua_settop(L, OPTIONS);
+    lua_newtable(L);
     void **slot = bind_new_handle(L, &sweep_handle);
-    Model *model = bind_loaded_model(L, 1);
-    Adapter *adapter = bind_optional_adapter(L, 2, model);
+    Model *model = bind_loaded_model(L, MODEL);
+    Adapter *adapter = bind_optional_adapter(L, ADAPTER, model);
     if (options.training && !adapter) bind_raisef(L, "training needs an adapter");
     Sweep *sweep = *slot = sweep_create(model, adapter, options);
-    for (int number = 1, top = lua_gettop(L); number <= (int)lua_objlen(L, 3); number++) {
-        lua_rawgeti(L, 3, number);
+    for (int number = 1, top = lua_gettop(L); number <= (int)lua_objlen(L, BATCH); number++) {
+        lua_rawgeti(L, BATCH, number);
         read_sequence(L, sweep, number);
         lua_settop(L, top);
     }
     return 1;
 }
 
+static int broadcast(lua_State *L) {
+    sweep_broadcast(bind_handle(L, 1, &sweep_handle));
+    return 0;
+}
+
 static void push_products(lua_State *L, const SlopeProducts *products, int count) {
-    lua_createtable(L, 3 * count, 0);
+    lua_createtable(L, 3, 0);
+    Array *columns[3];
+    for (int k = 0; k < 3; k++) {
+        columns[k] = bind_new_array(L, count);
+        lua_rawseti(L, -2, k + 1);
+    }
     for (int i = 0; i < count; i++) {
-        const float three[] = {products[i].logp, products[i].cross, products[i].entropy};
-        for (int k = 0; k < 3; k++) {
-            lua_pushnumber(L, three[k]);
-            lua_rawseti(L, -2, 3 * i + k + 1);
-        }
+        columns[0]->values[i] = products[i].logp;
+        columns[1]->values[i] = products[i].cross;
+        columns[2]->values[i] = products[i].entropy;
     }
 }
 
@@ -147,38 +168,34 @@ static int forward(lua_State *L) {
         lua_rawseti(L, -2, i + 1);
     }
     int count = sweep->target_count;
-    lua_createtable(L, count, 0);
-    lua_createtable(L, count, 0);
+    Array *logp = bind_new_array(L, count), *entropy = bind_new_array(L, count);
     for (int i = 0; i < count; i++) {
         if (!isfinite(sweep->scores[i].logp)) bind_raisef(L, "the model's logits aren't finite");
-        lua_pushnumber(L, sweep->scores[i].logp);
-        lua_rawseti(L, -3, i + 1);
-        lua_pushnumber(L, sweep->scores[i].entropy);
-        lua_rawseti(L, -2, i + 1);
+        logp->values[i] = sweep->scores[i].logp;
+        entropy->values[i] = sweep->scores[i].entropy;
     }
     if (!sweep->products) return 3;
     push_products(L, sweep->products, count);
     return 4;
 }
 
-static float read_gradient(lua_State *L, int list, int index) {
-    lua_rawgeti(L, list, index + 1);
-    double value = lua_tonumber(L, -1);
-    if (lua_type(L, -1) != LUA_TNUMBER || !(fabs(value) <= FLT_MAX))
-        bind_raisef(L, "the loss's gradient at a token doesn't fit in a 32-bit float");
-    lua_pop(L, 1);
-    return (float)value;
+static const float *read_gradient(lua_State *L, int index, int count) {
+    size_t size;
+    const float *gradient = (const float *)luaL_checklstring(L, index, &size); // Lua aligns its strings
+    if (size != count * sizeof *gradient) bind_raisef(L, "expected the gradients of %d tokens", count);
+    for (int i = 0; i < count; i++)
+        if (!isfinite(gradient[i]))
+            bind_raisef(L, "the loss's gradient at a token doesn't fit in a 32-bit float");
+    return gradient;
 }
 
 static int backward(lua_State *L) {
     Sweep *sweep = bind_handle(L, 1, &sweep_handle);
-    luaL_checktype(L, 2, LUA_TTABLE);
-    luaL_checktype(L, 3, LUA_TTABLE);
     if (!sweep->options.training) bind_raisef(L, "this sweep only scores");
     int count = sweep->target_count;
+    const float *d_logp = read_gradient(L, 2, count), *d_entropy = read_gradient(L, 3, count);
     ScoreGradient *gradients = bind_buffer(L, count, sizeof *gradients);
-    for (int i = 0; i < count; i++)
-        gradients[i] = (ScoreGradient){read_gradient(L, 2, i), read_gradient(L, 3, i)};
+    for (int i = 0; i < count; i++) gradients[i] = (ScoreGradient){d_logp[i], d_entropy[i]};
     Error error;
     if (!sweep_backward(sweep, gradients, &error)) bind_raise(L, &error);
     return 0;
@@ -189,7 +206,8 @@ static void destroy(void *sweep) {
 }
 
 static const HandleKind sweep_handle = {
-    "sweep", destroy, (const luaL_Reg[]){{"forward", forward}, {"backward", backward}, {0}}};
+    "sweep", destroy,
+    (const luaL_Reg[]){{"broadcast", broadcast}, {"forward", forward}, {"backward", backward}, {0}}};
 
 int bind_sweep_module(lua_State *L) {
     lua_newtable(L);

@@ -90,6 +90,13 @@ void *world_gather(const void *bytes, size_t size, size_t *sizes) {
     return all;
 }
 
+void world_broadcast(void *bytes, size_t size) {
+    watch_wait(true);
+    if (job.rank > 0) receive_from(0, bytes, size);
+    for (int rank = 1; job.rank == 0 && rank < job.size; rank++) send_to(rank, bytes, size);
+    watch_wait(false);
+}
+
 int64_t world_max(int64_t value) {
     int64_t *values = world_gather(&value, sizeof value, NULL);
     for (int rank = 0; rank < job.size; rank++) value = MAX(value, values[rank]);

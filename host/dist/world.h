@@ -14,6 +14,8 @@ int world_local_rank(void); // among this node's ranks
 // Every rank's bytes, in rank order, to be freed. `sizes`, [world_size], gets their sizes unless it is NULL.
 void *world_gather(const void *bytes, size_t size, size_t *sizes);
 
+void world_broadcast(void *bytes, size_t size); // from rank 0, in place
+
 int64_t world_max(int64_t value);
 
 // Whether every rank is `ok`. If not, `error` becomes that of the first that isn't, on all of them.

@@ -45,6 +45,25 @@ void sweep_add_routes(Sweep *sweep, Sequence *sequence) {
     sweep->has_routes = true;
 }
 
+void sweep_broadcast(Sweep *sweep) {
+    AllowedSets *allowed = &sweep->allowed;
+    size_t counts[] = {sweep->sequences.count, allowed->count, allowed->words.count};
+    world_broadcast(counts, sizeof counts);
+    allowed->count = (int)counts[1];
+    while (allowed->words.count < counts[2]) ARRAY_PUSH(allowed->words, 0);
+    world_broadcast(allowed->words.items, counts[2] * ARRAY_ITEM_SIZE(allowed->words));
+    for (size_t i = 0; i < counts[0]; i++) {
+        Sequence *s = world_rank() == 0 ? &sweep->sequences.items[i] : NULL;
+        int shape[] = {s ? s->length : 0, s && s->routes};
+        world_broadcast(shape, sizeof shape);
+        if (!s) s = sweep_add_sequence(sweep, shape[0]);
+        if (shape[1] && !s->routes) sweep_add_routes(sweep, s);
+        world_broadcast(s->tokens, s->length * sizeof *s->tokens);
+        world_broadcast(s->choices, s->length * sizeof *s->choices);
+        world_broadcast(s->routes, (size_t)s->length * s->route_size * sizeof *s->routes);
+    }
+}
+
 // A target's gradient is its slope, d logp / d hidden, times a number that the loss gives later. So unless
 // the loss uses entropy, the slopes can be taken beside the scores, and the logits are computed only once.
 static void take_slopes(Sweep *sweep) {

@@ -51,6 +51,9 @@ void sweep_free(Sweep *sweep);
 Sequence *sweep_add_sequence(Sweep *sweep, int length);
 void sweep_add_routes(Sweep *sweep, Sequence *sequence); // which start as OWN_ROUTE
 
+// Gives the other ranks the sequences and allowed sets that rank 0 has filled in.
+void sweep_broadcast(Sweep *sweep);
+
 bool sweep_forward(Sweep *sweep, Error *error);
 
 // `gradients` are in host memory. If the device was used since sweep_forward, it runs the forward pass again.

@@ -1,4 +1,5 @@
 -- Runs a recipe's loss function on one micro-batch, and differentiates it.
+local array = require "qhost.native.array"
 local options = require "qhost.options"
 local vector = require "qhost.vector"
 
@@ -21,8 +22,8 @@ local loss = {}
 
 ---What a micro-batch shows of how its loss works.
 ---@class qhost.LossInsight
----@field terms table<string, { d_logp?: number[], d_entropy?: number[], rewarded: boolean }>
----@field clipped table<integer, true> by masked token
+---@field terms table<string, { d_logp?: qhost.Array, d_entropy?: qhost.Array, rewarded: boolean }>
+---@field clipped? qhost.Array 1 at each masked token that a clamp changed
 
 local ORIGINS = { advantage = vector.FROM_REWARD, reward = vector.FROM_REWARD }
 
@@ -30,7 +31,13 @@ local ORIGINS = { advantage = vector.FROM_REWARD, reward = vector.FROM_REWARD }
 ---@return boolean
 local function is_finite(value) return type(value) == "number" and value - value == 0 end
 
----The positions of a sequence at which the loss applies.
+---The values of a sequence at the tokens where the loss applies.
+---@param sequence table
+---@param values number[]|number one for each token, or one for all
+---@return qhost.Array
+function loss.masked(sequence, values) return array.masked(values, sequence.mask, #sequence.tokens) end
+
+---The positions of those tokens.
 ---@param sequence table
 ---@return integer[]
 function loss.masked_positions(sequence)
@@ -45,14 +52,12 @@ end
 ---@param totals qhost.Totals
 ---@return qhost.Tape
 local function new_tape(sequences, totals)
-  local owner, lengths = {}, {}
+  local counts = {}
   for index, sequence in ipairs(sequences) do
-    lengths[index] = #loss.masked_positions(sequence)
-    for _ = 1, lengths[index] do
-      owner[#owner + 1] = index
-    end
+    counts[index] = #loss.masked(sequence, 0)
   end
-  return { owner = owner, lengths = lengths, totals = totals, nodes = {}, clips = {} }
+  local lengths = array.from_list(counts)
+  return { tokens = array.sum(lengths), lengths = lengths, totals = totals, nodes = {}, clips = {} }
 end
 
 ---What is wrong with a sequence's field, or nil.
@@ -66,12 +71,10 @@ local function field_fault(sequence, value)
   if #value ~= #sequence.tokens then
     return ("has %d entries, but the sequence has %d tokens"):format(#value, #sequence.tokens)
   end
-  for _, i in ipairs(loss.masked_positions(sequence)) do
-    if not is_finite(value[i]) then
-      return ("is %s at token %d"):format(type(value[i]) == "number" and value[i] or "not a number", i)
-    end
-  end
-  return nil
+  local faulty = array.first_not_finite(loss.masked(sequence, value))
+  if not faulty then return nil end
+  local i = loss.masked_positions(sequence)[faulty]
+  return ("is %s at token %d"):format(type(value[i]) == "number" and value[i] or "not a number", i)
 end
 
 ---The spans of the fields that a batch's micro-batches have used so far.
@@ -95,20 +98,13 @@ end
 ---@param sequences table[]
 ---@param name string
 ---@param span qhost.Span
----@return number[]
+---@return qhost.Array
 local function field_values(sequences, name, span)
-  local values = {}
-  for _, sequence in ipairs(sequences) do
-    local value = sequence[name]
-    if span == "field" then
-      values[#values + 1] = value
-    else
-      for _, i in ipairs(loss.masked_positions(sequence)) do
-        values[#values + 1] = type(value) == "table" and value[i] or value
-      end
-    end
+  local parts = {}
+  for index, sequence in ipairs(sequences) do
+    parts[index] = span == "field" and sequence[name] or loss.masked(sequence, sequence[name])
   end
-  return values
+  return span == "field" and array.from_list(parts) or array.concat(parts)
 end
 
 ---Raises an error unless some sequence has the field `name`.
@@ -132,8 +128,8 @@ end
 ---@param tape qhost.Tape
 ---@param sequences table[]
 ---@param totals qhost.Totals
----@param logp number[]
----@param entropy number[]
+---@param logp qhost.Array
+---@param entropy qhost.Array
 ---@return qhost.LossInput
 local function new_input(tape, sequences, totals, logp, entropy)
   local batch, checked = totals.batch or sequences, totals.batch and spans[totals] or {}
@@ -191,50 +187,51 @@ local function differentiate(tape, name, term)
   return value, gradients
 end
 
----@param total number[]
----@param gradient number[]?
+---@param total qhost.Array?
+---@param gradient qhost.Array?
 ---@param term string
 ---@param input string
+---@return qhost.Array?
 local function accumulate(total, gradient, term, input)
-  for i, value in ipairs(gradient or {}) do
-    if not is_finite(value) then
-      error(("loss: the gradient of term '%s' with respect to t.%s is %s"):format(term, input, value), 0)
-    end
-    total[i] = total[i] + value
+  if not gradient then return total end
+  local faulty = array.first_not_finite(gradient)
+  if faulty then
+    error(
+      ("loss: the gradient of term '%s' with respect to t.%s is %s"):format(term, input, gradient[faulty]),
+      0
+    )
   end
+  return total and array.apply("add", total, gradient) or gradient
 end
 
 ---Returns this micro-batch's part of each term, and the gradients of their sum.
 ---@param fn qhost.Loss
 ---@param sequences table[] one micro-batch
----@param logp number[] over its masked tokens, sequence by sequence
----@param entropy number[] likewise
+---@param logp qhost.Array over its masked tokens, sequence by sequence
+---@param entropy qhost.Array likewise
 ---@param totals qhost.Totals
----@return table<string, number> terms, number[] d_logp, number[] d_entropy, qhost.LossInsight
+---@return table<string, number> terms, qhost.Array d_logp, qhost.Array d_entropy, qhost.LossInsight
 function loss.evaluate(fn, sequences, logp, entropy, totals)
   local tape = new_tape(sequences, totals)
-  assert(#logp == #tape.owner and #entropy == #tape.owner, "logp and entropy must cover the masked tokens")
+  assert(#logp == tape.tokens and #entropy == tape.tokens, "logp and entropy must cover the masked tokens")
   local t = new_input(tape, sequences, totals, logp, entropy)
   local logp_vector, entropy_vector = t.logp, t.entropy -- the loss may assign to t
   local result, names = named_terms(fn(t))
 
-  local terms, d_logp, d_entropy, insight = {}, {}, {}, { terms = {}, clipped = {} }
-  for i = 1, #logp do
-    d_logp[i], d_entropy[i] = 0, 0
-  end
+  local terms, insight, d_logp, d_entropy = {}, { terms = {} }, nil, nil
   for _, name in ipairs(names) do
     local value, gradients = differentiate(tape, name, result[name])
     terms[name] = value
-    accumulate(d_logp, gradients[logp_vector], name, "logp")
-    accumulate(d_entropy, gradients[entropy_vector], name, "entropy")
-    vector.mark_clipped(insight.clipped, tape, gradients)
+    d_logp = accumulate(d_logp, gradients[logp_vector], name, "logp")
+    d_entropy = accumulate(d_entropy, gradients[entropy_vector], name, "entropy")
+    insight.clipped = vector.mark_clipped(insight.clipped, tape, gradients)
     insight.terms[name] = {
       d_logp = gradients[logp_vector],
       d_entropy = gradients[entropy_vector],
       rewarded = vector.is(result[name]) and vector.comes_from(result[name], vector.FROM_REWARD),
     }
   end
-  return terms, d_logp, d_entropy, insight
+  return terms, d_logp or array.zeros(#logp), d_entropy or array.zeros(#logp), insight
 end
 
 return loss

@@ -1,4 +1,5 @@
 -- One controller: the recipe runs on rank 0, and every rank carries out its calls to the native modules.
+local buffer = require "string.buffer"
 local native = require "qhost.native.ranks"
 
 local ranks = {}
@@ -15,6 +16,40 @@ ranks.size, ranks.rank, ranks.local_rank = native.place()
 
 ---@type table<integer, any>
 local handles = {} -- this rank's own, by id
+
+-- In a message, a table with one of these metatables stands for a handle, or for a value that stays on rank 0.
+local Proxy, Unsent = {}, {}
+local CODING = { metatable = { Proxy, Unsent } }
+
+---@type table<table, any>
+local unsent_values = setmetatable({}, { __mode = "k" })
+
+---Marks an argument of a mirrored function that only rank 0 reads. The other ranks get nil.
+---@generic T
+---@param value T
+---@return T
+function ranks.unsent(value)
+  if ranks.size == 1 then return value end
+  local marker = setmetatable({}, Unsent)
+  unsent_values[marker] = value
+  return marker
+end
+
+---Puts this rank's own values in place of their stand-ins, among the arguments and in tables of options.
+---@param received table
+---@param original? table on rank 0
+local function resolve(received, original)
+  for key, value in pairs(received) do
+    local kind = getmetatable(value)
+    if kind == Proxy then
+      received[key] = handles[value.id]
+    elseif kind == Unsent then
+      received[key] = original and unsent_values[original[key]]
+    elseif type(value) == "table" and #value == 0 then
+      resolve(value, original and original[key])
+    end
+  end
+end
 
 ---@param in_use integer[]
 local function close_all_but(in_use)
@@ -36,21 +71,22 @@ end
 
 ---Rank 0 too acts on the message and not on the original, so that all ranks see the same arguments.
 ---@param message string
-local function act(message)
-  local call = native.decode(message, handles)
+---@param arguments? table the originals, on rank 0
+local function act(message, arguments)
+  local call = buffer.new(CODING):set(message):decode() --[[@as qhost.Call]]
+  resolve(call.arguments, arguments)
   close_all_but(call.in_use)
   if call.once_per_node and ranks.local_rank > 0 then return end
   local owner = call.module and require(call.module) or call.arguments[1]
   return keep_handle(call.id, owner[call.name](unpack(call.arguments, 1, call.arguments.n)))
 end
 
--- On rank 0, an empty table stands for each handle.
-local Proxy, proxy_ids, last_id = {}, setmetatable({}, { __mode = "k" }), 0
+local proxy_ids, last_id = setmetatable({}, { __mode = "k" }), 0
 
 ---@param id integer
 local function wrap_handle(id, ...)
   if not handles[id] then return ... end
-  local proxy = setmetatable({}, Proxy)
+  local proxy = setmetatable({ id = id }, Proxy)
   proxy_ids[proxy] = id
   return proxy, select(2, ...)
 end
@@ -63,33 +99,13 @@ local function call_everywhere(call, ...)
   for _, id in pairs(proxy_ids) do
     table.insert(call.in_use, id)
   end
-  return wrap_handle(call.id, native.call(act, native.encode(call, proxy_ids)))
+  local function act_here(message) return act(message, call.arguments) end
+  return wrap_handle(call.id, native.call(act_here, buffer.new(CODING):encode(call):get()))
 end
 
 ---@param name string
 function Proxy.__index(_, name)
   return function(...) return call_everywhere({ name = name }, ...) end
-end
-
----A recipe may hang anything on a sequence. This is what the model reads.
----@param batch any[]
----@return any[]
-local function strip_batch(batch)
-  local stripped = {}
-  for i = 1, #batch do
-    local sequence = batch[i]
-    if type(sequence) == "table" then
-      sequence = {
-        tokens = rawget(sequence, "tokens"),
-        mask = rawget(sequence, "mask"),
-        temperature = rawget(sequence, "temperature"),
-        allowed = rawget(sequence, "allowed"),
-        routes = rawget(sequence, "routes"),
-      }
-    end
-    stripped[i] = sequence
-  end
-  return stripped
 end
 
 ---The native module, or with several ranks, a stand-in whose functions and handles work on all of them.
@@ -100,10 +116,6 @@ function ranks.mirror(module)
   local mirrored = {}
   for name in pairs(require(module)) do
     mirrored[name] = function(...) return call_everywhere({ module = module, name = name }, ...) end
-  end
-  if module == "qhost.native.sweep" then
-    local begin = mirrored.begin
-    function mirrored.begin(model, adapter, batch, ...) return begin(model, adapter, strip_batch(batch), ...) end
   end
   return mirrored
 end

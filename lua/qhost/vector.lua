@@ -6,6 +6,7 @@
 --   "field"     the masked tokens of a sequence, which all have that value; stored once per sequence
 --   "sequence"  a sequence
 --   "sum"       this micro-batch's part of a sum over the batch
+local array = require "qhost.native.array"
 local bit = require "bit"
 local options = require "qhost.options"
 
@@ -16,23 +17,22 @@ vector.FROM_LOGP, vector.FROM_REWARD = 1, 2
 
 ---The shape of a micro-batch, and the record of what was computed on it.
 ---@class qhost.Tape
----@field owner integer[] the sequence of each masked token
----@field lengths integer[] the masked tokens of each sequence
+---@field tokens integer that are masked
+---@field lengths qhost.Array the masked tokens of each sequence
 ---@field totals { tokens: integer, sequences: integer } of the whole batch
 ---@field nodes qhost.Vector[] in order of creation
 ---@field clips table<qhost.Vector, qhost.Vector> each clamp of something computed from logp, and its operand
 
 ---@alias qhost.Span "token"|"field"|"sequence"|"sum"
 ---@alias qhost.Operand qhost.Vector|number
----@alias qhost.Gradients table<qhost.Vector, number[]>
----@alias qhost.Partial fun(a: number, b: number, result: number): number
+---@alias qhost.Gradients table<qhost.Vector, qhost.Array>
 
 ---@class qhost.Vector
 ---@field package tape qhost.Tape
 ---@field package span qhost.Span
----@field package values number[]
+---@field package values qhost.Array
 ---@field package origins integer
----@field package backward fun(upstream: number[], gradients: qhost.Gradients)|false
+---@field package backward fun(upstream: qhost.Array, gradients: qhost.Gradients)|false
 ---@operator add(qhost.Operand): qhost.Vector
 ---@operator sub(qhost.Operand): qhost.Vector
 ---@operator mul(qhost.Operand): qhost.Vector
@@ -52,22 +52,11 @@ local function fail(message)
   error(message, level)
 end
 
----@param count integer
----@param value number
----@return number[]
-local function filled(count, value)
-  local values = {}
-  for i = 1, count do
-    values[i] = value
-  end
-  return values
-end
-
 ---@param tape qhost.Tape
 ---@param span qhost.Span
----@param values number[]
+---@param values qhost.Array
 ---@param origins? integer
----@param backward? fun(upstream: number[], gradients: qhost.Gradients)
+---@param backward? fun(upstream: qhost.Array, gradients: qhost.Gradients)
 ---@return qhost.Vector
 function vector.new(tape, span, values, origins, backward)
   local node =
@@ -88,52 +77,47 @@ function vector.comes_from(x, origin) return bit.band(x.origins, origin) ~= 0 en
 ---The array into which the gradient of `node` is added.
 ---@param gradients qhost.Gradients
 ---@param node qhost.Vector
----@return number[]
+---@return qhost.Array
 local function gradient_of(gradients, node)
-  gradients[node] = gradients[node] or filled(#node.values, 0)
+  gradients[node] = gradients[node] or array.zeros(#node.values)
   return gradients[node]
 end
 
----One step of the chain rule. A zero on either side wins over an infinity or a NaN on the other.
----@param upstream number
----@param slope number
----@return number
-local function chain(upstream, slope) return (upstream == 0 or slope == 0) and 0 or upstream * slope end
+---@param tape qhost.Tape
+---@param span qhost.Span
+---@param values qhost.Array
+---@return qhost.Array values one for each token
+local function spread(tape, span, values)
+  return span == "token" and values or array.add_repeated(array.zeros(tape.tokens), values, tape.lengths)
+end
 
 ---Repeats each sequence's value over its tokens.
 ---@param x qhost.Vector
 ---@return qhost.Vector
 local function per_token(x)
   if x.span == "token" then return x end
-  local owner, values = x.tape.owner, {}
-  for i, sequence in ipairs(owner) do
-    values[i] = x.values[sequence]
+  local function backward(upstream, gradients)
+    array.add_sums(gradient_of(gradients, x), upstream, x.tape.lengths)
   end
-  return vector.new(x.tape, "token", values, x.origins, function(upstream, gradients)
-    local gradient = gradient_of(gradients, x)
-    for i, sequence in ipairs(owner) do
-      gradient[sequence] = gradient[sequence] + upstream[i]
-    end
-  end)
+  return vector.new(x.tape, "token", spread(x.tape, x.span, x.values), x.origins, backward)
 end
 
----Adds value i of `x` into result `target[i]`.
+---Cuts `x` into runs of these lengths, and sums each.
 ---@param x qhost.Vector
 ---@param span qhost.Span
----@param count integer
----@param target integer[]
+---@param lengths qhost.Array
 ---@return qhost.Vector
-local function reduce(x, span, count, target)
-  local values = filled(count, 0)
-  for i, value in ipairs(x.values) do
-    values[target[i]] = values[target[i]] + value
+local function reduce(x, span, lengths)
+  local function backward(upstream, gradients)
+    array.add_repeated(gradient_of(gradients, x), upstream, lengths)
   end
-  return vector.new(x.tape, span, values, x.origins, function(upstream, gradients)
-    local gradient = gradient_of(gradients, x)
-    for i = 1, #gradient do
-      gradient[i] = gradient[i] + upstream[target[i]]
-    end
-  end)
+  return vector.new(
+    x.tape,
+    span,
+    array.add_sums(array.zeros(#lengths), x.values, lengths),
+    x.origins,
+    backward
+  )
 end
 
 ---@param name string
@@ -152,20 +136,19 @@ end
 ---@param constant number
 ---@return qhost.Vector
 function vector.share(tape, constant)
-  return vector.new(tape, "sum", { constant * (#tape.lengths / tape.totals.sequences) })
+  return vector.new(tape, "sum", array.from_list { constant * (#tape.lengths / tape.totals.sequences) })
 end
 
----Makes a vector of the number `value`, which is to meet `other` in the operation `name`.
+---Checks the number `value`, which is to meet `other` in the operation `name`.
 ---@param name string
 ---@param value any
 ---@param other qhost.Vector
----@return qhost.Vector
-local function from_number(name, value, other)
+---@return qhost.Operand
+local function check_number(name, value, other)
   if type(value) ~= "number" then
     fail(("'%s' takes vectors or numbers, got %s"):format(name, type(value)))
   end
-  if other.span == "sum" and (name == "+" or name == "-") then return vector.share(other.tape, value) end
-  return vector.new(other.tape, other.span, filled(#other.values, value))
+  return other.span == "sum" and (name == "+" or name == "-") and vector.share(other.tape, value) or value
 end
 
 ---Whether `a name b`, of which at least one is a sum, is linear in the sums.
@@ -179,117 +162,86 @@ local function is_linear(name, a, b)
   return additive or name == "*" or (name == "/" and vector.is(a))
 end
 
----Brings two operands to the same length, and gives the span of their result.
+---Brings two operands to the same length. The third result is one that has the span of their result.
 ---@param name string
 ---@param a any
 ---@param b any
----@return qhost.Vector, qhost.Vector, qhost.Span
+---@return qhost.Operand, qhost.Operand, qhost.Vector
 local function align(name, a, b)
   local has_sum = (vector.is(a) and a.span == "sum") or (vector.is(b) and b.span == "sum")
   if has_sum and not is_linear(name, a, b) then refuse_sum(name) end
-  if not vector.is(a) then a = from_number(name, a, b) end
-  if not vector.is(b) then b = from_number(name, b, a) end
+  if not vector.is(a) then return check_number(name, a, b), b, b end
+  if not vector.is(b) then return a, check_number(name, b, a), a end
   if a.tape ~= b.tape then fail("a vector lasts for one call of the loss, and this one is from another") end
-  if a.span == "token" or b.span == "token" then return per_token(a), per_token(b), "token" end
-  return a, b, a.span == "field" and b.span or a.span
+  if a.span == "token" or b.span == "token" then
+    a, b = per_token(a), per_token(b)
+  end
+  return a, b, a.span == "field" and b or a
 end
 
----@param name string
----@param compute fun(a: number, b: number): number
----@param by_a qhost.Partial
----@param by_b qhost.Partial
+---@param operand qhost.Operand
+---@return qhost.Array|number values
+---@return integer origins
+local function contents(operand)
+  if type(operand) == "number" then return operand, 0 end
+  return operand.values, operand.origins
+end
+
+---@param name string for messages
+---@param operation? string array.apply's name for it, if that differs
 ---@return fun(left: qhost.Operand, right: qhost.Operand): qhost.Vector
-local function binary(name, compute, by_a, by_b)
+local function binary(name, operation)
+  operation = operation or name
   return function(left, right)
-    local a, b, span = align(name, left, right)
-    local values = {}
-    for i, value in ipairs(a.values) do
-      values[i] = compute(value, b.values[i])
-    end
-    return vector.new(a.tape, span, values, bit.bor(a.origins, b.origins), function(upstream, gradients)
-      local d_a, d_b = gradient_of(gradients, a), gradient_of(gradients, b)
-      for i, result in ipairs(values) do
-        d_a[i] = d_a[i] + chain(upstream[i], by_a(a.values[i], b.values[i], result))
-        d_b[i] = d_b[i] + chain(upstream[i], by_b(a.values[i], b.values[i], result))
+    local a, b, like = align(name, left, right)
+    local a_values, a_origins = contents(a)
+    local b_values, b_origins = contents(b)
+    local values = array.apply(operation, a_values, b_values)
+    return vector.new(
+      like.tape,
+      like.span,
+      values,
+      bit.bor(a_origins, b_origins),
+      function(upstream, gradients)
+        local d_a = type(a) == "table" and gradient_of(gradients, a)
+        local d_b = type(b) == "table" and gradient_of(gradients, b)
+        array.add_gradients(operation, a_values, b_values, values, upstream, d_a, d_b)
       end
-    end)
+    )
   end
 end
 
 ---@param name string
----@param compute fun(x: number): number
----@param slope fun(x: number, result: number): number
 ---@return fun(self: qhost.Vector): qhost.Vector
-local function unary(name, compute, slope)
-  return function(x)
-    if x.span == "sum" then refuse_sum(name) end
-    local values = {}
-    for i, value in ipairs(x.values) do
-      values[i] = compute(value)
-    end
-    return vector.new(x.tape, x.span, values, x.origins, function(upstream, gradients)
-      local gradient = gradient_of(gradients, x)
-      for i, result in ipairs(values) do
-        gradient[i] = gradient[i] + chain(upstream[i], slope(x.values[i], result))
-      end
-    end)
-  end
+local function unary(name)
+  local apply = binary(name)
+  return function(x) return apply(x, 0) end
 end
 
-local function zero() return 0 end
-local function one() return 1 end
+meta.__add = binary("+", "add")
+meta.__sub = binary("-", "sub")
+meta.__mul = binary("*", "mul")
+meta.__div = binary("/", "div")
+meta.__pow = binary("^", "pow")
 
--- Unlike math.min and math.max, these two always pass a NaN on.
-local function smaller(a, b) return (a <= b or a ~= a) and a or b end
-local function larger(a, b) return (a >= b or a ~= a) and a or b end
+Vector.exp = unary("exp")
+Vector.log = unary("log")
+Vector.sqrt = unary("sqrt")
+Vector.abs = unary("abs")
+Vector.sigmoid = unary("sigmoid")
+Vector.log_sigmoid = unary("log_sigmoid")
 
----The slopes of an operation whose result is one of its operands.
----@param tie number the first operand's part of the gradient when both are equal
----@return qhost.Partial, qhost.Partial
-local function chosen(tie)
-  local function by_a(a, b, result) return a == b and tie or (a == result and 1 or 0) end
-  return by_a, function(a, b, result) return 1 - by_a(a, b, result) end
-end
+Vector.min = binary("min")
+Vector.max = binary("max")
+Vector.lt = binary("lt")
+Vector.le = binary("le")
+Vector.gt = binary("gt")
+Vector.ge = binary("ge")
+Vector.eq = binary("eq")
+Vector.ne = binary("ne")
 
----@param name string
----@param holds fun(a: number, b: number): boolean
----@return fun(left: qhost.Operand, right: qhost.Operand): qhost.Vector
-local function comparison(name, holds)
-  return binary(name, function(a, b) return holds(a, b) and 1 or 0 end, zero, zero)
-end
-
--- stylua: ignore start
-meta.__add = binary("+", function(a, b) return a + b end, one, one)
-meta.__sub = binary("-", function(a, b) return a - b end, one, function() return -1 end)
-meta.__mul = binary("*", function(a, b) return a * b end, function(_, b) return b end, function(a) return a end)
-meta.__div = binary("/", function(a, b) return a / b end,
-  function(_, b) return 1 / b end,
-  function(_, b, result) return -result / b end)
-meta.__pow = binary("^", function(a, b) return a ^ b end,
-  function(a, b) return chain(b, a ^ (b - 1)) end,
-  function(a, b, result) return (a == 0 and b >= 0) and 0 or result * math.log(a) end)
-
-Vector.exp = unary("exp", math.exp, function(_, result) return result end)
-Vector.log = unary("log", math.log, function(x) return 1 / x end)
-Vector.sqrt = unary("sqrt", math.sqrt, function(_, result) return 0.5 / result end)
-Vector.abs = unary("abs", math.abs, function(x) return x > 0 and 1 or (x < 0 and -1 or 0) end)
-Vector.sigmoid = unary("sigmoid", function(x) return 1 / (1 + math.exp(-x)) end,
-  function(_, result) return result * (1 - result) end)
-Vector.log_sigmoid = unary("log_sigmoid", function(x) return math.min(x, 0) - math.log(1 + math.exp(-math.abs(x))) end,
-  function(x) return 1 / (1 + math.exp(x)) end)
--- stylua: ignore end
-
-Vector.min = binary("min", smaller, chosen(0.5))
-Vector.max = binary("max", larger, chosen(0.5))
-Vector.lt = comparison("lt", function(a, b) return a < b end)
-Vector.le = comparison("le", function(a, b) return a <= b end)
-Vector.gt = comparison("gt", function(a, b) return a > b end)
-Vector.ge = comparison("ge", function(a, b) return a >= b end)
-Vector.eq = comparison("eq", function(a, b) return a == b end)
-Vector.ne = comparison("ne", function(a, b) return a ~= b end)
-
-local at_least = binary("clamp", larger, chosen(1))
-local at_most = binary("clamp", smaller, chosen(1))
+local at_least = binary("clamp", "at_least")
+local at_most = binary("clamp", "at_most")
 
 ---Either bound may be nil. A value that lies on a bound keeps its gradient.
 ---@param low qhost.Operand?
@@ -318,7 +270,7 @@ end
 ---@return qhost.Vector
 function Vector:sum()
   local x = self.span == "field" and per_token(self) or self
-  return reduce(x, "sum", 1, filled(#x.values, 1))
+  return reduce(x, "sum", array.from_list { #x.values })
 end
 
 ---The sum, divided by the whole batch's count of what was summed.
@@ -334,7 +286,7 @@ function Vector:sequence_sum()
   if self.span == "sum" or self.span == "sequence" then
     fail("a sum or mean within each sequence needs one value per token, and this vector is already reduced")
   end
-  return reduce(per_token(self), "sequence", #self.tape.lengths, self.tape.owner)
+  return reduce(per_token(self), "sequence", self.tape.lengths)
 end
 
 ---One value per sequence: the mean over its masked tokens, or 0 where it has none.
@@ -367,7 +319,7 @@ end
 ---@return number?, qhost.Gradients?
 function vector.differentiate(tape, root)
   if root.tape ~= tape or root.span ~= "sum" then return nil end
-  local gradients = { [root] = { 1 } }
+  local gradients = { [root] = array.from_list { 1 } }
   for i = #tape.nodes, 1, -1 do
     local node = tape.nodes[i]
     if node.backward and gradients[node] then node.backward(gradients[node], gradients) end
@@ -376,19 +328,21 @@ function vector.differentiate(tape, root)
 end
 
 ---Marks the tokens at which a clamp changed a value that the differentiated term went on to use.
----@param clipped table<integer, true>
+---@param clipped qhost.Array? 1 at those that are marked already
 ---@param tape qhost.Tape
 ---@param gradients qhost.Gradients
+---@return qhost.Array? clipped nil while no term has a clamp
 function vector.mark_clipped(clipped, tape, gradients)
   for clamped, operand in pairs(tape.clips) do
-    for token, sequence in ipairs(gradients[clamped] and tape.owner or {}) do
-      local at, from =
-        clamped.span == "token" and token or sequence, operand.span == "token" and token or sequence
-      if gradients[clamped][at] ~= 0 and clamped.values[at] ~= operand.values[from] then
-        clipped[token] = true
-      end
+    if gradients[clamped] then
+      local is_used = array.apply("ne", spread(tape, clamped.span, gradients[clamped]), 0)
+      local before, after =
+        spread(tape, operand.span, operand.values), spread(tape, clamped.span, clamped.values)
+      local marks = array.apply("mul", is_used, array.apply("ne", before, after))
+      clipped = clipped and array.apply("max", clipped, marks) or marks
     end
   end
+  return clipped
 end
 
 return vector

@@ -11,17 +11,6 @@ function ranks.place() end
 ---@param device? "cpu"|"cuda"
 function ranks.launch(size, device) end
 
----What isn't data arrives as a value that no binding accepts.
----@param value any
----@param ids table<table, integer> the tables that stand for handles
----@return string message
-function ranks.encode(value, ids) end
-
----@param message string from `encode`
----@param handles table<integer, any> by id
----@return any
-function ranks.decode(message, handles) end
-
 ---On rank 0: has every rank act on the message, and waits for them. Raises the first rank's error.
 ---@param act fun(message: string): ...
 ---@param message string

@@ -4,24 +4,29 @@ local sweep = {}
 ---@class qhost.SweepHandle
 local Handle = {}
 
+---Gives the other ranks the batch that rank 0 has read. It comes before the first micro-batch.
+function Handle:broadcast() end
+
 ---Runs the next micro-batch, or returns nothing after the last. The scores are of its sequences in turn: the
 ---masked tokens when training, and otherwise all but the first.
 ---@return integer[]? members places in the batch
----@return number[] logp
----@return number[] entropy
----@return number[]? products three for each score, if asked for: SlopeProducts in kernels/backend.h
+---@return qhost.Array logp
+---@return qhost.Array entropy
+---@return qhost.Array[]? products if asked for: one for each field of SlopeProducts in kernels/backend.h
 function Handle:forward() end
 
----@param d_logp number[]
----@param d_entropy number[]
+---@param d_logp string from array.floats
+---@param d_entropy string
 function Handle:backward(d_logp, d_entropy) end
 
 function Handle:close() end
 
+---@alias qhost.SweepOptions { training?: boolean, slope_products?: boolean, row_limit: integer, recompute?: boolean }
+
 ---@param model qhost.ModelHandle
 ---@param adapter? qhost.AdapterHandle
----@param batch qhost.Sequence[]
----@param options { training?: boolean, slope_products?: boolean, row_limit: integer, recompute?: boolean }
+---@param batch? qhost.Sequence[] on rank 0
+---@param options qhost.SweepOptions
 ---@return qhost.SweepHandle
 function sweep.begin(model, adapter, batch, options) end
 

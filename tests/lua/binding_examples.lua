@@ -58,6 +58,22 @@ return function(folder)
   end
   local function new_file() return t.write(new_path(), '{"a":1}\n') end
 
+  -- Arrays.
+  local function pair() return native.array.from_list { 1, 2 } end
+  local function triple() return native.array.zeros(3) end
+  add("array.zeros", function() return 2 end)
+  add("array.from_list", function() return { 1, 2 } end, { "any" })
+  add("array.masked", function() return { 1, 2 }, { 0, 1 }, 2 end, { "any", "any" })
+  add("array.concat", function() return { pair(), triple() } end)
+  add("array.by_token", function() return pair(), 1, 2 end)
+  add("array.floats", pair)
+  add("array.first_not_finite", pair)
+  add("array.add_sums", function() return pair(), triple(), pair() end)
+  add("array.add_repeated", function() return triple(), pair(), pair() end)
+  add("array.sum", function() return pair(), pair(), pair() end)
+  add("array.apply", function() return "add", pair(), 1 end)
+  add("array.add_gradients", function() return "add", 1, 1, pair(), pair(), pair(), pair() end)
+
   -- Models.
   local base = folder .. "/model"
   require("qhost.tokenizer").write_byte_level(base)
@@ -129,10 +145,12 @@ return function(folder)
   end
   add("sweep.begin", sweep_arguments)
   add("sweep:forward", function() return kept(native.sweep.begin(sweep_arguments())) end)
-  add("sweep:backward", function() return trained(), { 1 }, { 0 } end)
+  local ONE = native.array.floats(native.array.from_list { 1 })
+  add("sweep:broadcast", function() return kept(native.sweep.begin(sweep_arguments())) end)
+  add("sweep:backward", function() return trained(), ONE, ONE end)
   add("policy:step", function()
     local sweep, policy = trained()
-    sweep:backward({ 1 }, { 0 })
+    sweep:backward(ONE, ONE)
     return policy, step_options()
   end)
 
@@ -162,7 +180,7 @@ return function(folder)
     for _, parent in ipairs { of, sampled, stops } do
       parent:close()
     end
-    sweep:backward({ 1 }, { 0 })
+    sweep:backward(ONE, ONE)
     assert(policy:step(step_options()) >= 0)
     policy:close()
     t.equal(sweep:forward(), nil)
@@ -271,12 +289,9 @@ return function(folder)
   add("socket:call", function() return connection(), os.clock end)
 
   -- The process.
-  local function message() return native.ranks.encode({ 1, "a", b = { true } }, {}) end
   add "ranks.place"
   add("ranks.launch", function() return 1, "cpu" end, { "small" })
-  add("ranks.encode", function() return { 1, a = "b" }, {} end, { "any" })
-  add("ranks.decode", function() return message(), {} end)
-  add("ranks.call", function() return type, message() end)
+  add("ranks.call", function() return type, "message" end)
   add("ranks.serve", function() return type end, { ends_with = "rank 0 makes the calls, and serves none" })
   add("interrupt.set_action", function() return "exit" end)
   add("interrupt.defer_stops", function() return false end)

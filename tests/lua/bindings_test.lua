@@ -78,7 +78,7 @@ local function check(body, example)
   local arguments = { example.make() }
   for _, path in ipairs(places(arguments, {}, {})) do
     local holder, key = reach(arguments, path)
-    local is_handle = type(holder[key]) == "userdata"
+    local is_handle = type(holder[key]) == "userdata" and holder[key].close
     for _, wrong in ipairs(wrong_values(holder[key], example[key] or example[path[1]])) do
       holder, key = reach(arguments, path)
       local good = holder[key]

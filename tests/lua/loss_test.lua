@@ -1,3 +1,4 @@
+local array = require "qhost.native.array"
 local loss = require "qhost.loss"
 local random = require "qhost.random"
 local t = require "tests.lua.testing"
@@ -36,6 +37,14 @@ local function scores_of(batch, first, last)
   return scores
 end
 
+-- loss.evaluate, with lists in place of its arrays.
+local function evaluate(fn, sequences, logp, entropy, totals)
+  local terms, d_logp, d_entropy =
+    loss.evaluate(fn, sequences, array.from_list(logp), array.from_list(entropy), totals)
+  local function list(a) return { unpack(array.by_token(a, 0, #a + 1), 2) } end
+  return terms, list(d_logp), list(d_entropy)
+end
+
 -- The loss and its gradients over micro-batches of `size` sequences.
 local function run(fn, batch, size)
   size = size or #batch
@@ -46,7 +55,7 @@ local function run(fn, batch, size)
     for i, score in ipairs(scores_of(batch, first, last)) do
       logp[i], entropy[i] = score.logp, score.entropy
     end
-    local terms, d_logp, d_entropy = loss.evaluate(fn, { unpack(batch, first, last) }, logp, entropy, totals)
+    local terms, d_logp, d_entropy = evaluate(fn, { unpack(batch, first, last) }, logp, entropy, totals)
     for _, value in pairs(terms) do
       result.loss = result.loss + value
     end
@@ -121,7 +130,7 @@ end)
 local function on(logp, fn, fields)
   local s = fields or {}
   s.tokens = { 0, unpack(logp) }
-  return loss.evaluate(fn, { s }, logp, logp, { tokens = #logp, sequences = 1 })
+  return evaluate(fn, { s }, logp, logp, { tokens = #logp, sequences = 1 })
 end
 
 local function gradient(logp, fn)

@@ -1,4 +1,5 @@
 -- Scoring and sampling, which a model and a policy share.
+local array = require "qhost.native.array"
 local engine = require "qhost.model.engine"
 local launch = require "qhost.launch"
 local options = require "qhost.options"
@@ -69,11 +70,23 @@ function inference.check_list(caller, list, expected)
   end
 end
 
+---Reads a batch on rank 0, and sends the other ranks its flat buffers.
+---@param model qhost.Model
+---@param adapter? qhost.AdapterHandle
+---@param batch qhost.Sequence[]
+---@param plan qhost.SweepOptions
+---@return qhost.SweepHandle
+function inference.sweep(model, adapter, batch, plan)
+  local micro_batches = sweep.begin(model._handle, adapter, ranks.unsent(batch), plan)
+  micro_batches:broadcast()
+  return micro_batches
+end
+
 ---Iterates over a sweep's micro-batches, between which Ctrl-C can act. In the REPL, it shows a bar.
 ---@param micro_batches qhost.SweepHandle
 ---@param label string
 ---@param sequences integer
----@return fun(): integer[]?, number[], number[], any
+---@return fun(): integer[]?, qhost.Array, qhost.Array, qhost.Array[]?
 function inference.each(micro_batches, label, sequences)
   local bar, done = launch.at_prompt and progress.new(label, sequences), 0
   local function count(members, ...)
@@ -94,16 +107,14 @@ end
 function inference.score(model, adapter, batch)
   inference.check_list("score", batch, "sequences, such as { { tokens = { 1, 2 } } }")
   local stop_timing = phases.start "scoring"
-  local micro_batches, scores = sweep.begin(model._handle, adapter, batch, { row_limit = 0 }), {}
+  local micro_batches, scores = inference.sweep(model, adapter, batch, { row_limit = 0 }), {}
   for members, logp, entropy in inference.each(micro_batches, "score", #batch) do
     local at = 0
     for _, index in ipairs(members) do
-      local score = { logp = { 0 }, entropy = { 0 } }
-      for i = 2, #batch[index].tokens do
-        at = at + 1
-        score.logp[i], score.entropy[i] = logp[at], entropy[at]
-      end
-      scores[index] = score
+      local tokens = #batch[index].tokens
+      scores[index] =
+        { logp = array.by_token(logp, at, tokens), entropy = array.by_token(entropy, at, tokens) }
+      at = at + tokens - 1
     end
   end
   micro_batches:close()

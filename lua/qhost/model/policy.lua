@@ -1,4 +1,5 @@
 -- A model with a LoRA adapter: the thing that trains.
+local array = require "qhost.native.array"
 local files = require "qhost.files"
 local inference = require "qhost.model.inference"
 local json = require "qhost.json"
@@ -14,8 +15,6 @@ local tally = require "qhost.model.tally"
 
 ---@module "qhost.native.adapter"
 local adapter = ranks.mirror "qhost.native.adapter"
----@module "qhost.native.sweep"
-local sweep = ranks.mirror "qhost.native.sweep"
 
 local policy = {}
 
@@ -170,13 +169,13 @@ function Policy:backward(batch, loss_function, opts)
   local stop_timing = phases.start "backward"
   local plan = { training = true, row_limit = o.micro_batch_tokens, recompute = o.recompute }
   plan.slope_products = tally.is_sampled(batch)
-  local micro_batches = sweep.begin(self.model._handle, self._handle, batch, plan)
+  local micro_batches = inference.sweep(self.model, self._handle, batch, plan)
   local remark = drop_partial_gradient(self)
   if remark then progress.say("backward: " .. remark) end
 
   local totals = { tokens = 0, sequences = #batch, batch = batch }
   for _, sequence in ipairs(batch) do
-    totals.tokens = totals.tokens + #loss.masked_positions(sequence)
+    totals.tokens = totals.tokens + #loss.masked(sequence, 0)
   end
   if #batch > 0 and totals.tokens == 0 then error("backward: the batch has no masked token", 0) end
   local sums = tally.new(totals)
@@ -187,7 +186,7 @@ function Policy:backward(batch, loss_function, opts)
     end
     local terms, d_logp, d_entropy, insight = loss.evaluate(loss_function, sequences, logp, entropy, totals)
     self._partial, self._has_gradient = true, true
-    micro_batches:backward(d_logp, d_entropy)
+    micro_batches:backward(array.floats(d_logp), array.floats(d_entropy))
     sums:add(sequences, terms, logp, entropy)
     if products then sums:add_insight(insight, products) end
     if self._rollouts then self._rollouts:advance() end

@@ -1,8 +1,11 @@
 -- The statistics that policy:backward returns, added up over its micro-batches.
+local array = require "qhost.native.array"
 local json = require "qhost.json"
 local loss = require "qhost.loss"
 
 local tally = {}
+
+local NOT_SAMPLED = 0 / 0
 
 ---The last four are for a batch that has `sample_logp`.
 ---@class qhost.BackwardStats
@@ -43,41 +46,39 @@ end
 
 ---@param sequences qhost.Sequence[]
 ---@param terms table<string, number>
----@param logp number[]
----@param entropy number[]
+---@param logp qhost.Array
+---@param entropy qhost.Array
 function Tally:add(sequences, terms, logp, entropy)
   for name, value in pairs(terms) do
     self.terms[name] = (self.terms[name] or 0) + value
   end
-  local at = 0
-  for _, sequence in ipairs(sequences) do
-    local sampled = type(sequence.sample_logp) == "table" and sequence.sample_logp or {}
-    for _, i in ipairs(loss.masked_positions(sequence)) do
-      at = at + 1
-      self.entropy = self.entropy + entropy[at]
-      if type(sampled[i]) == "number" then
-        self.gap, self.gap_tokens = self.gap + math.abs(sampled[i] - logp[at]), self.gap_tokens + 1
-      end
-    end
+  self.entropy = self.entropy + array.sum(entropy)
+  local parts, has_sampled = {}, false
+  for index, sequence in ipairs(sequences) do
+    local is_sampled = type(sequence.sample_logp) == "table"
+    parts[index] = loss.masked(sequence, is_sampled and sequence.sample_logp or NOT_SAMPLED)
+    has_sampled = has_sampled or is_sampled
   end
+  if not has_sampled then return end
+  local gaps = array.apply("abs", array.apply("sub", array.concat(parts), logp), 0)
+  local is_known = array.apply("eq", gaps, gaps)
+  self.gap = self.gap + array.sum(array.apply("where", is_known, gaps))
+  self.gap_tokens = self.gap_tokens + array.sum(is_known)
 end
 
----A term's gradient at a token's logits is a u + b v, where u and v are the slopes of logp and of entropy.
+---A term's gradient at a token's logits is a u + b v, where u and v are the gradients of logp and of entropy.
 ---@param insight qhost.LossInsight
----@param products number[] u.u, u.v and v.v of each token
+---@param products qhost.Array[] u.u, u.v and v.v
 function Tally:add_insight(insight, products)
   for name, term in pairs(insight.terms) do
-    local d_logp, d_entropy, sum = term.d_logp or {}, term.d_entropy or {}, 0
-    for token = 1, #products / 3 do
-      local a, b, at = d_logp[token] or 0, d_entropy[token] or 0, 3 * token
-      sum = sum + a * a * products[at - 2] + 2 * a * b * products[at - 1] + b * b * products[at]
-    end
+    local a, b = term.d_logp, term.d_entropy
+    local sum = (a and array.sum(a, a, products[1]) or 0)
+      + (a and b and 2 * array.sum(a, b, products[2]) or 0)
+      + (b and array.sum(b, b, products[3]) or 0)
     self.squares[name] = (self.squares[name] or 0) + math.max(sum, 0)
     if term.rewarded or name == "policy" then self.rewarded[name] = true end
   end
-  for _ in pairs(insight.clipped) do
-    self.clipped = self.clipped + 1
-  end
+  if insight.clipped then self.clipped = self.clipped + array.sum(insight.clipped) end
 end
 
 ---@param self qhost.Tally

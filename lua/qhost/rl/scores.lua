@@ -1,4 +1,5 @@
 -- Log-probs that a loss compares with: the policy's own before its update, a reference's, and those of a pair.
+local array = require "qhost.native.array"
 local loss = require "qhost.loss"
 
 local scores = {}
@@ -20,13 +21,9 @@ end
 ---@param sequence qhost.Sequence
 ---@param logp number[]
 ---@param ref_logp number[]
----@return number
-local function log_ratio(sequence, logp, ref_logp)
-  local sum = 0
-  for _, i in ipairs(loss.masked_positions(sequence)) do
-    sum = sum + logp[i] - ref_logp[i]
-  end
-  return sum
+---@return qhost.Array differences at the masked tokens
+local function log_ratios(sequence, logp, ref_logp)
+  return array.apply("sub", loss.masked(sequence, logp), loss.masked(sequence, ref_logp))
 end
 
 ---Gives each sequence `old_logp`: the trainer's log-probs now, which another sampler's may differ from.
@@ -56,10 +53,9 @@ function scores.add_reference(reference, attempts)
   for index, scored in ipairs(score("add_reference", reference, batch)) do
     local sequence, owner = batch[index], owners[index]
     sequence.ref_logp = scored.logp
-    for _, i in ipairs(loss.masked_positions(sequence)) do
-      local d = sequence.sample_logp[i] - scored.logp[i]
-      owner.kl, k3, tokens = owner.kl + d, k3 + math.exp(-d) + d - 1, tokens + 1
-    end
+    local d = log_ratios(sequence, scored.logp, sequence.sample_logp)
+    owner.kl, tokens = owner.kl - array.sum(d), tokens + #d
+    k3 = k3 + array.sum(array.apply("sub", array.apply("exp", d, 0), array.apply("add", d, 1)))
   end
   return { kl = k3 / math.max(tokens, 1) }
 end
@@ -91,8 +87,8 @@ function scores.pair_up(policy, reference, preferences)
   end
   local own, referred = score("pair_up", policy, batch), score("pair_up", reference, batch)
   for i = 1, #batch, 2 do
-    local margin = log_ratio(batch[i], own[i].logp, referred[i].logp)
-      - log_ratio(batch[i + 1], own[i + 1].logp, referred[i + 1].logp)
+    local margin = array.sum(log_ratios(batch[i], own[i].logp, referred[i].logp))
+      - array.sum(log_ratios(batch[i + 1], own[i + 1].logp, referred[i + 1].logp))
     batch[i].margin, batch[i + 1].margin = margin, margin
     stats.margin = stats.margin + margin / #preferences
     stats.accuracy = stats.accuracy + (margin > 0 and 1 or margin == 0 and 0.5 or 0) / #preferences

@@ -1,4 +1,5 @@
 -- What a step's samples show: how varied they are, and how many were cut short.
+local array = require "qhost.native.array"
 local loss = require "qhost.loss"
 
 local samples = {}
@@ -10,11 +11,9 @@ local function completion_of(attempt)
   local written = {}
   for _, sequence in ipairs(attempt.turns or { attempt }) do
     if not sequence.tokens then return nil end
-    for _, i in ipairs(loss.masked_positions(sequence)) do
-      written[#written + 1] = sequence.tokens[i]
-    end
+    written[#written + 1] = loss.masked(sequence, sequence.tokens)
   end
-  return table.concat(written, " ")
+  return array.floats(array.concat(written))
 end
 
 ---A turn of buttons has a fixed length, so its reaching that is no truncation.

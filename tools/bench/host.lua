@@ -1,0 +1,116 @@
+-- Rank 0's processor time in a GRPO step, in seconds per million tokens, over a device that computes nothing.
+--
+--   ninja -C build bench_host
+--   build/bench_host --device cpu tools/bench/host.lua sequences=8000
+--   build/bench_host --device cpu --ranks 2 tools/bench/host.lua routes=true
+local files = require "qhost.files"
+local json = require "qhost.json"
+local q = require "qhost"
+local tokenizer = require "qhost.tokenizer"
+
+local cfg = q.config {
+  sequences = 512,
+  tokens = 2000, -- of a completion
+  steps = 2,
+  routes = false, -- gives each token the experts of GLM-5.2's 78 layers, as a rollout server does
+  allowed = false, -- gives the sequences a list of 154,879 ids
+  jit = false,
+  out = os.tmpname() .. ".run",
+}
+if not cfg.jit then jit.off() end
+local GROUP_SIZE, LAYERS, EXPERTS, TOP_K = 16, cfg.routes and 78 or 1, 256, 8
+
+local folder = cfg.out .. ".model"
+tokenizer.write_byte_level(folder)
+json.write(folder .. "/shape.json", {
+  model_type = "qwen3_moe",
+  vocab_size = cfg.allowed and 154880 or 272,
+  hidden_size = 16,
+  intermediate_size = 16,
+  moe_intermediate_size = 16,
+  num_hidden_layers = LAYERS,
+  num_attention_heads = 1,
+  num_experts = EXPERTS,
+  num_experts_per_tok = TOP_K,
+  max_position_embeddings = 2 ^ 20,
+})
+require("qhost.model.quantize").write(folder .. "/shape.json", 1, folder)
+local model = q.load(folder, { parallel = { tp = 1 } })
+local policy = model:lora { rank = 8, targets = "q_proj" }
+local run = q.run(policy, cfg)
+
+local prompts, allowed = {}, cfg.allowed and {} or nil
+for i = 1, cfg.sequences / GROUP_SIZE do
+  prompts[i] = model.tokenizer:encode(("Question %d. "):format(i):rep(8))
+end
+for id = 1, allowed and model.vocab_size - 1 or 0 do
+  allowed[id] = id
+end
+
+---A route for each token. No two are equal, so that none is stored once for several tokens.
+---@param sequence qhost.Sequence
+---@param number integer
+local function add_routes(sequence, number)
+  local function layer(first)
+    local bytes = {}
+    for k = 1, TOP_K do
+      bytes[k] = string.char((first + 31 * k) % EXPERTS, 0)
+    end
+    return table.concat(bytes)
+  end
+  local middle = layer(number) .. layer(math.floor(number / EXPERTS)):rep(LAYERS - 3)
+  sequence.routes = {}
+  for i = 1, #sequence.tokens do
+    sequence.routes[i] = layer(i) .. middle .. layer(math.floor(i / EXPERTS))
+  end
+end
+
+local times, tokens, since = {}, 0, 0
+
+---@param part? string to which the time since the last call goes
+local function lap(part)
+  if part then times[part] = (times[part] or 0) + os.clock() - since end
+  since = os.clock()
+end
+
+for _ in run:steps(cfg.steps) do
+  lap(tokens > 0 and "logging" or nil)
+  local groups = policy:sample(prompts, { n = GROUP_SIZE, max_tokens = cfg.tokens, allowed = allowed })
+  lap "sampling"
+  local batch = {}
+  for _, group in ipairs(groups) do
+    for _, sample in ipairs(group) do
+      sample.reward = sample.text:byte(-1)
+    end
+    q.rl.add_advantages(group, batch)
+  end
+  lap "training"
+  for number, sequence in ipairs(cfg.routes and batch or {}) do
+    add_routes(sequence, number)
+  end
+  lap()
+  local stats = policy:backward(batch, function(t)
+    local weight = q.rl.importance(t.logp - t.sample_logp)
+    local loss = q.rl.clipped(weight * (t.logp - t.sample_logp):exp(), t.advantage, 0.2, 0.28)
+    return { policy = loss:mean(), entropy = -0.01 * t.entropy:mean() }
+  end, { micro_batch_tokens = 16384 })
+  run:log(q.rl.reward_stats(groups), stats, policy:step { lr = 1e-5 })
+  tokens = tokens + stats.tokens
+  lap "training"
+end
+lap "logging"
+
+local total = 0
+for _, part in ipairs { "sampling", "training", "logging" } do
+  print(("%-9s %.3f"):format(part, times[part] / tokens * 1e6))
+  total = total + times[part]
+end
+print(
+  ("%-9s %.3f s per million tokens, at %.1f million a step"):format(
+    "total",
+    total / tokens * 1e6,
+    tokens / cfg.steps / 1e6
+  )
+)
+files.remove(folder)
+files.remove(cfg.out)

@@ -1,0 +1,60 @@
+// The linker puts this in place of the CPU back end, so that all the time that is left is the host's. It
+// keeps the CPU's memory and transfers, computes nothing, and makes up the tokens and their scores.
+#include <string.h>
+
+#include "kernels/backend.h"
+#include "kernels/numbers.h"
+
+static void do_nothing(void) {}
+
+static void score(Backend *backend, Score *scores, Tensor logits, Choices choices) {
+    (void)backend;
+    for (int row = 0; row < logits.rows; row++) {
+        int32_t token = choices.rows[row].token;
+        scores[row] = (Score){.token = token, .logp = -1 - (float)(token % 7) / 16, .entropy = 1};
+    }
+}
+
+static void sample(Backend *backend, Score *scores, Tensor logits, Choices choices) {
+    (void)backend;
+    for (int row = 0; row < logits.rows; row++) {
+        int32_t letter = 'a' + (int32_t)(choices.rows[row].uniform * 26);
+        scores[row] = (Score){.token = letter, .logp = -1, .entropy = 1};
+    }
+}
+
+static void gradient_products(Backend *backend, SlopeProducts *products, const Score *scores, Tensor logits,
+                              Choices choices) {
+    (void)backend, (void)scores, (void)choices;
+    for (int row = 0; row < logits.rows; row++) products[row] = (SlopeProducts){1, 0, 1};
+}
+
+static void sum_squares(Backend *backend, double *sum, const float *values, size_t count) {
+    (void)backend, (void)values, (void)count;
+    *sum = 1;
+}
+
+static BackendOps ops;
+
+// Loading checks its own work, so the back end computes until the first pass reaches attention.
+static void go_idle(Backend *backend, const Attention *attention) {
+    (void)backend, (void)attention;
+    void (*idle)(void) = do_nothing;
+    for (size_t at = offsetof(BackendOps, product); at < sizeof ops; at += sizeof idle) // the computing ones
+        memcpy((char *)&ops + at, &idle, sizeof idle);
+    memcpy(&ops.zero, &idle, sizeof idle);
+    ops.log_softmax = score;
+    ops.sample = sample;
+    ops.slope_products = gradient_products;
+    ops.sum_squares = sum_squares;
+}
+
+Backend *__real_cpu_backend_open(void); // NOLINT(bugprone-reserved-identifier): the linker's names
+
+Backend *__wrap_cpu_backend_open(void) { // NOLINT(bugprone-reserved-identifier)
+    Backend *backend = __real_cpu_backend_open();
+    ops = *backend->ops;
+    ops.attention = go_idle;
+    backend->ops = &ops;
+    return backend;
+}
