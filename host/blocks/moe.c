@@ -30,10 +30,11 @@ static Tensor served(const Pass *pass, Tensor fed) {
 
 // The picks to replay for the served rows, if any. Gathering only moves bytes, so they travel as F32.
 static const int32_t *served_routes(const Pass *pass, int layer) {
-    if (!pass->routes) return NULL;
+    ForcedRoutes routes = pass->routes ? (ForcedRoutes){pass->routes, pass->rows} : pass->model->drawn_routes;
+    if (routes.rows < pass->rows) return NULL;
     int top_k = pass->model->config.moe.router.top_k;
     Tensor own =
-        tensor_matrix(pass->routes + (size_t)layer * pass->rows * top_k, DTYPE_F32, pass->rows, top_k);
+        tensor_matrix(routes.picks + (size_t)layer * routes.rows * top_k, DTYPE_F32, pass->rows, top_k);
     return served(pass, exchange_gather(pass, GROUP_FEED, TEMPORARY, own)).data;
 }
 

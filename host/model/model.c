@@ -188,6 +188,7 @@ void model_release(Model *model) {
     if (--model->owners) return;
     mesh_disconnect(&model->mesh);
     device_release(&model->device, model->weights, model->weight_bytes);
+    device_release(&model->device, model->drawn_routes.picks, model->drawn_routes.bytes);
     device_close(&model->device);
     for (size_t i = 0; i < model->modules.count; i++) {
         free(model->modules.items[i]->parent);

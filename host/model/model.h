@@ -113,6 +113,12 @@ typedef enum {
 } InputQuantization;
 
 typedef struct {
+    int32_t *picks; // [layers, rows, top_k], as Router.forced
+    int rows;
+    size_t bytes;
+} ForcedRoutes;
+
+typedef struct {
     ModelConfig config;
     InputQuantization inputs;
     const Linear *embedding, *head;
@@ -129,6 +135,7 @@ typedef struct {
     void *weights; // one allocation, which every weight points into
     size_t weight_bytes;
     float *rope_frequencies;
+    ForcedRoutes drawn_routes; // a benchmark's, for the rows of every pass that brings none
 
     int owners;
 } Model;

@@ -3,7 +3,7 @@
 local files = require "qhost.files"
 local json = require "qhost.json"
 local native = require "qhost.native.model"
-local plan = require "qhost.model.plan"
+local plan = require "qhost.plan"
 local q = require "qhost"
 local t = require "tests.lua.testing"
 local tiny = require "tests.fuzz.tiny"

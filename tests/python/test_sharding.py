@@ -129,3 +129,35 @@ def test_a_rehearsal_says_what_it_leaves_out(run_qhost):
         "plan", "builtin:glm-mini", "--ranks", "4", "--parallel", "ep=4", "--rehearse", "tokens=40"
     )
     assert "excluding communication" in result.stdout, result.stderr
+
+
+def test_a_rehearsal_times_its_shapes_and_counts_the_experts(run_qhost):
+    def rehearse(*settings):
+        flags = ["--ranks", "2", "--parallel", "tp=2,ep=2", "--rehearse", "--json", "tokens=8", "rank=4"]
+        return json.loads(run_qhost("plan", "builtin:glm-mini", *flags, *settings).stdout)["rehearsal"]
+
+    even = rehearse("decode=1x1x8,2x32x8", "train=2x20", "groups=1x4x8x12")
+    timings = {timing["shape"]: timing for timing in even["timings"]}
+    assert list(timings) == ["2x20", "1x4x8x12", "1x1x8", "2x32x8"]
+    assert timings["1x1x8"]["experts_hit"] <= 2  # a token's picks
+    assert timings["2x32x8"]["experts_hit"] == even["held_experts"] == 4
+    assert timings["2x32x8"]["floor_seconds"] > timings["1x1x8"]["floor_seconds"] > 0
+    assert even["grpo_step"]["shape"] == "2x32x8x12"
+    assert rehearse("decode=1x8x8", "skew=2")["timings"][0]["experts_hit"] < 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (
+            ["--rehearse", "decode=1x16"],
+            "decode= takes shapes like PROMPTSxSAMPLESxPROMPT_TOKENS, got '1x16'",
+        ),
+        (["--rehearse", "train=0x9"], "train= takes shapes like SEQUENCESxTOKENS"),
+        (["--rehearse", "skew=-1"], "skew must be from 0 to 2"),
+        (["train=1x9"], "train= needs --rehearse"),
+    ],
+)
+def test_a_bad_rehearsal_is_refused(run_qhost, settings, message):
+    result = run_qhost("plan", "builtin:glm-mini", *settings)
+    assert result.returncode != 0 and message in result.stderr

@@ -2,9 +2,12 @@
 
     products  the expert products, beside bf16 torch._grouped_mm and Humming's NVFP4 kernel (GPU)
     model     training and decoding five layers of GLM-5.2, beside transformers in bf16 (GPU)
+    rank      one rank's share of all 78 layers of GLM-5.2, beside its floor (an H200)
+    serving   decoding Qwen3-30B-A3B, beside vLLM with and without the same LoRA (GPU)
     cpu       training and sampling SmolLM2-135M on 2 threads, beside PyTorch in fp32 with PEFT
 
 It needs torch, transformers and peft. Humming is the PyPI package humming-kernels, and is optional.
+`serving` needs vllm. It and `rank` read only a config.json, from the hub unless GLM_CONFIG and QWEN_CONFIG name folders.
 """
 
 import argparse
@@ -15,7 +18,7 @@ from pathlib import Path
 
 from table import HEADING, Report
 
-PARTS = ["products", "model", "cpu"]
+PARTS = ["products", "model", "rank", "serving", "cpu"]
 
 
 def run_part(name: str, build: Path) -> None:

@@ -1,4 +1,4 @@
-"""Runs model.lua, which is qhost's side of the whole-model rows."""
+"""qhost's side of the whole-model rows: model.lua, and `qhost plan --rehearse`."""
 
 import json
 import os
@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from table import Report
+from table import Report, milliseconds
 
 Results = dict[str, dict[str, Any]]
 
@@ -24,3 +24,20 @@ def run_qhost(report: Report, build: Path, device: str, *settings: str, **enviro
     with report.attempt(f"qhost with {' '.join(settings)}"):
         process.check_returncode()
     return {result["name"]: result for result in map(json.loads, process.stdout.splitlines())}
+
+
+def rehearse(build: Path, model: str, *arguments: str) -> dict[str, Any]:
+    """The plan, with its rehearsal's timings. The mode is exact, and the routing even."""
+    command = [str(build / "qhost"), "--device", "cuda", "plan", model, "--rehearse", "--json", "exact=true"]
+    plan: dict[str, Any] = json.loads(subprocess.check_output([*command, *arguments]))
+    return plan
+
+
+def report_timing(report: Report, timing: dict[str, Any], *peers: str) -> None:
+    seconds, floor = timing["seconds"], timing["floor_seconds"]
+    report.row(
+        f"{timing['kind']} {timing['shape']}, {timing['experts_hit']:.1f} experts",
+        f"{milliseconds(seconds)}, {timing['tokens_per_s']:,.0f} tok/s",
+        f"{floor / seconds:.0%} of floor's pace",
+        *peers,
+    )

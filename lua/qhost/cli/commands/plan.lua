@@ -14,12 +14,12 @@ end
 ---@type qhost.Command
 return {
   usage = "MODEL [--ranks N] [--parallel ...] [--gpu-memory GiB] [--json] [--rehearse] [key=value ...]",
-  summary = "the memory that each rank needs",
+  summary = "the memory that each rank needs, and its speed",
   operands = 1,
   takes_settings = true,
   flags = { ["--gpu-memory"] = parse_gib, ["--json"] = true, ["--rehearse"] = true },
   run = function(operands, parsed)
-    local planner = require "qhost.model.plan"
+    local planner = require "qhost.plan"
     launch.overrides = parsed.overrides
     planner.show(operands[1], {
       ranks = parsed.ranks,

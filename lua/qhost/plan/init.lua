@@ -1,23 +1,23 @@
 -- `qhost plan`: one rank's memory, from config.json alone.
 --
 -- It runs a training step through the ordinary code, on a GPU that exists only on paper.
--- A rehearsal runs the same, and some sampling, on a real device, with seeded weights and no other rank.
+-- A rehearsal runs the same on a real device, with seeded weights and no other rank, and then times some work.
+local Costs = require "qhost.plan.costs"
 local builtin = require "qhost.model.builtin"
-local clock = require("qhost.native.system").clock
 local common_settings = require "qhost.common_settings"
 local json = require "qhost.json"
 local launch = require "qhost.launch"
 local model = require "qhost.model"
 local modules = require "qhost.model.modules"
 local native = require "qhost.native.model"
-local random = require "qhost.random"
+local rehearsal = require "qhost.plan.rehearsal"
 
 local plan = {}
 
 local GIB = 2 ^ 30
 local RESERVE_GIB = 1.5 -- the CUDA context, cuBLASLt and the kernels' scratch space
 local DEFAULT_GPU_GIB = 79 -- an H100
-local SAMPLES, NEW_TOKENS = 16, 32
+local SAMPLES = 16
 
 ---@class qhost.PlanSettings
 ---@field rank integer
@@ -26,9 +26,29 @@ local SAMPLES, NEW_TOKENS = 16, 32
 ---@field moments "f32"|"bf16"
 ---@field tokens integer of the longest sequence
 ---@field quantize string|false
+---@field decode string shapes, with commas between them: PROMPTSxSAMPLESxPROMPT_TOKENS
+---@field train string SEQUENCESxTOKENS
+---@field groups string a training step on PROMPTSxSAMPLESxPROMPT_TOKENSxNEW_TOKENS
+---@field skew number the n-th most popular expert is picked in proportion to n^-skew
+---@field copy_tb_s number the rates behind the computed times
+---@field matmul_tflops number
+---@field link_gb_s number
 
-plan.SETTINGS =
-  { rank = 64, targets = "mlp", shared_outer = false, moments = "f32", tokens = 4096, quantize = false }
+plan.SETTINGS = {
+  rank = 64,
+  targets = "mlp",
+  shared_outer = false,
+  moments = "f32",
+  tokens = 4096,
+  quantize = false,
+  decode = "",
+  train = "",
+  groups = "",
+  skew = 0,
+  copy_tb_s = 4.2, -- an H200's, as measured
+  matmul_tflops = 770,
+  link_gb_s = 370,
+}
 
 ---Without backtracking, which many stars would make endless.
 ---@param name string
@@ -77,57 +97,29 @@ local function quantized_modules(config, all, quantize_on_load)
   return numbers
 end
 
----Times a second training step, and the tokens after the first of some samples.
----@param policy qhost.Policy
----@param backward fun()
----@param tokens integer[]
----@return table<string, any>
-local function time_work(policy, backward, tokens)
-  local handle, prompts = policy.model._handle, { { unpack(tokens, 1, math.min(#tokens, 512)) } }
-  local start = clock()
-  backward()
-  policy:step { lr = 0 }
-  local step, taken = clock() - start, handle:describe().taken_bytes
-  local seconds = {}
-  for i, count in ipairs { NEW_TOKENS, 1, NEW_TOKENS } do -- the first warms up
-    start = clock()
-    policy:sample(prompts, { n = SAMPLES, max_tokens = count, ignore_eos = true })
-    seconds[i] = clock() - start
-  end
-  return {
-    measured_gib = math.max(taken, handle:describe().taken_bytes) / GIB,
-    step_seconds = step,
-    decode_seconds = (seconds[3] - seconds[2]) / (NEW_TOKENS - 1),
-    includes_communication = false,
-  }
-end
-
 ---@class qhost.Planned
 ---@field folder string
 ---@field quantize_on_load boolean
 ---@field ranks integer
 ---@field settings qhost.PlanSettings
 
----Trains on one sequence with every layer recomputed, which needs the least memory, and then samples.
+---Trains on one sequence with every layer recomputed, which needs the least memory.
 ---@param job qhost.Planned
 ---@param parallel? table<string, integer>
 ---@param device? string
+---@param work? qhost.Workload[] to time afterwards
 ---@return table<string, any>
-local function exercise(job, parallel, device)
+local function exercise(job, parallel, device, work)
   local path = job.folder .. "/config.json"
   local handle, placement = native.declare(path), model.placement(parallel, device)
   placement.stand_in_ranks = job.ranks
   placement.exact = common_settings.get "exact"
   placement.input_scale = common_settings.get "activations" and "dynamic" -- which takes the same memory
-  handle:load(
-    builtin.SEED,
-    quantized_modules(json.read(path), handle:modules(), job.quantize_on_load),
-    placement
-  )
-  local base, rng, tokens = model.wrap(handle, job.folder, job.folder), random.new(1), {}
-  for i = 1, job.settings.tokens do
-    tokens[i] = rng:integer(0, math.floor((base.vocab_size - 1) / base.parallel.tp)) -- only these have embeddings here
-  end
+  local config = json.read(path)
+  local quantized = quantized_modules(config, handle:modules(), job.quantize_on_load)
+  handle:load(builtin.SEED, quantized, placement)
+  local base = model.wrap(handle, job.folder, job.folder)
+  local tokens = rehearsal.token_source(base)(job.settings.tokens)
 
   local facts = handle:describe()
   local result = { parallel = base.parallel, base = facts.base_bytes / GIB }
@@ -140,16 +132,17 @@ local function exercise(job, parallel, device)
   local s = job.settings
   local policy =
     base:lora { rank = s.rank, targets = s.targets, shared_outer = s.shared_outer, moments = s.moments }
-  local function backward()
-    policy:backward({ { tokens = tokens } }, function(t) return -t.logp:mean() end, { recompute = true })
-  end
   result.adapter = growth()
-  backward()
+  policy:backward({ { tokens = tokens } }, function(t) return -t.logp:mean() end, { recompute = true })
   result.gradient, result.activations = growth(), facts.workspace_bytes / GIB
   policy:step { lr = 0 }
   result.optimizer = growth()
   result.kv_cache = facts.cache_bytes_per_token * SAMPLES * #tokens / GIB
-  if device ~= "paper" then result.rehearsal = time_work(policy, backward, tokens) end
+  if work then
+    local costs = Costs.new(handle, config, quantized, job.ranks, s)
+    result.rehearsal = rehearsal.run(policy, handle, costs, work)
+    result.rehearsal.measured_gib = facts.taken_bytes / GIB
+  end
   policy:close()
   base:close()
   return result
@@ -170,6 +163,7 @@ local function figures(job, parallel, gpu_gib)
     + math.max(r.activations, r.kv_cache)
     + RESERVE_GIB
   local out = {
+    folder = job.folder,
     ranks = job.ranks,
     parallel = r.parallel,
     gpu_memory_gib = gpu_gib,
@@ -224,14 +218,7 @@ local function print_plan(out, settings)
   elseif not out.fits then
     print "no layout fits: add ranks, or try shared_outer=true, moments=bf16, or a lower rank= or tokens="
   end
-  if not out.rehearsal then return end
-  print(
-    ("rehearsed on one device, excluding communication: %.2f GiB, %.3f s a training step, %.1f ms a decoding step"):format(
-      out.rehearsal.measured_gib,
-      out.rehearsal.step_seconds,
-      1000 * out.rehearsal.decode_seconds
-    )
-  )
+  if out.rehearsal then rehearsal.print(out.rehearsal, settings) end
 end
 
 ---@param name string
@@ -242,6 +229,7 @@ function plan.show(name, parsed, settings)
   if settings.tokens % 1 ~= 0 or settings.tokens < 2 or settings.tokens > 2 ^ 24 then
     error("plan: tokens must be an integer from 2 to 2^24", 0)
   end
+  local work = rehearsal.workloads(settings, parsed.rehearse)
   local folder, has_weights = model.locate(name, "config")
   local job = {
     folder = folder,
@@ -255,7 +243,7 @@ function plan.show(name, parsed, settings)
     local best = figures(job, nil, gpu_gib)
     out.fitting_parallel = best.fits and best.parallel or nil
   end
-  if parsed.rehearse then out.rehearsal = exercise(job, out.parallel, launch.device).rehearsal end
+  if parsed.rehearse then out.rehearsal = exercise(job, out.parallel, launch.device, work).rehearsal end
   if parsed.json then return print(json.encode(out)) end
   print_plan(out, settings)
 end

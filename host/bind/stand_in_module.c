@@ -1,0 +1,43 @@
+// What `qhost plan` needs of a model that stands in for one rank of a job.
+#include "host/bind/model_module.h"
+
+static int shares(lua_State *L) {
+    const Model *model = bind_loaded_model(L, 1);
+    lua_newtable(L);
+    for (size_t i = 0; i < model->modules.count; i++) {
+        const Module *module = model->modules.items[i];
+        lua_newtable(L);
+        bind_set_number(L, "layer", module->layer);
+        bind_set_number(L, "matrices", module->held.matrices);
+        bind_set_number(L, "rows", module->held.rows);
+        bind_set_number(L, "cols", module->held.cols);
+        lua_pushboolean(L, module->split != SPLIT_NONE);
+        lua_setfield(L, -2, "divided");
+        lua_rawseti(L, -2, (int)i + 1);
+    }
+    return 1;
+}
+
+// The table stays where it is, since a recorded step may point to it.
+static int force_routes(lua_State *L) {
+    Model *model = bind_loaded_model(L, 1);
+    ForcedRoutes *routes = &model->drawn_routes;
+    size_t bytes;
+    const char *picks = luaL_checklstring(L, 2, &bytes);
+    int rows = (int)bind_integer(L, 3, "rows", 1, INT32_MAX);
+    if (!routes->picks) {
+        Error error;
+        int32_t *memory = device_allocate(&model->device, bytes, "the drawn routes", &error);
+        if (!memory) bind_raise(L, &error);
+        *routes = (ForcedRoutes){memory, rows, bytes};
+    }
+    if (bytes != routes->bytes || rows != routes->rows) bind_raisef(L, "the routes can't change their size");
+    RUN(&model->device, upload, routes->picks, picks, bytes);
+    return 0;
+}
+
+int bind_stand_in_module(lua_State *L) {
+    lua_newtable(L);
+    luaL_register(L, NULL, (const luaL_Reg[]){{"shares", shares}, {"force_routes", force_routes}, {0}});
+    return 1;
+}

@@ -1,0 +1,167 @@
+-- The least time that one rank's work can take, and the time of what it sends. All of it is computed.
+local modules = require "qhost.model.modules"
+local stand_in = require "qhost.native.stand_in"
+
+local BF16, NVFP4, F32 = 2, 9 / 16, 4 -- bytes a value
+local COLLECTIVE_SECONDS = 10e-6 -- a small one within a node
+
+---Sizes are one rank's. A multiplication is a multiply-add, for one token.
+---@class qhost.Costs
+---@field settings qhost.PlanSettings
+---@field tp integer
+---@field replicas integer
+---@field feeders integer the replicas that feed one set of experts
+---@field hidden integer
+---@field vocabulary integer
+---@field layers integer
+---@field expert_layers integer[]
+---@field experts integer
+---@field held_experts integer
+---@field top_k integer
+---@field most_keys number that a row attends to
+---@field cache_bytes number for each token
+---@field index_bytes number of those, the indexers'
+---@field bytes { always: number, expert: number } read in a step; `expert` is for one in every layer
+---@field multiplications { always: number, expert: number, key: number, ranked_key: number } in training
+local Costs = {}
+Costs.__index = Costs
+
+---@param numbers integer[]
+---@return table<integer, boolean>
+local function set_of(numbers)
+  local set = {}
+  for _, number in ipairs(numbers) do
+    set[number] = true
+  end
+  return set
+end
+
+---Training multiplies by a frozen weight twice, and by an adapter's three times.
+---@param kind "always"|"expert"
+---@param bytes number
+---@param frozen number
+---@param trained number
+function Costs:add(kind, bytes, frozen, trained)
+  self.bytes[kind] = self.bytes[kind] + bytes
+  self.multiplications[kind] = self.multiplications[kind] + 2 * frozen + 3 * trained
+end
+
+---@param module qhost.Module
+---@param share qhost.ModuleShare
+---@param weight_bytes number for each value
+---@param rank integer of its adapter, or 0
+function Costs:add_module(module, share, weight_bytes, rank)
+  local weights, factors, per_key =
+    share.rows * share.cols, rank * (share.rows + share.cols), self.multiplications
+  if module.role == "expert" then
+    local shared = self.settings.shared_outer and rank * self.hidden or 0
+    self:add("always", shared * BF16, 0, 0)
+    self:add("expert", weights * weight_bytes + (factors - shared) * BF16, weights, factors)
+    self.experts, self.held_experts = module.matrices, share.matrices
+    if self.expert_layers[#self.expert_layers] ~= share.layer then
+      table.insert(self.expert_layers, share.layer)
+    end
+    return
+  end
+  local part = share.divided and 1 or 1 / self.tp -- of the rows, were no work repeated
+  self:add("always", weights * weight_bytes + factors * BF16, part * weights, part * factors)
+  if module.leaf == "q_proj" or module.leaf == "q_b_proj" then per_key.key = per_key.key + 3 * share.rows end
+  if module.leaf == "o_proj" then per_key.key = per_key.key + 3 * share.cols end
+  if module.leaf == "wq_b" then per_key.ranked_key = per_key.ranked_key + part * share.rows end
+  if module.leaf == "wk" then self.index_bytes = self.index_bytes + share.rows * BF16 end
+end
+
+---@param handle qhost.ModelHandle
+---@param config table config.json
+---@param quantized integer[] module numbers
+---@param ranks integer
+---@param settings qhost.PlanSettings
+---@return qhost.Costs
+function Costs.new(handle, config, quantized, ranks, settings)
+  local facts, all, shares = handle:describe(), handle:modules(), stand_in.shares(handle)
+  local self = setmetatable({
+    settings = settings,
+    tp = facts.tp,
+    replicas = ranks / facts.tp,
+    feeders = math.max(1, facts.ep * facts.etp / facts.tp),
+    hidden = shares[1].cols,
+    vocabulary = facts.vocabulary,
+    layers = 0,
+    expert_layers = {},
+    experts = 0,
+    held_experts = 0,
+    top_k = tonumber(config.num_experts_per_tok) or 0,
+    most_keys = tonumber(config.index_topk) or math.huge,
+    cache_bytes = facts.cache_bytes_per_token,
+    index_bytes = 0,
+    bytes = { always = 0, expert = 0 },
+    multiplications = { always = 0, expert = 0, key = 0, ranked_key = 0 },
+  }, Costs)
+  local is_quantized, is_target = set_of(quantized), set_of(modules.choose("targets", all, settings.targets))
+  for number, module in ipairs(all) do
+    self.layers = math.max(self.layers, shares[number].layer + 1)
+    if module.role ~= "embedding" or config.tie_word_embeddings then
+      local rank = is_target[number] and settings.rank or 0
+      self:add_module(module, shares[number], is_quantized[number] and NVFP4 or BF16, rank)
+    end
+  end
+  return self
+end
+
+---@param bytes number
+---@return number seconds
+function Costs:reading(bytes) return bytes / (self.settings.copy_tb_s * 1e12) end
+
+---@param multiplications number
+---@return number seconds
+function Costs:multiplying(multiplications) return 2 * multiplications / (self.settings.matmul_tflops * 1e12) end
+
+---A decoding step reads the weights that it uses, and the cache. A shared prompt counts once.
+---@param prompts integer
+---@param samples integer of each
+---@param length integer of a prompt
+---@param new number the tokens that each sample has so far
+---@param experts_hit number in a layer
+---@return number seconds
+function Costs:decoding(prompts, samples, length, new, experts_hit)
+  local cached = length + samples * new
+  local ranked = length + new > self.most_keys and cached or 0
+  local attended = math.min(cached, samples * self.most_keys)
+  local cache = prompts * (attended * (self.cache_bytes - self.index_bytes) + ranked * self.index_bytes)
+  return self:reading(self.bytes.always + experts_hit * self.bytes.expert + cache)
+end
+
+---Training on the tokens at positions `first` to `last` of a sequence, with no recomputation, and MLA as if
+---it were expanded.
+---@param first integer from 1
+---@param last integer
+---@param picks number a token's, among this rank's experts
+---@return number seconds
+function Costs:training(first, last, picks)
+  local m, total = self.multiplications, 0
+  for keys = first, last do
+    total = total + m.always + picks * m.expert + math.min(keys, self.most_keys) * m.key
+    if keys > self.most_keys then total = total + keys * m.ranked_key end
+  end
+  return self:multiplying(total)
+end
+
+---What a rank sends for one row of a forward pass.
+---@return number bytes
+---@return number collectives
+function Costs:traffic()
+  local row, others = self.hidden * BF16, (self.tp - 1) / self.tp
+  local sums = self.tp > 1 and 2 * self.layers + 1 or 0
+  local feeds = self.feeders > 1 and 2 * #self.expert_layers or 0
+  return others * (2 * sums * row + self.vocabulary * F32) + feeds * (self.feeders - 1) * row, sums + feeds
+end
+
+---@param rows integer
+---@param passes integer 1 for a forward pass, and 2 with the backward one
+---@return number seconds
+function Costs:communication(rows, passes)
+  local bytes, collectives = self:traffic()
+  return passes * (collectives * COLLECTIVE_SECONDS + rows * bytes / (self.settings.link_gb_s * 1e9))
+end
+
+return Costs

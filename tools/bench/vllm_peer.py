@@ -1,0 +1,162 @@
+"""Times vLLM's decoding on seeded weights: vllm_peer.py CONFIG_FOLDER SHAPES RANK
+
+Routed experts are NVFP4 and all else is bf16, the cache included. A RANK of 0 means no LoRA. It prints "ready", waits
+for a line of input, and then prints the seconds of a step for each shape, PROMPTSxSAMPLESxPROMPT_TOKENS, as JSON.
+"""
+
+import gc
+import json
+import random
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from vllm import LLM, SamplingParams
+from vllm.config import ModelConfig
+from vllm.lora.request import LoRARequest
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+FEW_STEPS, MANY_STEPS, REPEATS = 9, 41, 3  # as in `qhost plan --rehearse`
+CACHE_BYTES = 9 << 30
+CODE_RMS = 2.926  # of the sixteen E2M1 values
+Config = dict[str, Any]
+
+
+@register_model_loader("seeded")
+class SeededLoader(DummyModelLoader):
+    """The spreads of qhost's seeded weights. vLLM's own dummy weights are tiny, and equal in every layer."""
+
+    def load_weights(self, model: torch.nn.Module, model_config: ModelConfig) -> None:
+        super().load_weights(model, model_config)
+        parameters = dict(model.named_parameters())
+        for name, parameter in parameters.items():
+            tensor = parameter.data
+            if tensor.dtype == torch.uint8:
+                tensor.random_(0, 256)
+            elif name.endswith("weight_scale_2"):
+                inputs = 2 * parameters[name.removesuffix("_scale_2")].shape[-1]
+                tensor.fill_(1 / (256 * CODE_RMS * inputs**0.5))
+            elif name.endswith("weight_scale"):
+                tensor.copy_(torch.tensor(256.0))
+            elif tensor.dim() == 2 and not name.endswith("scale"):
+                tensor.normal_(std=1 if "embed_tokens" in name else tensor.shape[1] ** -0.5)
+            else:
+                tensor.fill_("bias" not in name)
+
+
+def write_config(source: Path, folder: Path) -> Config:
+    config = json.loads((source / "config.json").read_text())
+    plain = ["lm_head", "*embed_tokens", "*self_attn*", "*mlp.gate", "*shared_experts*"]
+    plain += [f"model.layers.{layer}.*" for layer in range(config.get("first_k_dense_replace", 0))]
+    fp4 = {"num_bits": 4, "type": "float", "group_size": 16, "dynamic": False}
+    groups = {"group_0": {"targets": ["Linear"], "weights": fp4, "input_activations": fp4}}
+    config["quantization_config"] = dict(
+        quant_method="modelopt", quant_algo="NVFP4", config_groups=groups, ignore=plain
+    )
+    (folder / "config.json").write_text(json.dumps(config))
+    return config
+
+
+def expert_count(config: Config) -> int:
+    return config.get("num_experts") or config["n_routed_experts"]
+
+
+def write_adapter(config: Config, folder: Path, rank: int) -> None:
+    """A small update on every MLP, with a pair of factors for each expert."""
+    hidden, widths = config["hidden_size"], {}
+    for layer in range(config["num_hidden_layers"]):
+        mlp = f"base_model.model.model.layers.{layer}.mlp"
+        if layer < config.get("first_k_dense_replace", 0):
+            widths[mlp] = config["intermediate_size"]
+            continue
+        widths |= {f"{mlp}.experts.{i}": config["moe_intermediate_size"] for i in range(expert_count(config))}
+        if shared := config.get("n_shared_experts"):
+            widths[f"{mlp}.shared_experts"] = shared * config["moe_intermediate_size"]
+    noise, tensors = (0.01 * torch.randn(1 << 22)).bfloat16(), {}
+    for mlp, width in widths.items():
+        for leaf, inputs, outputs in ("gate", hidden, width), ("up", hidden, width), ("down", width, hidden):
+            for side, shape in ("A", (rank, inputs)), ("B", (outputs, rank)):
+                values = noise.narrow(0, random.randrange(1 << 21), shape[0] * shape[1])
+                tensors[f"{mlp}.{leaf}_proj.lora_{side}.weight"] = values.view(shape).clone()
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    fields = dict(
+        peft_type="LORA", r=rank, lora_alpha=rank, target_modules=["gate_proj", "up_proj", "down_proj"]
+    )
+    (folder / "adapter_config.json").write_text(json.dumps(fields))
+
+
+class Engine:
+    def __init__(self, source: Path, folder: Path, shapes: list[list[int]], rank: int) -> None:
+        self.config, self.lora = write_config(source, folder), None
+        batches = sorted({prompts * samples for prompts, samples, _ in shapes})
+        options: Config = dict(
+            load_format="seeded",
+            skip_tokenizer_init=True,
+            max_model_len=max(length for _, _, length in shapes) + 256,
+            max_num_seqs=batches[-1],
+            kv_cache_memory_bytes=CACHE_BYTES,
+            gpu_memory_utilization=0.05,  # only checked against what is free, once the cache has a size
+            compilation_config={"cudagraph_capture_sizes": sorted({1, *batches, 512})},
+        )
+        if rank:
+            write_adapter(self.config, folder / "adapter", rank)
+            self.lora = LoRARequest("adapter", 1, str(folder / "adapter"))
+            targets = ["experts", "gate_up_proj", "down_proj"]  # or attention would run an empty LoRA too
+            options |= dict(enable_lora=True, max_lora_rank=rank, lora_target_modules=targets)
+        self.llm = LLM(str(folder), **options)
+        self.seconds(self.prompts(1, 512), batches[-1], 2)  # loads the adapter
+
+    def prompts(self, count: int, length: int) -> list[Any]:
+        ids = range(2, self.config["vocab_size"])
+        return [{"prompt_token_ids": random.choices(ids, k=length)} for _ in range(count)]
+
+    def seconds(self, prompts: list[Any], samples: int, steps: int) -> float:
+        options = SamplingParams(
+            n=samples,
+            max_tokens=steps,
+            temperature=1,
+            logprobs=0,
+            flat_logprobs=True,
+            ignore_eos=True,
+            detokenize=False,
+        )
+        start = time.perf_counter()
+        self.llm.generate(prompts, options, lora_request=self.lora, use_tqdm=False)
+        return time.perf_counter() - start
+
+    def step_seconds(self, count: int, samples: int, length: int) -> float:
+        """What one more token adds, with the prompts cached. The median passes over a kernel that compiles late."""
+        prompts = self.prompts(count, length)
+        self.seconds(prompts, 1, 1)
+        self.seconds(prompts, samples, FEW_STEPS)
+        extra = [
+            self.seconds(prompts, samples, MANY_STEPS) - self.seconds(prompts, samples, FEW_STEPS)
+            for _ in range(REPEATS)
+        ]
+        return statistics.median(extra) / (MANY_STEPS - FEW_STEPS)
+
+
+def main() -> None:
+    source, names, rank = sys.argv[1:]
+    shapes = {name: [int(size) for size in name.split("x")] for name in names.split(",")}
+    random.seed(1)
+    with tempfile.TemporaryDirectory() as folder:
+        engine = Engine(Path(source), Path(folder), list(shapes.values()), int(rank))
+        gc.freeze()  # or a collection now and then lands in a timed run
+        print("\nready", flush=True)
+        input()
+        print(
+            "\n" + json.dumps({name: engine.step_seconds(*shape) for name, shape in shapes.items()}),
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
