@@ -40,13 +40,21 @@ if(with_cuda)
     target_compile_options(${library} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${options}>")
   endfunction()
 
-  # All but hopper/ is compiled once, to sm_80's PTX, and that is assembled for each target. So Hopper tests the
+  # The portable path is compiled once, to sm_80's PTX, and that is assembled for each target. So Hopper tests the
   # very PTX that the other cards run. The binary keeps it too, for the driver to assemble on any other card.
   list(TRANSFORM cuda_targets REPLACE "([0-9]+)a?" "-gencode=arch=compute_80,code=sm_\\1" OUTPUT_VARIABLE codes)
+  list(APPEND codes -gencode=arch=compute_80,code=compute_80)
+  file(GLOB portable_sources CONFIGURE_DEPENDS kernels/cuda/portable/*.cu kernels/cuda/both/*.cu)
+  add_library(qhost_portable OBJECT ${portable_sources})
+  compile_cuda(qhost_portable ${codes})
+  set_target_properties(qhost_portable PROPERTIES POSITION_INDEPENDENT_CODE ON)
+
+  # The kernels that both paths share get Hopper's own PTX as well, which lets them start early (launch.cuh).
+  list(TRANSFORM codes REPLACE "compute_80,code=sm_90" "compute_90,code=sm_90")
   file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS kernels/cuda/*.cu)
-  list(FILTER cuda_sources EXCLUDE REGEX "/kernels/cuda/hopper/")
-  target_sources(qhost_kernels PRIVATE ${cuda_sources})
-  compile_cuda(qhost_kernels ${codes} -gencode=arch=compute_80,code=compute_80)
+  list(FILTER cuda_sources EXCLUDE REGEX "/kernels/cuda/(hopper|portable|both)/")
+  target_sources(qhost_kernels PRIVATE ${cuda_sources} $<TARGET_OBJECTS:qhost_portable>)
+  compile_cuda(qhost_kernels ${codes})
 
   list(JOIN cuda_targets " sm_" target_names)
   set(path_definitions QHOST_CUDA_TARGETS="sm_${target_names}")

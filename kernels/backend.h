@@ -8,7 +8,7 @@
 // - Widths, column offsets and strides are multiples of `width_multiple`. The exception is the width of
 //   logits, router logits and index weights, which is free.
 // - Every result repeats from run to run, and a forward result for one row doesn't depend on the other rows.
-//   The exception is a plain bf16 product on a back end that isn't `exact`.
+//   The exception is a plain bf16 matmul on a back end that isn't `exact`.
 #pragma once
 
 #include "kernels/tensor.h"
@@ -17,7 +17,7 @@
 extern "C" {
 #endif
 
-// Which rows of a product meet which matrix of a weight stack.
+// Which rows of a matmul meet which matrix of a weight stack.
 //   With `row_starts`, rows [row_starts[g], row_starts[g + 1]) meet matrix g. A group may be empty.
 //   Without, head h meets matrix h, or the only matrix of a stack of one.
 typedef const int32_t *RowStarts;
@@ -26,7 +26,7 @@ typedef const int32_t *RowStarts;
 // `low_weight` may be a stack of one whatever `weight` is. The second term is a LoRA's outer factor, and is
 // absent when `low` is.
 typedef struct {
-    Tensor out; // may be F32 for a plain product with one head and no second term
+    Tensor out; // may be F32 for a plain matmul with one head and no second term
     Tensor in;
     Weight weight; // BF16, NVFP4 or the activation type
     Tensor low;
@@ -36,7 +36,7 @@ typedef struct {
     bool transposed;
     bool accumulate;  // add to what `out` holds
     bool is_gradient; // then a row may depend on its batch, even if the back end is exact
-} Product;
+} Matmul;
 
 // Rows in NVFP4, as Blackwell's tensor cores read them.
 typedef struct {
@@ -105,7 +105,7 @@ typedef struct {
     const int32_t *forced;
 } Router;
 
-// A router's picks. Those of held experts are the first rows of the expert products, ordered by expert and
+// A router's picks. Those of held experts are the first rows of the expert matmuls, ordered by expert and
 // then by token. Another pick has row -1, and an unused row has token -1 and weight -1.
 typedef struct {
     int32_t *experts;      // [tokens, top_k], best first
@@ -190,18 +190,18 @@ typedef struct {
     // Sets matrix `index` from the checkpoint's layout. The caller sets its tensor scale.
     void (*nvfp4_store)(Backend *, Weight weight, int index, const uint8_t *codes, const uint8_t *scales);
 
-    // Products
-    void (*product)(Backend *, const Product *);
+    // Matmuls
+    void (*matmul)(Backend *, const Matmul *);
     // gradient [count, d_out.cols, in.cols] += d_out^T in, over the rows or heads that met each matrix.
     void (*weight_gradient)(Backend *, float *gradient, int count, Tensor d_out, Tensor in, RowStarts);
 
     // W4A4. An input row is quantized under its matrix's tensor scale, or without `input_scales` under its
-    // own, nvfp4_tensor_scale of its largest magnitude. `in` has one head. A product with an NVFP4 weight,
+    // own, nvfp4_tensor_scale of its largest magnitude. `in` has one head. A matmul with an NVFP4 weight,
     // neither transposed nor accumulated, whose first term takes `in` so quantized. It may overwrite `room`,
     // which is like `in`.
-    void (*w4a4_product)(Backend *, const Product *, const float *input_scales, Tensor room);
+    void (*w4a4_matmul)(Backend *, const Matmul *, const float *input_scales, Tensor room);
     void (*nvfp4_pack)(Backend *, PackedRows out, Tensor in, const float *input_scale);
-    // Optional, and until it is called W4A4 is emulated. Checks the card's FP4 products, and returns the form
+    // Optional, and until it is called W4A4 is emulated. Checks the card's FP4 matmuls, and returns the form
     // that it will use. If that isn't the one that it tried, it writes the reason to `why`.
     const char *(*start_w4a4)(Backend *, char *why, size_t why_size);
 

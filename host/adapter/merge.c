@@ -19,7 +19,7 @@ static bool add_update(Merge *m, float *weights, int index, int matrix, Error *e
     float *a_values = peft_folder_read(m->adapter, a, shape, factor_extent(a, shape.rank), error);
     float *b_values =
         a_values ? peft_folder_read(m->adapter, b, shape, factor_extent(b, shape.rank), error) : NULL;
-    Product product = {
+    Matmul matmul = {
         .out = tensor_matrix(weights, DTYPE_F32, module->rows, module->cols),
         .in = tensor_matrix(b_values, DTYPE_F32, module->rows, shape.rank),
         .weight = {a_values, DTYPE_F32, 1, shape.rank, module->cols},
@@ -27,7 +27,7 @@ static bool add_update(Merge *m, float *weights, int index, int matrix, Error *e
         .transposed = true,
         .accumulate = true,
     };
-    if (b_values) RUN(&m->export.device, product, &product);
+    if (b_values) RUN(&m->export.device, matmul, &matmul);
     bool added = b_values && device_wait(&m->export.device, error);
     free(a_values);
     free(b_values);

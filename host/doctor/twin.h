@@ -37,7 +37,7 @@ void twin_case(Case *body, const void *parameters, const char *name_format, ...)
 
 // Each lists some cases.
 void weight_cases(void);
-void product_cases(void);
+void matmul_cases(void);
 void w4a4_cases(void);
 void weight_gradient_cases(void);
 void row_cases(void);

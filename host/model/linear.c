@@ -5,41 +5,41 @@ static RowStarts groups_of(const Routing *routing, Weight weight) {
     return !routing ? NULL : weight.count == 1 ? routing->held_rows : routing->row_starts;
 }
 
-static void multiply_quantized(const Pass *pass, const Linear *linear, const Product *product) {
+static void multiply_quantized(const Pass *pass, const Linear *linear, const Matmul *matmul) {
     Mark mark = pass->device->top;
-    Tensor room = pass_like(pass, TEMPORARY, product->in);
-    RUN(pass->device, w4a4_product, product, linear->input_scales, room);
+    Tensor room = pass_like(pass, TEMPORARY, matmul->in);
+    RUN(pass->device, w4a4_matmul, matmul, linear->input_scales, room);
     workspace_return(pass->device, TEMPORARY, mark);
 }
 
-// Runs `product`, which the caller has aimed, with the adapter's term. Returns the low-rank rows.
+// Runs `matmul`, which the caller has aimed, with the adapter's term. Returns the low-rank rows.
 // In W4A4 the adapter still reads the plain input, and gradients pass straight through the quantizer.
-static Tensor multiply(const Pass *pass, const LinearTape *tape, Product product, Lifetime lifetime) {
+static Tensor multiply(const Pass *pass, const LinearTape *tape, Matmul matmul, Lifetime lifetime) {
     const Lora *lora = pass_lora(pass, tape->linear);
     if (lora) {
-        Product narrow = product;
-        narrow.out = pass_tensor(pass, lifetime, product.in.rows, product.in.heads, lora->a.rows);
-        narrow.weight = product.transposed ? lora->b : lora->a;
+        Matmul narrow = matmul;
+        narrow.out = pass_tensor(pass, lifetime, matmul.in.rows, matmul.in.heads, lora->a.rows);
+        narrow.weight = matmul.transposed ? lora->b : lora->a;
         narrow.row_starts = groups_of(tape->routing, narrow.weight);
         narrow.scale = lora->scale;
         narrow.accumulate = false;
-        RUN(pass->device, product, &narrow);
-        product.low = narrow.out;
-        product.low_weight = product.transposed ? lora->a : lora->b;
+        RUN(pass->device, matmul, &narrow);
+        matmul.low = narrow.out;
+        matmul.low_weight = matmul.transposed ? lora->a : lora->b;
     }
-    product.weight = tape->linear->weight;
-    product.row_starts = groups_of(tape->routing, product.weight);
-    product.scale = 1;
-    if (tape->linear->quantizes_input && !product.is_gradient)
-        multiply_quantized(pass, tape->linear, &product);
-    else if (tensor_present(product.out))
-        RUN(pass->device, product, &product);
-    return product.low;
+    matmul.weight = tape->linear->weight;
+    matmul.row_starts = groups_of(tape->routing, matmul.weight);
+    matmul.scale = 1;
+    if (tape->linear->quantizes_input && !matmul.is_gradient)
+        multiply_quantized(pass, tape->linear, &matmul);
+    else if (tensor_present(matmul.out))
+        RUN(pass->device, matmul, &matmul);
+    return matmul.low;
 }
 
 void linear_forward(const Pass *pass, LinearTape *tape, Tensor out) {
-    Product product = {.out = out, .in = tape->in, .transposed = tape->transposed};
-    tape->low = multiply(pass, tape, product, pass_taped(pass));
+    Matmul matmul = {.out = out, .in = tape->in, .transposed = tape->transposed};
+    tape->low = multiply(pass, tape, matmul, pass_taped(pass));
     if (tape->linear->bias) {
         Tensor bias = tape->linear->bias->values;
         bias.rows = out.rows;
@@ -54,16 +54,16 @@ LinearTape linear_apply(const Pass *pass, Tensor out, const Linear *linear, Tens
     return tape;
 }
 
-// The input's gradient is the same product run the other way. Each factor's gradient then pairs the wide
+// The input's gradient is the same matmul run the other way. Each factor's gradient then pairs the wide
 // rows on its side with the low-rank rows that came from the other side.
 void linear_backward(const Pass *pass, const LinearTape *tape, Tensor d_in, WriteMode mode, Tensor d_out) {
     Mark mark = pass->device->top;
-    Product product = {.out = d_in,
-                       .in = d_out,
-                       .transposed = !tape->transposed,
-                       .accumulate = mode == ADD,
-                       .is_gradient = true};
-    Tensor d_low = multiply(pass, tape, product, TEMPORARY);
+    Matmul matmul = {.out = d_in,
+                     .in = d_out,
+                     .transposed = !tape->transposed,
+                     .accumulate = mode == ADD,
+                     .is_gradient = true};
+    Tensor d_low = multiply(pass, tape, matmul, TEMPORARY);
     const Lora *lora = pass_lora(pass, tape->linear);
     if (lora) {
         bool turned = tape->transposed; // then the rows on A's side are the output's

@@ -25,16 +25,16 @@ static void probe(float *rows, const Pass *pass, const Linear *linear) {
         starts[i + 1] = i + 1;
     }
     RUN(device, upload, picks.data, one_hot, sizeof(float) * w.count * picks.row_stride);
-    Product product = {
+    Matmul matmul = {
         .out = pass_tensor(pass, KEPT, w.count, 1, w.cols), .weight = w, .scale = 1, .transposed = true};
-    product.in = pass_like(pass, KEPT, picks);
-    product.row_starts =
+    matmul.in = pass_like(pass, KEPT, picks);
+    matmul.row_starts =
         w.count > 1 ? workspace_upload(device, KEPT, starts, (w.count + 1) * sizeof *starts) : NULL;
     size_t bytes = sizeof(float) * w.count * w.cols;
     Tensor result = tensor_matrix(workspace_take(device, KEPT, bytes), DTYPE_F32, w.count, w.cols);
-    RUN(device, copy, product.in, picks);
-    RUN(device, product, &product);
-    RUN(device, copy, result, product.out);
+    RUN(device, copy, matmul.in, picks);
+    RUN(device, matmul, &matmul);
+    RUN(device, copy, result, matmul.out);
     RUN(device, download, rows, result.data, bytes);
     free(one_hot);
     free(starts);

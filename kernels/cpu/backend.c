@@ -100,7 +100,7 @@ Backend *cpu_backend_open(void) {
         .wait = take_failure,
     };
     cpu_add_weight_ops(ops);
-    cpu_add_product_ops(ops);
+    cpu_add_matmul_ops(ops);
     cpu_add_w4a4_ops(ops);
     cpu_add_row_ops(ops);
     cpu_add_layer_ops(ops);

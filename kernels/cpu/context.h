@@ -41,7 +41,7 @@ float cpu_threshold(const float *values, const float *weights, int count, float 
 
 // Each family of operations enters its own functions in the table.
 void cpu_add_weight_ops(BackendOps *ops);
-void cpu_add_product_ops(BackendOps *ops);
+void cpu_add_matmul_ops(BackendOps *ops);
 void cpu_add_w4a4_ops(BackendOps *ops);
 void cpu_add_row_ops(BackendOps *ops);
 void cpu_add_layer_ops(BackendOps *ops);

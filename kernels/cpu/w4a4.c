@@ -1,4 +1,4 @@
-// Products whose input is quantized to NVFP4 too.
+// Matmuls whose input is quantized to NVFP4 too.
 #include "kernels/cpu/context.h"
 #include "kernels/numbers.h"
 
@@ -19,13 +19,13 @@ static void round_rows(Tensor out, Tensor in, int first, int end, const float *i
     }
 }
 
-static void w4a4_product(Backend *backend, const Product *p, const float *input_scales, Tensor room) {
+static void w4a4_matmul(Backend *backend, const Matmul *p, const float *input_scales, Tensor room) {
     for (int g = 0; g < p->weight.count; g++)
         round_rows(room, p->in, p->row_starts ? p->row_starts[g] : 0,
                    p->row_starts ? p->row_starts[g + 1] : p->in.rows, input_scales ? input_scales + g : NULL);
-    Product rounded = *p;
+    Matmul rounded = *p;
     rounded.in = room;
-    backend->ops->product(backend, &rounded);
+    backend->ops->matmul(backend, &rounded);
 }
 
 static void nvfp4_pack(Backend *backend, PackedRows out, Tensor in, const float *input_scale) {
@@ -41,6 +41,6 @@ static void nvfp4_pack(Backend *backend, PackedRows out, Tensor in, const float 
 }
 
 void cpu_add_w4a4_ops(BackendOps *ops) {
-    ops->w4a4_product = w4a4_product;
+    ops->w4a4_matmul = w4a4_matmul;
     ops->nvfp4_pack = nvfp4_pack;
 }

@@ -132,7 +132,7 @@ BackendOps make_ops() {
     cuda_add_routing_ops(ops);
     cuda_add_head_ops(ops);
     cuda_add_weight_ops(ops);
-    cuda_add_product_ops(ops);
+    cuda_add_matmul_ops(ops);
     cuda_add_w4a4_ops(ops);
     cuda_add_row_ops(ops);
     cuda_add_layer_ops(ops);
@@ -157,7 +157,7 @@ bool count_cards(CudaBackend &gpu) {
 }
 
 // The driver's library is reached through the runtime, so the binary doesn't link it.
-bool prepare_products(CudaBackend &gpu) {
+bool prepare_matmuls(CudaBackend &gpu) {
     constexpr size_t counter_bytes = 2 * sizeof *gpu.tile_counters;
     void *encode = nullptr;
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault, nullptr);
@@ -184,7 +184,7 @@ bool start(CudaBackend &gpu, int device) {
         !gpu.check(cudaStreamCreateWithFlags(&gpu.stream, cudaStreamNonBlocking), "opening the GPU"))
         return false;
     gpu.cuda_stream = gpu.stream;
-    return prepare_products(gpu);
+    return prepare_matmuls(gpu);
 }
 
 } // namespace

@@ -23,6 +23,7 @@ struct CudaBackend : Backend {
     Fp4 fp4;
     bool recording;
     cudaGraphExec_t recorded;
+    bool may_overlap; // the last kernel lets the next one start early
     bool failed;
     char failure[256];
 
@@ -30,6 +31,7 @@ struct CudaBackend : Backend {
     void fail(const char *format, ...) __attribute__((format(printf, 2, 3)));
     bool check(cudaError_t status, const char *what);
     void check_launch(const char *kernel) {
+        may_overlap = false;
         check(cudaGetLastError(), kernel);
     }
     // Memory that is valid until the current operation ends. Null, with a failure, if it doesn't fit.
@@ -50,7 +52,7 @@ __host__ __device__ constexpr T ceil_div(T a, T b) {
 
 // Each family of operations enters its own launchers in the table.
 void cuda_add_weight_ops(BackendOps &ops);
-void cuda_add_product_ops(BackendOps &ops);
+void cuda_add_matmul_ops(BackendOps &ops);
 void cuda_add_attention_ops(BackendOps &ops);
 void cuda_add_w4a4_ops(BackendOps &ops);
 void cuda_add_row_ops(BackendOps &ops);

@@ -1,4 +1,4 @@
-// bf16 products through cuBLASLt, which is loaded on demand so that qhost starts where it isn't installed.
+// bf16 matmuls through cuBLASLt, which is loaded on demand so that qhost starts where it isn't installed.
 #include <cublasLt.h>
 #include <dlfcn.h>
 
@@ -164,13 +164,13 @@ void CudaBackend::close_cublas() {
 }
 
 // The small term goes first, where its rounding costs least.
-void cublas_product(CudaBackend &gpu, const Product &p) {
+void cublas_matmul(CudaBackend &gpu, const Matmul &p) {
     bool has_low = tensor_present(p.low);
     if (has_low) multiply(gpu, {p.out, p.low, p.low_weight, 1, p.transposed, p.accumulate});
     multiply(gpu, {p.out, p.in, p.weight, p.scale, p.transposed, p.accumulate || has_low});
 }
 
-bool cublas_fp4_product(CudaBackend &gpu, Tensor out, PackedRows in, PackedRows weight, int cols) {
+bool cublas_fp4_matmul(CudaBackend &gpu, Tensor out, PackedRows in, PackedRows weight, int cols) {
 #if CUBLAS_VERSION >= 120800
     const Cublas &lt = *gpu.cublas;
     Description d;

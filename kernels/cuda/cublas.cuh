@@ -3,4 +3,4 @@
 #include "kernels/cuda/context.cuh"
 
 // For bf16 weights without groups.
-void cublas_product(CudaBackend &gpu, const Product &product);
+void cublas_matmul(CudaBackend &gpu, const Matmul &matmul);

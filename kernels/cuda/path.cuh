@@ -9,7 +9,7 @@ struct BackwardPass;
 struct KeySums;
 struct KeyTerms;
 
-using TileProduct = void(CudaBackend &, const Product &);
+using TileMatmul = void(CudaBackend &, const Matmul &);
 using WeightGradient = void(CudaBackend &, float *gradient, int count, Tensor d_out, Tensor in, RowStarts);
 using SelectKeys = void(CudaBackend &, Selection, Tensor queries, Tensor weights, Tensor keys,
                         const Layout &);
@@ -20,7 +20,7 @@ using KeyGradient = void(CudaBackend &, const BackwardPass &, const KeySums &);
 using SelectedKeyGradient = void(CudaBackend &, const BackwardPass &, const KeyTerms &);
 
 struct Path {
-    TileProduct *tile_product;
+    TileMatmul *tile_matmul;
     WeightGradient *weight_gradient;
     SelectKeys *select_keys;
     Attend *attention;

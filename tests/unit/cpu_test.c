@@ -1,4 +1,4 @@
-// The CPU's products and attention at sizes that span several panels and blocks: against plain loops in
+// The CPU's matmuls and attention at sizes that span several panels and blocks: against plain loops in
 // double precision, and bit for bit against themselves on other threads and in other batches.
 #include <omp.h>
 #include <stdlib.h>
@@ -54,13 +54,13 @@ static void check_product(DType type, bool transposed) {
     int rows = draw(1, draw(0, 1) ? 20 : 200), outputs = draw(1, 450);
     int inputs = type == DTYPE_NVFP4 ? NVFP4_BLOCK * draw(1, 52) : draw(1, 830);
     Tensor values;
-    Product p = {.out = noise(DTYPE_F32, rows, 1, transposed ? inputs : outputs),
-                 .in = noise(DTYPE_F32, rows, 1, transposed ? outputs : inputs),
-                 .weight = noise_weight(&values, type, outputs, inputs),
-                 .scale = 1,
-                 .transposed = transposed};
+    Matmul p = {.out = noise(DTYPE_F32, rows, 1, transposed ? inputs : outputs),
+                .in = noise(DTYPE_F32, rows, 1, transposed ? outputs : inputs),
+                .weight = noise_weight(&values, type, outputs, inputs),
+                .scale = 1,
+                .transposed = transposed};
     omp_set_num_threads(draw(1, 3));
-    cpu->ops->product(cpu, &p);
+    cpu->ops->matmul(cpu, &p);
     for (int row = 0; row < rows; row++) {
         for (int col = 0; col < p.out.cols; col++) {
             double sum = 0, size = 0;
@@ -78,7 +78,7 @@ static void check_product(DType type, bool transposed) {
     p.in = tensor_rows(p.in, first, wanted.rows);
     p.out = noise(DTYPE_F32, wanted.rows, 1, wanted.cols);
     omp_set_num_threads(1);
-    cpu->ops->product(cpu, &p);
+    cpu->ops->matmul(cpu, &p);
     CHECK(same_bits(p.out, wanted));
 }
 

@@ -1,4 +1,4 @@
-// The CUDA back end's expert products as plain functions, which products.py loads and calls on PyTorch's
+// The CUDA back end's expert matmuls as plain functions, which matmuls.py loads and calls on PyTorch's
 // memory. Activations are contiguous bf16 matrices.
 #include "kernels/backend.h"
 
@@ -34,17 +34,17 @@ static Tensor input_of(const Weight *weight, void *data, int rows, bool transpos
 // `low` may be NULL.
 void bench_product(void *out, void *in, const Weight *weight, void *low, const Weight *low_weight,
                    RowStarts starts, int rows, bool transposed) {
-    Product p = {.out = input_of(weight, out, rows, !transposed),
-                 .in = input_of(weight, in, rows, transposed),
-                 .weight = *weight,
-                 .row_starts = starts,
-                 .scale = 1,
-                 .transposed = transposed};
+    Matmul p = {.out = input_of(weight, out, rows, !transposed),
+                .in = input_of(weight, in, rows, transposed),
+                .weight = *weight,
+                .row_starts = starts,
+                .scale = 1,
+                .transposed = transposed};
     if (low) {
         p.low = input_of(low_weight, low, rows, transposed);
         p.low_weight = *low_weight;
     }
-    gpu->ops->product(gpu, &p);
+    gpu->ops->matmul(gpu, &p);
 }
 
 void bench_gradient(float *gradient, const Weight *weight, void *d_out, void *in, RowStarts starts,

@@ -1,4 +1,4 @@
-// The path that a file is being compiled for: its namespace, its products of panels and its shared memory.
+// The path that a file is being compiled for: its namespace, its matmuls of panels and its shared memory.
 #pragma once
 
 #include "kernels/cuda/launch.cuh"
@@ -14,7 +14,7 @@
 
 namespace THIS_PATH {
 
-TileProduct tile_product;
+TileMatmul tile_matmul;
 WeightGradient weight_gradient;
 SelectKeys select_keys;
 Attend attention;

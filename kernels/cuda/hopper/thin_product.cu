@@ -1,6 +1,6 @@
-// bf16 products with too few tiles to fill the card, as in exact mode's decoding. Their time is that of one
+// bf16 matmuls with too few tiles to fill the card, as in exact mode's decoding. Their time is that of one
 // tile's steps, so here a step is as short as it can be: a block takes one panel, wgmma reads both operands
-// from shared memory, and nothing waits for it to finish. The sums are tile_product's, bit for bit.
+// from shared memory, and nothing waits for it to finish. The sums are tile_matmul's, bit for bit.
 #include "kernels/cuda/hopper/thin_product.cuh"
 
 #include <algorithm>
@@ -96,7 +96,7 @@ template <int STRIPS = 1>
 void launch_thin(CudaBackend &gpu, const Plan &plan, int strips, dim3 grid) {
     if constexpr (STRIPS < MOST_STRIPS)
         if (strips > STRIPS) return launch_thin<STRIPS + 1>(gpu, plan, strips, grid);
-    launch(gpu, "thin product", thin_product_kernel<STRIPS>, grid, WARPGROUP + LOADING_WARPS * WARP,
+    launch(gpu, "thin matmul", thin_product_kernel<STRIPS>, grid, WARPGROUP + LOADING_WARPS * WARP,
            sizeof(Ring<STRIPS>), plan);
 }
 

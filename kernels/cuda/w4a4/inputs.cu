@@ -1,4 +1,4 @@
-// Quantizing a product's input.
+// Quantizing a matmul's input.
 #include "kernels/cuda/lines.cuh"
 #include "kernels/cuda/w4a4/w4a4.cuh"
 #include "kernels/numbers.h"
@@ -27,7 +27,7 @@ __device__ int group_of(int row, RowStarts starts, int groups) {
 
 } // namespace
 
-void round_inputs(CudaBackend &gpu, Tensor out, const Product &p, const float *input_scales) {
+void round_inputs(CudaBackend &gpu, Tensor out, const Matmul &p, const float *input_scales) {
     for_lines(&gpu, "W4A4's rounding", out, [=] __device__(Line line) {
         int group = group_of(line.row, p.row_starts, p.weight.count);
         if (group == p.weight.count) return;

@@ -1,4 +1,4 @@
-// W4A4 through cuBLASLt's block-scaled product. That has no groups, and wants its own layout, so the matrices
+// W4A4 through cuBLASLt's block-scaled matmul. That has no groups, and wants its own layout, so the matrices
 // take turns: each is laid out in scratch memory just before its rows meet it.
 #include <algorithm>
 #include <vector>
@@ -36,7 +36,7 @@ __device__ void read_block(float *values, const PackedRows &packed, int row, int
 
 // What cuBLASLt is to compute, slowly, so that a card without FP4 can test everything around that call.
 void simulated_product(CudaBackend &gpu, Tensor out, PackedRows in, PackedRows weight, int cols) {
-    for_lines(&gpu, "the simulated FP4 product", out, [=] __device__(Line line) {
+    for_lines(&gpu, "the simulated FP4 matmul", out, [=] __device__(Line line) {
         for (int output : line.columns<1>(out.cols)) {
             float sum = 0, x[NVFP4_BLOCK], w[NVFP4_BLOCK];
             for (int col = 0; col < cols; col += NVFP4_BLOCK) {
@@ -73,18 +73,18 @@ PackedRows take_packed(uint8_t *memory, size_t &used, int rows, int cols) {
 }
 
 void add_low_term(CudaBackend &gpu, Tensor out, Tensor low, Weight stack, int matrix) {
-    Product term = {out, low, stack};
+    Matmul term = {out, low, stack};
     term.weight.count = 1;
     if (stack.count > 1)
         term.weight.data = static_cast<bf16 *>(stack.data) + int64_t(matrix) * stack.rows * stack.cols;
     term.scale = 1;
     term.accumulate = true;
-    gpu.ops->product(&gpu, &term);
+    gpu.ops->matmul(&gpu, &term);
 }
 
 } // namespace
 
-bool native_product(CudaBackend &gpu, const Product &p, const float *input_scales) {
+bool native_matmul(CudaBackend &gpu, const Matmul &p, const float *input_scales) {
     const Weight &w = p.weight;
     std::vector<int32_t> starts(w.count + 1, p.in.rows);
     starts[0] = 0;
@@ -110,7 +110,7 @@ bool native_product(CudaBackend &gpu, const Product &p, const float *input_scale
                w.rows, w.cols);
         if (gpu.fp4 == Fp4::SIMULATED)
             simulated_product(gpu, out, in, weight, w.cols);
-        else if (!cublas_fp4_product(gpu, out, in, weight, w.cols))
+        else if (!cublas_fp4_matmul(gpu, out, in, weight, w.cols))
             return false;
         apply_tensor_scales(gpu, out, in.tensor_scales, w.tensor_scales + g, p.scale);
         if (tensor_present(p.low)) add_low_term(gpu, out, tensor_rows(p.low, first, rows), p.low_weight, g);

@@ -13,26 +13,25 @@ namespace {
 // Each matrix costs the native form five launches and a copy, which about this many rows should repay.
 constexpr int NATIVE_ROWS = 512;
 
-void emulate(CudaBackend &gpu, Product p, const float *input_scales, Tensor room) {
+void emulate(CudaBackend &gpu, Matmul p, const float *input_scales, Tensor room) {
     round_inputs(gpu, room, p, input_scales);
     p.in = room;
-    gpu.ops->product(&gpu, &p);
+    gpu.ops->matmul(&gpu, &p);
 }
 
 // The native form waits for the groups' sizes, which a recording can't, and cuBLASLt isn't exact.
-bool suits_native(const CudaBackend &gpu, const Product &p) {
+bool suits_native(const CudaBackend &gpu, const Matmul &p) {
     return gpu.fp4 != Fp4::EMULATED && !gpu.exact && !gpu.recording && p.out.type == DTYPE_BF16 &&
            p.weight.rows % 8 == 0 && p.weight.cols % 32 == 0 &&
            (gpu.fp4 != Fp4::NATIVE_IF_LARGE || p.in.rows / p.weight.count >= NATIVE_ROWS);
 }
 
-void w4a4_product(Backend *backend, const Product *p, const float *input_scales, Tensor room) {
+void w4a4_matmul(Backend *backend, const Matmul *p, const float *input_scales, Tensor room) {
     CudaBackend &gpu = cuda(backend);
-    if (!suits_native(gpu, *p) || !native_product(gpu, *p, input_scales))
-        emulate(gpu, *p, input_scales, room);
+    if (!suits_native(gpu, *p) || !native_matmul(gpu, *p, input_scales)) emulate(gpu, *p, input_scales, room);
 }
 
-// A seeded product with partly filled tiles on every side.
+// A seeded matmul with partly filled tiles on every side.
 class Trial {
     static constexpr int ROWS = 300, OUTPUTS = 328, COLS = 288;
     CudaBackend &gpu;
@@ -64,7 +63,7 @@ class Trial {
         auto *codes = static_cast<uint8_t *>(take(OUTPUTS * COLS)), *scales = codes + OUTPUTS * COLS / 2;
         Weight weight = {take(gpu.ops->nvfp4_bytes(OUTPUTS, COLS)), DTYPE_NVFP4, 1, OUTPUTS, COLS,
                          static_cast<float *>(take(sizeof(float)))};
-        Product p = {matrix(ROWS, OUTPUTS), matrix(ROWS, COLS), weight};
+        Matmul p = {matrix(ROWS, OUTPUTS), matrix(ROWS, COLS), weight};
         if (gpu.failed) return -1;
         float tensor_scale = nvfp4_tensor_scale(NOISE_BELL_MAX);
         p.scale = 1;
@@ -74,7 +73,7 @@ class Trial {
         gpu.ops->nvfp4_store(&gpu, weight, 0, codes, scales);
         gpu.ops->upload(&gpu, weight.tensor_scales, &tensor_scale, sizeof tensor_scale);
         gpu.ops->zero(&gpu, p.out.data, sizeof(bf16) * ROWS * OUTPUTS);
-        if (!native_product(gpu, p, nullptr)) return -1;
+        if (!native_matmul(gpu, p, nullptr)) return -1;
         std::vector<uint16_t> native = read(p.out);
         emulate(gpu, p, nullptr, room);
         std::vector<uint16_t> emulated = read(p.out);
@@ -109,10 +108,9 @@ const char *start_w4a4(Backend *backend, char *why, size_t why_size) {
     double error = Trial(gpu).error();
     if (error >= 0 && error <= TOLERANCE) return gpu.fp4 == Fp4::SIMULATED ? "simulated" : "native";
     if (error < 0)
-        snprintf(why, why_size,
-                 "cuBLASLt has no FP4 product for this card; it takes Blackwell and CUDA 12.8");
+        snprintf(why, why_size, "cuBLASLt has no FP4 matmul for this card; it takes Blackwell and CUDA 12.8");
     else
-        snprintf(why, why_size, "the native FP4 product is %.2g%% away from the emulation", 100 * error);
+        snprintf(why, why_size, "the native FP4 matmul is %.2g%% away from the emulation", 100 * error);
     gpu.fp4 = Fp4::EMULATED;
     return "emulated";
 }
@@ -121,6 +119,6 @@ const char *start_w4a4(Backend *backend, char *why, size_t why_size) {
 
 void cuda_add_w4a4_ops(BackendOps &ops) {
     ops.start_w4a4 = start_w4a4;
-    ops.w4a4_product = w4a4_product;
+    ops.w4a4_matmul = w4a4_matmul;
     ops.nvfp4_pack = pack_inputs;
 }

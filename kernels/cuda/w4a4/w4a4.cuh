@@ -5,11 +5,11 @@
 #include "kernels/cuda/context.cuh"
 
 // inputs.cu
-void round_inputs(CudaBackend &gpu, Tensor out, const Product &product, const float *input_scales);
+void round_inputs(CudaBackend &gpu, Tensor out, const Matmul &matmul, const float *input_scales);
 void pack_inputs(Backend *backend, PackedRows out, Tensor in, const float *input_scale);
 
 // native.cu. False if cuBLASLt has no kernel for the shape, and then `out` holds nothing of use.
-bool native_product(CudaBackend &gpu, const Product &product, const float *input_scales);
+bool native_matmul(CudaBackend &gpu, const Matmul &matmul, const float *input_scales);
 
 // cublas.cu: out = in W^T over `cols` columns, without either's tensor scales.
-bool cublas_fp4_product(CudaBackend &gpu, Tensor out, PackedRows in, PackedRows weight, int cols);
+bool cublas_fp4_matmul(CudaBackend &gpu, Tensor out, PackedRows in, PackedRows weight, int cols);

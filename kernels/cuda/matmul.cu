@@ -5,15 +5,15 @@ namespace {
 
 // cuBLASLt has no groups whose sizes are on the device, no NVFP4 on Hopper, and no repeated rows. It also
 // chooses its order of summation by the number of rows.
-bool suits_cublas(const Backend &backend, const Product &p) {
+bool suits_cublas(const Backend &backend, const Matmul &p) {
     if (backend.exact && !p.is_gradient) return false;
     return p.weight.type == DTYPE_BF16 && !p.row_starts && p.in.row_stride >= p.in.cols &&
            p.out.row_stride >= p.out.cols && p.low.row_stride >= p.low.cols;
 }
 
-void product(Backend *backend, const Product *p) {
+void matmul(Backend *backend, const Matmul *p) {
     CudaBackend &gpu = cuda(backend);
-    suits_cublas(gpu, *p) ? cublas_product(gpu, *p) : gpu.path->tile_product(gpu, *p);
+    suits_cublas(gpu, *p) ? cublas_matmul(gpu, *p) : gpu.path->tile_matmul(gpu, *p);
 }
 
 void weight_gradient(Backend *backend, float *gradient, int count, Tensor d_out, Tensor in,
@@ -23,7 +23,7 @@ void weight_gradient(Backend *backend, float *gradient, int count, Tensor d_out,
 
 } // namespace
 
-void cuda_add_product_ops(BackendOps &ops) {
-    ops.product = product;
+void cuda_add_matmul_ops(BackendOps &ops) {
+    ops.matmul = matmul;
     ops.weight_gradient = weight_gradient;
 }

@@ -1,8 +1,8 @@
-// Products, weight gradients and the making of weights.
+// Matmuls, weight gradients and the making of weights.
 #include "host/doctor/twin.h"
 #include "kernels/numbers.h"
 
-// A product that adds to `out`, or has two terms, may round twice, and its terms may cancel.
+// A matmul that adds to `out`, or has two terms, may round twice, and its terms may cancel.
 #define TWO_ROUNDINGS ((Tolerance){3.5e-3, 1.2e-2})
 // Tensor cores truncate as they add, so their error grows with the length of the sum.
 #define TENSOR_CORE_SUM ((Tolerance){2e-5, 1e-4})
@@ -64,12 +64,12 @@ static Weight nvfp4_weight(Run *run, int count, int rows, int cols, int least_sc
     return weight;
 }
 
-static Product random_product(Run *run, const Shape *s) {
+static Matmul random_matmul(Run *run, const Shape *s) {
     int heads = heads_of(s), count = matrices_of(s);
     int in_cols = s->transposed ? s->weight_rows : s->weight_cols,
         out_cols = s->transposed ? s->weight_cols : s->weight_rows;
     run->backend->exact |= s->exact;
-    Product p = {.scale = 0.7f, .transposed = s->transposed, .accumulate = s->accumulate};
+    Matmul p = {.scale = 0.7f, .transposed = s->transposed, .accumulate = s->accumulate};
     p.row_starts = random_groups(run, s);
     p.in = random_tensor(run, s->rows, heads, in_cols, 1);
     if (s->repeated_row) p.in.row_stride = 0;
@@ -86,10 +86,10 @@ static Product random_product(Run *run, const Shape *s) {
     return p;
 }
 
-static void product_case(Run *run, const void *shape) {
+static void matmul_case(Run *run, const void *shape) {
     const Shape *s = shape;
-    Product p = random_product(run, s);
-    run->ops->product(run->backend, &p);
+    Matmul p = random_matmul(run, s);
+    run->ops->matmul(run->backend, &p);
     bool in_cublas = s->type == DTYPE_BF16 && s->meeting != GROUPED && !s->exact;
     Tolerance rounding = s->accumulate || (s->rank && in_cublas) ? TWO_ROUNDINGS : BF16_ROUNDING;
     expect_close(run, "out", p.out, s->f32_out ? TENSOR_CORE_SUM : rounding);
@@ -97,15 +97,15 @@ static void product_case(Run *run, const void *shape) {
 
 // A row alone, or among a few, gets the bits that it gets in a large batch.
 static void invariance_case(Run *run, const void *shape) {
-    Product whole = random_product(run, shape);
-    run->ops->product(run->backend, &whole);
+    Matmul whole = random_matmul(run, shape);
+    run->ops->matmul(run->backend, &whole);
     for (int rows = 1; rows < whole.in.rows; rows = 3 * rows + 2) {
         int first = random_below(run, whole.in.rows - rows);
-        Product part = whole;
+        Matmul part = whole;
         part.in = tensor_rows(whole.in, first, rows);
         if (tensor_present(whole.low)) part.low = tensor_rows(whole.low, first, rows);
         part.out = typed_tensor(run, whole.out.type, rows, whole.out.heads, whole.out.cols);
-        run->ops->product(run->backend, &part);
+        run->ops->matmul(run->backend, &part);
         expect_identical(run, "part", part.out, tensor_rows(whole.out, first, rows));
     }
 }
@@ -115,13 +115,13 @@ static void decoding_case(Run *run, const void *transposed) {
     enum { SIZE = 320 };
     float *identity = host_array(run, sizeof(float[SIZE][SIZE]));
     for (int i = 0; i < SIZE; i++) identity[i * SIZE + i] = 1;
-    Product p = {.out = poisoned_tensor(run, SIZE, 1, SIZE),
-                 .in = poisoned_tensor(run, SIZE, 1, SIZE),
-                 .weight = nvfp4_weight(run, 1, SIZE, SIZE, 0, 1),
-                 .scale = 1,
-                 .transposed = *(const bool *)transposed};
+    Matmul p = {.out = poisoned_tensor(run, SIZE, 1, SIZE),
+                .in = poisoned_tensor(run, SIZE, 1, SIZE),
+                .weight = nvfp4_weight(run, 1, SIZE, SIZE, 0, 1),
+                .scale = 1,
+                .transposed = *(const bool *)transposed};
     write_tensor(run, p.in, identity);
-    run->ops->product(run->backend, &p);
+    run->ops->matmul(run->backend, &p);
     expect_close(run, "weights", p.out, EXACT);
 }
 
@@ -135,10 +135,10 @@ static void both_ways(Case *body, const char *name, Shape s) {
     }
 }
 
-void product_cases(void) {
+void matmul_cases(void) {
     static const bool ways[] = {false, true};
-    twin_case(decoding_case, &ways[0], "product/nvfp4/decoding");
-    twin_case(decoding_case, &ways[1], "product/nvfp4/decoding/transposed");
+    twin_case(decoding_case, &ways[0], "matmul/nvfp4/decoding");
+    twin_case(decoding_case, &ways[1], "matmul/nvfp4/decoding/transposed");
 
     static const Shape of_both_types[] = {
         {PLAIN, 1, 1, 8, 16},
@@ -162,19 +162,19 @@ void product_cases(void) {
     for (size_t i = 0; i < 2 * COUNT_OF(of_both_types); i++) {
         Shape s = of_both_types[i / 2];
         s.type = i % 2 ? DTYPE_NVFP4 : DTYPE_BF16;
-        both_ways(product_case, "product", s);
+        both_ways(matmul_case, "matmul", s);
         s.exact = true;
-        if (s.type == DTYPE_BF16 && s.meeting != GROUPED) both_ways(product_case, "product", s);
+        if (s.type == DTYPE_BF16 && s.meeting != GROUPED) both_ways(matmul_case, "matmul", s);
     }
 
     // A vocabulary, a router and a LoRA's factors
     for (int exact = 0; exact < 2; exact++) {
-        both_ways(product_case, "product",
+        both_ways(matmul_case, "matmul",
                   (Shape){PLAIN, 1, 33, 259, 64, 0, DTYPE_BF16, .f32_out = true, .exact = exact});
-        both_ways(product_case, "product", (Shape){PLAIN, 1, 900, 6, 40, 0, DTYPE_BF16, .exact = exact});
+        both_ways(matmul_case, "matmul", (Shape){PLAIN, 1, 900, 6, 40, 0, DTYPE_BF16, .exact = exact});
     }
-    both_ways(product_case, "product", (Shape){GROUPED, 16, 4000, 64, 2048, 0, DTYPE_BF16});
-    both_ways(product_case, "product", (Shape){GROUPED, 6, 200, 8, 40, 0, DTYPE_BF16});
+    both_ways(matmul_case, "matmul", (Shape){GROUPED, 16, 4000, 64, 2048, 0, DTYPE_BF16});
+    both_ways(matmul_case, "matmul", (Shape){GROUPED, 6, 200, 8, 40, 0, DTYPE_BF16});
 
     both_ways(invariance_case, "invariance", (Shape){PLAIN, 1, 7000, 768, 768, 64, DTYPE_NVFP4});
     both_ways(invariance_case, "invariance",
@@ -197,7 +197,7 @@ typedef struct {
 
 static void w4a4_case(Run *run, const void *parameters) {
     const W4a4 *c = parameters;
-    Product p = random_product(run, &c->shape);
+    Matmul p = random_matmul(run, &c->shape);
     if (c->shared_low) p.low_weight.count = 1;
     float *scales = host_array(run, p.weight.count * sizeof *scales);
     for (int i = 0; i < p.weight.count; i++) scales[i] = 0.0007f * (float)(1 + i % 5); // the least saturates
@@ -206,7 +206,7 @@ static void w4a4_case(Run *run, const void *parameters) {
     char why[256] = "";
     if (run->ops->start_w4a4) run->ops->start_w4a4(run->backend, why, sizeof why);
     expect_true(run, *why ? why : "the chosen form runs", !*why);
-    run->ops->w4a4_product(run->backend, &p, input_scales, poisoned_tensor(run, p.in.rows, 1, p.in.cols));
+    run->ops->w4a4_matmul(run->backend, &p, input_scales, poisoned_tensor(run, p.in.rows, 1, p.in.cols));
     expect_close(run, "out", p.out, W4A4_ROUNDING);
 }
 

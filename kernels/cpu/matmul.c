@@ -1,4 +1,4 @@
-// Products with stacks of weights. A task owns one block of the output.
+// Matmuls with stacks of weights. A task owns one block of the output.
 #include "kernels/cpu/context.h"
 #include "kernels/cpu/multiply.h"
 
@@ -73,7 +73,7 @@ static Panel *take_panels(Backend *backend) {
     return (Panel *)cpu_scratch(backend, omp_get_max_threads() * sizeof(Panel) / sizeof(float));
 }
 
-static Multiply term_of(const Product *p, int group, Tensor in, Weight weight, float scale, bool accumulate) {
+static Multiply term_of(const Matmul *p, int group, Tensor in, Weight weight, float scale, bool accumulate) {
     Tensor out = group_of(p->out, p->row_starts, group);
     return (Multiply){
         .out = out.data,
@@ -91,7 +91,7 @@ static Multiply term_of(const Product *p, int group, Tensor in, Weight weight, f
     };
 }
 
-static void product(Backend *backend, const Product *p) {
+static void matmul(Backend *backend, const Matmul *p) {
     Panel *panels = take_panels(backend);
     if (!panels) return;
     int groups = p->row_starts ? p->weight.count : p->out.heads, most_rows = 0;
@@ -138,7 +138,7 @@ static void weight_gradient(Backend *backend, float *gradient, int count, Tensor
     }
 }
 
-void cpu_add_product_ops(BackendOps *ops) {
-    ops->product = product;
+void cpu_add_matmul_ops(BackendOps *ops) {
+    ops->matmul = matmul;
     ops->weight_gradient = weight_gradient;
 }

@@ -1,4 +1,4 @@
-// Products with NVFP4 weights, groups, or both. One persistent block runs on each multiprocessor.
+// Matmuls with NVFP4 weights, groups, or both. One persistent block runs on each multiprocessor.
 // Every element is summed in the order of its columns, whatever the batch.
 #include <algorithm>
 
@@ -14,7 +14,7 @@ namespace {
 constexpr int THREADS = MULTIPLYING_WARPS * WARP + WARPGROUP;
 
 template <bool transposed>
-__global__ __launch_bounds__(THREADS, 1) void tile_product_kernel(const __grid_constant__ Plan plan) {
+__global__ __launch_bounds__(THREADS, 1) void tile_matmul_kernel(const __grid_constant__ Plan plan) {
     if (threadIdx.x < SLOTS) {
         mbarrier_init(shared_address(&shared().filled[threadIdx.x]), 1);
         mbarrier_init(shared_address(&shared().emptied[threadIdx.x]), MULTIPLYING_WARPS * WARP);
@@ -45,7 +45,7 @@ bool map_array(CudaBackend &gpu, CUtensorMap &map, const Array &array) {
         every_element, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
         CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (status != CUDA_SUCCESS)
-        gpu.fail("a product's operand of width %d is not aligned to 16 bytes (driver error %d)",
+        gpu.fail("a matmul's operand of width %d is not aligned to 16 bytes (driver error %d)",
                  int(array.sizes[0]), status);
     return status == CUDA_SUCCESS;
 }
@@ -76,7 +76,7 @@ bool plan_term(CudaBackend &gpu, Term &term, const Tensor &in, const Weight &wei
 
 } // namespace
 
-void hopper::tile_product(CudaBackend &gpu, const Product &p) {
+void hopper::tile_matmul(CudaBackend &gpu, const Matmul &p) {
     Plan plan = {};
     if (!plan_term(gpu, plan.first, p.in, p.weight) || !plan_term(gpu, plan.low, p.low, p.low_weight)) return;
     plan.out = p.out;
@@ -88,7 +88,7 @@ void hopper::tile_product(CudaBackend &gpu, const Product &p) {
     plan.accumulate = p.accumulate;
     if (!p.transposed && thin_product(gpu, plan)) return;
 
-    // A small product takes narrower tiles and then shorter ones, to reach more multiprocessors.
+    // A small matmul takes narrower tiles and then shorter ones, to reach more multiprocessors.
     int64_t strips = int64_t(ceil_div(p.out.rows, STRIP)) * p.out.heads, across;
     int64_t least_bands = std::max<int64_t>(ceil_div<int64_t>(strips, MAX_STRIPS),
                                             std::min(plan.groups, p.out.rows * p.out.heads));
@@ -101,6 +101,6 @@ void hopper::tile_product(CudaBackend &gpu, const Product &p) {
     if (!p.row_starts && plan.groups == 1) plan.bands = ceil_div<int64_t>(strips, plan.tile_strips);
     int64_t most_tiles = (strips / plan.tile_strips + plan.groups) * across;
     int blocks = std::min<int64_t>(most_tiles, gpu.multiprocessors);
-    launch(gpu, "product", p.transposed ? tile_product_kernel<true> : tile_product_kernel<false>, blocks,
+    launch(gpu, "matmul", p.transposed ? tile_matmul_kernel<true> : tile_matmul_kernel<false>, blocks,
            THREADS, sizeof(Shared), plan);
 }

@@ -1,4 +1,4 @@
-// Products with NVFP4 weights, groups, or both: a thread block for each tile. The rows are mma's left
+// Matmuls with NVFP4 weights, groups, or both: a thread block for each tile. The rows are mma's left
 // operand, and the weights, decoded in registers, its right one. Every element is summed in the order of its
 // columns, whatever the batch and whichever size of tile.
 #include <algorithm>
@@ -15,7 +15,7 @@ using tiled::SLICES, tiled::STRIP, tiled::Tile;
 constexpr int PANELS = 2, THREADS = PANELS * PANEL_THREADS;
 
 // The sizes of tile. The first STEADY strips are multiplied even if a tile lacks them: with no branch between
-// them, their products hide the decoding. RESIDENT blocks should fit the registers of a multiprocessor.
+// them, their matmuls hide the decoding. RESIDENT blocks should fit the registers of a multiprocessor.
 struct Tall {
     static constexpr int STRIPS = 10, STEADY = 6, RESIDENT = 2;
     using Memory = uint8_t[76 << 10];
@@ -152,7 +152,7 @@ __device__ __forceinline__ void write_elements(const TileSums<Size> &sums, const
 
 template <typename Size, bool transposed>
 __global__ __launch_bounds__(THREADS,
-                             Size::RESIDENT) void tile_product_kernel(const __grid_constant__ Plan plan) {
+                             Size::RESIDENT) void tile_matmul_kernel(const __grid_constant__ Plan plan) {
     Tile tile = tiled::TileFinder(plan).find(blockIdx.x);
     if (tile.rows == 0) return;
     TileSums<Size> sums = {};
@@ -176,7 +176,7 @@ __global__ __launch_bounds__(THREADS,
 }
 
 template <typename Size>
-void launch_tiles(CudaBackend &gpu, const Product &p) {
+void launch_tiles(CudaBackend &gpu, const Matmul &p) {
     Plan plan = {{p.out, p.row_starts}, {{p.in, p.weight}, {p.low, p.low_weight}}, p.scale, p.accumulate};
     plan.groups = p.row_starts ? p.weight.count : p.out.heads;
     plan.tile_strips = Size::STRIPS;
@@ -184,14 +184,14 @@ void launch_tiles(CudaBackend &gpu, const Product &p) {
     int bands = ceil_div(p.out.rows, Size::STRIPS * STRIP);
     if (!p.row_starts && plan.groups == 1) plan.bands = bands;
     int most_bands = p.row_starts ? std::min(bands + plan.groups - 1, p.out.rows) : bands * plan.groups;
-    launch(gpu, "product", p.transposed ? tile_product_kernel<Size, true> : tile_product_kernel<Size, false>,
+    launch(gpu, "matmul", p.transposed ? tile_matmul_kernel<Size, true> : tile_matmul_kernel<Size, false>,
            most_bands * ceil_div(p.out.cols, PANELS * PANEL), THREADS, sizeof(typename Size::Memory), plan);
 }
 
 } // namespace
 
-void tile_product(CudaBackend &gpu, const Product &p) {
-    // Short tiles suit thin groups, and let a small product reach more multiprocessors.
+void tile_matmul(CudaBackend &gpu, const Matmul &p) {
+    // Short tiles suit thin groups, and let a small matmul reach more multiprocessors.
     int group_rows = p.row_starts ? p.out.rows / p.weight.count : p.out.rows;
     int64_t tall_tiles = int64_t(ceil_div(p.out.rows, Tall::STRIPS * STRIP)) * p.out.heads *
                          ceil_div(p.out.cols, PANELS * PANEL);
