@@ -51,7 +51,7 @@ class SeededLoader(DummyModelLoader):
 
 
 def write_config(source: Path, folder: Path) -> Config:
-    config = json.loads((source / "config.json").read_text())
+    config: Config = json.loads((source / "config.json").read_text())
     plain = ["lm_head", "*embed_tokens", "*self_attn*", "*mlp.gate", "*shared_experts*"]
     plain += [f"model.layers.{layer}.*" for layer in range(config.get("first_k_dense_replace", 0))]
     fp4 = {"num_bits": 4, "type": "float", "group_size": 16, "dynamic": False}
@@ -64,7 +64,7 @@ def write_config(source: Path, folder: Path) -> Config:
 
 
 def expert_count(config: Config) -> int:
-    return config.get("num_experts") or config["n_routed_experts"]
+    return int(config.get("num_experts") or config["n_routed_experts"])
 
 
 def write_adapter(config: Config, folder: Path, rank: int) -> None:

@@ -5,6 +5,7 @@ local random = require "qhost.random"
 local routes = {}
 
 local TICKETS = 2 ^ 16
+local PERIOD = 4096 -- rows after which the picks repeat, since drawing is slow
 
 ---Means over the layers that have experts.
 ---@class qhost.ExpertLoad
@@ -28,7 +29,7 @@ local function tickets_for(experts, skew)
   return tickets
 end
 
----@param counts integer[] each expert's rows
+---@param counts number[] each expert's rows
 ---@param first integer
 ---@param held integer
 ---@return qhost.ExpertLoad
@@ -51,6 +52,7 @@ function routes.draw(costs, rows, capacity)
   local top_k, held, layers = costs.top_k, costs.held_experts, #costs.expert_layers
   local rng, tickets = random.new(rows), tickets_for(costs.experts, costs.settings.skew)
   local picks = ffi.new("int32_t[?]", costs.layers * capacity * top_k, -1)
+  local drawn = math.min(rows, PERIOD)
   local own, busiest = { hit = 0, picks = 0 }, { hit = 0, picks = 0 }
   for _, layer in ipairs(costs.expert_layers) do
     local by_popularity, counts, last_row = {}, {}, {}
@@ -59,13 +61,20 @@ function routes.draw(costs, rows, capacity)
     end
     rng:shuffle(by_popularity)
     local at = layer * capacity * top_k
-    for pick = 0, rows * top_k - 1 do
+    for pick = 0, drawn * top_k - 1 do
       local row = math.floor(pick / top_k)
       local expert
       repeat
-        expert = by_popularity[tickets[rng:integer(1, #tickets)]]
+        expert = by_popularity[tickets[math.floor(rng:uniform() * #tickets) + 1]]
       until last_row[expert] < row
-      picks[at + pick], counts[expert], last_row[expert] = expert - 1, counts[expert] + 1, row
+      picks[at + pick], counts[expert], last_row[expert] = expert - 1, counts[expert] + rows / drawn, row
+    end
+    for row = drawn, rows - 1, drawn do
+      ffi.copy(
+        picks + at + row * top_k,
+        picks + at,
+        math.min(drawn, rows - row) * top_k * ffi.sizeof "int32_t"
+      )
     end
     local first = load_of(counts, 1, held)
     for key, value in pairs(first) do
