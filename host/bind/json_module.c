@@ -3,7 +3,6 @@
 #include <ctype.h>
 #include <stdio.h>
 #include <string.h>
-#include <utf8proc.h>
 
 #include "host/bind/bind.h"
 #include "host/io/json_limits.h"
@@ -123,30 +122,9 @@ static int decode(lua_State *L) {
     return 1;
 }
 
-// One U+FFFD for each bad byte, as json.encode has always written. unicode_repair counts as tokenizers do.
-static int repair_utf8(lua_State *L) {
-    size_t size;
-    const char *text = luaL_checklstring(L, 1, &size);
-    luaL_Buffer repaired;
-    luaL_buffinit(L, &repaired);
-    for (size_t at = 0; at < size;) {
-        int32_t codepoint;
-        ptrdiff_t length = utf8proc_iterate((const uint8_t *)text + at, (ptrdiff_t)(size - at), &codepoint);
-        if (length > 0) {
-            luaL_addlstring(&repaired, text + at, length);
-            at += length;
-        } else {
-            luaL_addstring(&repaired, "\xef\xbf\xbd");
-            at++;
-        }
-    }
-    luaL_pushresult(&repaired);
-    return 1;
-}
-
 int bind_json_module(lua_State *L) {
     lua_newtable(L);
-    luaL_register(L, NULL, (const luaL_Reg[]){{"decode", decode}, {"repair_utf8", repair_utf8}, {0}});
+    luaL_register(L, NULL, (const luaL_Reg[]){{"decode", decode}, {0}});
     bind_set_number(L, "max_file_bytes", JSON_MAX_FILE_BYTES);
     return 1;
 }

@@ -1,4 +1,4 @@
-// qhost.native.tokenizer: tokenizers, and the work on UTF-8 that chat templates need.
+// qhost.native.tokenizer: tokenizers, and the work on UTF-8 that the library needs.
 #include "host/bind/tokenizer_module.h"
 
 #include <utf8proc.h>

@@ -1,5 +1,5 @@
 -- Lua values as text for people. Large tables are cut short, and strings can't drive the terminal.
-local native = require "qhost.native.json"
+local repair_utf8 = require("qhost.native.tokenizer").repair
 
 local inspect = {}
 
@@ -14,7 +14,7 @@ local function escape(bytes) return ESCAPES[bytes] or ("\\%03d"):rep(#bytes):for
 ---@param text string
 ---@return string
 function inspect.plain(text)
-  local is_utf8 = native.repair_utf8(text) == text
+  local is_utf8 = repair_utf8(text) == text
   local beyond_ascii = is_utf8 and "\194[\128-\159]" or "[\128-\255]" -- in UTF-8, the C1 controls
   return (text:gsub("[%z\1-\8\11-\31\127]", escape):gsub(beyond_ascii, escape))
 end

@@ -1,6 +1,7 @@
 -- JSON to and from Lua values.
 local files = require "qhost.files"
 local native = require "qhost.native.json"
+local repair_utf8 = require("qhost.native.tokenizer").repair
 
 local json = {}
 
@@ -95,7 +96,7 @@ local function escape(character) return ESCAPES[character] or ("\\u%04x"):format
 
 ---@param text string
 ---@return string
-local function encode_string(text) return '"' .. native.repair_utf8(text):gsub('[%c"\\]', escape) .. '"' end
+local function encode_string(text) return '"' .. repair_utf8(text):gsub('[%c"\\]', escape) .. '"' end
 
 ---@param number number
 ---@return string

@@ -2,7 +2,7 @@
 local files = require "qhost.files"
 local options = require "qhost.options"
 local palette = require "qhost.palette"
-local repair_utf8 = require("qhost.native.json").repair_utf8
+local repair_utf8 = require("qhost.native.tokenizer").repair
 
 local plot = {}
 

@@ -10,9 +10,4 @@ json.max_file_bytes = 0
 ---@return any
 function json.decode(text, null, key_orders) end
 
----Replaces each byte that isn't part of a UTF-8 character by U+FFFD.
----@param text string
----@return string
-function json.repair_utf8(text) end
-
 return json

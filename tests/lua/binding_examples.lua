@@ -199,7 +199,6 @@ return function(folder)
   add("tokenizer:is_special", function() return tokenizer(), 256 end)
   add("tokenizer:token_bytes", function() return tokenizer(), 97 end)
   add("json.decode", function() return '{"a":[null,"\\u0000"]}', false, {} end)
-  add("json.repair_utf8", function() return "a\255" end)
 
   -- Files.
   for _, name in ipairs { "exists", "is_folder", "remove", "sync", "size", "try_lock" } do

@@ -1,7 +1,7 @@
 -- HTML in which only code can make markup. Whatever else is put in an element, from a file or a model, is text.
 local inspect = require "qhost.inspect"
 local json = require "qhost.json"
-local repair_utf8 = require("qhost.native.json").repair_utf8
+local repair_utf8 = require("qhost.native.tokenizer").repair
 
 local html = {}
 

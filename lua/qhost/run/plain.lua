@@ -1,6 +1,6 @@
 -- Plain Lua data to and from what JSON can hold, without loss.
 local json = require "qhost.json"
-local repair_utf8 = require("qhost.native.json").repair_utf8
+local repair_utf8 = require("qhost.native.tokenizer").repair
 
 local plain = {}
 

@@ -5,7 +5,7 @@ local clock = require("qhost.native.system").clock
 local dispensable = require "qhost.run.dispensable"
 local files = require "qhost.files"
 local log = require "qhost.log"
-local repair_utf8 = require("qhost.native.json").repair_utf8
+local repair_utf8 = require("qhost.native.tokenizer").repair
 
 -- By the time, and the count of the run's starts: a reader expects a later file to sort later.
 local NAME, NAME_PATTERN = "events.out.tfevents.%d.qhost.%05d", "^events%.out%.tfevents%.(%d+)%.qhost%.(%d+)$"
