@@ -104,4 +104,16 @@ end
 ---@return string
 function inspect.format(value) return format(value, 0, {}) end
 
+---The arguments of `print`, with a table's contents in place of its address.
+---@param ... any
+---@return any ...
+function inspect.printable(...)
+  local values, count = { ... }, select("#", ...)
+  for i = 1, count do
+    local has_own_text = rawget(debug.getmetatable(values[i]) or {}, "__tostring")
+    if type(values[i]) == "table" and not has_own_text then values[i] = inspect.format(values[i]) end
+  end
+  return unpack(values, 1, count)
+end
+
 return inspect

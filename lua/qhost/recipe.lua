@@ -1,5 +1,6 @@
 -- Finds and loads a recipe's file, and the files beside it.
 local files = require "qhost.files"
+local hints = require "qhost.hints"
 local inspect = require "qhost.inspect"
 local launch = require "qhost.launch"
 local program = require "qhost.native.program"
@@ -27,8 +28,7 @@ end
 local function compile(path)
   local source = files.read(path)
   if source:find "^\27" or source:find "%z" then error(path .. " is not Lua source in UTF-8", 0) end
-  local chunk, message = loadstring(source, "@" .. path)
-  return chunk or error(message, 0), source
+  return hints.compile(source, "@" .. path), source
 end
 
 ---@type string[]

@@ -6,6 +6,7 @@ local commands = require "qhost.cli.commands"
 local failure = require "qhost.script.failure"
 local files = require "qhost.files"
 local globals = require "qhost.script.globals"
+local hints = require "qhost.hints"
 local inspect = require "qhost.inspect"
 local interrupt = require "qhost.native.interrupt"
 local launch = require "qhost.launch"
@@ -66,7 +67,7 @@ local function adapt_standard_library()
   local print, exit = print, os.exit
   rawset(_G, "print", function(...)
     progress.clear()
-    print(...)
+    print(inspect.printable(...))
   end)
   rawset(os, "exit", function(status, close)
     progress.clear()
@@ -83,9 +84,7 @@ end
 ---@param parsed qhost.Arguments
 local function run_code(parsed)
   for _, code in ipairs(parsed.code) do
-    local chunk, message = loadstring(code, globals.COMMAND_LINE)
-    if not chunk then error(message, 0) end
-    chunk()
+    hints.compile(code, globals.COMMAND_LINE)()
   end
   if launch.recipe then
     local chunk, may_have_settings =

@@ -26,7 +26,7 @@ function output.results(...) return select("#", ...) > 0 and join(inspect.format
 ---@return function io_write
 function output.printers(write)
   local io_write = io.write
-  return function(...) write(join(tostring, "\t", ...) .. "\n") end, function(...)
+  return function(...) write(join(tostring, "\t", inspect.printable(...)) .. "\n") end, function(...)
     if io.output() ~= io.stdout then return io_write(...) end
     write(join(tostring, "", ...))
     return io_write()

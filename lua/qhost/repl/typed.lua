@@ -1,5 +1,6 @@
 -- What typed code needs, in the REPL and in an attached session alike.
 local globals = require "qhost.script.globals"
+local hints = require "qhost.hints"
 
 local typed = {}
 
@@ -9,13 +10,13 @@ local typed = {}
 ---@return function chunk
 ---@return boolean is_expression
 function typed.compile(source, chunk_name)
-  local expression = loadstring("return " .. source, chunk_name)
-  if expression then
+  if loadstring("return " .. source, chunk_name) then
     -- Through select, since a tail call would drop the typed line from an error's position.
-    return loadstring("return select(1, " .. source .. ")", chunk_name) or expression, true
+    local through_select = "return select(1, " .. source .. ")"
+    return hints.compile(loadstring(through_select) and through_select or "return " .. source, chunk_name),
+      true
   end
-  local statements, message = loadstring(source, chunk_name)
-  if not statements then error(message, 0) end
+  local statements = hints.compile(source, chunk_name)
   return globals.compile_keeping_locals(source, chunk_name) or statements, false
 end
 

@@ -1,4 +1,5 @@
 -- Runs code protected, and reports its error in the user's terms.
+local hints = require "qhost.hints"
 local inspect = require "qhost.inspect"
 local progress = require "qhost.native.progress"
 local rescue = require "qhost.run.rescue"
@@ -41,15 +42,15 @@ end
 ---@param on_error? function called while the failed code is still on the stack
 ---@return integer status for the process: 0, 1, or 2 for usage
 function failure.guard(body, on_error)
-  local frames = {}
+  local frames, hint = {}, ""
   local ok, raised = xpcall(body, function(raised)
-    frames = user_frames()
+    frames, hint = user_frames(), type(raised) == "string" and hints.for_error(raised) or ""
     if on_error then on_error(raised) end
     return raised
   end)
   if ok then return 0 end
 
-  local lines, is_usage = { "qhost: " .. failure.describe(raised) }, usage.is_error(raised)
+  local lines, is_usage = { "qhost: " .. failure.describe(raised) .. hint }, usage.is_error(raised)
   local is_located = #frames == 1 and lines[1]:find(frames[1] .. ":", 1, true)
   if not (is_usage or is_located) then
     for _, frame in ipairs(frames) do

@@ -1,4 +1,5 @@
 -- Strict globals: only typed code, in the REPL or after -e, may make one. It also has the library as q.
+local hints = require "qhost.hints"
 local options = require "qhost.options"
 
 local globals = {}
@@ -59,7 +60,7 @@ function Strict.__index(_, name)
   local source = debug.getinfo(2, "S").source
   if name == "q" and is_typed(source) then return require "qhost" end
   if offered[name] and is_typed(source) then return offered[name] end
-  local suggestion = options.suggest(name, names_in_reach(source))
+  local suggestion = hints.for_name(name) or options.suggest(name, names_in_reach(source))
   error(("unknown global '%s'%s"):format(tostring(name), suggestion), 2)
 end
 
