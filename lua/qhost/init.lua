@@ -6,7 +6,11 @@ require("qhost.model.policy").open_rollouts = require("qhost.rollout").open
 local q = {
   config = require "qhost.config",
   data = require "qhost.data",
-  env = { nes = require "qhost.nes", player = require("qhost.rl.player").configured },
+  env = {
+    mario = require "qhost.mario",
+    nes = require "qhost.nes",
+    player = require("qhost.rl.player").configured,
+  },
   game = require "qhost.game",
   load = require("qhost.model").load,
   plot = require "qhost.plot",

@@ -11,15 +11,24 @@ local recipe = {}
 local INSTALLED = "/share/qhost/recipes/" -- under the prefix, as in cmake/package.cmake
 local COPIED_MODULES = "recipe_modules/" -- in a run's folder, by lua/qhost/run/sources.lua
 
+---Commands written when the experiments were in recipes/ itself still find them.
+---@param path string
+---@return string? found
+local function file_at(path)
+  for _, candidate in ipairs { path, (path:gsub("recipes/([^/]+)$", "recipes/experiments/%1")) } do
+    if files.exists(candidate) and not files.is_folder(candidate) then return candidate end
+  end
+  return nil
+end
+
 ---`path` or, when no such file is there, the installed recipe NAME for NAME, NAME.lua or recipes/NAME.lua.
 ---@param path string
 ---@return string
 function recipe.find(path)
-  if files.exists(path) and not files.is_folder(path) then return path end
-  local name = path:gsub("^recipes/", ""):gsub("%.lua$", ""):match "^[%w_-]+$"
+  local name = path:gsub("^recipes/", ""):gsub("%.lua$", ""):match "^[%w_/-]+$"
   local prefix = (program.path() or ""):match "^(.*)/[^/]+/[^/]+$"
   local installed = name and prefix and prefix .. INSTALLED .. name .. ".lua"
-  return installed and files.exists(installed) and installed or path
+  return file_at(path) or installed and file_at(installed) or path
 end
 
 ---@param path string

@@ -1,4 +1,4 @@
-// A tiny side-scroller for the NES. It keeps its state at the addresses that recipes/mario.lua reads, and has
+// A tiny side-scroller for the NES. It keeps its state at the addresses that q.env.mario reads, and has
 // nothing else of any other game. tests/nes/build.sh compiles it with cc65.
 typedef unsigned char u8;
 #define AT(address) (*(u8 *)(address))

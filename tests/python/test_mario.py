@@ -72,7 +72,7 @@ def test_observations_rewards_and_endings_come_from_ram(run_qhost, rom):
           end
           local nes = game.now.nes
           local x, timer = 256 * nes:peek(0x6d) + nes:peek(0x86), 10 * nes:peek(0x7f9) + nes:peek(0x7fa)
-          print(game.now.outcome, total, x, timer, table.concat(seen, ","))
+          print(game:outcome(), total, x, timer, table.concat(seen, ","))
         end
         os.exit(0, true)
       end }}

@@ -87,7 +87,7 @@ def test_a_forced_collapse_trips_the_monitor_within_three_steps(train, run_qhost
 
 def test_the_collapse_experiment_plots_its_four_arms(run_qhost, tmp_path):
     done = run_qhost(
-        "--device", "cpu", ROOT / "recipes/entropy_collapse.lua", "seeds=1", "steps=2", "out=all"
+        "--device", "cpu", ROOT / "recipes/experiments/entropy_collapse.lua", "seeds=1", "steps=2", "out=all"
     )
     assert done.returncode == 0, done.stderr
     words = set(ElementTree.parse(tmp_path / "all/entropy_collapse.svg").getroot().itertext())

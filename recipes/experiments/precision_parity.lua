@@ -1,8 +1,8 @@
 -- Does a 4-bit base learn as a bf16 one does? Runs sft.lua and a GRPO recipe on both with the same seeds,
 -- and plots the gap between them beside the spread between seeds.
 --
---   qhost recipes/precision_parity.lua
---   qhost recipes/precision_parity.lua model=MODEL sft_data=chats.jsonl data=questions.jsonl
+--   qhost recipes/experiments/precision_parity.lua
+--   qhost recipes/experiments/precision_parity.lua model=MODEL sft_data=chats.jsonl data=questions.jsonl
 local q = require "qhost"
 
 local cfg = q.config {
@@ -32,7 +32,7 @@ local TASKS = {
 
 ---@return qhost.Trial
 local function trial(task, base, seed)
-  return q.trial(task.recipe, {
+  return q.trial("../" .. task.recipe, {
     model = cfg.model,
     quantize = base.quantize,
     data = task.data or nil,

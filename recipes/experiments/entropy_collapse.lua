@@ -1,7 +1,7 @@
 -- Does an entropy bonus cause a collapse, and does dynamic sampling prevent one? Runs single_prompt.lua with
 -- and without each, on the same seeds, and plots what happens.
 --
---   qhost recipes/entropy_collapse.lua
+--   qhost recipes/experiments/entropy_collapse.lua
 local q = require "qhost"
 
 local cfg = q.config {
@@ -34,7 +34,7 @@ local PLOTTED = {
 
 ---@return qhost.Trial
 local function trial(arm, seed)
-  return q.trial("single_prompt.lua", {
+  return q.trial("../single_prompt.lua", {
     model = cfg.model,
     out = ("%s/%s-%d"):format(cfg.out, arm.name:gsub(" ", "_"), seed),
     seed = seed,
