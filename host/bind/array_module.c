@@ -4,7 +4,12 @@
 #include <math.h>
 #include <string.h>
 
+#include "host/base/memory.h"
+
 #define ARRAY_TYPE "array"
+#define SPARE_ARRAYS "qhost.spare_arrays" // a list in the registry
+
+enum { LARGE = 4096 }; // from this count on, fresh pages cost more than the arithmetic on them
 
 static Array *check_array(lua_State *L, int index) {
     return luaL_checkudata(L, index, ARRAY_TYPE);
@@ -28,9 +33,40 @@ static int item(lua_State *L) {
     return 1;
 }
 
+// Pushes the array that was recycled last if it has room, or else nothing.
+static Array *take_spare(lua_State *L, size_t count) {
+    luaL_newmetatable(L, SPARE_ARRAYS);
+    int last = (int)lua_objlen(L, -1);
+    lua_rawgeti(L, -1, last);
+    lua_pushnil(L);
+    lua_rawseti(L, -3, last);
+    lua_remove(L, -2);
+    Array *array = lua_touserdata(L, -1);
+    if (array && array->capacity >= count) return array;
+    lua_pop(L, 1);
+    return NULL;
+}
+
+static int recycle(lua_State *L) {
+    Array *array = check_array(L, 1);
+    if (array->count < LARGE) return 0;
+    array->count = 0; // so a second call does nothing
+    luaL_newmetatable(L, SPARE_ARRAYS);
+    lua_pushvalue(L, 1);
+    lua_rawseti(L, -2, (int)lua_objlen(L, -2) + 1);
+    return 0;
+}
+
 Array *bind_new_array(lua_State *L, size_t count) {
-    Array *array = bind_buffer(L, sizeof(Array) + count * sizeof(double), 1);
-    array->count = count;
+    Array *array = count < LARGE ? NULL : take_spare(L, count);
+    if (array) {
+        array->count = count;
+        memset(array->values, 0, count * sizeof(double));
+        return array;
+    }
+    size_t capacity = count < LARGE ? count : round_up(count, LARGE);
+    array = bind_buffer(L, sizeof(Array) + capacity * sizeof(double), 1);
+    *array = (Array){count, capacity};
     if (luaL_newmetatable(L, ARRAY_TYPE))
         luaL_register(L, NULL, (const luaL_Reg[]){{"__len", length}, {"__index", item}, {0}});
     lua_setmetatable(L, -2);
@@ -175,6 +211,19 @@ static int sum(lua_State *L) {
     return 1;
 }
 
+static int distance(lua_State *L) {
+    const Array *a = check_array(L, 1), *b = check_array_of(L, 2, a->count);
+    double total = 0, count = 0;
+    for (size_t i = 0; i < a->count; i++) {
+        if (isnan(a->values[i])) continue;
+        total += fabs(a->values[i] - b->values[i]);
+        count++;
+    }
+    lua_pushnumber(L, total);
+    lua_pushnumber(L, count);
+    return 2;
+}
+
 // One step of the chain rule. A zero on either side wins over an infinity or a NaN on the other.
 static inline double chain(double upstream, double derivative) {
     return upstream == 0 || derivative == 0 ? 0 : upstream * derivative;
@@ -204,7 +253,6 @@ static inline double chain(double upstream, double derivative) {
     X(ge, a >= b, 0, 0)                                                                        \
     X(eq, a == b, 0, 0)                                                                        \
     X(ne, a != b, 0, 0)                                                                        \
-    X(where, a != 0 ? b : 0, 0, a != 0)                                                        \
     X(exp, exp(a), y, 0)                                                                       \
     X(log, log(a), 1 / a, 0)                                                                   \
     X(sqrt, sqrt(a), 0.5 / y, 0)                                                               \
@@ -271,6 +319,8 @@ int bind_array_module(lua_State *L) {
                                          {"add_sums", add_sums},
                                          {"add_repeated", add_repeated},
                                          {"sum", sum},
+                                         {"distance", distance},
+                                         {"recycle", recycle},
                                          {"apply", apply},
                                          {"add_gradients", add_gradients},
                                          {0}};

@@ -4,7 +4,7 @@
 #include "host/bind/bind.h"
 
 typedef struct {
-    size_t count;
+    size_t count, capacity;
     double values[];
 } Array;
 

@@ -8,7 +8,8 @@
 #include "host/train/sweep.h"
 
 enum { MODEL = 1, ADAPTER, BATCH, OPTIONS }; // the arguments of begin
-enum { KNOWN_SETS = OPTIONS + 1 };           // a table of each `allowed` list that it has read, and its set
+// Tables that it keeps beside them: the set of each `allowed` list, and the strings that routes point into.
+enum { KNOWN_SETS = OPTIONS + 1, HELD_ROUTES };
 
 static const HandleKind sweep_handle;
 
@@ -68,18 +69,20 @@ static void read_routes(lua_State *L, Sweep *sweep, Sequence *sequence, int numb
     if (!lua_istable(L, -1)) bind_raisef(L, "sequence %d: routes must be a list", number);
     sweep_add_routes(sweep, sequence);
     size_t bytes = sequence->route_size * sizeof(uint16_t);
-    for (int i = 0; i < sequence->length; i++, lua_pop(L, 1)) {
-        lua_rawgeti(L, -1, i + 1);
+    int list = lua_gettop(L);
+    lua_createtable(L, sequence->length, 0);
+    for (int i = 0; i < sequence->length; lua_rawseti(L, -2, ++i)) {
+        lua_rawgeti(L, list, i + 1);
         if (!lua_toboolean(L, -1)) continue;
         if (lua_type(L, -1) != LUA_TSTRING || lua_objlen(L, -1) != bytes)
             bind_raisef(L, "sequence %d: routes[%d] must be false or a string of %zu bytes", number, i + 1,
                         bytes);
-        uint16_t *route =
-            memcpy(sequence->routes + (size_t)i * sequence->route_size, lua_tostring(L, -1), bytes);
+        sequence->routes[i] = (const uint16_t *)lua_tostring(L, -1); // Lua aligns its strings
         Error error;
-        if (!route_check(route, config, &error))
+        if (!route_check(sequence->routes[i], config, &error))
             bind_raisef(L, "sequence %d: routes[%d]: %s", number, i + 1, error.message);
     }
+    lua_rawseti(L, HELD_ROUTES, number);
 }
 
 // Scoring covers every token, and training the masked ones. Allowed ids restrict only masked tokens.
@@ -125,7 +128,10 @@ static int begin(lua_State *L) {
     if (world_rank() == 0) luaL_checktype(L, BATCH, LUA_TTABLE);
     lua_settop(L, OPTIONS);
     lua_newtable(L);
+    lua_newtable(L);
     void **slot = bind_new_handle(L, &sweep_handle);
+    lua_pushvalue(L, HELD_ROUTES);
+    lua_setfenv(L, -2);
     Model *model = bind_loaded_model(L, MODEL);
     Adapter *adapter = bind_optional_adapter(L, ADAPTER, model);
     if (options.training && !adapter) bind_raisef(L, "training needs an adapter");
@@ -181,7 +187,7 @@ static int forward(lua_State *L) {
 
 static const float *read_gradient(lua_State *L, int index, int count) {
     size_t size;
-    const float *gradient = (const float *)luaL_checklstring(L, index, &size); // Lua aligns its strings
+    const float *gradient = (const float *)luaL_checklstring(L, index, &size);
     if (size != count * sizeof *gradient) bind_raisef(L, "expected the gradients of %d tokens", count);
     for (int i = 0; i < count; i++)
         if (!isfinite(gradient[i]))

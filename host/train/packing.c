@@ -2,11 +2,15 @@
 
 #include <string.h>
 
+static const uint16_t *route_at(const Sequence *s, int position) {
+    return s->routes ? s->routes[position] : NULL;
+}
+
 static int compare_rows(const Sequence *a, const Sequence *b, int position) {
     if (a->tokens[position] != b->tokens[position]) return a->tokens[position] - b->tokens[position];
-    if (!a->routes || !b->routes) return !b->routes - !a->routes;
-    size_t start = (size_t)position * a->route_size;
-    return memcmp(a->routes + start, b->routes + start, a->route_size * sizeof *a->routes);
+    const uint16_t *left = route_at(a, position), *right = route_at(b, position);
+    if (!left || !right || left == right) return !right - !left;
+    return memcmp(left, right, a->route_size * sizeof *left);
 }
 
 static int common_inputs(const Sequence *a, const Sequence *b) {
@@ -119,22 +123,37 @@ Packing packing_build(const Sequence *sequences, int count, int rows) {
     return packing;
 }
 
-void packing_add_routes(Packing *packing, const Sequence *sequences, int count, int layers, int top_k) {
-    size_t rows = packing->rows.tokens.count, picks = rows * layers * top_k, row = 0;
-    packing->route_bytes = picks * sizeof(int32_t);
-    packing->routes = memset(NEW(int32_t, picks), -1, packing->route_bytes);
-    for (const Sequence *s = sequences; s < sequences + count; s++) {
-        for (int position = s == sequences ? 0 : s->shared; position < s->inputs; position++, row++) {
-            const uint16_t *route = s->routes ? s->routes + (size_t)position * s->route_size : NULL;
-            for (int i = 0; route && i < s->route_size; i++)
-                if (route[i] != OWN_ROUTE)
-                    packing->routes[(i / top_k * rows + row) * top_k + i % top_k] = route[i];
-        }
+// Copies one layer's picks of some rows. A constant `top_k` lets the compiler use vectors.
+static inline void write_picks(int32_t *restrict picks, const uint16_t *const *routes, int rows, int layer,
+                               int top_k) {
+    for (int row = 0; row < rows; row++, picks += top_k) {
+        if (!routes[row])
+            memset(picks, -1, top_k * sizeof *picks);
+        else
+            for (int k = 0; k < top_k; k++) picks[k] = (routes[row] + (size_t)layer * top_k)[k];
     }
 }
 
+void packing_write_routes(int32_t *routes, const Sequence *sequences, int count, int rows, int layers,
+                          int top_k) {
+    enum { BLOCK = 16 }; // rows, whose routes stay in the cache for all the layers
+    const uint16_t **of_row = NEW(const uint16_t *, rows), **next = of_row;
+    for (const Sequence *s = sequences; s < sequences + count; s++)
+        for (int position = s == sequences ? 0 : s->shared; position < s->inputs; position++)
+            *next++ = route_at(s, position);
+    for (int first = 0; first < rows; first += BLOCK) {
+        for (int layer = 0, size = MIN(BLOCK, rows - first); layer < layers; layer++) {
+            int32_t *picks = routes + ((size_t)layer * rows + first) * top_k;
+            if (top_k == 8)
+                write_picks(picks, of_row + first, size, layer, 8);
+            else
+                write_picks(picks, of_row + first, size, layer, top_k);
+        }
+    }
+    free(of_row);
+}
+
 void packing_free(Packing *packing) {
-    free(packing->routes);
     rows_free(&packing->rows);
     free(packing->viewers_end);
     free(packing->members.items);

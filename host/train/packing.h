@@ -7,15 +7,15 @@
 #include "host/model/head.h"
 #include "host/model/rows.h"
 
-enum { OWN_ROUTE = UINT16_MAX }; // in place of an expert: the router chooses
-
 typedef struct {
     int index; // in the caller's batch
     int length;
     int32_t *tokens;
-    Choice *choices;  // [length]: how to score each token; `token` is -1 where it isn't a target
-    uint16_t *routes; // NULL, or [length, route_size]: each token's experts, layer by layer
-    int route_size;
+    Choice *choices; // [length]: how to score each token; `token` is -1 where it isn't a target
+    // NULL, or [length]: each token's experts, [layers, top_k], or NULL where the router chooses.
+    const uint16_t **routes;
+    int route_size;            // layers * top_k
+    uint16_t *received_routes; // what they point into, on ranks other than 0
     // packing_sort sets these.
     int targets;
     int inputs; // the tokens before its last target
@@ -42,12 +42,11 @@ typedef struct {
     ARRAY(Choice) choices;
     // The targets of row r are targets_by_row[row_starts[r]] up to row_starts[r + 1].
     int32_t *targets_by_row, *row_starts;
-    int32_t *routes; // as Pass has them
-    size_t route_bytes;
 } Packing;
 
 // Packs sorted sequences, and pads them to `rows` with rows that have no target.
 Packing packing_build(const Sequence *sequences, int count, int rows);
-// Adds the same sequences' routes. Rows that have none choose their own.
-void packing_add_routes(Packing *packing, const Sequence *sequences, int count, int layers, int top_k);
+// Writes the same sequences' routes as Pass has them, [layers, rows, top_k]. Rows that have none get -1.
+void packing_write_routes(int32_t *routes, const Sequence *sequences, int count, int rows, int layers,
+                          int top_k);
 void packing_free(Packing *packing); // and leaves it empty

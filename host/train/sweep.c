@@ -18,10 +18,12 @@ void sweep_free(Sweep *sweep) {
         free(sweep->sequences.items[i].tokens);
         free(sweep->sequences.items[i].choices);
         free(sweep->sequences.items[i].routes);
+        free(sweep->sequences.items[i].received_routes);
     }
     free(sweep->sequences.items);
     free(sweep->allowed.words.items);
     packing_free(&sweep->packing);
+    free(sweep->routes.items);
     free(sweep->members);
     free(sweep->scores);
     free(sweep->products);
@@ -40,12 +42,30 @@ Sequence *sweep_add_sequence(Sweep *sweep, int length) {
 void sweep_add_routes(Sweep *sweep, Sequence *sequence) {
     const ModelConfig *config = &sweep->model->config;
     sequence->route_size = config->layers * config->moe.router.top_k;
-    size_t picks = (size_t)sequence->length * sequence->route_size;
-    sequence->routes = memset(NEW(uint16_t, picks), 0xFF, picks * sizeof(uint16_t));
+    sequence->routes = NEW(const uint16_t *, sequence->length);
     sweep->has_routes = true;
 }
 
+static void broadcast_routes(Sequence *s) {
+    size_t size = s->route_size;
+    bool *has_route = NEW(bool, s->length);
+    uint16_t *flat = memory_resize(NULL, s->length * size, sizeof *flat), *end = flat;
+    for (int i = 0; i < s->length; i++) has_route[i] = s->routes[i];
+    world_broadcast(has_route, s->length * sizeof *has_route);
+    for (int i = 0; i < s->length; end += has_route[i++] ? size : 0) {
+        if (has_route[i] && world_rank() == 0) memcpy(end, s->routes[i], size * sizeof *flat);
+        if (has_route[i] && world_rank() > 0) s->routes[i] = end;
+    }
+    world_broadcast(flat, (end - flat) * sizeof *flat);
+    if (world_rank() == 0)
+        free(flat);
+    else
+        s->received_routes = flat;
+    free(has_route);
+}
+
 void sweep_broadcast(Sweep *sweep) {
+    if (world_size() == 1) return;
     AllowedSets *allowed = &sweep->allowed;
     size_t counts[] = {sweep->sequences.count, allowed->count, allowed->words.count};
     world_broadcast(counts, sizeof counts);
@@ -60,7 +80,7 @@ void sweep_broadcast(Sweep *sweep) {
         if (shape[1] && !s->routes) sweep_add_routes(sweep, s);
         world_broadcast(s->tokens, s->length * sizeof *s->tokens);
         world_broadcast(s->choices, s->length * sizeof *s->choices);
-        world_broadcast(s->routes, (size_t)s->length * s->route_size * sizeof *s->routes);
+        if (s->routes) broadcast_routes(s);
     }
 }
 
@@ -104,7 +124,7 @@ static void run_forward(Sweep *sweep) {
     rows_upload(&p->rows, &sweep->pass);
     sweep->pass.layout.viewers_end =
         workspace_upload(device, KEPT, p->viewers_end, sweep->pass.rows * sizeof(int32_t));
-    if (p->routes) sweep->pass.routes = workspace_upload(device, KEPT, p->routes, p->route_bytes);
+    if (sweep->has_routes) sweep->pass.routes = UPLOAD_ARRAY(device, sweep->routes);
     sweep->targets = targets_upload(device, (int)p->choices.count, p->target_rows.items, p->choices.items,
                                     &sweep->allowed);
     if (sweep->options.slope_products)
@@ -165,6 +185,15 @@ static bool choose_recomputation(Sweep *sweep, bool may_recompute) {
     return fits(sweep, enough);
 }
 
+// The buffer is kept between micro-batches, since fresh memory would cost more than filling it.
+static void pack_routes(Sweep *sweep, const Sequence *sequences, int count) {
+    const ModelConfig *config = &sweep->model->config;
+    int rows = (int)sweep->packing.rows.tokens.count, top_k = config->moe.router.top_k;
+    sweep->routes.count = (size_t)config->layers * rows * top_k;
+    sweep->routes.items = memory_resize(sweep->routes.items, sweep->routes.count, sizeof(int32_t));
+    packing_write_routes(sweep->routes.items, sequences, count, rows, config->layers, top_k);
+}
+
 // Deals the next sequences out among the replicas, and packs this one's. Returns the largest of each count.
 static Portion deal_micro_batch(Sweep *sweep) {
     const Mesh *mesh = &sweep->model->mesh;
@@ -191,10 +220,7 @@ static Portion deal_micro_batch(Sweep *sweep) {
     packing_free(&sweep->packing);
     bool in_step = mesh->groups[GROUP_FEED].place.count > 1; // replicas that share experts need equal rows
     sweep->packing = packing_build(own_first, own.sequences, in_step ? largest.rows : own.rows);
-    const ModelConfig *config = &sweep->model->config;
-    if (sweep->has_routes)
-        packing_add_routes(&sweep->packing, own_first, own.sequences, config->layers,
-                           config->moe.router.top_k);
+    if (sweep->has_routes) pack_routes(sweep, own_first, own.sequences);
     return largest;
 }
 

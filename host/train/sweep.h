@@ -31,9 +31,10 @@ typedef struct {
     Score *scores;           // of their targets, member by member
     SlopeProducts *products; // likewise, if the options ask for them
 
-    Packing packing;  // this replica's portion
-    int first_target; // of that portion
-    size_t done;      // sequences
+    Packing packing;       // this replica's portion
+    ARRAY(int32_t) routes; // of that portion, as Pass has them
+    int first_target;      // of that portion
+    size_t done;           // sequences
     size_t workspace_bytes;
     uint64_t epoch;
     Pass pass;
@@ -49,7 +50,8 @@ void sweep_free(Sweep *sweep);
 
 // A sequence for the caller to fill in.
 Sequence *sweep_add_sequence(Sweep *sweep, int length);
-void sweep_add_routes(Sweep *sweep, Sequence *sequence); // which start as OWN_ROUTE
+void sweep_add_routes(Sweep *sweep,
+                      Sequence *sequence); // all NULL; what they point to must outlast the sweep
 
 // Gives the other ranks the sequences and allowed sets that rank 0 has filled in.
 void sweep_broadcast(Sweep *sweep);

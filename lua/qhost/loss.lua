@@ -15,10 +15,15 @@ local loss = {}
 
 ---@alias qhost.Loss fun(t: qhost.LossInput): table<string, qhost.Operand>|qhost.Operand
 
+---A whole batch, as its micro-batches see it. Each list of its sequences is read once.
 ---@class qhost.Totals
----@field tokens integer
+---@field tokens integer that are masked
 ---@field sequences integer
----@field batch? table[] the whole batch, where it was split: fields are checked against all of it
+---@field batch table[]
+---@field lengths table<table, integer> each sequence's masked tokens
+---@field fields table<string, table<table, qhost.Array>> those read so far, by name and then by sequence
+---@field spans table<string, qhost.Span> of those that have been checked
+---@field tape? qhost.Tape of the latest micro-batch
 
 ---What a micro-batch shows of how its loss works.
 ---@class qhost.LossInsight
@@ -48,63 +53,106 @@ function loss.masked_positions(sequence)
   return positions
 end
 
+---@param batch table[]
+---@return qhost.Totals
+function loss.totals(batch)
+  local totals = { tokens = 0, sequences = #batch, batch = batch, lengths = {}, fields = {}, spans = {} }
+  for _, sequence in ipairs(batch) do
+    totals.lengths[sequence] = #loss.masked(sequence, 0)
+    totals.tokens = totals.tokens + totals.lengths[sequence]
+  end
+  return totals
+end
+
+---A sequence's field at its masked tokens. It is NaN where it is no number.
+---@param totals qhost.Totals
+---@param sequence table
+---@param name string
+---@return qhost.Array
+local function masked_field(totals, sequence, name)
+  local read, value = totals.fields[name] or {}, sequence[name]
+  totals.fields[name] = read
+  read[sequence] = read[sequence]
+    or loss.masked(sequence, (type(value) == "table" or type(value) == "number") and value or 0 / 0)
+  return read[sequence]
+end
+
+---The same over a micro-batch.
+---@param totals qhost.Totals
+---@param sequences table[]
+---@param name string
+---@return qhost.Array
+function loss.token_field(totals, sequences, name)
+  local parts = {}
+  for index, sequence in ipairs(sequences) do
+    parts[index] = masked_field(totals, sequence, name)
+  end
+  return array.concat(parts)
+end
+
 ---@param sequences table[]
 ---@param totals qhost.Totals
 ---@return qhost.Tape
 local function new_tape(sequences, totals)
   local counts = {}
   for index, sequence in ipairs(sequences) do
-    counts[index] = #loss.masked(sequence, 0)
+    counts[index] = totals.lengths[sequence]
   end
   local lengths = array.from_list(counts)
-  return { tokens = array.sum(lengths), lengths = lengths, totals = totals, nodes = {}, clips = {} }
+  return {
+    tokens = array.sum(lengths),
+    lengths = lengths,
+    totals = totals,
+    nodes = {},
+    gradients = {},
+    clips = {},
+  }
 end
 
 ---What is wrong with a sequence's field, or nil.
+---@param totals qhost.Totals
 ---@param sequence table
----@param value any
+---@param name string
 ---@return string?
-local function field_fault(sequence, value)
+local function field_fault(totals, sequence, name)
+  local value = sequence[name]
   if value == nil then return "is missing" end
   if type(value) == "number" then return not is_finite(value) and "is " .. value or nil end
   if type(value) ~= "table" then return ("is a %s, not a number or an array of them"):format(type(value)) end
   if #value ~= #sequence.tokens then
     return ("has %d entries, but the sequence has %d tokens"):format(#value, #sequence.tokens)
   end
-  local faulty = array.first_not_finite(loss.masked(sequence, value))
+  local faulty = array.first_not_finite(masked_field(totals, sequence, name))
   if not faulty then return nil end
   local i = loss.masked_positions(sequence)[faulty]
   return ("is %s at token %d"):format(type(value[i]) == "number" and value[i] or "not a number", i)
 end
 
----The spans of the fields that a batch's micro-batches have used so far.
----@type table<qhost.Totals, table<string, qhost.Span>>
-local spans = setmetatable({}, { __mode = "k" })
-
 ---Checks a field throughout the batch. It is stored per sequence only if it is a number in every one.
----@param batch table[]
+---@param totals qhost.Totals
 ---@param name string
 ---@return qhost.Span
-local function field_span(batch, name)
+local function field_span(totals, name)
   local span = "field"
-  for index, sequence in ipairs(batch) do
-    local fault = field_fault(sequence, sequence[name])
+  for index, sequence in ipairs(totals.batch) do
+    local fault = field_fault(totals, sequence, name)
     if fault then error(("loss: field '%s' of sequence %d %s"):format(name, index, fault), 0) end
     if type(sequence[name]) == "table" then span = "token" end
   end
   return span
 end
 
+---@param totals qhost.Totals
 ---@param sequences table[]
 ---@param name string
----@param span qhost.Span
 ---@return qhost.Array
-local function field_values(sequences, name, span)
-  local parts = {}
+local function field_values(totals, sequences, name)
+  if totals.spans[name] == "token" then return loss.token_field(totals, sequences, name) end
+  local values = {}
   for index, sequence in ipairs(sequences) do
-    parts[index] = span == "field" and sequence[name] or loss.masked(sequence, sequence[name])
+    values[index] = sequence[name]
   end
-  return span == "field" and array.from_list(parts) or array.concat(parts)
+  return array.from_list(values)
 end
 
 ---Raises an error unless some sequence has the field `name`.
@@ -132,19 +180,17 @@ end
 ---@param entropy qhost.Array
 ---@return qhost.LossInput
 local function new_input(tape, sequences, totals, logp, entropy)
-  local batch, checked = totals.batch or sequences, totals.batch and spans[totals] or {}
-  spans[totals] = checked
   local function field(t, name)
-    if not checked[name] then
-      require_field(t, batch, name)
-      checked[name] = field_span(batch, name)
+    if not totals.spans[name] then
+      require_field(t, totals.batch, name)
+      totals.spans[name] = field_span(totals, name)
     end
-    t[name] = vector.new(tape, checked[name], field_values(sequences, name, checked[name]), ORIGINS[name])
+    t[name] = vector.new(tape, totals.spans[name], field_values(totals, sequences, name), ORIGINS[name])
     return t[name]
   end
   return setmetatable({
     logp = vector.new(tape, "token", logp, vector.FROM_LOGP),
-    entropy = vector.new(tape, "token", entropy),
+    entropy = vector.new(tape, "token", entropy, vector.FROM_ENTROPY),
     total_tokens = totals.tokens,
     total_sequences = totals.sequences,
   }, { __index = field })
@@ -204,7 +250,8 @@ local function accumulate(total, gradient, term, input)
   return total and array.apply("add", total, gradient) or gradient
 end
 
----Returns this micro-batch's part of each term, and the gradients of their sum.
+---Returns this micro-batch's part of each term, and the gradients of their sum. The arrays, `logp` and
+---`entropy` too, last until the call for the next micro-batch.
 ---@param fn qhost.Loss
 ---@param sequences table[] one micro-batch
 ---@param logp qhost.Array over its masked tokens, sequence by sequence
@@ -212,7 +259,9 @@ end
 ---@param totals qhost.Totals
 ---@return table<string, number> terms, qhost.Array d_logp, qhost.Array d_entropy, qhost.LossInsight
 function loss.evaluate(fn, sequences, logp, entropy, totals)
+  if totals.tape then vector.release(totals.tape) end
   local tape = new_tape(sequences, totals)
+  totals.tape = tape
   assert(#logp == tape.tokens and #entropy == tape.tokens, "logp and entropy must cover the masked tokens")
   local t = new_input(tape, sequences, totals, logp, entropy)
   local logp_vector, entropy_vector = t.logp, t.entropy -- the loss may assign to t

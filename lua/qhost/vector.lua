@@ -13,7 +13,8 @@ local options = require "qhost.options"
 local vector = {}
 
 ---What a vector was computed from, as bits. The collapse monitor reads a loss by them.
-vector.FROM_LOGP, vector.FROM_REWARD = 1, 2
+vector.FROM_LOGP, vector.FROM_REWARD, vector.FROM_ENTROPY = 1, 2, 4
+local FROM_MODEL = vector.FROM_LOGP + vector.FROM_ENTROPY -- no other vector needs a gradient
 
 ---The shape of a micro-batch, and the record of what was computed on it.
 ---@class qhost.Tape
@@ -21,6 +22,7 @@ vector.FROM_LOGP, vector.FROM_REWARD = 1, 2
 ---@field lengths qhost.Array the masked tokens of each sequence
 ---@field totals { tokens: integer, sequences: integer } of the whole batch
 ---@field nodes qhost.Vector[] in order of creation
+---@field gradients qhost.Gradients[] one for each term
 ---@field clips table<qhost.Vector, qhost.Vector> each clamp of something computed from logp, and its operand
 
 ---@alias qhost.Span "token"|"field"|"sequence"|"sum"
@@ -31,6 +33,7 @@ vector.FROM_LOGP, vector.FROM_REWARD = 1, 2
 ---@field package tape qhost.Tape
 ---@field package span qhost.Span
 ---@field package values qhost.Array
+---@field package shown? string what it printed as, once its tape is over
 ---@field package origins integer
 ---@field package backward fun(upstream: qhost.Array, gradients: qhost.Gradients)|false
 ---@operator add(qhost.Operand): qhost.Vector
@@ -41,6 +44,8 @@ vector.FROM_LOGP, vector.FROM_REWARD = 1, 2
 ---@operator unm: qhost.Vector
 local Vector = {}
 local meta = {}
+
+local EXPIRED = "a vector lasts for one call of the loss, and this one is from another"
 
 ---Raises an error at the line of the loss that called into this file.
 ---@param message string
@@ -172,7 +177,7 @@ local function align(name, a, b)
   if has_sum and not is_linear(name, a, b) then refuse_sum(name) end
   if not vector.is(a) then return check_number(name, a, b), b, b end
   if not vector.is(b) then return a, check_number(name, b, a), a end
-  if a.tape ~= b.tape then fail("a vector lasts for one call of the loss, and this one is from another") end
+  if a.tape ~= b.tape then fail(EXPIRED) end
   if a.span == "token" or b.span == "token" then
     a, b = per_token(a), per_token(b)
   end
@@ -203,8 +208,8 @@ local function binary(name, operation)
       values,
       bit.bor(a_origins, b_origins),
       function(upstream, gradients)
-        local d_a = type(a) == "table" and gradient_of(gradients, a)
-        local d_b = type(b) == "table" and gradient_of(gradients, b)
+        local d_a = bit.band(a_origins, FROM_MODEL) ~= 0 and gradient_of(gradients, a)
+        local d_b = bit.band(b_origins, FROM_MODEL) ~= 0 and gradient_of(gradients, b)
         array.add_gradients(operation, a_values, b_values, values, upstream, d_a, d_b)
       end
     )
@@ -300,11 +305,13 @@ function meta.__lt() fail("compare vectors with :lt, :le, :gt and :ge, which giv
 meta.__le = meta.__lt
 
 function meta.__index(_, key)
+  if key == "values" then fail(EXPIRED) end
   return Vector[key]
     or fail(("a vector has no method '%s'%s"):format(tostring(key), options.suggest(key, Vector)))
 end
 
 function meta.__tostring(x)
+  if rawget(x, "shown") then return x.shown end
   local shown = {}
   for i = 1, math.min(#x.values, 8) do
     shown[i] = ("%.6g"):format(x.values[i])
@@ -320,6 +327,7 @@ end
 function vector.differentiate(tape, root)
   if root.tape ~= tape or root.span ~= "sum" then return nil end
   local gradients = { [root] = array.from_list { 1 } }
+  table.insert(tape.gradients, gradients)
   for i = #tape.nodes, 1, -1 do
     local node = tape.nodes[i]
     if node.backward and gradients[node] then node.backward(gradients[node], gradients) end
@@ -336,13 +344,37 @@ function vector.mark_clipped(clipped, tape, gradients)
   for clamped, operand in pairs(tape.clips) do
     if gradients[clamped] then
       local is_used = array.apply("ne", spread(tape, clamped.span, gradients[clamped]), 0)
-      local before, after =
-        spread(tape, operand.span, operand.values), spread(tape, clamped.span, clamped.values)
-      local marks = array.apply("mul", is_used, array.apply("ne", before, after))
+      local is_changed = array.apply(
+        "ne",
+        spread(tape, operand.span, operand.values),
+        spread(tape, clamped.span, clamped.values)
+      )
+      local marks = array.apply("mul", is_used, is_changed)
+      array.recycle(is_used)
+      array.recycle(is_changed)
       clipped = clipped and array.apply("max", clipped, marks) or marks
     end
   end
   return clipped
+end
+
+---Ends the tape's vectors and their gradients, so that the next micro-batch can have their memory.
+---@param tape qhost.Tape
+function vector.release(tape)
+  for _, node in ipairs(tape.nodes) do
+    node.shown = tostring(node) -- first, since a detached vector shares its values
+  end
+  for _, node in ipairs(tape.nodes) do
+    if node.span == "token" then
+      array.recycle(node.values)
+      node.values = nil
+    end
+  end
+  for _, gradients in ipairs(tape.gradients) do
+    for _, gradient in pairs(gradients) do
+      array.recycle(gradient)
+    end
+  end
 end
 
 return vector

@@ -9,6 +9,10 @@ local array = {}
 ---@return qhost.Array
 function array.zeros(count) end
 
+---Lets a later array take its memory. It must not be used again.
+---@param a qhost.Array
+function array.recycle(a) end
+
 ---@param list number[]
 ---@return qhost.Array
 function array.from_list(list) end
@@ -59,6 +63,12 @@ function array.add_repeated(tokens, runs, lengths) end
 ---@param c? qhost.Array
 ---@return number
 function array.sum(a, b, c) end
+
+---The sum of |a[i] - b[i]| where a[i] isn't NaN, and how many those are.
+---@param a qhost.Array
+---@param b qhost.Array
+---@return number sum, integer count
+function array.distance(a, b) end
 
 ---@param operation string one of OPERATIONS in host/bind/array_module.c
 ---@param a qhost.Array|number

@@ -41,14 +41,14 @@ end
 local function evaluate(fn, sequences, logp, entropy, totals)
   local terms, d_logp, d_entropy =
     loss.evaluate(fn, sequences, array.from_list(logp), array.from_list(entropy), totals)
-  local function list(a) return { unpack(array.by_token(a, 0, #a + 1), 2) } end
+  local function list(a) return table.move(array.by_token(a, 0, #a + 1), 2, #a + 1, 1, {}) end
   return terms, list(d_logp), list(d_entropy)
 end
 
 -- The loss and its gradients over micro-batches of `size` sequences.
 local function run(fn, batch, size)
   size = size or #batch
-  local totals = { tokens = #scores_of(batch), sequences = #batch, batch = batch }
+  local totals = loss.totals(batch)
   local result = { loss = 0, logp = {}, entropy = {} }
   for first = 1, #batch, size do
     local last, logp, entropy = math.min(first + size - 1, #batch), {}, {}
@@ -130,7 +130,7 @@ end)
 local function on(logp, fn, fields)
   local s = fields or {}
   s.tokens = { 0, unpack(logp) }
-  return evaluate(fn, { s }, logp, logp, { tokens = #logp, sequences = 1 })
+  return evaluate(fn, { s }, logp, logp, loss.totals { s })
 end
 
 local function gradient(logp, fn)
@@ -189,6 +189,29 @@ t.test("what would depend on the split is refused", function()
     kept = kept or x.logp
     return (kept * x.logp):sum()
   end, make_batch(1), 1)
+end)
+
+t.test("micro-batches that reuse each other's memory give the same result", function()
+  local batch, rng = {}, random.new(1)
+  for index, length in ipairs { 5000, 4200, 7000, 30, 4500 } do
+    local s = { tokens = {}, old = {}, scores = {}, advantage = index - 2.5 }
+    for i = 1, length do
+      s.tokens[i], s.old[i], s.scores[i] =
+        i, -rng:uniform(), { logp = -rng:uniform(), entropy = rng:uniform() }
+    end
+    batch[index] = s
+  end
+  local kept, shown = {}, {}
+  local function keeping(x)
+    kept[#kept + 1] = x.logp:detach()
+    shown[#kept] = tostring(x.logp)
+    return losses.dapo(x)
+  end
+  t.near(run(keeping, batch, 1), run(losses.dapo, batch), 1e-12)
+  for i, old in ipairs(kept) do
+    t.equal(tostring(old), shown[i])
+  end
+  t.raises("lasts for one call", kept[1].sum, kept[1])
 end)
 
 t.test("faults in a field are named", function()

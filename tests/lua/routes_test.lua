@@ -72,4 +72,23 @@ t.test("bad routes are named", function()
   t.raises("the model has no experts", dense.score, dense, { { tokens = { 3 }, routes = {} } })
 end)
 
+t.test("among eight experts, each repeated pair and each that is out of range is refused", function()
+  local folder = t.folder()
+  local config = json.read(CASE .. "/model/config.json")
+  config.n_routed_experts, config.num_experts_per_tok, config.n_group, config.topk_group = 16, 8, 1, 1
+  json.write(folder .. "/config.json", config)
+  local shape = require("qhost.native.model").declare(folder .. "/config.json")
+  local function split(picks)
+    return require("qhost.native.routes").split(shape, pack({ picks }):rep(config.num_hidden_layers), 2)
+  end
+  t.equal(#split { 1, 2, 3, 4, 5, 6, 7, 15 }, 1)
+  for i = 1, 8 do
+    for j = 1, 8 do
+      local picks = { 1, 2, 3, 4, 5, 6, 7, 8 }
+      picks[i] = i == j and 16 or j
+      t.raises(i == j and "not 16" or ("expert %d twice"):format(j), split, picks)
+    end
+  end
+end)
+
 t.finish()

@@ -88,6 +88,7 @@ for _ in run:steps(cfg.steps) do
   for number, sequence in ipairs(cfg.routes and batch or {}) do
     add_routes(sequence, number)
   end
+  if cfg.routes then collectgarbage() end -- of what that left over
   lap()
   local stats = policy:backward(batch, function(t)
     local weight = q.rl.importance(t.logp - t.sample_logp)

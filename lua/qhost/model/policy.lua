@@ -173,10 +173,7 @@ function Policy:backward(batch, loss_function, opts)
   local remark = drop_partial_gradient(self)
   if remark then progress.say("backward: " .. remark) end
 
-  local totals = { tokens = 0, sequences = #batch, batch = batch }
-  for _, sequence in ipairs(batch) do
-    totals.tokens = totals.tokens + #loss.masked(sequence, 0)
-  end
+  local totals = loss.totals(batch)
   if #batch > 0 and totals.tokens == 0 then error("backward: the batch has no masked token", 0) end
   local sums = tally.new(totals)
   for members, logp, entropy, products in inference.each(micro_batches, "backward", #batch) do

@@ -5,8 +5,6 @@ local loss = require "qhost.loss"
 
 local tally = {}
 
-local NOT_SAMPLED = 0 / 0
-
 ---The last four are for a batch that has `sample_logp`.
 ---@class qhost.BackwardStats
 ---@field loss number
@@ -23,6 +21,7 @@ local NOT_SAMPLED = 0 / 0
 ---@field package totals qhost.Totals
 ---@field package terms table<string, number>
 ---@field package entropy number
+---@field package is_sampled? boolean some sequence has `sample_logp`
 ---@field package gap number
 ---@field package gap_tokens integer
 ---@field package clipped integer
@@ -41,6 +40,9 @@ function tally.is_sampled(batch) return type(batch[1]) == "table" and batch[1].s
 function tally.new(totals)
   local self = { totals = totals, terms = {}, squares = {}, rewarded = {} }
   self.entropy, self.gap, self.gap_tokens, self.clipped = 0, 0, 0, 0
+  for _, sequence in ipairs(totals.batch) do
+    self.is_sampled = self.is_sampled or type(sequence.sample_logp) == "table"
+  end
   return setmetatable(self, Tally)
 end
 
@@ -53,17 +55,11 @@ function Tally:add(sequences, terms, logp, entropy)
     self.terms[name] = (self.terms[name] or 0) + value
   end
   self.entropy = self.entropy + array.sum(entropy)
-  local parts, has_sampled = {}, false
-  for index, sequence in ipairs(sequences) do
-    local is_sampled = type(sequence.sample_logp) == "table"
-    parts[index] = loss.masked(sequence, is_sampled and sequence.sample_logp or NOT_SAMPLED)
-    has_sampled = has_sampled or is_sampled
-  end
-  if not has_sampled then return end
-  local gaps = array.apply("abs", array.apply("sub", array.concat(parts), logp), 0)
-  local is_known = array.apply("eq", gaps, gaps)
-  self.gap = self.gap + array.sum(array.apply("where", is_known, gaps))
-  self.gap_tokens = self.gap_tokens + array.sum(is_known)
+  if not self.is_sampled then return end
+  local sampled = loss.token_field(self.totals, sequences, "sample_logp")
+  local gap, tokens = array.distance(sampled, logp)
+  self.gap, self.gap_tokens = self.gap + gap, self.gap_tokens + tokens
+  array.recycle(sampled)
 end
 
 ---A term's gradient at a token's logits is a u + b v, where u and v are the gradients of logp and of entropy.
