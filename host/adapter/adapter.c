@@ -5,7 +5,6 @@
 #include <float.h>
 
 #include "host/dist/world.h"
-#include "host/model/stack.h"
 #include "kernels/numbers.h"
 
 enum { FACTOR_ALIGNMENT = 128 }; // values, so that a bf16 factor starts on 256 bytes
@@ -22,6 +21,8 @@ static size_t take_values(Adapter *adapter, Weight factor) {
 
 // A has a module's columns and B its rows, so a split cuts one factor and leaves the other whole.
 GroupKind factor_holders(const Adapter *adapter, const Module *module, bool is_b) {
+    if (is_b && module->split == SPLIT_KEY_HEADS)
+        return adapter->model->mesh.sizes.key_copies ? GROUP_KEY_HOLDERS : GROUP_DATA;
     bool cut = module->split == (is_b ? SPLIT_ROWS : SPLIT_COLS);
     if (module->role != ROLE_EXPERT || factor_is_shared(adapter, module, is_b))
         return cut ? GROUP_DATA : GROUP_ALL;
@@ -43,7 +44,7 @@ static void add_factors(Adapter *adapter, const Module *module, LoraShape shape,
         if (has_a) adapter->offsets[linear->id].a = a_offset;
         if (has_b) adapter->offsets[linear->id].b = take_values(adapter, b);
     }
-    adapter->first_block = MIN(adapter->first_block, module_block(module));
+    adapter->first_block = MIN(adapter->first_block, module->block);
 }
 
 // Points each Lora into the buffers.

@@ -52,7 +52,7 @@ Name stack_key(const Module *module, const char *middle, bool is_b) {
 }
 
 static StoredTensor *find_stacked(const PeftFolder *folder, Factor factor) {
-    char middle[64];
+    char middle[MAX_NAME + 2];
     snprintf(middle, sizeof middle, "%s.", factor.module->leaf);
     return factor.module->role == ROLE_EXPERT
                ? tensor_files_find(folder->files, stack_key(factor.module, middle, factor.is_b).text)
@@ -94,7 +94,7 @@ static bool view_fused(View *view, PeftFolder *folder, Factor factor, const char
     view->offset = in_b ? (size_t)factor.matrix : (size_t)factor.matrix * rank * wide;
     view->rank_stride = in_b ? experts : wide;
     view->wide_stride = in_b ? (size_t)experts * rank : 1;
-    if (factor.is_b && strcmp(module->leaf, "up_proj") == 0) view->offset += module->rows * view->wide_stride;
+    if (factor.is_b) view->offset += (size_t)module->fused_index * module->rows * view->wide_stride;
     return view->tensor != NULL;
 }
 

@@ -6,8 +6,8 @@
 #include "host/adapter/merge.h"
 #include "host/dist/job.h"
 #include "host/dist/world.h"
+#include "host/model/declare.h"
 #include "host/model/shard.h"
-#include "host/sample/runner.h"
 #include "host/weights/export.h"
 #include "host/weights/load.h"
 
@@ -32,10 +32,10 @@ bool *bind_module_choice(lua_State *L, int index, const Model *model) {
 }
 
 static int declare(lua_State *L) {
-    const char *path = luaL_checkstring(L, 1);
+    const char *description = luaL_checkstring(L, 1);
     void **slot = bind_new_handle(L, &model_handle);
     Error error;
-    *slot = model_declare(path, &error);
+    *slot = model_declare(description, &error);
     if (!*slot) bind_raise(L, &error);
     return 1;
 }
@@ -73,7 +73,7 @@ static int describe(lua_State *L) {
     lua_setfield(L, -2, "exact");
     bind_set_number(L, "taken_bytes",
                     (double)model->device.free_at_open - (double)backend->ops->available(backend));
-    bind_set_number(L, "cache_bytes_per_token", (double)cache_bytes_per_token(model));
+    bind_set_number(L, "cache_bytes_per_token", (double)model_state_bytes(model));
     bind_set_number(L, "held_bytes", (double)model->device.held);
     bind_set_number(L, "peak_bytes", (double)model->device.peak);
     return 1;
@@ -106,6 +106,7 @@ static Mesh read_mesh(lua_State *L, int table, const Model *model) {
     if (!sizes.tp) sizes = shard_choose(model, sizes.ranks);
     Error error;
     if (!shard_check(model, sizes, &error)) bind_raise(L, &error);
+    sizes = shard_complete(model, sizes);
     return stand_in_ranks ? mesh_stand_in(sizes) : mesh_place(sizes, world_rank());
 }
 

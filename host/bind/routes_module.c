@@ -18,13 +18,13 @@ static int decode_base64(lua_State *L) {
 
 static int split(lua_State *L) {
     const ModelConfig *config = &((const Model *)bind_handle(L, 1, &model_handle))->config;
-    size_t size, picks = (size_t)config->layers * config->moe.router.top_k;
+    size_t size, picks = (size_t)config->layers * config->moe.top_k;
     const char *bytes = luaL_checklstring(L, 2, &size);
     size_t width = bind_integer(L, 3, "an expert's bytes", 1, sizeof(uint64_t));
     if (!picks) bind_raisef(L, "the model has no experts");
     if (size % (picks * width))
         bind_raisef(L, "%zu bytes aren't whole tokens of %d layers and %d experts", size, config->layers,
-                    config->moe.router.top_k);
+                    config->moe.top_k);
     uint16_t *route = bind_buffer(L, picks, sizeof *route);
     lua_newtable(L);
     for (int token = 1; size > 0; token++, size -= picks * width) {
@@ -43,7 +43,7 @@ static int split(lua_State *L) {
 
 static int route_size(lua_State *L) {
     const ModelConfig *config = &((const Model *)bind_handle(L, 1, &model_handle))->config;
-    lua_pushinteger(L, (lua_Integer)config->layers * config->moe.router.top_k);
+    lua_pushinteger(L, (lua_Integer)config->layers * config->moe.top_k);
     return 1;
 }
 

@@ -7,7 +7,7 @@ static int shares(lua_State *L) {
     for (size_t i = 0; i < model->modules.count; i++) {
         const Module *module = model->modules.items[i];
         lua_newtable(L);
-        bind_set_number(L, "layer", module->layer);
+        bind_set_number(L, "layer", module->block < 0 ? -1 : model->trunk.blocks[module->block].layer);
         bind_set_number(L, "matrices", module->held.matrices);
         bind_set_number(L, "rows", module->held.rows);
         bind_set_number(L, "cols", module->held.cols);

@@ -64,8 +64,7 @@ static const bool *read_mask(lua_State *L, int sequence, int number, int length)
 // Each entry is false, or a string of 16-bit experts, [layers, top_k].
 static void read_routes(lua_State *L, Sweep *sweep, Sequence *sequence, int number) {
     const ModelConfig *config = &sweep->model->config;
-    if (!config->moe.router.top_k)
-        bind_raisef(L, "sequence %d has routes, but the model has no experts", number);
+    if (!config->moe.top_k) bind_raisef(L, "sequence %d has routes, but the model has no experts", number);
     if (!lua_istable(L, -1)) bind_raisef(L, "sequence %d: routes must be a list", number);
     sweep_add_routes(sweep, sequence);
     size_t bytes = sequence->route_size * sizeof(uint16_t);

@@ -1,41 +1,97 @@
-#include "host/blocks/gqa.h"
+// Grouped-query attention, as in Llama and Qwen3. Its state is each token's keys, then its values.
+#include <math.h>
 
-// Projects x to `heads` [rows, heads, cols], norms them if there is a `norm`, and turns them.
-static LinearTape heads_forward(const Pass *pass, Tensor heads, Tensor *raw, const Linear *linear,
-                                const Vector *norm, Tensor x) {
+#include "host/blocks/block.h"
+#include "host/model/linear.h"
+
+typedef struct {
+    int head_cols; // the first rope_cols of them carry the position
+    bool rope_interleaved;
+    float scale;
+    const Linear *query, *key, *value, *output;
+    const Vector *query_norm, *key_norm; // optional
+} Gqa;
+
+// Declaration
+
+static void declare(Block *block, Scope scope) {
+    const ModelConfig *c = &scope.model->config;
+    Gqa *gqa = block->own;
+    Spec spec = scope.spec;
+    int heads = spec_integer(spec, "num_attention_heads", REQUIRED, 1, MAX_HEADS),
+        key_heads = spec_integer(spec, "num_key_value_heads", heads, 1, MAX_HEADS),
+        cols = declare_width(scope, "head_dim", c->rope_cols, 2 * MAX_ROPE_PAIRS);
+    if (heads % key_heads)
+        REFUSE(spec, "num_attention_heads (%d) must be a multiple of num_key_value_heads (%d)", heads,
+               key_heads);
+    gqa->head_cols = cols;
+    gqa->rope_interleaved = spec_flag(spec, "rope_interleave", false);
+    gqa->scale = spec_positive(spec, "attention_multiplier", 1 / sqrtf((float)cols));
+
+    scope.role = ROLE_ATTENTION;
+    gqa->query = declare_linear(scope, "q_proj", heads * cols, c->hidden, SPLIT_ROWS, heads);
+    gqa->key = declare_linear(scope, "k_proj", key_heads * cols, c->hidden, SPLIT_KEY_HEADS, key_heads);
+    gqa->value = declare_linear(scope, "v_proj", key_heads * cols, c->hidden, SPLIT_KEY_HEADS, key_heads);
+    declare_fused(scope, 3);
+    gqa->output = declare_output(scope, "o_proj", heads * cols);
+    if (spec_field(spec, "q_norm")) gqa->query_norm = declare_norm(scope, "q_norm", cols);
+    if (spec_field(spec, "k_norm")) gqa->key_norm = declare_norm(scope, "k_norm", cols);
+}
+
+static void add_states(const Block *block, Model *model) {
+    const Gqa *gqa = block->own;
+    model_add_state(model, (StateSpec){STATE_PER_TOKEN, 2 * gqa->key->weight.rows});
+}
+
+// Passes
+
+typedef struct {
+    LinearTape query, key, value, output;
+    Tensor raw_queries, raw_keys; // before their norms, if there are any
+    Attention attention;
+} GqaTape;
+
+static void rope(const Pass *pass, const Gqa *gqa, Tensor heads, bool inverse) {
+    Tensor rotary = tensor_cols(heads, 0, pass->model->config.rope_cols);
+    RUN(pass->device, rope, rotary, rotary, pass->angles, gqa->rope_interleaved, inverse);
+}
+
+// Projects x to `heads` [rows, heads, cols], norms them if there is a `norm`, and applies RoPE.
+static LinearTape heads_forward(const Pass *pass, const Gqa *gqa, Tensor heads, Tensor *raw,
+                                const Linear *linear, const Vector *norm, Tensor x) {
     const ModelConfig *c = &pass->model->config;
     *raw = norm ? pass_like(pass, pass_taped(pass), heads) : heads;
     LinearTape tape = linear_apply(pass, tensor_join(*raw), linear, x);
     if (norm) RUN(pass->device, rms_norm, heads, *raw, vector_floats(norm), c->norm_epsilon);
-    RUN(pass->device, rope, heads, heads, pass->angles, c->rope_interleaved, false);
+    rope(pass, gqa, heads, false);
     return tape;
 }
 
-static void heads_backward(const Pass *pass, const LinearTape *tape, Tensor d_x, Tensor d_heads, Tensor raw,
-                           const Vector *norm) {
+static void heads_backward(const Pass *pass, const Gqa *gqa, const LinearTape *tape, Tensor d_x,
+                           Tensor d_heads, Tensor raw, const Vector *norm) {
     const ModelConfig *c = &pass->model->config;
-    RUN(pass->device, rope, d_heads, d_heads, pass->angles, c->rope_interleaved, true);
+    rope(pass, gqa, d_heads, true);
     if (norm)
         RUN(pass->device, rms_norm_backward, d_heads, d_heads, raw, vector_floats(norm), c->norm_epsilon,
             false);
     linear_backward(pass, tape, d_x, ADD, tensor_join(d_heads));
 }
 
-void gqa_forward(const Pass *pass, GqaTape *tape, Tensor out, const Gqa *gqa, const LayerCache *cache,
-                 Tensor x) {
-    const ModelConfig *c = &pass->model->config;
+static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor out, Tensor x) {
+    const Gqa *gqa = block->own;
+    GqaTape *tape = own_tape;
     Lifetime taped = pass_taped(pass);
-    int width = gqa->key->weight.rows, key_heads = width / c->rope_cols,
-        heads = gqa->query->weight.rows / c->rope_cols;
+    int width = gqa->key->weight.rows, key_heads = width / gqa->head_cols,
+        heads = gqa->query->weight.rows / gqa->head_cols;
 
-    Tensor queries = pass_tensor(pass, taped, x.rows, heads, c->rope_cols);
+    Tensor queries = pass_tensor(pass, taped, x.rows, heads, gqa->head_cols);
     Tensor fresh = pass_tensor(pass, taped, x.rows, 1, 2 * width);
     Tensor fresh_keys = tensor_split(tensor_cols(fresh, 0, width), key_heads);
-    tape->query = heads_forward(pass, queries, &tape->raw_queries, gqa->query, gqa->query_norm, x);
-    tape->key = heads_forward(pass, fresh_keys, &tape->raw_keys, gqa->key, gqa->key_norm, x);
+    tape->query = heads_forward(pass, gqa, queries, &tape->raw_queries, gqa->query, gqa->query_norm, x);
+    tape->key = heads_forward(pass, gqa, fresh_keys, &tape->raw_keys, gqa->key, gqa->key_norm, x);
     tape->value = linear_apply(pass, tensor_cols(fresh, width, width), gqa->value, x);
 
-    Tensor all = pass_all_keys(pass, cache ? &cache->keys : NULL, fresh);
+    Tensor all = pass_all_keys(pass, block_state(pass, block, 0), fresh);
     Tensor attended = pass_like(pass, taped, queries);
     tape->attention = (Attention){
         .out = attended,
@@ -44,13 +100,15 @@ void gqa_forward(const Pass *pass, GqaTape *tape, Tensor out, const Gqa *gqa, co
         .keys = tensor_split(tensor_cols(all, 0, width), key_heads),
         .values = tensor_split(tensor_cols(all, width, width), key_heads),
         .layout = pass->layout,
-        .scale = c->attention_scale,
+        .scale = gqa->scale,
     };
     RUN(pass->device, attention, &tape->attention);
     tape->output = linear_apply(pass, out, gqa->output, tensor_join(attended));
 }
 
-void gqa_backward(const Pass *pass, const GqaTape *tape, Tensor d_x, const Gqa *gqa, Tensor d_out) {
+static void backward(const Pass *pass, const Block *block, const void *own_tape, Tensor d_x, Tensor d_out) {
+    const Gqa *gqa = block->own;
+    const GqaTape *tape = own_tape;
     const Attention *attention = &tape->attention;
     Tensor d_attended = pass_like(pass, TEMPORARY, attention->out);
     linear_backward(pass, &tape->output, tensor_join(d_attended), OVERWRITE, d_out);
@@ -61,6 +119,9 @@ void gqa_backward(const Pass *pass, const GqaTape *tape, Tensor d_x, const Gqa *
     RUN(pass->device, attention_backward, d_queries, d_keys, d_values, d_attended, attention);
 
     linear_backward(pass, &tape->value, d_x, OVERWRITE, tensor_join(d_values));
-    heads_backward(pass, &tape->key, d_x, d_keys, tape->raw_keys, gqa->key_norm);
-    heads_backward(pass, &tape->query, d_x, d_queries, tape->raw_queries, gqa->query_norm);
+    heads_backward(pass, gqa, &tape->key, d_x, d_keys, tape->raw_keys, gqa->key_norm);
+    heads_backward(pass, gqa, &tape->query, d_x, d_queries, tape->raw_queries, gqa->query_norm);
 }
+
+const BlockOps gqa_block = {"gqa",      sizeof(Gqa),        sizeof(GqaTape),     declare,
+                            add_states, .forward = forward, .backward = backward};

@@ -1,5 +1,27 @@
 #include "host/blocks/mlp.h"
 
+// Declaration
+
+Mlp declare_mlp(Scope scope) {
+    int hidden = scope.model->config.hidden, cols = declare_width(scope, "intermediate_size", 1, MAX_WIDTH);
+    bool is_stacked = scope.role == ROLE_EXPERT && spec_field(scope.spec, "stacked");
+    Mlp mlp;
+    mlp.gate = declare_linear(scope, "gate_proj", cols, hidden, SPLIT_ROWS, 0);
+    mlp.up = declare_linear(scope, "up_proj", cols, hidden, SPLIT_ROWS, 0);
+    declare_fused(scope, 2);
+    if (is_stacked) declare_stacked(scope_within(scope, "stacked", scope.role), "gate_up_proj", 2);
+    mlp.down = declare_output(scope, "down_proj", cols);
+    if (is_stacked) declare_stacked(scope_within(scope, "stacked", scope.role), "down_proj", 1);
+    return mlp;
+}
+
+static void declare(Block *block, Scope scope) {
+    scope.role = ROLE_MLP;
+    *(Mlp *)block->own = declare_mlp(scope);
+}
+
+// Passes
+
 void swiglu_forward(const Pass *pass, MlpTape *tape, Tensor out, const Mlp *mlp, Tensor x,
                     const Routing *routing) {
     Tensor hidden = pass_tensor(pass, pass_input_of(pass, mlp->down), x.rows, 1, mlp->gate->weight.rows);
@@ -28,17 +50,14 @@ void swiglu_backward(const Pass *pass, const MlpTape *tape, Tensor d_x, float *d
     workspace_return(pass->device, TEMPORARY, mark);
 }
 
-void mlp_forward(const Pass *pass, MlpTape *tape, Tensor out, const Mlp *mlp, Tensor x) {
-    *tape = (MlpTape){0};
-    if (mlp->gate)
-        swiglu_forward(pass, tape, out, mlp, x, NULL);
-    else
-        pass_zero(pass, out);
+static void forward(const Pass *pass, const Block *block, void *tape, Tensor out, Tensor x) {
+    swiglu_forward(pass, tape, out, block->own, x, NULL);
 }
 
-void mlp_backward(const Pass *pass, const MlpTape *tape, Tensor d_x, Tensor d_out) {
-    if (tape->gate.linear)
-        swiglu_backward(pass, tape, d_x, NULL, d_out);
-    else if (tensor_present(d_x))
-        pass_zero(pass, d_x);
+static void backward(const Pass *pass, const Block *block, const void *tape, Tensor d_x, Tensor d_out) {
+    (void)block;
+    swiglu_backward(pass, tape, d_x, NULL, d_out);
 }
+
+const BlockOps mlp_block = {"mlp",   sizeof(Mlp),        sizeof(MlpTape),
+                            declare, .forward = forward, .backward = backward};

@@ -1,7 +1,14 @@
-// The SwiGLU MLP.
+// The SwiGLU MLP, which is a block, and which the mixture's block builds on.
 #pragma once
 
+#include "host/blocks/block.h"
 #include "host/model/linear.h"
+
+typedef struct {
+    const Linear *gate, *up, *down;
+} Mlp;
+
+Mlp declare_mlp(Scope scope); // a stack of them if the scope's role is ROLE_EXPERT
 
 typedef struct {
     LinearTape gate, up, down;
@@ -21,7 +28,3 @@ void swiglu_forward(const Pass *pass, MlpTape *tape, Tensor out, const Mlp *mlp,
 
 // Overwrites the tape's gates and ups with their gradients. `d_x` may be `d_out`.
 void swiglu_backward(const Pass *pass, const MlpTape *tape, Tensor d_x, float *d_row_weights, Tensor d_out);
-
-// x and out: [rows, hidden]. An absent MLP gives zeros.
-void mlp_forward(const Pass *pass, MlpTape *tape, Tensor out, const Mlp *mlp, Tensor x);
-void mlp_backward(const Pass *pass, const MlpTape *tape, Tensor d_x, Tensor d_out);

@@ -1,6 +1,76 @@
-#include "host/blocks/moe.h"
+// A mixture of SwiGLU experts, with optional shared experts that every token passes through.
+#include <string.h>
 
+#include "host/blocks/mlp.h"
 #include "host/model/exchange.h"
+
+enum { MAX_EXPERTS = 1024 };
+
+typedef struct {
+    Router router; // without its bias, and holding no expert
+    const Linear *scoring;
+    const Vector *router_bias; // optional
+    Mlp experts, shared;       // `shared.gate` is NULL if there are none
+} Moe;
+
+// Declaration
+
+static Router declare_router(Spec spec) {
+    Router router = {0};
+    const char *scoring = spec_text(spec, "scoring_func", NULL);
+    router.softmax = strcmp(scoring, "softmax") == 0;
+    if (!router.softmax && strcmp(scoring, "sigmoid") != 0)
+        REFUSE(spec, "scoring_func '%s' isn't supported, only 'sigmoid' and 'softmax'", scoring);
+    router.experts = spec_integer(spec, "n_routed_experts", REQUIRED, 1, MAX_EXPERTS);
+    router.groups = spec_integer(spec, "n_group", 1, 1, MAX(router.experts / 2, 1));
+    router.top_groups = spec_integer(spec, "topk_group", 1, 1, router.groups);
+    if (router.experts % router.groups) REFUSE(spec, "n_routed_experts must be a multiple of n_group");
+    router.top_k = spec_integer(spec, "num_experts_per_tok", REQUIRED, 1,
+                                router.experts / router.groups * router.top_groups);
+    router.normalize = spec_flag(spec, "norm_topk_prob", false);
+    router.scale = spec_positive(spec, "routed_scaling_factor", 1);
+    return router;
+}
+
+// A token's route is [layers, top_k].
+static void declare_routes(Scope scope, int layer, const Router *router) {
+    ModelConfig *c = &scope.model->config;
+    if (c->moe.runs_in[layer]) REFUSE(scope.spec, "layer %d has a mixture of experts already", layer);
+    if (c->moe.experts && (c->moe.experts != router->experts || c->moe.top_k != router->top_k))
+        REFUSE(scope.spec, "n_routed_experts and num_experts_per_tok must be the same in every layer");
+    c->moe.experts = router->experts;
+    c->moe.top_k = router->top_k;
+    c->moe.runs_in[layer] = true;
+}
+
+static void declare(Block *block, Scope scope) {
+    Moe *moe = block->own;
+    moe->router = declare_router(scope.spec);
+    declare_routes(scope, block->layer, &moe->router);
+    int experts = moe->router.experts;
+    scope.role = ROLE_ROUTER;
+    moe->scoring = declare_linear(scope, "router", experts, scope.model->config.hidden, SPLIT_NONE, 0);
+    if (spec_field(scope.spec, "router_bias"))
+        moe->router_bias = declare_vector(scope, "router_bias", experts);
+
+    Scope routed = scope_within(scope, "experts", ROLE_EXPERT);
+    moe->router.scale *= routed.output_scale; // so that the experts' matmuls need no scale
+    routed.output_scale = 1;
+    moe->experts = declare_mlp(routed);
+    if (spec_field(scope.spec, "shared_experts"))
+        moe->shared = declare_mlp(scope_within(scope, "shared_experts", ROLE_SHARED_EXPERT));
+}
+
+// Passes
+
+typedef struct {
+    LinearTape scoring;
+    Tensor logits;
+    Router router;
+    Routing routing;
+    MlpTape experts, shared;
+    Tensor unweighted; // the experts' outputs, if the routing weights come after them
+} MoeTape;
 
 static Routing take_routing(const Pass *pass, const Router *router, int tokens) {
     Routing routing;
@@ -32,7 +102,7 @@ static Tensor served(const Pass *pass, Tensor fed) {
 static const int32_t *served_routes(const Pass *pass, int layer) {
     ForcedRoutes routes = pass->routes ? (ForcedRoutes){pass->routes, pass->rows} : pass->model->drawn_routes;
     if (routes.rows < pass->rows) return NULL;
-    int top_k = pass->model->config.moe.router.top_k;
+    int top_k = pass->model->config.moe.top_k;
     Tensor own =
         tensor_matrix(routes.picks + (size_t)layer * routes.rows * top_k, DTYPE_F32, pass->rows, top_k);
     return served(pass, exchange_gather(pass, GROUP_FEED, TEMPORARY, own)).data;
@@ -41,14 +111,14 @@ static const int32_t *served_routes(const Pass *pass, int layer) {
 static void experts_forward(const Pass *pass, MoeTape *tape, Tensor out, const Moe *moe, Tensor x,
                             const int32_t *routes) {
     Slice held = moe->experts.gate->module->held;
-    tape->router = pass->model->config.moe.router;
+    tape->router = moe->router;
     tape->router.bias = moe->router_bias ? vector_floats(moe->router_bias) : NULL;
     tape->router.first_held = held.first_matrix;
     tape->router.held = held.matrices;
     tape->router.forced = routes;
     tape->logits =
         workspace_tensor(pass->device, pass_taped(pass), DTYPE_F32, x.rows, 1, tape->router.experts);
-    tape->scoring = linear_apply(pass, tape->logits, moe->router, x);
+    tape->scoring = linear_apply(pass, tape->logits, moe->scoring, x);
     tape->routing = take_routing(pass, &tape->router, x.rows);
     RUN(pass->device, route, &tape->routing, tape->logits, &tape->router);
 
@@ -82,17 +152,36 @@ static void experts_backward(const Pass *pass, const MoeTape *tape, Tensor d_x, 
 }
 
 // Every rank of a set routes all its rows and computes its own experts, so no count ever reaches the host.
-void moe_forward(const Pass *pass, MoeTape *tape, Tensor out, const Moe *moe, int layer, Tensor x) {
-    const int32_t *routes = served_routes(pass, layer);
+static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor out, Tensor x) {
+    const Moe *moe = block->own;
+    MoeTape *tape = own_tape;
+    Mark mark = pass->device->top;
+    if (moe->shared.gate)
+        swiglu_forward(pass, &tape->shared, out, &moe->shared, x, NULL);
+    else
+        pass_zero(pass, out);
+    workspace_return(pass->device, TEMPORARY, mark);
+
+    const int32_t *routes = served_routes(pass, block->layer);
     Tensor rows = served(pass, exchange_gather(pass, GROUP_FEED, pass_taped(pass), x));
     Tensor sums = exchange_open_experts(pass, out);
     if (rows.rows) experts_forward(pass, tape, served(pass, sums), moe, rows, routes);
     exchange_close_experts(pass, out, sums);
 }
 
-void moe_backward(const Pass *pass, const MoeTape *tape, Tensor d_x, Tensor d_out) {
+static void backward(const Pass *pass, const Block *block, const void *own_tape, Tensor d_x, Tensor d_out) {
+    const Moe *moe = block->own;
+    const MoeTape *tape = own_tape;
+    if (moe->shared.gate)
+        swiglu_backward(pass, &tape->shared, d_x, NULL, d_out);
+    else if (tensor_present(d_x))
+        pass_zero(pass, d_x);
+
     Tensor d_rows = served(pass, exchange_gather(pass, GROUP_FEED, TEMPORARY, d_out));
     Tensor sums = tensor_present(d_x) ? exchange_open_sum(pass, GROUP_FEED, d_x) : d_x;
     if (d_rows.rows) experts_backward(pass, tape, tensor_present(d_x) ? served(pass, sums) : d_x, d_rows);
     if (tensor_present(d_x)) exchange_close_sum(pass, GROUP_FEED, d_x, sums);
 }
+
+const BlockOps moe_block = {"moe",   sizeof(Moe),        sizeof(MoeTape),
+                            declare, .forward = forward, .backward = backward};

@@ -28,6 +28,11 @@ Mesh mesh_place(Parallel sizes, int rank) {
     mesh.groups[GROUP_EXPERT_HOLDERS] =
         (MeshGroup){{rank / set * etp + rank % etp, sets * etp}, mesh.experts.index};
     mesh.groups[GROUP_EXPERT_DATA] = (MeshGroup){{rank / set, sets}, rank % set};
+    int copies = sizes.key_copies;
+    mesh.groups[GROUP_KEY_HOLDERS] =
+        copies
+            ? (MeshGroup){{rank / tp * copies + rank % copies, sizes.ranks / tp * copies}, rank % tp / copies}
+            : (MeshGroup){{0, 1}, rank};
     return mesh;
 }
 

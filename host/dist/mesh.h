@@ -9,6 +9,7 @@
 
 typedef struct {
     int ranks, tp, ep, etp;
+    int key_copies; // neighbouring ranks that hold one key head, where tp exceeds those; or else 0
 } Parallel;
 
 // One of `count` equal parts.
@@ -19,10 +20,11 @@ typedef struct {
 typedef enum {
     GROUP_TENSOR,         // a replica's ranks
     GROUP_FEED,           // one rank of each replica that feeds this set of experts
-    GROUP_ALL,            // the last four hold equal copies of: an unsplit matrix,
+    GROUP_ALL,            // the last five hold equal copies of: an unsplit matrix,
     GROUP_DATA,           // a tensor-parallel slice,
     GROUP_EXPERT_HOLDERS, // an expert's unsplit factor,
-    GROUP_EXPERT_DATA,    // and a slice of an expert
+    GROUP_EXPERT_DATA,    // a slice of an expert,
+    GROUP_KEY_HOLDERS,    // and a key head, where there are key_copies
     GROUP_KINDS
 } GroupKind;
 

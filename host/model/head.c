@@ -73,8 +73,8 @@ static Chunk chunk_forward(const Pass *pass, const Targets *targets, Tensor hidd
     chunk.logits = workspace_tensor(pass->device, TEMPORARY, DTYPE_F32, count, 1, model->config.vocabulary);
     Tensor normed = pass_like(pass, TEMPORARY, chunk.input);
     RUN(pass->device, gather_rows, chunk.input, hidden, targets->rows + first);
-    RUN(pass->device, rms_norm, normed, chunk.input, vector_floats(model->final_norm),
-        model->config.norm_epsilon);
+    RUN(pass->device, rms_norm, normed, chunk.input, vector_floats(model->trunk.final_norm),
+        model->trunk.norm_epsilon);
     chunk.projection = project(pass, chunk.logits, normed);
     return chunk;
 }
@@ -120,8 +120,8 @@ void head_backward(const Pass *pass, const Targets *targets, Tensor d_rows, Tens
         linear_backward(pass, &chunk.projection, d_input, OVERWRITE,
                         tensor_cols(d_logits, held.first_row, held.rows));
         exchange_sum(pass, GROUP_TENSOR, d_input);
-        RUN(pass->device, rms_norm_backward, d_input, d_input, chunk.input, vector_floats(model->final_norm),
-            model->config.norm_epsilon, false);
+        RUN(pass->device, rms_norm_backward, d_input, d_input, chunk.input,
+            vector_floats(model->trunk.final_norm), model->trunk.norm_epsilon, false);
         workspace_return(pass->device, TEMPORARY, mark);
     }
 }

@@ -21,7 +21,7 @@ static Tensor multiply(const Pass *pass, const LinearTape *tape, Matmul matmul, 
         narrow.out = pass_tensor(pass, lifetime, matmul.in.rows, matmul.in.heads, lora->a.rows);
         narrow.weight = matmul.transposed ? lora->b : lora->a;
         narrow.row_starts = groups_of(tape->routing, narrow.weight);
-        narrow.scale = lora->scale;
+        narrow.scale = lora->scale * tape->linear->scale;
         narrow.accumulate = false;
         RUN(pass->device, matmul, &narrow);
         matmul.low = narrow.out;
@@ -29,7 +29,7 @@ static Tensor multiply(const Pass *pass, const LinearTape *tape, Matmul matmul, 
     }
     matmul.weight = tape->linear->weight;
     matmul.row_starts = groups_of(tape->routing, matmul.weight);
-    matmul.scale = 1;
+    matmul.scale = tape->linear->scale;
     if (tape->linear->quantizes_input && !matmul.is_gradient)
         multiply_quantized(pass, tape->linear, &matmul);
     else if (tensor_present(matmul.out))

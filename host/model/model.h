@@ -1,4 +1,4 @@
-// A frozen model: its layers, and the checkpoint tensors that they come from.
+// A frozen model: its blocks, and the checkpoint tensors that they come from.
 #pragma once
 
 #include "host/base/memory.h"
@@ -28,13 +28,15 @@ typedef struct {
     Tensor values;   // one row; F32, except that a linear layer's bias has the activation type
     bool is_linear_bias;
     float seeded_value;
+    float offset, scale; // the model uses (offset + stored) * scale
 } Vector;
 
 typedef struct Module Module;
 
 // How the ranks cut a matrix. A block's first matrices are cut by rows and its last by columns, so that each
-// rank ends with a term of the block's output.
-typedef enum { SPLIT_NONE, SPLIT_ROWS, SPLIT_COLS, SPLIT_VOCABULARY } Split;
+// rank ends with a term of the block's output. Key heads are cut as rows are, but where there are fewer of
+// them than ranks, several ranks hold each.
+typedef enum { SPLIT_NONE, SPLIT_ROWS, SPLIT_KEY_HEADS, SPLIT_COLS, SPLIT_VOCABULARY } Split;
 
 typedef struct {
     int first_matrix, matrices, first_row, rows, first_col, cols;
@@ -47,6 +49,7 @@ typedef struct {
     Weight weight;
     int first_row, row_step; // head i of a stack starts at row first_row + i * row_step of the held slice
     Vector *bias;
+    float scale;          // of its output, the adapter's term included
     bool quantizes_input; // W4A4
     float *input_scales;  // then [weight.count], or NULL if each row takes its own
 } Linear;
@@ -55,54 +58,51 @@ typedef struct {
 // "PARENT.E.LEAF.weight". It is what LoRA targets and quantization choose among.
 struct Module {
     char *parent; // empty, or ending in a dot
-    const char *leaf;
+    char *leaf;
     Role role;
-    int layer; // -1 outside the layers
+    int block; // its index in the trunk, or -1
     int matrices, rows, cols;
     Split split;
+    int heads;          // among its rows, or 0
     Slice held;         // by this rank
     bool quantize;      // make it NVFP4 if it isn't stored so
     Module *next_fused; // a ring of the modules that servers fuse, which need equal tensor scales
+    int fused_index;    // its place among those
+    char *stack_name;   // NULL, or a tensor that may hold every expert: [experts, stack_parts * rows, cols]
+    int stack_parts;    // of which this is number `fused_index`
     int part_count;
     Linear parts[2];
 };
 
-typedef struct {
-    const Linear *query, *key, *value, *output;
-    const Vector *query_norm, *key_norm; // optional
-} Gqa;
+// What a block remembers of a sequence between the steps of sampling, in the activation type.
+typedef enum { STATE_PER_TOKEN } StateKind;
 
 typedef struct {
-    const Linear *query, *key, *head_weights; // NULL in a layer that reuses a selection
-    const Vector *key_gain, *key_bias;
-} Indexer;
+    StateKind kind;
+    int cols; // on this rank
+} StateSpec;
+
+typedef struct BlockOps BlockOps; // host/blocks/block.h
 
 typedef struct {
-    const Linear *query_down, *query_up, *latent_down, *output;
-    const Linear *key_up, *value_up; // the two parts of kv_b_proj, a matrix for each head
-    const Vector *query_norm, *latent_norm;
-    Indexer indexer;
-} Mla;
+    const BlockOps *ops;
+    int layer;          // which its tensors' names and its routes go by
+    const Vector *norm; // of its input
+    int first_state;    // in Model.states
+    void *own;          // its kind's sizes and tensors
+} Block;
 
 typedef struct {
-    const Linear *gate, *up, *down;
-} Mlp;
+    int count;
+    Block *blocks;
+    const Vector *final_norm;
+    float norm_epsilon; // of that norm and the blocks'
+} Stack;
 
 typedef struct {
-    const Linear *router;      // NULL in a dense layer
-    const Vector *router_bias; // optional
-    Mlp experts;
-} Moe;
-
-typedef struct {
-    const Vector *attention_norm, *mlp_norm;
-    union {
-        Gqa gqa;
-        Mla mla;
-    };
-    Mlp mlp; // the dense MLP, or the shared experts if there are any
-    Moe moe;
-} Layer;
+    const char *field;
+    int width;
+} Width;
 
 // Whether NVFP4 matrices take their inputs in NVFP4 too, and under which tensor scales.
 typedef enum {
@@ -122,15 +122,18 @@ typedef struct {
     ModelConfig config;
     InputQuantization inputs;
     const Linear *embedding, *head;
-    Layer *layers;
-    const Vector *final_norm;
+    Stack trunk;
 
     ARRAY(Module *) modules;
     ARRAY(Vector *) vectors;
     int linear_count;
+    Width least_aligned;   // the width with the fewest factors of 2
+    char *layer_path;      // what a layer's tensors start with, before its number
+    ARRAY(char *) ignored; // globs for the tensors that a checkpoint may hold in vain
 
     // These are set by model_load.
     Mesh mesh;
+    ARRAY(StateSpec) states;
     Device device;
     void *weights; // one allocation, which every weight points into
     size_t weight_bytes;
@@ -140,11 +143,12 @@ typedef struct {
     int owners;
 } Model;
 
-// The model that a config.json describes, without weights.
-Model *model_declare(const char *config_path, Error *error);
 Model *model_retain(Model *model);
 void model_release(Model *model);                 // the last owner frees it
 double model_parameter_count(const Model *model); // of the matrices that this rank holds
+
+void model_add_state(Model *model, StateSpec state);
+size_t model_state_bytes(const Model *model); // for each token, on this rank
 
 typedef struct {
     char text[256];

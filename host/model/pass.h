@@ -11,12 +11,6 @@ typedef struct {
     int rank; // further rows of A and columns of B are zero, and their gradients keep them so
 } Lora;
 
-// What a layer remembers of each earlier position, [cache rows, cols].
-typedef struct {
-    Tensor keys;       // GQA: keys, then values. MLA: the latent, then the rotary key.
-    Tensor index_keys; // where the layer has an indexer
-} LayerCache;
-
 typedef struct {
     const Model *model;
     Device *device;
@@ -25,13 +19,15 @@ typedef struct {
     const int32_t *tokens; // rows of this rank's part of the embedding; negative for another rank's
     Layout layout;
 
-    const LayerCache *caches;  // by layer; NULL when the rows hold whole sequences
+    const Tensor
+        *states; // [cache rows, cols] for each of Model.states; NULL when the rows hold whole sequences
     const int32_t *cache_rows; // where each row's keys go
     int32_t *routes;           // [layers, rows, top_k]: each layer's Router.forced, or NULL
 
-    // The decoder sets these as it goes.
+    // The stack and its blocks set these as they go.
     Tensor angles;
-    bool taping; // a backward pass will follow this block
+    Selection selection; // the latest indexer's
+    bool taping;         // a backward pass will follow this block
 } Pass;
 
 static inline const Lora *pass_lora(const Pass *pass, const Linear *linear) {

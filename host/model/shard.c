@@ -1,8 +1,9 @@
 #include "host/model/shard.h"
 
+#include "host/blocks/block.h"
 #include "kernels/numbers.h"
 
-enum { NODE_CARDS = 8 }; // tensor parallelism talks too much to leave a node
+enum { NODE_GPUS = 8 }; // tensor parallelism talks too much to leave a node
 
 int vocabulary_stride(int vocabulary, int tp) {
     return tp == 1 ? vocabulary : (int)round_up((vocabulary + tp - 1) / tp, 8);
@@ -14,16 +15,37 @@ static bool divides(const char *name, int parts, const char *field, int total, i
     return FAIL(error, "%s=%d doesn't divide %s, %d, into multiples of %d", name, parts, field, total, unit);
 }
 
+static int key_copies(const Module *module, int tp) {
+    return module->split == SPLIT_KEY_HEADS && module->heads < tp ? tp / module->heads : 0;
+}
+
+Parallel shard_complete(const Model *model, Parallel sizes) {
+    sizes.key_copies = 0;
+    for (size_t i = 0; i < model->modules.count; i++)
+        sizes.key_copies = MAX(sizes.key_copies, key_copies(model->modules.items[i], sizes.tp));
+    return sizes;
+}
+
+static bool heads_divide(const Module *module, Parallel sizes, Error *error) {
+    if (module->split != SPLIT_KEY_HEADS)
+        return divides("tp", sizes.tp, "num_attention_heads", module->heads, 1, error);
+    if (!sizes.key_copies) return divides("tp", sizes.tp, "num_key_value_heads", module->heads, 1, error);
+    return module->heads * sizes.key_copies == sizes.tp ||
+           FAIL(error,
+                "tp=%d must divide num_key_value_heads, %d, or be the same multiple of it in every layer",
+                sizes.tp, module->heads);
+}
+
 bool shard_check(const Model *model, Parallel sizes, Error *error) {
     const ModelConfig *c = &model->config;
     int tp = sizes.tp;
     if (!parallel_check(sizes, error)) return false;
-    if (!c->moe.router.experts && sizes.ep * sizes.etp > 1)
+    if (!c->moe.experts && sizes.ep * sizes.etp > 1)
         return FAIL(error, "ep and etp must be 1: this model has no experts");
-    if (!divides("tp", tp, "num_attention_heads", c->heads, 1, error) ||
-        !divides("tp", tp, "num_key_value_heads", c->gqa.key_heads, 1, error) ||
-        !divides("ep", sizes.ep, "the number of experts", c->moe.router.experts, 1, error))
-        return false;
+    sizes = shard_complete(model, sizes);
+    for (size_t i = 0; i < model->modules.count; i++)
+        if (!heads_divide(model->modules.items[i], sizes, error)) return false;
+    if (!divides("ep", sizes.ep, "the number of experts", c->moe.experts, 1, error)) return false;
     if ((tp - 1) * vocabulary_stride(c->vocabulary, tp) >= c->vocabulary)
         return FAIL(error, "tp=%d is too many parts for a vocabulary of %d", tp, c->vocabulary);
     // A cut must not fall inside a block of NVFP4 inputs, whether or not this module has them.
@@ -46,11 +68,13 @@ Slice module_slice(const Module *module, const Mesh *mesh) {
         slice.matrices = share_size(mesh->experts, module->matrices);
         share = mesh->expert_slice;
     }
+    int copies = key_copies(module, share.count);
+    if (copies) share = (Share){share.index / copies, module->heads};
     if (module->split == SPLIT_VOCABULARY) {
         int stride = vocabulary_stride(module->rows, share.count);
         slice.first_row = share.index * stride;
         slice.rows = MIN(stride, module->rows - slice.first_row);
-    } else if (module->split == SPLIT_ROWS) {
+    } else if (module->split == SPLIT_ROWS || module->split == SPLIT_KEY_HEADS) {
         slice.first_row = share_start(share, module->rows);
         slice.rows = share_size(share, module->rows);
     } else if (module->split == SPLIT_COLS) {
@@ -75,7 +99,7 @@ static double load_of(const Model *model, Parallel sizes) {
 Parallel shard_choose(const Model *model, int ranks) {
     Parallel best = {ranks, 1, 1, 1};
     Error ignored;
-    for (int tp = 1; tp <= MIN(ranks, NODE_CARDS); tp++) {
+    for (int tp = 1; tp <= MIN(ranks, NODE_GPUS); tp++) {
         for (int ep = 1; ep <= ranks; ep++) {
             for (int etp = 1; ep * etp <= ranks; etp++) {
                 Parallel sizes = {ranks, tp, ep, etp};
@@ -109,5 +133,9 @@ void model_shard(Model *model, Mesh mesh) {
         module->held = module_slice(module, &mesh);
         for (int part = 0; part < module->part_count; part++)
             shard_linear(&module->parts[part], mesh.groups[GROUP_TENSOR].place);
+    }
+    for (Block *block = model->trunk.blocks; block < model->trunk.blocks + model->trunk.count; block++) {
+        block->first_state = (int)model->states.count;
+        if (block->ops->add_states) block->ops->add_states(block, model);
     }
 }

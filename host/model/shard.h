@@ -6,6 +6,9 @@
 // Whether the model's heads, widths and experts divide as the layout asks.
 bool shard_check(const Model *model, Parallel sizes, Error *error);
 
+// The sizes with their `key_copies`, ready for mesh_place. It follows shard_check.
+Parallel shard_complete(const Model *model, Parallel sizes);
+
 // The layout that leaves the least on each rank.
 Parallel shard_choose(const Model *model, int ranks);
 

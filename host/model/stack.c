@@ -1,61 +1,37 @@
 #include "host/model/stack.h"
 
+#include "host/blocks/block.h"
 #include "host/model/exchange.h"
 
-static bool is_attention(int block) {
-    return block % 2 == 0;
+StackTape stack_tape_create(const Stack *stack, int first_trained) {
+    StackTape tape = {stack->count, NEW(BlockTape, stack->count), first_trained};
+    for (int i = first_trained; i < stack->count; i++)
+        tape.blocks[i].own = memory_zeroed(1, stack->blocks[i].ops->tape_bytes);
+    return tape;
 }
 
-static const float *block_gain(const Pass *pass, int block) {
-    const Layer *layer = &pass->model->layers[block / 2];
-    return vector_floats(is_attention(block) ? layer->attention_norm : layer->mlp_norm);
+void stack_tape_free(StackTape *tape) {
+    for (int i = 0; i < tape->count; i++) free(tape->blocks[i].own);
+    free(tape->blocks);
 }
 
 // Writes this rank's term of f(norm(input)) to a temporary tensor.
-static Tensor block_forward(const Pass *pass, BlockTape *tape, int block) {
-    const ModelConfig *c = &pass->model->config;
-    const Layer *layer = &pass->model->layers[block / 2];
-    const LayerCache *cache = pass->caches ? &pass->caches[block / 2] : NULL;
+static Tensor block_forward(const Pass *pass, const Stack *stack, const Block *block, BlockTape *tape) {
     Tensor x = pass_like(pass, pass_taped(pass), tape->input), out = pass_like(pass, TEMPORARY, x);
-    RUN(pass->device, rms_norm, x, tape->input, block_gain(pass, block), c->norm_epsilon);
-    if (!is_attention(block)) {
-        Mark mark = pass->device->top;
-        mlp_forward(pass, &tape->mlp, out, &layer->mlp, x);
-        workspace_return(pass->device, TEMPORARY, mark);
-        if (layer->moe.router) moe_forward(pass, &tape->moe, out, &layer->moe, block / 2, x);
-    } else if (c->attention == ATTENTION_MLA) {
-        mla_forward(pass, &tape->mla, out, &layer->mla, cache, x);
-    } else {
-        gqa_forward(pass, &tape->gqa, out, &layer->gqa, cache, x);
-    }
+    RUN(pass->device, rms_norm, x, tape->input, vector_floats(block->norm), stack->norm_epsilon);
+    block->ops->forward(pass, block, tape->own, out, x);
     return out;
 }
 
 // Adds the block's share to `d_hidden`, if anything below needs it.
-static void block_backward(const Pass *pass, const BlockTape *tape, int block, Tensor d_hidden,
-                           bool passes_down) {
-    const ModelConfig *c = &pass->model->config;
-    const Layer *layer = &pass->model->layers[block / 2];
+static void block_backward(const Pass *pass, const Stack *stack, const Block *block, const BlockTape *tape,
+                           Tensor d_hidden, bool passes_down) {
     Tensor d_x = passes_down ? pass_like(pass, TEMPORARY, d_hidden) : (Tensor){0};
-    if (!is_attention(block)) {
-        mlp_backward(pass, &tape->mlp, d_x, d_hidden);
-        if (layer->moe.router) moe_backward(pass, &tape->moe, d_x, d_hidden);
-    } else if (c->attention == ATTENTION_MLA) {
-        mla_backward(pass, &tape->mla, d_x, &layer->mla, d_hidden);
-    } else {
-        gqa_backward(pass, &tape->gqa, d_x, &layer->gqa, d_hidden);
-    }
+    block->ops->backward(pass, block, tape->own, d_x, d_hidden);
     if (!passes_down) return;
     exchange_sum(pass, GROUP_TENSOR, d_x);
-    RUN(pass->device, rms_norm_backward, d_hidden, d_x, tape->input, block_gain(pass, block), c->norm_epsilon,
-        true);
-}
-
-// Room for an indexer's choice, unless no row has enough keys to need one.
-static Selection take_selection(const Pass *pass) {
-    int top_k = pass->model->config.indexer.top_k;
-    if (pass->layout.max_keys <= top_k) return (Selection){0};
-    return (Selection){workspace_take(pass->device, KEPT, sizeof(int32_t) * pass->rows * top_k), top_k};
+    RUN(pass->device, rms_norm_backward, d_hidden, d_x, tape->input, vector_floats(block->norm),
+        stack->norm_epsilon, true);
 }
 
 static Tensor embed(Pass *pass) {
@@ -72,37 +48,37 @@ static Tensor embed(Pass *pass) {
     return hidden;
 }
 
-Tensor decoder_forward(Pass *pass, DecoderTape *tape) {
-    const ModelConfig *c = &pass->model->config;
+Tensor stack_forward(Pass *pass, const Stack *stack, StackTape *tape) {
     Tensor hidden = embed(pass);
-    Selection selection = {0};
-    for (int block = 0; block < 2 * c->layers; block++) {
-        bool trained = tape && block >= tape->first_trained;
-        BlockTape untrained, *own = trained ? &tape->blocks[block] : &untrained;
+    pass->selection = (Selection){0};
+    for (int i = 0; i < stack->count; i++) {
+        const Block *block = &stack->blocks[i];
+        bool trained = tape && i >= tape->first_trained;
+        BlockTape untrained = {.own = trained ? NULL : memory_zeroed(1, block->ops->tape_bytes)};
+        BlockTape *own = trained ? &tape->blocks[i] : &untrained;
         own->input = hidden;
-        if (is_attention(block) && c->attention == ATTENTION_MLA) {
-            if (c->indexer.runs_in[block / 2] && (trained || block == 0)) selection = take_selection(pass);
-            own->mla = (MlaTape){.selection = selection};
-        }
+        if (block->ops->begin) block->ops->begin(pass, block, own->own, trained);
         if (trained) hidden = pass_like(pass, KEPT, hidden);
-        pass->taping = trained && block >= tape->first_taped;
+        pass->taping = trained && i >= tape->first_taped;
         Mark mark = pass->device->top;
-        Tensor change = block_forward(pass, own, block);
+        Tensor change = block_forward(pass, stack, block, own);
         exchange_sum(pass, GROUP_TENSOR, change);
         RUN(pass->device, add, hidden, own->input, change);
         workspace_return(pass->device, TEMPORARY, mark);
+        free(untrained.own);
     }
     pass->taping = false;
     return hidden;
 }
 
-void decoder_backward(Pass *pass, DecoderTape *tape, Tensor d_hidden) {
+void stack_backward(Pass *pass, const Stack *stack, StackTape *tape, Tensor d_hidden) {
     pass->taping = true;
-    for (int block = 2 * pass->model->config.layers - 1; block >= tape->first_trained; block--) {
+    for (int i = stack->count - 1; i >= tape->first_trained; i--) {
+        const Block *block = &stack->blocks[i];
         Mark mark = pass->device->top;
-        if (block < tape->first_taped) block_forward(pass, &tape->blocks[block], block);
+        if (i < tape->first_taped) block_forward(pass, stack, block, &tape->blocks[i]);
         workspace_return(pass->device, TEMPORARY, mark);
-        block_backward(pass, &tape->blocks[block], block, d_hidden, block > tape->first_trained);
+        block_backward(pass, stack, block, &tape->blocks[i], d_hidden, i > tape->first_trained);
         workspace_return(pass->device, TEMPORARY, mark);
         workspace_return(pass->device, KEPT, mark);
     }

@@ -6,49 +6,31 @@
 #include "host/model/stack.h"
 
 Runner runner_create(Model *model) {
-    return (Runner){model_retain(model), .caches = NEW(LayerCache, model->config.layers)};
+    return (Runner){model_retain(model), .states = NEW(Tensor, model->states.count)};
 }
 
 void runner_free(Runner *runner) {
     page_pool_free(&runner->pool);
-    free(runner->caches);
+    free(runner->states);
     free(runner->choices.items);
     free(runner->allowed.words.items);
     free(runner->scores);
     model_release(runner->model);
 }
 
-static int key_cols(const Model *model) {
-    const ModelConfig *c = &model->config;
-    return c->attention == ATTENTION_MLA ? c->mla.latent + c->rope_cols
-                                         : 2 * c->gqa.key_heads / model->mesh.sizes.tp * c->rope_cols;
-}
-
-size_t cache_bytes_per_token(const Model *model) {
-    size_t cols = 0;
-    for (int layer = 0; layer < model->config.layers; layer++)
-        cols += key_cols(model) + (model->config.indexer.runs_in[layer] ? model->config.indexer.cols : 0);
-    return cols * dtype_size(model->device.backend->activation_type);
-}
-
 // The cache is the first thing in the workspace, so the same number of pages always lands in the same place.
 static void take_caches(const Runner *runner, int pages) {
-    const ModelConfig *c = &runner->model->config;
     Pass pass = {runner->model, &runner->model->device};
     int rows = (pages + 1) * PAGE_ROWS; // a page more, for padding
-    for (int layer = 0; layer < c->layers; layer++) {
-        LayerCache *cache = &runner->caches[layer];
-        cache->keys = pass_tensor(&pass, KEPT, rows, 1, key_cols(pass.model));
-        if (c->indexer.runs_in[layer]) cache->index_keys = pass_tensor(&pass, KEPT, rows, 1, c->indexer.cols);
-    }
+    for (size_t i = 0; i < pass.model->states.count; i++)
+        runner->states[i] = pass_tensor(&pass, KEPT, rows, 1, pass.model->states.items[i].cols);
 }
 
 static void copy_cache_rows(const Pass *pass, const Step *step) {
     Device *device = pass->device;
     const int32_t *from = UPLOAD_ARRAY(device, step->copy_from), *to = UPLOAD_ARRAY(device, step->copy_to);
-    for (int i = 0; i < 2 * pass->model->config.layers; i++) {
-        Tensor cache = i % 2 ? pass->caches[i / 2].index_keys : pass->caches[i / 2].keys;
-        if (!tensor_present(cache)) continue;
+    for (size_t i = 0; i < pass->model->states.count; i++) {
+        Tensor cache = pass->states[i];
         Mark mark = device->top;
         Tensor rows = pass_tensor(pass, TEMPORARY, (int)step->copy_from.count, 1, cache.cols);
         RUN(device, gather_rows, rows, cache, from);
@@ -76,7 +58,7 @@ static void run_model(Runner *runner, Pass *pass, const Targets *targets, StepSh
         runner->shape = shape;
     }
     if (repeats == 1) backend->ops->record(backend);
-    if (repeats <= 1) head_sample(pass, targets, decoder_forward(pass, NULL));
+    if (repeats <= 1) head_sample(pass, targets, stack_forward(pass, &pass->model->trunk, NULL));
     if (repeats >= 1) backend->ops->replay(backend);
 }
 
@@ -84,7 +66,7 @@ static void run_step(Runner *runner, const Step *step, const Adapter *adapter, c
     Device *device = &runner->model->device;
     const Rows *rows = &step->rows;
     Mark mark = device->top;
-    Pass pass = {runner->model, device, adapter ? adapter->loras : NULL, .caches = runner->caches};
+    Pass pass = {runner->model, device, adapter ? adapter->loras : NULL, .states = runner->states};
     if (step->copy_from.count) copy_cache_rows(&pass, step);
     rows_upload(rows, &pass);
     pass.cache_rows = UPLOAD_ARRAY(device, step->cache_rows);
@@ -120,14 +102,14 @@ static Step largest_step(const Load *load, StepLimits limits) {
 
 static size_t bytes_for(const Runner *runner, const Load *load, StepLimits limits, int pages) {
     Device *device = &runner->model->device;
-    Runner stand_in = {runner->model, .caches = NEW(LayerCache, runner->model->config.layers)};
+    Runner stand_in = {runner->model, .states = NEW(Tensor, runner->model->states.count)};
     Step step = largest_step(load, limits);
     workspace_rehearse(device);
     take_caches(&stand_in, pages);
     for (size_t i = 0; i < load->adapters.count; i++)
         run_step(&stand_in, &step, load->adapters.items[i],
                  &(AllowedSets){.words.count = load->allowed_words});
-    free(stand_in.caches);
+    free(stand_in.states);
     return world_max((int64_t)workspace_rehearsed(device));
 }
 

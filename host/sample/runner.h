@@ -27,7 +27,7 @@ typedef struct {
 typedef struct {
     Model *model;
     PagePool pool;
-    LayerCache *caches;
+    Tensor *states; // for each of Model.states
     uint64_t epoch; // in which the cache was made
     StepShape shape;
     int repeats; // of that shape, in a row
@@ -52,5 +52,3 @@ bool runner_prepare(Runner *runner, const Load *load, StepLimits *limits, Error 
 
 // The scores are there after the next device_wait.
 void runner_run(Runner *runner, const Step *step, const Adapter *adapter);
-
-size_t cache_bytes_per_token(const Model *model); // on one rank

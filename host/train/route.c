@@ -20,12 +20,11 @@ static bool are_sound(const uint16_t *picks, uint16_t last) {
 }
 
 bool route_check(const uint16_t *route, const ModelConfig *config, Error *error) {
-    const Router *router = &config->moe.router;
-    for (int layer = 0; layer < config->layers; layer++, route += router->top_k) {
-        if (router->top_k == 8 && are_sound(route, (uint16_t)(router->experts - 1))) continue;
-        for (int k = 0; config->moe.runs_in[layer] && k < router->top_k; k++) {
-            if (route[k] >= router->experts)
-                return FAIL(error, "layer %d has experts 0 to %d, not %d", layer, router->experts - 1,
+    for (int layer = 0; layer < config->layers; layer++, route += config->moe.top_k) {
+        if (config->moe.top_k == 8 && are_sound(route, (uint16_t)(config->moe.experts - 1))) continue;
+        for (int k = 0; config->moe.runs_in[layer] && k < config->moe.top_k; k++) {
+            if (route[k] >= config->moe.experts)
+                return FAIL(error, "layer %d has experts 0 to %d, not %d", layer, config->moe.experts - 1,
                             route[k]);
             for (int earlier = 0; earlier < k; earlier++)
                 if (route[earlier] == route[k])

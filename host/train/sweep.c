@@ -8,8 +8,7 @@ Sweep *sweep_create(Model *model, Adapter *adapter, SweepOptions options) {
     Sweep *sweep = NEW(Sweep, 1);
     *sweep = (Sweep){model_retain(model), adapter ? adapter_retain(adapter) : NULL, options};
     if (!options.row_limit) sweep->options.row_limit = model->device.batch_rows;
-    if (adapter && options.training)
-        sweep->tape = (DecoderTape){NEW(BlockTape, 2 * (size_t)model->config.layers), adapter->first_block};
+    if (adapter && options.training) sweep->tape = stack_tape_create(&model->trunk, adapter->first_block);
     return sweep;
 }
 
@@ -27,7 +26,7 @@ void sweep_free(Sweep *sweep) {
     free(sweep->members);
     free(sweep->scores);
     free(sweep->products);
-    free(sweep->tape.blocks);
+    stack_tape_free(&sweep->tape);
     if (sweep->adapter) adapter_release(sweep->adapter);
     model_release(sweep->model);
     free(sweep);
@@ -41,7 +40,7 @@ Sequence *sweep_add_sequence(Sweep *sweep, int length) {
 
 void sweep_add_routes(Sweep *sweep, Sequence *sequence) {
     const ModelConfig *config = &sweep->model->config;
-    sequence->route_size = config->layers * config->moe.router.top_k;
+    sequence->route_size = config->layers * config->moe.top_k;
     sequence->routes = NEW(const uint16_t *, sequence->length);
     sweep->has_routes = true;
 }
@@ -129,7 +128,8 @@ static void run_forward(Sweep *sweep) {
                                     &sweep->allowed);
     if (sweep->options.slope_products)
         sweep->targets.products = workspace_take(device, KEPT, p->choices.count * sizeof(SlopeProducts));
-    sweep->hidden = decoder_forward(&sweep->pass, sweep->options.training ? &sweep->tape : NULL);
+    sweep->hidden =
+        stack_forward(&sweep->pass, &sweep->model->trunk, sweep->options.training ? &sweep->tape : NULL);
     if (sweep->options.training)
         sweep->d_targets = pass_tensor(&sweep->pass, TEMPORARY, sweep->targets.count, 1, sweep->hidden.cols);
     sweep->has_slopes = sweep->adapter && sweep->options.training && !sweep->adapter->loss_used_entropy;
@@ -152,7 +152,7 @@ static void run_backward(Sweep *sweep, const ScoreGradient *gradients) {
     pass_zero(&sweep->pass, d_hidden);
     RUN(device, sum_rows, d_hidden, sweep->d_targets, targets_by_row, row_starts, weights);
     workspace_return(device, TEMPORARY, (Mark){0});
-    decoder_backward(&sweep->pass, &sweep->tape, d_hidden);
+    stack_backward(&sweep->pass, &sweep->model->trunk, &sweep->tape, d_hidden);
 }
 
 static size_t rehearse(Sweep *sweep, int first_taped) {
@@ -172,7 +172,7 @@ static bool fits(Sweep *sweep, int first_taped) {
 
 // Recomputes as few blocks as it can, and only where `may_recompute` or the options force it.
 static bool choose_recomputation(Sweep *sweep, bool may_recompute) {
-    int blocks = 2 * sweep->model->config.layers;
+    int blocks = sweep->model->trunk.count;
     Recompute recompute = sweep->options.training ? sweep->options.recompute : RECOMPUTE_NEVER;
     if (recompute == RECOMPUTE_ALWAYS) return fits(sweep, blocks);
     if (fits(sweep, 0)) return true;
@@ -188,7 +188,7 @@ static bool choose_recomputation(Sweep *sweep, bool may_recompute) {
 // The buffer is kept between micro-batches, since fresh memory would cost more than filling it.
 static void pack_routes(Sweep *sweep, const Sequence *sequences, int count) {
     const ModelConfig *config = &sweep->model->config;
-    int rows = (int)sweep->packing.rows.tokens.count, top_k = config->moe.router.top_k;
+    int rows = (int)sweep->packing.rows.tokens.count, top_k = config->moe.top_k;
     sweep->routes.count = (size_t)config->layers * rows * top_k;
     sweep->routes.items = memory_resize(sweep->routes.items, sweep->routes.count, sizeof(int32_t));
     packing_write_routes(sweep->routes.items, sequences, count, rows, config->layers, top_k);

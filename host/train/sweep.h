@@ -38,7 +38,7 @@ typedef struct {
     size_t workspace_bytes;
     uint64_t epoch;
     Pass pass;
-    DecoderTape tape;
+    StackTape tape;
     Targets targets;
     Tensor hidden;
     Tensor d_targets; // [targets, hidden]

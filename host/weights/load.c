@@ -9,27 +9,11 @@
 #include "kernels/numbers.h"
 
 static bool check_widths(const Model *model, Error *error) {
-    const ModelConfig *c = &model->config;
     const Backend *backend = model->device.backend;
-    const struct {
-        const char *field;
-        int width;
-    } widths[] = {
-        {"hidden_size", c->hidden},
-        {"intermediate_size", c->mlp_cols},
-        {"moe_intermediate_size", c->moe.expert_cols},
-        {c->attention == ATTENTION_MLA ? "qk_rope_head_dim" : "head_dim", c->rope_cols},
-        {"q_lora_rank", c->mla.query_latent},
-        {"kv_lora_rank", c->mla.latent},
-        {"qk_nope_head_dim", c->mla.plain_cols},
-        {"v_head_dim", c->mla.value_cols},
-        {"index_head_dim", c->indexer.cols},
-    };
-    for (size_t i = 0; i < COUNT_OF(widths); i++)
-        if (widths[i].width % backend->width_multiple)
-            return FAIL(error, "%s is %d, but the %s device needs a multiple of %d; try --device cpu",
-                        widths[i].field, widths[i].width, backend->name, backend->width_multiple);
-    return true;
+    Width least = model->least_aligned;
+    return least.width % backend->width_multiple == 0 ||
+           FAIL(error, "%s is %d, but the %s device needs a multiple of %d; try --device cpu", least.field,
+                least.width, backend->name, backend->width_multiple);
 }
 
 // The next slice of the weights' allocation, or NULL while there is none and the slices are only counted.
@@ -144,7 +128,10 @@ static bool load_vector(Device *device, const Vector *vector, const WeightSource
     if (!values) return false;
     Tensor out = vector->values;
     uint16_t *halves = NEW(uint16_t, out.cols);
-    for (int i = 0; i < out.cols; i++) halves[i] = bf16_encode(values[i]);
+    for (int i = 0; i < out.cols; i++) {
+        values[i] = (vector->offset + values[i]) * vector->scale;
+        halves[i] = bf16_encode(values[i]);
+    }
     RUN(device, upload, out.data, out.type == DTYPE_F32 ? (void *)values : halves,
         out.cols * dtype_size(out.type));
     free(halves);

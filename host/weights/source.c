@@ -1,5 +1,6 @@
 #include "host/weights/source.h"
 
+#include <fnmatch.h>
 #include <stdio.h>
 
 #include "kernels/numbers.h"
@@ -81,21 +82,19 @@ static bool ends_with(const char *text, const char *end) {
     return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
 }
 
-// Draft layers, a tied head's copy, indexers that the config shares away, and activation and cache scales.
-static bool is_unneeded(const char *name, const ModelConfig *config) {
-    static const char layers[] = "model.layers.";
-    if (strncmp(name, layers, strlen(layers)) == 0) {
-        unsigned long layer = strtoul(name + strlen(layers), NULL, 10);
-        if (layer >= (unsigned long)config->layers) return true;
-        if (config->attention == ATTENTION_MLA && strstr(name, ".indexer.") &&
-            !config->indexer.runs_in[layer])
-            return true;
-    }
+// What the family ignores, draft layers and any others past the last, and activation and cache scales.
+static bool is_unneeded(const char *name, const Model *model) {
+    size_t path = strlen(model->layer_path);
+    if (strncmp(name, model->layer_path, path) == 0 &&
+        strtoul(name + path, NULL, 10) >= (unsigned long)model->config.layers)
+        return true;
     static const char *const endings[] = {".input_scale", ".input_global_scale", ".k_scale", ".v_scale",
                                           ".rotary_emb.inv_freq"};
     for (size_t i = 0; i < COUNT_OF(endings); i++)
         if (ends_with(name, endings[i])) return true;
-    return config->tied_head && strcmp(name, "lm_head.weight") == 0;
+    for (size_t i = 0; i < model->ignored.count; i++)
+        if (fnmatch(model->ignored.items[i], name, 0) == 0) return true;
+    return false;
 }
 
 bool source_check(const WeightSource *source, const Model *model, Error *error) {
@@ -109,9 +108,9 @@ bool source_check(const WeightSource *source, const Model *model, Error *error) 
     }
     for (size_t i = 0; i < files->tensors.count; i++) {
         const StoredTensor *tensor = &files->tensors.items[i];
-        if (!tensor->used && !is_unneeded(tensor->name, &model->config))
-            return FAIL(error, "%s: tensor %s has no place in the %s model that config.json describes",
-                        files->path, tensor->name, model->config.model_type);
+        if (!tensor->used && !is_unneeded(tensor->name, model))
+            return FAIL(error, "%s: tensor %s has no place in the model that config.json describes",
+                        files->path, tensor->name);
     }
     return true;
 }

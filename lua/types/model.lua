@@ -64,9 +64,9 @@ function Handle:merge(source, adapter, dtype, folder, shard_bytes) end
 
 function Handle:close() end
 
----The model that a config.json describes, without weights.
----@param config_path string
+---A model without weights.
+---@param description string a qhost.Description, as JSON
 ---@return qhost.ModelHandle
-function model.declare(config_path) end
+function model.declare(description) end
 
 return model

@@ -1,8 +1,8 @@
 -- What the targets and limits_test.lua share: about the smallest model there is, and safetensors files as parts.
+local declare = require "qhost.model.declare"
 local ffi = require "ffi"
 local files = require "qhost.files"
 local json = require "qhost.json"
-local native = require "qhost.native.model"
 local t = require "tests.lua.testing"
 local tokenizer = require "qhost.tokenizer"
 
@@ -23,7 +23,7 @@ tiny.CONFIG = {
 function tiny.write_model(folder, quantized)
   files.make_folder(folder)
   json.write(folder .. "/config.json", tiny.CONFIG)
-  local handle = native.declare(folder .. "/config.json")
+  local handle = declare(folder)
   handle:export(1, quantized or {}, folder, 2 ^ 30)
   handle:close()
   return folder

@@ -80,7 +80,8 @@ return function(folder)
   local base = folder .. "/model"
   require("qhost.tokenizer").write_byte_level(base)
   require("qhost.json").write(base .. "/config.json", CONFIG)
-  local function declared() return kept(native.model.declare(base .. "/config.json")) end
+  local description = require("qhost.json").encode((select(2, require "qhost.model.declare"(base))))
+  local function declared() return kept(native.model.declare(description)) end
   local function placement() return require("qhost.model").placement(nil, "cpu") end
   local function model()
     local handle = declared()
@@ -95,7 +96,7 @@ return function(folder)
   declared():export(1, {}, base, 2 ^ 30)
   adapter():write("masters", factors, "f32")
 
-  add("model.declare", function() return base .. "/config.json" end)
+  add("model.declare", function() return description end)
   add("model:modules", declared)
   add("model:describe", model)
   add("model:load", function() return declared(), base, { 2 }, placement() end)

@@ -1,8 +1,8 @@
 -- The limits of docs/models.md on a model's files, each at its edge. Other tests have those of data sets, templates,
 -- checkpoints and the server.
+local declare = require "qhost.model.declare"
 local files = require "qhost.files"
 local json = require "qhost.json"
-local native = require "qhost.native.model"
 local plan = require "qhost.plan"
 local q = require "qhost"
 local t = require "tests.lua.testing"
@@ -132,13 +132,13 @@ t.test("a model's file that is too large isn't read, and a pipe isn't waited for
 end)
 
 t.test("each size in a config has a limit", function()
-  local path = t.folder() .. "/config.json"
-  local function declare(field, value)
+  local folder = t.folder()
+  local function declare_with(field, value)
     local config = json.read "tests/cases/glm_moe_dsa/model/config.json"
     config.indexer_types, config.mlp_layer_types, config.n_group, config.topk_group = nil, nil, 1, 1
     config[field] = value
-    json.write(path, config)
-    native.declare(path):close()
+    json.write(folder .. "/config.json", config)
+    declare(folder):close()
   end
   for limit, fields in pairs {
     [2 ^ 24] = { "max_position_embeddings" },
@@ -148,8 +148,8 @@ t.test("each size in a config has a limit", function()
     [64] = { "n_shared_experts" },
   } do
     for _, field in ipairs(fields) do
-      declare(field, limit)
-      t.raises(field .. " must be an integer from", declare, field, limit + 1)
+      declare_with(field, limit)
+      t.raises(field .. " must be an integer from", declare_with, field, limit + 1)
     end
   end
 end)

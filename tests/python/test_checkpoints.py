@@ -91,7 +91,7 @@ def escape_index(folder):
 
 FAULTS = {
     "config.json: No such file": lambda f: (f / "config.json").unlink(),
-    "config.json:1: not valid JSON": lambda f: (f / "config.json").write_text("{,"),
+    "config.json: not valid JSON": lambda f: (f / "config.json").write_text("{,"),
     "unknown architecture: model_type is 'gpt2'": lambda f: edit_config(f, model_type="gpt2"),
     "hidden_size must be an integer": lambda f: edit_config(f, hidden_size="48"),
     "kv_lora_rank is missing": lambda f: edit_config(f, kv_lora_rank=None),
@@ -202,7 +202,7 @@ def test_quantize_takes_the_routed_experts_of_a_mixture(run_qhost, copy_case, sc
     shutil.rmtree(folder)
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
-    draw = 'require("qhost.native.model").declare("model/config.json"):export(1, {}, "model", 1e9)'
+    draw = 'require "qhost.model.declare"("model"):export(1, {}, "model", 1e9)'
     assert run_qhost("-e", draw).returncode == 0
     edit_tensors(folder, lambda t: t.update({"model.layers.4.enorm.weight": t["model.norm.weight"]}))
     assert run_qhost("quantize", "model", "out").returncode == 0
@@ -224,7 +224,7 @@ def test_quantize_loses_nothing(run_qhost, copy_case, tmp_path):
 
 def test_shards_read_as_one_file_does(run_qhost, copy_case, score, tmp_path):
     shutil.copytree(copy_case("llama"), tmp_path / "out", ignore=shutil.ignore_patterns("*.safetensors*"))
-    export = 'require("qhost.native.model").declare("model/config.json"):export("model", {}, "out", 20000)'
+    export = 'require "qhost.model.declare"("model"):export("model", {}, "out", 20000)'
     assert run_qhost("-e", export).returncode == 0
     assert len(list((tmp_path / "out").glob("model-*-of-*.safetensors"))) > 2
     assert score('"out"') == score('"model"')

@@ -1,9 +1,11 @@
 // Plants faults in a load of the second of two expert-parallel shares, which the audit must name.
+#include <unistd.h>
+
 #include "host/weights/audit.h"
+#include "host/weights/export.h"
 #include "host/weights/load.h"
 #include "tests/unit/check.h"
-
-#define FOLDER "tests/cases/glm_sharded/model"
+#include "tests/unit/description.h"
 
 static void shift_experts(Model *model, int by) {
     for (size_t i = 0; i < model->modules.count; i++)
@@ -17,8 +19,16 @@ static void check_fault(Model *model, const WeightSource *source, const char *na
 
 int main(void) {
     Error error;
-    Model *model = model_declare(FOLDER "/config.json", &error);
-    WeightSource source = {model ? tensor_files_open_model(FOLDER, &error) : NULL};
+    char folder[] = "/tmp/qhost-audit-XXXXXX";
+    Model *model = declare_sized((Sizes){40, 2, 0, 32, 4, 32}, &error);
+    for (size_t i = 0; model && i < model->modules.count; i++)
+        model->modules.items[i]->quantize = model->modules.items[i]->role == ROLE_EXPERT;
+    if (!model || !mkdtemp(folder) ||
+        !model_export(model, &(WeightSource){.seed = 1}, folder, 1 << 30, &error))
+        return puts(error.message), 1;
+    WeightSource source = {tensor_files_open_model(folder, &error)};
+    if (source.files) unlink(source.files->files.items[0].path); // it stays open
+    rmdir(folder);
     if (!source.files || !device_open(&model->device, NULL, &error) ||
         !model_allocate(model, &source, mesh_place((Parallel){2, 1, 2, 1}, 1), &error))
         return puts(error.message), 1;

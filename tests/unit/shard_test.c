@@ -1,35 +1,23 @@
 // Random models on every layout that they allow: each weight has one home in a replica, and the groups that
 // sum gradients are exactly the ranks that hold the same slice.
-#include <unistd.h>
-
 #include "host/model/shard.h"
 #include "tests/unit/check.h"
+#include "tests/unit/description.h"
 
 enum { MOST_RANKS = 16 };
 
-static int layouts;
+static int layouts, copying_layouts;
+
+static int random_size(int unit) {
+    return unit * (draw(0, 1) ? 3 : 1) << draw(0, 3);
+}
 
 static Model *random_model(void) {
-    static const char *const types[] = {"llama", "qwen3_moe", "deepseek_v3"};
-    char path[] = "/tmp/qhost-shard-XXXXXX";
-    int descriptor = mkstemp(path), key_heads = draw(1, 4) << draw(0, 2);
-    dprintf(descriptor,
-            "{\"model_type\":\"%s\",\"num_hidden_layers\":2,\"first_k_dense_replace\":1,\"hidden_size\":32,"
-            "\"head_dim\":16,\"q_lora_rank\":16,\"kv_lora_rank\":16,\"qk_nope_head_dim\":8,"
-            "\"qk_rope_head_dim\":8,\"v_head_dim\":16,\"num_experts_per_tok\":1,\"num_key_value_heads\":%d,",
-            types[draw(0, 2)], key_heads);
-    dprintf(descriptor, "\"num_attention_heads\":%d,", key_heads * draw(1, 3));
-    const char *const fields[] = {"intermediate_size", "moe_intermediate_size", "num_experts",
-                                  "n_routed_experts"};
-    for (int i = 0; i < 4; i++) {
-        int odd = draw(0, 1) ? 3 : 1;
-        dprintf(descriptor, "\"%s\":%d,", fields[i], (i < 2 ? 16 : 1) * odd << draw(0, 3));
-    }
-    dprintf(descriptor, "\"vocab_size\":%d}", draw(1, 300));
-    close(descriptor);
+    int key_heads = draw(1, 4) << draw(0, 2);
+    Sizes sizes = {draw(1, 300),    key_heads * draw(1, 4),          draw(0, 2) ? key_heads : 0,
+                   random_size(16), draw(0, 2) ? random_size(1) : 0, random_size(16)};
     Error error;
-    Model *model = model_declare(path, &error);
-    unlink(path);
+    Model *model = declare_sized(sizes, &error);
     if (!model) puts(error.message);
     return model;
 }
@@ -48,6 +36,7 @@ static void check_module(const Module *module, const Mesh *meshes, int ranks) {
     GroupKind copies = module->role == ROLE_EXPERT   ? GROUP_EXPERT_DATA
                        : module->split == SPLIT_NONE ? GROUP_ALL
                                                      : GROUP_DATA;
+    if (module->split == SPLIT_KEY_HEADS && meshes->sizes.key_copies) copies = GROUP_KEY_HOLDERS;
     Slice whole = {0, module->matrices, 0, module->rows, 0, module->cols};
     int covered = 0;
     for (int rank = 0; rank < ranks; rank++) {
@@ -82,6 +71,8 @@ static void check_groups(const Mesh *meshes, int ranks) {
 static void check_layout(const Model *model, Parallel sizes) {
     Error error;
     if (!shard_check(model, sizes, &error)) return;
+    sizes = shard_complete(model, sizes);
+    copying_layouts += sizes.key_copies > 0;
     layouts += sizes.tp * sizes.ep * sizes.etp > 1;
     Mesh meshes[MOST_RANKS];
     for (int rank = 0; rank < sizes.ranks; rank++) meshes[rank] = mesh_place(sizes, rank);
@@ -91,7 +82,7 @@ static void check_layout(const Model *model, Parallel sizes) {
 }
 
 int main(void) {
-    for (int i = 0; i < 300; i++) {
+    for (int i = 0; i < 1000; i++) {
         Model *model = random_model();
         if (!model) return 1;
         int ranks = draw(1, MOST_RANKS);
@@ -103,6 +94,6 @@ int main(void) {
                     check_layout(model, (Parallel){ranks, tp, ep, etp});
         model_release(model);
     }
-    CHECK(layouts > 500);
+    CHECK(layouts > 500 && copying_layouts > 20);
     return check_status();
 }

@@ -1,7 +1,7 @@
 -- Models that are made from a seed, and need no download. All have GLM-5.2's architecture.
+local declare = require "qhost.model.declare"
 local files = require "qhost.files"
 local json = require "qhost.json"
-local native = require "qhost.native.model"
 local options = require "qhost.options"
 local quantize = require "qhost.model.quantize"
 local tokenizer = require "qhost.tokenizer"
@@ -108,7 +108,7 @@ function builtin.make(name)
   end
   if WRITTEN_TO_DISK[name] == "bf16" then
     json.write(folder .. "/config.json", config)
-    local handle = native.declare(folder .. "/config.json")
+    local handle = declare(folder)
     handle:export(builtin.SEED, {}, folder, quantize.SHARD_BYTES)
     handle:close()
     return folder, true

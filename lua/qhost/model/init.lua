@@ -2,6 +2,7 @@
 local bases = require "qhost.model.bases"
 local builtin = require "qhost.model.builtin"
 local common_settings = require "qhost.common_settings"
+local declare = require "qhost.model.declare"
 local files = require "qhost.files"
 local hub = require "qhost.hub"
 local inference = require "qhost.model.inference"
@@ -13,9 +14,6 @@ local policy = require "qhost.model.policy"
 local quantize = require "qhost.model.quantize"
 local ranks = require "qhost.ranks"
 local tokenizer = require "qhost.tokenizer"
-
----@module "qhost.native.model"
-local native = ranks.mirror "qhost.native.model"
 
 local model = {}
 
@@ -161,7 +159,7 @@ function model.load(name, opts)
   local loaded = bases.take(key)
   if loaded then return loaded end
   local folder, has_weights = model.locate(name)
-  local handle = native.declare(folder .. "/config.json")
+  local handle = declare(folder, { on_every_rank = true })
   local stop_ids = read_stop_ids(folder)
   local text = tokenizer.load(folder, stop_ids)
   local quantized = (o.quantize or not has_weights)

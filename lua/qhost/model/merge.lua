@@ -1,9 +1,9 @@
 -- qhost merge: a base and its adapter as one checkpoint, with no NVFP4.
+local declare = require "qhost.model.declare"
 local files = require "qhost.files"
 local json = require "qhost.json"
 local model = require "qhost.model"
 local model_folder = require "qhost.model.folder"
-local native = require "qhost.native.model"
 local peft = require "qhost.model.peft"
 
 ---@param name string the base
@@ -20,7 +20,7 @@ local function merge(name, adapter, target, dtype)
   if dtype == "f32" then
     changes.dtype, changes.torch_dtype = "float32", "float32"
   end
-  local handle = native.declare(config_path)
+  local handle = declare(source)
   model_folder.derive(source, target, function()
     handle:merge(source, adapter .. peft.TENSORS, dtype, target, model_folder.SHARD_BYTES)
     files.write(target .. "/config.json", model_folder.edit_config(config_path, changes))

@@ -1,9 +1,9 @@
 -- Writing a checkpoint with NVFP4 weights, in ModelOpt's layout.
+local declare = require "qhost.model.declare"
 local files = require "qhost.files"
 local json = require "qhost.json"
 local model_folder = require "qhost.model.folder"
 local modules = require "qhost.model.modules"
-local native = require "qhost.native.model"
 local system = require "qhost.native.system"
 
 local quantize = {}
@@ -51,7 +51,7 @@ end
 ---@param folder string
 ---@param names? string|string[] the modules to quantize
 function quantize.write(config_path, source, folder, names)
-  local handle, config = native.declare(config_path), json.read(config_path)
+  local handle, config = declare(config_path:match "(.*)/", { config = config_path }), json.read(config_path)
   if (config.quantization_config or json.null) ~= json.null then
     error(config_path .. ": this model is quantized already", 0)
   end

@@ -5,11 +5,11 @@
 local Costs = require "qhost.plan.costs"
 local builtin = require "qhost.model.builtin"
 local common_settings = require "qhost.common_settings"
+local declare = require "qhost.model.declare"
 local json = require "qhost.json"
 local launch = require "qhost.launch"
 local model = require "qhost.model"
 local modules = require "qhost.model.modules"
-local native = require "qhost.native.model"
 local rehearsal = require "qhost.plan.rehearsal"
 
 local plan = {}
@@ -111,7 +111,7 @@ end
 ---@return table<string, any>
 local function exercise(job, parallel, device, work)
   local path = job.folder .. "/config.json"
-  local handle, placement = native.declare(path), model.placement(parallel, device)
+  local handle, placement = declare(job.folder), model.placement(parallel, device)
   placement.stand_in_ranks = job.ranks
   placement.exact = common_settings.get "exact"
   placement.input_scale = common_settings.get "activations" and "dynamic" -- which takes the same memory

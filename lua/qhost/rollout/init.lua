@@ -2,9 +2,9 @@
 local audit = require "qhost.rollout.audit"
 local common_settings = require "qhost.common_settings"
 local completion = require "qhost.rollout.completion"
+local declare = require "qhost.model.declare"
 local fleet = require "qhost.rollout.fleet"
 local inference = require "qhost.model.inference"
-local native_model = require "qhost.native.model"
 local native_routes = require "qhost.native.routes"
 local progress = require "qhost.progress"
 local request = require "qhost.rollout.request"
@@ -63,7 +63,7 @@ end
 ---@return qhost.Rollouts
 local function connect(policy, urls)
   local get, model, key = common_settings.get, policy.model, os.getenv "QHOST_API_KEY"
-  local shape = native_model.declare(model.folder .. "/config.json")
+  local shape = declare(model.folder)
   if get "rollout_routes" and native_routes.size(shape) == 0 then
     usage.fail("rollout_routes=true needs a mixture of experts, and %s has none", model.name)
   end

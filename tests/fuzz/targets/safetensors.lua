@@ -1,7 +1,7 @@
 -- A model's weights: a header, its data and an index. They are fingerprinted and loaded.
+local declare = require "qhost.model.declare"
 local files = require "qhost.files"
 local model = require "qhost.model"
-local native = require "qhost.native.model"
 local tiny = require "tests.fuzz.tiny"
 
 return function(scratch)
@@ -20,7 +20,7 @@ return function(scratch)
     tiny.place(weights .. ".index.json", index)
     files.fingerprint_model(scratch)
     tiny.using(
-      native.declare(scratch .. "/config.json"),
+      declare(scratch),
       function(handle) handle:load(scratch, { 2, 3 }, model.placement(nil, "cpu")) end
     )
   end

@@ -1,0 +1,19 @@
+#include "host/blocks/block.h"
+
+#include <string.h>
+
+static const BlockOps *const kinds[] = {&gqa_block, &mla_block, &mlp_block, &moe_block};
+
+const BlockOps *block_kind(Spec spec) {
+    if (!cJSON_IsObject(spec.object)) REFUSE(spec, "it must be a table with named fields");
+    const char *kind = spec_text(spec, "kind", NULL);
+    for (size_t i = 0; i < COUNT_OF(kinds); i++)
+        if (strcmp(kind, kinds[i]->kind) == 0) return kinds[i];
+    if (spec_failed(spec)) return NULL;
+    error_set(spec.error, "unknown kind '%s'; the kinds are", kind);
+    for (size_t i = 0; i < COUNT_OF(kinds); i++) {
+        error_append(spec.error, i ? ", " : " ");
+        error_append(spec.error, kinds[i]->kind);
+    }
+    return NULL;
+}
