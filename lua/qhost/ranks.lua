@@ -19,6 +19,7 @@ local handles = {} -- this rank's own, by id
 
 -- In a message, a table with one of these metatables stands for a handle, or for a value that stays on rank 0.
 local Proxy, Unsent = {}, {}
+---@type any
 local CODING = { metatable = { Proxy, Unsent } }
 
 ---@type table<table, any>
