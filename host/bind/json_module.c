@@ -7,7 +7,7 @@
 #include "host/bind/bind.h"
 #include "host/io/json_limits.h"
 
-enum { TEXT = 1, NULL_VALUE, KEY_ORDERS }; // the arguments of decode
+enum { TEXT = 1, NULL_VALUE, KEY_ORDERS, LITERALS }; // the arguments of decode
 
 // cJSON ends a string at \u0000 and rounds large integers, so the tree is walked together with its text:
 // `cursor` stays just after the last string or number that was converted.
@@ -40,12 +40,31 @@ static void push_string(Decoder *decoder, const char *decoded) {
     lua_pushlstring(decoder->L, decoded, length);
 }
 
-static void push_number(Decoder *decoder, double value) {
+// Sets LITERALS[container][key], for the container at `container` and the key just below the top of the
+// stack.
+static void note_literal(lua_State *L, int container, const char *literal, size_t length) {
+    lua_pushvalue(L, container);
+    lua_rawget(L, LITERALS);
+    if (lua_isnil(L, -1)) {
+        lua_pop(L, 1);
+        lua_newtable(L);
+        lua_pushvalue(L, container);
+        lua_pushvalue(L, -2);
+        lua_rawset(L, LITERALS);
+    }
+    lua_pushvalue(L, -3);
+    lua_pushlstring(L, literal, length);
+    lua_rawset(L, -3);
+    lua_pop(L, 1);
+}
+
+// Notes the literal where the value alone loses it: 1.10, 2e3, or an integer that a double would round.
+static void push_number(Decoder *decoder, int container, double value) {
     const char *literal = strpbrk(decoder->cursor, "-0123456789");
     size_t length = strspn(literal, "-+.eE0123456789");
     decoder->cursor = literal + length;
-    bool is_rounded = false;
-    if ((value >= 0x1p53 || value <= -0x1p53) && strspn(literal, "-0123456789") == length) {
+    bool is_integer = strspn(literal, "-0123456789") == length, is_rounded = false;
+    if (is_integer && (value >= 0x1p53 || value <= -0x1p53)) {
         char digits[80];
         is_rounded = (size_t)snprintf(digits, sizeof digits, "%.0f", value) != length ||
                      strncmp(digits, literal, length) != 0;
@@ -55,16 +74,20 @@ static void push_number(Decoder *decoder, double value) {
     } else {
         lua_pushnumber(decoder->L, value);
     }
+    bool is_styled = !is_integer && (literal[length - 1] == '0' || strspn(literal, "-.0123456789") < length);
+    if (container && (is_rounded || is_styled)) note_literal(decoder->L, container, literal, length);
 }
 
-static void push_value(Decoder *decoder, const cJSON *json);
+// The value's key is on top of the stack, and `container` is the index of its table, or 0 for the root.
+static void push_value(Decoder *decoder, int container, const cJSON *json);
 
 static void push_array(Decoder *decoder, const cJSON *json) {
     lua_newtable(decoder->L);
-    int count = 0;
+    int array = lua_gettop(decoder->L), count = 0;
     for (const cJSON *item = json->child; item; item = item->next) {
-        push_value(decoder, item);
-        lua_rawseti(decoder->L, -2, ++count);
+        lua_pushinteger(decoder->L, ++count);
+        push_value(decoder, array, item);
+        lua_rawset(decoder->L, array);
     }
 }
 
@@ -78,13 +101,13 @@ static void push_object(Decoder *decoder, const cJSON *json) {
         push_string(decoder, item->string);
         lua_pushvalue(L, -1);
         lua_rawseti(L, -3, ++count);
-        push_value(decoder, item);
+        push_value(decoder, object, item);
         lua_rawset(L, object);
     }
     lua_rawset(L, KEY_ORDERS);
 }
 
-static void push_value(Decoder *decoder, const cJSON *json) {
+static void push_value(Decoder *decoder, int container, const cJSON *json) {
     luaL_checkstack(decoder->L, LUA_MINSTACK, "JSON is nested too deeply");
     if (cJSON_IsObject(json)) {
         push_object(decoder, json);
@@ -93,7 +116,7 @@ static void push_value(Decoder *decoder, const cJSON *json) {
     } else if (cJSON_IsString(json)) {
         push_string(decoder, json->valuestring);
     } else if (cJSON_IsNumber(json)) {
-        push_number(decoder, json->valuedouble);
+        push_number(decoder, container, json->valuedouble);
     } else if (cJSON_IsBool(json)) {
         lua_pushboolean(decoder->L, cJSON_IsTrue(json));
     } else {
@@ -111,12 +134,13 @@ static int decode(lua_State *L) {
     size_t size;
     const char *text = luaL_checklstring(L, TEXT, &size), *end = text;
     luaL_checktype(L, KEY_ORDERS, LUA_TTABLE);
+    luaL_checktype(L, LITERALS, LUA_TTABLE);
     Error error;
     if (!json_within_limits(text, size, &error)) bind_raise(L, &error);
     void **tree = bind_new_handle(L, &tree_kind);
     *tree = cJSON_ParseWithOpts(text, &end, true);
     if (!*tree || end != text + size) raise_at(L, text, end);
-    push_value(&(Decoder){L, text, text}, *tree);
+    push_value(&(Decoder){L, text, text}, 0, *tree);
     destroy_tree(*tree);
     *tree = NULL;
     return 1;

@@ -44,6 +44,11 @@ static int encode(lua_State *L) {
     return with_ends ? 2 : 1;
 }
 
+static int start_ids(lua_State *L) {
+    push_tokens(L, tokenizer_start(bind_handle(L, 1, &tokenizer_handle)), false);
+    return 1;
+}
+
 static int decode(lua_State *L) {
     const Tokenizer *tokenizer = bind_handle(L, 1, &tokenizer_handle);
     int count;
@@ -82,8 +87,9 @@ static void destroy(void *tokenizer) {
     tokenizer_release(tokenizer);
 }
 
-static const luaL_Reg methods[] = {{"encode", encode},         {"decode", decode},           {"find", find},
-                                   {"is_special", is_special}, {"token_bytes", token_bytes}, {NULL, NULL}};
+static const luaL_Reg methods[] = {
+    {"encode", encode},           {"decode", decode},       {"find", find}, {"is_special", is_special},
+    {"token_bytes", token_bytes}, {"start_ids", start_ids}, {NULL, NULL}};
 
 const HandleKind tokenizer_handle = {"tokenizer", destroy, methods};
 

@@ -16,6 +16,7 @@ struct Tokenizer {
     Splitter *splitter;
     Bpe *bpe;
     Vocabulary vocabulary;
+    Tokens start; // what the post-processor puts before a text
     int owners;
 };
 
@@ -74,6 +75,22 @@ static bool read_added_tokens(Tokenizer *tokenizer, const cJSON *json, Error *er
     return true;
 }
 
+// Of the post-processor, only the special tokens before a text matter here, such as Llama's BOS.
+static bool read_start(Tokenizer *tokenizer, const cJSON *json, Error *error) {
+    const cJSON *processors = field(json, "processors"), *pieces = field(json, "single"), *item;
+    cJSON_ArrayForEach(item, processors) {
+        if (!read_start(tokenizer, item, error)) return false;
+    }
+    cJSON_ArrayForEach(item, pieces) {
+        if (!field(item, "SpecialToken")) break;
+        const char *name = field_string(field(item, "SpecialToken"), "id");
+        int32_t id = tokenizer_find(tokenizer, text_of_string(name));
+        if (id < 0) return FAIL(error, "the post-processor adds '%s', which is no token", name);
+        ARRAY_PUSH(tokenizer->start, (Token){id, 0});
+    }
+    return true;
+}
+
 static bool read_tokenizer(Tokenizer *tokenizer, const cJSON *json, Error *error) {
     const cJSON *model = field(json, "model"), *decoder = field(json, "decoder");
     if (!cJSON_IsObject(model)) return FAIL(error, "it has no model");
@@ -86,7 +103,8 @@ static bool read_tokenizer(Tokenizer *tokenizer, const cJSON *json, Error *error
         return FAIL(error, "decoder '%s' is not supported", field_string(decoder, "type"));
     if (!vocabulary_read(&tokenizer->vocabulary, field(model, "vocab"), error)) return false;
     tokenizer->bpe = bpe_create(model, &tokenizer->vocabulary, error);
-    return tokenizer->bpe && read_added_tokens(tokenizer, field(json, "added_tokens"), error);
+    return tokenizer->bpe && read_added_tokens(tokenizer, field(json, "added_tokens"), error) &&
+           read_start(tokenizer, field(json, "post_processor"), error);
 }
 
 Tokenizer *tokenizer_load(const char *path, Error *error) {
@@ -114,7 +132,12 @@ void tokenizer_release(Tokenizer *tokenizer) {
     splitter_free(tokenizer->splitter);
     bpe_free(tokenizer->bpe);
     vocabulary_free(&tokenizer->vocabulary);
+    free(tokenizer->start.items);
     free(tokenizer);
+}
+
+const Tokens *tokenizer_start(const Tokenizer *tokenizer) {
+    return &tokenizer->start;
 }
 
 typedef struct {

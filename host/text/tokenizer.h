@@ -25,3 +25,6 @@ int32_t tokenizer_find(const Tokenizer *tokenizer, Text name);
 
 // Whether the id is an added token that is marked special.
 bool tokenizer_is_special(const Tokenizer *tokenizer, int32_t id);
+
+// The tokens that open a plain text, such as BOS. tokenizer_encode never adds them.
+const Tokens *tokenizer_start(const Tokenizer *tokenizer);

@@ -292,7 +292,7 @@ function Chat:mask(spans)
   local trained, opens = {}, true
   for index = 1, #self.messages do
     opens = opens and self:role(index) ~= "user"
-    if self:role(index) == "assistant" then
+    if self:role(index) == "assistant" and values.number(self.messages[index].map.weight) ~= 0 then
       local span = spans[index]
       local first =
         self:token_at(span.first + self:cue_size(index, self.text:sub(span.first, span.last), opens))

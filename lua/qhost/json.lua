@@ -16,12 +16,25 @@ getmetatable(json.null).__tostring = function() return "null" end
 ---@type table<table, string[]>
 local key_orders = setmetatable({}, { __mode = "k" })
 
+---The numbers whose value doesn't tell how they were written, by their table and key.
+---@type table<table, table<string|integer, string>>
+local literals = setmetatable({}, { __mode = "k" })
+
 ---An integer that a Lua number can't hold exactly becomes the string of its digits.
 ---@param text string
 ---@return any
 function json.decode(text)
   if type(text) ~= "string" then error("json.decode: expected a string, got " .. type(text), 0) end
-  return native.decode(text, json.null, key_orders)
+  return native.decode(text, json.null, key_orders, literals)
+end
+
+---How the number at `container[key]` was written, if that was as 1.10, 2e3 or an integer too large to hold.
+---@param container table
+---@param key string|integer
+---@return string?
+function json.literal(container, key)
+  local literal = literals[container] and literals[container][key]
+  return literal and (container[key] == literal or container[key] == tonumber(literal)) and literal or nil
 end
 
 ---Marks a table as an object, so that it is encoded as {} when empty.
@@ -84,7 +97,7 @@ function json.copy(object)
   for key, value in pairs(object) do
     copy[key] = value
   end
-  key_orders[copy] = key_orders[object]
+  key_orders[copy], literals[copy] = key_orders[object], literals[object]
   return copy
 end
 
@@ -129,14 +142,12 @@ local function encode(value, margin, open, depth)
 
   open[value] = true
   local is_object, inner, items = json.is_object(value), margin and margin .. "  ", {}
-  if is_object then
-    for i, key in ipairs(sorted_keys(value)) do
-      items[i] = encode_string(key) .. (margin and ": " or ":") .. encode(value[key], inner, open, depth + 1)
-    end
-  else
-    for i, item in ipairs(value) do
-      items[i] = encode(item, inner, open, depth + 1)
-    end
+  local keys = is_object and sorted_keys(value)
+  for i = 1, #(keys or value) do
+    local key = keys and keys[i] or i
+    local large_integer = type(value[key]) == "string" and json.literal(value, key)
+    items[i] = large_integer or encode(value[key], inner, open, depth + 1)
+    if keys then items[i] = encode_string(keys[i]) .. (margin and ": " or ":") .. items[i] end
   end
   open[value] = nil
 

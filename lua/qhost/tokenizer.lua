@@ -13,6 +13,7 @@ local MAX_TEMPLATE_FILE = 2 ^ 25 -- a template that is merely too long is refuse
 
 ---@class qhost.Tokenizer
 ---@field stop_ids integer[] the tokens that end the assistant's turn
+---@field start_ids integer[] the tokens that open a text without a chat template, such as BOS
 ---@field _handle qhost.TokenizerHandle
 ---@field _special_tokens table<string, string> such as bos_token
 ---@field _templates table<string, { source: string, name: string, compiled: qhost.jinja.Template? }>
@@ -180,6 +181,7 @@ function tokenizer.load(folder, stop_ids)
     _templates = read_templates(folder, config.chat_template),
     _folder = folder,
   }, Tokenizer)
+  self.start_ids = self._handle:start_ids()
   local candidates, seen = table.move(stop_ids or {}, 1, #(stop_ids or {}), 1, {}), {}
   candidates[#candidates + 1] = self._handle:find(self._special_tokens.eos_token or "")
   for _, id in ipairs(candidates) do

@@ -28,6 +28,10 @@ function handle:is_special(id) end
 ---@return string
 function handle:token_bytes(id) end
 
+---What tokenizer.json's post-processor puts before a text.
+---@return integer[]
+function handle:start_ids() end
+
 function handle:close() end
 
 ---@param path string a tokenizer.json

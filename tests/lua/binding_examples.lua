@@ -200,8 +200,9 @@ return function(folder)
   add("tokenizer:decode", function() return tokenizer(), { 97 } end)
   add("tokenizer:find", function() return tokenizer(), "a" end)
   add("tokenizer:is_special", function() return tokenizer(), 256 end)
+  add("tokenizer:start_ids", tokenizer)
   add("tokenizer:token_bytes", function() return tokenizer(), 97 end)
-  add("json.decode", function() return '{"a":[null,"\\u0000"]}', false, {} end)
+  add("json.decode", function() return '{"a":[null,1.0,"\\u0000"]}', false, {}, {} end)
 
   -- Files.
   for _, name in ipairs { "exists", "is_folder", "remove", "sync", "size", "try_lock" } do
@@ -223,6 +224,7 @@ return function(folder)
     return file
   end
   add("records.open", function() return new_file(), "a,b\n" end)
+  add("records.glob", function() return base .. "/*.json" end)
   add("data file:head", records)
   add("data file:find", function() return records(), "rows", ",", 1 end)
   add("data file:record", function() return records(), 1 end)

@@ -24,6 +24,20 @@ t.test("integers that a number can't hold become their digits", function()
   t.equal(json.decode "1000000000000000019884624838656", 1e30)
 end)
 
+t.test("a number's literal is kept where its value loses it", function()
+  local object = json.decode '{"a": [1.10, 1.5, 2e3], "id": 9007199254740993, "text": "9007199254740993"}'
+  t.equal(
+    { json.literal(object.a, 1), json.literal(object.a, 2), json.literal(object.a, 3) },
+    { "1.10", nil, "2e3" }
+  )
+  object.a[1] = 7
+  t.equal(json.literal(object.a, 1), nil)
+  t.equal(
+    json.encode(json.copy(object)),
+    '{"a":[7,1.5,2000],"id":9007199254740993,"text":"9007199254740993"}'
+  )
+end)
+
 t.test("numbers are short and exact", function()
   t.equal(
     json.encode { 0.1, 1 / 3, 0.1 + 0.2, 1e-5, 1e15, 1e300 },

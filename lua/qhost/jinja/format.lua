@@ -77,6 +77,7 @@ write = limits.nested(function(value, style, margin)
     limits.spend(#value / 4)
     return style.quote(value)
   elseif kind == "integer" then
+    if type(value) == "table" then return value.digits end
     return value == 0 and "0" or math.abs(value) < 1e21 and ("%.0f"):format(value) or float_text(value)
   elseif kind == "float" then
     local text = float_text(assert(values.number(value)))

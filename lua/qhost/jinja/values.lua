@@ -211,6 +211,17 @@ function values.callable(builtin, subject) return { kind = "function", builtin =
 -- Lua writes an empty list and an empty dict alike. Under these keys of tools and calls, it is a dict.
 local DICT_FIELDS = { arguments = true, parameters = true, properties = true }
 
+---The number at `data[key]` as Python reads its JSON, where Lua's value differs: 2.0, or a very large integer.
+---@param data table
+---@param key string|integer
+---@return any
+local function import_literal(data, key)
+  local literal = json.literal(data, key)
+  if not literal then return nil end
+  if type(data[key]) == "number" then return values.float(data[key]) end
+  return { kind = "integer", number = tonumber(literal), digits = literal }
+end
+
 ---A copy of plain Lua data, with its strings made valid UTF-8.
 ---@param data any
 ---@param path string names the data in errors
@@ -230,7 +241,7 @@ function values.import(data, path, depth)
   if not json.is_object(data) and (#data > 0 or not DICT_FIELDS[path:match("%.(%a+)$")]) then
     local list = values.list {}
     for i, item in ipairs(data) do
-      list[i] = values.import(item, ("%s[%d]"):format(path, i), depth)
+      list[i] = import_literal(data, i) or values.import(item, ("%s[%d]"):format(path, i), depth)
     end
     return list
   end
@@ -238,7 +249,8 @@ function values.import(data, path, depth)
   if not ok then limits.fail("%s: %s", path, keys) end
   local dict = values.dict()
   for _, key in ipairs(keys) do
-    values.put(dict, native.repair(key), values.import(data[key], path .. "." .. key, depth))
+    local value = import_literal(data, key) or values.import(data[key], path .. "." .. key, depth)
+    values.put(dict, native.repair(key), value)
   end
   return dict
 end
