@@ -48,10 +48,34 @@ t.test("matchers", function()
     { q.reward.numeric { relative = 0.2 }, "1.1e-20", 1e-20, true },
     { q.reward.answer { extract = boxed }, "\\boxed{4} after 2 tries", "4", true },
     { q.reward.pattern "^<think>.-</think>", "<think>a</think>b", "", true },
+    { q.reward.answer { extract = boxed }, "\\boxed{3\\sqrt{2}}", "2", false },
+    { q.reward.exact { extract = boxed }, "\\boxed{\\frac{1}{2}}", "\\frac{1}{2}", true },
+    { q.reward.exact { extract = boxed }, ("\\boxed{"):rep(1e5), "", false },
+    { q.reward.exact { extract = "<a>(.-)</a>" }, "<a>1</a><a>2</a><a>3", "2", true },
+    { q.reward.numeric(), "It is 3/4", "4", false },
+    { q.reward.numeric(), "It is 3/4", "Divide.\n#### 0.75", true },
+    { q.reward.numeric(), "123456789012345678", "123456789012345679", false },
+    { q.reward.pattern "<|end|>%?\\sqrt", "<|end|>?\\sqrt", "", true },
     { q.reward.pattern "^<think>.-</think>", "b", "", false },
   } do
     t.equal({ index, case[1]({ text = case[2] }, { answer = case[3] }) }, { index, case[4] })
   end
+end)
+
+t.test("a regular expression is refused", function()
+  for _, regex in ipairs { "^<think>.*?</think>", "(\\d+)", "(?:a)", "(yes|no)", "\\\\boxed", "[0-9]{1,3}" } do
+    t.raises("is a regular expression", q.reward.pattern, regex)
+    t.raises("is a regular expression", q.reward.answer, { extract = regex })
+  end
+end)
+
+t.test("a setting names terms and their weights", function()
+  local file = t.write(t.folder() .. "/size.lua", "return function(sample) return #sample.text end")
+  local reward = q.reward.new(q.reward.terms(("answer, exact*2,%s*0.5"):format(file)))
+  local sample = reward:score({ group_of "It is 7" }, { { answer = "7" } })[1][1]
+  t.equal({ sample.reward, sample.reward_terms }, { 4.5, { correct = 1, exact = 0, size = 7 } })
+  t.raises("did you mean 'answer'", q.reward.terms, "anwser")
+  t.raises("is no number", q.reward.terms, "answer*x")
 end)
 
 t.test("the length penalty counts what the model wrote", function()

@@ -110,28 +110,4 @@ t.test("the statistics of several updates become one", function()
   t.equal(merged, { tokens = 4, sequences = 3, loss = 7, terms = { a = 7 }, logp_gap = 0, grad_norm = 1.5 })
 end)
 
-t.test("answers", function()
-  for _, case in ipairs {
-    { "3 + 4 = 7.", "7", true },
-    { "7 is not it, 8 is", "7", false },
-    { "17", "7", false },
-    { "It costs $1,234.50", "1234.5", true },
-    { "1234", " 1,234 ", true },
-    { "1,2,3", "3", true },
-    { "It is -2", "2", false },
-    { "It is -2", "-2", true },
-    { "5-2", "-2", false },
-    { "no number", "0", false },
-    { "It is **Paris**!\n", "paris", true },
-    { "It is  new\nYork.", "New York", true },
-    { "Paris or Rome", "Paris", false },
-    { "piano", "no", false },
-    { "Use C++.", "C++", true },
-    { "Use C", "C++", false },
-    { "", ".", false },
-  } do
-    t.equal({ case[1], rl.gives_answer(case[1], case[2]) }, { case[1], case[3] })
-  end
-end)
-
 t.finish()

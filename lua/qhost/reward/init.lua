@@ -141,6 +141,7 @@ end
 
 return {
   new = new,
+  terms = require "qhost.reward.named",
   answer = matchers.answer,
   exact = matchers.exact,
   numeric = matchers.numeric,

@@ -1,7 +1,8 @@
 -- Reward terms that look only at the sample and its problem.
-local answers = require "qhost.rl.answers"
+local answers = require "qhost.answers"
 local json = require "qhost.json"
 local options = require "qhost.options"
+local patterns = require "qhost.reward.patterns"
 
 local matchers = {}
 
@@ -22,36 +23,33 @@ local function expected(o, problem)
     answer = problem.answer
   end
   if type(answer) == "number" then return json.encode(answer) end
-  return type(answer) == "string" and answer or error("the problem has no answer", 0)
+  if type(answer) == "string" then return answer end
+  local origin = type(problem) == "table" and problem.origin
+  error(("the problem%s has no answer"):format(origin and " at " .. origin or ""), 0)
 end
 
----The text or, with `extract`, what that last captures in it.
----@param o { extract: string? }
----@param sample qhost.Rollout
----@return string?
-local function given(o, sample)
-  local text, last = matchers.text_of(sample), nil
-  if not o.extract then return text end
-  if o.extract:find "^%^" then return text:match(o.extract) end -- gmatch has no anchor
-  for found in text:gmatch(o.extract) do
-    last = found
+---A scorer that gives `matches` the completion, or what `extract` last captures in it, and the answer.
+---@param caller string
+---@param o { answer: any, extract: string? }
+---@param matches fun(text: string, answer: string): boolean
+---@return qhost.Scorer
+local function comparing(caller, o, matches)
+  local extract = o.extract and patterns.extractor(caller, o.extract)
+  return function(sample, problem)
+    local answer, text = expected(o, problem), matchers.text_of(sample) --[[@as string?]]
+    if extract then
+      text = extract(text --[[@as string]])
+    end
+    return text ~= nil and matches(text, answer)
   end
-  return last
 end
-
----@param text string
----@return string
-local function trim(text) return text:match "^%s*(.*%S)" or "" end
 
 ---Whether the completion gives the answer, as q.rl.gives_answer decides.
 ---@param opts? { answer?: any, extract?: string }
 ---@return qhost.Scorer
 function matchers.answer(opts)
   local o = options.check("q.reward.answer", opts, { answer = ANSWER, extract = EXTRACT })
-  return function(sample, problem)
-    local answer, text = expected(o, problem), given(o, sample)
-    return text ~= nil and answers.gives_answer(text, answer)
-  end
+  return comparing("q.reward.answer", o, answers.gives_answer)
 end
 
 ---Whether the completion is the answer, but for white space around them.
@@ -60,34 +58,31 @@ end
 function matchers.exact(opts)
   local schema = { answer = ANSWER, extract = EXTRACT, ignore_case = { type = "boolean" } }
   local o = options.check("q.reward.exact", opts, schema)
-  local function plain(text) return trim(o.ignore_case and text:lower() or text) end
-  return function(sample, problem)
-    local answer, text = expected(o, problem), given(o, sample)
-    return text ~= nil and plain(text) == plain(answer)
-  end
+  local function plain(text) return answers.trim(o.ignore_case and text:lower() or text) end
+  return comparing("q.reward.exact", o, function(text, answer) return plain(text) == plain(answer) end)
 end
 
----Whether the completion's last number is within `tolerance + relative * |answer|` of the answer.
+---Whether the completion's final answer is a number within `tolerance + relative * |answer|` of the answer.
 ---@param opts? { answer?: any, extract?: string, tolerance?: number, relative?: number }
 ---@return qhost.Scorer
 function matchers.numeric(opts)
   local margin = { type = "number", min = 0, default = 0 }
   local schema = { answer = ANSWER, extract = EXTRACT, tolerance = margin, relative = margin }
   local o = options.check("q.reward.numeric", opts, schema)
-  return function(sample, problem)
-    local answer, text = expected(o, problem), given(o, sample) or ""
-    local wanted, found =
-      tonumber((answer:gsub(",(%d%d%d)", "%1"))), tonumber(text) or answers.last_number(text)
+  return comparing("q.reward.numeric", o, function(text, answer)
+    local wanted, found = answers.number(answers.read(answer)), answers.number(answers.given(text))
     if not wanted or wanted - wanted ~= 0 then error(("the answer %q is not a number"):format(answer), 0) end
-    return found ~= nil and math.abs(found - wanted) <= o.tolerance + o.relative * math.abs(wanted)
-  end
+    local allowed = o.tolerance + o.relative * math.abs(wanted)
+    if allowed == 0 and math.abs(wanted) >= 2 ^ 53 then return answers.gives_answer(text, answer) end
+    return found ~= nil and math.abs(found - wanted) <= allowed
+  end)
 end
 
 ---Whether a Lua pattern is found in the completion.
 ---@param pattern string
 ---@return qhost.Scorer
 function matchers.pattern(pattern)
-  if type(pattern) ~= "string" then error("q.reward.pattern: expected a Lua pattern", 0) end
+  patterns.check("q.reward.pattern", pattern)
   return function(sample) return matchers.text_of(sample):find(pattern) ~= nil end
 end
 

@@ -10,7 +10,8 @@ local options = require "qhost.options"
 local function default_request(sample, problem)
   local asked = type(problem) == "table" and problem or {}
   local record = asked.record or asked
-  return { prompt = record.prompt, answer = record.answer, completion = matchers.text_of(sample) }
+  local prompt = record.prompt or asked.prompt or record.question or record.problem
+  return { prompt = prompt, answer = record.answer or asked.answer, completion = matchers.text_of(sample) }
 end
 
 ---@param reply any

@@ -23,6 +23,6 @@ return {
   merge_stats = minibatches.merge_stats,
   minibatches = minibatches.deal,
 
-  gives_answer = require("qhost.rl.answers").gives_answer,
+  gives_answer = require("qhost.answers").gives_answer,
   player = require("qhost.rl.player").new,
 }
