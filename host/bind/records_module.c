@@ -1,6 +1,8 @@
 // The records of a data set's file, by number. lua/types/records.lua describes each function.
 #include <errno.h>
+#include <glob.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 
 #include "host/bind/bind.h"
@@ -25,10 +27,9 @@ static void destroy_file(void *object) {
     free(file);
 }
 
-// Zero for text in memory.
 static struct timespec modification_time(FILE *text) {
     struct stat status;
-    return fileno(text) >= 0 && fstat(fileno(text), &status) == 0 ? status.st_mtim : (struct timespec){0};
+    return fstat(fileno(text), &status) == 0 ? status.st_mtim : (struct timespec){0};
 }
 
 static int64_t size_of(FILE *text) {
@@ -36,8 +37,8 @@ static int64_t size_of(FILE *text) {
 }
 
 static FILE *open_bytes(const char *bytes, size_t size) {
-    FILE *stream = fmemopen(NULL, size + 1, "w+b");
-    if (stream) fwrite(bytes, 1, size, stream);
+    FILE *stream = fdopen(memfd_create("data", MFD_CLOEXEC), "w+b");
+    if (stream && fwrite(bytes, 1, size, stream) == size) fflush(stream);
     return stream;
 }
 
@@ -94,11 +95,23 @@ static int record(lua_State *L) {
     return 2;
 }
 
+static int matching_paths(lua_State *L) {
+    glob_t found = {0};
+    glob(luaL_checkstring(L, 1), GLOB_TILDE, NULL, &found);
+    lua_newtable(L);
+    for (size_t i = 0; i < found.gl_pathc; i++) {
+        lua_pushstring(L, found.gl_pathv[i]);
+        lua_rawseti(L, -2, (int)i + 1);
+    }
+    globfree(&found);
+    return 1;
+}
+
 static const HandleKind file_kind = {
     "data file", destroy_file, (const luaL_Reg[]){{"head", head}, {"find", find}, {"record", record}, {0}}};
 
 int bind_records_module(lua_State *L) {
     lua_newtable(L);
-    luaL_register(L, NULL, (const luaL_Reg[]){{"open", open_file}, {0}});
+    luaL_register(L, NULL, (const luaL_Reg[]){{"open", open_file}, {"glob", matching_paths}, {0}});
     return 1;
 }

@@ -34,7 +34,8 @@ end
 ---@return string?
 function json.literal(container, key)
   local literal = literals[container] and literals[container][key]
-  return literal and (container[key] == literal or container[key] == tonumber(literal)) and literal or nil
+  if not literal then return nil end
+  return container[key] == (literal:find "[.eE]" and tonumber(literal) or literal) and literal or nil
 end
 
 ---Marks a table as an object, so that it is encoded as {} when empty.
@@ -97,7 +98,7 @@ function json.copy(object)
   for key, value in pairs(object) do
     copy[key] = value
   end
-  key_orders[copy], literals[copy] = key_orders[object], literals[object]
+  key_orders[copy] = key_orders[object]
   return copy
 end
 

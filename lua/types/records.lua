@@ -30,4 +30,9 @@ function RecordFile:close() end
 ---@return number size of the text, after gzip and UTF-16
 function records.open(path, bytes) end
 
+---The paths that match a shell's pattern, sorted.
+---@param pattern string
+---@return string[]
+function records.glob(pattern) end
+
 return records

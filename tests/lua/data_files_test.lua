@@ -2,7 +2,7 @@
 local json = require "qhost.json"
 local progress = require "qhost.progress"
 local q = require "qhost"
-local source = require "qhost.data.source"
+local set = require "qhost.data.set"
 local t = require "tests.lua.testing"
 local tokenizers = require "qhost.tokenizer"
 
@@ -62,10 +62,10 @@ t.test("every format, under any name, plain, gzipped or in UTF-16, reads as the 
     "[draft] Examples,\n# a note\n" .. CSV,
   } do
     t.equal(read("a.txt", text), WANT)
-    t.equal(source.open("a.csv", {}, "\239\187\191" .. text):read_all(), WANT)
+    t.equal(set.open({ "a.csv" }, {}, "\239\187\191" .. text):read_all(), WANT)
     if not text:find "\239" then
       t.equal(read("a", "\255\254" .. text:gsub(".", "%0\0")), WANT)
-      t.equal(read("a", (text:gsub(".", "\0%0"))), WANT)
+      t.equal(read("a", "\254\255" .. text:gsub(".", "\0%0")), WANT)
     end
     t.equal(read("a.gz", gzip(text:sub(1, 9)) .. gzip(text:sub(10))), WANT)
   end
@@ -87,7 +87,7 @@ t.test("what is ambiguous or damaged is refused with its file and line", functio
     [CSV .. '"f" g,h\n'] = "a:5: cell 1 has text after its closing quote",
     [CSV .. CSV] = "a:5: the row repeats the header",
     [CSV .. "caf\233,x\n"] = "a:5: this is not UTF-8 text",
-    [CSV .. "f\0,x\n"] = "a:5: this is not UTF-8 or UTF-16 text",
+    [CSV .. "f\0,x\n"] = "a:5: this is not UTF-8 or UTF-16 with a byte-order mark",
     ["prompt,Prompt\na,b\n"] = "a:1: two columns are named 'prompt'",
     ["a,b;c\n1,2;3\n"] = 'a:1: the separator could be "," or ";"',
     ["prompt;answer\nx;1,250\n"] = "a:2: the answer 1,250 could be 1250 or 1.250",
@@ -98,7 +98,7 @@ t.test("what is ambiguous or damaged is refused with its file and line", functio
     ['[{"a": 1},\n{"a": "x},\n{"a": "y"}]'] = "a:2: a string in this record isn't closed",
     ['[{"a": 1},\n7]'] = "a:2: each line must be one JSON object, or the file one array of them",
     ['[{"a": 1},\n{"a":\n}]'] = "a:2: this record must be one JSON object: not valid JSON",
-    ["\255\254{\0\0\216}\0"] = "a: line 1 is not valid UTF-16",
+    ["\255\254{\0\0\216}\0"] = "a: byte 5 is not valid UTF-16",
     ["```csv\n" .. CSV .. "```\n"] = "a:6: the row has 1 cells, and the header on line 2 has 2",
     ['{"a": 1}\n{"a": 1,}'] = "a:2: each line must be one JSON object: not valid JSON at column",
     ["PAR1\21\0"] = "a is a Parquet file",
@@ -113,7 +113,7 @@ end)
 
 t.test("a record's size, its nesting and cells, and gzip's expansion are limited", function()
   local huge = '{"a": "' .. ("x"):rep(65 * 2 ^ 20)
-  t.raises("a:1: the record is longer than 64 MiB", source.open, "a", {}, huge)
+  t.raises("a:1: the record is longer than 64 MiB", set.open, { "a" }, {}, huge)
   t.raises("expands over 500 times", read, "a", gzip(huge:sub(1, 2 ^ 20)):rep(1000))
   t.raises("nested over 1000 deep", read, "a", '{"a":' .. ("["):rep(1e5) .. ("]"):rep(1e5) .. "}")
   t.raises("a:5: the row has over 10000 cells", read, "a", CSV .. ("x,"):rep(1e5))
@@ -130,7 +130,7 @@ t.test("damaged bytes give records or a message that names the file", function()
         .. ('"\\,;\t\n\r []{}:\0\255'):sub(byte, byte)
         .. text:sub(at + rng:integer(1, 9))
     end
-    local ok, message = pcall(function() source.open("name", {}, text):read_all() end)
+    local ok, message = pcall(function() set.open({ "name" }, {}, text):read_all() end)
     assert(ok or (message:find "^name" and not message:find "%.lua:"), message)
   end
 end)
@@ -159,8 +159,9 @@ t.test("ShareGPT, Alpaca and named columns teach what messages do", function()
     taught '{"instruction": "c", "input": "", "output": "d", "history": [["a", "b"]]}',
     "<|user|>a<|assistant|>b<|end|><|user|>c<|assistant|>«d<|end|>»"
   )
-  t.equal(taught '{"system": "s", "prompt": "a", "completion": "b"}', "<|user|>a<|assistant|>«b<|end|>»")
-  t.equal(said[#said], "'system' is ignored beside 'prompt'; columns=system=system uses it")
+  t.equal(taught '{"system": "s", "prompt": "a\\n\\nb", "completion": 7}', want)
+  t.equal(taught '{"input": "c", "prompt": "a", "completion": "b"}', "<|user|>a<|assistant|>«b<|end|>»")
+  t.equal(said[#said], "'input' is ignored beside 'prompt'; columns=input=input uses it")
   t.raises(
     "a:1: 'answer' or 'solution' could be the completion",
     taught,
@@ -243,6 +244,17 @@ t.test("a preference pair teaches only the replies, with the prompt apart or rep
     local want = "<|user|>a<|assistant|>b<|end|><|user|>c<|assistant|>«%s<|end|>»"
     t.equal({ show(pair.chosen), show(pair.rejected) }, { want:format "yes", want:format "no" })
   end
+end)
+
+t.test("several files are one data set, as a list, with commas or by a pattern", function()
+  local first, second =
+    t.write(folder .. "/part-1.jsonl", FIRST), t.write(folder .. "/part-2.csv", "prompt,completion\nd,e")
+  for _, name in ipairs { { first, second }, first .. ", " .. second, folder .. "/part-*" } do
+    t.equal(q.data.read(name), WANT)
+    t.equal(q.data.open(name, { stream = 10 })[2], WANT[2])
+  end
+  t.equal(read("a,b*.csv", CSV), WANT)
+  t.raises("no file matches", q.data.read, folder .. "/none-*")
 end)
 
 local function numbered(long_every)

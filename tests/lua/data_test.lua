@@ -32,7 +32,7 @@ t.test("each form of a record teaches the reply and its stop token", function()
   local user, reply = '{"role": "user", "content": "Hi"}', '{"role": "Assistant", "content": 42}'
   local want = sequences('{"prompt": "Hi", "completion": "42"}')
   t.equal(taught(want[1]), "42$")
-  t.equal(sequences('{"prompt": "Hi", "completion": 42.0}'), want)
+  t.equal(sequences('{"prompt": "Hi", "completion": 42}'), want)
   t.equal(sequences(('{"messages": [%s, %s]}'):format(user, reply)), want)
   t.equal(sequences(('{"prompt": [%s], "completion": [%s]}'):format(user, reply)), want)
   t.equal(
@@ -69,8 +69,6 @@ t.test("faults are given with file and line", function()
   )
   t.raises("has no content", sequences, '{"messages": [{"role": "user", "content": null}]}')
   t.raises(":1: there is nothing to learn", sequences, '{"messages": [{"role": "user", "content": "a"}]}')
-  t.raises(":3: the answer is empty", questions, good .. '{"prompt": "a", "answer": " "}')
-  t.raises(":1: 'answer' must be text", questions, '{"prompt": "a", "answer": [1]}')
 end)
 
 t.test("over-long examples are counted and reported", function()

@@ -32,10 +32,7 @@ t.test("a number's literal is kept where its value loses it", function()
   )
   object.a[1] = 7
   t.equal(json.literal(object.a, 1), nil)
-  t.equal(
-    json.encode(json.copy(object)),
-    '{"a":[7,1.5,2000],"id":9007199254740993,"text":"9007199254740993"}'
-  )
+  t.equal(json.encode(object), '{"a":[7,1.5,2000],"id":9007199254740993,"text":"9007199254740993"}')
 end)
 
 t.test("numbers are short and exact", function()

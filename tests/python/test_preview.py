@@ -27,6 +27,7 @@ def test_questions_preview_from_a_pipe_with_no_weights(run_qhost, tmp_path):
     arguments = [RECIPES / "grpo_text.lua", "model=model", "data=/dev/stdin"]
     result = run_qhost(*arguments, "preview=true", input="question,answer\n?,1\n")
     assert result.stdout.endswith("the loss applies to 0 of 3 tokens\n"), result.stderr
+    assert result.stdout.startswith('the reference answer is "1"\n')
     result = run_qhost(*arguments, "preview=2", input="question,answer\n?,1\n")
     assert "there is no example 2 to preview, only 1" in result.stderr
 

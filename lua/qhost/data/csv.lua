@@ -1,6 +1,7 @@
 -- CSV and TSV as people and spreadsheets write them: finding the separator and the header, and reading a row.
 local fields = require "qhost.data.fields"
 local json = require "qhost.json"
+local structured = require "qhost.data.structured"
 
 local csv = {}
 
@@ -153,16 +154,17 @@ local function with_decimal_point(answer)
   return whole .. "." .. fraction
 end
 
-local MAY_HOLD_MESSAGES =
-  { messages = true, conversations = true, prompt = true, completion = true, chosen = true, rejected = true }
-
----A cell is text, unless it is a list of messages in JSON.
----@param cell string
----@return string|table
+---A cell is text, unless it is a message or a list of them.
+---@param cell any
+---@return any
 local function with_messages(cell)
-  if not cell:find '^%s*%[%s*{%s*"' then return cell end
-  local ok, list = pcall(json.decode, cell)
-  return ok and (list[1].role or list[1].from) and list or cell
+  if type(cell) ~= "string" or not cell:find "^[%s[]*{%s*[\"']" then return cell end
+  local value = structured.decode(cell)
+  if not value and cell:find "^%s*%[%s*{%s*[\"']role[\"']" then
+    structured.value(cell, "a list of messages")
+  end
+  if value and json.is_object(value[1]) then return (value[1].role or value[1].from) and value or cell end
+  return value and value.role and value.content and value or cell
 end
 
 ---@param header qhost.data.Header
@@ -192,10 +194,12 @@ function csv.record(header, row, columns)
   if repeats then fields.fail "the row repeats the header; remove it" end
 
   fields.apply_columns(record, columns)
-  for name in pairs(MAY_HOLD_MESSAGES) do
-    record[name] = record[name] and with_messages(record[name])
+  for name, cell in pairs(record) do
+    if fields.KNOWN[name] then record[name] = with_messages(cell) end
   end
-  if header.separator == ";" and record.answer then record.answer = with_decimal_point(record.answer) end
+  if header.separator == ";" and type(record.answer) == "string" then
+    record.answer = with_decimal_point(record.answer)
+  end
   return record
 end
 

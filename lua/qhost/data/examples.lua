@@ -1,54 +1,10 @@
 -- One record as tokens: a sequence for SFT, a question for RL, or a preference pair.
+local answers = require "qhost.answers"
 local fields = require "qhost.data.fields"
 local messages = require "qhost.data.messages"
-local tool_calls = require "qhost.data.tool_calls"
+local render = require "qhost.data.render"
 
 local examples = {}
-
----@param tokenizer qhost.Tokenizer
----@param record table
----@param chat table[]
----@param add_generation_prompt? boolean
----@return { tokens: integer[], mask: integer[] }
-local function render(tokenizer, record, chat, add_generation_prompt)
-  tool_calls.fit(tokenizer, chat)
-  return tokenizer:chat(
-    chat,
-    { tools = messages.tools(record), add_generation_prompt = add_generation_prompt }
-  )
-end
-
----Renders `chat`, teaching none of its first `given` messages.
----@param tokenizer qhost.Tokenizer
----@param record table
----@param chat table[]
----@param given integer
----@return table sequence
-local function render_reply(tokenizer, record, chat, given)
-  local context = given > 1 and #render(tokenizer, record, table.move(chat, 1, given, 1, {})).tokens or 0
-  local sequence = render(tokenizer, record, chat)
-  for i = 1, math.min(context, #sequence.tokens) do
-    sequence.mask[i] = 0
-  end
-  return sequence
-end
-
----@param tokenizer qhost.Tokenizer
----@param record table
----@param reply string the field that follows the prompt
----@return table sequence
-local function plain_sequence(tokenizer, record, reply)
-  local tokens, mask = tokenizer:encode(messages.prompt_text(record, fields.need(record, "prompt"))), {}
-  local prompt_length = #tokens
-  for _, id in ipairs(tokenizer:encode(fields.text(record, fields.need(record, reply)))) do
-    tokens[#tokens + 1] = id
-  end
-  tokens[#tokens + 1] = tokenizer.stop_ids[1]
-  for i = 1, #tokens do
-    mask[i] = i > prompt_length and 1 or 0
-  end
-  return { tokens = tokens, mask = mask }
-end
 
 ---@param sequence table
 ---@return table sequence
@@ -56,40 +12,95 @@ local function teaches(sequence)
   for i = 2, #sequence.tokens do
     if sequence.mask[i] == 1 then return sequence end
   end
-  error("there is nothing to learn: the record has no turn with the role 'assistant'", 0)
+  error("there is nothing to learn: the record has no turn with the role 'assistant' and a weight of 1", 0)
 end
 
----@alias qhost.data.Encoder fun(tokenizer: qhost.Tokenizer, record: table, use_template: boolean): table, integer
+---The key of a document, in a record that has neither a chat nor a prompt.
+---@param record table
+---@return string?
+local function document_key(record)
+  if fields.is_named(record, "text") then return "text" end
+  if messages.chat_key(record) or fields.find(record, "prompt") then return nil end
+  local key = fields.find(record, "text")
+  local reply = key and fields.find(record, "completion")
+  if reply then
+    fields.fail(
+      "'%s' has no prompt; give columns=prompt=%s, or columns=text=%s for it alone",
+      reply,
+      key,
+      key
+    )
+  end
+  return key
+end
+
+---@alias qhost.data.Encoder fun(encoding: qhost.data.Encoding, record: table): table, integer
 
 ---Each of these returns the example and its length in tokens.
 ---@type qhost.data.Encoder
-function examples.sequences(tokenizer, record, use_template)
-  local whole = messages.chat_key(record)
+function examples.sequences(encoding, record)
+  local document, whole = document_key(record), messages.chat_key(record)
   local sequence
-  if not use_template then
-    sequence = plain_sequence(tokenizer, record, "completion")
+  if document then
+    if encoding.system then fields.note "system= is ignored for a record of plain 'text'" end
+    sequence = render.plain(encoding.tokenizer, "", fields.text(record, document))
+  elseif not encoding.chat then
+    local prompt = messages.plain_prompt(record, fields.need(record, "prompt"), encoding.system)
+    sequence =
+      render.plain(encoding.tokenizer, prompt, fields.text(record, fields.need(record, "completion")))
   elseif whole then
-    sequence = render(tokenizer, record, messages.opening(record, whole))
+    sequence = render.taught(encoding, record, messages.opening(record, whole, encoding.system), 0)
   else
-    local chat = messages.opening(record, fields.need(record, "prompt"))
+    local chat = messages.opening(record, fields.need(record, "prompt"), encoding.system)
     local given = #chat
     messages.append(chat, record, fields.need(record, "completion"), "assistant")
-    sequence = render_reply(tokenizer, record, chat, given)
+    sequence = render.taught(encoding, record, chat, given)
   end
   return teaches(sequence), #sequence.tokens
 end
 
+---Cuts a chat that ends in a reply back to its user's last message, since the reply is what is to be sampled.
+---@param chat table[]
+---@return string? reply
+local function take_reply(chat)
+  local reply = chat[#chat]
+  if reply.role ~= "assistant" then return nil end
+  while chat[1] and chat[#chat].role ~= "user" do
+    chat[#chat] = nil
+  end
+  if #chat == 0 then fields.fail "the prompt has no turn with the role 'user'" end
+  fields.note "what follows a chat's last user's message is left out of its prompt"
+  return type(reply.content) == "string" and reply.content or nil
+end
+
+---@class qhost.Question
+---@field tokens integer[] they end on the assistant's cue
+---@field prompt string|table[] the text or the messages that they stand for
+---@field answer? string as the record has it
+---@field reference? string the final answer that the checker reads in `answer`
+---@field record table
+---@field origin? string the record's file and line
+
 ---@type qhost.data.Encoder
-function examples.questions(tokenizer, record, use_template)
+function examples.questions(encoding, record)
   local key = record.prompt ~= nil and not record.messages and "prompt"
     or messages.chat_key(record)
+    or not fields.find(record, "prompt") and fields.find(record, "text")
     or fields.need(record, "prompt")
-  local tokens = use_template and render(tokenizer, record, messages.opening(record, key), true).tokens
-    or tokenizer:encode(messages.prompt_text(record, key))
-  local answer = fields.text(record, fields.need(record, "answer"))
-  if #tokens == 0 then fields.fail "the prompt is empty" end
-  if not answer:find "%S" then fields.fail "the answer is empty" end
-  return { tokens = tokens, answer = answer, record = record }, #tokens
+  local question, reply = { record = record, origin = fields.origin(record) }, nil
+  if encoding.chat then
+    local chat = messages.opening(record, key, encoding.system)
+    reply = take_reply(chat)
+    question.prompt = #chat == 1 and type(record[key]) ~= "table" and chat[1].content or chat
+    question.tokens = render.chat(encoding, record, chat, true).tokens
+  else
+    question.prompt = messages.plain_prompt(record, key, encoding.system)
+    question.tokens = render.plain(encoding.tokenizer, question.prompt).tokens
+    if question.prompt == "" then fields.fail "the prompt is empty" end
+  end
+  question.answer = fields.answer(record) or reply
+  question.reference = question.answer and answers.read(question.answer)
+  return question, #question.tokens
 end
 
 ---How many messages open both chats alike, leaving each at least its last.
@@ -107,36 +118,71 @@ local function shared_messages(a, b)
   return count
 end
 
----@param tokenizer qhost.Tokenizer
+---@param encoding qhost.data.Encoding
 ---@param record table
+---@param prompt_key string?
 ---@return table chosen, table rejected
-local function chat_pair(tokenizer, record)
+local function chat_pair(encoding, record, prompt_key)
   local chats, given = {}, nil
   for i, side in ipairs { "chosen", "rejected" } do
     local key = fields.need(record, side)
-    chats[i] = messages.append({}, record, key, "assistant")
-    if chats[i][1].role == "assistant" then -- else it is a whole chat, which repeats the prompt
-      local chat = messages.opening(
-        record,
-        fields.find(record, "prompt") or messages.chat_key(record) or fields.need(record, "prompt")
-      )
-      given, chats[i] = #chat, chat
+    local chat = not prompt_key and messages.from_transcript(record[key])
+      or messages.append({}, record, key, "assistant")
+    if chat[1].role == "assistant" then
+      chat = messages.opening(record, prompt_key or fields.need(record, "prompt"), encoding.system)
+      given = #chat
       messages.append(chat, record, key, "assistant")
+    else -- a whole chat, which repeats the prompt
+      messages.add_system(chat, record, encoding.system)
     end
+    chats[i] = chat
   end
   given = given or shared_messages(chats[1], chats[2])
-  return render_reply(tokenizer, record, chats[1], given), render_reply(tokenizer, record, chats[2], given)
+  return render.taught(encoding, record, chats[1], given), render.taught(encoding, record, chats[2], given)
+end
+
+---The words that open both texts alike.
+---@param a string
+---@param b string
+---@return string
+local function shared_opening(a, b)
+  local size = 0
+  while size < #a and a:byte(size + 1) == b:byte(size + 1) do
+    size = size + 1
+  end
+  while size > 0 and a:find("^[\128-\191]", size + 1) do -- within a character
+    size = size - 1
+  end
+  return a:sub(1, size):match "^(.*)%s" or a:sub(1, size)
+end
+
+---@param encoding qhost.data.Encoding
+---@param record table
+---@param prompt_key string? without one, the prompt is what the two texts share
+---@return table chosen, table rejected
+local function plain_pair(encoding, record, prompt_key)
+  local chosen = fields.text(record, fields.need(record, "chosen"))
+  local rejected = fields.text(record, fields.need(record, "rejected"))
+  local shared = prompt_key and "" or shared_opening(chosen, rejected)
+  if not prompt_key and shared == "" then fields.need(record, "prompt") end
+  local prompt = messages.plain_prompt(record, prompt_key, encoding.system) .. shared
+  return render.plain(encoding.tokenizer, prompt, chosen:sub(#shared + 1)),
+    render.plain(encoding.tokenizer, prompt, rejected:sub(#shared + 1))
 end
 
 ---@type qhost.data.Encoder
-function examples.preferences(tokenizer, record, use_template)
-  local chosen, rejected
-  if use_template then
-    chosen, rejected = chat_pair(tokenizer, record)
-  else
-    chosen, rejected =
-      plain_sequence(tokenizer, record, "chosen"), plain_sequence(tokenizer, record, "rejected")
+function examples.preferences(encoding, record)
+  local prompt_key, text =
+    fields.find(record, "prompt") or messages.chat_key(record), record[fields.need(record, "chosen")]
+  local is_plain = not prompt_key and type(text) == "string" and not messages.from_transcript(text)
+  if is_plain and encoding.chat then
+    fields.note "a pair of texts without a prompt is encoded without the chat template"
   end
+  local chosen, rejected = (encoding.chat and not is_plain and chat_pair or plain_pair)(
+    encoding,
+    record,
+    prompt_key
+  )
   return { chosen = teaches(chosen), rejected = teaches(rejected) },
     math.max(#chosen.tokens, #rejected.tokens)
 end

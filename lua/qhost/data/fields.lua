@@ -1,6 +1,8 @@
 -- The fields of a record: the names that they go by, the caller's own names for them, and their text.
 local json = require "qhost.json"
 local options = require "qhost.options"
+local progress = require "qhost.progress"
+local structured = require "qhost.data.structured"
 
 local fields = {}
 
@@ -17,7 +19,12 @@ local OTHER_NAMES = {
   tools = {},
   chosen = {},
   rejected = {},
+  text = {},
 }
+
+---Where the answer is looked for, in order, in a record that has it under none of its names.
+local LAST_ANSWERS = { "ground_truth", "final_answer", "expected_answer", "gold_answer", "solution" }
+local VERL_ANSWER = "reward_model.ground_truth"
 
 ---@type table<string, true>
 fields.KNOWN = {}
@@ -34,6 +41,28 @@ fields.sources = setmetatable({}, { __mode = "k" })
 ---@param format string
 ---@param ... any
 function fields.fail(format, ...) error(format:format(...), 0) end
+
+local noted = {} ---@type table<string, true>
+
+---Says something that holds for many records, once.
+---@param text string
+function fields.note(text)
+  if not noted[text] then progress.say(text) end
+  noted[text] = true
+end
+
+---@param record table
+---@return string? origin its file and line
+function fields.origin(record) return fields.sources[record] and fields.sources[record].origin end
+
+---Whether the caller named this field's column.
+---@param record table
+---@param name string
+---@return boolean
+function fields.is_named(record, name)
+  local source = fields.sources[record]
+  return source ~= nil and source.columns[name] ~= nil
+end
 
 ---A name as it is compared: in lower case, and without the space around it.
 ---@param name string
@@ -57,6 +86,20 @@ function fields.key(record, name)
     end
   end
   return found
+end
+
+---The table and the key that hold a column. A dotted name leads into objects, or the text of one.
+---@param record table
+---@param column string such as "reward_model.ground_truth"
+---@return table? holder, string key
+local function locate(record, column)
+  local key = fields.key(record, column)
+  if key then return record[key] ~= json.null and record or nil, key end
+  local outer, rest = column:match "^([^.]+)%.(.+)$"
+  local inner = outer and record[fields.key(record, outer)]
+  if type(inner) == "string" then inner = structured.decode(inner) end
+  if type(inner) == "table" then return locate(inner, rest) end
+  return nil, column
 end
 
 ---The key that holds a field, under its own name or else under just one of its others.
@@ -103,16 +146,42 @@ function fields.decimal(number)
   return tostring(number)
 end
 
----Numbers and booleans count as text, since spreadsheets and scripts write answers that way.
+---Numbers and booleans count as text, as the file spells them.
 ---@param record table
 ---@param key string|integer
 ---@return string
 function fields.text(record, key)
   local value = record[key]
-  if type(value) == "number" then return fields.decimal(value) end
+  if type(value) == "number" then return json.literal(record, key) or fields.decimal(value) end
   if type(value) == "boolean" then return tostring(value) end
   if type(value) ~= "string" then fields.fail("'%s' must be text", key) end
   return value
+end
+
+---@param record table
+---@param columns string[]
+---@return table? holder, string? key
+local function first_of(record, columns)
+  for _, column in ipairs(columns) do
+    local holder, key = locate(record, column)
+    if holder then return holder, key end
+  end
+  return nil
+end
+
+---A question's answer. Nil if there is none, or none that is text: a reward may still read it in the record.
+---@param record table
+---@return string?
+function fields.answer(record)
+  local holder, key = first_of(record, { "answer", VERL_ANSWER })
+  if not holder then
+    holder, key = first_of(record, { fields.find(record, "answer") or "answer", unpack(LAST_ANSWERS) })
+  end
+  local answer = holder and holder[key]
+  if type(answer) == "table" and #answer == 1 then answer = answer[1] end
+  if type(answer) == "number" then return fields.decimal(answer) end
+  if type(answer) == "boolean" then return tostring(answer) end
+  return type(answer) == "string" and answer:find "%S" and answer or nil
 end
 
 ---@param columns? string|table<string, string>|false such as "prompt=Question,completion=Reply"
@@ -142,9 +211,9 @@ local MAY_BE_ABSENT = { input = true, history = true, system = true, tools = tru
 function fields.apply_columns(record, columns)
   local values = {}
   for name, column in pairs(columns) do
-    local key = fields.key(record, column)
-    if not key and not MAY_BE_ABSENT[name] then error(lacks(record, column), 0) end
-    values[name] = key and record[key]
+    local holder, key = locate(record, column)
+    if not holder and not MAY_BE_ABSENT[name] then error(lacks(record, column), 0) end
+    if holder then values[name] = name ~= "answer" and json.literal(holder, key) or holder[key] end
   end
   for name in pairs(columns) do
     record[name] = values[name]

@@ -6,7 +6,7 @@ local options = require "qhost.options"
 local preview = require "qhost.data.preview"
 local progress = require "qhost.progress"
 local random = require "qhost.random"
-local source = require "qhost.data.source"
+local set = require "qhost.data.set"
 local stream = require "qhost.data.stream"
 
 local data = {}
@@ -15,7 +15,7 @@ local data = {}
 ---@field columns? string|table<string, string>|false the file's names for fields, as in "prompt=Question"
 
 ---@class qhost.OpenOptions: qhost.ReadOptions
----@field stream? boolean by default, for over 32 MiB of text
+---@field stream? boolean|number always, never, or above so many bytes of text; by default 32 MiB
 
 local COLUMNS = { type = "string|table|boolean" }
 local STREAM_BYTES = 32 * 2 ^ 20
@@ -23,58 +23,115 @@ local STREAM_BYTES = 32 * 2 ^ 20
 ---@param caller string
 ---@param path any
 ---@param columns any
----@return qhost.data.Source
-local function open_source(caller, path, columns)
-  if type(path) ~= "string" then fields.fail("%s: expected a file's path, got %s", caller, type(path)) end
+---@return qhost.data.Set
+local function open_set(caller, path, columns)
+  local names = type(path) == "table" and path or { path }
+  for i = 1, math.max(#names, 1) do
+    if type(names[i]) ~= "string" then
+      fields.fail("%s: expected a file's path, got %s", caller, type(names[i]))
+    end
+  end
   if columns == true then fields.fail("%s: option 'columns' must be such as prompt=question", caller) end
-  return source.open(path, fields.parse_columns(columns))
+  return set.open(names, fields.parse_columns(columns))
 end
 
 ---The records of a JSONL, JSON, CSV or TSV file, plain or gzipped. A field that is null is left out.
----@param path string
+---@param path string|string[] several as a list, with commas, or by a pattern such as train-*.jsonl
 ---@param opts? qhost.ReadOptions
 ---@return table[]
 function data.read(path, opts)
   local o = options.check("q.data.read", type(opts) == "table" and opts or nil, { columns = COLUMNS })
-  return open_source("q.data.read", path, o.columns):read_all()
+  return open_set("q.data.read", path, o.columns):read_all()
 end
 
 ---As `read`, but a large file gives a stream: a list for `#` and `[i]` that reads a record when it is asked for.
----@param path string
+---@param path string|string[] several as a list, with commas, or by a pattern such as train-*.jsonl
 ---@param opts? qhost.OpenOptions
 ---@return table[]
 function data.open(path, opts)
-  local o = options.check("q.data.open", opts, { columns = COLUMNS, stream = { type = "boolean" } })
-  local file = open_source("q.data.open", path, o.columns)
-  if o.stream == false or (not o.stream and file.size <= STREAM_BYTES) then return file:read_all() end
-  file:record(file.count) -- a file that was cut short fails now, not hours into a run
-  progress.say(("streaming %d records from %s"):format(file.count, path))
+  local o = options.check(
+    "q.data.open",
+    opts,
+    { columns = COLUMNS, stream = { type = "boolean|number", default = STREAM_BYTES } }
+  )
+  local file = open_set("q.data.open", path, o.columns)
+  if not o.stream or (o.stream ~= true and file.size <= o.stream) then return file:read_all() end
+  file:check_ends()
+  progress.say(("streaming %d records from %s"):format(file.count, file.name))
   return stream.new { count = file.count, make = function(index) return file:record(index) end }
 end
 
 ---@class qhost.EncodeOptions
 ---@field chat? boolean false leaves out the chat template
 ---@field max_length? integer examples with more tokens are left out, and reported
+---@field system? string|false a system prompt, in place of the records' own
+---@field variables? table<string, any>|false for the template, such as enable_thinking
 
-local CHAT = { type = "boolean", default = true }
-local ENCODING = { chat = CHAT, max_length = { type = "integer", min = 1, default = math.huge } }
+local CHAT, SYSTEM, VARIABLES =
+  { type = "boolean", default = true }, { type = "string|boolean" }, { type = "table|boolean" }
+local ENCODING = {
+  chat = CHAT,
+  system = SYSTEM,
+  variables = VARIABLES,
+  max_length = { type = "integer", min = 1, default = math.huge },
+}
 
 ---@alias qhost.data.Kind "sequences"|"questions"|"preferences"
 
----@param kind qhost.data.Kind
 ---@param tokenizer qhost.Tokenizer
+---@param o table
+---@return qhost.data.Encoding
+local function encoding_of(tokenizer, o)
+  if o.system == true or o.variables == true then
+    fields.fail "'system' must be text, and 'variables' a table"
+  end
+  if not o.chat and next(o.variables or {}) then
+    fields.fail "a template's variables have no use with chat=false"
+  end
+  local system = o.system ~= "" and o.system or nil
+  return { tokenizer = tokenizer, chat = o.chat, system = system, variables = o.variables or nil }
+end
+
+---@param kind qhost.data.Kind
+---@param encoding qhost.data.Encoding
 ---@param records table[]
 ---@param index integer
----@param use_template boolean
 ---@return table example
 ---@return integer length
 ---@return string origin
-local function encode(kind, tokenizer, records, index, use_template)
+local function encode(kind, encoding, records, index)
   local record = records[index]
-  local origin = fields.sources[record] and fields.sources[record].origin or ("record " .. index)
-  local ok, example, length = pcall(encoders[kind], tokenizer, record, use_template)
+  local origin = fields.origin(record) or ("record " .. index)
+  local ok, example, length = pcall(encoders[kind], encoding, record)
   if not ok then fields.fail("%s: %s", origin, tostring(example)) end
   return example, length, origin
+end
+
+---Counts the examples of which something is true, and says so: a stream's at the 1st, 4th, 16th and so on.
+---@param what string
+---@param is_stream boolean
+---@return { count: fun(first: string|false|nil), report: (fun(): string), found: integer }
+local function tally(what, is_stream)
+  local self, seen, first, next_report = { found = 0 }, 0, nil, 1
+  function self.report()
+    return ("%d of %d examples%s %s; the first is %s"):format(
+      self.found,
+      seen,
+      is_stream and " read so far" or "",
+      what,
+      first
+    )
+  end
+  function self.count(place)
+    seen = seen + 1
+    if not place then return end
+    self.found, first = self.found + 1, first or place
+    if is_stream and self.found == next_report then
+      progress.say(self.report())
+      next_report = 4 * next_report
+    end
+  end
+  return self
 end
 
 ---Encodes the records, a stream's when they are asked for, and leaves out those that are too long.
@@ -86,23 +143,19 @@ end
 local function encode_all(kind, tokenizer, records, opts)
   local o, is_stream = options.check("q.data." .. kind, opts, ENCODING), stream.of(records) ~= nil
   if not tokenizer then fields.fail("q.data.%s: the model has no tokenizer", kind) end
-  local seen, long, first_long, next_report = 0, 0, nil, 1
-  local function report()
-    local text = "%d of %d examples%s have over max_length=%d tokens and are left out; the first is %s"
-    return text:format(long, seen, is_stream and " read so far" or "", o.max_length, first_long)
-  end
+  local encoding = encoding_of(tokenizer, o)
+  local long = tally(("have over max_length=%.0f tokens and are left out"):format(o.max_length), is_stream)
+  local unanswered = tally("have no answer as text, which only a reward that needs none can score", is_stream)
+  local unread = tally("have a reference in which the answer checker can't read a final answer", is_stream)
   local function make(index)
-    local example, length, origin = encode(kind, tokenizer, records, index, o.chat)
-    seen = seen + 1
-    if length <= o.max_length then return example end
-    long, first_long = long + 1, first_long or ("%s, with %d"):format(origin, length)
-    if is_stream and long == next_report then
-      progress.say(report())
-      next_report = 4 * next_report
-    end
-    return nil
+    local example, length, origin = encode(kind, encoding, records, index)
+    long.count(length > o.max_length and ("%s, with %d"):format(origin, length))
+    if length > o.max_length then return nil end
+    unanswered.count(example.record and not example.answer and origin)
+    unread.count(example.answer and not example.reference and origin)
+    return example
   end
-  if is_stream then return stream.new { count = #records, make = make, report = report } end
+  if is_stream then return stream.new { count = #records, make = make, report = long.report } end
 
   local kept, bar = {}, progress.new("tokenizing", #records)
   for index = 1, #records do
@@ -110,23 +163,25 @@ local function encode_all(kind, tokenizer, records, opts)
     bar:update(index)
   end
   bar:finish()
-  if long > 0 and #kept == 0 then error(report(), 0) end
-  if long > 0 then progress.say(report()) end
+  if long.found > 0 and #kept == 0 then error(long.report(), 0) end
+  for _, counted in ipairs { long, unanswered, unread } do
+    if counted.found > 0 then progress.say(counted.report()) end
+  end
   return kept
 end
 
----Sequences for SFT, from chats or from prompts with their completions.
+---Sequences for SFT, from chats, prompts with their completions, or plain `text`.
 ---@param tokenizer qhost.Tokenizer
 ---@param records table[]
 ---@param opts? qhost.EncodeOptions
 ---@return table[]
 function data.sequences(tokenizer, records, opts) return encode_all("sequences", tokenizer, records, opts) end
 
----Prompts for RL, from records with `prompt` and `answer`.
+---Prompts for RL, from records with a `prompt` and perhaps an `answer`.
 ---@param tokenizer qhost.Tokenizer
 ---@param records table[]
 ---@param opts? qhost.EncodeOptions
----@return { tokens: integer[], answer: string, record: table }[]
+---@return qhost.Question[]
 function data.questions(tokenizer, records, opts) return encode_all("questions", tokenizer, records, opts) end
 
 ---Pairs of sequences, from records with `chosen` and `rejected`. A pair is left out if either is too long.
@@ -140,12 +195,14 @@ local PREVIEW = {
   index = { type = "integer|boolean", min = 1, default = 1 },
   as = { type = "string", choices = { "sequences", "questions", "preferences" }, default = "sequences" },
   chat = CHAT,
+  system = SYSTEM,
+  variables = VARIABLES,
 }
 
 ---Prints an example's tokens beside its loss mask.
 ---@param of string|qhost.Model|qhost.Tokenizer a model's name loads its tokenizer, and no weights
 ---@param examples table an example or a record, or a list of them
----@param opts? { index?: integer|boolean, as?: qhost.data.Kind, chat?: boolean } `as` and `chat` encode a record
+---@param opts? { index?: integer|boolean, as?: qhost.data.Kind, chat?: boolean, system?: string|false, variables?: table|false } all but `index` encode a record
 function data.preview(of, examples, opts)
   local o = options.check("q.data.preview", opts, PREVIEW)
   local tokenizer = type(of) == "string" and model.load_tokenizer(of)
@@ -159,13 +216,14 @@ function data.preview(of, examples, opts)
   local example = list[index] or fields.fail("there is no example %d to preview, only %d", index, #list)
   local is_encoded = type(example.chosen) == "table" and example.chosen.tokens
     or type(example.tokens) == "table"
-  if not is_encoded then example = encode(o.as, tokenizer, list, index, o.chat) end
+  if not is_encoded then example = encode(o.as, encoding_of(tokenizer, o), list, index) end
   if example.chosen and not example.tokens then
     print("chosen\n" .. preview.format(tokenizer, example.chosen))
     print("\nrejected\n" .. preview.format(tokenizer, example.rejected))
+  elseif example.record then
+    print(preview.question(tokenizer, example))
   else
-    -- A question's loss falls on what is sampled after it.
-    print(preview.format(tokenizer, example.record and { tokens = example.tokens, mask = {} } or example))
+    print(preview.format(tokenizer, example))
   end
 end
 

@@ -2,7 +2,7 @@
 local fields = require "qhost.data.fields"
 local json = require "qhost.json"
 local options = require "qhost.options"
-local progress = require "qhost.progress"
+local structured = require "qhost.data.structured"
 
 local messages = {}
 
@@ -24,27 +24,57 @@ local ROLES = {
   function_response = "tool",
 }
 
----Exports often hold a list or an object as JSON text.
----@param value any
----@param label string
----@return any
-local function decoded(value, label)
-  if type(value) ~= "string" or not value:find "^%s*[%[{]" then return value end
-  local ok, result = pcall(json.decode, value)
-  return ok and result or fields.fail("%s is %s", label, tostring(result))
-end
-
 ---ShareGPT writes a call, or a list of them, as the text of a turn.
 ---@param content any
 ---@param label string
 ---@return table[]
 local function tool_calls_in(content, label)
-  local given, calls = decoded(content, label), {}
+  local given, calls = structured.value(content, label), {}
   for i, call in ipairs(type(given) == "table" and given[1] and given or { given }) do
     if type(call) ~= "table" or not call.name then fields.fail("%s must be a call, with a name", label) end
     calls[i] = { type = "function", ["function"] = call }
   end
   return calls
+end
+
+---Joins a list of parts into the message's text, since many templates write nothing for a list.
+---@param message table
+---@param parts table[]
+---@param label string
+local function join_parts(message, parts, label)
+  local texts = {}
+  for i, part in ipairs(json.is_object(parts) and { parts } or parts) do
+    local kind = type(part) == "table" and part.type or "text"
+    local text = type(part) == "table" and (part.text or part.thinking or part.content or part.value) or part
+    if kind == "thinking" or kind == "reasoning" then
+      message.reasoning_content = text
+    elseif type(text) == "string" and tostring(kind):find "text$" then
+      texts[#texts + 1] = text
+    else
+      fields.fail(
+        "%s: only text parts can be read, and part %d is of the type '%s'",
+        label,
+        i,
+        tostring(kind)
+      )
+    end
+  end
+  message.content = table.concat(texts)
+end
+
+---Whether a turn is taught: OpenAI's `weight`, ms-swift's `loss` and axolotl's `train` or `training`.
+---@param given table
+---@param label string
+---@return boolean
+local function is_taught(given, label)
+  for _, name in ipairs { "weight", "loss", "train", "training" } do
+    local value = given[name]
+    if value == 0 or value == false then return false end
+    if value ~= nil and value ~= json.null and value ~= 1 and value ~= true then
+      fields.fail("%s: its '%s' must be 0 or 1", label, name)
+    end
+  end
+  return true
 end
 
 ---A template would pass over a misspelt role, or print a missing content, without a word.
@@ -59,13 +89,24 @@ local function tidy_message(given, label)
   if not ROLES[name] then
     fields.fail("%s has the unknown role '%s'%s", label, role:sub(1, 100), options.suggest(name, ROLES))
   end
-  local content = given[fields.key(given, "content") or fields.key(given, "value")]
+  local key = fields.key(given, "content") or fields.key(given, "value") or "content"
+  local content = given[key]
   if content == json.null then content = nil end
-  if not (content or given.tool_calls) then fields.fail("%s has no content", label) end
+  if content == nil and not given.tool_calls then fields.fail("%s has no content", label) end
 
   local message = json.copy(given)
-  message.role, message.content =
-    ROLES[name], type(content) == "number" and fields.decimal(content) or content or ""
+  message.role, message.weight = ROLES[name], not is_taught(given, label) and 0 or nil
+  if
+    message.role == "tool"
+    and type(content) == "table"
+    and not (type(content[1]) == "table" and content[1].text)
+  then
+    message.content = content -- a tool's result, for the template to write
+  elseif type(content) == "table" then
+    join_parts(message, content, label)
+  else
+    message.content = content == nil and "" or fields.text(given, key)
+  end
   if name == "function_call" then
     message.content, message.tool_calls = "", tool_calls_in(content, label)
   end
@@ -89,42 +130,28 @@ function messages.append(chat, record, key, role)
   return chat
 end
 
----Whether the caller named this field's column.
----@param record table
----@param name string
----@return boolean
-local function is_named(record, name)
-  local source = fields.sources[record]
-  return source ~= nil and source.columns[name] ~= nil
-end
-
 ---The key of the record's whole chat, if it has one and the caller didn't name a prompt instead.
 ---@param record table
 ---@return string?
 function messages.chat_key(record)
-  if is_named(record, "prompt") and not is_named(record, "messages") then return nil end
+  if fields.is_named(record, "prompt") and not fields.is_named(record, "messages") then return nil end
   if record.prompt ~= nil and not record.messages and record.completion ~= nil then return nil end
   local key = fields.find(record, "messages")
   return key and record[key] and key or nil
 end
 
-local noted = {} ---@type table<string, true>
-
 ---A field that adds to the prompt. Beside `messages` or `prompt` it counts only if the caller names it, since
 ---those usually hold it already.
 ---@param record table
----@param name "system"|"input"|"history"
+---@param name "input"|"history"
 ---@param main_key string
 ---@return string? key nil if it is absent or empty
 local function extra_key(record, name, main_key)
   local key = fields.find(record, name)
   if not key or record[key] == "" then return nil end
   local main = fields.fold(main_key)
-  if is_named(record, name) or (main ~= "messages" and main ~= "prompt") then return key end
-  if not noted[key] then
-    noted[key] = true
-    progress.say(("'%s' is ignored beside '%s'; columns=%s=%s uses it"):format(key, main, name, key))
-  end
+  if fields.is_named(record, name) or (main ~= "messages" and main ~= "prompt") then return key end
+  fields.note(("'%s' is ignored beside '%s'; columns=%s=%s uses it"):format(key, main, name, key))
   return nil
 end
 
@@ -132,19 +159,69 @@ end
 ---@param record table
 ---@param key string
 ---@return string
-function messages.prompt_text(record, key)
+local function prompt_text(record, key)
   local input = extra_key(record, "input", key)
   return fields.text(record, key) .. (input and "\n\n" .. fields.text(record, input) or "")
+end
+
+---Opens `chat` with the caller's system prompt, or else with the record's unless it has one already.
+---@param chat table[]
+---@param record table
+---@param system? string
+function messages.add_system(chat, record, system)
+  local key = fields.find(record, "system")
+  local own = key and record[key] ~= "" and fields.text(record, key) or nil
+  if chat[1] and chat[1].role == "system" then
+    if own and own ~= chat[1].content then
+      fields.note(("'%s' is ignored beside a chat's own system message"):format(key))
+    end
+    if not system then return end
+    own = table.remove(chat, 1).content
+  end
+  if system and own and own ~= system then fields.note "system= replaces the records' own system prompts" end
+  if system or own then table.insert(chat, 1, { role = "system", content = system or own }) end
+end
+
+---The prompt without a template: any system prompt, a blank line, and the text under `key`.
+---@param record table
+---@param key? string
+---@param system? string
+---@return string
+function messages.plain_prompt(record, key, system)
+  local opening = {}
+  messages.add_system(opening, record, system)
+  if key and extra_key(record, "history", key) then
+    fields.note "'history' is ignored without the chat template"
+  end
+  return (opening[1] and opening[1].content .. "\n\n" or "") .. (key and prompt_text(record, key) or "")
+end
+
+---The chat in a text of hh-rlhf's form, "\n\nHuman: ...\n\nAssistant: ...". Nil for anything else.
+---@param text any
+---@return table[]?
+function messages.from_transcript(text)
+  if type(text) ~= "string" or not text:find "^\n*Human: " then return nil end
+  local chat, from = {}, 1
+  text = "\n\n" .. text:gsub("^\n+", "") .. "\n\nHuman:"
+  for at, speaker, after in text:gmatch "()\n\n(%a+): ?()" do
+    if speaker == "Human" or speaker == "Assistant" then
+      if chat[1] then chat[#chat].content = text:sub(from, at - 1) end
+      chat[#chat + 1], from = { role = ROLES[speaker:lower()] }, after
+    end
+  end
+  chat[#chat] = nil
+  return chat
 end
 
 ---The messages of the chat or prompt under `key`, after the record's system prompt and history.
 ---@param record table
 ---@param key string
+---@param system? string
 ---@return table[]
-function messages.opening(record, key)
+function messages.opening(record, key, system)
   local chat, value = {}, record[key]
   local history = extra_key(record, "history", key)
-  local exchanges = history and decoded(record[history], "'history'") or {}
+  local exchanges = history and structured.value(record[history], "'history'") or {}
   for _, pair in ipairs(type(exchanges) == "table" and exchanges or { exchanges }) do
     if type(pair) ~= "table" or #pair ~= 2 then fields.fail "'history' must be a list of [prompt, reply]" end
     chat[#chat + 1] = { role = "user", content = fields.text(pair, 1) }
@@ -152,11 +229,10 @@ function messages.opening(record, key)
   end
   if type(value) ~= "table" then
     local is_list = key == messages.chat_key(record) and tostring(value):find "^%s*%[%s*{"
-    value = is_list and decoded(value, ("'%s'"):format(key)) or messages.prompt_text(record, key)
+    value = is_list and structured.value(value, ("'%s'"):format(key)) or prompt_text(record, key)
   end
   messages.append(chat, { [key] = value }, key, "user")
-  local system = chat[1].role ~= "system" and extra_key(record, "system", key)
-  if system then table.insert(chat, 1, { role = "system", content = fields.text(record, system) }) end
+  messages.add_system(chat, record, system)
   return chat
 end
 
@@ -164,7 +240,7 @@ end
 ---@param record table
 ---@return table[]?
 function messages.tools(record)
-  local given, tools = decoded(record[fields.find(record, "tools")], "'tools'"), {}
+  local given, tools = structured.value(record[fields.find(record, "tools")], "'tools'"), {}
   for i, tool in ipairs(type(given) == "table" and given or {}) do
     if type(tool) ~= "table" then return nil end
     if tool.name and not tool["function"] then
@@ -175,6 +251,18 @@ function messages.tools(record)
     tools[i] = tool
   end
   return tools[1] and tools or nil
+end
+
+---The record's own variables for the template, as TRL's data sets carry them.
+---@param record table
+---@return table<string, any>
+function messages.template_variables(record)
+  local given, variables = structured.value(record.chat_template_kwargs, "'chat_template_kwargs'"), {}
+  if given ~= nil and type(given) ~= "table" then fields.fail "'chat_template_kwargs' must be an object" end
+  for name, value in pairs(given or {}) do
+    if value ~= json.null then variables[name] = value end
+  end
+  return variables
 end
 
 return messages

@@ -33,4 +33,15 @@ function preview.format(tokenizer, sequence)
   return table.concat(lines, "\n")
 end
 
+---A question's loss falls on what is sampled after it.
+---@param tokenizer qhost.Tokenizer
+---@param question qhost.Question
+---@return string
+function preview.question(tokenizer, question)
+  local reference = question.reference and "the reference answer is " .. quoted(question.reference)
+    or question.answer and "the answer checker can't read a final answer in " .. quoted(question.answer)
+    or "there is no reference answer"
+  return reference .. "\n" .. preview.format(tokenizer, { tokens = question.tokens, mask = {} })
+end
+
 return preview

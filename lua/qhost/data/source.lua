@@ -97,24 +97,16 @@ function Source:record(index)
   return record
 end
 
----Every record. The file is then closed.
----@return table[]
-function Source:read_all()
-  local records = {}
-  for index = 1, self.count do
-    records[index] = self:record(index)
-  end
-  self.file:close()
-  return records
-end
+function Source:close() self.file:close() end
 
----`source.open(name, {}, bytes):read_all()` takes any bytes through the whole reader, as a fuzzer needs.
 ---@param path string
 ---@param columns table<string, string>
----@param bytes? string stands in for the file's content
+---@param bytes? string stands in for the file's content, as a fuzzer needs
 ---@return qhost.data.Source
 function source.open(path, columns, bytes)
-  if not bytes and files.is_folder(path) then fields.fail("%s is a folder; give a data set's file", path) end
+  if not bytes and files.is_folder(path) then
+    fields.fail("%s is a folder; give its files, as in %s/train*.jsonl", path, path)
+  end
   local file, size = native.open(path, bytes)
   local layout = layout_of(path, file:head())
   local header = layout == "rows" and csv.find_header(file, path, columns) or nil

@@ -2,7 +2,7 @@
 local examples = require "qhost.data.examples"
 local fields = require "qhost.data.fields"
 local json = require "qhost.json"
-local source = require "qhost.data.source"
+local set = require "qhost.data.set"
 local tiny = require "tests.fuzz.tiny"
 
 local CALL = { id = "1", type = "function", ["function"] = { name = "f", arguments = '{"x":1}' } }
@@ -27,9 +27,9 @@ return function(scratch)
   local tokenizer = tiny.tokenizer(scratch)
 
   local function run(bytes, extension)
-    local records = source.open("data." .. (extension or "jsonl"):gsub("%z", ""), {}, bytes):read_all()
+    local records = set.open({ "data." .. (extension or "jsonl"):gsub("%W", "") }, {}, bytes):read_all()
     for _, encode in ipairs { examples.sequences, examples.questions, examples.preferences } do
-      pcall(encode, tokenizer, records[#records], #bytes % 4 > 0)
+      pcall(encode, { tokenizer = tokenizer, chat = #bytes % 4 > 0 }, records[#records])
     end
   end
 
