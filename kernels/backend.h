@@ -164,6 +164,8 @@ typedef struct {
 } Update;
 
 typedef struct Backend Backend;
+typedef struct Download Download;
+typedef struct Graph Graph;
 
 typedef struct {
     // Memory
@@ -176,11 +178,23 @@ typedef struct {
     void (*download)(Backend *, void *host, const void *memory, size_t bytes); // `host` is ready on return
     const char *(*wait)(Backend *); // the first failure since the last wait, or NULL
 
-    // Optional. After `record`, operations are only noted, and the memory ones above aren't allowed, except
-    // `zero`. They must have just run with the same arguments. `replay` ends that, and runs what was noted,
-    // as often as it is called before any other shape runs.
-    void (*record)(Backend *);
-    void (*replay)(Backend *);
+    // Optional: a download that doesn't hold up later operations. `start_download` gives NULL if it can't.
+    // `finish_download` waits for that download alone, ends it, and returns what `wait` would.
+    Download *(*start_download)(Backend *, const void *memory, size_t bytes);
+    const char *(*finish_download)(Backend *, void *host, Download *);
+
+    // Optional: graphs. Between the first two, operations and collectives are only noted, and the memory
+    // ones above aren't allowed, except `zero`. `end_capture` gives a graph, or returns what `wait` would.
+    // Launching one runs them again, on whatever their addresses then hold.
+    void (*begin_capture)(Backend *);
+    const char *(*end_capture)(Backend *, Graph **);
+    void (*launch_graph)(Backend *, Graph *);
+    void (*release_graph)(Backend *, Graph *); // it may still be running
+
+    // Feeds drawn tokens back. Where sources[r] isn't negative, tokens[r] becomes the place of
+    // scores[sources[r]].token among the `ids` ids from `first_id` on, or -1 if it is not one of them.
+    void (*feed_tokens)(Backend *, int32_t *tokens, int rows, const int32_t *sources, const Score *scores,
+                        int first_id, int ids);
 
     // Weights. A checkpoint's NVFP4 is row-major: codes [rows, cols / 2] and scales [rows, cols / 16].
     // out[r, c] = deviation * noise_bell(seed, r * cols + c); one head, F32 or BF16, any width.

@@ -9,6 +9,8 @@
 
 enum { FACTOR_ALIGNMENT = 128 }; // values, so that a bf16 factor starts on 256 bytes
 
+static uint64_t last_serial;
+
 static size_t factor_size(Weight factor) {
     return round_up((size_t)factor.count * factor.rows * factor.cols, FACTOR_ALIGNMENT);
 }
@@ -94,6 +96,7 @@ Adapter *adapter_create(Model *model, const LoraShape *shapes, AdapterShape shap
         .first_block = INT32_MAX,
         .loras = NEW(Lora, model->linear_count),
         .offsets = NEW(FactorOffsets, model->linear_count),
+        .serial = ++last_serial,
         .owners = 1,
     };
     for (GroupKind holders = 0; holders < GROUP_KINDS; holders++) {
@@ -121,6 +124,7 @@ Adapter *adapter_snapshot(const Adapter *source, Error *error) {
         .loras = NEW(Lora, model->linear_count),
         .offsets = NEW(FactorOffsets, model->linear_count),
         .count = source->count,
+        .serial = ++last_serial,
         .owners = 1,
     };
     memcpy(adapter->loras, source->loras, model->linear_count * sizeof(Lora));

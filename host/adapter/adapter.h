@@ -32,6 +32,7 @@ typedef struct {
     uint16_t *rounded;      // the masters in bf16, which is what the model computes with
     bool loss_used_entropy; // last time: a guess at the next, which affects only speed
     int64_t version;        // changes whenever the masters do
+    uint64_t serial;        // above 0, and never that of another adapter
     int owners;
 } Adapter;
 

@@ -110,9 +110,9 @@ static Mesh read_mesh(lua_State *L, int table, const Model *model) {
     return stand_in_ranks ? mesh_stand_in(sizes) : mesh_place(sizes, world_rank());
 }
 
-// Where it has been measured to cost a few percent.
-static bool is_exact_cheap(const Backend *backend, const Mesh *mesh) {
-    return backend->kernels && strcmp(backend->kernels, "hopper") == 0 && mesh->sizes.ranks == 1;
+// Hopper's kernels have been measured to cost a few percent more than cuBLASLt's.
+static bool is_exact_cheap(const Backend *backend) {
+    return backend->kernels && strcmp(backend->kernels, "hopper") == 0;
 }
 
 static int load(lua_State *L) {
@@ -134,8 +134,7 @@ static int load(lua_State *L) {
         open_files(&source, folder, &error) && device_open(&model->device, lua_tostring(L, -1), &error);
     model->device.limit = memory_limit;
     Backend *backend = model->device.backend;
-    if (ready)
-        backend->exact |= lua_isnil(L, exact) ? is_exact_cheap(backend, &mesh) : lua_toboolean(L, exact);
+    if (ready) backend->exact |= lua_isnil(L, exact) ? is_exact_cheap(backend) : lua_toboolean(L, exact);
     bool loaded = world_agree(ready && model_allocate(model, &source, mesh, &error), &error) &&
                   model_load(model, &source, &error);
     tensor_files_close(source.files);

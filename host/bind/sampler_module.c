@@ -4,7 +4,7 @@
 #include "kernels/numbers.h"
 
 enum { SAMPLER = 1, ADAPTER, PROMPTS, OPTIONS }; // the arguments of submit
-enum { MAX_REQUESTS = 1 << 24 };
+enum { MAX_SEQUENCES = 1 << 24, DRAW_FIELDS = 7 };
 
 static const HandleKind sampler_handle;
 
@@ -50,7 +50,7 @@ static Stops read_stops(lua_State *L, int vocabulary) {
 
 static SampleOptions read_options(lua_State *L, int vocabulary, int prompt_count) {
     SampleOptions options = {
-        .n = (int)bind_integer_field(L, OPTIONS, "n", 1, MAX_REQUESTS / MAX(prompt_count, 1)),
+        .n = (int)bind_integer_field(L, OPTIONS, "n", 1, MAX_SEQUENCES / MAX(prompt_count, 1)),
         .max_tokens = (int)bind_integer_field(L, OPTIONS, "max_tokens", 1, INT32_MAX),
         .choice.temperature = (float)bind_number_field(L, OPTIONS, "temperature", 1e-6, 1e6),
         .choice.top_k = (int32_t)bind_integer_field(L, OPTIONS, "top_k", 0, INT32_MAX),
@@ -87,12 +87,13 @@ static int advance(lua_State *L) {
     Sampler *sampler = bind_handle(L, SAMPLER, &sampler_handle);
     Error error;
     if (!sampler_advance(sampler, luaL_checknumber(L, 2), &error)) bind_raise(L, &error);
-    lua_newtable(L);
+    lua_createtable(L, (int)sampler->draws.count * DRAW_FIELDS, 0);
     int length = 0;
     for (size_t i = 0; i < sampler->draws.count; i++) {
         const Draw *draw = &sampler->draws.items[i];
-        const double fields[] = {(double)draw->order, draw->request + 1, draw->token,         draw->logp,
-                                 draw->ending,        draw->likeliest,   draw->likeliest_logp};
+        const double fields[DRAW_FIELDS] = {
+            (double)draw->request, draw->sequence + 1, draw->token,         draw->logp,
+            draw->ending,          draw->likeliest,    draw->likeliest_logp};
         for (size_t field = 0; field < COUNT_OF(fields); field++) {
             lua_pushnumber(L, fields[field]);
             lua_rawseti(L, -2, ++length);
@@ -101,12 +102,12 @@ static int advance(lua_State *L) {
     return 1;
 }
 
-static int abort_order(lua_State *L) {
+static int abort_request(lua_State *L) {
     Sampler *sampler = bind_handle(L, SAMPLER, &sampler_handle);
     if (lua_isnoneornil(L, 2))
         sampler_abort_all(sampler);
     else
-        sampler_abort(sampler, bind_integer(L, 2, "order", 1, BIND_MAX_INTEGER));
+        sampler_abort(sampler, bind_integer(L, 2, "request", 1, BIND_MAX_INTEGER));
     return 0;
 }
 
@@ -114,7 +115,7 @@ static int reserve(lua_State *L) {
     Sampler *sampler = bind_handle(L, SAMPLER, &sampler_handle);
     Reservation reservation = {
         .context = (int)bind_integer_field(L, 2, "context", 2, sampler->runner.model->config.max_positions),
-        .n = (int)bind_integer_field(L, 2, "n", 1, MAX_REQUESTS),
+        .n = (int)bind_integer_field(L, 2, "n", 1, MAX_SEQUENCES),
         .cache_tokens = (int)bind_integer_field(L, 2, "cache_tokens", 1, 1 << 29),
     };
     Error error;
@@ -127,10 +128,19 @@ static int flush(lua_State *L) {
     return 0;
 }
 
+static int counts(lua_State *L) {
+    const Sampler *sampler = bind_handle(L, SAMPLER, &sampler_handle);
+    lua_newtable(L);
+    bind_set_number(L, "steps", (double)sampler->runner.steps);
+    bind_set_number(L, "graph_steps", (double)sampler->runner.graph_steps);
+    bind_set_number(L, "preemptions", (double)sampler->scheduler.preemptions);
+    return 1;
+}
+
 static int create(lua_State *L) {
-    lua_settop(L, 1);
+    lua_settop(L, 2);
     void **slot = bind_new_handle(L, &sampler_handle);
-    *slot = sampler_create(bind_loaded_model(L, 1));
+    *slot = sampler_create(bind_loaded_model(L, 1), lua_toboolean(L, 2));
     return 1;
 }
 
@@ -138,8 +148,13 @@ static void destroy(void *sampler) {
     sampler_free(sampler);
 }
 
-static const luaL_Reg methods[] = {{"submit", submit},   {"advance", advance}, {"abort", abort_order},
-                                   {"reserve", reserve}, {"flush", flush},     {0}};
+static const luaL_Reg methods[] = {{"submit", submit},
+                                   {"advance", advance},
+                                   {"abort", abort_request},
+                                   {"reserve", reserve},
+                                   {"flush", flush},
+                                   {"counts", counts},
+                                   {0}};
 static const HandleKind sampler_handle = {"model or policy", destroy, methods};
 
 int bind_sampler_module(lua_State *L) {

@@ -67,14 +67,13 @@ void page_publish(PagePool *pool, int32_t page, Prefix prefix) {
     pool->pages[page].next_in_bucket = -1;
 }
 
-void pages_take(PagePool *pool, int32_t *pages, int count) {
-    for (int i = 0; i < count; i++) {
-        pages[i] = pool->pages[pool->count].after;
-        Page *page = &pool->pages[pages[i]];
-        if (page->published) *link_to(pool, page->prefix) = page->next_in_bucket;
-        page->published = false;
-        pages_share(pool, &pages[i], 1);
-    }
+int32_t page_take(PagePool *pool) {
+    int32_t taken = pool->pages[pool->count].after;
+    Page *page = &pool->pages[taken];
+    if (page->published) *link_to(pool, page->prefix) = page->next_in_bucket;
+    page->published = false;
+    pages_share(pool, &taken, 1);
+    return taken;
 }
 
 void pages_share(PagePool *pool, const int32_t *pages, int count) {

@@ -38,7 +38,7 @@ static inline int pages_for(int rows) {
 PagePool page_pool_create(int count);
 void page_pool_free(PagePool *pool);
 
-void pages_take(PagePool *pool, int32_t *pages, int count); // that many must be free
+int32_t page_take(PagePool *pool); // one must be free
 void pages_share(PagePool *pool, const int32_t *pages, int count);
 void pages_return(PagePool *pool, const int32_t *pages, int count);
 

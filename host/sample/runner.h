@@ -1,54 +1,56 @@
-// Runs the scheduler's steps on the device, over a KV cache that it keeps in the workspace. Every rank makes
-// each call.
+// Queues steps on the device, over a KV cache that it keeps in the workspace. Every rank makes each call.
+//
+// A step ends by gathering every rank's report, so all ranks learn all tokens without a control socket, and
+// the next step takes its tokens from there before the host has seen them.
 #pragma once
 
-#include "host/adapter/adapter.h"
-#include "host/model/head.h"
-#include "host/sample/scheduler.h"
+#include "host/sample/cache.h"
+#include "host/sample/graphs.h"
 
-// Bounds on the work that the steps to come are drawn from. They are the same on every rank.
+// Where the cache and the reports lie. A graph holds their addresses.
 typedef struct {
-    size_t prompts, prompt_rows, requests;
-    size_t most_requests, keys; // of one prompt, and of one request
-    size_t allowed_words;       // of all the sets
-    bool with_likeliest;
-    int least_pages, most_pages;
-    bool may_grow;      // later loads are likely to be larger
-    const char *remedy; // for a lack of memory
-    ARRAY(const Adapter *) adapters;
-} Load;
-
-// What the launches of a step depend on. Steps of one shape differ only in what they upload.
-typedef struct {
-    size_t rows, segments, pages, copies, draws, allowed_words, max_rows, max_keys;
-    const Adapter *adapter;
-} StepShape;
+    char *workspace;
+    size_t workspace_bytes;
+    int pages; // of a home
+    int slots; // of a rank's report
+} Placement;
 
 typedef struct {
     Model *model;
-    PagePool pool;
-    Tensor *states; // for each of Model.states
-    uint64_t epoch; // in which the cache was made
-    StepShape shape;
-    int repeats; // of that shape, in a row
-
-    // The caller gives a choice for each of a step's draw rows, and gets a score.
-    ARRAY(Choice) choices;
-    AllowedSets allowed;
-    Score *scores;
+    bool is_pipelined; // decoding steps are steady, and one is queued before the last is read
+    Placement placement;
+    Tensor *states;          // the cache
+    Score *report, *reports; // this rank's and every rank's, of the last step
+    Graphs graphs;
+    int64_t steps, graph_steps; // so far
 } Runner;
 
-Runner runner_create(Model *model);
+// A run of steps between two calls from Lua. Each rank's clock may end it, so the reports say when one has.
+typedef struct {
+    int32_t number; // above 0
+    double deadline;
+} TimeSlice;
+
+// A step that has been queued.
+typedef struct {
+    StepShape shape;
+    Download *download;
+    Score *reports; // in host memory, once it has landed
+} Flight;
+
+Runner runner_create(Model *model, bool is_pipelined);
 void runner_free(Runner *runner);
 
-StepLimits runner_best_limits(const Runner *runner);
+// Takes the cache and the reports from the start of the workspace. No step may be in flight.
+void runner_place(Runner *runner, int pages, int slots);
 
-// Whether the cache is still there: an adapter's change, or any other use of the workspace, ends it.
-bool runner_has_cache(const Runner *runner);
-bool runner_can_carry(Runner *runner, const Load *load, StepLimits limits); // with that cache
+// The workspace that the batch needs beside those, on this rank. It needs sizes and no contents.
+size_t runner_dry_run(Model *model, int pages, int slots, const Batch *batch, const Adapter *adapter);
 
-// Keeps the cache or makes a new one, and lowers the limits if memory is short. All pages must be free.
-bool runner_prepare(Runner *runner, const Load *load, StepLimits *limits, Error *error);
+// Fails on every rank or on none. Other failures show when the step lands, or at a later one.
+bool runner_launch(Runner *runner, Flight *flight, const Batch *batch, const Adapter *adapter,
+                   TimeSlice slice, Error *error);
 
-// The scores are there after the next device_wait.
-void runner_run(Runner *runner, const Step *step, const Adapter *adapter);
+// Waits for the step's reports. After a failure they are still the same on every rank, if the device works.
+bool runner_land(Runner *runner, Flight *flight, Error *error);
+bool runner_is_late(const Runner *runner, const Flight *landed, TimeSlice slice); // the same on every rank

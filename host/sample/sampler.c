@@ -1,257 +1,208 @@
 #include "host/sample/sampler.h"
 
 #include <math.h>
-#include <string.h>
 
 #include "host/base/clock.h"
 #include "host/dist/world.h"
 
-enum { TURN_STEPS = 16 }; // of one adapter while others wait; a replay pays off only in a run of steps
+enum { TURN_STEPS = 16 }; // of one adapter while others wait
 
-Sampler *sampler_create(Model *model) {
+Sampler *sampler_create(Model *model, bool is_pipelined) {
     Sampler *sampler = NEW(Sampler, 1);
-    sampler->runner = runner_create(model);
-    sampler->scheduler.pool = &sampler->runner.pool;
+    sampler->runner = runner_create(model, is_pipelined || model->device.backend->ops->start_download);
     return sampler;
 }
 
 void sampler_free(Sampler *sampler) {
     sampler_abort_all(sampler);
+    sampler_flush(sampler);
     scheduler_free(&sampler->scheduler);
+    batch_free(&sampler->batch);
     runner_free(&sampler->runner);
-    free(sampler->orders.items);
+    for (size_t i = 0; i < COUNT_OF(sampler->unread); i++) {
+        free(sampler->unread[i].flight.reports);
+        free(sampler->unread[i].awaited.items);
+    }
+    free(sampler->requests.items);
     free(sampler->draws.items);
     free(sampler);
 }
 
-static bool is_reserved(const Sampler *sampler) {
-    return sampler->reservation.context > 0;
-}
-
-static bool is_within(const Order *order, Reservation reservation) {
-    for (const Prompt *prompt = order->prompts; prompt < order->prompts + order->prompt_count; prompt++)
-        if (prompt->length + prompt->max_tokens > reservation.context ||
-            prompt->requests.count > (size_t)reservation.n)
-            return false;
-    return true;
-}
-
 int64_t sampler_submit(Sampler *sampler, Adapter *adapter, const PromptTokens *prompts, int prompt_count,
                        const SampleOptions *options, Error *error) {
-    Share replica = sampler->runner.model->mesh.sequences;
-    sampler->rotation = sampler->orders.count ? (sampler->rotation + 1) % replica.count : 0;
-    replica.index = (replica.index + sampler->rotation) % replica.count;
-    Order *order = order_create(sampler->runner.model, adapter, prompts, prompt_count, options, replica);
-    if (is_reserved(sampler) && !is_within(order, sampler->reservation)) {
-        order_free(order);
+    Request *request = request_create(sampler->runner.model, adapter, prompts, prompt_count, options);
+    if (!reservation_holds(sampler->reservation, request)) {
+        request_free(request);
         error_set(error, "the sampler is sized for %d completions of a prompt, and %d tokens of each",
                   sampler->reservation.n, sampler->reservation.context);
         return 0;
     }
-    order->id = ++sampler->last_id;
-    order->last_turn = sampler->turns;
-    ARRAY_PUSH(sampler->orders, order);
-    return order->id;
+    request->id = ++sampler->last_id;
+    request->last_turn = sampler->turns;
+    ARRAY_PUSH(sampler->requests, request);
+    return request->id;
 }
 
-static int compare_id(const void *id, const void *order) {
-    int64_t wanted = *(const int64_t *)id, found = (*(Order *const *)order)->id;
+static int compare_id(const void *id, const void *request) {
+    int64_t wanted = *(const int64_t *)id, found = (*(Request *const *)request)->id;
     return (wanted > found) - (wanted < found);
 }
 
-static Order *find_order(const Sampler *sampler, int64_t id) {
-    if (!sampler->orders.count) return NULL;
-    Order **found = bsearch(&id, sampler->orders.items, sampler->orders.count,
-                            ARRAY_ITEM_SIZE(sampler->orders), compare_id);
+static Request *find_request(const Sampler *sampler, int64_t id) {
+    if (!sampler->requests.count) return NULL;
+    Request **found = bsearch(&id, sampler->requests.items, sampler->requests.count,
+                              ARRAY_ITEM_SIZE(sampler->requests), compare_id);
     return found ? *found : NULL;
 }
 
-static void free_ended_orders(Sampler *sampler) {
-    size_t kept = 0;
-    for (size_t i = 0; i < sampler->orders.count; i++) {
-        Order *order = sampler->orders.items[i];
-        if (order->unfinished) {
-            sampler->orders.items[kept++] = order;
-            continue;
+static void free_ended_requests(Sampler *sampler) {
+    scheduler_sweep(&sampler->scheduler);
+    for (const Unread *step = sampler->unread; step < sampler->unread + sampler->unread_count; step++)
+        for (size_t i = 0; i < step->awaited.count; i++) {
+            Sequence **sequence = &step->awaited.items[i].sequence;
+            if (*sequence && !(*sequence)->prompt->request->unfinished) *sequence = NULL;
         }
-        if (kept == i) scheduler_sweep(&sampler->scheduler);
-        order_free(order);
+    size_t kept = 0;
+    for (size_t i = 0; i < sampler->requests.count; i++) {
+        Request *request = sampler->requests.items[i];
+        if (request->unfinished)
+            sampler->requests.items[kept++] = request;
+        else
+            request_free(request);
     }
-    sampler->orders.count = kept;
+    sampler->requests.count = kept;
 }
 
-static void stop_order(Order *order) {
-    for (int i = 0; i < order->request_count; i++) order->requests[i].stopped = true;
-    order->unfinished = 0;
+static void stop_request(Request *request) {
+    for (int i = 0; i < request->sequence_count; i++) request->sequences[i].stopped = true;
+    request->unfinished = 0;
 }
 
 void sampler_abort(Sampler *sampler, int64_t id) {
-    Order *order = find_order(sampler, id);
-    if (order) stop_order(order);
-    free_ended_orders(sampler);
+    Request *request = find_request(sampler, id);
+    if (request) stop_request(request);
+    free_ended_requests(sampler);
 }
 
 void sampler_abort_all(Sampler *sampler) {
-    for (size_t i = 0; i < sampler->orders.count; i++) stop_order(sampler->orders.items[i]);
-    free_ended_orders(sampler);
+    for (size_t i = 0; i < sampler->requests.count; i++) stop_request(sampler->requests.items[i]);
+    free_ended_requests(sampler);
 }
 
-static void unschedule_orders(Sampler *sampler) {
-    scheduler_clear(&sampler->scheduler);
-    for (size_t i = 0; i < sampler->orders.count; i++) sampler->orders.items[i]->is_scheduled = false;
+static void record_draw(Sampler *sampler, Sequence *sequence, Score drawn, Score likeliest) {
+    Request *request = sequence->prompt->request;
+    bool is_finite =
+        isfinite(drawn.logp) && drawn.token >= 0 && drawn.token < sampler->runner.model->config.vocabulary;
+    ARRAY_PUSH(sequence->tokens, drawn.token);
+    int count = (int)sequence->tokens.count;
+    Ending ending = !is_finite                                                      ? NOT_FINITE
+                    : stops_reached(&request->stops, sequence->tokens.items, count) ? STOPPED
+                    : count == sequence->prompt->max_tokens                         ? AT_LENGTH
+                                                                                    : GOES_ON;
+    sequence->stopped = ending != GOES_ON;
+    request->unfinished -= sequence->stopped;
+    ARRAY_PUSH(sampler->draws, (Draw){request->id, (int32_t)(sequence - request->sequences), ending,
+                                      drawn.token, likeliest.token, drawn.logp, likeliest.logp});
+}
+
+// Reads the oldest step in flight, and returns whether the slice is over. A rank that fails keeps in step
+// with the others until they have heard that it wants to end the slice.
+static bool read_step(Sampler *sampler, Error *error) {
+    Unread step = sampler->unread[0];
+    Error failure;
+    if (!runner_land(&sampler->runner, &step.flight, &failure) && !sampler->has_failed) {
+        sampler->has_failed = true;
+        sampler->slice.deadline = 0;
+        *error = failure;
+    }
+    sampler->unread[0] = sampler->unread[1];
+    sampler->unread[1] = step;
+    sampler->unread_count--;
+    int to_likeliest = step.flight.shape.with_likeliest ? step.flight.shape.draws : 0;
+    for (size_t i = 0; i < step.awaited.count; i++) {
+        Sequence *sequence = step.awaited.items[i].sequence;
+        const Score *score = &step.flight.reports[step.awaited.items[i].slot];
+        if (!sequence) continue;
+        sequence->pending--;
+        if (!sequence->stopped) record_draw(sampler, sequence, score[0], score[to_likeliest]);
+    }
+    return runner_is_late(&sampler->runner, &step.flight, sampler->slice);
+}
+
+// Gives the scheduler an empty cache, and no requests. A step in flight is forgotten, and will run again.
+static void reset_cache(Sampler *sampler, int homes, int pages) {
+    for (; sampler->unread_count; sampler->unread_count--) {
+        Unread *step = &sampler->unread[sampler->unread_count - 1];
+        runner_land(&sampler->runner, &step->flight, &(Error){0});
+        for (size_t i = 0; i < step->awaited.count; i++)
+            if (step->awaited.items[i].sequence) step->awaited.items[i].sequence->pending--;
+    }
+    scheduler_reset(&sampler->scheduler, homes, pages);
+    for (size_t i = 0; i < sampler->requests.count; i++) sampler->requests.items[i]->is_scheduled = false;
 }
 
 void sampler_flush(Sampler *sampler) {
-    unschedule_orders(sampler);
-    page_pool_free(&sampler->runner.pool);
+    reset_cache(sampler, 0, 0);
 }
 
-static Load load_of_reservation(const Sampler *sampler) {
-    Reservation reservation = sampler->reservation;
-    StepLimits best = runner_best_limits(&sampler->runner);
-    size_t prompts = best.running + 1; // that a step can draw for
-    return (Load){prompts,
-                  best.prefill_rows,
-                  best.running,
-                  reservation.n,
-                  reservation.context,
-                  .allowed_words = prompts * (sampler->runner.model->config.vocabulary / 32 + 1),
-                  .with_likeliest = true,
-                  .least_pages = pages_for(reservation.context) + 1,
-                  .most_pages = pages_for(reservation.cache_tokens),
-                  .remedy = "lower context="};
+// An adapter's change, or any other use of the workspace, ends the cache.
+static bool has_cache(const Sampler *sampler) {
+    return !world_max(!sampler->scheduler.home_count ||
+                      sampler->epoch != sampler->runner.model->device.epoch);
 }
 
-static Load load_of_orders(const Sampler *sampler) {
-    Load load = {.may_grow = true, .remedy = "lower max_tokens or shorten the prompts"};
-    ARRAY(Prompt *) all = {0}, own = {0};
-    for (size_t i = 0; i < sampler->orders.count; i++) {
-        Order *order = sampler->orders.items[i];
-        load.prompt_rows += order->drawn;
-        load.requests += order->request_count;
-        load.allowed_words += order->allowed.words.count;
-        load.with_likeliest |= order->with_likeliest;
-        for (Prompt *prompt = order->prompts; prompt < order->prompts + order->prompt_count; prompt++) {
-            load.prompt_rows += prompt->length;
-            load.most_requests = MAX(load.most_requests, prompt->requests.count);
-            load.keys = MAX(load.keys, (size_t)prompt->length + prompt->max_tokens - 1);
-            ARRAY_PUSH(all, prompt);
-        }
-        for (int at = 0; at < order->own_count; at++) ARRAY_PUSH(own, &order->prompts[order->first_own + at]);
-    }
-    load.prompts = all.count;
-    load.least_pages = scheduler_least_pages(all.items, all.count);
-    int running = runner_best_limits(&sampler->runner).running;
-    load.most_pages = (int)world_max(scheduler_most_pages(own.items, own.count, running));
-    free(all.items);
-    free(own.items);
-    return load;
-}
-
-static void add_adapter(Load *load, const Adapter *adapter) {
-    for (size_t i = 0; i < load->adapters.count; i++)
-        if (load->adapters.items[i] == adapter) return;
-    ARRAY_PUSH(load->adapters, adapter);
-}
-
-// Makes sure of a cache and of room for the steps, and hands the scheduler the orders that it lacks.
-static bool schedule_orders(Sampler *sampler, Error *error) {
-    Scheduler *scheduler = &sampler->scheduler;
-    Load load = is_reserved(sampler) ? load_of_reservation(sampler) : load_of_orders(sampler);
-    for (size_t i = 0; i < sampler->orders.count; i++) add_adapter(&load, sampler->orders.items[i]->adapter);
-    if (!sampler->orders.count) add_adapter(&load, NULL);
-    bool is_ready = is_reserved(sampler) && runner_can_carry(&sampler->runner, &load, scheduler->limits);
-    if (!is_ready) {
-        unschedule_orders(sampler);
-        StepLimits limits = runner_best_limits(&sampler->runner);
-        is_ready = runner_prepare(&sampler->runner, &load, &limits, error);
-        if (is_ready) scheduler->limits = limits;
-    }
+// Makes sure of a cache, and of room for the steps.
+static bool fit_memory(Sampler *sampler, bool is_cached, Error *error) {
+    Model *model = sampler->runner.model;
+    Budget *budget = &sampler->budget;
+    Load load = load_of(model, sampler->reservation, sampler->requests.items, sampler->requests.count);
+    bool is_kept = budget_keep(budget, model, &load),
+         ok = is_kept || budget_make(budget, model, &load, error);
     free(load.adapters.items);
-    for (size_t i = 0; is_ready && i < sampler->orders.count; i++) {
-        Order *order = sampler->orders.items[i];
-        for (int at = 0; !order->is_scheduled && at < order->own_count; at++)
-            scheduler_add(scheduler, &order->prompts[order->first_own + at]);
-        order->is_scheduled = true;
+    if (!ok) return false;
+    if (is_kept && is_cached) {
+        // The next step would look for its tokens in reports that are about to move.
+        if (budget->slots != sampler->runner.placement.slots && sampler->unread_count)
+            read_step(sampler, error);
+    } else {
+        reset_cache(sampler, cache_homes(model), budget->pages);
+        if (!world_agree(workspace_begin(&model->device, budget->bytes, "sampling", error), error))
+            return false;
+        sampler->epoch = model->device.epoch;
     }
-    scheduler_sweep(scheduler);
-    return is_ready;
+    runner_place(&sampler->runner, budget->pages, budget->slots);
+    sampler->scheduler.limits = budget->limits;
+    return true;
 }
 
 bool sampler_reserve(Sampler *sampler, Reservation reservation, Error *error) {
     sampler_flush(sampler);
     sampler->reservation = reservation;
-    return schedule_orders(sampler, error);
+    sampler->budget = (Budget){0};
+    if (fit_memory(sampler, false, error)) return true;
+    sampler_flush(sampler);
+    return false;
 }
 
-// The order's row among the step's allowed sets, or -1. An order's requests draw side by side.
-static int add_allowed_set(AllowedSets *sets, const Order *order, const Order *previous) {
-    if (!order->allowed.count) return -1;
-    if (order == previous) return sets->count - 1;
-    for (size_t i = 0; i < order->allowed.words.count; i++)
-        ARRAY_PUSH(sets->words, order->allowed.words.items[i]);
-    return sets->count++;
-}
-
-// First come the requests' draws, then the padding, then a greedy draw for each that wants the likeliest.
-static void prepare_draws(Runner *runner, Step *step) {
-    runner->choices.count = runner->allowed.words.count = runner->allowed.count = 0;
-    const Order *previous = NULL;
-    for (size_t i = 0; i < step->draw_rows.count; i++) {
-        const Request *request = step->drawing.items[MIN(i, step->drawing.count - 1)];
-        const Order *order = request->prompt->owner;
-        Choice choice = order_choice(order, request);
-        choice.allowed_set = add_allowed_set(&runner->allowed, order, previous);
-        ARRAY_PUSH(runner->choices, choice);
-        previous = order;
+static bool schedule_requests(Sampler *sampler, Error *error) {
+    bool is_cached = has_cache(sampler);
+    sampler->scheduler.is_shared = sampler->requests.count > 1 || sampler->reservation.context;
+    if (is_cached && sampler->requests.items[sampler->requests.count - 1]->is_scheduled) return true;
+    if (!fit_memory(sampler, is_cached, error)) return false;
+    for (size_t i = 0; i < sampler->requests.count; i++) {
+        Request *request = sampler->requests.items[i];
+        if (!request->is_scheduled)
+            scheduler_add(&sampler->scheduler, request->prompts, request->prompt_count);
+        request->is_scheduled = true;
     }
-    for (size_t i = 0; i < step->drawing.count; i++) {
-        const Order *order = step->drawing.items[i]->prompt->owner;
-        if (!order->with_likeliest) continue;
-        Choice greedy = runner->choices.items[i];
-        greedy.top_k = 1;
-        ARRAY_PUSH(runner->choices, greedy);
-        ARRAY_PUSH(step->draw_rows, step->draw_rows.items[i]);
-    }
-}
-
-static void record_draws(Sampler *sampler, const Step *step, size_t next_greedy) {
-    const Score *scores = sampler->runner.scores; // NULL if nothing has been drawn on this rank
-    for (size_t i = 0; i < step->drawing.count; i++) {
-        Request *request = step->drawing.items[i];
-        const Order *order = request->prompt->owner;
-        Score drawn = scores[i], likeliest = order->with_likeliest ? scores[next_greedy++] : drawn;
-        bool is_finite = isfinite(drawn.logp);
-        ARRAY_PUSH(request->tokens, drawn.token);
-        request->stopped =
-            !is_finite || stops_reached(&order->stops, request->tokens.items, (int)request->tokens.count);
-        Ending ending = !is_finite                     ? NOT_FINITE
-                        : request->stopped             ? STOPPED
-                        : request_is_finished(request) ? AT_LENGTH
-                                                       : GOES_ON;
-        ARRAY_PUSH(sampler->draws, (Draw){order->id, (int32_t)(request - order->requests), ending,
-                                          drawn.token, likeliest.token, drawn.logp, likeliest.logp});
-    }
-}
-
-static bool run_step(Sampler *sampler, const Adapter *adapter, int most_rows, Error *error) {
-    Model *model = sampler->runner.model;
-    Step *step = &sampler->scheduler.step;
-    // Replicas that share experts need equal rows.
-    if (model->mesh.groups[GROUP_FEED].place.count > 1) scheduler_pad(&sampler->scheduler, most_rows);
-    size_t first_greedy = step->draw_rows.count;
-    prepare_draws(&sampler->runner, step);
-    if (step->rows.tokens.count) runner_run(&sampler->runner, step, adapter);
-    if (!device_wait(&model->device, error)) return false;
-    record_draws(sampler, step, first_greedy);
     return true;
 }
 
-// The turn goes to the adapter that has waited longest. All replicas agree, since they may share experts.
-static const Order *next_turn(Sampler *sampler) {
-    const Order *chosen = sampler->orders.items[0];
-    for (size_t i = 1; i < sampler->orders.count; i++)
-        if (sampler->orders.items[i]->last_turn < chosen->last_turn) chosen = sampler->orders.items[i];
+// The turn goes to the adapter that has waited longest.
+static const Request *next_turn(Sampler *sampler) {
+    const Request *chosen = sampler->requests.items[0];
+    for (size_t i = 1; i < sampler->requests.count; i++)
+        if (sampler->requests.items[i]->last_turn < chosen->last_turn) chosen = sampler->requests.items[i];
     sampler->turn = chosen->id;
     sampler->turn_steps = 0;
     return chosen;
@@ -260,57 +211,61 @@ static const Order *next_turn(Sampler *sampler) {
 static void end_turn(Sampler *sampler, const Adapter *adapter) {
     sampler->turns++;
     sampler->turn = 0;
-    for (size_t i = 0; i < sampler->orders.count; i++)
-        if (sampler->orders.items[i]->adapter == adapter)
-            sampler->orders.items[i]->last_turn = sampler->turns;
+    for (size_t i = 0; i < sampler->requests.count; i++)
+        if (sampler->requests.items[i]->adapter == adapter)
+            sampler->requests.items[i]->last_turn = sampler->turns;
 }
 
-static bool run_slice(Sampler *sampler, double seconds, Error *error) {
-    enum { GO_ON, LATE, FAILED };
-    double deadline = clock_seconds() + seconds;
-    for (int64_t last_busy_turn = sampler->turns;;) {
-        const Order *order = find_order(sampler, sampler->turn);
-        if (!order) order = next_turn(sampler);
-        if (order->last_turn > last_busy_turn) return true; // no adapter has a step left
-        scheduler_next(&sampler->scheduler, adapter_variant(order->adapter));
-        int most_rows = (int)world_max((int64_t)sampler->scheduler.step.rows.tokens.count);
-        if (!most_rows || ++sampler->turn_steps == TURN_STEPS) end_turn(sampler, order->adapter);
-        if (!most_rows) continue;
-        last_busy_turn = sampler->turns;
-        bool ok = run_step(sampler, order->adapter, most_rows, error);
-        int64_t state = world_max(!ok ? FAILED : clock_seconds() >= deadline ? LATE : GO_ON);
-        if (state != GO_ON) return state == LATE || world_agree(ok, error);
+// Has the scheduler fill in a step, and returns a request with its adapter. NULL if no adapter has one now.
+static const Request *schedule_step(Sampler *sampler) {
+    Scheduler *scheduler = &sampler->scheduler;
+    for (int64_t first_turn = sampler->turns;;) {
+        const Request *request = find_request(sampler, sampler->turn);
+        if (!request) request = next_turn(sampler);
+        if (request->last_turn > first_turn) return NULL;
+        bool has_step = scheduler_next(scheduler, adapter_variant(request->adapter));
+        if (!has_step || !scheduler->paused || ++sampler->turn_steps == TURN_STEPS)
+            end_turn(sampler, request->adapter);
+        if (has_step) return request;
     }
 }
 
-// Gives every rank the other replicas' draws. A replica's first rank speaks for it.
-static void share_draws(Sampler *sampler) {
-    bool speaks = sampler->runner.model->mesh.groups[GROUP_TENSOR].place.index == 0;
-    size_t *sizes = NEW(size_t, world_size()), count = 0;
-    Draw *all = world_gather(sampler->draws.items, speaks ? sampler->draws.count * sizeof(Draw) : 0, sizes);
-    for (int rank = 0; rank < world_size(); rank++) count += sizes[rank] / sizeof(Draw);
-    free(sizes);
-    free(sampler->draws.items);
-    sampler->draws.items = all;
-    sampler->draws.count = sampler->draws.capacity = count;
+static bool queue_step(Sampler *sampler, const Adapter *adapter, Error *error) {
+    Runner *runner = &sampler->runner;
+    const Step *step = &sampler->scheduler.step;
+    Unread *unread = &sampler->unread[sampler->unread_count++];
+    batch_fill(&sampler->batch, step, &runner->model->mesh, sampler->budget.pages, runner->is_pipelined);
+    unread->awaited.count = 0;
+    for (const Pick *pick = step->picks.items; pick < step->picks.items + step->picks.count; pick++)
+        ARRAY_PUSH(unread->awaited, (Awaited){pick->sequence, pick->sequence->slot});
+    return runner_launch(runner, &unread->flight, &sampler->batch, adapter, sampler->slice, error);
+}
+
+static bool run_slice(Sampler *sampler, Error *error) {
+    for (;;) {
+        const Request *request = schedule_step(sampler);
+        if (sampler->scheduler.too_long)
+            return FAIL(error,
+                        "out of %s memory: sampling needs a cache of over %d tokens for one sequence; lower "
+                        "max_tokens or shorten the prompts",
+                        sampler->runner.model->device.backend->name, sampler->budget.pages * PAGE_ROWS);
+        if (request && !queue_step(sampler, request->adapter, error)) return false;
+        if (request && sampler->runner.is_pipelined && sampler->unread_count == 1) continue;
+        if (!sampler->unread_count || read_step(sampler, error))
+            return world_agree(!sampler->has_failed, error);
+    }
 }
 
 bool sampler_advance(Sampler *sampler, double seconds, Error *error) {
     sampler->draws.count = 0;
-    if (!sampler->orders.count) return true;
-    bool is_ready =
-        sampler->orders.items[sampler->orders.count - 1]->is_scheduled && runner_has_cache(&sampler->runner);
-    if (!(is_ready || schedule_orders(sampler, error)) || !run_slice(sampler, seconds, error)) {
-        sampler_abort_all(sampler);
-        sampler_flush(sampler);
-        return false;
+    if (!sampler->requests.count) return true;
+    sampler->slice = (TimeSlice){sampler->slice.number % INT32_MAX + 1, clock_seconds() + seconds};
+    sampler->has_failed = false;
+    if (schedule_requests(sampler, error) && run_slice(sampler, error)) {
+        free_ended_requests(sampler);
+        return true;
     }
-    if (sampler->runner.model->mesh.sequences.count > 1) share_draws(sampler);
-    for (size_t i = 0; i < sampler->draws.count; i++) {
-        Order *order = find_order(sampler, sampler->draws.items[i].order);
-        order->drawn++;
-        order->unfinished -= sampler->draws.items[i].ending != GOES_ON;
-    }
-    free_ended_orders(sampler);
-    return true;
+    sampler_abort_all(sampler);
+    sampler_flush(sampler);
+    return false;
 }

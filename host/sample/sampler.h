@@ -1,48 +1,61 @@
-// The sampling engine. Orders join and leave between slices of steps, and those of one adapter share each
-// step. Every rank makes each call.
+// The sampling engine. Requests join and leave between slices of steps, and those of one adapter share each
+// step. Every rank makes each call, and schedules for all the replicas, so they agree without a word.
 //
-// The KV cache outlasts the orders, until an adapter changes or something else needs the workspace. If that
-// happens to orders in progress, their keys are computed again and they go on.
+// The KV cache outlasts the requests, until an adapter changes or something else needs the workspace. If that
+// happens to requests in progress, their keys are computed again and they go on.
 #pragma once
 
-#include "host/sample/order.h"
+#include "host/sample/budget.h"
 #include "host/sample/runner.h"
 
 typedef enum { GOES_ON, STOPPED, AT_LENGTH, NOT_FINITE } Ending;
 
 typedef struct {
-    int64_t order;
-    int32_t request; // its place in the order
+    int64_t request;
+    int32_t sequence; // its place in the request
     Ending ending;
     int32_t token, likeliest;
     float logp, likeliest_logp;
 } Draw;
 
-// What a server promises about its orders, so that it can size the cache once.
 typedef struct {
-    int context; // tokens of a prompt and its completion
-    int n;       // requests of a prompt
-    int cache_tokens;
-} Reservation;
+    Sequence *sequence; // NULL once its request has gone
+    int32_t slot;
+} Awaited;
+
+// A step that has been queued and not yet read.
+typedef struct {
+    Flight flight;
+    ARRAY(Awaited) awaited;
+} Unread;
 
 typedef struct {
     Runner runner;
     Scheduler scheduler;
-    Reservation reservation; // without one, the cache is fitted to the orders at hand
-    ARRAY(Order *) orders;   // by rising id
+    Batch batch;
+    Budget budget;
+    uint64_t epoch;          // of the device, in which the cache was made
+    Reservation reservation; // without one, the cache is fitted to the requests at hand
+
+    ARRAY(Request *) requests; // by rising id
     int64_t last_id;
-    int rotation;        // spreads small orders over the replicas
-    int64_t turns, turn; // how many have ended, and an order whose adapter has the present one
+    int64_t turns, turn; // how many have ended, and a request whose adapter has the present one
     int turn_steps;
+
+    Unread unread[2]; // the older first; one may stay in flight between slices
+    int unread_count;
+    TimeSlice slice;
+    bool has_failed; // on this rank, in this slice
     ARRAY(Draw) draws;
 } Sampler;
 
-Sampler *sampler_create(Model *model);
+// A GPU's steps are always pipelined. The CPU's gain nothing by it, but can be, to test that.
+Sampler *sampler_create(Model *model, bool is_pipelined);
 void sampler_free(Sampler *sampler);
 
-bool sampler_reserve(Sampler *sampler, Reservation reservation, Error *error); // before any order
+bool sampler_reserve(Sampler *sampler, Reservation reservation, Error *error); // before any request
 
-// Returns the order's id, or 0 if it exceeds the reservation. It is gone once all its requests have ended.
+// Returns the request's id, or 0 if it exceeds the reservation. It is gone once all its sequences have ended.
 int64_t sampler_submit(Sampler *sampler, Adapter *adapter, const PromptTokens *prompts, int prompt_count,
                        const SampleOptions *options, Error *error);
 
@@ -51,5 +64,5 @@ void sampler_abort_all(Sampler *sampler);
 void sampler_flush(Sampler *sampler); // forgets the cache
 
 // Runs steps for about that long, or until none is left, and leaves what they drew in `draws`. A
-// failure aborts every order.
+// failure aborts every request.
 bool sampler_advance(Sampler *sampler, double seconds, Error *error);

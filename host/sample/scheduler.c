@@ -2,293 +2,286 @@
 
 #include <string.h>
 
-enum { MOST_OVERTAKEN = 64 };
+enum {
+    PAUSE_STEPS = 7,  // that other requests get to themselves between the chunks of a long prefill
+    KEPT_PLACES = 8,  // one place in this many is kept for a request that has none
+    MISS_WEIGHT = 4,  // of a row to prefill, against a position of a home's load
+    GROWTH_SHARE = 8, // a sequence should be able to grow by one part in this many before pages run out
+};
 
-static int shared_pages(const Prompt *prompt) {
-    return prompt->length / PAGE_ROWS;
+static void remove_running(Scheduler *s, Prompt *prompt, size_t index) {
+    Sequence **place = &prompt->running.items[index];
+    Home *home = &s->homes[(*place)->home];
+    sequence_close(*place, &home->pool);
+    home->running--;
+    memmove(place, place + 1, (--prompt->running.count - index) * ARRAY_ITEM_SIZE(prompt->running));
 }
 
-// The pages that a request adds to its prompt's full ones. Its last token never enters the cache.
-static int own_pages(const Prompt *prompt) {
-    return prompt->max_tokens > 1 ? pages_for(prompt->length + prompt->max_tokens - 1) - shared_pages(prompt)
-                                  : 0;
-}
-
-static int most_own_pages(Prompt *const *prompts, size_t count) {
-    int most = 0;
-    for (size_t i = 0; i < count; i++) most = MAX(most, own_pages(prompts[i]));
-    return most;
-}
-
-int scheduler_least_pages(Prompt *const *prompts, size_t count) {
-    int longest = 0;
-    for (size_t i = 0; i < count; i++) longest = MAX(longest, prompts[i]->length);
-    return pages_for(longest) + most_own_pages(prompts, count);
-}
-
-int scheduler_most_pages(Prompt *const *prompts, size_t count, int running) {
-    int64_t pages = 0, requests = 0;
-    for (size_t i = 0; i < count; i++) {
-        pages += pages_for(prompts[i]->length);
-        requests += (int64_t)prompts[i]->requests.count;
-    }
-    pages += MIN(requests, running) * most_own_pages(prompts, count);
-    return (int)MIN(pages, INT32_MAX / PAGE_ROWS);
-}
-
-// Behind the last of its variant, so that they share steps, unless that keeps another waiting too long.
-static size_t place_in_queue(const Scheduler *s, uint64_t variant) {
-    for (size_t place = s->queue.count; place > 0; place--) {
-        const Prompt *before = s->queue.items[place - 1];
-        if (before->variant == variant) return place;
-        if (before->overtaken == MOST_OVERTAKEN) break;
-    }
-    return s->queue.count;
-}
-
-void scheduler_add(Scheduler *s, Prompt *prompt) {
-    prompt->overtaken = prompt->prefilled = 0;
-    prompt->prefix = prefix_root(prompt->variant);
-    size_t place = place_in_queue(s, prompt->variant);
-    ARRAY_PUSH(s->queue, prompt);
-    for (size_t i = s->queue.count - 1; i > place; i--) {
-        s->queue.items[i] = s->queue.items[i - 1];
-        s->queue.items[i]->overtaken++;
-    }
-    s->queue.items[place] = prompt;
-}
-
-static int32_t cache_row(const int32_t *pages, int position) {
-    return pages[position / PAGE_ROWS] * PAGE_ROWS + position % PAGE_ROWS;
-}
-
-static void release_prompt(Scheduler *s, Prompt *prompt) {
-    if (prompt->pages) pages_return(s->pool, prompt->pages, pages_for(prompt->length));
-    free(prompt->pages);
-    prompt->pages = NULL;
-}
-
-static void leave_prompt(Scheduler *s, Prompt *prompt) {
-    if (--prompt->waiting == 0) release_prompt(s, prompt);
-}
-
-static void retire_request(Scheduler *s, Request *request) {
-    const Prompt *prompt = request->prompt;
-    Prefix prefix = prompt->prefix;
-    int cached = prompt->length + request->cached;
-    for (int page = shared_pages(prompt); page < cached / PAGE_ROWS; page++) {
-        int32_t tokens[PAGE_ROWS];
-        for (int i = 0, position = page * PAGE_ROWS; i < PAGE_ROWS; i++, position++)
-            tokens[i] = position < prompt->length ? prompt->tokens[position]
-                                                  : request->tokens.items[position - prompt->length];
-        prefix = prefix_extend(prefix, tokens);
-        page_publish(s->pool, request->pages[page], prefix);
-    }
-    pages_return(s->pool, request->pages, shared_pages(prompt) + own_pages(prompt));
-    free(request->pages);
-    request->pages = NULL;
-}
-
-static void retire_running(Scheduler *s, bool all) {
-    size_t kept = 0;
-    for (size_t i = 0; i < s->running.count; i++) {
-        Request *request = s->running.items[i];
-        if (all || request_is_finished(request))
-            retire_request(s, request);
-        else
-            s->running.items[kept++] = request;
-    }
-    s->running.count = kept;
-}
-
-static bool is_wanted(const Prompt *prompt) {
-    for (size_t i = 0; i < prompt->requests.count; i++)
-        if (!request_is_finished(prompt->requests.items[i])) return true;
-    return false;
-}
-
-static void let_go(Scheduler *s, bool all) {
-    retire_running(s, all);
-    size_t kept = 0;
-    for (size_t i = s->next_waiting; i < s->waiting.count; i++) {
-        Request *request = s->waiting.items[i];
-        if (all || request_is_finished(request))
-            leave_prompt(s, request->prompt);
-        else
-            s->waiting.items[kept++] = request;
-    }
-    s->waiting.count = kept;
-    s->next_waiting = kept = 0;
-    for (size_t i = 0; i < s->queue.count; i++) {
-        Prompt *prompt = s->queue.items[i];
-        if (all || !is_wanted(prompt))
-            release_prompt(s, prompt);
-        else
-            s->queue.items[kept++] = prompt;
-    }
-    s->queue.count = kept;
+static void drop_spent_waiting(Prompt *prompt) {
+    while (prompt->waiting.count && !sequence_left(prompt->waiting.items[prompt->waiting.count - 1]))
+        prompt->waiting.count--;
 }
 
 void scheduler_sweep(Scheduler *s) {
-    let_go(s, false);
+    size_t kept = 0;
+    for (size_t i = 0; i < s->prompts.count; i++) {
+        Prompt *prompt = s->prompts.items[i];
+        for (size_t at = prompt->running.count; at-- > 0;)
+            if (!sequence_left(prompt->running.items[at])) remove_running(s, prompt, at);
+        drop_spent_waiting(prompt);
+        if (prompt->running.count || prompt->waiting.count) s->prompts.items[kept++] = prompt;
+    }
+    s->prompts.count = kept;
 }
 
-void scheduler_clear(Scheduler *s) {
-    let_go(s, true);
+void scheduler_reset(Scheduler *s, int homes, int pages) {
+    for (size_t i = 0; i < s->prompts.count; i++)
+        for (Prompt *prompt = s->prompts.items[i]; prompt->running.count;)
+            remove_running(s, prompt, prompt->running.count - 1);
+    s->prompts.count = s->paused = s->too_long = 0;
+    for (int i = 0; i < s->home_count; i++) page_pool_free(&s->homes[i].pool);
+    free(s->homes);
+    s->homes = NEW(Home, homes);
+    s->home_count = homes;
+    for (int i = 0; i < homes; i++) s->homes[i].pool = page_pool_create(pages);
 }
 
 void scheduler_free(Scheduler *s) {
-    scheduler_clear(s);
-    free(s->queue.items);
-    free(s->waiting.items);
-    free(s->running.items);
-    rows_free(&s->step.rows);
-    free(s->step.cache_rows.items);
-    free(s->step.copy_from.items);
-    free(s->step.copy_to.items);
-    free(s->step.drawing.items);
-    free(s->step.draw_rows.items);
+    scheduler_reset(s, 0, 0);
+    free(s->homes);
+    free(s->prompts.items);
+    free(s->step.chunks.items);
+    free(s->step.picks.items);
+    free(s->step.copies.items);
 }
 
-// A page that this frees may be taken again within the step. That is safe, because a step reads all its
-// copies before it writes any.
-static void admit_request(Scheduler *s, Request *request) {
-    Prompt *prompt = request->prompt;
-    int shared = shared_pages(prompt);
-    request->cached = 0;
-    request->pages = NEW(int32_t, shared + own_pages(prompt));
-    memcpy(request->pages, prompt->pages, shared * sizeof *request->pages);
-    pages_share(s->pool, request->pages, shared);
-    pages_take(s->pool, request->pages + shared, own_pages(prompt));
-    for (int position = shared * PAGE_ROWS; position < prompt->length; position++) {
-        ARRAY_PUSH(s->step.copy_from, cache_row(prompt->pages, position));
-        ARRAY_PUSH(s->step.copy_to, cache_row(request->pages, position));
+// A request's tickets count on from the latest that has started, so merging by ticket is a round robin.
+void scheduler_add(Scheduler *s, Prompt *prompts, int count) {
+    size_t old = s->prompts.count;
+    for (int i = 0; i < count; i++) ARRAY_PUSH(s->prompts, NULL);
+    for (int i = count - 1; i >= 0; i--) {
+        Prompt *prompt = &prompts[i];
+        prompt->ticket = s->ticket + 1 + i;
+        prompt->is_blocked = false;
+        prompt->waiting.count = 0;
+        for (size_t at = prompt->sequences.count; at-- > 0;)
+            ARRAY_PUSH(prompt->waiting, prompt->sequences.items[at]);
+        for (; old > 0 && s->prompts.items[old - 1]->ticket > prompt->ticket; old--)
+            s->prompts.items[old + i] = s->prompts.items[old - 1];
+        s->prompts.items[old + i] = prompt;
     }
-    leave_prompt(s, prompt);
-    ARRAY_PUSH(s->running, request);
 }
 
-static void admit_requests(Scheduler *s, uint64_t variant) {
-    for (; s->next_waiting < s->waiting.count; s->next_waiting++) {
-        Request *request = s->waiting.items[s->next_waiting];
-        if (request_is_finished(request)) {
-            leave_prompt(s, request->prompt);
+// Sends the home's latest sequence back to wait, of a prompt with more than `spared` running.
+static bool preempt(Scheduler *s, int home, size_t spared) {
+    for (size_t i = s->prompts.count; i-- > 0;) {
+        Prompt *prompt = s->prompts.items[i];
+        for (size_t at = prompt->running.count; prompt->running.count > spared && at-- > 0;) {
+            if (prompt->running.items[at]->home != home) continue;
+            ARRAY_PUSH(prompt->waiting, prompt->running.items[at]);
+            remove_running(s, prompt, at);
+            s->preemptions++;
+            return true;
+        }
+    }
+    return false;
+}
+
+static void grow_running(Scheduler *s, Prompt *prompt) {
+    for (size_t i = 0; i < prompt->running.count;) {
+        Sequence *sequence = prompt->running.items[i];
+        if (sequence_grow(sequence, &s->homes[sequence->home].pool, sequence_length(sequence)))
+            i++;
+        else if (!s->is_shared || !preempt(s, sequence->home, 1))
+            preempt(s, sequence->home, 0);
+    }
+}
+
+// The pages that a sequence will soon take. Its last token never enters the cache.
+static int growth_of(const Sequence *sequence) {
+    int length = sequence_length(sequence), drawn = length - sequence->prompt->length;
+    return MIN(pages_for(length + sequence_left(sequence) - 1) - pages_for(length),
+               1 + drawn / PAGE_ROWS / GROWTH_SHARE);
+}
+
+// A sequence that prefills its prompt stands for the siblings that will fork from it.
+static void count_on_home(Scheduler *s, const Sequence *sequence) {
+    const Prompt *prompt = sequence->prompt;
+    int64_t followers = sequence->cached < prompt->length ? (int64_t)prompt->waiting.count : 0;
+    s->homes[sequence->home].headroom += growth_of(sequence);
+    s->homes[sequence->home].load += sequence_length(sequence) * (1 + followers);
+}
+
+static void begin_step(Scheduler *s, uint64_t variant) {
+    s->step.chunks.count = s->step.picks.count = s->step.copies.count = 0;
+    scheduler_sweep(s);
+    for (size_t i = 0; i < s->prompts.count; i++)
+        if (s->prompts.items[i]->variant == variant) grow_running(s, s->prompts.items[i]);
+    for (Home *home = s->homes; home < s->homes + s->home_count; home++)
+        *home = (Home){home->pool, home->running, s->limits.prefill_rows, s->limits.running};
+    for (size_t i = 0; i < s->prompts.count; i++)
+        for (size_t at = 0; at < s->prompts.items[i]->running.count; at++)
+            count_on_home(s, s->prompts.items[i]->running.items[at]);
+}
+
+typedef enum {
+    RUNS,
+    PAUSED,  // it is a long prefill, and this step is for the others
+    NO_ROOM, // in this step
+    BLOCKED, // until other sequences end
+} Outcome;
+
+static bool is_long(const Scheduler *s, int rows) {
+    return rows > s->limits.prefill_rows;
+}
+
+// Whether a sequence with that many rows to run can have some in this step. A single row is not a prefill.
+static Outcome find_room(const Scheduler *s, const Home *home, int rows) {
+    if (is_long(s, rows) && s->is_shared && s->paused < PAUSE_STEPS) return PAUSED;
+    return home->picks < s->limits.running && (rows == 1 || home->prefill_room) ? RUNS : NO_ROOM;
+}
+
+static void add_pick(Scheduler *s, Home *home, Sequence *sequence) {
+    ARRAY_PUSH(s->step.picks, (Pick){sequence, (int)s->step.chunks.count - 1});
+    sequence->pending++;
+    home->picks++;
+}
+
+// Drafts take only the pages that are free.
+static void fit_drafts(Home *home, Sequence *sequence) {
+    int length = sequence_length(sequence);
+    int spare = ((int)sequence->pages.count + home->pool.free_count) * PAGE_ROWS - length;
+    sequence->draft_count = MIN(sequence->draft_count, MIN(spare, home->draft_room));
+    home->draft_room -= sequence->draft_count;
+    sequence_grow(sequence, &home->pool, length + sequence->draft_count);
+}
+
+// Its pages can serve another chunk of the same step, since a layer stores every key before it reads any.
+static void add_chunk(Scheduler *s, Sequence *sequence) {
+    const Prompt *prompt = sequence->prompt;
+    Home *home = &s->homes[sequence->home];
+    int length = sequence_length(sequence), rows = length - sequence->cached;
+    if (rows > 1) {
+        rows = MIN(rows, home->prefill_room);
+        home->prefill_room -= rows;
+    }
+    fit_drafts(home, sequence);
+    ARRAY_PUSH(s->step.chunks, (Chunk){sequence, sequence->cached, rows});
+    sequence->cached += rows;
+    sequence_publish(sequence, &home->pool);
+    if (sequence->cached < length) return;
+    if (length > prompt->length) add_pick(s, home, sequence);
+    for (size_t i = 0; length == prompt->length && i < prompt->sequences.count; i++) {
+        Sequence *sibling = prompt->sequences.items[i];
+        if (!sibling->stopped && sequence_length(sibling) == length) add_pick(s, home, sibling);
+    }
+}
+
+// Whether the home can take an open sequence and still let its others grow for a while. A small one asks for
+// little of that.
+static bool can_hold(const Scheduler *s, const Home *home, const Sequence *sequence) {
+    bool is_extra = s->is_shared && sequence->prompt->running.count > 0;
+    if (home->running >= s->limits.running - (is_extra ? s->limits.running / KEPT_PLACES : 0)) return false;
+    int pages = pages_for(sequence_length(sequence)) - (int)sequence->pages.count;
+    int headroom = home->running ? MIN(home->headroom + growth_of(sequence), 4 * pages) : 0;
+    return pages + headroom <= home->pool.free_count;
+}
+
+// Starts the next waiting sequence, which forks from `sibling` unless that is NULL.
+static Outcome start_on(Scheduler *s, int home_index, Prompt *prompt, const Sequence *sibling) {
+    Sequence *sequence = prompt->waiting.items[prompt->waiting.count - 1];
+    Home *home = &s->homes[home_index];
+    sequence_open(sequence, &home->pool, sibling);
+    int length = sequence_length(sequence);
+    int copied_to =
+        sibling && length > prompt->length ? MAX(prompt->length, sequence->cached) : sequence->cached;
+    Outcome outcome = can_hold(s, home, sequence) ? find_room(s, home, length - copied_to) : BLOCKED;
+    if (outcome != RUNS) {
+        sequence_close(sequence, &home->pool);
+        return outcome;
+    }
+    sequence_grow(sequence, &home->pool, length);
+    for (; sequence->cached < copied_to; sequence->cached++)
+        ARRAY_PUSH(s->step.copies, (Copy){home_index, sequence_cache_row(sibling, sequence->cached),
+                                          sequence_cache_row(sequence, sequence->cached)});
+    sequence->home = home_index;
+    home->running++;
+    prompt->waiting.count--;
+    ARRAY_PUSH(prompt->running, sequence);
+    count_on_home(s, sequence);
+    add_chunk(s, sequence);
+    drop_spent_waiting(prompt);
+    return RUNS;
+}
+
+// Starts it on the home with the least load and the most of its prefix, of those that can hold it.
+static Outcome start_anywhere(Scheduler *s, Prompt *prompt) {
+    Sequence *sequence = prompt->waiting.items[prompt->waiting.count - 1];
+    int best = 0, length = sequence_length(sequence);
+    if (pages_for(length) > s->homes->pool.count) s->too_long = length;
+    int64_t least = INT64_MAX;
+    for (int i = 0; s->home_count > 1 && i < s->home_count; i++) {
+        Home *home = &s->homes[i];
+        sequence_open(sequence, &home->pool, NULL);
+        int64_t cost = home->load + MISS_WEIGHT * (int64_t)(length - sequence->cached);
+        if (cost < least && can_hold(s, home, sequence)) {
+            least = cost;
+            best = i;
+        }
+        sequence_close(sequence, &home->pool);
+    }
+    return start_on(s, best, prompt, NULL);
+}
+
+// `sibling` had the whole prompt cached before this step, or is NULL. Returns whether later prompts may
+// start.
+static bool start_waiting(Scheduler *s, Prompt *prompt, const Sequence *sibling) {
+    if (prompt->running.count && !sibling) return true; // they will fork from the one that is prefilling
+    Outcome outcome = sibling ? RUNS : BLOCKED;
+    while (outcome == RUNS && prompt->waiting.count) outcome = start_on(s, sibling->home, prompt, sibling);
+    if (outcome == BLOCKED && (!sibling || s->home_count > 1)) outcome = start_anywhere(s, prompt);
+    if (prompt->running.count) s->ticket = MAX(s->ticket, prompt->ticket);
+    prompt->is_blocked = outcome == BLOCKED && !prompt->running.count;
+    return outcome == RUNS || outcome == PAUSED || (s->is_shared && prompt->running.count);
+}
+
+static void add_running(Scheduler *s, const Prompt *prompt) {
+    for (size_t i = 0; i < prompt->running.count; i++) {
+        Sequence *sequence = prompt->running.items[i];
+        if (find_room(s, &s->homes[sequence->home], sequence_length(sequence) - sequence->cached) == RUNS)
+            add_chunk(s, sequence);
+        else
+            sequence->draft_count = 0;
+    }
+}
+
+static void fill_step(Scheduler *s, uint64_t variant) {
+    bool may_start = true;
+    for (size_t i = 0; i < s->prompts.count; i++) {
+        Prompt *prompt = s->prompts.items[i];
+        if (prompt->variant != variant) {
+            may_start &= !prompt->is_blocked; // or it might never get what it waits for
             continue;
         }
-        if (request->prompt->variant != variant || s->running.count >= (size_t)s->limits.running ||
-            s->pool->free_count < own_pages(request->prompt))
-            return;
-        admit_request(s, request);
+        const Sequence *last =
+            prompt->running.count ? prompt->running.items[prompt->running.count - 1] : NULL;
+        const Sequence *sibling = last && last->cached >= prompt->length ? last : NULL;
+        add_running(s, prompt);
+        if (may_start && prompt->waiting.count) may_start = start_waiting(s, prompt, sibling);
     }
-    s->waiting.count = s->next_waiting = 0;
-}
-
-static void add_rows(Step *step, const int32_t *tokens, int count, int first_position, const int32_t *pages) {
-    rows_add_segment(&step->rows, tokens, count, first_position, pages);
-    for (int i = 0; i < count; i++) ARRAY_PUSH(step->cache_rows, cache_row(pages, first_position + i));
-}
-
-static void draw_from_last_row(Step *step, Request *request) {
-    ARRAY_PUSH(step->drawing, request);
-    ARRAY_PUSH(step->draw_rows, (int32_t)step->rows.tokens.count - 1);
-}
-
-// A request has one row to run, unless it was added with tokens. The others come out of `room`.
-static void add_decoding(Step *step, Request *request, int *room) {
-    int behind = MIN((int)request->tokens.count - 1 - request->cached, *room);
-    add_rows(step, request->tokens.items + request->cached, behind + 1,
-             request->prompt->length + request->cached, request->pages);
-    request->cached += behind + 1;
-    *room -= behind;
-    if (request->cached == (int)request->tokens.count) draw_from_last_row(step, request);
-}
-
-// It leaves `spare_pages` free, so that a request of each prompt that holds pages can always run.
-static bool admit_prompt(Scheduler *s, Prompt *prompt, int spare_pages) {
-    int pages = pages_for(prompt->length);
-    if (s->pool->free_count < pages + spare_pages) return false;
-    prompt->pages = NEW(int32_t, pages);
-    int found = 0;
-    for (; found < pages - 1;
-         found++, prompt->prefilled += PAGE_ROWS) { // the last row always runs, to give logits
-        Prefix longer = prefix_extend(prompt->prefix, prompt->tokens + prompt->prefilled);
-        prompt->pages[found] = page_find(s->pool, longer);
-        if (prompt->pages[found] < 0) break;
-        prompt->prefix = longer;
-    }
-    pages_share(s->pool, prompt->pages, found);
-    pages_take(s->pool, prompt->pages + found, pages - found);
-    return true;
-}
-
-// Its pages can serve another prompt of the same step, since a layer stores every key before it reads any.
-static void add_chunk(Scheduler *s, Prompt *prompt, int count) {
-    add_rows(&s->step, prompt->tokens + prompt->prefilled, count, prompt->prefilled, prompt->pages);
-    for (int64_t page = prompt->prefilled / PAGE_ROWS; page < (prompt->prefilled + count) / PAGE_ROWS;
-         page++) {
-        prompt->prefix = prefix_extend(prompt->prefix, prompt->tokens + page * PAGE_ROWS);
-        page_publish(s->pool, prompt->pages[page], prompt->prefix);
-    }
-    prompt->prefilled += count;
-}
-
-static void start_requests(Scheduler *s, Prompt *prompt) {
-    prompt->waiting = (int)prompt->requests.count;
-    for (size_t i = 0; i < prompt->requests.count; i++) {
-        Request *request = prompt->requests.items[i];
-        if (!request->tokens.count && !request->stopped) draw_from_last_row(&s->step, request);
-        ARRAY_PUSH(s->waiting, request);
-    }
-}
-
-// A new prompt starts only while the requests that are ready don't already fill the places.
-static void add_prefill(Scheduler *s, uint64_t variant, int *room) {
-    bool is_backed_up = s->waiting.count > 0;
-    size_t done = 0;
-    for (int spare_pages = 0; *room && done < s->queue.count; done++) {
-        Prompt *prompt = s->queue.items[done];
-        if (prompt->variant != variant) break;
-        spare_pages = MAX(spare_pages, own_pages(prompt));
-        bool crowded = is_backed_up || s->running.count + s->waiting.count >= (size_t)s->limits.running;
-        if (!prompt->pages && (crowded || !admit_prompt(s, prompt, spare_pages))) break;
-        int count = MIN(*room, prompt->length - prompt->prefilled);
-        add_chunk(s, prompt, count);
-        *room -= count;
-        if (prompt->prefilled < prompt->length) break;
-        start_requests(s, prompt);
-    }
-    s->queue.count -= done;
-    if (done) memmove(s->queue.items, s->queue.items + done, s->queue.count * ARRAY_ITEM_SIZE(s->queue));
-}
-
-void scheduler_pad(Scheduler *s, int rows) {
-    const int32_t token = 0, spare_page = s->pool->count;
-    while ((int)s->step.rows.tokens.count < rows) add_rows(&s->step, &token, 1, 0, &spare_page);
-}
-
-// The extra draws belong to no request.
-static void steady_shape(Scheduler *s) {
-    Rows *rows = &s->step.rows;
-    scheduler_pad(s, (int)round_up(rows->tokens.count, STEADY_ROWS));
-    while (s->step.draw_rows.count < rows->tokens.count) ARRAY_PUSH(s->step.draw_rows, 0);
-    rows->max_keys = (int)round_up(rows->max_keys, STEADY_KEYS);
-    while (rows->pages.count < rows->segments.count * pages_for(rows->max_keys)) ARRAY_PUSH(rows->pages, 0);
 }
 
 bool scheduler_next(Scheduler *s, uint64_t variant) {
-    Step *step = &s->step;
-    rows_clear(&step->rows);
-    step->rows.page_shift = PAGE_SHIFT;
-    step->cache_rows.count = step->copy_from.count = step->copy_to.count = step->drawing.count =
-        step->draw_rows.count = 0;
-
-    retire_running(s, false);
-    admit_requests(s, variant);
-    int room = s->limits.prefill_rows;
-    for (size_t i = 0; i < s->running.count; i++)
-        if (s->running.items[i]->prompt->variant == variant) add_decoding(step, s->running.items[i], &room);
-    add_prefill(s, variant, &room);
-    if (s->limits.steady && room == s->limits.prefill_rows && step->drawing.count == step->rows.tokens.count)
-        steady_shape(s);
-    return step->rows.tokens.count > 0;
+    begin_step(s, variant);
+    fill_step(s, variant);
+    if (!s->step.chunks.count && s->paused < PAUSE_STEPS) {
+        s->paused = PAUSE_STEPS;
+        fill_step(s, variant);
+    }
+    s->paused = MIN(s->paused + 1, PAUSE_STEPS);
+    for (size_t i = 0; i < s->step.chunks.count; i++) {
+        const Chunk *chunk = &s->step.chunks.items[i];
+        if (is_long(s, sequence_known(chunk->sequence) - chunk->first)) s->paused = 0;
+    }
+    return s->step.chunks.count > 0;
 }

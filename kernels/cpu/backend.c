@@ -62,6 +62,16 @@ static void transfer(Backend *backend, void *to, const void *from, size_t bytes)
     if (bytes) memcpy(to, from, bytes);
 }
 
+static void feed_tokens(Backend *backend, int32_t *tokens, int rows, const int32_t *sources,
+                        const Score *scores, int first_id, int ids) {
+    (void)backend;
+    for (int row = 0; row < rows; row++) {
+        if (sources[row] < 0) continue;
+        int32_t id = scores[sources[row]].token;
+        tokens[row] = id >= first_id && id - first_id < ids ? id - first_id : -1;
+    }
+}
+
 static const char *take_failure(Backend *backend) {
     CpuBackend *cpu = (CpuBackend *)backend;
     const char *failure = cpu->failure;
@@ -98,6 +108,7 @@ Backend *cpu_backend_open(void) {
         .upload = transfer,
         .download = transfer,
         .wait = take_failure,
+        .feed_tokens = feed_tokens,
     };
     cpu_add_weight_ops(ops);
     cpu_add_matmul_ops(ops);

@@ -3,6 +3,7 @@
 #include <cstdarg>
 #include <cstdio>
 #include <new>
+#include <utility>
 
 #include "kernels/cuda/path.cuh"
 
@@ -22,6 +23,16 @@ bool CudaBackend::check(cudaError_t status, const char *what) {
     return false;
 }
 
+const char *CudaBackend::take_failure() {
+    return std::exchange(failed, false) ? failure : nullptr;
+}
+
+void CudaBackend::drain() {
+    announce_wait(true);
+    check(cudaStreamSynchronize(stream), "an earlier operation");
+    announce_wait(false);
+}
+
 namespace {
 
 void *allocate(Backend *backend, size_t bytes) {
@@ -34,21 +45,10 @@ void *allocate(Backend *backend, size_t bytes) {
     return status == cudaSuccess ? memory : nullptr;
 }
 
-// A collective on the stream may be waiting for other ranks, so this is where a stall shows.
-void announce_wait(CudaBackend &gpu, bool is_waiting) {
-    if (gpu.on_wait) gpu.on_wait(is_waiting);
-}
-
-void drain(CudaBackend &gpu) {
-    announce_wait(gpu, true);
-    gpu.check(cudaStreamSynchronize(gpu.stream), "an earlier operation");
-    announce_wait(gpu, false);
-}
-
 void release(Backend *backend, void *memory) {
     if (!memory) return;
     CudaBackend &gpu = cuda(backend);
-    drain(gpu);
+    gpu.drain();
     gpu.check(cudaFree(memory), "release");
 }
 
@@ -63,47 +63,9 @@ void zero(Backend *backend, void *memory, size_t bytes) {
     gpu.check(cudaMemsetAsync(memory, 0, bytes, gpu.stream), "zero");
 }
 
-// The driver stages pageable memory before it returns, so `host` is free without a wait.
-void upload(Backend *backend, void *memory, const void *host, size_t bytes) {
-    CudaBackend &gpu = cuda(backend);
-    gpu.check(cudaMemcpyAsync(memory, host, bytes, cudaMemcpyHostToDevice, gpu.stream), "upload");
-}
-
-void download(Backend *backend, void *host, const void *memory, size_t bytes) {
-    CudaBackend &gpu = cuda(backend);
-    gpu.check(cudaMemcpyAsync(host, memory, bytes, cudaMemcpyDeviceToHost, gpu.stream), "download");
-    drain(gpu);
-}
-
 const char *wait_for_stream(Backend *backend) {
-    CudaBackend &gpu = cuda(backend);
-    drain(gpu);
-    if (!gpu.failed) return nullptr;
-    gpu.failed = false;
-    return gpu.failure;
-}
-
-void record(Backend *backend) {
-    CudaBackend &gpu = cuda(backend);
-    gpu.recording = gpu.check(cudaStreamBeginCapture(gpu.stream, cudaStreamCaptureModeRelaxed), "record");
-}
-
-// Always a new graph: after cudaGraphExecUpdate to another row count, decoding gave wrong logits.
-void end_recording(CudaBackend &gpu) {
-    cudaGraph_t graph = nullptr;
-    gpu.recording = false;
-    if (!gpu.check(cudaStreamEndCapture(gpu.stream, &graph), "record")) return;
-    if (gpu.recorded) cudaGraphExecDestroy(gpu.recorded);
-    gpu.recorded = nullptr;
-    gpu.check(cudaGraphInstantiate(&gpu.recorded, graph), "record");
-    cudaGraphDestroy(graph);
-}
-
-void replay(Backend *backend) {
-    CudaBackend &gpu = cuda(backend);
-    if (gpu.recording) end_recording(gpu);
-    announce_wait(gpu, true); // the graph may hold collectives
-    if (!gpu.failed) gpu.check(cudaGraphLaunch(gpu.recorded, gpu.stream), "replay");
+    cuda(backend).drain();
+    return cuda(backend).take_failure();
 }
 
 void close_backend(Backend *backend) {
@@ -111,7 +73,8 @@ void close_backend(Backend *backend) {
     release(backend, gpu.scratch_memory);
     release(backend, gpu.tile_counters);
     gpu.close_cublas();
-    if (gpu.recorded) cudaGraphExecDestroy(gpu.recorded);
+    gpu.close_transfers();
+    gpu.close_capture();
     if (gpu.stream) cudaStreamDestroy(gpu.stream);
     delete &gpu;
 }
@@ -123,11 +86,9 @@ BackendOps make_ops() {
     ops.release = release;
     ops.available = available;
     ops.zero = zero;
-    ops.upload = upload;
-    ops.download = download;
     ops.wait = wait_for_stream;
-    ops.record = record;
-    ops.replay = replay;
+    cuda_add_transfer_ops(ops);
+    cuda_add_graph_ops(ops);
     cuda_add_attention_ops(ops);
     cuda_add_routing_ops(ops);
     cuda_add_head_ops(ops);
@@ -190,6 +151,7 @@ bool start(CudaBackend &gpu, int device) {
 } // namespace
 
 void *CudaBackend::scratch(size_t bytes) {
+    if (capturing) return graph_scratch(bytes);
     if (scratch_memory && bytes <= scratch_bytes) return scratch_memory;
     release(this, scratch_memory);
     // Growing waits for the stream, so leave room for the next few requests.

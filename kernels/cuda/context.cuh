@@ -21,8 +21,9 @@ struct CudaBackend : Backend {
     void *scratch_memory;
     size_t scratch_bytes;
     Fp4 fp4;
-    bool recording;
-    cudaGraphExec_t recorded;
+    struct Transfers *transfers;
+    struct Capture *capture;
+    bool capturing;
     bool may_overlap; // the last kernel lets the next one start early
     bool failed;
     char failure[256];
@@ -34,9 +35,21 @@ struct CudaBackend : Backend {
         may_overlap = false;
         check(cudaGetLastError(), kernel);
     }
+    const char *take_failure(); // as `wait` returns it
+    // A collective on the stream may be waiting for other ranks, so a wait for the stream is where a stall
+    // shows.
+    void announce_wait(bool is_waiting) {
+        if (on_wait) on_wait(is_waiting);
+    }
+    void drain();
+
     // Memory that is valid until the current operation ends. Null, with a failure, if it doesn't fit.
     void *scratch(size_t bytes);
 
+    void *graph_scratch(size_t bytes); // what `scratch` gives during a capture
+
+    void close_transfers();
+    void close_capture();
     bool open_cublas();
     void close_cublas();
 };
@@ -51,6 +64,8 @@ __host__ __device__ constexpr T ceil_div(T a, T b) {
 }
 
 // Each family of operations enters its own launchers in the table.
+void cuda_add_transfer_ops(BackendOps &ops);
+void cuda_add_graph_ops(BackendOps &ops);
 void cuda_add_weight_ops(BackendOps &ops);
 void cuda_add_matmul_ops(BackendOps &ops);
 void cuda_add_attention_ops(BackendOps &ops);

@@ -4,32 +4,36 @@ local sampler = {}
 ---@class qhost.SamplerHandle
 local Handle = {}
 
----Sizes the cache once, for orders within these bounds. Without it, the cache follows the orders at hand.
+---Sizes the cache once, for requests within these bounds. Without it, the cache follows the requests at hand.
 ---@param reservation { context: integer, n: integer, cache_tokens: integer }
 function Handle:reserve(reservation) end
 
 ---@param adapter? qhost.AdapterHandle
 ---@param prompts integer[][]
 ---@param options table n, max_tokens, temperature, top_k, top_p, seed, stream, allowed, stop_ids, stop_strings, tokenizer, with_likeliest
----@return integer order
+---@return integer request
 function Handle:submit(adapter, prompts, options) end
 
----Runs steps for about that long. Seven numbers describe each token that they drew: its order, its completion's
+---Runs steps for about that long. Seven numbers describe each token that they drew: its request, its completion's
 ---place there, the token, its log-prob, its Ending (host/sample/sampler.h), the likeliest token and its log-prob.
 ---@param seconds number
 ---@return number[]
 function Handle:advance(seconds) end
 
----@param order? integer nil for all
-function Handle:abort(order) end
+---@param request? integer nil for all
+function Handle:abort(request) end
 
 ---Forgets the cached prefixes.
 function Handle:flush() end
 
+---@return { steps: integer, graph_steps: integer, preemptions: integer } so_far
+function Handle:counts() end
+
 function Handle:close() end
 
 ---@param model qhost.ModelHandle
+---@param is_pipelined? boolean pads decoding steps and queues them ahead on the CPU too
 ---@return qhost.SamplerHandle
-function sampler.create(model) end
+function sampler.create(model, is_pipelined) end
 
 return sampler

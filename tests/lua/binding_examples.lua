@@ -174,6 +174,7 @@ return function(folder)
   add("model or policy:submit", order)
   add("model or policy:advance", function() return busy_sampler(), 1 end)
   add("model or policy:abort", function() return busy_sampler(), 1 end)
+  add("model or policy:counts", function() return (busy_sampler()) end)
   add("model or policy:flush", function() return (busy_sampler()) end)
   add("model or policy:reserve", function() return (order()), { context = 4, n = 1, cache_tokens = 16 } end)
 

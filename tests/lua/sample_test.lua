@@ -129,7 +129,9 @@ t.test("little memory changes the schedule and not the samples", function()
   local wanted, got = roomy:sample(prompts, opts), tight:sample(prompts, opts)
   assert(tight:memory().peak_gib <= 1e-3 and roomy:memory().peak_gib > 2e-3)
   if tight.device == "cpu" then t.equal(got, wanted) end
-  t.raises("sampling needs", tight.sample, tight, { prompts[1] }, { max_tokens = 4000 })
+  local unused = { max_tokens = 4000, allowed = { 1 } } -- it stops at once
+  t.equal(tight:sample({ prompts[1] }, unused)[1][1].finish, "stop")
+  t.raises("sampling needs", tight.sample, tight, { prompts[1] }, { max_tokens = 4000, ignore_eos = true })
 end)
 
 t.test("a later turn reuses the cache, and an update or a loaded state empties it", function()

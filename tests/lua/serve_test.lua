@@ -88,12 +88,12 @@ t.test("a body with any odd value is refused, or is one that the engine takes", 
   end
 end)
 
-t.test("orders that join, leave and lose the cache draw what they would alone", function()
+t.test("requests that join, leave and lose the cache draw what they would alone", function()
   local model, policy = fixtures.open("glm_moe_dsa", { exact = true })
-  for _, is_reserved in ipairs { false, true } do
-    local sampler, started = engine.new(model._handle), {}
-    if is_reserved then sampler.handle:reserve { context = 80, n = 3, cache_tokens = 200 } end
-    while #started < 24 or next(sampler.orders) do
+  for round = 1, 4 do
+    local sampler, started = engine.new(model._handle, round > 2), {}
+    if round % 2 == 0 then sampler.handle:reserve { context = 80, n = 3, cache_tokens = 200 } end
+    while #started < 24 or next(sampler.requests) do
       if #started < 24 and math.random(3) == 1 then
         local job =
           { owner = pick { model, policy }, prompt = fixtures.tokens(math.random(2), math.random(50)) }
@@ -103,20 +103,20 @@ t.test("orders that join, leave and lose the cache draw what they would alone", 
           max_tokens = math.random(30),
           allowed = pick { { 3, 4, 9 }, false } or nil,
         }
-        job.order = sampler:submit(
+        job.request = sampler:submit(
           job.owner == policy and policy._handle or nil,
           { job.prompt },
           inference.engine_options(model, job.opts)
         )
         started[#started + 1] = job
       end
-      if #started > 0 and math.random(30) == 1 then sampler:abort(pick(started).order) end
+      if #started > 0 and math.random(30) == 1 then sampler:abort(pick(started).request) end
       if math.random(30) == 1 then policy:score { { tokens = { 1, 2 } } } end
       sampler:advance(0)
     end
     for _, job in ipairs(started) do
       for i, alone in ipairs(job.owner:sample({ job.prompt }, job.opts)[1]) do
-        local got = job.order.completions[i]
+        local got = job.request.completions[i]
         local last = got.finish and #alone.tokens or #job.prompt + #got.tokens
         t.equal(got.tokens, { unpack(alone.tokens, #job.prompt + 1, last) })
         t.equal(got.logp, { unpack(alone.sample_logp, #job.prompt + 1, last) })

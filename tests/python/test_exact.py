@@ -22,3 +22,14 @@ def test_the_gap_is_zero_and_training_repeats(run_qhost, ranks, layout):
     found = json.loads(result.stdout)
     assert found["largest_gap"] == found["backward_gap"] == 0
     assert found["repeats"] and found["tokens"] > 300 and found["adapter_effect"] > 1e-3
+
+
+@pytest.mark.parametrize(("ranks", "layout"), [(1, "tp=1"), pytest.param(2, "ep=2", marks=needs_mpi)])
+def test_the_gap_is_zero_while_requests_join_and_leave(run_qhost, ranks, layout):
+    flags = ["--ranks", str(ranks), "--parallel", layout]
+    result = run_qhost(
+        *flags, ROOT / "tools/check_traffic.lua", f"model={ROOT}/tests/cases/glm_sharded/model"
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    found = json.loads(result.stdout)
+    assert found["largest_gap"] == 0 and found["tokens"] > 300 and found["preemptions"] > 0

@@ -1,5 +1,5 @@
 // Runs the scheduler against a cache of integers. A row's key is its token and its variant, so a page that is
-// shared, copied or reused wrongly changes what a request reads.
+// shared, copied or reused wrongly changes what a sequence reads.
 #include <string.h>
 
 #include "host/sample/scheduler.h"
@@ -8,6 +8,7 @@
 enum {
     MOST_PROMPTS = 6,
     MOST_SAMPLES = 5,
+    MOST_HOMES = 3,
     TURNS = 3,
     VARIANTS = 3,
     ARRIVALS = 40,
@@ -16,151 +17,215 @@ enum {
 };
 
 typedef struct {
-    PagePool pool;
-    Scheduler scheduler;
-    int32_t *cache;
-} Bench;
-
-typedef struct {
-    Prompt prompt;
-    Request requests[MOST_SAMPLES];
+    Prompt prompt; // first, so that a sequence leads to its group
+    Sequence sequences[MOST_SAMPLES];
     int32_t tokens[MOST_TOKENS];
+    int32_t outcomes[MOST_SAMPLES][LONGEST_PART]; // what each sequence will draw
+    int lengths[MOST_SAMPLES];                    // after which it stops
 } Group;
 
-static StepLimits any_limits(void) {
-    return (StepLimits){.prefill_rows = draw(1, 80), .running = draw(1, 12), .steady = draw(0, 1)};
-}
+typedef struct {
+    Scheduler scheduler;
+    int pages;
+    int32_t *cache; // [homes, pages * PAGE_ROWS]
+    bool is_pipelined;
+    ARRAY(Sequence *) unread; // the picks of the step in flight
+    size_t rows_run;
+} Bench;
 
-static void bench_open(Bench *bench, int pages) {
-    *bench = (Bench){
-        page_pool_create(pages), {any_limits(), &bench->pool}, NEW(int32_t, (size_t)(pages + 1) * PAGE_ROWS)};
+static void bench_open(Bench *bench, int homes, int pages) {
+    *bench =
+        (Bench){{.limits = {.prefill_rows = draw(1, 80), .running = draw(1, 12)}, .is_shared = draw(0, 1)},
+                pages,
+                NEW(int32_t, (size_t)homes * pages * PAGE_ROWS),
+                draw(0, 1)};
+    scheduler_reset(&bench->scheduler, homes, pages);
 }
 
 static void bench_close(Bench *bench) {
+    for (int i = 0; i < bench->scheduler.home_count; i++)
+        CHECK(bench->scheduler.homes[i].pool.free_count == bench->pages);
     scheduler_free(&bench->scheduler);
-    page_pool_free(&bench->pool);
     free(bench->cache);
+    free(bench->unread.items);
 }
 
-static int32_t key_of(int32_t token, uint64_t variant) {
-    return token * VARIANTS + (int32_t)variant;
+static int32_t *key_at(const Bench *bench, int home, int32_t row) {
+    return &bench->cache[home * bench->pages * PAGE_ROWS + row];
 }
 
-static uint64_t hash_of(const Request *request) {
-    const Prompt *prompt = request->prompt;
-    uint64_t hash = 0;
-    for (int i = 0; i < prompt->length; i++)
-        hash = noise_bits(hash, key_of(prompt->tokens[i], prompt->variant));
-    for (size_t i = 0; i < request->tokens.count; i++)
-        hash = noise_bits(hash, key_of(request->tokens.items[i], prompt->variant));
-    return hash;
+static int32_t true_token(const Sequence *sequence, int position) {
+    const Group *group = (const Group *)sequence->prompt;
+    int index = position - group->prompt.length;
+    return index < 0 ? group->tokens[position] : group->outcomes[sequence - group->sequences][index];
+}
+
+static int32_t key_of(int32_t token, const Sequence *sequence) {
+    return token * VARIANTS + (int32_t)sequence->prompt->variant;
+}
+
+// Appends its next token, and those after it as far as its drafts were right.
+static void read_pick(Sequence *sequence) {
+    const Group *group = (const Group *)sequence->prompt;
+    sequence->pending--;
+    for (int i = 0; !sequence->stopped; i++, sequence->cached++) {
+        int32_t token = true_token(sequence, sequence_known(sequence));
+        ARRAY_PUSH(sequence->tokens, token);
+        sequence->stopped = (int)sequence->tokens.count == group->lengths[sequence - group->sequences];
+        if (i == sequence->draft_count || sequence->drafts[i] != token) break;
+    }
+    sequence->draft_count = 0;
+}
+
+static void read_step(Bench *bench) {
+    for (size_t i = 0; i < bench->unread.count; i++) read_pick(bench->unread.items[i]);
+    bench->unread.count = 0;
+}
+
+static void make_drafts(Bench *bench, uint64_t variant) {
+    read_step(bench);
+    for (size_t i = 0; i < bench->scheduler.prompts.count; i++) {
+        const Prompt *prompt = bench->scheduler.prompts.items[i];
+        for (size_t at = 0; prompt->variant == variant && at < prompt->running.count; at++) {
+            Sequence *sequence = prompt->running.items[at];
+            if (!sequence_can_draft(sequence)) continue;
+            sequence->draft_count = draw(0, MIN(MOST_DRAFTS, sequence_left(sequence) - 1));
+            for (int j = 0; j < sequence->draft_count; j++)
+                sequence->drafts[j] = true_token(sequence, sequence_known(sequence) + j) + (draw(0, 4) == 0);
+        }
+    }
+}
+
+// These are the bounds that the sampler's dry run relies on.
+static void check_sizes(const Scheduler *s, int home) {
+    int chunks = 0, rows = 0, drafts = 0, picks = 0, copies = 0;
+    for (const Chunk *chunk = s->step.chunks.items; chunk < s->step.chunks.items + s->step.chunks.count;
+         chunk++) {
+        if (chunk->sequence->home != home) continue;
+        chunks++;
+        rows += chunk->count;
+        drafts += chunk->sequence->draft_count;
+    }
+    for (size_t i = 0; i < s->step.picks.count; i++)
+        picks += s->step.chunks.items[s->step.picks.items[i].chunk].sequence->home == home;
+    for (size_t i = 0; i < s->step.copies.count; i++) copies += s->step.copies.items[i].home == home;
+    CHECK(chunks <= s->limits.running && rows <= chunks + s->limits.prefill_rows &&
+          drafts <= s->limits.running);
+    CHECK(picks <= s->limits.running + MOST_SAMPLES && copies <= chunks * (PAGE_ROWS - 1));
+}
+
+static void write_keys(Bench *bench, const Step *step) {
+    const Copy *copies = step->copies.items;
+    int32_t *copied = NEW(int32_t, step->copies.count);
+    for (size_t i = 0; i < step->copies.count; i++)
+        copied[i] = *key_at(bench, copies[i].home, copies[i].from);
+    for (size_t i = 0; i < step->copies.count; i++) *key_at(bench, copies[i].home, copies[i].to) = copied[i];
+    free(copied);
+    for (const Chunk *chunk = step->chunks.items; chunk < step->chunks.items + step->chunks.count; chunk++) {
+        const Sequence *sequence = chunk->sequence;
+        int end = chunk->first + chunk->count;
+        for (int at = chunk->first; at < end + sequence->draft_count; at++)
+            *key_at(bench, sequence->home, sequence_cache_row(sequence, at)) =
+                key_of(at < end ? true_token(sequence, at) : sequence->drafts[at - end], sequence);
+        bench->rows_run += chunk->count;
+    }
 }
 
 // Returns false if the variant has no step.
 static bool run_step(Bench *bench, uint64_t variant) {
     const Step *step = &bench->scheduler.step;
-    const Rows *rows = &step->rows;
-    StepLimits limits = bench->scheduler.limits;
+    bool has_drafts = draw(0, 5) == 0, had_step = bench->unread.count;
+    if (has_drafts) make_drafts(bench, variant);
     if (!scheduler_next(&bench->scheduler, variant)) {
-        CHECK(step->copy_from.count == 0); // they would be lost
-        return false;
+        CHECK(step->copies.count == 0 && !bench->scheduler.too_long); // they would be lost
+        read_step(bench);
+        return had_step;
     }
-    size_t running = round_up(limits.running, STEADY_ROWS);
-    CHECK(rows->tokens.count <= limits.prefill_rows + running); // what the runner rehearses
-    CHECK(step->draw_rows.count <= running + MOST_SAMPLES &&
-          step->copy_from.count <= running * (PAGE_ROWS - 1));
-
-    int32_t *cache = bench->cache, *copied = NEW(int32_t, step->copy_from.count);
-    for (size_t i = 0; i < step->copy_from.count; i++) copied[i] = cache[step->copy_from.items[i]];
-    for (size_t i = 0; i < step->copy_to.count; i++) cache[step->copy_to.items[i]] = copied[i];
-    free(copied);
-    for (size_t row = 0; row < rows->tokens.count; row++)
-        cache[step->cache_rows.items[row]] = key_of(rows->tokens.items[row], variant);
-
-    Layout layout = {.page_shift = rows->page_shift, .pages = rows->pages.items};
-    for (size_t i = 0; i < step->drawing.count; i++) {
-        int row = step->draw_rows.items[i],
-            first_page = rows->segments.items[rows->segment_of_row.items[row]].first_page;
-        uint64_t hash = 0;
-        for (int position = 0; position <= rows->positions.items[row]; position++)
-            hash = noise_bits(hash, cache[layout_key_row(&layout, first_page, position)]);
-        Request *request = step->drawing.items[i];
-        CHECK(hash == hash_of(request) && !request_is_finished(request));
-        ARRAY_PUSH(request->tokens, draw(0, 3) ? 0 : draw(0, 1000000));
-        request->stopped = draw(0, 15) == 0;
+    for (int home = 0; home < bench->scheduler.home_count; home++) check_sizes(&bench->scheduler, home);
+    write_keys(bench, step);
+    for (const Pick *pick = step->picks.items; pick < step->picks.items + step->picks.count; pick++) {
+        const Chunk *chunk = &step->chunks.items[pick->chunk];
+        CHECK(sequence_length(pick->sequence) == chunk->first + chunk->count + 1);
+        CHECK(sequence_left(pick->sequence) >= 0 && pick->sequence->prompt->variant == variant);
+        for (int at = 0; at < chunk->first + chunk->count; at++)
+            CHECK(*key_at(bench, chunk->sequence->home, sequence_cache_row(chunk->sequence, at)) ==
+                  key_of(true_token(pick->sequence, at), pick->sequence));
     }
+    read_step(bench);
+    for (size_t i = 0; i < step->picks.count; i++) ARRAY_PUSH(bench->unread, step->picks.items[i].sequence);
+    if (has_drafts || !bench->is_pipelined) read_step(bench);
     return true;
 }
 
-// Lengthens the group's prompt, and gives it new requests.
-static void group_start(Group *group, uint64_t variant) {
-    int length = group->prompt.length;
-    for (int i = draw(1, LONGEST_PART); i > 0; i--) group->tokens[length++] = draw(0, 30) == 0; // often alike
-    group->prompt = (Prompt){group->tokens, length, draw(1, LONGEST_PART), variant};
-    for (int i = 0, samples = draw(1, MOST_SAMPLES); i < samples; i++) {
-        group->requests[i] = (Request){.prompt = &group->prompt};
-        ARRAY_PUSH(group->prompt.requests, &group->requests[i]);
+static void group_fill(Group *group, int length, int samples, int max_tokens, uint64_t variant) {
+    group->prompt = (Prompt){group->tokens, length, max_tokens, variant};
+    for (int i = 0; i < samples; i++) {
+        group->sequences[i] = (Sequence){&group->prompt};
+        group->lengths[i] = max_tokens;
+        for (int at = 0; at < max_tokens; at++) group->outcomes[i][at] = draw(0, 3) ? 0 : draw(0, 1000000);
+        ARRAY_PUSH(group->prompt.sequences, &group->sequences[i]);
     }
 }
 
+// Lengthens the group's prompt, and gives it new sequences, of which some stop early.
+static void group_start(Group *group, uint64_t variant) {
+    int length = group->prompt.length;
+    for (int i = draw(1, LONGEST_PART); i > 0; i--) group->tokens[length++] = draw(0, 30) == 0; // often alike
+    group_fill(group, length, draw(1, MOST_SAMPLES), draw(1, LONGEST_PART), variant);
+    for (int i = 0; i < MOST_SAMPLES; i++)
+        if (draw(0, 1)) group->lengths[i] = draw(1, group->prompt.max_tokens);
+}
+
 static bool group_is_finished(const Group *group) {
-    for (size_t i = 0; i < group->prompt.requests.count; i++)
-        if (!request_is_finished(&group->requests[i])) return false;
+    for (size_t i = 0; i < group->prompt.sequences.count; i++)
+        if (!group->sequences[i].stopped || group->sequences[i].pending) return false;
     return true;
 }
 
 static void group_end(Group *group) {
     CHECK(group_is_finished(group));
-    for (size_t i = 0; i < group->prompt.requests.count; i++) free(group->requests[i].tokens.items);
-    free(group->prompt.requests.items);
+    for (size_t i = 0; i < group->prompt.sequences.count; i++) free(group->sequences[i].tokens.items);
+    free(group->prompt.sequences.items);
+    free(group->prompt.running.items);
+    free(group->prompt.waiting.items);
 }
 
-// Returns the rows that the pool's published pages saved.
-static size_t run_turn(Bench *bench, Group *groups, int count) {
-    const Step *step = &bench->scheduler.step;
-    bench->scheduler.limits = any_limits();
-    for (int i = 0; i < count; i++) scheduler_add(&bench->scheduler, &groups[i].prompt);
-    size_t rows_run = 0, rows_needed = 0;
-    while (run_step(bench, 0))
-        rows_run += step->rows.tokens.count - (step->draw_rows.count - step->drawing.count);
-    CHECK(bench->pool.free_count == bench->pool.count);
-    for (const Group *group = groups; group < groups + count; group++) {
-        rows_needed += group->prompt.length;
-        for (size_t i = 0; i < group->prompt.requests.count; i++)
-            rows_needed += group->requests[i].tokens.count - 1;
-    }
-    CHECK(rows_run <= rows_needed); // at most one prefill for each prompt
-    return rows_needed - rows_run;
-}
-
-// Each turn's prompt is the last one, its first completion and an observation.
+// Each turn's prompt is the last one, its first completion and an observation. With room, no full page of a
+// prompt is computed twice.
 static void test_episodes(bool roomy) {
     Group groups[MOST_PROMPTS] = {0};
     int count = draw(1, MOST_PROMPTS);
     Bench bench;
-    bench_open(&bench, roomy ? 2000 : pages_for(MOST_TOKENS) + draw(2, 20));
+    bench_open(&bench, roomy ? 1 : draw(1, MOST_HOMES), roomy ? 2000 : pages_for(MOST_TOKENS) + draw(0, 20));
     for (size_t turn = 0, reusable = 0; turn < TURNS; turn++) {
-        for (int i = 0; i < count; i++) group_start(&groups[i], 0);
-        size_t saved = run_turn(&bench, groups, count);
-        CHECK(!roomy || saved >= reusable);
+        for (Group *group = groups; group < groups + count; group++) {
+            group_start(group, 0);
+            scheduler_add(&bench.scheduler, &group->prompt, 1);
+        }
+        size_t most_rows = bench.rows_run - reusable;
+        while (run_step(&bench, 0)) continue;
         reusable = 0;
         for (Group *group = groups; group < groups + count; group++) {
-            for (size_t i = 0; i < group->requests->tokens.count; i++)
-                group->tokens[group->prompt.length++] = group->requests->tokens.items[i];
+            most_rows += group->prompt.length + (group->prompt.sequences.count - 1) * (PAGE_ROWS - 1);
+            for (size_t i = 0; i < group->prompt.sequences.count; i++)
+                most_rows += group->sequences[i].tokens.count - !bench.is_pipelined;
+            for (size_t i = 0; i < group->sequences->tokens.count; i++)
+                group->tokens[group->prompt.length++] = group->sequences->tokens.items[i];
             reusable += (size_t)(group->prompt.length - 1) / PAGE_ROWS * PAGE_ROWS;
             group_end(group);
         }
+        CHECK(!roomy || bench.rows_run <= most_rows);
     }
     bench_close(&bench);
 }
 
 static void lose_cache(Bench *bench, Group *const *live, int count) {
-    int pages = bench->pool.count;
-    scheduler_clear(&bench->scheduler);
-    CHECK(bench->pool.free_count == pages);
-    bench_close(bench);
-    bench_open(bench, pages);
-    for (int i = 0; i < count; i++) scheduler_add(&bench->scheduler, &live[i]->prompt);
+    for (; bench->unread.count; bench->unread.count--)
+        bench->unread.items[bench->unread.count - 1]->pending--;
+    int homes = bench->scheduler.home_count;
+    scheduler_reset(&bench->scheduler, homes, bench->pages);
+    memset(bench->cache, -1, sizeof(int32_t) * homes * bench->pages * PAGE_ROWS);
+    for (int i = 0; i < count; i++) scheduler_add(&bench->scheduler, &live[i]->prompt, 1);
 }
 
 // Frees the finished groups, whose memory the scheduler must never read again. Returns how many are left.
@@ -178,54 +243,85 @@ static int end_finished(Bench *bench, Group **live, int count) {
     return kept;
 }
 
-// Prompts of several variants arrive, are aborted and lose the cache at any step, in a pool that barely fits
+// Prompts of several variants arrive, are aborted and lose the cache at any step, in homes that barely fit
 // one.
 static void test_traffic(void) {
     static Group groups[ARRIVALS];
     Group *live[ARRIVALS];
     Bench bench;
-    bench_open(&bench, pages_for(2 * LONGEST_PART) + 1 + draw(0, 1) * draw(0, 40));
+    bench_open(&bench, draw(1, MOST_HOMES), pages_for(2 * LONGEST_PART) + draw(0, 1) * draw(0, 40));
     for (int arrived = 0, count = 0, pace = draw(0, 12); arrived < ARRIVALS || count;) {
         if (arrived < ARRIVALS && draw(0, pace) == 0) {
             Group *group = live[count++] = &groups[arrived++];
             group->prompt.length = 0;
             group_start(group, draw(0, VARIANTS - 1));
-            scheduler_add(&bench.scheduler, &group->prompt);
+            scheduler_add(&bench.scheduler, &group->prompt, 1);
         }
         if (count && draw(0, 30) == 0) {
             Group *aborted = live[draw(0, count - 1)];
-            for (int i = draw(0, 1); i < MOST_SAMPLES; i++) aborted->requests[i].stopped = true;
+            for (int i = draw(0, 1); i < MOST_SAMPLES; i++) aborted->sequences[i].stopped = true;
         }
         if (draw(0, 100) == 0) lose_cache(&bench, live, count);
         count = end_finished(&bench, live, count);
         bool has_run = false;
         for (int i = 0, first = draw(0, VARIANTS - 1); i < VARIANTS && !has_run; i++)
             has_run = run_step(&bench, (first + i) % VARIANTS);
-        CHECK(has_run == (count > 0));
+        CHECK(has_run || !count);
         if (count && !has_run) break;
     }
-    CHECK(bench.pool.free_count == bench.pool.count);
     bench_close(&bench);
 }
 
-// One variant's steady arrivals group themselves ahead of another's prompt, but only so many.
-static void test_overtaking(void) {
-    static Prompt prompts[200];
+// Returns the rows that run while a short request, which comes second, draws four tokens.
+static size_t rows_until_short_ends(int length, int groups, StepLimits limits, int pages) {
+    static Group others[MOST_PROMPTS], short_one;
     Bench bench;
-    bench_open(&bench, 1);
-    for (size_t i = 0; i < COUNT_OF(prompts); i++) {
-        prompts[i].variant = i == 1;
-        scheduler_add(&bench.scheduler, &prompts[i]);
+    bench_open(&bench, 1, pages);
+    bench.scheduler.limits = limits;
+    bench.scheduler.is_shared = true;
+    for (int i = 0; i < groups; i++) {
+        group_fill(&others[i], length, MOST_SAMPLES, LONGEST_PART, 0);
+        scheduler_add(&bench.scheduler, &others[i].prompt, 1);
     }
-    size_t place = 0;
-    while (bench.scheduler.queue.items[place] != &prompts[1]) place++;
-    CHECK(place > 1 && place < 100);
+    for (int i = 0; i < 3; i++) run_step(&bench, 0);
+    size_t before = bench.rows_run;
+    group_fill(&short_one, 3, 1, 4, 0);
+    scheduler_add(&bench.scheduler, &short_one.prompt, 1);
+    while (!group_is_finished(&short_one)) run_step(&bench, 0);
+    size_t rows = bench.rows_run - before;
+    while (run_step(&bench, 0)) continue;
+    for (int i = 0; i < groups; i++) group_end(&others[i]);
+    group_end(&short_one);
+    bench_close(&bench);
+    return rows;
+}
+
+static void test_short_requests_pass(void) {
+    // A prefill of 15 chunks gets one at most, which is queued before the last token is read.
+    CHECK(rows_until_short_ends(MOST_TOKENS, 1, (StepLimits){16, 8}, 100) <= 6 + 16);
+    // Groups that want every place for 40 steps leave one.
+    CHECK(rows_until_short_ends(5, 2, (StepLimits){16, 8}, 100) <= 6 * 8);
+}
+
+// Sequences that would not all fit at their longest still run together while they are short.
+static void test_pages_are_taken_late(void) {
+    static Group group;
+    Bench bench;
+    bench_open(&bench, 1, 2 * MOST_SAMPLES);
+    bench.scheduler = (Scheduler){{16, 16}, false, bench.scheduler.homes, 1};
+    group_fill(&group, 2, MOST_SAMPLES, LONGEST_PART, 0);
+    scheduler_add(&bench.scheduler, &group.prompt, 1);
+    size_t most_running = 0;
+    while (run_step(&bench, 0)) most_running = MAX(most_running, group.prompt.running.count);
+    CHECK(most_running == MOST_SAMPLES);
+    group_end(&group);
     bench_close(&bench);
 }
 
 int main(void) {
-    for (int i = 0; i < 1000; i++) test_episodes(i % 2);
+    for (int i = 0; i < 400; i++) test_episodes(i % 2);
     for (int i = 0; i < 300; i++) test_traffic();
-    test_overtaking();
+    for (int i = 0; i < 10; i++) test_short_requests_pass();
+    test_pages_are_taken_late();
     return check_status();
 }

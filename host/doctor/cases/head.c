@@ -173,6 +173,21 @@ static void extremes_case(Run *run, const void *parameters) {
     }
 }
 
+static void feed_case(Run *run, const void *parameters) {
+    const HeadCase *c = parameters;
+    Score *scores = host_array(run, c->rows * sizeof *scores);
+    int32_t *sources = host_array(run, c->rows * sizeof *sources);
+    for (int r = 0; r < c->rows; r++) {
+        scores[r].token = random_below(run, c->vocabulary);
+        sources[r] = r % 3 ? random_below(run, c->rows) : -1;
+    }
+    int32_t *tokens = uploaded_array(run, sources, c->rows * sizeof *tokens);
+    run->ops->feed_tokens(
+        run->backend, tokens, c->rows, uploaded_array(run, sources, c->rows * sizeof *sources),
+        uploaded_array(run, scores, c->rows * sizeof *scores), c->vocabulary / 3, c->vocabulary / 3);
+    expect_ints(run, "tokens", tokens, c->rows);
+}
+
 void head_cases(void) {
     const HeadCase cases[] = {{1, 5},      {60, 33},     {2000, 259}, {90, 8193},
                               {40, 49152}, {16, 154880}, {9, 262147}};
@@ -180,5 +195,6 @@ void head_cases(void) {
         twin_case(log_softmax_case, c, "log_softmax %d x %d", c->rows, c->vocabulary);
         twin_case(sample_case, c, "sample %d x %d", c->rows, c->vocabulary);
     }
+    twin_case(feed_case, &(HeadCase){300, 30}, "feed_tokens");
     twin_case(extremes_case, &(HeadCase){48, 5001}, "sample at the ends of the range, and from NaN logits");
 }

@@ -19,9 +19,9 @@ void emulate(CudaBackend &gpu, Matmul p, const float *input_scales, Tensor room)
     gpu.ops->matmul(&gpu, &p);
 }
 
-// The native form waits for the groups' sizes, which a recording can't, and cuBLASLt isn't exact.
+// The native form waits for the groups' sizes, which a graph can't, and cuBLASLt isn't exact.
 bool suits_native(const CudaBackend &gpu, const Matmul &p) {
-    return gpu.fp4 != Fp4::EMULATED && !gpu.exact && !gpu.recording && p.out.type == DTYPE_BF16 &&
+    return gpu.fp4 != Fp4::EMULATED && !gpu.exact && !gpu.capturing && p.out.type == DTYPE_BF16 &&
            p.weight.rows % 8 == 0 && p.weight.cols % 32 == 0 &&
            (gpu.fp4 != Fp4::NATIVE_IF_LARGE || p.in.rows / p.weight.count >= NATIVE_ROWS);
 }

@@ -1,4 +1,4 @@
--- The sampling engine, which `sample` and `qhost serve` both drive: orders join and leave while others decode.
+-- The sampling engine, which `sample` and `qhost serve` both drive: requests join and leave while others decode.
 local ranks = require "qhost.ranks"
 
 ---@module "qhost.native.sampler"
@@ -13,10 +13,10 @@ local GOES_ON, NOT_FINITE, FINISHES = 0, 3, { "stop", "length" }
 ---@field tokens integer[]
 ---@field logp number[]
 ---@field finish? "stop"|"length"|"abort" nil until it ends; only the server aborts
----@field likeliest? { token: integer, logp: number }[] for each token, if the order asked
+---@field likeliest? { token: integer, logp: number }[] for each token, if the request asked
 ---@field routes? (string|false)[] the experts that a server chose for each token
 
----@class qhost.Order
+---@class qhost.Request
 ---@field id integer
 ---@field completions qhost.Completion[] the `n` of the first prompt, then those of the next
 ---@field max_tokens integer
@@ -27,24 +27,27 @@ local GOES_ON, NOT_FINITE, FINISHES = 0, 3, { "stop", "length" }
 
 ---@class qhost.Engine
 ---@field handle qhost.SamplerHandle
----@field orders table<integer, qhost.Order> the unfinished ones, by id
+---@field requests table<integer, qhost.Request> the unfinished ones, by id
 local Engine = {}
 Engine.__index = Engine
 
 ---@param model qhost.ModelHandle
+---@param is_pipelined? boolean as a GPU's steps always are; for tests
 ---@return qhost.Engine
-function engine.new(model) return setmetatable({ handle = native.create(model), orders = {} }, Engine) end
+function engine.new(model, is_pipelined)
+  return setmetatable({ handle = native.create(model, is_pipelined), requests = {} }, Engine)
+end
 
 ---@param adapter? qhost.AdapterHandle
 ---@param prompts integer[][]
 ---@param o table from inference.engine_options, with a seed
----@return qhost.Order order which `advance` fills in
+---@return qhost.Request request which `advance` fills in
 function Engine:submit(adapter, prompts, o)
   local id, completions = self.handle:submit(adapter, prompts, o), {}
   for i = 1, #prompts * o.n do
     completions[i] = { tokens = {}, logp = {}, likeliest = o.with_likeliest and {} or nil }
   end
-  self.orders[id] = {
+  self.requests[id] = {
     id = id,
     completions = completions,
     max_tokens = o.max_tokens,
@@ -52,43 +55,43 @@ function Engine:submit(adapter, prompts, o)
     drawn = 0,
     spared = 0,
   }
-  return self.orders[id]
+  return self.requests[id]
 end
 
----Runs steps for about that long. If it raises an error, every order is lost.
+---Runs steps for about that long. If it raises an error, every request is lost.
 ---@param seconds number
 ---@return integer drawn
 function Engine:advance(seconds)
   local draws = self.handle:advance(seconds)
   for at = 1, #draws, DRAW_FIELDS do
-    local order, ending = self.orders[draws[at]], draws[at + 4]
-    local completion = order.completions[draws[at + 1]]
+    local request, ending = self.requests[draws[at]], draws[at + 4]
+    local completion = request.completions[draws[at + 1]]
     local count = #completion.tokens + 1
     completion.tokens[count], completion.logp[count] = draws[at + 2], draws[at + 3]
     if completion.likeliest then
       completion.likeliest[count] = { token = draws[at + 5], logp = draws[at + 6] }
     end
-    order.drawn = order.drawn + 1
+    request.drawn = request.drawn + 1
     if ending ~= GOES_ON then
       completion.finish = FINISHES[ending]
-      order.unfinished, order.spared = order.unfinished - 1, order.spared + order.max_tokens - count
-      if ending == NOT_FINITE then order.failure = "the model's logits aren't finite" end
-      if order.unfinished == 0 then self.orders[order.id] = nil end
+      request.unfinished, request.spared = request.unfinished - 1, request.spared + request.max_tokens - count
+      if ending == NOT_FINITE then request.failure = "the model's logits aren't finite" end
+      if request.unfinished == 0 then self.requests[request.id] = nil end
     end
   end
   return #draws / DRAW_FIELDS
 end
 
----@param order qhost.Order it may have ended
-function Engine:abort(order)
-  if not self.orders[order.id] then return end
-  self.handle:abort(order.id)
-  self.orders[order.id] = nil
+---@param request qhost.Request it may have ended
+function Engine:abort(request)
+  if not self.requests[request.id] then return end
+  self.handle:abort(request.id)
+  self.requests[request.id] = nil
 end
 
 function Engine:abort_all()
   self.handle:abort()
-  self.orders = {}
+  self.requests = {}
 end
 
 function Engine:close() self.handle:close() end

@@ -2,6 +2,7 @@
 local array = require "qhost.native.array"
 local engine = require "qhost.model.engine"
 local launch = require "qhost.launch"
+local new_table = require "table.new"
 local options = require "qhost.options"
 local phases = require "qhost.phases"
 local progress = require "qhost.native.progress"
@@ -152,7 +153,7 @@ end
 ---@param tokens integer[]
 ---@param o table
 ---@return string
-local function completion_text(tokenizer, tokens, o)
+function inference.completion_text(tokenizer, tokens, o)
   for _, id in ipairs(o.stop_ids) do
     if tokens[#tokens] == id then
       tokens = table.move(tokens, 1, #tokens - 1, 1, {})
@@ -171,13 +172,18 @@ end
 ---@param completion qhost.Completion
 ---@return qhost.Sequence
 function inference.join(prompt, completion)
-  local tokens, mask, sample_logp = {}, {}, {}
-  for i, id in ipairs(prompt) do
-    tokens[i], mask[i], sample_logp[i] = id, 0, 0
+  local given, drawn = #prompt, #completion.tokens
+  local tokens, mask, sample_logp =
+    new_table(given + drawn, 0), new_table(given + drawn, 0), new_table(given + drawn, 0)
+  for i = 1, given do
+    mask[i], sample_logp[i] = 0, 0
   end
-  for i, id in ipairs(completion.tokens) do
-    tokens[#prompt + i], mask[#prompt + i], sample_logp[#prompt + i] = id, 1, completion.logp[i]
+  for i = given + 1, given + drawn do
+    mask[i] = 1
   end
+  table.move(prompt, 1, given, 1, tokens)
+  table.move(completion.tokens, 1, drawn, given + 1, tokens)
+  table.move(completion.logp, 1, drawn, given + 1, sample_logp)
   return {
     tokens = tokens,
     mask = mask,
@@ -221,16 +227,16 @@ end
 ---@return qhost.Completion[]
 local function complete(sampler, prompts, o)
   sampler.engine:abort_all() -- what an interrupted call left
-  local order = sampler.engine:submit(sampler.adapter, prompts, o)
-  local bar, began = progress.new("sampling", #order.completions * o.max_tokens), system.clock()
+  local request = sampler.engine:submit(sampler.adapter, prompts, o)
+  local bar, began = progress.new("sampling", #request.completions * o.max_tokens), system.clock()
   local function is_long() return system.clock() - began > QUIET_SECONDS end
-  while order.unfinished > 0 do
+  while request.unfinished > 0 do
     sampler.engine:advance(SLICE_SECONDS)
-    if order.failure then error(order.failure, 0) end
-    if is_long() then bar:update(order.drawn + order.spared) end
+    if request.failure then error(request.failure, 0) end
+    if is_long() then bar:update(request.drawn + request.spared) end
   end
   if is_long() then progress.clear() end
-  return order.completions
+  return request.completions
 end
 
 ---@param model qhost.Model
@@ -249,17 +255,14 @@ function inference.sample(model, sampler, prompts, opts, remote)
   end
   local completions = remote and remote(o) or complete(sampler, prompts, o)
 
-  local groups, allowed = {}, o.allowed and {}
-  for i, id in ipairs(o.allowed or {}) do
-    allowed[i] = id
-  end
+  local groups, allowed = {}, o.allowed and table.move(o.allowed, 1, #o.allowed, 1, {})
   for index, prompt in ipairs(prompts) do
     groups[index] = {}
     for i = 1, o.n do
       local completion = completions[(index - 1) * o.n + i]
       local sequence = inference.join(prompt, completion)
       sequence.temperature, sequence.allowed = o.temperature, allowed
-      sequence.text = model.tokenizer and completion_text(model.tokenizer, completion.tokens, o)
+      sequence.text = model.tokenizer and inference.completion_text(model.tokenizer, completion.tokens, o)
       groups[index][i] = sequence
     end
   end

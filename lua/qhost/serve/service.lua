@@ -20,7 +20,7 @@ local CALM_SECONDS = 1 -- of sampling, between uses of the model that cost the c
 ---@field ask qhost.Ask
 ---@field completion qhost.Completion
 ---@field reader qhost.Reader
----@field order? qhost.Order
+---@field job? qhost.Request
 ---@field prompt_logp? number[]
 ---@field reported integer tokens that the handler has been shown
 ---@field is_reported? boolean to its end
@@ -77,7 +77,7 @@ function service.new(model, folder, settings)
 end
 
 ---@return boolean
-function Service:is_busy() return next(self.engine.orders) ~= nil end
+function Service:is_busy() return next(self.engine.requests) ~= nil end
 
 ---Samples for a moment.
 function Service:advance()
@@ -88,8 +88,8 @@ function Service:advance()
     return
   end
   progress.say("qhost: sampling failed: " .. tostring(drawn))
-  for _, order in pairs(self.engine.orders) do
-    order.failure = tostring(drawn)
+  for _, job in pairs(self.engine.requests) do
+    job.failure = tostring(drawn)
   end
   self.engine:abort_all()
 end
@@ -129,7 +129,7 @@ end
 ---@private
 ---@param output qhost.Output
 function Service:stop_output(output)
-  if output.order then self.engine:abort(output.order) end
+  if output.job then self.engine:abort(output.job) end
   output.completion.finish = output.completion.finish or "abort"
 end
 
@@ -176,7 +176,7 @@ end
 ---@param group qhost.Output[] of one ask
 ---@param policy? qhost.Policy
 function Service:submit(group, policy)
-  local ask, order = group[1].ask, nil
+  local ask, job = group[1].ask, nil
   local max_tokens = assert(ask.sampling.max_tokens)
   local o =
     inference.engine_options(self.model, fields.merge(ask.sampling, { max_tokens = math.max(max_tokens, 1) }))
@@ -186,11 +186,11 @@ function Service:submit(group, policy)
     o.seed, o.stream = self.seed, self.serial
   end
   if max_tokens > 0 and not group[1].completion.finish then
-    order = self.engine:submit(policy and policy._handle, { ask.tokens }, o)
+    job = self.engine:submit(policy and policy._handle, { ask.tokens }, o)
   end
   for i, output in ipairs(group) do
-    output.order, output.completion = order, order and order.completions[i] or output.completion
-    if not order then output.completion.finish = group[1].completion.finish or "length" end
+    output.job, output.completion = job, job and job.completions[i] or output.completion
+    if not job then output.completion.finish = group[1].completion.finish or "length" end
     output.reader = reader.new(output.completion, self.tokenizer, ask, o)
   end
 end
@@ -231,7 +231,7 @@ function Service:follow(request, outputs, show)
     local is_done = true
     for _, output in ipairs(outputs) do
       local completion = output.completion
-      if output.order and output.order.failure then exchange.refuse(500, output.order.failure) end
+      if output.job and output.job.failure then exchange.refuse(500, output.job.failure) end
       local has_news = #completion.tokens > output.reported or (completion.finish and not output.is_reported)
       if has_news and not (show and request:is_backed_up()) then
         if show then show(output) end

@@ -1,0 +1,98 @@
+#include "host/sample/budget.h"
+
+#include "host/dist/world.h"
+#include "host/sample/runner.h"
+
+enum { STEP_SHARE = 4 }; // where memory is short, the steps get one part in this many
+
+static StepLimits limits_for(const Device *device, const Load *load) {
+    return (StepLimits){steady_rows((int)MIN(load->prefill_rows, (size_t)device->batch_rows / 2)),
+                        device->head_rows};
+}
+
+// The largest batch within the budget. It has sizes and no contents.
+static Batch largest_batch(const Load *load, const Budget *budget) {
+    size_t places = budget->limits.running, running = MIN(load->sequences, places);
+    size_t drafts = load->with_drafts ? MIN(running * MOST_DRAFTS, places) : 0;
+    size_t decoding = steady_rows((int)(running + drafts));
+    Batch batch = {.allowed.words.count = load->allowed_words};
+    batch.shape.draws = (int)MAX(decoding, MIN(load->sequences, places + load->largest_group) + drafts);
+    batch.shape.with_likeliest = load->with_likeliest;
+    batch.draw_rows.count = report_slots(batch.shape) - 1;
+    batch.copy_from.count = running * (PAGE_ROWS - 1);
+
+    Rows *rows = &batch.rows;
+    rows->max_keys = steady_keys((int)MIN(load->keys, (size_t)budget->pages * PAGE_ROWS));
+    rows->max_rows = budget->limits.prefill_rows;
+    rows->tokens.count = rows->positions.count = rows->segment_of_row.count = decoding + rows->max_rows;
+    rows->segments.count = batch.cache_rows.count = batch.sources.count = rows->tokens.count;
+    rows->pages.count = decoding * pages_for(rows->max_keys) + rows->tokens.count; // a row of padding has one
+    return batch;
+}
+
+// Sets the budget's slots and bytes, and returns the bytes.
+static size_t measure(Budget *budget, Model *model, const Load *load) {
+    Batch batch = largest_batch(load, budget);
+    budget->slots = MAX(budget->slots, report_slots(batch.shape));
+    size_t bytes = 0;
+    for (size_t i = 0; i < load->adapters.count; i++) {
+        size_t own = runner_dry_run(model, budget->pages, budget->slots, &batch, load->adapters.items[i]);
+        bytes = MAX(bytes, own);
+    }
+    return budget->bytes = world_max((int64_t)bytes);
+}
+
+bool budget_keep(Budget *budget, Model *model, const Load *load) {
+    Budget kept = *budget;
+    if (kept.pages < MAX(load->least_pages, kept.is_all ? 0 : load->most_pages)) return false;
+    if (!kept.is_all) kept.limits = limits_for(&model->device, load);
+    if (world_max(measure(&kept, model, load) > model->device.workspace_bytes)) return false;
+    *budget = kept;
+    return true;
+}
+
+static Budget measured(Model *model, const Load *load, StepLimits limits, int pages) {
+    Budget budget = {limits, pages};
+    measure(&budget, model, load);
+    return budget;
+}
+
+// Shrinks the steps until they leave most of the room to the cache, then gives the cache what it can use.
+static bool fit_in_room(Budget *budget, Model *model, const Load *load, int most_pages, Error *error) {
+    size_t room = workspace_room(&model->device);
+    StepLimits limits = limits_for(&model->device, load);
+    for (; limits.prefill_rows > 1; limits.prefill_rows /= 2) {
+        if (measured(model, load, limits, 1).bytes <= room / STEP_SHARE &&
+            measured(model, load, limits, load->least_pages).bytes <= room)
+            break;
+        limits.running = MIN(limits.running, limits.prefill_rows / 2);
+    }
+    Budget fitting = measured(model, load, limits, load->least_pages);
+    if (fitting.bytes > room)
+        return FAIL(error, "out of %s memory: sampling needs %.3g GiB and %.3g GiB are free; %s",
+                    model->device.backend->name, GIB(fitting.bytes), GIB(room), load->remedy);
+    for (int too_many = most_pages + 1; too_many - fitting.pages > 1;) {
+        Budget middle = measured(model, load, limits, fitting.pages + (too_many - fitting.pages) / 2);
+        if (middle.bytes <= room)
+            fitting = middle;
+        else
+            too_many = middle.pages;
+    }
+    *budget = fitting;
+    budget->is_all = true;
+    return true;
+}
+
+// A load that may grow gets twice what it needs, where that fits, so that it seldom loses the cache.
+bool budget_make(Budget *budget, Model *model, const Load *load, Error *error) {
+    enum { MOST_PAGES = INT32_MAX / PAGE_ROWS / 2 };
+    int pages = MIN(MAX(load->most_pages, load->least_pages), MOST_PAGES);
+    for (int scale = load->may_grow ? 2 : 1; scale > 0; scale--) {
+        Budget roomy = measured(model, load, limits_for(&model->device, load), scale * pages);
+        if (scale > 1) roomy.bytes += measured(model, load, roomy.limits, 1).bytes;
+        if (!workspace_fits(&model->device, roomy.bytes)) continue;
+        *budget = roomy;
+        return true;
+    }
+    return fit_in_room(budget, model, load, (load->may_grow ? 2 : 1) * pages, error);
+}

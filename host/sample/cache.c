@@ -1,0 +1,27 @@
+#include "host/sample/cache.h"
+
+#include "host/sample/pages.h"
+
+Tensor *cache_take(Model *model, int pages) {
+    Pass pass = {model, &model->device};
+    Tensor *states = NEW(Tensor, model->states.count);
+    for (size_t i = 0; i < model->states.count; i++)
+        states[i] = pass_tensor(&pass, KEPT, (pages + 1) * PAGE_ROWS, 1, model->states.items[i].cols);
+    return states;
+}
+
+void cache_copy_rows(const Pass *pass, const int32_t *from, const int32_t *to, int count) {
+    Device *device = pass->device;
+    Mark start = device->top;
+    from = workspace_upload(device, TEMPORARY, from, count * sizeof *from);
+    to = workspace_upload(device, TEMPORARY, to, count * sizeof *to);
+    for (size_t i = 0; i < pass->model->states.count; i++) {
+        Tensor cache = pass->states[i];
+        Mark mark = device->top;
+        Tensor rows = pass_tensor(pass, TEMPORARY, count, 1, cache.cols);
+        RUN(device, gather_rows, rows, cache, from);
+        RUN(device, scatter_rows, cache, rows, to);
+        workspace_return(device, TEMPORARY, mark);
+    }
+    workspace_return(device, TEMPORARY, start);
+}

@@ -1,0 +1,36 @@
+#include "host/sample/graphs.h"
+
+#include <string.h>
+
+enum { MOST_GRAPHS = 48 }; // a rollout of 128 sequences shrinks through 14 row counts
+
+static void drop_oldest(Graphs *graphs, Backend *backend) {
+    Graph *graph = graphs->shapes.items[--graphs->shapes.count].graph;
+    if (graph) backend->ops->release_graph(backend, graph);
+}
+
+static bool is_same(StepShape a, StepShape b) {
+    return a.variant == b.variant && a.rows == b.rows && a.max_keys == b.max_keys &&
+           a.allowed_sets == b.allowed_sets && a.with_likeliest == b.with_likeliest;
+}
+
+ShapeGraph *graphs_visit(Graphs *graphs, Backend *backend, StepShape shape) {
+    size_t at = 0;
+    while (at < graphs->shapes.count && !is_same(graphs->shapes.items[at].shape, shape)) at++;
+    if (at == graphs->shapes.count) {
+        if (at == MOST_GRAPHS) drop_oldest(graphs, backend);
+        at = graphs->shapes.count;
+        ARRAY_PUSH(graphs->shapes, (ShapeGraph){shape});
+    }
+    ShapeGraph *all = graphs->shapes.items, found = all[at];
+    found.steps++;
+    memmove(all + 1, all, at * sizeof *all);
+    all[0] = found;
+    return all;
+}
+
+void graphs_clear(Graphs *graphs, Backend *backend) {
+    while (graphs->shapes.count) drop_oldest(graphs, backend);
+    free(graphs->shapes.items);
+    *graphs = (Graphs){0};
+}

@@ -1,0 +1,68 @@
+#include "host/sample/load.h"
+
+// A step of prefill holds up every request that is decoding, so a server's are this many times shorter.
+enum { SERVED_CHUNKS = 4 };
+
+bool reservation_holds(Reservation reservation, const Request *request) {
+    for (int i = 0; reservation.context && i < request->prompt_count; i++) {
+        const Prompt *prompt = &request->prompts[i];
+        if (prompt->length + prompt->max_tokens > reservation.context ||
+            prompt->sequences.count > (size_t)reservation.n)
+            return false;
+    }
+    return true;
+}
+
+static Load load_of_reservation(const Model *model, Reservation reservation) {
+    size_t places = model->device.head_rows;
+    return (Load){.sequences = places + reservation.n,
+                  .largest_group = reservation.n,
+                  .prefill_rows = model->device.batch_rows / 2 / SERVED_CHUNKS,
+                  .keys = reservation.context,
+                  .allowed_words = cache_homes(model) * places * (model->config.vocabulary / 32 + 1),
+                  .with_likeliest = true,
+                  .least_pages = pages_for(reservation.context),
+                  .most_pages = pages_for(reservation.cache_tokens),
+                  .remedy = "lower context="};
+}
+
+// The cache need only hold the longest prompt. It would like to hold the longest outcome of as many
+// sequences as can run at once.
+static Load load_of_requests(const Model *model, Request *const *requests, size_t count) {
+    Load load = {.may_grow = true, .remedy = "lower max_tokens or shorten the prompts"};
+    int64_t pages = 0, group_pages = 0, places = model->device.head_rows, homes = cache_homes(model);
+    for (size_t i = 0; i < count; i++) {
+        const Request *request = requests[i];
+        load.sequences += request->sequence_count;
+        load.allowed_words += request->allowed.words.count;
+        load.with_likeliest |= request->with_likeliest;
+        for (const Prompt *p = request->prompts; p < request->prompts + request->prompt_count; p++) {
+            int keys = p->length + p->max_tokens - 1; // the last token never enters the cache
+            int64_t own = p->max_tokens > 1 ? pages_for(keys) - p->length / PAGE_ROWS : 0;
+            int64_t group = pages_for(p->length) + MIN((int64_t)p->sequences.count, places) * own;
+            pages += group;
+            group_pages = MAX(group_pages, group);
+            load.prefill_rows += keys;
+            load.largest_group = MAX(load.largest_group, p->sequences.count);
+            load.keys = MAX(load.keys, (size_t)keys);
+            load.least_pages = MAX(load.least_pages, pages_for(p->length));
+        }
+    }
+    pages = MIN(pages, pages / homes + group_pages); // groups don't divide evenly
+    load.most_pages = (int)MIN(MIN(pages, places * pages_for((int)load.keys)), INT32_MAX);
+    return load;
+}
+
+static void add_adapter(Load *load, Adapter *adapter) {
+    for (size_t i = 0; i < load->adapters.count; i++)
+        if (load->adapters.items[i] == adapter) return;
+    ARRAY_PUSH(load->adapters, adapter);
+}
+
+Load load_of(const Model *model, Reservation reservation, Request *const *requests, size_t count) {
+    Load load = reservation.context ? load_of_reservation(model, reservation)
+                                    : load_of_requests(model, requests, count);
+    for (size_t i = 0; i < count; i++) add_adapter(&load, requests[i]->adapter);
+    if (!count) add_adapter(&load, NULL);
+    return load;
+}

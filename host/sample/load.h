@@ -1,0 +1,33 @@
+// Bounds on the work that a sampler's steps are drawn from, by which its memory is sized.
+#pragma once
+
+#include "host/sample/request.h"
+
+typedef struct {
+    size_t sequences, largest_group;
+    size_t prefill_rows;  // more in a step would be of no use
+    size_t keys;          // of one sequence
+    size_t allowed_words; // of all the sets
+    bool with_likeliest, with_drafts;
+    int least_pages, most_pages; // of a home
+    bool may_grow;               // later loads are likely to be larger
+    const char *remedy;          // for a lack of memory
+    ARRAY(Adapter *) adapters;   // NULL for the base; to be freed
+} Load;
+
+// What a server promises about its requests, so that it can size the cache once.
+typedef struct {
+    int context; // tokens of a prompt and its completion; 0 for no reservation
+    int n;       // sequences of a prompt
+    int cache_tokens;
+} Reservation;
+
+bool reservation_holds(Reservation reservation, const Request *request);
+
+// The reservation's load with the requests' adapters, or without one, the requests' own.
+Load load_of(const Model *model, Reservation reservation, Request *const *requests, size_t count);
+
+// The parts of the cache that hold different tokens.
+static inline int cache_homes(const Model *model) {
+    return model->mesh.sequences.count;
+}

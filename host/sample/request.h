@@ -1,0 +1,53 @@
+// A request: prompts to complete with one adapter and one set of options. It owns copies of all it was given.
+#pragma once
+
+#include "host/adapter/adapter.h"
+#include "host/model/head.h"
+#include "host/sample/sequence.h"
+#include "host/sample/stops.h"
+
+typedef struct {
+    int n, max_tokens;
+    Choice choice; // its temperature, top_k and top_p
+    const int32_t *allowed;
+    int allowed_count; // 0 for every id
+    Stops stops;       // with a share in the tokenizer
+    uint64_t seed;
+    bool with_likeliest; // each draw also reports the likeliest token
+} SampleOptions;
+
+typedef struct {
+    const int32_t *tokens; // at least one, and fewer than the model's positions
+    int length;
+} PromptTokens;
+
+struct Request {
+    int64_t id;
+    Adapter *adapter;    // NULL for the base
+    Choice choice;       // its `allowed_set` is of the step in the making
+    AllowedSets allowed; // none or one
+    Stops stops;
+    uint64_t seed;
+    bool with_likeliest;
+
+    Sequence *sequences; // the `n` of the first prompt, then those of the next
+    Prompt *prompts;     // the distinct ones
+    int sequence_count, prompt_count;
+
+    int unfinished; // sequences
+    bool is_scheduled;
+    int64_t last_turn; // of its adapter, or before it came
+};
+
+// A change to an adapter ends the device's epoch, and the cache with it.
+static inline uint64_t adapter_variant(const Adapter *adapter) {
+    return adapter ? adapter->serial : 0;
+}
+
+Request *request_create(const Model *model, Adapter *adapter, const PromptTokens *prompts, int prompt_count,
+                        const SampleOptions *options);
+void request_free(Request *request);
+
+// How to draw token `index` of a completion. It depends on the seed, the sequence's place in its request and
+// `index` alone, so neither the schedule nor a draft can change a sample.
+Choice request_choice(const Sequence *sequence, int index);

@@ -1,0 +1,88 @@
+// A prompt, its samples, and the pages of the KV cache that a sample holds. It touches no device.
+#pragma once
+
+#include "host/base/memory.h"
+#include "host/sample/pages.h"
+
+enum { MOST_DRAFTS = 7 }; // of a sequence, in one step
+
+typedef struct Prompt Prompt;
+typedef struct Request Request;
+
+// A position counts through the prompt and on into the completion.
+typedef struct {
+    Prompt *prompt;
+    ARRAY(int32_t) tokens; // the completion, as far as the host has read it
+    int pending;           // further tokens that queued steps are drawing
+    int32_t slot;          // of the last of those, among the scores on the device
+    bool stopped;
+
+    // Guesses at the tokens after the last, which the next step checks.
+    int32_t drafts[MOST_DRAFTS];
+    int draft_count;
+
+    // While it runs:
+    int home;
+    ARRAY(int32_t) pages;
+    int cached;    // positions whose keys are in those, once the queued steps have run
+    int published; // pages
+    Prefix prefix; // of those
+} Sequence;
+
+struct Prompt {
+    const int32_t *tokens;
+    int length;
+    int max_tokens;   // of a completion; at least 1
+    uint64_t variant; // of the model, that is, the adapter
+    Request *request;
+    ARRAY(Sequence *) sequences;
+
+    // The scheduler's:
+    ARRAY(Sequence *) running, waiting; // the last of `waiting` is the next to run
+    int64_t ticket;                     // its place in the queue
+    bool is_blocked;                    // for lack of pages or of a place, with no sequence running
+};
+
+static inline int sequence_known(const Sequence *sequence) {
+    return sequence->prompt->length + (int)sequence->tokens.count;
+}
+
+static inline int sequence_length(const Sequence *sequence) {
+    return sequence_known(sequence) + sequence->pending;
+}
+
+// The tokens that it may still draw.
+static inline int sequence_left(const Sequence *sequence) {
+    const Prompt *prompt = sequence->prompt;
+    return sequence->stopped ? 0 : prompt->max_tokens - (sequence_length(sequence) - prompt->length);
+}
+
+// Whether it runs, has only its last token's row to run, and has tokens left beyond the next.
+static inline bool sequence_can_draft(const Sequence *sequence) {
+    return sequence->tokens.count && sequence->cached == sequence_length(sequence) - 1 &&
+           sequence_left(sequence) > 1;
+}
+
+// `position` is below sequence_known.
+static inline int32_t sequence_token(const Sequence *sequence, int position) {
+    const Prompt *prompt = sequence->prompt;
+    return position < prompt->length ? prompt->tokens[position]
+                                     : sequence->tokens.items[position - prompt->length];
+}
+
+static inline int32_t sequence_cache_row(const Sequence *sequence, int position) {
+    return sequence->pages.items[position / PAGE_ROWS] * PAGE_ROWS + position % PAGE_ROWS;
+}
+
+// Shares the full pages that are there already: the prompt's from `sibling`, unless that is NULL, and then
+// any that are published. The last position is never among them, since its row must run to give logits.
+void sequence_open(Sequence *sequence, PagePool *pool, const Sequence *sibling);
+
+// Takes the pages for that many positions, or none if too few are free.
+bool sequence_grow(Sequence *sequence, PagePool *pool, int positions);
+
+// Lets other sequences find the pages that have filled up.
+void sequence_publish(Sequence *sequence, PagePool *pool);
+
+// Publishes its pages, and returns them.
+void sequence_close(Sequence *sequence, PagePool *pool);
