@@ -27,7 +27,7 @@ include(cmake/kernels.cmake)
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS host/*.c)
 list(FILTER host_sources EXCLUDE REGEX "/host/cli/[^/]*$")
 file(GLOB cli_sources CONFIGURE_DEPENDS host/cli/*.c)
-file(GLOB_RECURSE module_sources CONFIGURE_DEPENDS lua/qhost/*.lua host/bind/*_module.c)
+file(GLOB_RECURSE module_sources CONFIGURE_DEPENDS lua/qhost/*.lua python/qhost/*.py host/bind/*_module.c)
 
 add_custom_command(
   OUTPUT modules.c

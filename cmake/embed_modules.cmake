@@ -1,4 +1,4 @@
-# Writes OUTPUT, the C file with the two lists of host/bind/modules.h, from the tree at ROOT.
+# Writes OUTPUT, the C file with the three lists of host/bind/modules.h, from the tree at ROOT.
 set(text "#include \"host/bind/modules.h\"\n\n")
 
 file(GLOB bindings RELATIVE ${ROOT}/host/bind ${ROOT}/host/bind/*_module.c)
@@ -8,17 +8,20 @@ foreach(file IN LISTS bindings)
   string(APPEND native "    {\"qhost.native.${name}\", bind_${name}_module},\n")
 endforeach()
 
-file(GLOB_RECURSE scripts RELATIVE ${ROOT}/lua ${ROOT}/lua/qhost/*.lua)
+file(GLOB_RECURSE scripts RELATIVE ${ROOT} ${ROOT}/lua/qhost/*.lua ${ROOT}/python/qhost/*.py)
 foreach(file IN LISTS scripts)
-  string(REGEX REPLACE "(/init)?\\.lua$" "" name ${file})
+  string(REGEX MATCH "^[a-z]+" language ${file})
+  string(REGEX REPLACE "(/init|/__init__)?\\.(lua|py)$" "" name ${file})
+  string(REPLACE "${language}/qhost" "qhost" name ${name})
   string(REPLACE "/" "." name ${name})
   string(MAKE_C_IDENTIFIER ${file} symbol)
-  file(READ ${ROOT}/lua/${file} bytes HEX)
+  file(READ ${ROOT}/${file} bytes HEX)
   string(REGEX REPLACE "(..)" "0x\\1," bytes "${bytes}")
   string(APPEND text "static const unsigned char ${symbol}[] = {${bytes}0};\n")
-  string(APPEND embedded "    {\"${name}\", \"@lua/${file}\", ${symbol}, sizeof ${symbol} - 1},\n")
+  string(APPEND ${language} "    {\"${name}\", \"@${file}\", ${symbol}, sizeof ${symbol} - 1},\n")
 endforeach()
 
 string(APPEND text "\nconst NativeModule native_modules[] = {\n${native}    {0},\n};\n")
-string(APPEND text "\nconst EmbeddedModule embedded_modules[] = {\n${embedded}    {0},\n};\n")
+string(APPEND text "\nconst EmbeddedModule embedded_modules[] = {\n${lua}    {0},\n};\n")
+string(APPEND text "\nconst EmbeddedModule python_modules[] = {\n${python}    {0},\n};\n")
 file(WRITE ${OUTPUT} "${text}")

@@ -21,3 +21,4 @@ typedef struct {
 } NativeModule;
 
 extern const NativeModule native_modules[];
+extern const EmbeddedModule python_modules[]; // those of python/, for the workers

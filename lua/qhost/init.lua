@@ -14,6 +14,7 @@ local q = {
   game = require "qhost.game",
   load = require("qhost.model").load,
   plot = require "qhost.plot",
+  python = require "qhost.python",
   random = require "qhost.random",
   reward = require "qhost.reward",
   rl = require "qhost.rl",

@@ -230,6 +230,15 @@ return function(folder)
   add("data file:find", function() return records(), "rows", ",", 1 end)
   add("data file:record", function() return records(), 1 end)
 
+  -- Any program can stand in for Python here.
+  local function process() return kept(native.python.start("true", "")) end
+  add("python.start", function() return "true", "" end, { "address" })
+  add("python.wait", function() return { process() }, { process() }, 0 end)
+  add("Python process:send", function() return process(), "a", 0 end)
+  for _, name in ipairs { "receive", "ending", "tracebacks", "kill" } do
+    add("Python process:" .. name, process)
+  end
+
   -- The network. Requests go to a listener here, and end as soon as they have begun.
   local function listening() return { port = 0, loopback_only = true, connections = 4, idle_seconds = 600 } end
   local function listener() return kept(native.listener.open("127.0.0.1", listening())) end
