@@ -1,7 +1,5 @@
 #include "host/adapter/factors.h"
 
-#include "host/dist/world.h"
-#include "host/model/shard.h"
 #include "kernels/numbers.h"
 
 static bool is_shared(const Adapter *adapter, Factor factor) {
@@ -20,78 +18,65 @@ Slice held_block(const Adapter *adapter, Factor factor, Slice held) {
     return (Slice){.rows = rank, .first_col = held.first_col, .cols = held.cols};
 }
 
-// Moves between dense rows of host floats and a matrix on the device.
-static void move_rows(Device *device, Direction direction, float *host, Tensor matrix) {
-    size_t bytes = matrix.rows * matrix.row_stride * dtype_size(matrix.type);
-    Tensor staged = matrix;
-    staged.data = NEW(char, bytes);
-    if (direction == TO_HOST) RUN(device, download, staged.data, matrix.data, bytes);
-    for (int row = 0; row < matrix.rows; row++, host += matrix.cols) {
-        void *stored = tensor_at(staged, row, 0, 0);
-        uint16_t *halves = stored;
-        if (matrix.type == DTYPE_F32)
-            memcpy(direction == TO_HOST ? host : stored, direction == TO_HOST ? stored : host,
-                   matrix.cols * sizeof *host);
-        else if (direction == TO_HOST)
-            for (int i = 0; i < matrix.cols; i++) host[i] = bf16_decode(halves[i]);
-        else
-            for (int i = 0; i < matrix.cols; i++) halves[i] = bf16_encode(host[i]);
-    }
-    if (direction == TO_DEVICE) RUN(device, upload, matrix.data, staged.data, bytes);
-    free(staged.data);
+int factor_part_count(Factor factor) {
+    int count = 0;
+    for (int i = 0; i < factor.module->part_count; i++) count += linear_slices(&factor.module->parts[i]);
+    return factor.is_b ? count : 1;
 }
 
-// Matrix `index` of a factor's stack, which starts at `offset` in the buffer.
-static Tensor factor_matrix(const Adapter *adapter, BufferKind kind, Weight stack, size_t offset,
-                            size_t index) {
-    DType type = buffer_type(adapter, kind);
-    offset += index * stack.rows * stack.cols;
-    return tensor_matrix((char *)adapter->buffers[kind] + offset * dtype_size(type), type, stack.rows,
-                         stack.cols);
+FactorPart factor_part(const Adapter *adapter, Factor factor, int index) {
+    const Linear *linear = factor.module->parts;
+    for (; index >= linear_slices(linear); linear++) index -= linear_slices(linear);
+    const Lora *lora = &adapter->loras[linear->id];
+    FactorOffsets start = adapter->offsets[linear->id];
+    size_t matrix = is_shared(adapter, factor) ? 0 : factor.matrix - factor.module->held.first_matrix;
+    Weight a = lora->a, b = lora->b;
+    if (!factor.is_b) return (FactorPart){start.a + matrix * a.rows * a.cols, a.cols, 0, lora->rank, a.cols};
+    return (FactorPart){start.b + (matrix * linear_slices(linear) + index) * b.rows * b.cols, b.cols,
+                        linear->first_row + index * linear->row_step, b.rows, lora->rank};
+}
+
+static void convert_row(void *out, DType out_type, const void *in, DType in_type, size_t count, float gain) {
+    const float *in_full = in;
+    const uint16_t *in_half = in;
+    float *out_full = out;
+    uint16_t *out_half = out;
+    if (out_type == in_type && gain == 1) {
+        memcpy(out, in, count * dtype_size(in_type));
+    } else if (out_type == DTYPE_F32) {
+#pragma omp simd
+        for (size_t i = 0; i < count; i++)
+            out_full[i] = gain * (in_type == DTYPE_F32 ? in_full[i] : bf16_decode(in_half[i]));
+    } else {
+#pragma omp simd
+        for (size_t i = 0; i < count; i++)
+            out_half[i] = bf16_encode(gain * (in_type == DTYPE_F32 ? in_full[i] : bf16_decode(in_half[i])));
+    }
+}
+
+void convert_rows(Tensor out, Tensor in, float gain) {
+    for (int row = 0; row < in.rows; row++)
+        convert_row(tensor_at(out, row, 0, 0), out.type, tensor_at(in, row, 0, 0), in.type, in.cols, gain);
 }
 
 void move_factor(const Adapter *adapter, BufferKind kind, Direction direction, Factor factor, float *host) {
     Device *device = &adapter->model->device;
-    const Module *module = factor.module;
-    int rank = adapter_lora(adapter, module)->rank;
-    size_t matrix = is_shared(adapter, factor) ? 0 : factor.matrix - module->held.first_matrix;
-    if (!factor.is_b) {
-        int id = module->parts[0].id;
-        Tensor a = factor_matrix(adapter, kind, adapter->loras[id].a, adapter->offsets[id].a, matrix);
-        move_rows(device, direction, host, tensor_rows(a, 0, rank));
-        return;
-    }
-    for (const Linear *linear = module->parts; linear < module->parts + module->part_count; linear++) {
-        for (int i = 0; i < linear_slices(linear); i++) {
-            Tensor b = factor_matrix(adapter, kind, adapter->loras[linear->id].b,
-                                     adapter->offsets[linear->id].b, matrix * linear_slices(linear) + i);
-            size_t first_row = linear->first_row + (size_t)i * linear->row_step;
-            move_rows(device, direction, host + first_row * rank, tensor_cols(b, 0, rank));
+    DType type = buffer_type(adapter, kind);
+    for (int i = 0; i < factor_part_count(factor); i++) {
+        FactorPart part = factor_part(adapter, factor, i);
+        size_t bytes = dtype_size(type) * part.rows * part.pitch;
+        char *held = (char *)adapter->buffers[kind] + part.offset * dtype_size(type);
+        Tensor staged =
+            tensor_cols(tensor_matrix(NEW(char, bytes), type, part.rows, part.pitch), 0, part.cols);
+        Tensor dense =
+            tensor_matrix(host + (size_t)part.first_row * part.cols, DTYPE_F32, part.rows, part.cols);
+        if (direction == TO_HOST) {
+            RUN(device, download, staged.data, held, bytes);
+            convert_rows(dense, staged, 1);
+        } else {
+            convert_rows(staged, dense, 1);
+            RUN(device, upload, held, staged.data, bytes);
         }
+        free(staged.data);
     }
-}
-
-// The block that a rank sends: the one it holds, if it is the first of its holders.
-static Slice sent_block(const Adapter *adapter, Factor factor, const Mesh *mesh) {
-    bool first = mesh->groups[factor_holders(adapter, factor.module, factor.is_b)].place.index == 0;
-    return first ? held_block(adapter, factor, module_slice(factor.module, mesh)) : (Slice){0};
-}
-
-float *gather_factor(const Adapter *adapter, BufferKind kind, Factor factor) {
-    const Mesh *mesh = &adapter->model->mesh;
-    Slice block = sent_block(adapter, factor, mesh), size = whole_factor(adapter, factor);
-    float *own = NEW(float, (size_t)block.rows *block.cols),
-          *whole = NEW(float, (size_t)size.rows *size.cols);
-    if (block.rows) move_factor(adapter, kind, TO_HOST, factor, own);
-    float *blocks = world_gather(own, sizeof(float) * block.rows * block.cols, NULL), *next = blocks;
-    for (int rank = 0; rank < world_size(); rank++) {
-        Mesh other = mesh_place(mesh->sizes, rank);
-        block = sent_block(adapter, factor, &other);
-        for (size_t row = block.first_row; row < (size_t)block.first_row + block.rows;
-             row++, next += block.cols)
-            memcpy(whole + row * size.cols + block.first_col, next, block.cols * sizeof *next);
-    }
-    free(own);
-    free(blocks);
-    return whole;
 }

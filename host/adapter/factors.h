@@ -9,10 +9,20 @@ Slice whole_factor(const Adapter *adapter, Factor factor);
 // The block of a factor that the holder of `held` has. It has no rows if the expert is another rank's.
 Slice held_block(const Adapter *adapter, Factor factor, Slice held);
 
+// Some rows of this rank's block of a factor, which lie `pitch` values apart in every buffer. A block has
+// several parts where a module is stored by head.
+typedef struct {
+    size_t offset;
+    int pitch, first_row, rows, cols;
+} FactorPart;
+
+int factor_part_count(Factor factor);
+FactorPart factor_part(const Adapter *adapter, Factor factor, int index);
+
+// out = gain * in, between matrices of F32 or BF16 in host memory.
+void convert_rows(Tensor out, Tensor in, float gain);
+
 typedef enum { TO_DEVICE, TO_HOST } Direction;
 
 // `host` is this rank's block.
 void move_factor(const Adapter *adapter, BufferKind kind, Direction direction, Factor factor, float *host);
-
-// The whole factor, to be freed. Every rank makes the call.
-float *gather_factor(const Adapter *adapter, BufferKind kind, Factor factor);

@@ -1,5 +1,7 @@
 #include "host/adapter/peft.h"
 
+#include <zlib.h>
+
 #include "host/adapter/factors.h"
 #include "host/dist/world.h"
 #include "kernels/numbers.h"
@@ -19,34 +21,41 @@ bool peft_survey(LoraShape *shapes, bool *shared_outer, const Model *model, cons
     return world_agree(read, error);
 }
 
-typedef enum { CHECK, STORE, AUDIT } Reading;
+typedef struct {
+    Factor factor;
+    size_t count;
+    uLong checksum; // of this rank's block, as the buffer rounds it
+} Stored;
 
-// Whether the device holds these values for the factor, to within its buffer's rounding.
-static bool device_holds(const Adapter *adapter, BufferKind kind, Factor factor, const float *values,
-                         size_t count) {
-    float *held = NEW(float, count);
-    move_factor(adapter, kind, TO_HOST, factor, held);
-    bool equal = true, rounded = buffer_type(adapter, kind) == DTYPE_BF16;
-    for (size_t i = 0; i < count; i++)
-        equal &= held[i] == (rounded ? bf16_decode(bf16_encode(values[i])) : values[i]);
-    free(held);
-    return equal;
-}
+typedef ARRAY(Stored) StoredList;
 
-static bool read_factor(const Adapter *adapter, BufferKind kind, Reading reading, PeftFolder *folder,
+// Without a list, it only checks the values.
+static bool read_factor(const Adapter *adapter, BufferKind kind, StoredList *stored, PeftFolder *folder,
                         Factor factor, Error *error) {
     const Lora *lora = adapter_lora(adapter, factor.module);
     Slice held = held_block(adapter, factor, factor.module->held);
-    if (!held.rows) return true;
+    size_t count = (size_t)held.rows * held.cols;
+    if (!count) return true;
     float *values =
         peft_folder_read(folder, factor, (LoraShape){lora->rank, .scale = lora->scale}, held, error);
     if (!values) return false;
-    if (reading == STORE) move_factor(adapter, kind, TO_DEVICE, factor, values);
-    bool sound =
-        reading != AUDIT || device_holds(adapter, kind, factor, values, (size_t)held.rows * held.cols) ||
-        FAIL(error, "load audit: %s in device memory isn't that of the file", factor_key(factor).text);
+    if (stored) {
+        move_factor(adapter, kind, TO_DEVICE, factor, values);
+        for (size_t i = 0; buffer_type(adapter, kind) == DTYPE_BF16 && i < count; i++)
+            values[i] = bf16_decode(bf16_encode(values[i]));
+        ARRAY_PUSH(*stored, (Stored){factor, count, crc32_z(0, (Bytef *)values, count * sizeof *values)});
+    }
     free(values);
-    return sound;
+    return true;
+}
+
+static bool device_holds(const Adapter *adapter, BufferKind kind, Stored stored, Error *error) {
+    float *held = NEW(float, stored.count);
+    move_factor(adapter, kind, TO_HOST, stored.factor, held);
+    bool equal = crc32_z(0, (Bytef *)held, stored.count * sizeof *held) == stored.checksum;
+    free(held);
+    return equal || FAIL(error, "load audit: %s in device memory isn't that of the file",
+                         factor_key(stored.factor).text);
 }
 
 static bool has_shape(const Adapter *adapter, const Module *module, LoraShape found, const char *path,
@@ -62,7 +71,7 @@ static bool has_shape(const Adapter *adapter, const Module *module, LoraShape fo
                 found.scale, lora->rank, lora->scale);
 }
 
-static bool read_factors(const Adapter *adapter, BufferKind kind, Reading reading, const char *path,
+static bool read_factors(const Adapter *adapter, BufferKind kind, StoredList *stored, const char *path,
                          Error *error) {
     const Model *model = adapter->model;
     PeftFolder *folder = peft_folder_open(path, error);
@@ -72,7 +81,7 @@ static bool read_factors(const Adapter *adapter, BufferKind kind, Reading readin
         const Module *module = model->modules.items[i];
         read = has_shape(adapter, module, shapes[i], path, error);
         for (int k = 0; read && shapes[i].rank && k < 2 * module->matrices; k++)
-            read = read_factor(adapter, kind, reading, folder, (Factor){module, k / 2, k % 2}, error);
+            read = read_factor(adapter, kind, stored, folder, (Factor){module, k / 2, k % 2}, error);
     }
     free(shapes);
     peft_folder_close(folder);
@@ -80,14 +89,17 @@ static bool read_factors(const Adapter *adapter, BufferKind kind, Reading readin
 }
 
 bool peft_check(const Adapter *adapter, const char *path, Error *error) {
-    return world_agree(read_factors(adapter, MASTERS, CHECK, path, error), error);
+    return world_agree(read_factors(adapter, MASTERS, NULL, path, error), error);
 }
 
 // The audit comes after every store, so it sees a factor that another overwrote.
 bool peft_read(Adapter *adapter, BufferKind kind, const char *path, Error *error) {
     if (!adapter_require(adapter, kind, error)) return false;
-    bool read =
-        read_factors(adapter, kind, STORE, path, error) && read_factors(adapter, kind, AUDIT, path, error);
+    StoredList stored = {0};
+    bool read = read_factors(adapter, kind, &stored, path, error);
+    for (size_t i = 0; read && i < stored.count; i++)
+        read = device_holds(adapter, kind, stored.items[i], error);
+    free(stored.items);
     if (kind == MASTERS) adapter_round_masters(adapter);
     return world_agree(read && device_wait(&adapter->model->device, error), error);
 }

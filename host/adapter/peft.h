@@ -1,5 +1,5 @@
 // An adapter's buffer as PEFT's adapter_model.safetensors. The files are the same under any parallel layout.
-// Every rank makes each call, and rank 0 writes. peft_folder.h describes the layouts of the experts.
+// Every rank makes each call. peft_folder.h describes the experts' layouts, and save.h writes the usual one.
 #pragma once
 
 #include "host/adapter/adapter.h"
@@ -13,7 +13,5 @@ bool peft_check(const Adapter *adapter, const char *path, Error *error);
 // It makes the same checks, but may fail with some factors replaced. It then reads them back from the device.
 bool peft_read(Adapter *adapter, BufferKind kind, const char *path, Error *error);
 
-// A shared factor is written once for each expert. In the fused layout a layer's gate and up become one
-// matrix with the sum of their ranks, and the scale of the first of them.
-bool peft_write(const Adapter *adapter, BufferKind kind, const char *path, DType type, bool fused,
-                Error *error);
+// A layer's gate and up become one matrix with the sum of their ranks, and the scale of the first of them.
+bool peft_write_fused(Adapter *adapter, BufferKind kind, const char *path, DType type, Error *error);

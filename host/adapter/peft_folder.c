@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-// A stored tensor's values. A stack serves many factors in a row, so it is read once.
+// A stored tensor's values. Where factors are interleaved, one tensor serves many in a row.
 typedef struct {
     const StoredTensor *tensor;
     float *values;
@@ -171,6 +171,19 @@ bool peft_folder_survey(LoraShape *shapes, PeftFolder *folder, const Model *mode
     return true;
 }
 
+// Reads only the block, of a factor that is stored as a matrix of its own shape.
+static float *read_directly(const PeftFolder *folder, const View *view, Factor factor, Slice block,
+                            Error *error) {
+    Slice whole = factor_extent(factor, view->shape.rank);
+    StoredTensor matrix = *view->tensor;
+    matrix.offset += (int64_t)(view->offset * stored_dtype_size(matrix.dtype));
+    matrix.dims = 2;
+    matrix.shape[0] = whole.rows;
+    matrix.shape[1] = whole.cols;
+    matrix = stored_block(&matrix, block.first_row, block.rows, block.first_col, block.cols);
+    return tensor_files_read_floats(folder->files, &matrix, error);
+}
+
 float *peft_folder_read(PeftFolder *folder, Factor factor, LoraShape shape, Slice block, Error *error) {
     View view;
     if (!view_factor(&view, folder, factor, error)) return NULL;
@@ -180,6 +193,12 @@ float *peft_folder_read(PeftFolder *folder, Factor factor, LoraShape shape, Slic
                   view.tensor->name);
         return NULL;
     }
+    Slice whole = factor_extent(factor, shape.rank);
+    size_t row_stride = factor.is_b ? view.wide_stride : view.rank_stride,
+           col_stride = factor.is_b ? view.rank_stride : view.wide_stride;
+    if (view.shape.rank == shape.rank && gain == 1 && col_stride == 1 && row_stride == (size_t)whole.cols)
+        return read_directly(folder, &view, factor, block, error);
+
     Loaded *loaded = &folder->loaded[factor.is_b];
     if (loaded->tensor != view.tensor || !loaded->values) {
         free(loaded->values);

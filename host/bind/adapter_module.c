@@ -2,9 +2,11 @@
 #include <math.h>
 
 #include "host/adapter/peft.h"
+#include "host/adapter/save.h"
 #include "host/bind/model_module.h"
+#include "host/dist/joint_file.h"
 
-static const HandleKind adapter_handle;
+static const HandleKind adapter_handle, save_handle;
 static const char *const buffer_names[] = {"masters", "gradient", "adam_mean", "adam_variance", NULL};
 
 Adapter *bind_optional_adapter(lua_State *L, int index, const Model *model) {
@@ -102,12 +104,67 @@ static int write_buffer(lua_State *L) {
     Adapter *adapter = bind_handle(L, 1, &adapter_handle);
     BufferKind kind = luaL_checkoption(L, 2, NULL, buffer_names);
     const char *path = luaL_checkstring(L, 3);
-    DType type = luaL_checkoption(L, 4, NULL, types) ? DTYPE_BF16 : DTYPE_F32;
+    SaveRequest request = {.type = luaL_checkoption(L, 4, NULL, types) ? DTYPE_BF16 : DTYPE_F32};
+    bool is_fused = lua_toboolean(L, 5);
+    request.paths[kind] = path;
+    if (!lua_isnoneornil(L, 6)) request.shapes = read_shapes(L, 6, adapter->model);
     Error error;
-    if (!adapter_require(adapter, kind, &error) ||
-        !peft_write(adapter, kind, path, type, lua_toboolean(L, 5), &error))
+    if (!(is_fused ? peft_write_fused(adapter, kind, path, request.type, &error)
+                   : save_now(adapter, &request, &error)))
         bind_raise(L, &error);
     return 0;
+}
+
+static int open_save(lua_State *L) {
+    Adapter *adapter = bind_handle(L, 1, &adapter_handle);
+    luaL_checktype(L, 2, LUA_TTABLE);
+    SaveRequest request = {
+        .type = DTYPE_F32, .checksums_path = luaL_checkstring(L, 3), .in_background = lua_toboolean(L, 4)};
+    for (BufferKind kind = 0; kind < BUFFER_KINDS; kind++) {
+        lua_getfield(L, 2, buffer_names[kind]);
+        if (!lua_isnil(L, -1) && lua_type(L, -1) != LUA_TSTRING) bind_raisef(L, "a path must be a string");
+        request.paths[kind] = lua_tostring(L, -1);
+    }
+    void **slot = bind_new_handle(L, &save_handle);
+    Error error;
+    *slot = save_open(adapter, &request, &error);
+    if (!*slot) bind_raise(L, &error);
+    return 1;
+}
+
+static int start_save(lua_State *L) {
+    Save *save = bind_handle(L, 1, &save_handle);
+    const char *draft = luaL_optstring(L, 2, NULL), *final = draft ? luaL_checkstring(L, 3) : NULL;
+    Error error;
+    if (!save_start(save, draft, final, &error)) bind_raise(L, &error);
+    return 0;
+}
+
+static int finish_save(lua_State *L) {
+    Error error;
+    if (!save_finish(bind_handle(L, 1, &save_handle), &error)) bind_raise(L, &error);
+    return 0;
+}
+
+static int is_saved(lua_State *L) {
+    lua_pushboolean(L, save_is_done(bind_handle(L, 1, &save_handle)));
+    return 1;
+}
+
+static void close_save(void *save) {
+    save_close(save);
+}
+
+static const HandleKind save_handle = {
+    "save", close_save,
+    (const luaL_Reg[]){{"start", start_save}, {"finish", finish_save}, {"is_done", is_saved}, {0}}};
+
+static int checksum(lua_State *L) {
+    uint32_t value;
+    Error error;
+    if (!joint_file_checksum(&value, luaL_checkstring(L, 1), &error)) bind_raise(L, &error);
+    lua_pushnumber(L, value);
+    return 1;
 }
 
 static int discard_buffer(lua_State *L) {
@@ -144,14 +201,17 @@ static void release(void *adapter) {
 }
 
 static const luaL_Reg methods[] = {
-    {"seed", seed},        {"snapshot", snapshot},  {"check", check_file},
-    {"read", read_buffer}, {"write", write_buffer}, {"discard", discard_buffer},
-    {"step", step},        {"version", version},    {0},
+    {"seed", seed},           {"snapshot", snapshot},
+    {"check", check_file},    {"read", read_buffer},
+    {"write", write_buffer},  {"discard", discard_buffer},
+    {"step", step},           {"version", version},
+    {"open_save", open_save}, {0},
 };
 static const HandleKind adapter_handle = {"policy", release, methods};
 
 int bind_adapter_module(lua_State *L) {
     lua_newtable(L);
-    luaL_register(L, NULL, (const luaL_Reg[]){{"create", create}, {"survey", survey}, {0}});
+    luaL_register(L, NULL,
+                  (const luaL_Reg[]){{"create", create}, {"survey", survey}, {"checksum", checksum}, {0}});
     return 1;
 }

@@ -67,7 +67,7 @@ static bool prepare(Error *error) {
     if (job.size > MAX_RANKS || job.rank >= job.size)
         return FAIL(error, "can't be rank %d of %d: a job has up to %d", job.rank, job.size, MAX_RANKS);
     job.peers = NEW(Peer, job.size);
-    for (int rank = 0; rank < job.size; rank++) job.peers[rank] = (Peer){.links = {-1, -1}};
+    for (int rank = 0; rank < job.size; rank++) job.peers[rank] = (Peer){.links = {-1, -1, -1}};
     return read_timeout(error);
 }
 

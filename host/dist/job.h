@@ -1,5 +1,5 @@
-// Makes several processes one job. Rank 0 has two links to each other rank: one for calls and exchanges
-// (world.c), and one for the watch (watch.c). The job ends when rank 0 exits.
+// Makes several processes one job. Rank 0 has three links to each other rank: for calls and exchanges, for
+// background work (both world.c), and for the watch (watch.c). The job ends when rank 0 exits.
 #pragma once
 
 #include "host/dist/link.h"

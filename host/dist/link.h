@@ -14,7 +14,7 @@ typedef struct {
     uint16_t port;
 } Ticket;
 
-typedef enum { CHANNEL_CALLS, CHANNEL_WATCH, CHANNEL_COUNT } Channel;
+typedef enum { CHANNEL_CALLS, CHANNEL_BACKGROUND, CHANNEL_WATCH, CHANNEL_COUNT } Channel;
 
 // Who is at the other end of a link.
 typedef struct {

@@ -25,6 +25,10 @@ int world_local_rank(void) {
     return job.local_rank;
 }
 
+int world_local_size(void) {
+    return job.local_size;
+}
+
 static int link_to(int rank) {
     return job.peers[rank].links[CHANNEL_CALLS];
 }
@@ -88,6 +92,15 @@ void *world_gather(const void *bytes, size_t size, size_t *sizes) {
     void *all = gather(EXCHANGE, bytes, size, sizes ? sizes : unwanted);
     free(unwanted);
     return all;
+}
+
+bool world_gather_in_background(void *all, const void *own, size_t size) {
+    if (job.rank > 0) return link_send(job.peers[0].links[CHANNEL_BACKGROUND], own, size);
+    memcpy(all, own, size);
+    for (int rank = 1; rank < job.size; rank++)
+        if (!link_receive(job.peers[rank].links[CHANNEL_BACKGROUND], (char *)all + rank * size, size))
+            return false;
+    return true;
 }
 
 void world_broadcast(void *bytes, size_t size) {

@@ -10,9 +10,14 @@
 int world_size(void);
 int world_rank(void);
 int world_local_rank(void); // among this node's ranks
+int world_local_size(void);
 
 // Every rank's bytes, in rank order, to be freed. `sizes`, [world_size], gets their sizes unless it is NULL.
 void *world_gather(const void *bytes, size_t size, size_t *sizes);
+
+// For one background thread at a time, whatever the main threads are doing. Rank 0 gets every rank's bytes in
+// `all`, and the others don't wait. False if a rank is gone.
+bool world_gather_in_background(void *all, const void *own, size_t size);
 
 void world_broadcast(void *bytes, size_t size); // from rank 0, in place
 

@@ -136,7 +136,7 @@ cJSON *file_read_json(const char *path, Error *error) {
 bool draft_open(Draft *draft, const char *path, Error *error) {
     *draft =
         (Draft){.path = string_format("%s", path), .draft_path = string_format("%s.%d.part", path, getpid())};
-    draft->stream = fopen(draft->draft_path, "wb");
+    draft->stream = fopen(draft->draft_path, "wbe");
     if (draft->stream) return true;
     error_set(error, "can't write %s: %s", path, strerror(errno));
     draft_discard(draft);

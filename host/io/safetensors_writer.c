@@ -32,7 +32,7 @@ static void add_sizes(cJSON *entry, const char *key, const int64_t *sizes, int c
     for (int i = 0; i < count; i++) cJSON_AddItemToArray(list, cJSON_CreateNumber((double)sizes[i]));
 }
 
-static char *header_text(const TensorWriter *writer, int shard) {
+char *tensor_writer_header(const TensorWriter *writer, int shard, size_t *size) {
     cJSON *header = cJSON_CreateObject();
     cJSON_AddStringToObject(cJSON_AddObjectToObject(header, "__metadata__"), "format", "pt");
     for (size_t i = writer->appended; i < writer->tensors.count && writer->tensors.items[i].file == shard;
@@ -44,22 +44,26 @@ static char *header_text(const TensorWriter *writer, int shard) {
         add_sizes(entry, "data_offsets", (int64_t[]){tensor->offset, tensor->offset + (int64_t)tensor->bytes},
                   2);
     }
-    char *text = cJSON_PrintUnformatted(header);
+    char *text = cJSON_PrintUnformatted(header), *bytes = NULL;
     cJSON_Delete(header);
-    return text;
+    if (text) {
+        uint64_t length = round_up(strlen(text), 8); // spaces pad it, so that the data is aligned
+        bytes = string_format("%8s%-*s", "", (int)length, text);
+        memcpy(bytes, &length, sizeof length);
+        *size = sizeof length + length;
+    }
+    free(text);
+    return bytes;
 }
 
 static bool begin_shard(TensorWriter *writer, int shard, Error *error) {
-    char *name = shard_name(writer, shard), *header = header_text(writer, shard);
+    size_t size;
+    char *name = shard_name(writer, shard), *header = tensor_writer_header(writer, shard, &size);
     char *path =
         writer->shard_limit ? string_format("%s/%s", writer->path, name) : string_format("%s", writer->path);
     bool begun =
         header ? draft_open(&writer->draft, path, error) : FAIL(error, "can't write %s: out of memory", path);
-    if (begun) {
-        uint64_t size = round_up(strlen(header), 8); // spaces pad it, so that the data is aligned
-        fwrite(&size, sizeof size, 1, writer->draft.stream);
-        fprintf(writer->draft.stream, "%-*s", (int)size, header);
-    }
+    if (begun) fwrite(header, 1, size, writer->draft.stream);
     free(name);
     free(header);
     free(path);

@@ -1,4 +1,5 @@
 // The CPU back end's life cycle and memory.
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -42,13 +43,34 @@ static double read_number(const char *path, const char *label) {
     return end == start + strlen(label) ? -1 : number;
 }
 
-// What the system can spare, within a container's limit if there is one.
+// The least room under the limits of a control group and of those above it.
+static double room_in_group(char *folder, const char *limit_file, const char *used_label) {
+    double room = INFINITY;
+    for (char *end = folder + strlen(folder), path[PATH_MAX + 32]; end; end = strrchr(folder, '/')) {
+        *end = '\0';
+        snprintf(path, sizeof path, "%s/%s", folder, limit_file);
+        double limit = read_number(path, "");
+        snprintf(path, sizeof path, "%s/memory.stat", folder);
+        if (limit > 0) room = fmin(room, fmax(0, limit - read_number(path, used_label)));
+    }
+    return room;
+}
+
+// What the system can spare, within the limits of a container or of a scheduler's job.
 static size_t available(Backend *backend) {
     (void)backend;
     double bytes = 1024 * read_number("/proc/meminfo", "MemAvailable:");
     if (bytes < 0) bytes = (double)sysconf(_SC_AVPHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
-    double limit = read_number("/sys/fs/cgroup/memory.max", "");
-    if (limit > 0) bytes = fmin(bytes, fmax(0, limit - read_number("/sys/fs/cgroup/memory.stat", "anon ")));
+    FILE *groups = fopen("/proc/self/cgroup", "re");
+    for (char line[PATH_MAX - 32], folder[PATH_MAX]; groups && fgets(line, sizeof line, groups);) {
+        line[strcspn(line, "\n")] = '\0';
+        const char *old = strstr(line, ":memory:"); // version 1
+        if (!old && strncmp(line, "0::", 3) != 0) continue;
+        snprintf(folder, sizeof folder, "/sys/fs/cgroup%s%s", old ? "/memory" : "", old ? old + 8 : line + 3);
+        bytes = fmin(bytes, room_in_group(folder, old ? "memory.limit_in_bytes" : "memory.max",
+                                          old ? "total_rss " : "anon "));
+    }
+    if (groups) fclose(groups);
     return (size_t)bytes;
 }
 

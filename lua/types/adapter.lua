@@ -25,7 +25,29 @@ function Handle:read(buffer, path) end
 ---@param path string
 ---@param dtype "f32"|"bf16"
 ---@param fused? boolean
-function Handle:write(buffer, path, dtype, fused) end
+---@param targets? qhost.Target[] wider shapes to write it in, if it isn't fused
+function Handle:write(buffer, path, dtype, fused, targets) end
+
+---Buffers on their way to the disk, in fp32. host/adapter/save.h describes the steps.
+---@class qhost.Save
+local Save = {}
+
+---@param draft? string the files' folder
+---@param final? string the name that it takes once they are durable
+function Save:start(draft, final) end
+
+function Save:finish() end
+
+---@return boolean
+function Save:is_done() end
+
+function Save:close() end
+
+---@param paths table<qhost.Buffer, string>
+---@param checksums_path string
+---@param in_background? boolean if there is room for a copy in host memory
+---@return qhost.Save
+function Handle:open_save(paths, checksums_path, in_background) end
 
 ---Frees a buffer other than the masters. It comes back as zeros when it is next needed.
 ---@param buffer qhost.Buffer
@@ -59,5 +81,10 @@ function adapter.create(model, targets, storage) end
 ---@return qhost.Target[]
 ---@return boolean shared_outer
 function adapter.survey(model, path) end
+
+---A file's CRC-32, for which each rank reads a share.
+---@param path string
+---@return integer
+function adapter.checksum(path) end
 
 return adapter

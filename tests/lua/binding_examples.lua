@@ -120,7 +120,19 @@ return function(folder)
   add("policy:version", adapter)
   add("policy:check", function() return adapter(), factors end)
   add("policy:read", function() return adapter(), "masters", factors end)
-  add("policy:write", function() return adapter(), "gradient", new_path(), "bf16", false end)
+  add("policy:write", function() return adapter(), "gradient", new_path(), "bf16", false, (shape()) end)
+  local function save_request() return adapter(), { masters = new_path() }, new_path(), true end
+  local function save(is_started)
+    local handle = kept(adapter().open_save(save_request()))
+    if is_started then handle:start() end
+    return handle
+  end
+  save(true) -- so that its kind of handle is known
+  add("policy:open_save", save_request)
+  add("save:start", save)
+  add("save:is_done", function() return save(true) end)
+  add("save:finish", function() return save(true) end)
+  add("adapter.checksum", function() return factors end)
   add("policy:discard", function() return adapter(), "gradient" end)
 
   local function sweep_arguments()

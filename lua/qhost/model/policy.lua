@@ -18,6 +18,8 @@ local adapter = ranks.mirror "qhost.native.adapter"
 
 local policy = {}
 
+policy.CHECKSUMS = "tensors.sfv" -- the CRC-32 of each tensor file that save_state writes
+
 ---Connects a new policy to rollout servers, if it has any. They are a layer above, so qhost/init.lua sets it.
 ---@type (fun(policy: qhost.Policy, servers?: string|false): qhost.Rollouts?)?
 policy.open_rollouts = nil
@@ -257,15 +259,43 @@ end
 
 local STATE, STATE_VERSION, MOMENTS = "/policy.json", 1, { "adam_mean", "adam_variance" }
 
+---@param folder string
+---@param adam_steps integer
+---@return table<qhost.Buffer, string>
+local function state_paths(folder, adam_steps)
+  local paths = { masters = folder .. peft.TENSORS }
+  for _, moment in ipairs(adam_steps > 0 and MOMENTS or {}) do
+    paths[moment] = ("%s/%s.safetensors"):format(folder, moment)
+  end
+  return paths
+end
+
 ---Writes all that training needs to go on exactly: the masters as a PEFT folder, AdamW's moments and counters.
 ---@param folder string
 function Policy:save_state(folder)
   check_self(self, "save_state")
   check_folder("save_state", folder)
-  self:save(folder, { dtype = "f32" })
-  for _, moment in ipairs(self._adam_steps > 0 and MOMENTS or {}) do
-    self._handle:write(moment, ("%s/%s.safetensors"):format(folder, moment), "f32")
+  local save = policy.open_save(self, folder) --[[@as qhost.Save]]
+  local saved, problem = pcall(function()
+    save:start()
+    save:finish()
+  end)
+  save:close()
+  if not saved then error(problem, 0) end
+end
+
+---Writes the small files of save_state, and leaves the tensors to the caller.
+---@param self table
+---@param folder string
+---@param in_background? boolean
+---@return qhost.Save? save nil for a recipe's own kind of policy, or one with a save_state of its own
+function policy.open_save(self, folder, in_background)
+  if getmetatable(self) ~= Policy or (in_background and self.save_state ~= Policy.save_state) then
+    return nil
   end
+  ---@cast self qhost.Policy
+  files.make_folder(folder)
+  peft.write_config(folder, self.model, self._shape, false)
   local sampler = self._sampler
   json.write(folder .. STATE, {
     version = STATE_VERSION,
@@ -274,6 +304,8 @@ function Policy:save_state(folder)
     sample_calls = sampler.calls,
     shared_outer = self._shared_outer,
   })
+  local checksums = folder .. "/" .. policy.CHECKSUMS
+  return self._handle:open_save(state_paths(folder, self._adam_steps), checksums, in_background)
 end
 
 ---@param path string
@@ -314,10 +346,7 @@ function Policy:load_state(folder)
   if state.shared_outer ~= self._shared_outer then
     error(("%s holds an adapter with shared_outer = %s"):format(folder, state.shared_outer), 0)
   end
-  local paths = { masters = folder .. peft.TENSORS }
-  for _, moment in ipairs(state.adam_steps > 0 and MOMENTS or {}) do
-    paths[moment] = ("%s/%s.safetensors"):format(folder, moment)
-  end
+  local paths = state_paths(folder, state.adam_steps)
   for _, path in pairs(paths) do
     self._handle:check(path)
   end

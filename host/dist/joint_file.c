@@ -1,0 +1,96 @@
+#include "host/dist/joint_file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <zlib.h>
+
+#include "host/base/memory.h"
+#include "host/dist/world.h"
+
+static uint32_t term_of(uLong range_checksum, int64_t bytes_after) {
+    return (uint32_t)crc32_combine(range_checksum, 0, bytes_after);
+}
+
+static bool fail_to_write(const JointFile *file, Error *error) {
+    return FAIL(error, "can't write %s: %s", file->draft.path, strerror(errno));
+}
+
+// Taking the room now finds a full disk before anything is written.
+static bool create(JointFile *file, const char *path, Error *error) {
+    if (!draft_open(&file->draft, path, error)) return false;
+    int descriptor = fileno(file->draft.stream);
+    return fallocate(descriptor, 0, 0, file->size) == 0 ||
+           (errno == EOPNOTSUPP && ftruncate(descriptor, file->size) == 0) || fail_to_write(file, error);
+}
+
+static bool join(JointFile *file, const char *path, const char *draft_path, Error *error) {
+    int descriptor = open(draft_path, O_WRONLY | O_CLOEXEC);
+    file->draft = (Draft){descriptor < 0 ? NULL : fdopen(descriptor, "wb"), string_format("%s", path)};
+    return file->draft.stream ||
+           FAIL(error, "rank %d can't write %s: %s; every node must reach its folder by the same path",
+                world_rank(), path, strerror(errno));
+}
+
+bool joint_file_open(JointFile *file, const char *path, int64_t size, bool is_summed, Error *error) {
+    *file = (JointFile){.size = size, .is_summed = is_summed};
+    if (!world_agree(world_rank() > 0 || create(file, path, error), error)) return false;
+    const char *own = file->draft.draft_path;
+    char *draft_path = world_gather(own, own ? strlen(own) + 1 : 0, NULL);
+    bool opened = world_rank() == 0 || join(file, path, draft_path, error);
+    free(draft_path);
+    return world_agree(opened, error);
+}
+
+bool joint_file_write(JointFile *file, int64_t offset, const void *bytes, size_t size, Error *error) {
+    if (file->is_summed) file->term ^= term_of(crc32_z(0, bytes, size), file->size - offset - (int64_t)size);
+    for (size_t done = 0; done < size;) {
+        ssize_t written = pwrite(fileno(file->draft.stream), (const char *)bytes + done, size - done,
+                                 offset + (int64_t)done);
+        if (written < 0 && errno != EINTR) return fail_to_write(file, error);
+        if (written > 0) done += written;
+    }
+    return true;
+}
+
+bool joint_file_sync(JointFile *file, Error *error) {
+    return fsync(fileno(file->draft.stream)) == 0 || fail_to_write(file, error);
+}
+
+void joint_file_close(JointFile *file) {
+    if (file->draft.stream && !file->draft.draft_path) {
+        fclose(file->draft.stream);
+        file->draft.stream = NULL;
+    }
+    draft_discard(&file->draft);
+}
+
+static bool sum_share(uint32_t *term, int descriptor) {
+    enum { BLOCK = 1 << 18 };
+    struct stat status;
+    if (fstat(descriptor, &status) != 0) return false;
+    int64_t share = status.st_size / world_size() + 1, at = MIN(share * world_rank(), status.st_size),
+            end = MIN(at + share, status.st_size);
+    Bytef *block = NEW(Bytef, BLOCK);
+    uLong checksum = 0;
+    for (ssize_t got; at < end && (got = pread(descriptor, block, MIN(end - at, BLOCK), at)) > 0; at += got)
+        checksum = crc32_z(checksum, block, got);
+    free(block);
+    *term = term_of(checksum, status.st_size - end);
+    return at == end;
+}
+
+bool joint_file_checksum(uint32_t *checksum, const char *path, Error *error) {
+    uint32_t term = 0;
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    bool read = (descriptor >= 0 && sum_share(&term, descriptor)) ||
+                FAIL(error, "can't read %s: %s", path, strerror(errno));
+    if (descriptor >= 0) close(descriptor);
+    uint32_t *terms = world_gather(&term, sizeof term, NULL);
+    *checksum = 0;
+    for (int rank = 0; rank < world_size(); rank++) *checksum ^= terms[rank];
+    free(terms);
+    return world_agree(read, error);
+}

@@ -1,0 +1,29 @@
+// One file that all ranks write together, each its own byte ranges. It appears whole or not at all.
+//
+// Its checksum is a CRC-32, because that is the exclusive or of a term for each range. So the ranks compute
+// it as they write, in any order, and it is the same however the file was divided.
+#pragma once
+
+#include <stdint.h>
+
+#include "host/io/file.h"
+
+// Zero it to begin.
+typedef struct {
+    Draft draft; // the other ranks have a stream to the same file, and no draft_path
+    int64_t size;
+    bool is_summed;
+    uint32_t term; // of the ranges that this rank has written
+} JointFile;
+
+// Every rank makes this call. What nobody writes is zeros, which `is_summed` doesn't allow for.
+bool joint_file_open(JointFile *file, const char *path, int64_t size, bool is_summed, Error *error);
+
+// These two wait for no other rank. Once every rank has synced, rank 0 commits the draft.
+bool joint_file_write(JointFile *file, int64_t offset, const void *bytes, size_t size, Error *error);
+bool joint_file_sync(JointFile *file, Error *error);
+
+void joint_file_close(JointFile *file); // drops a draft that wasn't committed
+
+// Every rank makes this call, and reads an equal share of the file.
+bool joint_file_checksum(uint32_t *checksum, const char *path, Error *error);
