@@ -49,6 +49,9 @@ typedef struct {
 typedef struct {
     int32_t first_row, rows, first_position;
     int32_t first_page; // where the sequence's pages start in Layout.pages
+    // Sampling: so many of the first positions lie in the same pages as the previous segment's, and can be
+    // read once for both. 0 is always right.
+    int32_t shared_keys;
 } Segment;
 
 // Where each row of a packed batch finds the keys of its sequence, from position 0 to its own.
@@ -63,6 +66,9 @@ typedef struct {
     const int32_t *pages;
     // Training only, [rows]: key row k is an earlier position of query row q iff k <= q < viewers_end[k].
     const int32_t *viewers_end;
+    // The queries may be a part of the batch. Row r of the queries, and of all that has a row for each query,
+    // is the batch's row first_query + r. The arrays above, and the keys, are always the whole batch's.
+    int first_query;
 } Layout;
 
 HOST_DEVICE int layout_key_row(const Layout *layout, int first_page, int position) {
@@ -267,6 +273,7 @@ typedef struct {
     void (*select_keys)(Backend *, Selection, Tensor queries, Tensor weights, Tensor keys, const Layout *);
     void (*attention)(Backend *, const Attention *);
     // When values are a view of keys, `d_values` is absent and `d_keys` takes both gradients.
+    // A key that no query sees gets a gradient of zero.
     void (*attention_backward)(Backend *, Tensor d_queries, Tensor d_keys, Tensor d_values, Tensor d_out,
                                const Attention *);
 

@@ -66,8 +66,8 @@ static Plan make_plan(Backend *backend, const Attention *a, bool backward) {
     if (!plan.rooms) return plan;
     plan.first_rows = (int32_t *)(plan.rooms + rooms_size);
     int blocks = 0;
-    for (int row = 0, first = 0; row < a->queries.rows; row++) {
-        bool joins = row > 0 && a->layout.segment_of_row[row] == a->layout.segment_of_row[first] &&
+    for (int row = a->layout.first_query, first = row; row < a->queries.rows; row++) {
+        bool joins = blocks > 0 && a->layout.segment_of_row[row] == a->layout.segment_of_row[first] &&
                      (row - first + 1) * plan.group <= BLOCK_QUERIES &&
                      !keys_of(&a->layout, a->selection, row).selected;
         if (!joins) plan.first_rows[blocks++] = first = row;
@@ -166,7 +166,8 @@ static float softmax(float *scores, int seen, int count) {
     return top + logf(sum);
 }
 
-static void attention(Backend *backend, const Attention *a) {
+static void attention(Backend *backend, const Attention *given) {
+    const Attention whole = attention_by_batch_row(*given), *a = &whole;
     Plan plan = make_plan(backend, a, false);
     PARALLEL_TASKS(elements(a->queries) * a->layout.max_keys / 8)
     for (int task = 0; task < plan.tasks; task++) {
@@ -221,7 +222,10 @@ static void clear(Tensor t) {
 
 // Blocks share keys, so they add to those gradients in turn, in the same order on any number of threads.
 static void attention_backward(Backend *backend, Tensor d_queries, Tensor d_keys, Tensor d_values,
-                               Tensor d_out, const Attention *a) {
+                               Tensor d_out, const Attention *given) {
+    const Attention whole = attention_by_batch_row(*given), *a = &whole;
+    d_queries = by_batch_row(d_queries, &a->layout);
+    d_out = by_batch_row(d_out, &a->layout);
     Plan plan = make_plan(backend, a, true);
     clear(d_keys);
     clear(d_values);

@@ -19,7 +19,7 @@ static void select_keys(Backend *backend, Selection selection, Tensor queries, T
     for (int row = 0; row < queries.rows; row++) {
         float *scores = scratch + omp_get_thread_num() * room;
         int32_t *selected = selection.positions + (size_t)row * selection.count;
-        KeyList all = keys_of(layout, (Selection){0}, row);
+        KeyList all = keys_of(layout, (Selection){0}, layout->first_query + row);
         if (all.count <= selection.count) {
             for (int position = 0; position < all.count; position++) selected[position] = position;
             continue;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/attention.h"
 #include "kernels/cpu/context.h"
 
 // The keys that one query row reads.

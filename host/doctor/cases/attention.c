@@ -158,12 +158,12 @@ static void attend(Run *run, Attention *a) {
 }
 
 static void check_backward(Run *run, const AttentionCase *c, const Attention *a) {
-    int rows = a->queries.rows;
+    int rows = a->queries.rows, key_rows = a->keys.rows;
     Tensor d_out = random_tensor(run, rows, c->heads, a->values.cols, 1);
     Tensor d_queries = poisoned_tensor(run, rows, c->heads, c->key_cols), d_keys[2], d_values = {0};
-    if (!c->latent) d_values = poisoned_tensor(run, rows, c->key_heads, c->key_cols);
+    if (!c->latent) d_values = poisoned_tensor(run, key_rows, c->key_heads, c->key_cols);
     for (int i = 0; i < 2; i++) {
-        d_keys[i] = poisoned_tensor(run, rows, c->key_heads, c->key_cols);
+        d_keys[i] = poisoned_tensor(run, key_rows, c->key_heads, c->key_cols);
         run->ops->attention_backward(run->backend, d_queries, d_keys[i], d_values, d_out, a);
     }
     expect_close(run, "d_queries", d_queries, GRADIENT);
@@ -187,6 +187,17 @@ static void check_replay(Run *run, const AttentionCase *c, const Attention *trai
     }
     attend(run, &a);
     expect_identical(run, "out from a cache", a.out, picked_tensor(run, trained->out, replay.trie_row, rows));
+}
+
+// Most of the rows as queries alone, as on a rank that attends for its part of the batch.
+static void check_part(Run *run, const AttentionCase *c, const Attention *whole) {
+    Attention a = *whole;
+    int first = a.layout.first_query = a.queries.rows / 5, rows = a.queries.rows * 2 / 3;
+    a.queries = tensor_rows(a.queries, first, rows);
+    if (c->selected) a.selection.positions += (size_t)first * c->selected;
+    attend(run, &a);
+    expect_identical(run, "out for a part of the rows", a.out, tensor_rows(whole->out, first, rows));
+    check_backward(run, c, &a);
 }
 
 static void check_full_selection(Run *run, const Attention *selective, int first_segment_rows) {
@@ -215,6 +226,7 @@ static void attention_case(Run *run, const void *parameters) {
     expect_close(run, "out", a.out, OUTPUT);
     expect_floats(run, "log_sum", a.log_sum, (size_t)trie.rows * c->heads, FP32_ROUNDING);
     check_backward(run, c, &a);
+    check_part(run, c, &a);
     check_replay(run, c, &a, selection, draw_replay(run, &trie, 1));
     check_replay(run, c, &a, selection, draw_replay(run, &trie, 70));
     if (selection) check_full_selection(run, &a, trie.segments[0].rows);
@@ -284,10 +296,11 @@ static Tensor whole_numbers(Run *run, Tensor t, int spread) {
 }
 
 static void check_selection(Run *run, const Batch *batch, int count, Tensor queries, Tensor weights,
-                            Tensor keys) {
-    size_t entries = (size_t)batch->rows * count;
+                            Tensor keys, int first_query) {
+    size_t entries = (size_t)queries.rows * count;
     Selection selection = {poisoned_array(run, entries * sizeof(int32_t)), count};
     Layout layout = upload_layout(run, batch);
+    layout.first_query = first_query;
     run->ops->select_keys(run->backend, selection, queries, weights, keys, &layout);
     expect_ints(run, "selection", selection.positions, entries);
 }
@@ -298,13 +311,16 @@ static void indexer_case(Run *run, const void *parameters) {
     Tensor queries = whole_numbers(run, poisoned_tensor(run, trie.rows, c->heads, c->cols), c->spread);
     Tensor keys = whole_numbers(run, poisoned_tensor(run, trie.rows, 1, c->cols), c->spread);
     Tensor weights = whole_numbers(run, typed_tensor(run, DTYPE_F32, trie.rows, 1, c->heads), c->spread);
-    check_selection(run, &trie, c->selected, queries, weights, keys);
+    check_selection(run, &trie, c->selected, queries, weights, keys, 0);
+    int first = trie.rows / 2, rows = trie.rows / 3;
+    check_selection(run, &trie, c->selected, tensor_rows(queries, first, rows),
+                    tensor_rows(weights, first, rows), keys, first);
 
     Replay replay = draw_replay(run, &trie, 3);
     check_selection(run, &replay.batch, c->selected,
                     picked_tensor(run, queries, replay.trie_row, replay.batch.rows),
                     picked_tensor(run, weights, replay.trie_row, replay.batch.rows),
-                    picked_tensor(run, keys, replay.trie_row_of_key, replay.key_rows));
+                    picked_tensor(run, keys, replay.trie_row_of_key, replay.key_rows), 0);
 }
 
 void indexer_cases(void) {

@@ -1,6 +1,7 @@
 // Checks attention's shapes and plans its backward pass.
 #include <algorithm>
 
+#include "kernels/attention.h"
 #include "kernels/cuda/attention/backward.cuh"
 #include "kernels/cuda/path.cuh"
 
@@ -35,7 +36,7 @@ bool check_shape(CudaBackend &gpu, const Attention &a) {
 // A selection that holds every key is no selection.
 Attention simplify(Attention a) {
     if (a.layout.max_keys <= a.selection.count) a.selection = {};
-    return a;
+    return attention_by_batch_row(a);
 }
 
 Tiling tiling_for(const Attention &a) {
@@ -64,7 +65,7 @@ int bands_per_pass(const BackwardPass &pass, size_t bytes_per_band) {
 template <typename KeyGradient>
 void run_passes(CudaBackend &gpu, BackwardPass pass, int bands, KeyGradient key_gradient) {
     int rows = pass.attention.queries.rows, pass_rows = bands * pass.tiling.rows;
-    for (int first = 0; first < rows; first += pass_rows) {
+    for (int first = pass.bands.first_row; first < rows; first += pass_rows) {
         pass.bands = {first, std::min(first + pass_rows, rows), pass.tiling.rows};
         pass.spans = {first, pass.bands.end_row, SPAN_BANDS * pass.tiling.rows};
         gpu.path->query_gradient(gpu, pass);
@@ -124,13 +125,15 @@ void attention_backward(Backend *backend, Tensor d_queries, Tensor d_keys, Tenso
     CudaBackend &gpu = cuda(backend);
     if (!check_shape(gpu, *given)) return;
     Attention a = simplify(*given);
-    if (!a.layout.viewers_end || a.keys.rows != a.queries.rows)
+    if (!a.layout.viewers_end || a.keys.rows < a.queries.rows)
         return gpu.fail("attention_backward: the keys must be the batch's own rows");
     if (tensor_present(d_values) == values_view_keys(a))
         return gpu.fail("attention_backward: d_values must be absent just when values are a view of keys");
 
     Tiling tiling = tiling_for(a);
-    Bands bands = {0, a.queries.rows, tiling.rows};
+    Bands bands = query_bands(a, tiling.rows);
+    d_queries = by_batch_row(d_queries, &a.layout);
+    d_out = by_batch_row(d_out, &a.layout);
     int blocks = ceil_div(a.selection.count ? a.selection.count : a.layout.max_keys, PANEL);
     BackwardPass pass = {a, d_queries, d_keys, d_values, d_out, tiling, blocks, bands};
     a.selection.count ? backward_over_selected_keys(gpu, pass) : backward_over_all_keys(gpu, pass);
@@ -138,7 +141,9 @@ void attention_backward(Backend *backend, Tensor d_queries, Tensor d_keys, Tenso
 
 void select_keys(Backend *backend, Selection selection, Tensor queries, Tensor weights, Tensor keys,
                  const Layout *layout) {
-    cuda(backend).path->select_keys(cuda(backend), selection, queries, weights, keys, *layout);
+    cuda(backend).path->select_keys(cuda(backend), selection_by_batch_row(selection, layout),
+                                    by_batch_row(queries, layout), by_batch_row(weights, layout), keys,
+                                    *layout);
 }
 
 } // namespace

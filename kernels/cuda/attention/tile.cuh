@@ -64,6 +64,10 @@ struct Bands {
     }
 };
 
+inline Bands query_bands(const Attention &a, int band_rows) {
+    return {a.layout.first_query, a.queries.rows, band_rows};
+}
+
 // The keys that a piece reads, by slot: the position, or the place in the selection.
 struct KeyList {
     const int32_t *pages, *selected;

@@ -222,18 +222,24 @@ __launch_bounds__(WARPGROUPS *WARPGROUP) void sum_span_kernel(const __grid_const
     }
 }
 
-// One block for each head of each key, and a thread for every four columns.
+// One block for each head of each key, and a thread for every four columns. The first pass also writes zeros
+// for the keys that it doesn't reach.
 __global__ void add_spans_kernel(const __grid_constant__ BackwardPass pass, KeySums sums) {
     const Layout &layout = pass.attention.layout;
     const Bands &spans = pass.spans;
-    int row = blockIdx.x, col = 4 * threadIdx.x, viewers_end = layout.viewers_end[row];
-    if (viewers_end <= spans.first_row) return;
+    int row = blockIdx.x, col = 4 * threadIdx.x,
+        viewers_end = min(layout.viewers_end[row], pass.attention.queries.rows);
+    bool first_pass = spans.first_row == layout.first_query;
+    if (row >= spans.end_row || viewers_end <= spans.first_row) { // none of these rows sees the key
+        if (!first_pass) return;
+        viewers_end = spans.first_row;
+    }
     int first_span = max(row - spans.first_row, 0) / spans.band_rows;
     int end_span = ceil_div(min(viewers_end, spans.end_row) - spans.first_row, spans.band_rows);
 
     auto *total =
         reinterpret_cast<float4 *>(sums.totals + ((int64_t)row * gridDim.y + blockIdx.y) * sums.cols + col);
-    float4 sum = row < spans.first_row ? *total : float4{};
+    float4 sum = row < spans.first_row && !first_pass ? *total : float4{};
     int position = layout.positions[row];
 #pragma unroll 4
     for (int span = first_span; span < end_span; span++) {
@@ -265,7 +271,7 @@ void key_gradient(CudaBackend &gpu, const BackwardPass &pass, const KeySums &sum
     (cols <= PANEL                      ? sum_spans<1>
      : cols <= MAX_PLAIN_PANELS * PANEL ? sum_spans<2>
                                         : sum_spans<3>)(gpu, pass, sums);
-    launch(gpu, "attention's sum over spans", add_spans_kernel, dim3(pass.bands.end_row, pass.d_keys.heads),
+    launch(gpu, "attention's sum over spans", add_spans_kernel, dim3(pass.d_keys.rows, pass.d_keys.heads),
            sums.cols / 4, 0, pass, sums);
 }
 

@@ -199,7 +199,7 @@ void select_keys(CudaBackend &gpu, Selection selection, Tensor queries, Tensor w
         job.scores = static_cast<float *>(gpu.scratch(rows_at_once * row_bytes));
         if (!job.scores) return;
     }
-    for (int first = 0; first < queries.rows; first += rows_at_once) {
+    for (int first = layout.first_query; first < queries.rows; first += rows_at_once) {
         int rows = std::min(rows_at_once, queries.rows - first);
         job.bands = {first, first + rows, 1};
         if (scored) (keys.cols <= 2 * PANEL ? score_keys<2> : score_keys<4>)(gpu, job, padded_heads);

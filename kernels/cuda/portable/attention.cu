@@ -70,7 +70,7 @@ __global__ __launch_bounds__(Slices<W>::THREADS) void attention_kernel(const __g
 } // namespace
 
 void attention(CudaBackend &gpu, const Attention &a, const Tiling &tiling) {
-    Bands bands = {0, a.queries.rows, tiling.rows};
+    Bands bands = query_bands(a, tiling.rows);
     with_width(max(a.keys.cols, a.values.cols), [&](auto width) {
         using W = decltype(width);
         launch(gpu, "attention", attention_kernel<W>, tile_grid(a, tiling, bands), Slices<W>::THREADS,

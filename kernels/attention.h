@@ -1,0 +1,23 @@
+// What both back ends do to attention's arguments.
+#pragma once
+
+#include "kernels/backend.h"
+
+// A tensor that holds only the query rows, seen so that the batch's own row numbers index it. Its `rows` is
+// then where the queries end, and the rows before layout->first_query don't exist.
+HOST_DEVICE Tensor by_batch_row(Tensor t, const Layout *layout) {
+    return tensor_rows(t, -layout->first_query, layout->first_query + t.rows);
+}
+
+HOST_DEVICE Selection selection_by_batch_row(Selection selection, const Layout *layout) {
+    if (selection.count) selection.positions -= (int64_t)layout->first_query * selection.count;
+    return selection;
+}
+
+HOST_DEVICE Attention attention_by_batch_row(Attention a) {
+    a.out = by_batch_row(a.out, &a.layout);
+    a.queries = by_batch_row(a.queries, &a.layout);
+    a.selection = selection_by_batch_row(a.selection, &a.layout);
+    if (a.log_sum) a.log_sum -= (int64_t)a.layout.first_query * a.queries.heads;
+    return a;
+}
