@@ -25,13 +25,16 @@ static int force_routes(lua_State *L) {
     size_t bytes;
     const char *picks = luaL_checklstring(L, 2, &bytes);
     int rows = (int)bind_integer(L, 3, "rows", 1, INT32_MAX);
+    const ModelConfig *c = &model->config;
+    if (!bytes || bytes != sizeof(int32_t) * c->layers * rows * c->moe.top_k)
+        bind_raisef(L, "the routes must hold every layer's picks for %d rows", rows);
     if (!routes->picks) {
         Error error;
         int32_t *memory = device_allocate(&model->device, bytes, "the drawn routes", &error);
         if (!memory) bind_raise(L, &error);
         *routes = (ForcedRoutes){memory, rows, bytes};
     }
-    if (bytes != routes->bytes || rows != routes->rows) bind_raisef(L, "the routes can't change their size");
+    if (rows != routes->rows) bind_raisef(L, "the routes can't change their size");
     RUN(&model->device, upload, routes->picks, picks, bytes);
     return 0;
 }

@@ -59,5 +59,10 @@ static void backward(const Pass *pass, const Block *block, const void *tape, Ten
     swiglu_backward(pass, tape, d_x, NULL, d_out);
 }
 
-const BlockOps mlp_block = {"mlp",   sizeof(Mlp),        sizeof(MlpTape),
-                            declare, .forward = forward, .backward = backward};
+const BlockOps mlp_block = {"mlp",
+                            sizeof(Mlp),
+                            sizeof(MlpTape),
+                            declare,
+                            .forward = forward,
+                            .backward = backward,
+                            .is_row_wise = true};

@@ -99,12 +99,9 @@ static Tensor served(const Pass *pass, Tensor fed) {
 }
 
 // The picks to replay for the served rows, if any. Gathering only moves bytes, so they travel as F32.
-static const int32_t *served_routes(const Pass *pass, int layer) {
-    ForcedRoutes routes = pass->routes ? (ForcedRoutes){pass->routes, pass->rows} : pass->model->drawn_routes;
-    if (routes.rows < pass->rows) return NULL;
-    int top_k = pass->model->config.moe.top_k;
-    Tensor own =
-        tensor_matrix(routes.picks + (size_t)layer * routes.rows * top_k, DTYPE_F32, pass->rows, top_k);
+static const int32_t *served_routes(const Pass *pass) {
+    if (!pass->forced) return NULL;
+    Tensor own = tensor_matrix(pass->forced, DTYPE_F32, pass->rows, pass->model->config.moe.top_k);
     return served(pass, exchange_gather(pass, GROUP_FEED, TEMPORARY, own)).data;
 }
 
@@ -124,9 +121,10 @@ static void experts_forward(const Pass *pass, MoeTape *tape, Tensor out, const M
 
     Tensor rows = dispatch(pass, tape, x);
     const float *weights = weighs_outputs(&moe->experts) ? tape->routing.row_weights : NULL;
-    Tensor outputs = weights && pass->taping ? pass_like(pass, KEPT, rows) : rows;
+    Tensor outputs = weights && pass->taping ? pass_like(pass, KEPT, rows) : tensor_present(out) ? rows : out;
     swiglu_forward(pass, &tape->experts, outputs, &moe->experts, rows, &tape->routing);
-    RUN(pass->device, sum_rows, out, outputs, tape->routing.row_of_pick, NULL, weights);
+    if (tensor_present(out))
+        RUN(pass->device, sum_rows, out, outputs, tape->routing.row_of_pick, NULL, weights);
     tape->unweighted = weights ? outputs : (Tensor){0};
 }
 
@@ -158,15 +156,16 @@ static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor
     Mark mark = pass->device->top;
     if (moe->shared.gate)
         swiglu_forward(pass, &tape->shared, out, &moe->shared, x, NULL);
-    else
+    else if (tensor_present(out))
         pass_zero(pass, out);
     workspace_return(pass->device, TEMPORARY, mark);
 
-    const int32_t *routes = served_routes(pass, block->layer);
+    const int32_t *routes = served_routes(pass);
     Tensor rows = served(pass, exchange_gather(pass, GROUP_FEED, pass_taped(pass), x));
-    Tensor sums = exchange_open_experts(pass, out);
-    if (rows.rows) experts_forward(pass, tape, served(pass, sums), moe, rows, routes);
-    exchange_close_experts(pass, out, sums);
+    Tensor sums = tensor_present(out) ? exchange_open_experts(pass, out) : out;
+    if (rows.rows)
+        experts_forward(pass, tape, tensor_present(out) ? served(pass, sums) : out, moe, rows, routes);
+    if (tensor_present(out)) exchange_close_experts(pass, out, sums);
 }
 
 static void backward(const Pass *pass, const Block *block, const void *own_tape, Tensor d_x, Tensor d_out) {
@@ -183,5 +182,10 @@ static void backward(const Pass *pass, const Block *block, const void *own_tape,
     if (tensor_present(d_x)) exchange_close_sum(pass, GROUP_FEED, d_x, sums);
 }
 
-const BlockOps moe_block = {"moe",   sizeof(Moe),        sizeof(MoeTape),
-                            declare, .forward = forward, .backward = backward};
+const BlockOps moe_block = {"moe",
+                            sizeof(Moe),
+                            sizeof(MoeTape),
+                            declare,
+                            .forward = forward,
+                            .backward = backward,
+                            .is_row_wise = true};

@@ -19,6 +19,7 @@ Mesh mesh_place(Parallel sizes, int rank) {
         .experts = {rank % set / etp, sizes.ep},
         .expert_slice = {rank % etp, etp},
         .expert_rows = {rank % block / set, block / set},
+        .rows = {rank % tp, tp},
         .sequences = {rank / tp, sizes.ranks / tp},
     };
     mesh.groups[GROUP_TENSOR] = (MeshGroup){{rank % tp, tp}, rank / tp};
@@ -39,6 +40,7 @@ Mesh mesh_place(Parallel sizes, int rank) {
 Mesh mesh_stand_in(Parallel sizes) {
     Mesh mesh = mesh_place(sizes, 0);
     mesh.sequences.count = 1;
+    mesh.rows.index = sizes.tp - 1;
     return mesh;
 }
 

@@ -39,6 +39,7 @@ typedef struct {
     MeshGroup groups[GROUP_KINDS];
     Share experts, expert_slice;
     Share expert_rows; // of the rows that are fed to this set of experts
+    Share rows;        // of its replica's, between blocks
     Share sequences;   // this replica's
 } Mesh;
 
@@ -46,7 +47,8 @@ bool parallel_check(Parallel sizes, Error *error);
 
 Mesh mesh_place(Parallel sizes, int rank);
 
-// Rank 0's share of the weights and the work, with no other rank. Its numbers mean nothing.
+// One rank's share of the work, with no other rank. It has the first rank's weights, and the last rank's
+// rows, which have the most keys. Its numbers mean nothing.
 Mesh mesh_stand_in(Parallel sizes);
 
 bool mesh_connect(Mesh *mesh, Backend *backend, Error *error); // every rank calls it

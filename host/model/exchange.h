@@ -1,12 +1,36 @@
-// Collectives on whole workspace tensors. A stand-in mesh copies its own rows in place of the others'.
+// Collectives on whole rows of workspace tensors. A stand-in mesh copies its own rows in place of the
+// others'. What they return is temporary, unless they take a lifetime.
 #pragma once
 
 #include "host/model/pass.h"
+
+// Up to this many, gathering every rank's terms is one short collective in place of two.
+enum { FEW_ROWS = 32 };
 
 void exchange_sum(const Pass *pass, GroupKind kind, Tensor t);
 
 // Every member's rows, one member after another. In a group of one it is `t` itself.
 Tensor exchange_gather(const Pass *pass, GroupKind kind, Lifetime lifetime, Tensor t);
+
+// Part i of the result's rows is this member's part of member i's.
+Tensor exchange_all_to_all(const Pass *pass, GroupKind kind, Lifetime lifetime, Tensor t);
+
+// The members' parts of a matrix, [members * rows, cols], seen as [rows, members, cols].
+static inline Tensor parts_as_heads(Tensor t, int members) {
+    t.rows /= members;
+    t.heads = members;
+    t.head_stride = t.rows * t.row_stride;
+    return t;
+}
+
+// Between a replica's ranks. "Own rows" are all the rows, unless the pass divides them.
+// All the rows, from each rank's own.
+Tensor exchange_all_rows(const Pass *pass, Lifetime lifetime, Tensor own);
+// The own rows of the sum of the ranks' `t`, in the library's order, which is enough for a gradient.
+Tensor exchange_own_sum(const Pass *pass, Tensor t);
+// A stack of tensors that add up, in order, to the same. In exact mode a row's sum doesn't depend on its
+// batch.
+Tensor exchange_own_terms(const Pass *pass, Tensor t);
 
 // The reverse of exchange_gather, in two halves. The first gives a tensor of every member's rows to add to.
 // The second sums those over the group, and adds this member's rows to `out`.

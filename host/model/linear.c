@@ -30,9 +30,10 @@ static Tensor multiply(const Pass *pass, const LinearTape *tape, Matmul matmul, 
     matmul.weight = tape->linear->weight;
     matmul.row_starts = groups_of(tape->routing, matmul.weight);
     matmul.scale = tape->linear->scale;
+    if (!tensor_present(matmul.out)) return matmul.low;
     if (tape->linear->quantizes_input && !matmul.is_gradient)
         multiply_quantized(pass, tape->linear, &matmul);
-    else if (tensor_present(matmul.out))
+    else
         RUN(pass->device, matmul, &matmul);
     return matmul.low;
 }
@@ -40,7 +41,7 @@ static Tensor multiply(const Pass *pass, const LinearTape *tape, Matmul matmul, 
 void linear_forward(const Pass *pass, LinearTape *tape, Tensor out) {
     Matmul matmul = {.out = out, .in = tape->in, .transposed = tape->transposed};
     tape->low = multiply(pass, tape, matmul, pass_taped(pass));
-    if (tape->linear->bias) {
+    if (tape->linear->bias && tensor_present(out)) {
         Tensor bias = tape->linear->bias->values;
         bias.rows = out.rows;
         bias.row_stride = 0;

@@ -23,8 +23,12 @@ typedef struct {
         *states; // [cache rows, cols] for each of Model.states; NULL when the rows hold whole sequences
     const int32_t *cache_rows; // where each row's keys go
     int32_t *routes;           // [layers, rows, top_k]: each layer's Router.forced, or NULL
+    int chunk_rows; // a block that keeps no tape and treats rows apart takes this many at a time; 0 for all
 
     // The stack and its blocks set these as they go.
+    bool divides_rows; // sequence parallelism: between blocks, each of a replica's ranks has a part of the
+                       // rows
+    int32_t *forced;   // Router.forced for the rows that this block is given
     Tensor angles;
     Selection selection; // the latest indexer's
     bool taping;         // a backward pass will follow this block
@@ -41,6 +45,12 @@ static inline Tensor pass_tensor(const Pass *pass, Lifetime lifetime, int rows, 
 
 static inline Tensor pass_like(const Pass *pass, Lifetime lifetime, Tensor shape) {
     return pass_tensor(pass, lifetime, shape.rows, shape.heads, shape.cols);
+}
+
+// This rank's part of a tensor that has all the rows.
+static inline Tensor pass_own_rows(const Pass *pass, Tensor all) {
+    Share share = pass->divides_rows ? pass->model->mesh.rows : (Share){0, 1};
+    return tensor_rows(all, share_start(share, all.rows), share_size(share, all.rows));
 }
 
 // Of a whole tensor from the workspace.

@@ -15,71 +15,197 @@ void stack_tape_free(StackTape *tape) {
     free(tape->blocks);
 }
 
-// Writes this rank's term of f(norm(input)) to a temporary tensor.
-static Tensor block_forward(const Pass *pass, const Stack *stack, const Block *block, BlockTape *tape) {
-    Tensor x = pass_like(pass, pass_taped(pass), tape->input), out = pass_like(pass, TEMPORARY, x);
-    RUN(pass->device, rms_norm, x, tape->input, vector_floats(block->norm), stack->norm_epsilon);
+// Some of a rank's own rows.
+typedef struct {
+    int first, rows;
+} Chunk;
+
+// The own rows of the residual stream, and the same through the next block's norm.
+typedef struct {
+    Tensor sum, normed;
+} Residual;
+
+static Residual residual_rows(Residual h, Chunk chunk) {
+    return (Residual){tensor_rows(h.sum, chunk.first, chunk.rows),
+                      tensor_rows(h.normed, chunk.first, chunk.rows)};
+}
+
+// sum = residual + the sum of the terms, and then the norm of block `next`, if there is one.
+static void add_norm(const Pass *pass, const Stack *stack, int next, Residual out, Tensor residual,
+                     Tensor terms) {
+    Tensor change = terms;
+    if (terms.rows > out.sum.rows) {
+        change = pass_like(pass, TEMPORARY, out.sum);
+        pass_zero(pass, change);
+        RUN(pass->device, sum_rows, change, terms, NULL, NULL, NULL);
+    }
+    if (tensor_present(residual))
+        RUN(pass->device, add, out.sum, residual, change);
+    else
+        RUN(pass->device, copy, out.sum, change);
+    if (next < stack->count)
+        RUN(pass->device, rms_norm, out.normed, out.sum, vector_floats(stack->blocks[next].norm),
+            stack->norm_epsilon);
+}
+
+static int row_sharers(const Pass *pass) {
+    return pass->divides_rows ? pass->model->mesh.sizes.tp : 1;
+}
+
+// How many of its own rows each rank gives to a block at a time.
+static int chunk_size(const Pass *pass, const Block *block, bool keeps_tape) {
+    int chunks = block->ops->is_row_wise && !keeps_tape && pass->chunk_rows
+                     ? (pass->rows - 1) / pass->chunk_rows + 1
+                     : 1;
+    return (pass->rows / row_sharers(pass) - 1) / chunks + 1;
+}
+
+static int32_t *forced_picks(const Pass *pass, const Block *block, Chunk chunk) {
+    int top_k = pass->model->config.moe.top_k, rows = chunk.rows * row_sharers(pass);
+    ForcedRoutes drawn = pass->model->drawn_routes;
+    if (!pass->routes)
+        return drawn.rows < rows ? NULL : drawn.picks + (size_t)block->layer * drawn.rows * top_k;
+    int32_t *picks = pass->routes + (size_t)block->layer * pass->rows * top_k;
+    if (rows == pass->rows) return picks;
+    Tensor own = pass_own_rows(pass, tensor_matrix(picks, DTYPE_F32, pass->rows, top_k)); // only bytes move
+    return exchange_all_rows(pass, TEMPORARY, tensor_rows(own, chunk.first, chunk.rows)).data;
+}
+
+// Whether the block is given every rank's rows, and so needs a gathered copy of them.
+static bool gathers_input(const Pass *pass, const Block *block) {
+    return pass->divides_rows && !block->ops->takes_own_rows;
+}
+
+// The pass as a block sees it when each rank gives it a chunk of its own rows.
+static Pass chunk_pass(const Pass *pass, const Block *block, Chunk chunk) {
+    Pass part = *pass;
+    part.rows = chunk.rows * row_sharers(pass);
+    part.forced = forced_picks(pass, block, chunk);
+    return part;
+}
+
+static void block_forward(const Pass *pass, const Block *block, const BlockTape *tape, Tensor out,
+                          Tensor normed) {
+    Tensor x = gathers_input(pass, block) ? exchange_all_rows(pass, pass_taped(pass), normed) : normed;
     block->ops->forward(pass, block, tape->own, out, x);
-    return out;
 }
 
-// Adds the block's share to `d_hidden`, if anything below needs it.
-static void block_backward(const Pass *pass, const Stack *stack, const Block *block, const BlockTape *tape,
-                           Tensor d_hidden, bool passes_down) {
-    Tensor d_x = passes_down ? pass_like(pass, TEMPORARY, d_hidden) : (Tensor){0};
-    block->ops->backward(pass, block, tape->own, d_x, d_hidden);
-    if (!passes_down) return;
-    exchange_sum(pass, GROUP_TENSOR, d_x);
-    RUN(pass->device, rms_norm_backward, d_hidden, d_x, tape->input, vector_floats(block->norm),
-        stack->norm_epsilon, true);
+// Takes the stream from before block `index` to after it.
+static void run_block(const Pass *pass, const Stack *stack, int index, const BlockTape *tape, Residual after,
+                      Residual before) {
+    const Block *block = &stack->blocks[index];
+    Mark mark = pass->device->top;
+    int size = chunk_size(pass, block, pass->taping);
+    for (int first = 0; first < before.sum.rows; first += size) {
+        Chunk chunk = {first, MIN(size, before.sum.rows - first)};
+        Pass part = chunk_pass(pass, block, chunk);
+        Residual in = residual_rows(before, chunk);
+        Tensor out = pass_tensor(pass, TEMPORARY, part.rows, 1, in.sum.cols);
+        Mark with_out = pass->device->top;
+        block_forward(&part, block, tape, out, in.normed);
+        workspace_return(pass->device, TEMPORARY, with_out);
+        add_norm(pass, stack, index + 1, residual_rows(after, chunk), in.sum, exchange_own_terms(pass, out));
+        workspace_return(pass->device, TEMPORARY, mark);
+    }
 }
 
-static Tensor embed(Pass *pass) {
+static void embed(Pass *pass, const Stack *stack, Residual out) {
     const Model *model = pass->model;
     Weight table = model->embedding->weight;
     pass->angles = workspace_tensor(pass->device, KEPT, DTYPE_F32, pass->rows, 1, model->config.rope_cols);
     RUN(pass->device, rope_angles, pass->angles, pass->layout.positions, model->rope_frequencies,
         model->config.rope_magnitude);
-    Tensor hidden = pass_tensor(pass, KEPT, pass->rows, 1, table.cols);
-    if (model->mesh.sizes.tp > 1) pass_zero(pass, hidden);
-    RUN(pass->device, gather_rows, hidden, tensor_matrix(table.data, table.type, table.rows, table.cols),
+    Mark mark = pass->device->top;
+    Tensor term = pass_tensor(pass, TEMPORARY, pass->rows, 1, table.cols);
+    if (model->mesh.sizes.tp > 1) pass_zero(pass, term);
+    RUN(pass->device, gather_rows, term, tensor_matrix(table.data, table.type, table.rows, table.cols),
         pass->tokens);
-    exchange_sum(pass, GROUP_TENSOR, hidden);
-    return hidden;
+    add_norm(pass, stack, 0, out, (Tensor){0}, exchange_own_terms(pass, term));
+    workspace_return(pass->device, TEMPORARY, mark);
+}
+
+// Row-wise blocks are the first to be recomputed, since their tapes are the largest for the work that they
+// save. Within a kind, the lowest go first.
+static void choose_taped(const Stack *stack, StackTape *tape) {
+    int left = tape->recomputed;
+    for (int row_wise = 1; row_wise >= 0; row_wise--)
+        for (int i = tape->first_trained; i < stack->count; i++)
+            if (stack->blocks[i].ops->is_row_wise == row_wise) tape->blocks[i].is_taped = left-- <= 0;
+}
+
+static bool is_taped(const StackTape *tape, int index) {
+    return tape && index < tape->count && tape->blocks[index].is_taped;
+}
+
+// Where block `index` finds its normed input: in `reused`, unless its tape will point there.
+static Tensor take_normed(const Pass *pass, const Stack *stack, const StackTape *tape, int index,
+                          Tensor reused) {
+    return is_taped(tape, index) && !gathers_input(pass, &stack->blocks[index])
+               ? pass_like(pass, KEPT, reused)
+               : reused;
 }
 
 Tensor stack_forward(Pass *pass, const Stack *stack, StackTape *tape) {
-    Tensor hidden = embed(pass);
+    int tp = pass->model->mesh.sizes.tp;
+    pass->divides_rows = tp > 1 && pass->rows % tp == 0 && (!pass->states || pass->rows > FEW_ROWS);
     pass->selection = (Selection){0};
+    if (tape) choose_taped(stack, tape);
+    Tensor reused = pass_tensor(pass, KEPT, pass->rows / row_sharers(pass), 1, pass->model->config.hidden);
+    Residual h = {pass_like(pass, KEPT, reused)};
+    h.normed = take_normed(pass, stack, tape, 0, reused);
+    embed(pass, stack, h);
     for (int i = 0; i < stack->count; i++) {
         const Block *block = &stack->blocks[i];
         bool trained = tape && i >= tape->first_trained;
         BlockTape untrained = {.own = trained ? NULL : memory_zeroed(1, block->ops->tape_bytes)};
         BlockTape *own = trained ? &tape->blocks[i] : &untrained;
-        own->input = hidden;
+        own->input = h.sum;
         if (block->ops->begin) block->ops->begin(pass, block, own->own, trained);
-        if (trained) hidden = pass_like(pass, KEPT, hidden);
-        pass->taping = trained && i >= tape->first_taped;
-        Mark mark = pass->device->top;
-        Tensor change = block_forward(pass, stack, block, own);
-        exchange_sum(pass, GROUP_TENSOR, change);
-        RUN(pass->device, add, hidden, own->input, change);
-        workspace_return(pass->device, TEMPORARY, mark);
+        Residual after = {trained ? pass_like(pass, KEPT, h.sum) : h.sum};
+        after.normed = take_normed(pass, stack, tape, i + 1, reused);
+        pass->taping = own->is_taped;
+        run_block(pass, stack, i, own, after, h);
+        h = after;
         free(untrained.own);
     }
     pass->taping = false;
-    return hidden;
+    return exchange_all_rows(pass, KEPT, h.sum);
+}
+
+// Adds the block's share to `d_hidden`, if anything below needs it. It and `input` are a chunk of own rows.
+static void block_backward(const Pass *pass, const Stack *stack, int index, const StackTape *tape,
+                           Tensor d_hidden, Tensor input) {
+    const Block *block = &stack->blocks[index];
+    const float *gain = vector_floats(block->norm);
+    Mark mark = pass->device->top;
+    if (!tape->blocks[index].is_taped) {
+        Tensor normed = pass_like(pass, gathers_input(pass, block) ? TEMPORARY : KEPT, input);
+        RUN(pass->device, rms_norm, normed, input, gain, stack->norm_epsilon);
+        block_forward(pass, block, &tape->blocks[index], (Tensor){0}, normed);
+        workspace_return(pass->device, TEMPORARY, mark);
+    }
+    bool is_own = pass->divides_rows && block->ops->takes_own_rows;
+    Tensor d_out = exchange_all_rows(pass, TEMPORARY, d_hidden), d_x = {0};
+    if (index > tape->first_trained) d_x = pass_like(pass, TEMPORARY, is_own ? d_hidden : d_out);
+    block->ops->backward(pass, block, tape->blocks[index].own, d_x, d_out);
+    if (!tensor_present(d_x)) return;
+    if (!is_own) d_x = exchange_own_sum(pass, d_x);
+    RUN(pass->device, rms_norm_backward, d_hidden, d_x, input, gain, stack->norm_epsilon, true);
 }
 
 void stack_backward(Pass *pass, const Stack *stack, StackTape *tape, Tensor d_hidden) {
     pass->taping = true;
+    d_hidden = pass_own_rows(pass, d_hidden);
+    Mark mark = pass->device->top;
     for (int i = stack->count - 1; i >= tape->first_trained; i--) {
-        const Block *block = &stack->blocks[i];
-        Mark mark = pass->device->top;
-        if (i < tape->first_taped) block_forward(pass, stack, block, &tape->blocks[i]);
-        workspace_return(pass->device, TEMPORARY, mark);
-        block_backward(pass, stack, block, &tape->blocks[i], d_hidden, i > tape->first_trained);
-        workspace_return(pass->device, TEMPORARY, mark);
-        workspace_return(pass->device, KEPT, mark);
+        int size = chunk_size(pass, &stack->blocks[i], tape->blocks[i].is_taped);
+        for (int first = 0; first < d_hidden.rows; first += size) {
+            Chunk chunk = {first, MIN(size, d_hidden.rows - first)};
+            Pass part = chunk_pass(pass, &stack->blocks[i], chunk);
+            block_backward(&part, stack, i, tape, tensor_rows(d_hidden, first, chunk.rows),
+                           tensor_rows(tape->blocks[i].input, first, chunk.rows));
+            workspace_return(pass->device, TEMPORARY, mark);
+            workspace_return(pass->device, KEPT, mark);
+        }
     }
 }

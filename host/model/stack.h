@@ -1,12 +1,16 @@
 // A stack of blocks, each of which adds f(norm(h)) to h. This is the only place for their norms, the residual
 // stream, the sum over ranks, and recomputation.
+//
+// Except in sampling steps of few rows, a replica's ranks divide the residual stream by rows (sequence
+// parallelism). A block's sum over ranks is then a reduce-scatter, and an all-gather follows the next norm.
 #pragma once
 
 #include "host/model/pass.h"
 
 typedef struct {
     Tensor input;
-    void *own; // its kind's tape
+    void *own;     // its kind's tape
+    bool is_taped; // or else it keeps only its input, and runs again during the backward pass
 } BlockTape;
 
 // What the backward pass needs of the forward one.
@@ -14,7 +18,7 @@ typedef struct {
     int count;
     BlockTape *blocks;
     int first_trained; // the lowest block with an adapter; nothing below it needs a gradient
-    int first_taped;   // blocks below it keep only their input, and run again during the backward pass
+    int recomputed;    // how many of the trained blocks keep no tape
 } StackTape;
 
 StackTape stack_tape_create(const Stack *stack, int first_trained);

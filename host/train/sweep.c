@@ -1,8 +1,13 @@
 #include "host/train/sweep.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "host/dist/world.h"
+
+// What a micro-batch costs whatever its rows, as a share of Device.batch_rows, and what recomputing every
+// block adds to a step. Both are rough, from GLM-5.2 on an H200.
+static const double overhead_share = 0.08, recomputation_share = 0.35;
 
 Sweep *sweep_create(Model *model, Adapter *adapter, SweepOptions options) {
     Sweep *sweep = NEW(Sweep, 1);
@@ -120,6 +125,7 @@ static void run_forward(Sweep *sweep) {
     Device *device = &sweep->model->device;
     const Packing *p = &sweep->packing;
     sweep->pass = (Pass){sweep->model, device, sweep->adapter ? sweep->adapter->loras : NULL};
+    sweep->pass.chunk_rows = sweep->chunk_rows;
     rows_upload(&p->rows, &sweep->pass);
     sweep->pass.layout.viewers_end =
         workspace_upload(device, KEPT, p->viewers_end, sweep->pass.rows * sizeof(int32_t));
@@ -155,28 +161,32 @@ static void run_backward(Sweep *sweep, const ScoreGradient *gradients) {
     stack_backward(&sweep->pass, &sweep->model->trunk, &sweep->tape, d_hidden);
 }
 
-static size_t rehearse(Sweep *sweep, int first_taped) {
+static size_t dry_run(Sweep *sweep, int recomputed) {
     Device *device = &sweep->model->device;
-    sweep->tape.first_taped = first_taped;
+    sweep->tape.recomputed = recomputed;
     workspace_rehearse(device);
     if (sweep->packing.rows.tokens.count) run_forward(sweep);
     if (sweep->packing.rows.tokens.count && sweep->options.training) run_backward(sweep, NULL);
     return workspace_rehearsed(device);
 }
 
-// Whether the micro-batch fits on every rank when the blocks below `first_taped` are recomputed.
-static bool fits(Sweep *sweep, int first_taped) {
-    sweep->workspace_bytes = world_max((int64_t)rehearse(sweep, first_taped));
+// Whether the micro-batch fits on every rank when that many blocks are recomputed.
+static bool fits(Sweep *sweep, int recomputed) {
+    sweep->workspace_bytes = world_max((int64_t)dry_run(sweep, recomputed));
     return workspace_fits(&sweep->model->device, sweep->workspace_bytes);
 }
 
-// Recomputes as few blocks as it can, and only where `may_recompute` or the options force it.
-static bool choose_recomputation(Sweep *sweep, bool may_recompute) {
-    int blocks = sweep->model->trunk.count;
+static int trained_blocks(const Sweep *sweep) {
+    return sweep->tape.count - sweep->tape.first_trained;
+}
+
+// Recomputes as few blocks as the memory and the options allow.
+static bool choose_recomputation(Sweep *sweep) {
+    int blocks = trained_blocks(sweep);
     Recompute recompute = sweep->options.training ? sweep->options.recompute : RECOMPUTE_NEVER;
     if (recompute == RECOMPUTE_ALWAYS) return fits(sweep, blocks);
     if (fits(sweep, 0)) return true;
-    if (recompute == RECOMPUTE_NEVER || !may_recompute || !fits(sweep, blocks)) return false;
+    if (recompute == RECOMPUTE_NEVER || !fits(sweep, blocks)) return false;
     int too_few = 0, enough = blocks;
     while (enough - too_few > 1) {
         int middle = (too_few + enough) / 2;
@@ -186,19 +196,19 @@ static bool choose_recomputation(Sweep *sweep, bool may_recompute) {
 }
 
 // The buffer is kept between micro-batches, since fresh memory would cost more than filling it.
-static void pack_routes(Sweep *sweep, const Sequence *sequences, int count) {
+static void pack_routes(Sweep *sweep) {
     const ModelConfig *config = &sweep->model->config;
-    int rows = (int)sweep->packing.rows.tokens.count, top_k = config->moe.top_k;
-    sweep->routes.count = (size_t)config->layers * rows * top_k;
+    const Packing *p = &sweep->packing;
     sweep->routes.items = memory_resize(sweep->routes.items, sweep->routes.count, sizeof(int32_t));
-    packing_write_routes(sweep->routes.items, sequences, count, rows, config->layers, top_k);
+    packing_write_routes(sweep->routes.items, sweep->own_first, (int)p->members.count,
+                         (int)p->rows.tokens.count, config->layers, config->moe.top_k);
 }
 
 // Deals the next sequences out among the replicas, and packs this one's. Returns the largest of each count.
-static Portion deal_micro_batch(Sweep *sweep) {
+static Portion deal_micro_batch(Sweep *sweep, int limit) {
     const Mesh *mesh = &sweep->model->mesh;
-    const Sequence *first = sweep->sequences.items + sweep->done, *own_first = first;
-    int left = (int)(sweep->sequences.count - sweep->done), limit = sweep->options.row_limit;
+    const Sequence *first = sweep->sequences.items + sweep->done;
+    int left = (int)(sweep->sequences.count - sweep->done);
     Portion largest = {0}, own = {0};
     sweep->member_count = sweep->target_count = 0;
     for (int replica = 0; replica < mesh->sequences.count; replica++) {
@@ -207,7 +217,7 @@ static Portion deal_micro_batch(Sweep *sweep) {
         Portion portion = packing_portion(first, left, (MAX(all.rows, all.targets) + sharers - 1) / sharers);
         if (replica == mesh->sequences.index) {
             own = portion;
-            own_first = first;
+            sweep->own_first = first;
             sweep->first_target = sweep->target_count;
         }
         largest = (Portion){MAX(largest.sequences, portion.sequences), MAX(largest.rows, portion.rows),
@@ -219,21 +229,54 @@ static Portion deal_micro_batch(Sweep *sweep) {
     }
     packing_free(&sweep->packing);
     bool in_step = mesh->groups[GROUP_FEED].place.count > 1; // replicas that share experts need equal rows
-    sweep->packing = packing_build(own_first, own.sequences, in_step ? largest.rows : own.rows);
-    if (sweep->has_routes) pack_routes(sweep, own_first, own.sequences);
+    int rows =
+        (int)round_up(in_step ? largest.rows : own.rows, mesh->sizes.tp); // a replica's ranks divide them
+    sweep->packing = packing_build(sweep->own_first, own.sequences, rows);
+    const ModelConfig *config = &sweep->model->config;
+    sweep->routes.count = sweep->has_routes ? (size_t)config->layers * rows * config->moe.top_k : 0;
     return largest;
 }
 
-// Smaller micro-batches cost less than recomputation, until they get too small to fill the device.
+// The time of a row of this micro-batch without recomputation, beside a row's in an endless one. Each reads
+// the weights and the whole gradient, and the next must compute again what prefix it shares with this one.
+static double row_cost(const Sweep *sweep, int rows) {
+    size_t next = sweep->done + sweep->member_count;
+    int repeated = next < sweep->sequences.count ? sweep->sequences.items[next].shared : 0;
+    return (rows + overhead_share * sweep->model->device.batch_rows) / MAX(rows - repeated, 1);
+}
+
+// Packs the micro-batch that is fastest among those that fit: a smaller one needs less recomputation, but has
+// more overhead. If none fits, it leaves the smallest.
+static bool choose_micro_batch(Sweep *sweep) {
+    int best_limit = 0;
+    double least = INFINITY;
+    for (int limit = sweep->options.row_limit;;) {
+        Portion largest = deal_micro_batch(sweep, limit);
+        double cost = row_cost(sweep, largest.rows);
+        if (cost >= least) break;
+        if (choose_recomputation(sweep)) {
+            bool is_settled = !sweep->tape.recomputed || sweep->options.recompute == RECOMPUTE_ALWAYS;
+            if (is_settled || (!best_limit && largest.sequences == 1)) return true;
+            cost *= 1 + recomputation_share * sweep->tape.recomputed / trained_blocks(sweep);
+            if (cost < least) best_limit = limit;
+            least = MIN(least, cost);
+        }
+        if (largest.sequences == 1) break;
+        limit = (int)((int64_t)MIN(MAX(largest.rows, largest.targets), limit) * 3 / 4);
+    }
+    if (!best_limit) return false;
+    deal_micro_batch(sweep, best_limit);
+    return choose_recomputation(sweep);
+}
+
+// The last resort is smaller chunks within a sequence.
 static bool plan_micro_batch(Sweep *sweep, Error *error) {
     Device *device = &sweep->model->device;
-    for (;;) {
-        Portion largest = deal_micro_batch(sweep);
-        int size = MAX(largest.rows, largest.targets);
-        if (choose_recomputation(sweep, largest.sequences == 1 || size <= device->batch_rows / 4))
-            return true;
-        if (largest.sequences == 1) break;
-        sweep->options.row_limit = (int)((int64_t)MIN(size, sweep->options.row_limit) * 3 / 4);
+    sweep->chunk_rows = device->batch_rows;
+    if (choose_micro_batch(sweep)) return true;
+    while (sweep->chunk_rows > device->batch_rows / 8) {
+        sweep->chunk_rows /= 2;
+        if (choose_recomputation(sweep)) return true;
     }
     const Sequence *longest = sweep->sequences.items + sweep->done;
     for (const Sequence *s = longest, *end = s + sweep->member_count; s < end; s++)
@@ -281,7 +324,9 @@ static void gather_results(Sweep *sweep) {
 static bool next_micro_batch(Sweep *sweep, Error *error) {
     if (!sweep->done) packing_sort(sweep->sequences.items, (int)sweep->sequences.count);
     if (sweep->options.training && !adapter_require(sweep->adapter, GRADIENT, error)) return false;
-    if (!plan_micro_batch(sweep, error) || !start_forward(sweep, error)) return false;
+    if (!plan_micro_batch(sweep, error)) return false;
+    if (sweep->has_routes) pack_routes(sweep);
+    if (!start_forward(sweep, error)) return false;
     gather_results(sweep);
     sweep->done += sweep->member_count;
     return world_agree(device_wait(&sweep->model->device, error), error);

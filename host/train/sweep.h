@@ -31,10 +31,12 @@ typedef struct {
     Score *scores;           // of their targets, member by member
     SlopeProducts *products; // likewise, if the options ask for them
 
-    Packing packing;       // this replica's portion
-    ARRAY(int32_t) routes; // of that portion, as Pass has them
-    int first_target;      // of that portion
-    size_t done;           // sequences
+    Packing packing;           // this replica's portion
+    ARRAY(int32_t) routes;     // of that portion, as Pass has them
+    const Sequence *own_first; // its sequences
+    int chunk_rows;            // as Pass has it
+    int first_target;          // of that portion
+    size_t done;               // sequences
     size_t workspace_bytes;
     uint64_t epoch;
     Pass pass;

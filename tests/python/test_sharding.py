@@ -75,6 +75,40 @@ def test_training_goes_on_under_another_layout(run_qhost, tmp_path, shared_outer
     assert alone[0]["logp"] != pytest.approx(alone[1]["logp"], abs=0.05)
 
 
+# More rows than the CPU takes at once, so recomputed MLPs run in chunks. Every third token has forced routes.
+LONG = """
+local q, json = require "qhost", require "qhost.json"
+local cfg = q.config { model = "", recompute = false }
+local policy = q.load(cfg.model):lora { from = cfg.model .. "/../adapter" }
+local long = { tokens = {}, routes = {} }
+for i = 1, 1603 do
+  long.tokens[i] = i * i % 101
+  long.routes[i] = i % 3 == 0 and string.char(0, 0, 1, 0, i % 4, 0, (i + 1) % 4, 0)
+end
+local function loss(t) return -t.logp:mean() end
+policy:backward({ long }, loss, { recompute = cfg.recompute })
+local norm = policy:step({ optimizer = "sgd", lr = 0.1 }).grad_norm
+print(json.encode { norm = norm, logp = policy:score({ long })[1].logp })
+"""
+
+
+@needs_mpi
+def test_a_long_sequence_is_divided_and_runs_in_chunks(run_qhost, tmp_path):
+    (tmp_path / "long.lua").write_text(LONG)
+
+    def train(ranks, layout, recompute):
+        flags = ["--device", "cpu", "--ranks", str(ranks), "--parallel", layout]
+        result = run_qhost(*flags, "long.lua", f"model={CASE}/model", f"recompute={recompute}")
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    whole = train(1, "tp=1", "false")
+    for got in train(1, "tp=1", "true"), train(4, "tp=2,ep=4", "true"):
+        assert got["norm"] == pytest.approx(whole["norm"], rel=1e-3)
+        errors = sorted(abs(a - b) for a, b in zip(got["logp"], whole["logp"], strict=True))
+        assert errors[len(errors) * 9 // 10] < 2e-3  # rounding flips a few choices of keys
+
+
 @pytest.mark.parametrize(
     ("layout", "message"),
     [
