@@ -145,6 +145,10 @@ static Tensor take_normed(const Pass *pass, const Stack *stack, const StackTape 
                : reused;
 }
 
+int stack_padded_rows(const Mesh *mesh, int rows) {
+    return rows > FEW_ROWS ? (int)round_up(rows, mesh->sizes.tp) : rows;
+}
+
 Tensor stack_forward(Pass *pass, const Stack *stack, StackTape *tape) {
     int tp = pass->model->mesh.sizes.tp;
     pass->divides_rows = tp > 1 && pass->rows % tp == 0 && (!pass->states || pass->rows > FEW_ROWS);

@@ -24,6 +24,9 @@ typedef struct {
 StackTape stack_tape_create(const Stack *stack, int first_trained);
 void stack_tape_free(StackTape *tape); // a zeroed one is allowed
 
+// What a sampling step should pad its rows to, so that the ranks can divide them.
+int stack_padded_rows(const Mesh *mesh, int rows);
+
 // Returns the last hidden state, [rows, hidden]. `tape` is NULL when no backward pass follows.
 Tensor stack_forward(Pass *pass, const Stack *stack, StackTape *tape);
 

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "host/model/stack.h"
+
 // 1, 2, 3, 4, 6, 8, 12 ... 128, and then multiples of 64, where a row's arithmetic starts to count.
 int steady_rows(int rows) {
     int step = 1;
@@ -126,9 +128,9 @@ static void add_replica(Batch *batch, const Step *step, int replica) {
     }
 }
 
-static void pad_rows(Batch *batch, int32_t spare_page) {
+static void pad_rows(Batch *batch, int count, int32_t spare_page) {
     Rows *rows = &batch->rows;
-    while ((int)rows->tokens.count < batch->shape.rows) {
+    while ((int)rows->tokens.count < count) {
         rows_add_segment(rows, &(int32_t){0}, 1, 0, &spare_page);
         ARRAY_PUSH(batch->sources, -1);
         ARRAY_PUSH(batch->cache_rows, spare_page * PAGE_ROWS);
@@ -172,7 +174,9 @@ void batch_fill(Batch *batch, const Step *step, const Mesh *mesh, int32_t spare_
     batch->shape.allowed_sets = batch->allowed.count;
     add_replica(batch, step, mesh->sequences.index);
     // Replicas that share experts need equal rows.
-    if (batch->shape.is_steady || mesh->groups[GROUP_FEED].place.count > 1) pad_rows(batch, spare_page);
+    bool is_equal = batch->shape.is_steady || mesh->groups[GROUP_FEED].place.count > 1;
+    pad_rows(batch, stack_padded_rows(mesh, is_equal ? batch->shape.rows : (int)batch->rows.tokens.count),
+             spare_page);
     pad_draws(batch);
     assign_slots(step, mesh, batch->shape);
 }

@@ -1,6 +1,8 @@
 #include "host/sample/budget.h"
 
 #include "host/dist/world.h"
+#include "host/model/exchange.h"
+#include "host/model/stack.h"
 #include "host/sample/runner.h"
 
 enum { STEP_SHARE = 4 }; // where memory is short, the steps get one part in this many
@@ -10,8 +12,8 @@ static StepLimits limits_for(const Device *device, const Load *load) {
                         device->head_rows};
 }
 
-// The largest batch within the budget. It has sizes and no contents.
-static Batch largest_batch(const Load *load, const Budget *budget) {
+// The largest batch within the budget and `most_rows`. It has sizes and no contents.
+static Batch largest_batch(const Mesh *mesh, const Load *load, const Budget *budget, int most_rows) {
     size_t places = budget->limits.running, running = MIN(load->sequences, places);
     size_t drafts = load->with_drafts ? MIN(running * MOST_DRAFTS, places) : 0;
     size_t decoding = steady_rows((int)(running + drafts));
@@ -24,20 +26,25 @@ static Batch largest_batch(const Load *load, const Budget *budget) {
     Rows *rows = &batch.rows;
     rows->max_keys = steady_keys((int)MIN(load->keys, (size_t)budget->pages * PAGE_ROWS));
     rows->max_rows = budget->limits.prefill_rows;
-    rows->tokens.count = rows->positions.count = rows->segment_of_row.count = decoding + rows->max_rows;
+    rows->tokens.count = rows->positions.count = rows->segment_of_row.count =
+        stack_padded_rows(mesh, MIN((int)decoding + rows->max_rows, most_rows));
     rows->segments.count = batch.cache_rows.count = batch.sources.count = rows->tokens.count;
     rows->pages.count = decoding * pages_for(rows->max_keys) + rows->tokens.count; // a row of padding has one
     return batch;
 }
 
-// Sets the budget's slots and bytes, and returns the bytes.
+// Sets the budget's slots and bytes, and returns the bytes. Few rows may need more than many, since the ranks
+// don't divide them.
 static size_t measure(Budget *budget, Model *model, const Load *load) {
-    Batch batch = largest_batch(load, budget);
-    budget->slots = MAX(budget->slots, report_slots(batch.shape));
+    Batch batches[] = {largest_batch(&model->mesh, load, budget, INT32_MAX),
+                       largest_batch(&model->mesh, load, budget, FEW_ROWS)};
+    budget->slots = MAX(budget->slots, report_slots(batches->shape));
     size_t bytes = 0;
     for (size_t i = 0; i < load->adapters.count; i++) {
-        size_t own = runner_dry_run(model, budget->pages, budget->slots, &batch, load->adapters.items[i]);
-        bytes = MAX(bytes, own);
+        for (const Batch *batch = batches; batch < batches + (model->mesh.sizes.tp > 1 ? 2 : 1); batch++) {
+            size_t own = runner_dry_run(model, budget->pages, budget->slots, batch, load->adapters.items[i]);
+            bytes = MAX(bytes, own);
+        }
     }
     return budget->bytes = world_max((int64_t)bytes);
 }
