@@ -21,5 +21,6 @@ link_libraries(stdc++) # an emulator's core throws, and ASan looks for __cxa_thr
 
 # Coverage steers the fuzzers, and would only slow the rest.
 file(GLOB parsers CONFIGURE_DEPENDS host/base/*.c host/bind/*.c host/io/*.c host/text/*.c host/adapter/peft*.c
-     host/blocks/*.c host/model/declare.c host/model/rope.c host/model/shard.c host/model/spec.c host/weights/source.c)
+     host/blocks/*.c host/model/declare.c host/model/rope.c host/model/shard.c host/model/spec.c host/weights/format.c
+     host/weights/source.c)
 set_source_files_properties(${parsers} PROPERTIES COMPILE_OPTIONS -fsanitize=fuzzer-no-link)

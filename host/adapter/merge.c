@@ -34,29 +34,62 @@ static bool add_update(Merge *m, float *weights, int index, int matrix, Error *e
     return added;
 }
 
+// Writes the matrix, with its update if it has one, to `out`.
+static bool merge_matrix(Merge *m, float *out, int index, int matrix, Error *error) {
+    const Module *module = m->export.model->modules.items[index];
+    float *weights = source_decode(m->export.source, module, matrix, module->held, error);
+    if (!weights) return false;
+    memcpy(out, weights, sizeof *out * module->rows * module->cols);
+    free(weights);
+    return !m->shapes[index].rank || add_update(m, out, index, matrix, error);
+}
+
+// One tensor, for `matrices` matrices from `first` on of each of `parts` modules from `index` on.
+static bool put_tensor(Merge *m, const char *name, int index, int parts, int first, int matrices,
+                       Error *error) {
+    Export *e = &m->export;
+    const Module *module = e->model->modules.items[index];
+    bool changes = false;
+    DType type = m->type;
+    for (int i = 0; i < matrices * parts; i++) {
+        StoredMatrix stored =
+            source_matrix(e->source, e->model->modules.items[index + i % parts], first + i / parts);
+        const Format *format = format_of(&stored);
+        changes |= format->is_quantized || m->shapes[index + i % parts].rank ||
+                   (module->stack_name && !stored.stack);
+        if (format->type == DTYPE_F32 && !format->is_quantized) type = DTYPE_F32;
+    }
+    if (!changes) return true;
+
+    size_t size = (size_t)module->rows * module->cols;
+    float *values = e->writing ? NEW(float, size *matrices *parts) : NULL;
+    bool written = true;
+    for (int i = 0; written && i < matrices * parts; i++) {
+        StoredMatrix stored =
+            source_matrix(e->source, e->model->modules.items[index + i % parts], first + i / parts);
+        export_drop(e, &stored);
+        written =
+            !e->writing || merge_matrix(m, values + i * size, index + i % parts, first + i / parts, error);
+    }
+    const int64_t shape[] = {matrices, (int64_t)parts * module->rows, module->cols};
+    int dims = module->stack_name ? 3 : 2;
+    written = written && export_put_floats(e, name, type, dims, shape + 3 - dims, values, error);
+    free(values);
+    return written;
+}
+
+// A family that stacks its experts gets them stacked, since transformers reads them no other way.
 static bool put_merged(Export *e, int index, int matrix, Error *error) {
-    static const char *const nvfp4_parts[] = {
-        ".weight_packed", ".weight_scale",       ".weight_scale_2", ".weight_global_scale",
-        ".input_scale",   ".input_global_scale", ".k_scale",        ".v_scale"};
+    static const char *const unused_scales[] = {".input_scale", ".k_scale", ".v_scale"};
     Merge *m = (Merge *)e;
     const Module *module = e->model->modules.items[index];
-    for (size_t i = 0; i < COUNT_OF(nvfp4_parts); i++)
-        export_drop(e, module_name(module, matrix, "", nvfp4_parts[i]));
-    DType stored = source_stored_type(e->source, module);
-    if (stored != DTYPE_NVFP4 && !m->shapes[index].rank) return true;
-
-    bool is_full = m->type == DTYPE_F32 || stored == DTYPE_F32;
-    size_t count = e->writing && !is_full ? (size_t)module->rows * module->cols : 0;
-    float *weights = e->writing ? source_decode(e->source, module, matrix, module->held, error) : NULL;
-    bool written =
-        !e->writing || (weights && (!m->shapes[index].rank || add_update(m, weights, index, matrix, error)));
-    uint16_t *halves = NEW(uint16_t, count);
-    for (size_t i = 0; written && i < count; i++) halves[i] = bf16_encode(weights[i]);
-    written = written && export_put(e, module_name(module, matrix, "", ".weight"), is_full ? "F32" : "BF16",
-                                    module->rows, module->cols, is_full ? (void *)weights : halves, error);
-    free(weights);
-    free(halves);
-    return written;
+    StoredMatrix stored = source_matrix(e->source, module, matrix);
+    for (size_t i = 0; i < COUNT_OF(unused_scales); i++)
+        export_drop_tensor(e, stored_part(&stored, unused_scales[i]));
+    if (!module->stack_name)
+        return put_tensor(m, stored_name(&stored, ".weight").text, index, 1, matrix, 1, error);
+    return matrix || module->fused_index ||
+           put_tensor(m, module->stack_name, index, module->stack_parts, 0, module->matrices, error);
 }
 
 bool merge_adapter(const Model *model, const WeightSource *source, const char *adapter_path, DType type,

@@ -1,9 +1,11 @@
 // Files and folders for Lua. lua/types/files.lua describes each function.
 #include <dirent.h>
 #include <errno.h>
+#include <math.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include "host/base/memory.h"
@@ -30,6 +32,14 @@ static int files_exists(lua_State *L) {
 
 static int files_is_folder(lua_State *L) {
     lua_pushboolean(L, folder_exists(check_path(L, 1)));
+    return 1;
+}
+
+static int files_free_space(lua_State *L) {
+    const char *path = check_path(L, 1);
+    struct statvfs disk;
+    if (statvfs(path, &disk)) bind_raisef(L, "%s: %s", path, strerror(errno));
+    lua_pushnumber(L, disk.f_blocks ? (double)disk.f_bavail * (double)disk.f_frsize : HUGE_VAL);
     return 1;
 }
 
@@ -170,6 +180,7 @@ int bind_files_module(lua_State *L) {
         {"remove", files_remove},
         {"sync", files_sync},
         {"size", files_size},
+        {"free_space", files_free_space},
         {"link", files_link},
         {"truncate", files_truncate},
         {"digest", files_digest},

@@ -17,14 +17,13 @@ Model *bind_loaded_model(lua_State *L, int index) {
     return model;
 }
 
-bool *bind_module_choice(lua_State *L, int index, const Model *model) {
+// Reads a list of module numbers into a bind_buffer with a flag for each module.
+static bool *read_choice(lua_State *L, int index, const Model *model) {
     luaL_checktype(L, index, LUA_TTABLE);
     bool *chosen = bind_buffer(L, model->modules.count, sizeof *chosen);
     for (int i = 1; i <= (int)lua_objlen(L, index); i++) {
         lua_rawgeti(L, index, i);
         int64_t module = bind_integer(L, -1, "a module's number", 1, (int64_t)model->modules.count) - 1;
-        if (!role_takes_adapter(model->modules.items[module]->role))
-            bind_raisef(L, "module %d can't be chosen", (int)module + 1);
         chosen[module] = true;
         lua_pop(L, 1);
     }
@@ -52,6 +51,8 @@ static int modules(lua_State *L) {
         bind_set_string(L, "leaf", module->leaf);
         bind_set_string(L, "role", roles[module->role]);
         bind_set_number(L, "matrices", module->matrices);
+        lua_pushboolean(L, module->split == SPLIT_COLS);
+        lua_setfield(L, -2, "is_output");
         lua_rawseti(L, -2, (int)i + 1);
     }
     return 1;
@@ -83,16 +84,11 @@ static int describe(lua_State *L) {
 // any.
 static const char *read_source(lua_State *L, Model *model, WeightSource *source) {
     if (model->device.backend) bind_raisef(L, "this model has been loaded already");
-    const bool *quantized = bind_module_choice(L, 3, model);
+    const bool *quantized = read_choice(L, 3, model);
     for (size_t i = 0; i < model->modules.count; i++) model->modules.items[i]->quantize = quantized[i];
     bool seeded = lua_type(L, 2) != LUA_TSTRING;
     *source = (WeightSource){.seed = seeded ? bind_integer(L, 2, "seed", 0, BIND_MAX_INTEGER) : 0};
     return seeded ? NULL : lua_tostring(L, 2);
-}
-
-static bool open_files(WeightSource *source, const char *folder, Error *error) {
-    if (folder) source->files = tensor_files_open_model(folder, error);
-    return !folder || source->files;
 }
 
 // A `tp` of 0 leaves the layout to shard_choose.
@@ -121,6 +117,7 @@ static int load(lua_State *L) {
     const char *folder = read_source(L, model, &source);
     source.is_cancelled = bind_take_interrupt;
     size_t memory_limit = bind_integer_field(L, 4, "memory_limit", 0, BIND_MAX_INTEGER);
+    bool only_allocates = bind_flag_field(L, 4, "only_allocate");
     Mesh mesh = read_mesh(L, 4, model);
     lua_getfield(L, 4, "input_scale");
     static const char *const scales[] = {"none", "auto", "checkpoint", "dynamic", NULL};
@@ -130,18 +127,19 @@ static int load(lua_State *L) {
     lua_getfield(L, 4, "device");
     if (!lua_isnil(L, -1) && !lua_isstring(L, -1)) bind_raisef(L, "device must be a string");
     Error error;
-    bool ready =
-        open_files(&source, folder, &error) && device_open(&model->device, lua_tostring(L, -1), &error);
+    bool ready = (!folder || source_open(&source, model, folder, &error)) &&
+                 device_open(&model->device, lua_tostring(L, -1), &error);
     model->device.limit = memory_limit;
     Backend *backend = model->device.backend;
     if (ready) backend->exact |= lua_isnil(L, exact) ? is_exact_cheap(backend) : lua_toboolean(L, exact);
     bool loaded = world_agree(ready && model_allocate(model, &source, mesh, &error), &error) &&
-                  model_load(model, &source, &error);
+                  (only_allocates || model_load(model, &source, &error));
     tensor_files_close(source.files);
-    if (loaded) return 0;
+    if (loaded && !only_allocates) return 0;
     device_release(&model->device, model->weights, model->weight_bytes);
     model->weights = NULL;
-    bind_raise(L, &error);
+    if (!loaded) bind_raise(L, &error);
+    return 0;
 }
 
 static int export(lua_State *L) {
@@ -150,8 +148,8 @@ static int export(lua_State *L) {
     const char *from = read_source(L, model, &source), *folder = luaL_checkstring(L, 4);
     size_t shard_limit = bind_integer(L, 5, "the shard size", 1, BIND_MAX_INTEGER);
     Error error;
-    bool written =
-        open_files(&source, from, &error) && model_export(model, &source, folder, shard_limit, &error);
+    bool written = (!from || source_open(&source, model, from, &error)) &&
+                   model_export(model, &source, folder, shard_limit, &error);
     tensor_files_close(source.files);
     if (!written) bind_raise(L, &error);
     return 0;
@@ -167,7 +165,7 @@ static int merge(lua_State *L) {
     size_t shard_limit = bind_integer(L, 6, "the shard size", 1, BIND_MAX_INTEGER);
     WeightSource source = {0};
     Error error;
-    bool written = open_files(&source, from, &error) &&
+    bool written = source_open(&source, model, from, &error) &&
                    merge_adapter(model, &source, adapter, type, folder, shard_limit, &error);
     tensor_files_close(source.files);
     if (!written) bind_raise(L, &error);

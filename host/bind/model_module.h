@@ -10,7 +10,3 @@ Model *bind_loaded_model(lua_State *L, int index);
 
 // The adapter at `index`, which must be one of `model`, or NULL for nil.
 Adapter *bind_optional_adapter(lua_State *L, int index, const Model *model);
-
-// Reads a list of module numbers into a bind_buffer with a flag for each module. They must be attention or
-// MLP.
-bool *bind_module_choice(lua_State *L, int index, const Model *model);

@@ -207,6 +207,22 @@ void tensor_files_close(TensorFiles *files) {
     free(files);
 }
 
+bool tensor_files_rename(TensorFiles *files, const char *from, const char *to, Error *error) {
+    name_map_free(&files->by_name);
+    files->by_name = (NameMap){0};
+    for (size_t i = 0; i < files->tensors.count; i++) {
+        char *old = files->tensors.items[i].name, *name = old;
+        if (strncmp(old, from, strlen(from)) == 0) {
+            files->tensors.items[i].name = name = string_format("%s%s", to, old + strlen(from));
+            free(old);
+        }
+        if (tensor_files_find(files, name))
+            return FAIL(error, "%s has tensor %s under two names", files->path, name);
+        name_map_put(&files->by_name, name, strlen(name), (int)i);
+    }
+    return true;
+}
+
 StoredTensor *tensor_files_find(const TensorFiles *files, const char *name) {
     int index = name_map_get(&files->by_name, name, strlen(name));
     return index < 0 ? NULL : &files->tensors.items[index];
@@ -242,7 +258,7 @@ const StoredTensor *tensor_files_take(TensorFiles *files, const char *name, int 
     return tensor;
 }
 
-StoredTensor stored_block(const StoredTensor *tensor, int first_row, int rows, int first_col, int cols) {
+StoredTensor stored_block(const StoredTensor *tensor, int64_t first_row, int rows, int first_col, int cols) {
     StoredTensor block = *tensor;
     size_t size = stored_dtype_size(tensor->dtype), pitch = tensor->shape[tensor->dims - 1] * size;
     block.dims = 2;

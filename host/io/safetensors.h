@@ -37,14 +37,18 @@ TensorFiles *tensor_files_open(const char *path, Error *error);
 TensorFiles *tensor_files_open_model(const char *folder, Error *error);
 void tensor_files_close(TensorFiles *files); // NULL is allowed
 
+// Gives each tensor whose name starts with `from` the start `to`.
+bool tensor_files_rename(TensorFiles *files, const char *from, const char *to, Error *error);
+
 StoredTensor *tensor_files_find(const TensorFiles *files, const char *name); // NULL if absent
 
 // The tensor, which must exist and have this shape: [rows, cols], [cols] if `rows` is 0, or one element if
 // both are.
 const StoredTensor *tensor_files_take(TensorFiles *files, const char *name, int rows, int cols, Error *error);
 
-// A block of a matrix, or with one row, a range of a vector. Reading it reads little else.
-StoredTensor stored_block(const StoredTensor *tensor, int first_row, int rows, int first_col, int cols);
+// A block of a matrix or of a stack's rows, or with one row, a range of a vector. Reading it reads little
+// else.
+StoredTensor stored_block(const StoredTensor *tensor, int64_t first_row, int rows, int first_col, int cols);
 
 // The stored bytes, to be freed.
 void *tensor_files_read(const TensorFiles *files, const StoredTensor *tensor, Error *error);

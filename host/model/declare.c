@@ -153,6 +153,20 @@ static void declare_ignored(Scope scope) {
     }
 }
 
+// How the checkpoint holds the tensors.
+static void declare_storage(Scope scope) {
+    Model *model = scope.model;
+    declare_ignored(scope);
+    for (cJSON *item = spec_list(scope.spec, "renamed"); item; item = item->next) {
+        Spec names = {item, scope.spec.error};
+        ARRAY_PUSH(model->renamed, (Renaming){string_format("%s", spec_text(names, "from", NULL)),
+                                              string_format("%s", spec_text(names, "to", NULL))});
+    }
+    Spec block = {spec_field(scope.spec, "fp8_block"), scope.spec.error};
+    model->fp8_block = (BlockSize){spec_integer(block, "rows", 128, 1, MAX_WIDTH),
+                                   spec_integer(block, "cols", 128, 1, MAX_WIDTH)};
+}
+
 static void declare_block(Block *block, Scope scope) {
     Model *model = scope.model;
     block->ops = block_kind(scope.spec);
@@ -229,7 +243,7 @@ static void declare_model(Scope scope) {
         model->head = declare_linear(scope, "head", c->vocabulary, c->hidden, SPLIT_VOCABULARY, 0);
     else if (spec_field(spec, "head"))
         ARRAY_PUSH(model->ignored, string_format("%s.weight", spec_name(spec, "head")));
-    declare_ignored(scope);
+    declare_storage(scope);
     spec_refuse_unread(spec);
     refuse_repeated_names(scope);
 }

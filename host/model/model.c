@@ -29,6 +29,11 @@ void model_release(Model *model) {
     free(model->trunk.blocks);
     for (size_t i = 0; i < model->ignored.count; i++) free(model->ignored.items[i]);
     free(model->ignored.items);
+    for (size_t i = 0; i < model->renamed.count; i++) {
+        free(model->renamed.items[i].from);
+        free(model->renamed.items[i].to);
+    }
+    free(model->renamed.items);
     free(model->states.items);
     free(model->layer_path);
     free(model);

@@ -104,6 +104,14 @@ typedef struct {
     int width;
 } Width;
 
+typedef struct {
+    int rows, cols;
+} BlockSize;
+
+typedef struct {
+    char *from, *to;
+} Renaming;
+
 // Whether NVFP4 matrices take their inputs in NVFP4 too, and under which tensor scales.
 typedef enum {
     INPUTS_PLAIN,
@@ -127,9 +135,11 @@ typedef struct {
     ARRAY(Module *) modules;
     ARRAY(Vector *) vectors;
     int linear_count;
-    Width least_aligned;   // the width with the fewest factors of 2
-    char *layer_path;      // what a layer's tensors start with, before its number
-    ARRAY(char *) ignored; // globs for the tensors that a checkpoint may hold in vain
+    Width least_aligned;     // the width with the fewest factors of 2
+    char *layer_path;        // what a layer's tensors start with, before its number
+    ARRAY(char *) ignored;   // globs for the tensors that a checkpoint may hold in vain
+    ARRAY(Renaming) renamed; // other starts that its tensors' names may have
+    BlockSize fp8_block;     // that one scale covers, in FP8 that has blocks
 
     // These are set by model_load.
     Mesh mesh;

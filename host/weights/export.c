@@ -1,5 +1,7 @@
 #include "host/weights/export.h"
 
+#include <stdio.h>
+
 #include "kernels/numbers.h"
 
 static bool put(Export *e, const char *name, const char *dtype, int dims, const int64_t *shape,
@@ -12,34 +14,90 @@ static bool put(Export *e, const char *name, const char *dtype, int dims, const 
     return tensor_writer_append(&e->writer, bytes, error);
 }
 
-void export_drop(Export *e, Name name) {
-    const TensorFiles *files = e->source->files;
-    const StoredTensor *old = files ? tensor_files_find(files, name.text) : NULL;
-    if (old) e->dropped[old - files->tensors.items] = true;
+void export_drop_tensor(Export *e, const StoredTensor *tensor) {
+    if (tensor) e->dropped[tensor - e->source->files->tensors.items] = true;
 }
 
-bool export_put(Export *e, Name name, const char *dtype, int rows, int cols, const void *bytes,
-                Error *error) {
-    export_drop(e, name);
+void export_drop(Export *e, const StoredMatrix *matrix) {
+    const Format *format = format_of(matrix);
+    const char *const suffixes[] = {format->values, format->scales, format->tensor_scale,
+                                    format->input_scale};
+    export_drop_tensor(e, matrix->stack);
+    for (size_t i = 0; i < COUNT_OF(suffixes); i++)
+        if (suffixes[i]) export_drop_tensor(e, stored_part(matrix, suffixes[i]));
+}
+
+bool export_put_floats(Export *e, const char *name, DType type, int dims, const int64_t *shape, float *values,
+                       Error *error) {
+    size_t count = values && type == DTYPE_BF16;
+    for (int i = 0; i < dims; i++) count *= shape[i];
+    for (size_t i = 0; i < count; i++) {
+        uint16_t half = bf16_encode(values[i]);
+        memcpy((char *)values + i * sizeof half, &half, sizeof half);
+    }
+    return put(e, name, type == DTYPE_BF16 ? "BF16" : "F32", dims, shape, values, error);
+}
+
+// As one plain tensor of its own.
+static bool put_decoded(Export *e, const StoredMatrix *matrix, Error *error) {
+    const Format *format = format_of(matrix);
+    float *values =
+        e->writing ? stored_decode(matrix, (Slice){.rows = matrix->rows, .cols = matrix->cols}, error) : NULL;
+    export_drop(e, matrix);
+    bool written =
+        (values || !e->writing) && export_put_floats(e, stored_name(matrix, ".weight").text,
+                                                     format->is_quantized ? DTYPE_BF16 : format->type, 2,
+                                                     (int64_t[]){matrix->rows, matrix->cols}, values, error);
+    free(values);
+    return written;
+}
+
+// Without rows it is a scalar.
+static bool put_part(Export *e, Name name, const char *dtype, int rows, int cols, const void *bytes,
+                     Error *error) {
     return put(e, name.text, dtype, rows ? 2 : 0, (int64_t[]){rows, cols}, bytes, error);
 }
 
-static bool put_quantized(Export *e, int index, int matrix, Error *error) {
-    const Module *module = e->model->modules.items[index];
-    if (e->source->files && source_stored_type(e->source, module) == source_staged_type(e->source, module))
-        return true;
+static bool put_staged(Export *e, const Module *module, int matrix, Error *error) {
     StagedMatrix staged = {0};
     if (e->writing && !source_stage(&staged, e->source, &e->device, module, matrix, error)) return false;
     Name weight = module_name(module, matrix, "", ".weight");
     int rows = module->rows, cols = module->cols;
-    if (!module->quantize) return export_put(e, weight, "BF16", rows, cols, staged.values.data, error);
+    if (!module->quantize) return put_part(e, weight, "BF16", rows, cols, staged.values.data, error);
     const float uncalibrated = 1; // servers require an activation scale, and qhost quantizes only weights
-    return export_put(e, weight, "U8", rows, cols / 2, staged.codes, error) &&
-           export_put(e, module_name(module, matrix, "", ".weight_scale"), "F8_E4M3", rows,
-                      cols / NVFP4_BLOCK, staged.scales, error) &&
-           export_put(e, module_name(module, matrix, "", ".weight_scale_2"), "F32", 0, 0,
-                      &staged.tensor_scale, error) &&
-           export_put(e, module_name(module, matrix, "", ".input_scale"), "F32", 0, 0, &uncalibrated, error);
+    return put_part(e, weight, "U8", rows, cols / 2, staged.codes, error) &&
+           put_part(e, module_name(module, matrix, "", ".weight_scale"), "F8_E4M3", rows, cols / NVFP4_BLOCK,
+                    staged.scales, error) &&
+           put_part(e, module_name(module, matrix, "", ".weight_scale_2"), "F32", 0, 0, &staged.tensor_scale,
+                    error) &&
+           put_part(e, module_name(module, matrix, "", ".input_scale"), "F32", 0, 0, &uncalibrated, error);
+}
+
+static bool put_quantized(Export *e, int index, int matrix, Error *error) {
+    const Module *module = e->model->modules.items[index];
+    if (!e->source->files) return put_staged(e, module, matrix, error);
+    StoredMatrix stored = source_matrix(e->source, module, matrix);
+    if (source_stored_type(e->source, module) != source_staged_type(e->source, module)) {
+        export_drop(e, &stored);
+        export_drop_tensor(e, stored_part(&stored, ".input_scale"));
+        return put_staged(e, module, matrix, error);
+    }
+    bool loses_stack = stored.stack && module->next_fused->quantize;
+    return !loses_stack || put_decoded(e, &stored, error);
+}
+
+// It needn't belong to a module: a draft layer's matrices would be no use in a format that the config lacks.
+static bool put_widened(Export *e, const StoredTensor *tensor, Error *error) {
+    StoredMatrix matrix = {e->source->files, .fp8_block = e->source->fp8_block};
+    const char *suffix = strrchr(tensor->name, '.');
+    if (strcmp(tensor->dtype, "F8_E4M3") != 0 || !suffix || strcmp(suffix, ".weight") != 0) return true;
+    if (tensor->dims != 2 || !tensor->bytes || MAX(tensor->shape[0], tensor->shape[1]) > MAX_WIDTH)
+        return FAIL(error, "%s: tensor %s is FP8, but isn't a matrix", matrix.files->path, tensor->name);
+    snprintf(matrix.stem.text, sizeof matrix.stem.text, "%.*s", (int)(suffix - tensor->name), tensor->name);
+    matrix.rows = (int)tensor->shape[0];
+    matrix.cols = (int)tensor->shape[1];
+    const Format *format = format_of(&matrix);
+    return format->check(format, &matrix, error) && put_decoded(e, &matrix, error);
 }
 
 static bool put_seeded_vector(Export *e, const Vector *vector, Error *error) {
@@ -60,11 +118,14 @@ static bool put_copy(Export *e, const StoredTensor *tensor, Error *error) {
 static bool put_all(Export *e, PutMatrix *put_matrix, Error *error) {
     const Model *model = e->model;
     const TensorFiles *files = e->source->files;
+    if (files) memset(e->dropped, false, files->tensors.count * sizeof *e->dropped);
     for (int i = 0; i < (int)model->modules.count; i++)
         for (int matrix = 0; matrix < model->modules.items[i]->matrices; matrix++)
             if (!put_matrix(e, i, matrix, error)) return false;
     for (size_t i = 0; !files && i < model->vectors.count; i++)
         if (!put_seeded_vector(e, model->vectors.items[i], error)) return false;
+    for (size_t i = 0; files && i < files->tensors.count; i++)
+        if (!e->dropped[i] && !put_widened(e, &files->tensors.items[i], error)) return false;
     for (size_t i = 0; files && i < files->tensors.count; i++)
         if (!e->dropped[i] && !put_copy(e, &files->tensors.items[i], error)) return false;
     return true;

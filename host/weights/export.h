@@ -21,14 +21,18 @@ typedef struct {
 // Puts the tensors that stand for one matrix of the module with that index, if it changes.
 typedef bool PutMatrix(Export *e, int module, int matrix, Error *error);
 
-// The source's tensors that are neither replaced nor dropped are copied.
+// The source's tensors that are neither replaced nor dropped are copied, except that FP8 becomes BF16.
 bool export_run(Export *e, PutMatrix *put_matrix, const char *activity, Error *error);
 
-// It replaces the source's tensor of that name, if there is one. Without rows it is a scalar.
-bool export_put(Export *e, Name name, const char *dtype, int rows, int cols, const void *bytes, Error *error);
-void export_drop(Export *e, Name name);
+// Drops the source's tensors for the matrix, whatever its format. A stack goes whole.
+void export_drop(Export *e, const StoredMatrix *matrix);
+void export_drop_tensor(Export *e, const StoredTensor *tensor); // NULL is allowed
 
-// Writes the source's tensors into `folder`, quantizing the modules that ask for it. Every other tensor of a
-// checkpoint is copied as it is.
+// `values` is NULL unless it is writing, and is overwritten.
+bool export_put_floats(Export *e, const char *name, DType type, int dims, const int64_t *shape, float *values,
+                       Error *error);
+
+// Writes the source's tensors into `folder`, quantizing the modules that ask for it. The experts of a
+// stack that changes get tensors of their own.
 bool model_export(const Model *model, const WeightSource *source, const char *folder, size_t shard_limit,
                   Error *error);

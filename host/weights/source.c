@@ -5,63 +5,53 @@
 
 #include "kernels/numbers.h"
 
-static StoredTensor *find(const WeightSource *source, const Module *module, int matrix, const char *suffix) {
-    return tensor_files_find(source->files, module_name(module, matrix, "", suffix).text);
+bool source_open(WeightSource *source, const Model *model, const char *folder, Error *error) {
+    source->fp8_block = model->fp8_block;
+    source->files = tensor_files_open_model(folder, error);
+    bool opened = source->files != NULL;
+    for (size_t i = 0; opened && i < model->renamed.count; i++)
+        opened = tensor_files_rename(source->files, model->renamed.items[i].from, model->renamed.items[i].to,
+                                     error);
+    return opened;
 }
 
-// What a producer calls a matrix's codes and its tensor scales. The block scales are always ".weight_scale".
-typedef struct {
-    const char *codes, *tensor_scale, *input_scale;
-    bool reciprocal;
-} Nvfp4Names;
-
-static Nvfp4Names nvfp4_names(const WeightSource *source, const Module *module, int matrix) {
-    const Nvfp4Names modelopt = {".weight", ".weight_scale_2", ".input_scale"},
-                     compressed_tensors = {".weight_packed", ".weight_global_scale", ".input_global_scale",
-                                           true};
-    return find(source, module, matrix, compressed_tensors.codes) ? compressed_tensors : modelopt;
-}
-
-static DType matrix_type(const WeightSource *source, const Module *module, int matrix) {
-    if (!source->files) return DTYPE_BF16;
-    const StoredTensor *weight = find(source, module, matrix, nvfp4_names(source, module, matrix).codes);
-    if (find(source, module, matrix, ".weight_scale") || (weight && strcmp(weight->dtype, "U8") == 0))
-        return DTYPE_NVFP4;
-    return weight && strcmp(weight->dtype, "BF16") == 0 ? DTYPE_BF16 : DTYPE_F32;
+StoredMatrix source_matrix(const WeightSource *source, const Module *module, int matrix) {
+    StoredMatrix stored = {source->files, module_name(module, matrix, "", ""), module->rows, module->cols,
+                           source->fp8_block};
+    stored.stack = module->stack_name ? tensor_files_find(source->files, module->stack_name) : NULL;
+    if (stored.stack)
+        stored.first_row = ((int64_t)matrix * module->stack_parts + module->fused_index) * module->rows;
+    return stored;
 }
 
 DType source_stored_type(const WeightSource *source, const Module *module) {
-    return matrix_type(source, module, 0);
+    if (!source->files) return DTYPE_BF16;
+    StoredMatrix first = source_matrix(source, module, 0);
+    return format_of(&first)->type;
 }
 
 DType source_staged_type(const WeightSource *source, const Module *module) {
     return module->quantize ? DTYPE_NVFP4 : source_stored_type(source, module);
 }
 
-// Without a `dtype`, any will do.
-static bool expect(const WeightSource *source, Name name, const char *dtype, int rows, int cols,
-                   Error *error) {
-    const StoredTensor *tensor = tensor_files_take(source->files, name.text, rows, cols, error);
-    return tensor && (!dtype || strcmp(tensor->dtype, dtype) == 0 ||
-                      FAIL(error, "%s: tensor %s has dtype %s, but NVFP4 needs %s", source->files->path,
-                           name.text, tensor->dtype, dtype));
+static bool check_stack(const StoredMatrix *stored, const Module *module, Error *error) {
+    const int64_t shape[] = {module->matrices, (int64_t)module->stack_parts * module->rows, module->cols};
+    stored->stack->used = true;
+    return (stored->stack->dims == 3 && memcmp(stored->stack->shape, shape, sizeof shape) == 0) ||
+           FAIL(error, "%s: tensor %s must have shape [%d, %d, %d]", stored->files->path, module->stack_name,
+                module->matrices, (int)shape[1], module->cols);
 }
 
 static bool check_matrix(const WeightSource *source, const Module *module, int matrix, Error *error) {
-    Nvfp4Names names = nvfp4_names(source, module, matrix);
-    Name weight = module_name(module, matrix, "", names.codes);
-    int rows = module->rows, cols = module->cols;
-    DType type = matrix_type(source, module, matrix);
-    bool whole = type != DTYPE_NVFP4 ? expect(source, weight, NULL, rows, cols, error)
-                                     : expect(source, weight, "U8", rows, cols / 2, error) &&
-                                           expect(source, module_name(module, matrix, "", ".weight_scale"),
-                                                  "F8_E4M3", rows, cols / NVFP4_BLOCK, error) &&
-                                           expect(source, module_name(module, matrix, "", names.tensor_scale),
-                                                  NULL, 0, 0, error);
-    return whole &&
-           (type == source_stored_type(source, module) ||
+    StoredMatrix stored = source_matrix(source, module, matrix);
+    const Format *format = format_of(&stored);
+    if (stored.stack) return check_stack(&stored, module, error);
+    if (module->stack_name && matrix == 0 && !stored_part(&stored, format->values))
+        return FAIL(error, "%s: tensor %s is missing", source->files->path, module->stack_name);
+    return format->check(format, &stored, error) &&
+           (format->type == source_stored_type(source, module) ||
             FAIL(error, "%s: %s is stored in another precision than expert 0's; a layer's experts must agree",
-                 source->files->path, weight.text));
+                 source->files->path, stored_name(&stored, format->values).text));
 }
 
 static bool check_module(const WeightSource *source, const Module *module, Error *error) {
@@ -115,31 +105,21 @@ bool source_check(const WeightSource *source, const Model *model, Error *error) 
     return true;
 }
 
-// The stored tensor's block for a slice, where each stored value covers `packed` columns.
-static StoredTensor block_of(const StoredTensor *tensor, Slice slice, int packed) {
-    return stored_block(tensor, slice.first_row, slice.rows, slice.first_col / packed, slice.cols / packed);
-}
-
-// A slice of a matrix that isn't NVFP4, in host memory, with its largest magnitude. BF16 stays BF16.
-static void *read_values(const WeightSource *source, const Module *module, int matrix, Slice slice,
-                         float *largest, Error *error) {
-    StoredTensor block = block_of(find(source, module, matrix, ".weight"), slice, 1);
+static float largest_magnitude(const HostMatrix *host, Slice slice) {
     size_t count = (size_t)slice.rows * slice.cols;
-    if (source_stored_type(source, module) == DTYPE_F32) {
-        float *values = tensor_files_read_floats(source->files, &block, error);
-        for (size_t i = 0; values && i < count; i++) *largest = MAX(*largest, fabsf(values[i]));
-        return values;
+    if (host->type == DTYPE_F32) {
+        const float *values = host->values;
+        float most = 0;
+#pragma omp simd reduction(max : most)
+        for (size_t i = 0; i < count; i++) most = MAX(most, fabsf(values[i]));
+        return most;
     }
-    int16_t *halves = tensor_files_read(source->files, &block, error), most = 0;
-    if (!halves) return NULL;
+    const int16_t *halves = host->values;
+    int16_t most = 0;
 #pragma omp simd reduction(max : most)
     for (size_t i = 0; i < count; i++)
         most = (int16_t)MAX(most, halves[i] & 0x7FFF); // ordered as the values are
-    *largest = MAX(*largest, bf16_decode(most));
-    if (isfinite(bf16_decode(most))) return halves;
-    error_set(error, "%s: tensor %s holds a value that isn't finite", source->files->path, block.name);
-    free(halves);
-    return NULL;
+    return bf16_decode(most);
 }
 
 // The tensor scale for quantizing a matrix, which covers the whole of it and of those fused with it.
@@ -151,10 +131,13 @@ static bool choose_tensor_scale(float *tensor_scale, float largest, const Weight
     do {
         bool is_read = fused == module && held_whole;
         if (!is_read && fused->quantize && source_stored_type(source, fused) != DTYPE_NVFP4) {
-            void *values = read_values(source, fused, matrix,
-                                       (Slice){.rows = fused->rows, .cols = fused->cols}, &largest, error);
-            if (!values) return false;
-            free(values);
+            StoredMatrix stored = source_matrix(source, fused, matrix);
+            Slice whole = {.rows = fused->rows, .cols = fused->cols};
+            HostMatrix host;
+            bool read = stored_read(&host, &stored, whole, error);
+            if (read) largest = fmaxf(largest, largest_magnitude(&host, whole));
+            host_matrix_free(&host);
+            if (!read) return false;
         }
         fused = fused->next_fused;
     } while (fused != module);
@@ -162,16 +145,24 @@ static bool choose_tensor_scale(float *tensor_scale, float largest, const Weight
     return true;
 }
 
-static bool stage_stored_values(StagedMatrix *staged, const WeightSource *source, Device *device,
-                                const Module *module, int matrix, Slice slice, Error *error) {
-    float largest = 0;
-    void *host = read_values(source, module, matrix, slice, &largest, error);
-    if (!host) return false;
-    RUN(device, upload, staged->values.data, host,
-        (size_t)slice.rows * slice.cols * dtype_size(staged->values.type));
-    free(host);
-    return !module->quantize ||
-           choose_tensor_scale(&staged->tensor_scale, largest, source, module, matrix, error);
+static bool stage_stored(StagedMatrix *staged, const WeightSource *source, Device *device,
+                         const Module *module, int matrix, Slice slice, Error *error) {
+    StoredMatrix stored = source_matrix(source, module, matrix);
+    size_t count = (size_t)slice.rows * slice.cols;
+    HostMatrix host;
+    bool read = stored_read(&host, &stored, slice, error);
+    if (read && host.type == DTYPE_NVFP4) {
+        RUN(device, upload, staged->codes, host.values, count / 2);
+        RUN(device, upload, staged->scales, host.scales, count / NVFP4_BLOCK);
+        staged->tensor_scale = host.tensor_scale;
+    } else if (read) {
+        RUN(device, upload, staged->values.data, host.values, count * dtype_size(host.type));
+        read =
+            !module->quantize || choose_tensor_scale(&staged->tensor_scale, largest_magnitude(&host, slice),
+                                                     source, module, matrix, error);
+    }
+    host_matrix_free(&host);
+    return read;
 }
 
 // Weights at 1 / sqrt(fan-in) and embeddings at 1 keep a frozen random model trainable. The whole matrix is
@@ -185,44 +176,6 @@ static void stage_seeded_values(StagedMatrix *staged, uint64_t seed, Device *dev
     staged->values =
         tensor_cols(tensor_rows(staged->values, slice.first_row, slice.rows), slice.first_col, slice.cols);
     staged->tensor_scale = nvfp4_tensor_scale(deviation * NOISE_BELL_MAX);
-}
-
-// A slice of an NVFP4 matrix, in host memory that the caller frees whether or not it succeeds.
-static bool read_nvfp4(StagedMatrix *host, const WeightSource *source, const Module *module, int matrix,
-                       Slice slice, Error *error) {
-    const TensorFiles *files = source->files;
-    Nvfp4Names names = nvfp4_names(source, module, matrix);
-    StoredTensor codes = block_of(find(source, module, matrix, names.codes), slice, 2);
-    StoredTensor scales = block_of(find(source, module, matrix, ".weight_scale"), slice, NVFP4_BLOCK);
-    *host = (StagedMatrix){.codes = tensor_files_read(files, &codes, error)};
-    host->scales = host->codes ? tensor_files_read(files, &scales, error) : NULL;
-    if (!host->scales) return false;
-    float *tensor_scale =
-        tensor_files_read_floats(files, find(source, module, matrix, names.tensor_scale), error);
-    if (!tensor_scale) return false;
-    host->tensor_scale = names.reciprocal ? 1 / *tensor_scale : *tensor_scale;
-    free(tensor_scale);
-    uint8_t most = 0;
-#pragma omp simd reduction(max : most)
-    for (size_t i = 0; i < scales.bytes; i++) most = MAX(most, host->scales[i]);
-    if (most >= 0x7F)
-        return FAIL(error, "%s: tensor %s holds a scale that is negative or NaN", files->path, scales.name);
-    return isfinite(host->tensor_scale) ||
-           FAIL(error, "%s: the global scale of %s is zero", files->path, codes.name);
-}
-
-static bool stage_stored_nvfp4(StagedMatrix *staged, const WeightSource *source, Device *device,
-                               const Module *module, int matrix, Slice slice, Error *error) {
-    StagedMatrix host;
-    bool read = read_nvfp4(&host, source, module, matrix, slice, error);
-    if (read) {
-        RUN(device, upload, staged->codes, host.codes, (size_t)slice.rows * slice.cols / 2);
-        RUN(device, upload, staged->scales, host.scales, (size_t)slice.rows * slice.cols / NVFP4_BLOCK);
-        staged->tensor_scale = host.tensor_scale;
-    }
-    free(host.codes);
-    free(host.scales);
-    return read;
 }
 
 static StagedMatrix take_room(const WeightSource *source, Device *device, const Module *module, Slice slice) {
@@ -248,14 +201,11 @@ bool source_stage(StagedMatrix *staged, const WeightSource *source, Device *devi
     take_room(source, device, module, slice);
     if (!workspace_begin(device, workspace_rehearsed(device), "loading a tensor", error)) return false;
     *staged = take_room(source, device, module, slice);
-    if (!tensor_present(staged->values))
-        return stage_stored_nvfp4(staged, source, device, module, matrix, slice, error);
-
     if (!source->files)
         stage_seeded_values(staged, source->seed, device, module, matrix, slice);
-    else if (!stage_stored_values(staged, source, device, module, matrix, slice, error))
+    else if (!stage_stored(staged, source, device, module, matrix, slice, error))
         return false;
-    if (module->quantize) {
+    if (module->quantize && tensor_present(staged->values)) {
         RUN(device, nvfp4_quantize, staged->codes, staged->scales, staged->values, staged->tensor_scale);
         staged->values = (Tensor){0};
     }
@@ -264,18 +214,8 @@ bool source_stage(StagedMatrix *staged, const WeightSource *source, Device *devi
 
 float *source_decode(const WeightSource *source, const Module *module, int matrix, Slice slice,
                      Error *error) {
-    if (source_stored_type(source, module) != DTYPE_NVFP4) {
-        StoredTensor block = block_of(find(source, module, matrix, ".weight"), slice, 1);
-        return tensor_files_read_floats(source->files, &block, error);
-    }
-    StagedMatrix host;
-    size_t count = (size_t)slice.rows * slice.cols;
-    float *values = read_nvfp4(&host, source, module, matrix, slice, error) ? NEW(float, count) : NULL;
-    for (size_t i = 0; values && i < count; i += NVFP4_BLOCK)
-        nvfp4_decode_block(values + i, host.codes + i / 2, host.scales[i / NVFP4_BLOCK], host.tensor_scale);
-    free(host.codes);
-    free(host.scales);
-    return values;
+    StoredMatrix stored = source_matrix(source, module, matrix);
+    return stored_decode(&stored, slice, error);
 }
 
 bool source_input_scale(float *scale, const WeightSource *source, const Module *module, int matrix,
@@ -284,8 +224,9 @@ bool source_input_scale(float *scale, const WeightSource *source, const Module *
     if (source_stored_type(source, module) != DTYPE_NVFP4)
         return FAIL(error, "%s is quantized while loading, so it has no input_scale; %s",
                     module_name(module, matrix, "", "").text, remedy);
-    Nvfp4Names names = nvfp4_names(source, module, matrix);
-    Name name = module_name(module, matrix, "", names.input_scale);
+    StoredMatrix own = source_matrix(source, module, matrix);
+    const Format *format = format_of(&own);
+    Name name = stored_name(&own, format->input_scale);
     if (!tensor_files_find(source->files, name.text))
         return FAIL(error, "%s: tensor %s is missing; %s", source->files->path, name.text, remedy);
     const StoredTensor *tensor = tensor_files_take(source->files, name.text, 0, 0, error);
@@ -293,7 +234,7 @@ bool source_input_scale(float *scale, const WeightSource *source, const Module *
     if (!stored) return false;
     float value = *stored;
     free(stored);
-    *scale = names.reciprocal ? 1 / value : value;
+    *scale = format->divides ? 1 / value : value;
     return (*scale > 0 && isnormal(*scale)) || FAIL(error, "%s: tensor %s is %g, which is no scale; %s",
                                                     source->files->path, name.text, value, remedy);
 }

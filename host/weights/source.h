@@ -1,14 +1,19 @@
 // Where a model's weights come from, a checkpoint or a seed, and how one matrix reaches a device.
 #pragma once
 
-#include "host/io/safetensors.h"
-#include "host/model/model.h"
+#include "host/weights/format.h"
 
 typedef struct {
     TensorFiles *files; // NULL to draw the weights from `seed`
     uint64_t seed;
     bool (*is_cancelled)(void); // optional; asked between modules
+    BlockSize fp8_block;
 } WeightSource;
+
+// Opens the folder's files, which the caller closes whether or not it succeeds.
+bool source_open(WeightSource *source, const Model *model, const char *folder, Error *error);
+
+StoredMatrix source_matrix(const WeightSource *source, const Module *module, int matrix); // it has files
 
 // One matrix in the device's workspace, in a checkpoint's layout.
 typedef struct {
@@ -20,7 +25,7 @@ typedef struct {
 // Checks that every tensor is there with the right shape, and that none would be silently left out.
 bool source_check(const WeightSource *source, const Model *model, Error *error);
 
-// NVFP4, BF16, or F32 for a matrix stored as F32 or F16. These follow source_check.
+// NVFP4, BF16, or F32 for a matrix stored as F32, F16 or FP8. These follow source_check.
 DType source_stored_type(const WeightSource *source, const Module *module);
 DType source_staged_type(const WeightSource *source, const Module *module);
 

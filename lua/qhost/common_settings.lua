@@ -15,6 +15,7 @@ local SETTINGS = {
     type = "boolean",
     help = "q.load's option: the sampler's log-probs are the trainer's, bit for bit",
   },
+  family = { type = "string", help = "q.load's option: a Lua file that describes the model" },
   keep_checkpoints = { type = "integer", min = 1, default = 3, help = "the latest ones, besides the best" },
   activations = {
     type = "string",

@@ -27,6 +27,8 @@ local MAX_LAYERS = 1024
 ---@field residual_multiplier? number of each block's output
 ---@field logits_scaling? number divides the logits
 ---@field ignored? string[] globs for tensors that the model doesn't use; any other is an error
+---@field renamed? { from: string, to: string }[] a checkpoint's names that start with `from` count as starting with `to`
+---@field fp8_block? { rows: integer, cols: integer } by default as the config says, or 128 x 128
 
 ---The functions of `qhost.family` show each kind's other fields.
 ---@class qhost.Block

@@ -45,6 +45,10 @@ function files.sync(path) end
 ---@return number? bytes nil if there is no such file
 function files.size(path) end
 
+---@param path string which must exist
+---@return number bytes that this user may still write to its disk; math.huge if that has no size
+function files.free_space(path) end
+
 ---Makes a symbolic link at `path`.
 ---@param target string
 ---@param path string

@@ -7,6 +7,7 @@ local model = {}
 ---@field leaf string
 ---@field role "embedding"|"head"|"router"|"indexer"|"attention"|"mlp"|"shared_expert"|"expert"
 ---@field matrices integer
+---@field is_output boolean the last of its block, as o_proj and down_proj are
 
 ---@class qhost.ModelFacts
 ---@field device "cpu"|"cuda"
@@ -32,6 +33,7 @@ local model = {}
 ---@field ep integer
 ---@field etp integer
 ---@field stand_in_ranks integer holds one share of a job of this size, alone; 0 for the real job
+---@field only_allocate? boolean checks that the weights would fit, and leaves the model without any
 
 ---@class qhost.ModelHandle
 local Handle = {}
@@ -54,7 +56,7 @@ function Handle:load(source, quantized, placement) end
 ---@param shard_bytes integer
 function Handle:export(source, quantized, folder, shard_bytes) end
 
----Writes the tensors of a checkpoint with the adapter added to them, and with no NVFP4.
+---Writes the tensors of a checkpoint with the adapter added to them, and with nothing quantized.
 ---@param source string a folder
 ---@param adapter string a PEFT folder's safetensors file
 ---@param dtype "bf16"|"f32"

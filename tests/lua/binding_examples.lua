@@ -80,7 +80,7 @@ return function(folder)
   local base = folder .. "/model"
   require("qhost.tokenizer").write_byte_level(base)
   require("qhost.json").write(base .. "/config.json", CONFIG)
-  local description = require("qhost.json").encode((select(2, require "qhost.model.declare"(base))))
+  local description = require("qhost.json").encode(select(2, require "qhost.model.declare"(base)).description)
   local function declared() return kept(native.model.declare(description)) end
   local function placement() return require("qhost.model").placement(nil, "cpu") end
   local function model()
@@ -224,6 +224,7 @@ return function(folder)
     add("files." .. name, new_file)
   end
   add("files.make_folder", new_path)
+  add("files.free_space", function() return base end)
   add("files.list", function() return base end)
   add("files.fingerprint_model", function() return base end)
   add("files.read", function() return new_file(), 99 end)

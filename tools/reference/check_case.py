@@ -2,9 +2,10 @@
 
 e.g.  check_case.py tests/cases/llama --device cpu
 
-The CPU must agree to 1e-3. On CUDA the bound is twice the error that transformers itself makes in bf16 on the
-same case. Rounding flips top-k choices and loosens that bound, so also check a case that makes none:
---set index_topk=2048 --set num_experts_per_tok=16. Needs only Python's standard library.
+The CPU must agree to 1e-3. On CUDA the bounds come from the errors that transformers itself makes in bf16 on the
+same case: twice those for the log-probs and the whole gradient, and three times for each tensor's. Rounding flips
+a router's choices, which would hide a fault, so the gradient is then taken with the reference's experts. In exact
+mode the sampler's gap must be 0. Needs only Python's standard library.
 """
 
 import argparse
@@ -34,6 +35,9 @@ for _, s in ipairs(policy:sample({ batch[3].tokens }, { n = 3, max_tokens = 12, 
   local scored = policy:score({ s })[1]
   for i = #batch[3].tokens + 1, #s.tokens do emit("gap", { s.sample_logp[i] - scored.logp[i] }) end
 end
+emit("exact", { model.exact and 1 or 0 })
+for _, s in ipairs(batch) do s.routes = s.picks or s.routes end
+for _, s in ipairs(policy:score(batch)) do emit("forced_logp", s.logp) end
 policy:backward(batch, function(t)
   return { policy = (t.weight * t.logp):sum(), entropy = 0.1 * t.entropy:sum() }
 end, backward_options)
@@ -75,15 +79,19 @@ def mean(values: Sequence[float]) -> float:
 
 
 def run(
-    command: list[str], case: Path, expected: dict[str, Any], backward_options: dict[str, Any]
+    command: list[str],
+    case: Path,
+    expected: dict[str, Any],
+    backward_options: dict[str, Any],
+    force_routes: bool,
 ) -> tuple[dict[str, list[float]], dict[str, Sequence[float]]]:
     """Return the recipe's figures by name, and the adapter after one plain gradient step."""
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         inputs = [{k: item[k] for k in ("tokens", "mask", "weight")} for item in expected["batch"]]
         for sequence, item in zip(inputs, expected["batch"], strict=True):
-            if "routes" in item:
-                sequence["routes"] = [r and array("H", chain(*r)).tobytes() for r in item["routes"]]
+            for key in item.keys() & ({"routes", "picks"} if force_routes else {"routes"}):
+                sequence[key] = [r and array("H", chain(*r)).tobytes() for r in item[key]]
         given = [str(case), folder, expected.get("load", {}), backward_options, inputs]
         (scratch / "check.lua").write_text(
             f"local case, scratch, load_options, backward_options, batch = unpack({lua(given)}){RECIPE}"
@@ -101,7 +109,11 @@ def main() -> None:
     parser.add_argument("case", type=Path)
     parser.add_argument("--qhost", default="build/qhost")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--split", action="store_true", help="use small micro-batches and recomputation")
+    parser.add_argument(
+        "--split",
+        action="store_true",
+        help="use small micro-batches, recomputation, and the reference's experts",
+    )
     parser.add_argument("--ranks", default="1")
     parser.add_argument("--parallel", default="tp=1")
     args = parser.parse_args()
@@ -113,19 +125,17 @@ def main() -> None:
         args.case.resolve(),
         expected,
         options,
+        rounds or args.split,
     )
 
-    summary, bound = (mean, 2 * expected["bf16_error"]["logp"]) if rounds else (worst, 1e-3)
-    rows = [
-        (
-            "sampler_gap",
-            summary([abs(v) for v in figures["gap"]]),
-            bound if rounds else 0,
-        )
-    ]
-    for name in ("base_logp", "logp", "entropy"):
-        want = [v for item in expected["batch"] for v in item[name]]
-        rows.append((name, summary([abs(a - b) for a, b in zip(figures[name], want, strict=True)]), bound))
+    bf16 = expected["bf16_error"]
+    summary, bound = (mean, 2 * bf16["logp"]) if rounds else (worst, 1e-3)
+    gaps = [abs(v) for v in figures["gap"]]
+    rows = [("sampler_gap", worst(gaps), 0.0) if figures["exact"][0] else ("sampler_gap", mean(gaps), bound)]
+    for name in ("base_logp", "logp", "entropy", "forced_logp"):
+        want = [v for item in expected["batch"] for v in item[name.removeprefix("forced_")]]
+        error = summary([abs(a - b) for a, b in zip(figures[name], want, strict=True)])
+        rows.append((name, error, 2 * bf16[name] if rounds and name == "forced_logp" else bound))
     before, grads = (
         read_tensors(args.case / "adapter/adapter_model.safetensors"),
         read_tensors(args.case / "grads.safetensors"),
@@ -133,12 +143,15 @@ def main() -> None:
     if after.keys() != grads.keys():
         sys.exit(f"the saved adapter's keys differ, e.g. {min(after.keys() ^ grads.keys())}")
     errors = [
-        math.hypot(*(b - a - g for b, a, g in zip(before[k], after[k], grads[k], strict=True))) for k in grads
+        math.hypot(*(b - a - g for b, a, g in zip(before[k], after[k], grads[k], strict=True)))
+        for k in sorted(grads)
     ]
-    norms = [math.hypot(*g) for g in grads.values()]
-    grad_bound = min(2 * expected["bf16_error"]["grad"], 0.6) if rounds else 1e-3
-    rows.append(("grad", math.hypot(*errors) / math.hypot(*norms), grad_bound))
-    if not rounds:
+    norms = [math.hypot(*g) for _, g in sorted(grads.items())]
+    rows.append(("grad", math.hypot(*errors) / math.hypot(*norms), 2 * bf16["grad"] if rounds else 1e-3))
+    if rounds:  # a small tensor's own error may be low by chance, so it is at least the whole gradient's
+        scales = [max(own, bf16["grad"] * n, 1e-6) for own, n in zip(bf16["tensors"], norms, strict=True)]
+        rows.append(("worst_tensor_over_bf16", worst(e / s for e, s in zip(errors, scales, strict=True)), 3))
+    else:
         rows.append(
             ("worst_tensor_grad", worst(e / (n + 1e-3) for e, n in zip(errors, norms, strict=True)), 1e-2)
         )

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from make_case import decode
+from formats import decode
 from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast

@@ -1,6 +1,6 @@
 """Write a small checkpoint, an adapter, and the values that transformers computes for them.
 
-OUT_DIR/model/             Hugging Face folder in two shards (no tokenizer)
+OUT_DIR/model/             what save_pretrained wrote, in two shards and with some matrices quantized (no tokenizer)
 OUT_DIR/adapter/           PEFT folder, one LoRA pair per module and per expert
 OUT_DIR/expected.json      sequences with log-probs and entropies, with and without the adapter
 OUT_DIR/grads.safetensors  gradient of  sum(mask * (weight * logp + 0.1 * entropy))
@@ -11,23 +11,26 @@ Reference arithmetic is float32 on the decoded weights. Needs torch and transfor
 import argparse
 import json
 import re
+import tempfile
 from collections.abc import Iterable, Iterator
-from functools import partial
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from formats import FORMATS, LAYOUTS, encode, quantization_config
+from routes import Picks, Replay, SameChoices
+from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 Weights = dict[str, Tensor]
 Scores = list[tuple[Tensor, Tensor]]
 
 LORA_SCALE, ENTROPY_COEF = 2, 0.1
-E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+EXPERTS, NOTHING = r"\.experts\.\d+\.", r"$^"
 MLP = r"\.mlp\..*(gate|up|down)_proj\.weight$"
-EVERY_PROJECTION = r"(_proj|_mqa)\.weight$"
+EVERY_PROJECTION = r"^(?!.*(indexer|vision)).*(_proj|_mqa)\.weight$"
 COMMON = dict(
     vocab_size=512,
     hidden_size=256,
@@ -67,7 +70,8 @@ LLAMA3_ROPE = dict(
     original_max_position_embeddings=256,
 )
 
-DEEPSEEK = {key: value for key, value in GLM.items() if not key.startswith("index")} | dict(
+MLA = {key: value for key, value in GLM.items() if not key.startswith("index")}
+DEEPSEEK = MLA | dict(
     num_hidden_layers=3,
     n_group=4,
     topk_group=2,
@@ -87,36 +91,53 @@ DEEPSEEK = {key: value for key, value in GLM.items() if not key.startswith("inde
 QWEN3_MOE = dict(
     GQA, head_dim=128, num_experts=16, num_experts_per_tok=4, moe_intermediate_size=128, norm_topk_prob=True
 )
+GLM4 = dict(
+    GQA,
+    head_dim=128,
+    n_routed_experts=16,
+    num_experts_per_tok=4,
+    moe_intermediate_size=128,
+    attention_bias=True,
+    use_qk_norm=True,
+    routed_scaling_factor=2.5,
+)
+GRANITE = dict(
+    GQA,
+    num_local_experts=16,
+    num_experts_per_tok=4,
+    embedding_multiplier=12.0,
+    attention_multiplier=0.1,
+    residual_multiplier=0.7,
+    logits_scaling=0.6,
+    tie_word_embeddings=True,
+)
+VISION = dict(
+    model_type="clip_vision_model",
+    hidden_size=8,
+    intermediate_size=8,
+    num_hidden_layers=1,
+    num_attention_heads=1,
+    image_size=4,
+    patch_size=2,
+)
 
 # family: (config fields, quantized weights, adapted weights)
 FAMILIES: dict[str, tuple[dict[str, Any], str, str]] = {
-    "glm_moe_dsa": (GLM, r"\.experts\.\d+\.", MLP),
+    "glm_moe_dsa": (GLM, EXPERTS, MLP),
     "deepseek_v3": (DEEPSEEK, MLP, EVERY_PROJECTION),
     "qwen3_moe": (QWEN3_MOE, EVERY_PROJECTION, EVERY_PROJECTION),
     "qwen3": (dict(GQA, head_dim=128, tie_word_embeddings=True), EVERY_PROJECTION, MLP),
-    "llama": (dict(GQA, head_dim=64, rope_parameters=LLAMA3_ROPE), r"$^", EVERY_PROJECTION),
+    "llama": (dict(GQA, head_dim=64, rope_parameters=LLAMA3_ROPE), NOTHING, EVERY_PROJECTION),
+    "qwen2": (GQA, NOTHING, EVERY_PROJECTION),
+    "granitemoe": (GRANITE, NOTHING, EVERY_PROJECTION),
+    "glm4_moe": (GLM4, EXPERTS, EVERY_PROJECTION),
+    "glm4_moe_lite": (MLA | dict(num_hidden_layers=3), NOTHING, EVERY_PROJECTION),
+    "deepseek_v32": (DEEPSEEK | dict(index_topk=24, index_n_heads=32), EXPERTS, EVERY_PROJECTION),
 }
 
 
 def bf16(x: Tensor) -> Tensor:
     return x.to(torch.bfloat16).float()
-
-
-def quantize(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return packed codes [out, in/2], E4M3 block scales [out, in/16] and the tensor scale."""
-    tensor_scale = weight.abs().max() / (6 * 448)
-    blocks = weight.view(len(weight), -1, 16)
-    scales = (blocks.abs().amax(-1) / 6 / tensor_scale).clamp(2**-9, 448).to(torch.float8_e4m3fn)
-    values = (blocks / (scales.float() * tensor_scale)[..., None]).flatten(1)
-    distance = (values.abs()[..., None] - E2M1).abs()
-    even_first = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])  # a tie goes to the even code
-    codes = (even_first[distance[..., even_first].argmin(-1)] + 8 * (values < 0)).to(torch.uint8)
-    return codes[:, 0::2] | codes[:, 1::2] << 4, scales, tensor_scale
-
-
-def decode(packed: Tensor, scales: Tensor, tensor_scale: Tensor) -> Tensor:
-    codes = torch.stack([packed & 15, packed >> 4], -1).flatten(1).long()
-    return torch.cat([E2M1, -E2M1])[codes] * scales.float().repeat_interleave(16, 1) * tensor_scale
 
 
 def random_weights(model: Any) -> Weights:
@@ -157,42 +178,36 @@ def fused(weights: Weights, model: Any) -> Weights:
                 [torch.cat([weights[f"{stem}.{e}.{p}.weight"] for p in parts]) for e in range(len(tensor))]
             )
         else:
-            state[name] = weights.get(name, weights["model.embed_tokens.weight"])
+            state[name] = weights[name if name in weights else "model.embed_tokens.weight"]
     return state
 
 
-def quantization_config(layout: str, plain: list[str]) -> dict[str, Any]:
-    fp4 = dict(num_bits=4, type="float", group_size=16, dynamic=False)
-    group = dict(targets=["Linear"], weights=fp4, input_activations=fp4)
-    kind = dict(quant_algo="NVFP4") if layout == "modelopt" else dict(format="nvfp4-pack-quantized")
-    return dict(kind, quant_method=layout, config_groups=dict(group_0=group), ignore=plain)
+def saved_tensors(model: Any, weights: Weights) -> Weights:
+    """The weights under the names and in the shapes that transformers gives them on disk."""
+    model.load_state_dict(fused(weights, model))
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        saved = load_file(Path(folder, "model.safetensors"))
+    return {name: t if "correction_bias" in name else t.bfloat16() for name, t in saved.items()}
 
 
 def write_model(
-    folder: Path, config: Any, weights: Weights, layout: str, pattern: str, input_scales: Weights
+    folder: Path, model: Any, weights: Weights, layout: str, patterns: list[list[str]], input_scales: Weights
 ) -> Weights:
-    """Write the checkpoint and return the weights as they decode from it."""
-    tensors: Weights = {}
+    """Write the checkpoint and return the weights as they decode from it. `patterns` has [format, expression]."""
+    config, tensors, decoded = model.config, saved_tensors(model, weights), dict(weights)
+    kinds: dict[str, str] = {}
     plain: list[str] = []
-    decoded = dict(weights)
     for name, weight in weights.items():
         stem = name.removesuffix(".weight")
-        if not re.search(pattern, name) or "indexer" in name:
-            tensors[name] = weight if "correction_bias" in name else weight.to(torch.bfloat16)
+        kind = next((kind for kind, pattern in patterns if re.search(pattern, name)), None)
+        if not kind:
             plain += [stem] if weight.dim() == 2 else []
             continue
-        packed, scales, tensor_scale = quantize(weight)
-        decoded[name] = decode(packed, scales, tensor_scale)
-        tensors[f"{stem}.weight_scale"] = scales
-        if layout == "modelopt":
-            parts = dict(weight=packed, weight_scale_2=tensor_scale, input_scale=input_scales[name])
-        else:
-            parts = dict(
-                weight_packed=packed,
-                weight_global_scale=1 / tensor_scale[None],
-                input_global_scale=1 / input_scales[name][None],
-            )
-        tensors |= {f"{stem}.{leaf}": part for leaf, part in parts.items()}
+        encoded = encode(weight, kind, layout, input_scales[name])
+        kinds[stem], decoded[name] = kind, encoded.decoded
+        del tensors[name]
+        tensors |= {f"{stem}.{leaf}": part for leaf, part in encoded.parts.items()}
     fields = config.to_dict() | dict(dtype="bfloat16")
     if (
         config.model_type == "glm_moe_dsa"
@@ -201,9 +216,12 @@ def write_model(
         tensors[f"model.layers.{config.num_hidden_layers}.enorm.weight"] = torch.ones(
             config.hidden_size
         ).bfloat16()
-    if any(name.endswith(".weight_scale") for name in tensors):
-        fields["quantization_config"] = quantization_config(layout, plain)
     folder.mkdir(parents=True, exist_ok=True)
+    if layout == "modelopt-file":
+        described = dict(quantization=quantization_config(layout, kinds, plain))
+        (folder / "hf_quant_config.json").write_text(json.dumps(described, indent=1))
+    elif kinds:
+        fields["quantization_config"] = quantization_config(layout, kinds, plain)
     shard = {name: f"model-{i % 2 + 1:05}-of-00002.safetensors" for i, name in enumerate(sorted(tensors))}
     for file in set(shard.values()):
         save_file(
@@ -278,43 +296,6 @@ def sequences(vocab: int) -> Iterator[dict[str, Any]]:
         )
 
 
-class Replay:
-    """Hooks a sigmoid router in each layer: records its own picks, and puts given ones in their place."""
-
-    def __init__(self, model: Any) -> None:
-        self.config = model.config
-        self.routes: list[list[list[int]] | bool] = []  # [token][layer][pick]; False leaves a token alone
-        self.own: dict[int, Tensor] = {}
-        for layer, block in enumerate(model.model.layers):
-            if hasattr(block.mlp, "gate"):
-                block.mlp.gate.register_forward_hook(partial(self.route, layer))
-
-    def route(self, layer: int, router: Any, _: Any, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        logits, _, picks = output
-        merits = (logits.sigmoid() + router.e_score_correction_bias).gather(1, picks)
-        self.own[layer] = picks.gather(1, merits.argsort(descending=True))
-        for token, route in enumerate(self.routes):
-            if isinstance(route, list):
-                picks = picks.index_put((torch.tensor(token),), torch.tensor(route[layer]))
-        scores = logits.sigmoid().gather(1, picks)
-        return logits, router.routed_scaling_factor * scores / scores.sum(-1, keepdim=True), picks
-
-    def own_routes(self) -> list[list[list[int]]]:
-        """Those of the latest forward pass, best first, with zeros in the dense layers."""
-        zeros = torch.zeros_like(next(iter(self.own.values())))
-        layers = [self.own.get(layer, zeros) for layer in range(self.config.num_hidden_layers)]
-        return list(torch.stack(layers, 1).tolist())
-
-    def draw(self, batch: list[dict[str, Any]]) -> None:
-        """Random routes for most tokens. The last two sequences' routes part before their tokens do."""
-        shape = self.config.num_hidden_layers, self.config.n_routed_experts
-        for item in batch[1:]:
-            drawn = torch.rand(len(item["tokens"]), *shape).argsort()[..., : self.config.num_experts_per_tok]
-            item["routes"] = [i % 7 != 3 and route for i, route in enumerate(drawn.tolist())]
-        batch[-1]["routes"][:25] = batch[-2]["routes"][:25]
-        del batch[-3]["routes"]
-
-
 def flat(rows: Iterable[Tensor]) -> Tensor:
     return torch.cat([row.detach().flatten() for row in rows])
 
@@ -323,7 +304,7 @@ def logp_error(a: Scores, b: Scores) -> Tensor:
     return (flat(logp for logp, _ in a) - flat(logp for logp, _ in b)).abs()
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("family", choices=FAMILIES)
     parser.add_argument("out", type=Path)
@@ -333,52 +314,77 @@ def main() -> None:
     parser.add_argument(
         "--everything", action="store_true", help="quantize and adapt attention and MLPs alike"
     )
-    parser.add_argument("--layout", choices=["modelopt", "compressed-tensors"], default="modelopt")
+    parser.add_argument("--layout", choices=LAYOUTS, default="modelopt")
+    parser.add_argument(
+        "--store",
+        action="append",
+        nargs=2,
+        metavar=("FORMAT", "REGEX"),
+        help=f"in place of the family's choice; one of {FORMATS}",
+    )
+    parser.add_argument("--wrapped", action="store_true", help="as the text model of a LLaVA")
     parser.add_argument("--replay", action="store_true", help="give glm_moe_dsa's sequences routes to replay")
     parser.add_argument(
         "--w4a4", choices=["checkpoint", "dynamic"], help="quantize inputs too, under these scales"
     )
-    args = parser.parse_args()
+    return parser.parse_args()
+
+
+def build_model(family: str, fields: dict[str, Any], wrapped: bool) -> Any:
+    config: Any = AutoConfig.for_model(family, **fields)
+    if wrapped:
+        config = AutoConfig.for_model("llava", text_config=config, vision_config=VISION)
+    model = (
+        (AutoModelForImageTextToText if wrapped else AutoModelForCausalLM)
+        .from_config(config, attn_implementation="eager", experts_implementation="eager")
+        .eval()
+    )
+    config.architectures = [type(model).__name__]
+    for module in model.modules():  # MLA's inner norms follow rms_norm_eps, as they do in vLLM
+        if hasattr(module, "variance_epsilon"):
+            module.variance_epsilon = fields["rms_norm_eps"]
+    return model
+
+
+def main() -> None:
+    args = parse_arguments()
     fields, quantized, adapted = FAMILIES[args.family]
     if args.everything:
         quantized = adapted = EVERY_PROJECTION
     overrides = {key: json.loads(value) for key, value in (item.split("=", 1) for item in args.set)}
-    config = AutoConfig.for_model(args.family, **(COMMON | fields | overrides))
-    model = AutoModelForCausalLM.from_config(
-        config, attn_implementation="eager", experts_implementation="eager"
-    ).eval()
-    config.architectures = [type(model).__name__]
-    for module in model.modules():  # MLA's inner norms follow rms_norm_eps, as they do in vLLM
-        if hasattr(module, "variance_epsilon"):
-            module.variance_epsilon = config.rms_norm_eps
+    model = build_model(args.family, COMMON | fields | overrides, args.wrapped)
     torch.manual_seed(args.seed)
     drawn = random_weights(model)
     # They differ, so that another matrix's would show, and the smallest make some blocks saturate.
     input_scales = {name: torch.tensor(0.001 * (1 + i * 5 % 7 * 0.7)) for i, name in enumerate(drawn)}
-    weights = write_model(args.out / "model", config, drawn, args.layout, quantized, input_scales)
+    weights = write_model(
+        args.out / "model", model, drawn, args.layout, args.store or [["nvfp4", quantized]], input_scales
+    )
     if args.w4a4:
         from w4a4 import quantize_inputs  # it needs ModelOpt
 
         nvfp4 = {name: weight for name, weight in weights.items() if weight is not drawn[name]}
         quantize_inputs(model, nvfp4, input_scales if args.w4a4 == "checkpoint" else None)
-    targets = [name for name in weights if re.search(adapted, name) and "indexer" not in name]
+    targets = [name for name in weights if re.search(adapted, name)]
     adapter = write_adapter(args.out / "adapter", weights, targets, args.rank)
-    batch = list(sequences(config.vocab_size))
+    batch = list(sequences(model.config.get_text_config().vocab_size))
+    picks = Picks(model)
     replay = Replay(model) if args.replay else None
     if replay:
         replay.draw(batch)
 
     def score_replayed(state: Weights, item: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        if not replay:
-            return score(model, state, item["tokens"])
-        score(model, state, item["tokens"])
-        item.setdefault("own_routes", replay.own_routes())
-        replay.routes = item.get("routes", [])
         scores = score(model, state, item["tokens"])
-        replay.routes = []
+        if replay:
+            item.setdefault("own_routes", replay.own_routes())
+            replay.routes = item.get("routes", [])
+            scores = score(model, state, item["tokens"])
+            replay.routes = []
+        if picks.latest:
+            item.setdefault("picks", picks.routes())
         return scores
 
-    def run(dtype: torch.dtype) -> tuple[Scores, float, Weights]:
+    def run(dtype: torch.dtype, choices: SameChoices | None = None) -> tuple[Scores, float, Weights]:
         """Scores, loss and gradients with the adapter applied."""
         adapted_weights = {
             n: weights[n] + LORA_SCALE * adapter[lora_key(n, "B")] @ adapter[lora_key(n, "A")]
@@ -386,7 +392,8 @@ def main() -> None:
         }
         state = fused(weights | adapted_weights, model)
         state = {n: t if "correction_bias" in n else t.to(dtype) for n, t in state.items()}
-        scores = [score_replayed(state, item) for item in batch]
+        with choices or nullcontext():
+            scores = [score_replayed(state, item) for item in batch]
         loss = torch.stack(
             [
                 (
@@ -402,13 +409,17 @@ def main() -> None:
             dict(zip(adapter, torch.autograd.grad(loss, list(adapter.values())), strict=True)),
         )
 
-    scores, loss, grads = run(torch.float32)
+    choices = SameChoices()
+    scores, loss, grads = run(torch.float32, choices)
     if logp_error(run(torch.float64)[0], scores).max() > 1e-4:
         raise SystemExit("this seed puts a top-k choice or a rounding on a tie: try another")
-    rounded_scores, _, rounded_grads = run(torch.bfloat16)
+    rounded_scores, _, rounded_grads = run(torch.bfloat16, choices.again())
     exact = flat(grads.values())
     bf16_error = dict(
-        logp=logp_error(rounded_scores, scores).mean().item(),
+        logp=logp_error(run(torch.bfloat16)[0], scores).mean().item(),
+        # The others are with the experts of the float32 run.
+        forced_logp=logp_error(rounded_scores, scores).mean().item(),
+        tensors=[float(f"{(rounded_grads[key] - grads[key]).norm():.3g}") for key in sorted(grads)],
         grad=((flat(rounded_grads.values()) - exact).norm() / exact.norm()).item(),
     )
     base = fused(weights, model)

@@ -1,12 +1,14 @@
 #!/usr/bin/env bash
-# Writes tests/cases again. The shapes are small and awkward, and cover what the families' defaults don't:
-# adapters and NVFP4 on attention, biases, grouped routing, and ranks that need padding.
+# Writes tests/cases again, or the named ones. The shapes are small and awkward, and cover what the families'
+# defaults don't: adapters and NVFP4 on attention, biases, grouped routing, and ranks that need padding.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
+only=("$@")
 
 # make NAME FAMILY RANK FLAGS FIELD=JSON...
 make() {
   local name=$1 family=$2 rank=$3 flags settings=()
+  [[ ${#only[@]} == 0 || " ${only[*]} " == *" $name "* ]] || return 0
   read -ra flags <<<"$4"
   shift 4
   for field in vocab_size=67 hidden_size=48 intermediate_size=80 "$@"; do
@@ -46,3 +48,19 @@ make glm_w4a4 glm_moe_dsa 2 "--everything --w4a4 checkpoint" "${glm[@]}" num_hid
   'indexer_types=["full","shared"]'
 make qwen3_moe_w4a4 qwen3_moe 2 "--w4a4 dynamic" num_hidden_layers=2 num_attention_heads=2 num_key_value_heads=2 head_dim=16 \
   num_experts=4 num_experts_per_tok=2 moe_intermediate_size=32
+
+# The families and formats of other published checkpoints. The first three have fewer key heads than four ranks.
+make qwen2 qwen2 2 "--layout compressed-tensors --store fp8-row _proj.weight" num_hidden_layers=2 hidden_size=64 \
+  num_attention_heads=4 num_key_value_heads=1 intermediate_size=64 vocab_size=125 tie_word_embeddings=true
+make granitemoe granitemoe 2 "" num_hidden_layers=2 hidden_size=64 num_attention_heads=4 num_key_value_heads=2 \
+  intermediate_size=32 num_local_experts=4 num_experts_per_tok=2 vocab_size=125 attention_bias=true
+make glm4_moe glm4_moe 2 "--layout modelopt-file" num_hidden_layers=2 num_attention_heads=4 num_key_value_heads=2 head_dim=16 \
+  intermediate_size=64 moe_intermediate_size=64 n_routed_experts=4 num_experts_per_tok=2 vocab_size=125
+small_mla=("${mla[@]}" num_hidden_layers=2 n_routed_experts=4 num_experts_per_tok=2)
+halved=(num_attention_heads=2 num_key_value_heads=2 intermediate_size=64 moe_intermediate_size=32 index_head_dim=16)
+make glm4_moe_lite glm4_moe_lite 2 "" "${small_mla[@]}" "${halved[@]::4}"
+make deepseek_v32 deepseek_v32 2 "--layout fp8 --store fp8-block (?<!weights)(_proj|_mqa|wq_b|wk).weight" \
+  "${small_mla[@]}" "${halved[@]}" n_group=2 topk_group=1
+make glm_mixed glm_moe_dsa 2 "--store nvfp4 \.experts\.|lm_head --store fp8 mlp\.[a-z]+_proj" "${small_mla[@]}" "${halved[@]}" \
+  'indexer_types=["full","shared"]' 'moe_router_dtype="float32"'
+make llava qwen2 2 --wrapped num_hidden_layers=2 num_attention_heads=2 num_key_value_heads=2 intermediate_size=32

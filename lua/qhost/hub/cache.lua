@@ -88,6 +88,22 @@ function Cache:lock(file)
   return lock
 end
 
+---Raises an error unless the disk has room for what the cache lacks of these files.
+---@param wanted qhost.hub.File[]
+function Cache:check_room(wanted)
+  local needed = 0
+  for _, file in ipairs(wanted) do
+    local blob = self.folder .. "/blobs/" .. file.etag
+    needed = needed
+      + math.max((file.size or 0) - (files.size(blob) or files.size(blob .. ".incomplete") or 0), 0)
+  end
+  local free = files.free_space(self.folder)
+  if needed <= free then return end
+  local message =
+    "its weights need %.1f GB more, and %s has %.1f GB free; make room, or set HF_HOME to another disk"
+  error(message:format(needed / 1e9, self.folder, free / 1e9), 0)
+end
+
 ---Puts a file in its commit's snapshot.
 ---@param file qhost.hub.File
 ---@param fetch fun(path: string) completes the file at that path; not called if the cache has the bytes

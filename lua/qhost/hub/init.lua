@@ -9,9 +9,9 @@ local settings = require "qhost.hub.settings"
 local hub = {}
 
 local CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+local QUANTIZATION = "hf_quant_config.json"
 local OPTIONAL_FILES = {
   "generation_config.json",
-  "hf_quant_config.json",
   "tokenizer.json",
   "tokenizer_config.json",
   "special_tokens_map.json",
@@ -88,25 +88,62 @@ local function complete_snapshot(cache, revision)
   return has(CONFIG) and snapshot or nil
 end
 
----Adds one file to a commit's snapshot.
+---@param remote qhost.hub.Remote
+---@param commit string
+---@param name string
+---@return qhost.hub.File? file nil if the model has no such file
+local function describe(remote, commit, name)
+  local file, failure = remote:describe(commit, name)
+  if failure then error(failure, 0) end
+  if file then file.commit = commit end
+  return file
+end
+
+---@param remote qhost.hub.Remote
+---@param cache qhost.hub.Cache
+---@param file qhost.hub.File
+---@param label string
+local function fetch(remote, cache, file, label)
+  cache:add(file, function(path)
+    local line = progress.new("downloading " .. label, file.size)
+    remote:fetch(file, path, function(size) line:update(size, ("%.0f MB"):format(size / 1e6)) end)
+    line:finish()
+  end)
+end
+
+---Adds one small file to a commit's snapshot.
 ---@param remote qhost.hub.Remote
 ---@param cache qhost.hub.Cache
 ---@param commit string
 ---@param name string
----@param label? string
 ---@return boolean found false if the model has no such file
-local function add_file(remote, cache, commit, name, label)
+local function add_file(remote, cache, commit, name)
   if files.exists(cache:snapshot(commit) .. "/" .. name) then return true end
-  local file, failure = remote:describe(commit, name)
-  if failure then error(failure, 0) end
-  if not file then return false end
-  file.commit = commit
-  cache:add(file, function(path)
-    local line = progress.new("downloading " .. (label or name), file.size)
-    remote:fetch(file, path, function(size) line:update(size, ("%.0f MB"):format(size / 1e6)) end)
-    line:finish()
-  end)
-  return true
+  local file = describe(remote, commit, name)
+  if file then fetch(remote, cache, file, name) end
+  return file ~= nil
+end
+
+---The files of weights that the snapshot lacks.
+---@param remote qhost.hub.Remote
+---@param cache qhost.hub.Cache
+---@param commit string
+---@return qhost.hub.File[]
+local function missing_weights(remote, cache, commit)
+  local snapshot = cache:snapshot(commit)
+  if files.exists(snapshot .. "/" .. WEIGHTS) then return {} end
+  local missing = { describe(remote, commit, WEIGHTS) }
+  if missing[1] then return missing end
+  if not add_file(remote, cache, commit, INDEX) then
+    error(("it has neither %s nor %s"):format(WEIGHTS, INDEX), 0)
+  end
+  for _, name in ipairs(shard_names(snapshot)) do
+    if not files.exists(snapshot .. "/" .. name) then
+      missing[#missing + 1] = describe(remote, commit, name)
+        or error(("%s names %s, which the hub doesn't have"):format(INDEX, name), 0)
+    end
+  end
+  return missing
 end
 
 ---The weights come last, so that a snapshot that has them has everything.
@@ -114,31 +151,30 @@ end
 ---@param cache qhost.hub.Cache
 ---@param commit string
 ---@param only? qhost.ModelPart
-local function fill_snapshot(remote, cache, commit, only)
+---@param check? fun(folder: string)
+local function fill_snapshot(remote, cache, commit, only, check)
   if not add_file(remote, cache, commit, CONFIG) then error("the hub has no " .. CONFIG .. " for it", 0) end
+  add_file(remote, cache, commit, QUANTIZATION)
   if only == "config" then return end
   for _, name in ipairs(OPTIONAL_FILES) do
     add_file(remote, cache, commit, name)
   end
   if only then return end
-  local snapshot = cache:snapshot(commit)
-  if add_file(remote, cache, commit, WEIGHTS) then return end
-  if not add_file(remote, cache, commit, INDEX) then
-    error(("it has neither %s nor %s"):format(WEIGHTS, INDEX), 0)
-  end
-  local shards = shard_names(snapshot)
-  for i, name in ipairs(shards) do
-    if not add_file(remote, cache, commit, name, ("shard %d of %d"):format(i, #shards)) then
-      error(("%s names %s, which the hub doesn't have"):format(INDEX, name), 0)
-    end
+  local missing = missing_weights(remote, cache, commit)
+  if #missing == 0 then return end
+  if check then check(cache:snapshot(commit)) end
+  cache:check_room(missing)
+  for i, file in ipairs(missing) do
+    fetch(remote, cache, file, #missing == 1 and file.name or ("shard %d of %d"):format(i, #missing))
   end
 end
 
 ---@param model string
 ---@param revision string
 ---@param only? qhost.ModelPart
+---@param check? fun(folder: string)
 ---@return string snapshot
-local function download(model, revision, only)
+local function download(model, revision, only, check)
   local cache = Cache.open(model)
   local cached = complete_snapshot(cache, revision)
   if settings.is_offline() then
@@ -148,7 +184,7 @@ local function download(model, revision, only)
   local remote = Remote.open(model)
   local config, failure = remote:describe(revision, CONFIG, cached and 1 or nil)
   if config then
-    fill_snapshot(remote, cache, config.commit, only)
+    fill_snapshot(remote, cache, config.commit, only, check)
     -- Only now, so that the previous snapshot serves until then.
     if not only then cache:set_commit(revision, config.commit) end
   end
@@ -164,13 +200,14 @@ end
 ---Fetches the files that qhost reads, unless the cache has them, and returns their folder.
 ---@param id string "owner/name" or "owner/name@revision"
 ---@param only? qhost.ModelPart
+---@param check? fun(folder: string) called before any weights are fetched, when all the other files are there
 ---@return string
-function hub.download(id, only)
+function hub.download(id, only, check)
   local model, revision = parse_id(id)
   if not model then
     error(("'%s' is not a hub id, as in owner/name or owner/name@revision"):format(tostring(id)), 0)
   end
-  local ok, result = pcall(download, model, revision, only)
+  local ok, result = pcall(download, model, revision, only, check)
   if not ok then error(("can't download %s: %s"):format(id, tostring(result)), 0) end
   return result
 end

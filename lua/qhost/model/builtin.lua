@@ -114,7 +114,7 @@ function builtin.make(name)
     return folder, true
   end
   json.write(folder .. "/unquantized_config.json", config)
-  quantize.write(folder .. "/unquantized_config.json", builtin.SEED, folder)
+  quantize.write(folder, builtin.SEED, folder, { config = folder .. "/unquantized_config.json" })
   return folder, true
 end
 

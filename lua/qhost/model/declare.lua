@@ -5,6 +5,7 @@ local model_config = require "qhost.model.config"
 local native = require "qhost.native.model"
 local quantization = require "qhost.model.quantization"
 local ranks = require "qhost.ranks"
+local wrapper = require "qhost.model.wrapper"
 
 ---@module "qhost.native.model"
 local mirrored = ranks.mirror "qhost.native.model"
@@ -52,28 +53,44 @@ end
 
 ---@class qhost.DeclareOptions
 ---@field family? string the path of the user's own family file
----@field config? string the config's path, if it isn't the folder's config.json
+---@field config? string a config's path, to read in place of the folder's two
 ---@field on_every_rank? boolean only rank 0 needs the family file, since the others get its result
+
+---@class qhost.Declared
+---@field config qhost.ModelConfig the text model's
+---@field description qhost.Description
+---@field quantization qhost.Quantization
+
+---@param folder string
+---@param fields any config.json
+---@param opts qhost.DeclareOptions
+---@return qhost.ModelHandle
+---@return qhost.Declared
+local function declare_from(folder, fields, opts)
+  if not json.is_object(fields) then error("expected a JSON object", 0) end
+  local config = model_config.new(fields)
+  local is_wrapper = config.text_config ~= nil
+  if is_wrapper then config = wrapper.text_config(config) end
+  local description = describe(config, opts.family)
+  if is_wrapper then wrapper.enclose(description) end
+  local stored = quantization.read(not opts.config and folder or nil, config)
+  description.fp8_block = description.fp8_block or stored.fp8_block
+  local text = json.encode(description)
+  local not_finite = text:match '"([%w_]+)":null'
+  if not_finite then error(not_finite .. " isn't a finite number", 0) end
+  return (opts.on_every_rank and mirrored or native).declare(text),
+    { config = config, description = description, quantization = stored }
+end
 
 ---@param folder string
 ---@param opts? qhost.DeclareOptions
 ---@return qhost.ModelHandle
----@return qhost.Description
+---@return qhost.Declared
 local function declare(folder, opts)
   opts = opts or {}
   local path = opts.config or folder .. "/config.json"
-  local fields = json.read(path)
-  local ok, handle, description = pcall(function()
-    if not json.is_object(fields) then error("expected a JSON object", 0) end
-    local config = model_config.new(fields)
-    local described = describe(config, opts.family)
-    quantization.read(folder, config)
-    local text = json.encode(described)
-    local not_finite = text:match '"([%w_]+)":null'
-    if not_finite then error(not_finite .. " isn't a finite number", 0) end
-    return (opts.on_every_rank and mirrored or native).declare(text), described
-  end)
-  if ok then return handle, description end
+  local ok, handle, declared = pcall(declare_from, folder, json.read(path), opts)
+  if ok then return handle, declared end
   error(
     ("%s%s: %s"):format(path, opts.family and " with the family " .. opts.family or "", tostring(handle)),
     0

@@ -11,6 +11,7 @@ local launch = require "qhost.launch"
 local modules = require "qhost.model.modules"
 local options = require "qhost.options"
 local policy = require "qhost.model.policy"
+local quantization = require "qhost.model.quantization"
 local quantize = require "qhost.model.quantize"
 local ranks = require "qhost.ranks"
 local tokenizer = require "qhost.tokenizer"
@@ -22,6 +23,7 @@ local GIB = 2 ^ 30
 ---@class qhost.Model
 ---@field name string as it was given to q.load
 ---@field folder string
+---@field family? string the user's own family file, if it was loaded with one
 ---@field device "cpu"|"cuda"
 ---@field exact boolean whether sampled log-probs equal the trainer's bit for bit
 ---@field vocab_size integer
@@ -37,6 +39,7 @@ local Model = {}
 Model.__index = Model
 
 ---@class qhost.LoadOptions
+---@field family? string a Lua file that describes the model, for an architecture that qhost doesn't know
 ---@field quantize? "nvfp4"|false
 ---@field modules? string|string[] what to quantize
 ---@field max_memory_gib? number
@@ -46,6 +49,7 @@ Model.__index = Model
 ---@field parallel? { tp?: integer, ep?: integer, etp?: integer }
 
 local LOAD_OPTIONS = {
+  family = { type = "string" },
   quantize = { type = "string|boolean", choices = { "nvfp4" } },
   modules = { type = "string|table" },
   max_memory_gib = { type = "number", min = 0, max = 2 ^ 20, default = 0 },
@@ -59,7 +63,7 @@ local LOAD_OPTIONS = {
 ---@return table<string, any>
 local function check_options(opts)
   local o = options.check("q.load", opts, LOAD_OPTIONS)
-  for _, key in ipairs { "exact", "activations", "input_scale" } do
+  for _, key in ipairs { "family", "exact", "activations", "input_scale" } do
     if o[key] == nil then o[key] = common_settings.get(key) end
   end
   if o.activations == true then error("q.load: option 'activations' must be \"nvfp4\" or false", 0) end
@@ -84,16 +88,17 @@ end
 
 ---@param name any a folder, a hub id or builtin:NAME
 ---@param only? qhost.ModelPart
+---@param check? fun(folder: string) may refuse a hub's model, by its configs, before its weights are fetched
 ---@return string folder
 ---@return boolean has_weights false for a built-in model whose weights are drawn on the device
-function model.locate(name, only)
+function model.locate(name, only, check)
   if type(name) ~= "string" then error("a model is named by a string, got " .. type(name), 0) end
   if name:find "^builtin:" then
     return ranks.on_each_node("qhost.model.builtin", "make", name:match ":(.*)")
   end
   if files.is_folder(name) then return name, true end
   if files.exists(name) then error(("the model %s is a file; give its folder"):format(name), 0) end
-  if hub.is_id(name) then return hub.download(name, only), true end
+  if hub.is_id(name) then return hub.download(name, only, check), true end
   error(
     ("there is no model '%s': it is neither a folder, a hub id (owner/name) nor builtin:NAME"):format(name),
     0
@@ -109,6 +114,9 @@ local function read_stop_ids(folder)
     local config = files.exists(path) and json.read(path) or json.object()
     if not json.is_object(config) then error(path .. ": expected a JSON object", 0) end
     local given = config.eos_token_id
+    if (given or json.null) == json.null and json.is_object(config.text_config) then
+      given = config.text_config.eos_token_id
+    end
     if given == nil or given == json.null then given = {} end
     for _, id in ipairs(type(given) == "table" and given or { given }) do
       options.check(path, { eos_token_id = id }, { eos_token_id = { type = "integer", min = 0 } })
@@ -146,6 +154,29 @@ function model.wrap(handle, name, folder)
   }, Model)
 end
 
+---@param handle qhost.ModelHandle
+---@param o table<string, any> q.load's options
+---@return integer[] numbers of the modules to quantize
+local function to_quantize(handle, o) return modules.to_quantize("modules", handle:modules(), o.modules) end
+
+---Goes through loading as far as the configs allow, which ends with taking the weights' memory on every rank.
+---@param folder string
+---@param o table<string, any> q.load's options
+---@param placement qhost.Placement
+local function check_before_download(folder, o, placement)
+  local handle, declared = declare(folder, { family = o.family, on_every_rank = true })
+  local nvfp4 = quantization.nvfp4_modules(
+    declared.quantization,
+    handle:modules(),
+    o.quantize and to_quantize(handle, o) or {}
+  )
+  local trial = json.copy(placement)
+  trial.only_allocate, trial.input_scale = true, placement.input_scale and "dynamic"
+  collectgarbage()
+  handle:load(builtin.SEED, nvfp4, trial)
+  handle:close()
+end
+
 ---Loads a frozen model.
 ---@param name string a Hugging Face folder, a hub id or builtin:NAME
 ---@param opts? qhost.LoadOptions
@@ -155,21 +186,24 @@ function model.load(name, opts)
   local placement = model.placement(o.parallel or launch.parallel, launch.device)
   placement.memory_limit = math.ceil(o.max_memory_gib * GIB)
   placement.exact, placement.input_scale = o.exact, o.activations and (o.input_scale or "auto") or nil
-  local key = json.encode { name, o }
+  local key = json.encode { name, o, o.family and files.digest(o.family, "sha256") }
   local loaded = bases.take(key)
   if loaded then return loaded end
-  local folder, has_weights = model.locate(name)
-  local handle = declare(folder, { on_every_rank = true })
+  local folder, has_weights = model.locate(
+    name,
+    nil,
+    function(configs) check_before_download(configs, o, placement) end
+  )
+  local handle = declare(folder, { family = o.family, on_every_rank = true })
   local stop_ids = read_stop_ids(folder)
   local text = tokenizer.load(folder, stop_ids)
-  local quantized = (o.quantize or not has_weights)
-      and modules.to_quantize("modules", handle:modules(), o.modules)
-    or {}
+  local quantized = (o.quantize or not has_weights) and to_quantize(handle, o) or {}
   collectgarbage() -- the collector doesn't see the device memory behind a dropped model
   handle:load(has_weights and folder or builtin.SEED, quantized, placement)
 
   local self = model.wrap(handle, name, folder)
   self.tokenizer, self._quantized, self._input_scale = text, #quantized, placement.input_scale
+  self.family = o.family
   for _, id in ipairs(text and text.stop_ids or stop_ids) do
     if id < self.vocab_size then table.insert(self._stop_ids, id) end
   end
@@ -180,10 +214,11 @@ end
 ---`qhost quantize`.
 ---@param name string
 ---@param folder string
----@param opts { modules?: string[] }
+---@param opts qhost.QuantizeOptions
 function model.quantize(name, folder, opts)
   if name:find "^builtin:" and not name:find "bf16$" then error(name .. " is quantized already", 0) end
-  quantize.copy(model.locate(name), folder, opts.modules)
+  local source = model.locate(name, nil, function(configs) quantize.check(configs, opts):close() end)
+  quantize.copy(source, folder, opts)
 end
 
 ---@param self any

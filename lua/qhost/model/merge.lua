@@ -1,4 +1,4 @@
--- qhost merge: a base and its adapter as one checkpoint, with no NVFP4.
+-- qhost merge: a base and its adapter as one checkpoint, with nothing quantized.
 local declare = require "qhost.model.declare"
 local files = require "qhost.files"
 local json = require "qhost.json"
@@ -10,9 +10,14 @@ local peft = require "qhost.model.peft"
 ---@param adapter string a PEFT folder
 ---@param target string
 ---@param dtype "bf16"|"f32" of the matrices that change
-local function merge(name, adapter, target, dtype)
+---@param family? string a family file
+local function merge(name, adapter, target, dtype, family)
   peft.read_config(adapter) -- for what it refuses
-  local source, has_weights = model.locate(name)
+  local source, has_weights = model.locate(
+    name,
+    nil,
+    function(folder) declare(folder, { family = family }):close() end
+  )
   if not has_weights then
     error(name .. " has no files to merge into: its weights are drawn on the device", 0)
   end
@@ -20,7 +25,7 @@ local function merge(name, adapter, target, dtype)
   if dtype == "f32" then
     changes.dtype, changes.torch_dtype = "float32", "float32"
   end
-  local handle = declare(source)
+  local handle = declare(source, { family = family })
   model_folder.derive(source, target, function()
     handle:merge(source, adapter .. peft.TENSORS, dtype, target, model_folder.SHARD_BYTES)
     files.write(target .. "/config.json", model_folder.edit_config(config_path, changes))

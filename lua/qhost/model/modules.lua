@@ -80,12 +80,23 @@ function modules.to_quantize(caller, all, names)
   return #experts > 0 and experts or modules.choose(caller, all, "mlp")
 end
 
+---@param module qhost.Module
+---@return boolean
+function modules.takes_adapter(module) return GROUPS.all[module.role] or false end
+
+---@param module qhost.Module
+---@param matrix integer an expert, from 0
+---@return string
+function modules.full_name(module, matrix)
+  return module.parent .. (module.role == "expert" and matrix .. "." or "") .. module.leaf
+end
+
 ---Adds the checkpoint's names for a module to `names`: one, or one for each expert.
 ---@param names string[]
 ---@param module qhost.Module
 function modules.add_full_names(names, module)
   for matrix = 0, module.matrices - 1 do
-    names[#names + 1] = module.parent .. (module.role == "expert" and matrix .. "." or "") .. module.leaf
+    names[#names + 1] = modules.full_name(module, matrix)
   end
 end
 

@@ -82,7 +82,7 @@ local function name_targets(all, shape, fused)
     local module, last = all[target.module], named[#named]
     local entry = { rank = target.rank, alpha = target.alpha }
     if fused and module.role == "expert" then
-      entry.name = module.parent .. (module.leaf == "down_proj" and "down_proj" or "gate_up_proj")
+      entry.name = module.parent .. (module.is_output and "down_proj" or "gate_up_proj")
     else
       entry.name = module.parent .. (module.role == "expert" and "\\d+." or "") .. module.leaf
       entry.module = target.module

@@ -14,12 +14,13 @@ local MAX_DRAFT_LAYERS = 1024
 local PRODUCER = { name = "qhost", version = system.version }
 
 ---The modules that stay as they are, as ModelOpt lists them.
----@param config table
+---@param declared qhost.Declared
 ---@param all qhost.Module[]
 ---@param quantized integer[]
 ---@return string[]
-local function excluded_names(config, all, quantized)
-  local is_quantized, names = {}, { "lm_head" }
+local function excluded_names(declared, all, quantized)
+  local config, description = declared.config, declared.description
+  local is_quantized, names = {}, { description.head or "lm_head" }
   for _, number in ipairs(quantized) do
     is_quantized[number] = true
   end
@@ -27,7 +28,10 @@ local function excluded_names(config, all, quantized)
     if not is_quantized[number] and module.role ~= "head" then modules.add_full_names(names, module) end
   end
   for draft = 1, math.min(tonumber(config.num_nextn_predict_layers) or 0, MAX_DRAFT_LAYERS) do
-    names[#names + 1] = ("model.layers.%d.*"):format(config.num_hidden_layers + draft - 1)
+    names[#names + 1] = ("%s.%d.*"):format(description.layers, config:integer "num_hidden_layers" + draft - 1)
+  end
+  for _, glob in ipairs(description.ignored or {}) do
+    names[#names + 1] = glob
   end
   return names
 end
@@ -45,21 +49,31 @@ local function quantization_config(excluded)
   }
 end
 
+---@class qhost.QuantizeOptions: qhost.DeclareOptions
+---@field modules? string|string[] what to quantize
+
+---@param from string a model's folder
+---@param opts qhost.QuantizeOptions
+---@return qhost.ModelHandle
+---@return qhost.Declared
+---@return integer[] quantized module numbers
+function quantize.check(from, opts)
+  local handle, declared = declare(from, opts)
+  if declared.quantization.has_nvfp4 then error(from .. ": this model is quantized already", 0) end
+  return handle, declared, modules.to_quantize("--modules", handle:modules(), opts.modules)
+end
+
 ---Writes the tensors and both configs into `folder`.
----@param config_path string
+---@param from string the folder with the config
 ---@param source string|integer the folder with the tensors, or a seed to draw them from
 ---@param folder string
----@param names? string|string[] the modules to quantize
-function quantize.write(config_path, source, folder, names)
-  local handle, config = declare(config_path:match "(.*)/", { config = config_path }), json.read(config_path)
-  if (config.quantization_config or json.null) ~= json.null then
-    error(config_path .. ": this model is quantized already", 0)
-  end
-  local all = handle:modules()
-  local quantized = modules.to_quantize("--modules", all, names)
+---@param opts qhost.QuantizeOptions
+function quantize.write(from, source, folder, opts)
+  local handle, declared, quantized = quantize.check(from, opts)
+  local all, config_path = handle:modules(), opts.config or from .. "/config.json"
   handle:export(source, quantized, folder, quantize.SHARD_BYTES)
   handle:close()
-  local excluded = excluded_names(config, all, quantized)
+  local excluded = excluded_names(declared, all, quantized)
   json.write(folder .. "/hf_quant_config.json", {
     producer = PRODUCER,
     quantization = {
@@ -78,13 +92,9 @@ end
 ---Quantizes the model in `source` into a new or empty folder, and leaves nothing behind if that fails.
 ---@param source string
 ---@param folder string
----@param names? string|string[] the modules to quantize
-function quantize.copy(source, folder, names)
-  model_folder.derive(
-    source,
-    folder,
-    function() quantize.write(source .. "/config.json", source, folder, names) end
-  )
+---@param opts qhost.QuantizeOptions
+function quantize.copy(source, folder, opts)
+  model_folder.derive(source, folder, function() quantize.write(source, source, folder, opts) end)
 end
 
 return quantize

@@ -10,6 +10,7 @@ local json = require "qhost.json"
 local launch = require "qhost.launch"
 local model = require "qhost.model"
 local modules = require "qhost.model.modules"
+local quantization = require "qhost.model.quantization"
 local rehearsal = require "qhost.plan.rehearsal"
 
 local plan = {}
@@ -50,55 +51,9 @@ plan.SETTINGS = {
   link_gb_s = 370,
 }
 
----Without backtracking, which many stars would make endless.
----@param name string
----@param glob string
----@return boolean
-local function matches(name, glob)
-  local rest = "\n" .. name .. "\n"
-  for piece in ("\n" .. glob .. "\n"):gmatch "[^*]+" do
-    local _, last = rest:find(piece, 1, true)
-    if not last then return false end
-    rest = rest:sub(last + 1)
-  end
-  return true
-end
-
----@param name string
----@param patterns any globs, or compressed-tensors' "re:" expressions as far as they use only `.*`, `\.` and `$`
----@return boolean
-local function is_listed(name, patterns)
-  for _, pattern in ipairs(type(patterns) == "table" and patterns or {}) do
-    local glob = tostring(pattern):gsub(
-      "^re:(.-)%$?$",
-      function(re) return (re:gsub("%.%*", "*"):gsub("\\%.", ".")) end
-    )
-    if matches(name, glob) then return true end
-  end
-  return false
-end
-
----The modules that the checkpoint has in NVFP4, going by its config, and those that loading would quantize.
----@param config table
----@param all qhost.Module[]
----@param quantize_on_load boolean
----@return integer[]
-local function quantized_modules(config, all, quantize_on_load)
-  local stored = config.quantization_config
-  if not json.is_object(stored) then
-    return quantize_on_load and modules.to_quantize("quantize", all) or {}
-  end
-  local numbers = {}
-  for _, number in ipairs(modules.choose("quantization_config", all, "all")) do
-    local names = {}
-    modules.add_full_names(names, all[number])
-    if not is_listed(names[1], stored.ignore) then numbers[#numbers + 1] = number end
-  end
-  return numbers
-end
-
 ---@class qhost.Planned
 ---@field folder string
+---@field family? string
 ---@field quantize_on_load boolean
 ---@field ranks integer
 ---@field settings qhost.PlanSettings
@@ -110,19 +65,19 @@ end
 ---@param work? qhost.Workload[] to time afterwards
 ---@return table<string, any>
 local function exercise(job, parallel, device, work)
-  local path = job.folder .. "/config.json"
-  local handle, placement = declare(job.folder), model.placement(parallel, device)
+  local handle, declared = declare(job.folder, { family = job.family })
+  local placement, all = model.placement(parallel, device), handle:modules()
   placement.stand_in_ranks = job.ranks
   placement.exact = common_settings.get "exact"
   placement.input_scale = common_settings.get "activations" and "dynamic" -- which takes the same memory
-  local config = json.read(path)
-  local quantized = quantized_modules(config, handle:modules(), job.quantize_on_load)
+  local chosen = job.quantize_on_load and modules.to_quantize("quantize", all) or {}
+  local quantized, widened = quantization.nvfp4_modules(declared.quantization, all, chosen)
   handle:load(builtin.SEED, quantized, placement)
   local base = model.wrap(handle, job.folder, job.folder)
   local tokens = rehearsal.token_source(base)(job.settings.tokens)
 
   local facts = handle:describe()
-  local result = { parallel = base.parallel, base = facts.base_bytes / GIB }
+  local result = { parallel = base.parallel, base = facts.base_bytes / GIB, widened = widened }
   ---@return number gib what lasting memory has grown by since the last call
   local function growth()
     local before = facts.held_bytes - facts.workspace_bytes
@@ -139,7 +94,7 @@ local function exercise(job, parallel, device, work)
   result.optimizer = growth()
   result.kv_cache = facts.cache_bytes_per_token * SAMPLES * #tokens / GIB
   if work then
-    local costs = Costs.new(handle, config, quantized, job.ranks, s)
+    local costs = Costs.new(handle, declared.config, quantized, job.ranks, s)
     result.rehearsal = rehearsal.run(policy, handle, costs, work)
     result.rehearsal.measured_gib = facts.taken_bytes / GIB
   end
@@ -166,6 +121,7 @@ local function figures(job, parallel, gpu_gib)
     folder = job.folder,
     ranks = job.ranks,
     parallel = r.parallel,
+    widened_fp8_modules = r.widened,
     gpu_memory_gib = gpu_gib,
     total_gib_per_rank = total,
     fits = total <= gpu_gib,
@@ -184,6 +140,9 @@ local function layout_text(sizes) return ("tp=%d,ep=%d,etp=%d"):format(sizes.tp,
 ---@param settings qhost.PlanSettings
 local function print_plan(out, settings)
   local notes = {
+    base = out.widened_fp8_modules > 0
+        and "FP8 matrices are widened to bf16, and take twice their size in the files"
+      or nil,
     adapter = ("rank %d on %s"):format(settings.rank, settings.targets),
     activations = ("one sequence of %d tokens, recomputed"):format(settings.tokens),
     kv_cache = ("%d such sequences; it takes turns with the activations"):format(SAMPLES),
@@ -222,7 +181,7 @@ local function print_plan(out, settings)
 end
 
 ---@param name string
----@param parsed { ranks?: integer, parallel?: table<string, integer>, gpu_memory?: number, json?: boolean, rehearse?: boolean }
+---@param parsed { ranks?: integer, parallel?: table<string, integer>, gpu_memory?: number, family?: string, json?: boolean, rehearse?: boolean }
 ---@param settings qhost.PlanSettings
 function plan.show(name, parsed, settings)
   if settings.quantize and settings.quantize ~= "nvfp4" then error("plan: quantize must be nvfp4", 0) end
@@ -233,6 +192,7 @@ function plan.show(name, parsed, settings)
   local folder, has_weights = model.locate(name, "config")
   local job = {
     folder = folder,
+    family = parsed.family or common_settings.get "family",
     quantize_on_load = settings.quantize == "nvfp4" or not has_weights,
     ranks = parsed.ranks or 1,
     settings = settings,

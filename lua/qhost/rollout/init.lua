@@ -63,7 +63,7 @@ end
 ---@return qhost.Rollouts
 local function connect(policy, urls)
   local get, model, key = common_settings.get, policy.model, os.getenv "QHOST_API_KEY"
-  local shape = declare(model.folder)
+  local shape = declare(model.folder, { family = model.family })
   if get "rollout_routes" and native_routes.size(shape) == 0 then
     usage.fail("rollout_routes=true needs a mixture of experts, and %s has none", model.name)
   end

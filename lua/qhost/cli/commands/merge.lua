@@ -9,11 +9,17 @@ end
 
 ---@type qhost.Command
 return {
-  usage = "MODEL ADAPTER DST [--dtype bf16|f32]",
+  usage = "MODEL ADAPTER DST [--dtype bf16|f32] [--family FILE]",
   summary = "write the two as one plain checkpoint",
   operands = 3,
-  flags = { ["--dtype"] = parse_dtype },
+  flags = { ["--dtype"] = parse_dtype, ["--family"] = tostring },
   run = function(operands, parsed)
-    require "qhost.model.merge"(operands[1], operands[2], operands[3], parsed.flags["--dtype"] or "bf16")
+    require "qhost.model.merge"(
+      operands[1],
+      operands[2],
+      operands[3],
+      parsed.flags["--dtype"] or "bf16",
+      parsed.flags["--family"]
+    )
   end,
 }

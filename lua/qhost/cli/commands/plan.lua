@@ -13,11 +13,11 @@ end
 
 ---@type qhost.Command
 return {
-  usage = "MODEL [--ranks N] [--parallel ...] [--gpu-memory GiB] [--json] [--rehearse] [key=value ...]",
+  usage = "MODEL [--ranks N] [--parallel ...] [--gpu-memory GiB] [--family FILE] [--json] [--rehearse] [key=value ...]",
   summary = "the memory that each rank needs, and its speed",
   operands = 1,
   takes_settings = true,
-  flags = { ["--gpu-memory"] = parse_gib, ["--json"] = true, ["--rehearse"] = true },
+  flags = { ["--gpu-memory"] = parse_gib, ["--family"] = tostring, ["--json"] = true, ["--rehearse"] = true },
   run = function(operands, parsed)
     local planner = require "qhost.plan"
     launch.overrides = parsed.overrides
@@ -25,6 +25,7 @@ return {
       ranks = parsed.ranks,
       parallel = parsed.parallel,
       gpu_memory = parsed.flags["--gpu-memory"],
+      family = parsed.flags["--family"],
       json = parsed.flags["--json"],
       rehearse = parsed.flags["--rehearse"],
     }, require "qhost.config"(planner.SETTINGS))

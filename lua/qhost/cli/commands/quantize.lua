@@ -12,11 +12,15 @@ end
 
 ---@type qhost.Command
 return {
-  usage = "SRC DST [--modules a,b,c]",
-  summary = "write a bf16 checkpoint as NVFP4, in ModelOpt's layout",
+  usage = "SRC DST [--modules a,b,c] [--family FILE]",
+  summary = "write a bf16 or FP8 checkpoint as NVFP4, in ModelOpt's layout",
   operands = 2,
-  flags = { ["--modules"] = parse_modules },
+  flags = { ["--modules"] = parse_modules, ["--family"] = tostring },
   run = function(operands, parsed)
-    require("qhost.model").quantize(operands[1], operands[2], { modules = parsed.flags["--modules"] })
+    require("qhost.model").quantize(
+      operands[1],
+      operands[2],
+      { modules = parsed.flags["--modules"], family = parsed.flags["--family"] }
+    )
   end,
 }

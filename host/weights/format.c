@@ -1,0 +1,221 @@
+#include "host/weights/format.h"
+
+#include <stdio.h>
+
+#include "kernels/numbers.h"
+
+Name stored_name(const StoredMatrix *matrix, const char *suffix) {
+    Name name;
+    snprintf(name.text, sizeof name.text, "%.230s%s", matrix->stem.text, suffix);
+    return name;
+}
+
+StoredTensor *stored_part(const StoredMatrix *matrix, const char *suffix) {
+    return tensor_files_find(matrix->files, stored_name(matrix, suffix).text);
+}
+
+static const StoredTensor *weight_of(const StoredMatrix *m) {
+    return m->stack ? m->stack : stored_part(m, ".weight");
+}
+
+static bool has_dtype(const StoredTensor *tensor, const char *dtype) {
+    return tensor && strcmp(tensor->dtype, dtype) == 0;
+}
+
+// The stored tensor's block for a slice, where each stored value covers `packed` columns.
+static StoredTensor block_of(const StoredMatrix *m, const StoredTensor *tensor, Slice slice, int packed) {
+    return stored_block(tensor, m->first_row + slice.first_row, slice.rows, slice.first_col / packed,
+                        slice.cols / packed);
+}
+
+// BF16, F16 and F32
+
+static bool holds_bf16(const StoredMatrix *m) {
+    return has_dtype(weight_of(m), "BF16");
+}
+
+static bool check_plain(const Format *format, const StoredMatrix *m, Error *error) {
+    return m->stack ||
+           tensor_files_take(m->files, stored_name(m, format->values).text, m->rows, m->cols, error);
+}
+
+static bool read_plain(const Format *format, HostMatrix *host, const StoredMatrix *m, Slice slice,
+                       Error *error) {
+    StoredTensor block = block_of(m, weight_of(m), slice, 1);
+    if (format->type == DTYPE_F32) {
+        host->values = tensor_files_read_floats(m->files, &block, error);
+        return host->values != NULL;
+    }
+    const int16_t *halves = host->values = tensor_files_read(m->files, &block, error);
+    if (!halves) return false;
+    int16_t most = 0;
+#pragma omp simd reduction(max : most)
+    for (size_t i = 0; i < block.bytes / sizeof *halves; i++) most = (int16_t)MAX(most, halves[i] & 0x7FFF);
+    return isfinite(bf16_decode(most)) ||
+           FAIL(error, "%s: tensor %s holds a value that isn't finite", m->files->path, block.name);
+}
+
+// NVFP4: two E2M1 codes a byte, an E4M3 scale for 16 columns, and one scale for the tensor
+
+static bool holds_modelopt_nvfp4(const StoredMatrix *m) {
+    return !m->stack && (has_dtype(weight_of(m), "U8") || stored_part(m, ".weight_scale"));
+}
+
+static bool holds_packed_nvfp4(const StoredMatrix *m) {
+    return !m->stack && stored_part(m, ".weight_packed");
+}
+
+static bool take_nvfp4_part(const StoredMatrix *m, const char *suffix, const char *dtype, int cols,
+                            Error *error) {
+    const StoredTensor *tensor =
+        tensor_files_take(m->files, stored_name(m, suffix).text, m->rows, cols, error);
+    return tensor &&
+           (has_dtype(tensor, dtype) || FAIL(error, "%s: tensor %s has dtype %s, but NVFP4 needs %s",
+                                             m->files->path, tensor->name, tensor->dtype, dtype));
+}
+
+static bool check_nvfp4(const Format *format, const StoredMatrix *m, Error *error) {
+    return take_nvfp4_part(m, format->values, "U8", m->cols / 2, error) &&
+           take_nvfp4_part(m, format->scales, "F8_E4M3", m->cols / NVFP4_BLOCK, error) &&
+           tensor_files_take(m->files, stored_name(m, format->tensor_scale).text, 0, 0, error);
+}
+
+static bool read_nvfp4(const Format *format, HostMatrix *host, const StoredMatrix *m, Slice slice,
+                       Error *error) {
+    const TensorFiles *files = m->files;
+    StoredTensor codes = block_of(m, stored_part(m, format->values), slice, 2);
+    StoredTensor scales = block_of(m, stored_part(m, format->scales), slice, NVFP4_BLOCK);
+    host->values = tensor_files_read(files, &codes, error);
+    host->scales = host->values ? tensor_files_read(files, &scales, error) : NULL;
+    if (!host->scales) return false;
+    float *tensor_scale = tensor_files_read_floats(files, stored_part(m, format->tensor_scale), error);
+    if (!tensor_scale) return false;
+    host->tensor_scale = format->divides ? 1 / *tensor_scale : *tensor_scale;
+    free(tensor_scale);
+    uint8_t most = 0;
+#pragma omp simd reduction(max : most)
+    for (size_t i = 0; i < scales.bytes; i++) most = MAX(most, host->scales[i]);
+    if (most >= 0x7F)
+        return FAIL(error, "%s: tensor %s holds a scale that is negative or NaN", files->path, scales.name);
+    return isfinite(host->tensor_scale) ||
+           FAIL(error, "%s: the global scale of %s is zero", files->path, codes.name);
+}
+
+// FP8: E4M3 codes, times a scale for the tensor, for each row, or for each block. Edge blocks are ragged.
+
+static bool holds_fp8(const StoredMatrix *m) {
+    return !m->stack && has_dtype(weight_of(m), "F8_E4M3");
+}
+
+static bool holds_deepseek_fp8(const StoredMatrix *m) {
+    return holds_fp8(m) && stored_part(m, ".weight_scale_inv");
+}
+
+static int blocks_in(int size, int block) {
+    return (size - 1) / block + 1;
+}
+
+// What each scale covers, or no rows if their shape is none of the three. Axes of size 1 don't count.
+static BlockSize fp8_block(const StoredMatrix *m, const StoredTensor *scales) {
+    const BlockSize choices[] = {{m->rows, m->cols}, m->fp8_block, {1, m->cols}};
+    int64_t count = (int64_t)(scales->bytes / stored_dtype_size(scales->dtype));
+    for (size_t i = 0; i < COUNT_OF(choices); i++) {
+        int64_t down = blocks_in(m->rows, choices[i].rows), across = blocks_in(m->cols, choices[i].cols);
+        if (count == down * across && (count == 1 || scales->shape[0] == down)) return choices[i];
+    }
+    return (BlockSize){0};
+}
+
+static bool check_fp8(const Format *format, const StoredMatrix *m, Error *error) {
+    if (!check_plain(format, m, error)) return false;
+    StoredTensor *scales = stored_part(m, format->scales);
+    if (!scales)
+        return FAIL(error, "%s: tensor %s is missing", m->files->path, stored_name(m, format->scales).text);
+    scales->used = true;
+    return fp8_block(m, scales).rows ||
+           FAIL(error,
+                "%s: tensor %s must have one scale, or one for each row or block of %d x %d in [%d, %d]",
+                m->files->path, scales->name, m->fp8_block.rows, m->fp8_block.cols, m->rows, m->cols);
+}
+
+// Returns whether every value is finite.
+static bool widen_fp8(float *values, const uint8_t *codes, const float *scales, int cols, BlockSize block,
+                      Slice slice) {
+    float decoded[256];
+    for (int code = 0; code < 128; code++) {
+        decoded[code] = code < 0x7F ? e4m3_decode((uint8_t)code) : NAN;
+        decoded[code + 128] = -decoded[code];
+    }
+    bool finite = true;
+    for (int row = slice.first_row; row < slice.first_row + slice.rows; row++) {
+        const float *row_scales = scales + (size_t)(row / block.rows) * blocks_in(cols, block.cols);
+        for (int col = slice.first_col, last = col + slice.cols; col < last;) {
+            float scale = row_scales[col / block.cols];
+            for (int end = MIN(col - col % block.cols + block.cols, last); col < end; col++, values++) {
+                *values = decoded[*codes++] * scale;
+                finite &= isfinite(*values) != 0;
+            }
+        }
+    }
+    return finite;
+}
+
+static bool read_fp8(const Format *format, HostMatrix *host, const StoredMatrix *m, Slice slice,
+                     Error *error) {
+    const StoredTensor *stored_scales = stored_part(m, format->scales);
+    StoredTensor block = block_of(m, weight_of(m), slice, 1);
+    uint8_t *codes = tensor_files_read(m->files, &block, error);
+    float *scales = codes ? tensor_files_read_floats(m->files, stored_scales, error) : NULL;
+    host->values = scales ? memory_resize(NULL, block.bytes, sizeof(float)) : NULL;
+    bool read =
+        scales && (widen_fp8(host->values, codes, scales, m->cols, fp8_block(m, stored_scales), slice) ||
+                   FAIL(error, "%s: tensor %s holds a value that isn't finite", m->files->path, block.name));
+    free(codes);
+    free(scales);
+    return read;
+}
+
+// The first that holds a matrix is its format.
+static const Format formats[] = {
+    {DTYPE_NVFP4, true, holds_packed_nvfp4, check_nvfp4, read_nvfp4, ".weight_packed", ".weight_scale",
+     ".weight_global_scale", ".input_global_scale", .divides = true},
+    {DTYPE_F32, true, holds_deepseek_fp8, check_fp8, read_fp8, ".weight",
+     ".weight_scale_inv"}, // it multiplies
+    {DTYPE_F32, true, holds_fp8, check_fp8, read_fp8, ".weight", ".weight_scale", NULL, ".input_scale"},
+    {DTYPE_NVFP4, true, holds_modelopt_nvfp4, check_nvfp4, read_nvfp4, ".weight", ".weight_scale",
+     ".weight_scale_2", ".input_scale"},
+    {DTYPE_BF16, false, holds_bf16, check_plain, read_plain, ".weight"},
+    {DTYPE_F32, false, NULL, check_plain, read_plain, ".weight"},
+};
+
+const Format *format_of(const StoredMatrix *matrix) {
+    const Format *format = formats;
+    while (format->holds && !format->holds(matrix)) format++;
+    return format;
+}
+
+bool stored_read(HostMatrix *host, const StoredMatrix *matrix, Slice slice, Error *error) {
+    const Format *format = format_of(matrix);
+    *host = (HostMatrix){format->type};
+    return format->read(format, host, matrix, slice, error);
+}
+
+void host_matrix_free(HostMatrix *host) {
+    free(host->values);
+    free(host->scales);
+}
+
+float *stored_decode(const StoredMatrix *matrix, Slice slice, Error *error) {
+    HostMatrix host;
+    bool read = stored_read(&host, matrix, slice, error);
+    if (read && host.type == DTYPE_F32) return host.values;
+    size_t count = (size_t)slice.rows * slice.cols;
+    float *values = read ? NEW(float, count) : NULL;
+    for (size_t i = 0; read && host.type == DTYPE_BF16 && i < count; i++)
+        values[i] = bf16_decode(((const uint16_t *)host.values)[i]);
+    for (size_t i = 0; read && host.type == DTYPE_NVFP4 && i < count; i += NVFP4_BLOCK)
+        nvfp4_decode_block(values + i, (const uint8_t *)host.values + i / 2, host.scales[i / NVFP4_BLOCK],
+                           host.tensor_scale);
+    host_matrix_free(&host);
+    return values;
+}

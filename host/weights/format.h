@@ -1,0 +1,49 @@
+// The ways in which a checkpoint stores a matrix. Each format says how to recognize, check and read one, and
+// everything else works from what it reads. docs/architecture.md says how to add one.
+#pragma once
+
+#include "host/io/safetensors.h"
+#include "host/model/model.h"
+
+// One matrix of a checkpoint, [rows, cols]. It need not be there until its format has checked it.
+typedef struct {
+    TensorFiles *files;
+    Name stem; // its tensors are STEM.weight, STEM.weight_scale and so on
+    int rows, cols;
+    BlockSize fp8_block;
+    StoredTensor *stack; // or else it is rows of this tensor, from `first_row` on
+    int64_t first_row;
+} StoredMatrix;
+
+// A slice of one, in host memory.
+typedef struct {
+    DType type;
+    void *values;    // for NVFP4, the codes
+    uint8_t *scales; // NVFP4 only, as is the next
+    float tensor_scale;
+} HostMatrix;
+
+typedef struct Format Format;
+
+struct Format {
+    DType type;        // that it is read as; a GPU holds F32 as BF16
+    bool is_quantized; // so a plain checkpoint can't copy it
+    bool (*holds)(const StoredMatrix *);
+    bool (*check)(const Format *, const StoredMatrix *, Error *); // takes its tensors
+    bool (*read)(const Format *, HostMatrix *, const StoredMatrix *, Slice, Error *);
+
+    // What follows the stem in its tensors' names, or NULL.
+    const char *values, *scales, *tensor_scale, *input_scale;
+    bool divides; // by the last two, where others multiply
+};
+
+// Never NULL: what no format holds gets the last, whose check says what is wrong.
+const Format *format_of(const StoredMatrix *matrix);
+
+StoredTensor *stored_part(const StoredMatrix *matrix, const char *suffix); // NULL if absent
+Name stored_name(const StoredMatrix *matrix, const char *suffix);
+
+// These two follow the format's check. Call host_matrix_free whether or not the first succeeds.
+bool stored_read(HostMatrix *host, const StoredMatrix *matrix, Slice slice, Error *error);
+float *stored_decode(const StoredMatrix *matrix, Slice slice, Error *error); // to be freed
+void host_matrix_free(HostMatrix *host);

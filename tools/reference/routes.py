@@ -1,0 +1,94 @@
+"""Recording and forcing the experts that transformers' routers pick."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+Routes = list[list[list[int]]]  # [token][layer][pick], with zeros in the dense layers
+
+
+class Picks:
+    """Notes the experts that each layer was given."""
+
+    def __init__(self, model: Any) -> None:
+        self.layers = model.config.get_text_config().num_hidden_layers
+        self.latest: dict[int, Tensor] = {}
+        for name, module in model.named_modules():
+            if name.endswith(".experts"):
+                module.register_forward_pre_hook(partial(self.note, int(name.split(".")[-3])))
+
+    def note(self, layer: int, _: Any, arguments: tuple[Tensor, ...]) -> None:
+        self.latest[layer] = arguments[1]
+
+    def routes(self) -> Routes:
+        return stack_layers(self.latest, self.layers)
+
+
+def stack_layers(picks: dict[int, Tensor], layers: int) -> Routes:
+    zeros = torch.zeros_like(next(iter(picks.values())))
+    return list(torch.stack([picks.get(layer, zeros) for layer in range(layers)], 1).tolist())
+
+
+class SameChoices(TorchFunctionMode):
+    """Used a second time, it repeats every top-k choice of the first. An indexer's, which is the only one among
+    a sequence's keys, stays free, since qhost can't be given it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.choices: list[Tensor] = []
+        self.made = 0
+
+    def again(self) -> "SameChoices":
+        self.made = 0
+        return self
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func not in (torch.topk, Tensor.topk) or args[0].dim() != 2:
+            return result
+        if self.made == len(self.choices):
+            self.choices.append(result.indices)
+        indices = self.choices[self.made]
+        self.made += 1
+        return torch.return_types.topk((args[0].gather(-1, indices), indices))
+
+
+class Replay:
+    """Hooks a sigmoid router in each layer: records its own picks, and puts given ones in their place."""
+
+    def __init__(self, model: Any) -> None:
+        self.config = model.config
+        self.routes: list[list[list[int]] | bool] = []  # [token][layer][pick]; False leaves a token alone
+        self.own: dict[int, Tensor] = {}
+        for layer, block in enumerate(model.model.layers):
+            if hasattr(block.mlp, "gate"):
+                block.mlp.gate.register_forward_hook(partial(self.route, layer))
+
+    def route(self, layer: int, router: Any, _: Any, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        logits, _, picks = output
+        merits = (logits.sigmoid() + router.e_score_correction_bias).gather(1, picks)
+        self.own[layer] = picks.gather(1, merits.argsort(descending=True))
+        for token, route in enumerate(self.routes):
+            if isinstance(route, list):
+                picks = picks.index_put((torch.tensor(token),), torch.tensor(route[layer]))
+        scores = logits.sigmoid().gather(1, picks)
+        return logits, router.routed_scaling_factor * scores / scores.sum(-1, keepdim=True), picks
+
+    def own_routes(self) -> Routes:
+        """Those of the latest forward pass, best first, with zeros in the dense layers."""
+        return stack_layers(self.own, self.config.num_hidden_layers)
+
+    def draw(self, batch: list[dict[str, Any]]) -> None:
+        """Random routes for most tokens. The last two sequences' routes part before their tokens do."""
+        shape = self.config.num_hidden_layers, self.config.n_routed_experts
+        for item in batch[1:]:
+            drawn = torch.rand(len(item["tokens"]), *shape).argsort()[..., : self.config.num_experts_per_tok]
+            item["routes"] = [i % 7 != 3 and route for i, route in enumerate(drawn.tolist())]
+        batch[-1]["routes"][:25] = batch[-2]["routes"][:25]
+        del batch[-3]["routes"]
