@@ -8,6 +8,7 @@ int by_rows_count(const Pass *pass) {
 
 Layout by_rows_layout(const Pass *pass) {
     Layout layout = pass->layout;
+    layout.first_query = share_start(pass->model->mesh.rows, pass->rows);
     return layout;
 }
 

@@ -151,7 +151,7 @@ int stack_padded_rows(const Mesh *mesh, int rows) {
 
 Tensor stack_forward(Pass *pass, const Stack *stack, StackTape *tape) {
     int tp = pass->model->mesh.sizes.tp;
-    pass->divides_rows = false && tp > 1 && pass->rows % tp == 0 && (!pass->states || pass->rows > FEW_ROWS);
+    pass->divides_rows = tp > 1 && pass->rows % tp == 0 && (!pass->states || pass->rows > FEW_ROWS);
     pass->selection = (Selection){0};
     if (tape) choose_taped(stack, tape);
     Tensor reused = pass_tensor(pass, KEPT, pass->rows / row_sharers(pass), 1, pass->model->config.hidden);
