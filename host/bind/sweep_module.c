@@ -118,6 +118,7 @@ static int begin(lua_State *L) {
     SweepOptions options = {
         .training = bind_flag_field(L, OPTIONS, "training"),
         .slope_products = bind_flag_field(L, OPTIONS, "slope_products"),
+        .likeliest = bind_flag_field(L, OPTIONS, "likeliest"),
         .row_limit = (int)bind_integer_field(L, OPTIONS, "row_limit", 0, 1 << 24),
     };
     lua_getfield(L, OPTIONS, "recompute");
@@ -184,6 +185,17 @@ static int forward(lua_State *L) {
     return 4;
 }
 
+static int likeliest(lua_State *L) {
+    const Sweep *sweep = bind_handle(L, 1, &sweep_handle);
+    int count = sweep->likeliest ? sweep->target_count : 0;
+    Array *tokens = bind_new_array(L, count), *logp = bind_new_array(L, count);
+    for (int i = 0; i < count; i++) {
+        tokens->values[i] = sweep->likeliest[i].token;
+        logp->values[i] = sweep->likeliest[i].logp;
+    }
+    return 2;
+}
+
 static const float *read_gradient(lua_State *L, int index, int count) {
     size_t size;
     const float *gradient = (const float *)luaL_checklstring(L, index, &size);
@@ -210,9 +222,12 @@ static void destroy(void *sweep) {
     sweep_free(sweep);
 }
 
-static const HandleKind sweep_handle = {
-    "sweep", destroy,
-    (const luaL_Reg[]){{"broadcast", broadcast}, {"forward", forward}, {"backward", backward}, {0}}};
+static const HandleKind sweep_handle = {"sweep", destroy,
+                                        (const luaL_Reg[]){{"broadcast", broadcast},
+                                                           {"forward", forward},
+                                                           {"likeliest", likeliest},
+                                                           {"backward", backward},
+                                                           {0}}};
 
 int bind_sweep_module(lua_State *L) {
     lua_newtable(L);

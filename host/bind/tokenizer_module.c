@@ -29,14 +29,13 @@ static void push_tokens(lua_State *L, const Tokens *tokens, bool ends) {
     }
 }
 
-// handle:encode(text, with_ends) returns the ids, and on request the position of each one's last byte.
-static int encode(lua_State *L) {
+static int encode_by(lua_State *L, bool (*encoder)(Tokenizer *, Tokens *, Text, Error *)) {
     Tokenizer *tokenizer = bind_handle(L, 1, &tokenizer_handle);
     Text text = check_text(L, 2);
     bool with_ends = lua_toboolean(L, 3);
     Tokens tokens = {0};
     Error error;
-    bool done = tokenizer_encode(tokenizer, &tokens, text, &error);
+    bool done = encoder(tokenizer, &tokens, text, &error);
     if (done) push_tokens(L, &tokens, false);
     if (done && with_ends) push_tokens(L, &tokens, true);
     free(tokens.items);
@@ -47,6 +46,15 @@ static int encode(lua_State *L) {
 static int start_ids(lua_State *L) {
     push_tokens(L, tokenizer_start(bind_handle(L, 1, &tokenizer_handle)), false);
     return 1;
+}
+
+// handle:encode(text, with_ends) returns the ids, and on request the position of each one's last byte.
+static int encode(lua_State *L) {
+    return encode_by(L, tokenizer_encode);
+}
+
+static int encode_plain(lua_State *L) {
+    return encode_by(L, tokenizer_encode_plain);
 }
 
 static int decode(lua_State *L) {
@@ -65,6 +73,12 @@ static int find(lua_State *L) {
         lua_pushnil(L);
     else
         lua_pushinteger(L, id);
+    return 1;
+}
+
+static int is_added(lua_State *L) {
+    const Tokenizer *tokenizer = bind_handle(L, 1, &tokenizer_handle);
+    lua_pushboolean(L, tokenizer_is_added(tokenizer, (int32_t)bind_integer(L, 2, "id", 0, INT32_MAX)));
     return 1;
 }
 
@@ -87,9 +101,15 @@ static void destroy(void *tokenizer) {
     tokenizer_release(tokenizer);
 }
 
-static const luaL_Reg methods[] = {
-    {"encode", encode},           {"decode", decode},       {"find", find}, {"is_special", is_special},
-    {"token_bytes", token_bytes}, {"start_ids", start_ids}, {NULL, NULL}};
+static const luaL_Reg methods[] = {{"encode", encode},
+                                   {"encode_plain", encode_plain},
+                                   {"is_added", is_added},
+                                   {"decode", decode},
+                                   {"find", find},
+                                   {"is_special", is_special},
+                                   {"token_bytes", token_bytes},
+                                   {"start_ids", start_ids},
+                                   {NULL, NULL}};
 
 const HandleKind tokenizer_handle = {"tokenizer", destroy, methods};
 

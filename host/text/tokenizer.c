@@ -144,6 +144,7 @@ typedef struct {
     Tokenizer *tokenizer;
     Tokens *tokens;
     Error *error;
+    bool is_plain; // finds no added tokens
 } Encoder;
 
 // Appends the tokens of `text`, with offsets into `text`.
@@ -168,7 +169,8 @@ static bool encode_slice(Encoder *encoder, Stage *stage, Text text, size_t start
 // Cuts out the added tokens, and hands the text between them to the next stage.
 static bool encode_around(Encoder *encoder, const AddedTokens *added, Stage *stage, Text text) {
     size_t done = 0;
-    for (AddedMatch match = {0}; added_tokens_next(added, text, &match); done = match.end) {
+    for (AddedMatch match = {0}; !encoder->is_plain && added_tokens_next(added, text, &match);
+         done = match.end) {
         if (!encode_slice(encoder, stage, text, done, match.start)) return false;
         ARRAY_PUSH(*encoder->tokens, (Token){match.token->id, match.end});
     }
@@ -191,16 +193,25 @@ static bool normalize_and_encode(Encoder *encoder, Text text) {
     return done;
 }
 
-bool tokenizer_encode(Tokenizer *tokenizer, Tokens *tokens, Text text, Error *error) {
+static bool encode(Encoder encoder, Text text) {
+    Tokenizer *tokenizer = encoder.tokenizer;
     if (text.size > TEXT_LIMIT)
-        return FAIL(error, "can't encode %zu bytes at once: the limit is %d", text.size, TEXT_LIMIT);
+        return FAIL(encoder.error, "can't encode %zu bytes at once: the limit is %d", text.size, TEXT_LIMIT);
     TextBuffer repaired = {0};
     unicode_repair(&repaired, text);
     splitter_begin(tokenizer->splitter, repaired.count);
-    bool done = encode_around(&(Encoder){tokenizer, tokens, error}, &tokenizer->added_before_normalizing,
-                              normalize_and_encode, text_of_buffer(&repaired));
+    bool done = encode_around(&encoder, &tokenizer->added_before_normalizing, normalize_and_encode,
+                              text_of_buffer(&repaired));
     free(repaired.items);
     return done;
+}
+
+bool tokenizer_encode(Tokenizer *tokenizer, Tokens *tokens, Text text, Error *error) {
+    return encode((Encoder){tokenizer, tokens, error}, text);
+}
+
+bool tokenizer_encode_plain(Tokenizer *tokenizer, Tokens *tokens, Text text, Error *error) {
+    return encode((Encoder){tokenizer, tokens, error, .is_plain = true}, text);
 }
 
 static const VocabularyEntry *find_entry(const Tokenizer *tokenizer, int32_t id) {
@@ -235,8 +246,16 @@ int32_t tokenizer_find(const Tokenizer *tokenizer, Text name) {
     return token ? token->id : vocabulary_find(&tokenizer->vocabulary, name);
 }
 
-bool tokenizer_is_special(const Tokenizer *tokenizer, int32_t id) {
+static const AddedToken *added_by_id(const Tokenizer *tokenizer, int32_t id) {
     const VocabularyEntry *entry = find_entry(tokenizer, id);
-    const AddedToken *token = entry ? find_added(tokenizer, text_of_string(entry->name)) : NULL;
+    return entry ? find_added(tokenizer, text_of_string(entry->name)) : NULL;
+}
+
+bool tokenizer_is_added(const Tokenizer *tokenizer, int32_t id) {
+    return added_by_id(tokenizer, id);
+}
+
+bool tokenizer_is_special(const Tokenizer *tokenizer, int32_t id) {
+    const AddedToken *token = added_by_id(tokenizer, id);
     return token && token->special;
 }

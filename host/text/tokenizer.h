@@ -14,6 +14,9 @@ void tokenizer_release(Tokenizer *tokenizer);
 // Appends the tokens of `text`. Ill-formed UTF-8 is read as U+FFFD, and offsets count the repaired text.
 bool tokenizer_encode(Tokenizer *tokenizer, Tokens *tokens, Text text, Error *error);
 
+// The same, but what spells an added token stays text.
+bool tokenizer_encode_plain(Tokenizer *tokenizer, Tokens *tokens, Text text, Error *error);
+
 // Appends the text of the ids, as valid UTF-8. An id without a token, as padded models have, adds nothing.
 void tokenizer_decode(const Tokenizer *tokenizer, TextBuffer *text, const int32_t *ids, size_t count);
 
@@ -23,7 +26,8 @@ const char *tokenizer_token_bytes(const Tokenizer *tokenizer, int32_t id, size_t
 // The id of an added token or a vocabulary entry, as tokenizer.json spells it, or -1.
 int32_t tokenizer_find(const Tokenizer *tokenizer, Text name);
 
-// Whether the id is an added token that is marked special.
+// Whether the id is an added token, and one that is marked special.
+bool tokenizer_is_added(const Tokenizer *tokenizer, int32_t id);
 bool tokenizer_is_special(const Tokenizer *tokenizer, int32_t id);
 
 // The tokens that open a plain text, such as BOS. tokenizer_encode never adds them.

@@ -31,6 +31,7 @@ void sweep_free(Sweep *sweep) {
     free(sweep->members);
     free(sweep->scores);
     free(sweep->products);
+    free(sweep->likeliest);
     stack_tape_free(&sweep->tape);
     if (sweep->adapter) adapter_release(sweep->adapter);
     model_release(sweep->model);
@@ -121,6 +122,20 @@ static const float *targets_backward(Sweep *sweep, const ScoreGradient *gradient
     return weights;
 }
 
+static void find_likeliest(Sweep *sweep) {
+    const Packing *p = &sweep->packing;
+    Choice *choices = NEW(Choice, p->choices.count);
+    for (size_t i = 0; i < p->choices.count; i++) {
+        choices[i] = p->choices.items[i];
+        choices[i].top_k = 1;
+        choices[i].top_p = 1;
+    }
+    sweep->greedy = targets_upload(sweep->pass.device, (int)p->choices.count, p->target_rows.items, choices,
+                                   &sweep->allowed);
+    head_sample(&sweep->pass, &sweep->greedy, sweep->hidden);
+    free(choices);
+}
+
 static void run_forward(Sweep *sweep) {
     Device *device = &sweep->model->device;
     const Packing *p = &sweep->packing;
@@ -143,6 +158,7 @@ static void run_forward(Sweep *sweep) {
         take_slopes(sweep);
     else
         head_score(&sweep->pass, &sweep->targets, sweep->hidden);
+    if (sweep->options.likeliest) find_likeliest(sweep);
 }
 
 static void run_backward(Sweep *sweep, const ScoreGradient *gradients) {
@@ -314,8 +330,12 @@ static void gather_results(Sweep *sweep) {
     free(sweep->members);
     free(sweep->scores);
     free(sweep->products);
+    free(sweep->likeliest);
     sweep->members = world_gather(p->members.items, speaks ? p->members.count * sizeof(int32_t) : 0, NULL);
     sweep->scores = gather_from_device(device, sweep->targets.scores, targets * sizeof(Score));
+    sweep->likeliest = sweep->options.likeliest
+                           ? gather_from_device(device, sweep->greedy.scores, targets * sizeof(Score))
+                           : NULL;
     sweep->products = sweep->options.slope_products ? gather_from_device(device, sweep->targets.products,
                                                                          targets * sizeof(SlopeProducts))
                                                     : NULL;

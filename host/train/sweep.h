@@ -12,6 +12,7 @@ typedef enum { RECOMPUTE_IF_NEEDED, RECOMPUTE_ALWAYS, RECOMPUTE_NEVER } Recomput
 typedef struct {
     bool training;
     bool slope_products; // gives those too
+    bool likeliest;      // and the likeliest token in place of each target
     int row_limit;       // of a micro-batch; 0 leaves it to the device
     Recompute recompute;
 } SweepOptions;
@@ -30,6 +31,7 @@ typedef struct {
     int32_t *members;        // the sequences' indices
     Score *scores;           // of their targets, member by member
     SlopeProducts *products; // likewise, if the options ask for them
+    Score *likeliest;        // likewise
 
     Packing packing;           // this replica's portion
     ARRAY(int32_t) routes;     // of that portion, as Pass has them
@@ -41,7 +43,7 @@ typedef struct {
     uint64_t epoch;
     Pass pass;
     StackTape tape;
-    Targets targets;
+    Targets targets, greedy;
     Tensor hidden;
     Tensor d_targets; // [targets, hidden]
     bool has_slopes;

@@ -1,9 +1,11 @@
 -- What `require "qhost"` gives a recipe.
+local json = require "qhost.json"
 local options = require "qhost.options"
 
 require("qhost.model.policy").open_rollouts = require("qhost.rollout").open
 
 local q = {
+  agent = require("qhost.rl.agent").new,
   config = require "qhost.config",
   data = require "qhost.data",
   env = {
@@ -12,6 +14,14 @@ local q = {
     player = require("qhost.rl.player").configured,
   },
   game = require "qhost.game",
+  json = {
+    decode = json.decode,
+    encode = json.encode,
+    null = json.null,
+    object = json.object,
+    read = json.read,
+    write = json.write,
+  },
   load = require("qhost.model").load,
   plot = require "qhost.plot",
   python = require "qhost.python",

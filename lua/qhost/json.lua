@@ -40,10 +40,11 @@ end
 
 ---Marks a table as an object, so that it is encoded as {} when empty.
 ---@param object? table
+---@param first_keys? string[] those that a template sees first, in this order
 ---@return table
-function json.object(object)
+function json.object(object, first_keys)
   object = object or {}
-  key_orders[object] = key_orders[object] or {}
+  key_orders[object] = first_keys or key_orders[object] or {}
   return object
 end
 

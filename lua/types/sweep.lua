@@ -15,13 +15,18 @@ function Handle:broadcast() end
 ---@return qhost.Array[]? products if asked for: one for each field of SlopeProducts in kernels/backend.h
 function Handle:forward() end
 
+---The likeliest token in place of each that the micro-batch scored, if the options asked for it.
+---@return qhost.Array tokens
+---@return qhost.Array logp
+function Handle:likeliest() end
+
 ---@param d_logp string from array.floats
 ---@param d_entropy string
 function Handle:backward(d_logp, d_entropy) end
 
 function Handle:close() end
 
----@alias qhost.SweepOptions { training?: boolean, slope_products?: boolean, row_limit: integer, recompute?: boolean }
+---@alias qhost.SweepOptions { training?: boolean, slope_products?: boolean, likeliest?: boolean, row_limit: integer, recompute?: boolean }
 
 ---@param model qhost.ModelHandle
 ---@param adapter? qhost.AdapterHandle

@@ -10,6 +10,11 @@ local handle = {}
 ---@return integer[] ends on request, the position of each token's last byte
 function handle:encode(text, with_ends) end
 
+---What spells an added token stays text.
+---@param text string
+---@return integer[] ids
+function handle:encode_plain(text) end
+
 ---@param ids integer[]
 ---@return string
 function handle:decode(ids) end
@@ -18,6 +23,10 @@ function handle:decode(ids) end
 ---@param name string
 ---@return integer?
 function handle:find(name) end
+
+---@param id integer
+---@return boolean
+function handle:is_added(id) end
 
 ---@param id integer
 ---@return boolean

@@ -134,6 +134,36 @@ t.test("groups are played on clones, also from a coroutine that the sampler susp
   )
 end)
 
+t.test("where there is no clone, a group starts from equal seeds", function()
+  local player, closed = q.env.player(policy, { buttons = { "a" } }), 0
+  local function make(seed)
+    local environment = countdown(seed)
+    environment.clone, environment.concurrent = false, true
+    function environment.close() closed = closed + 1 end
+    return environment
+  end
+  local groups = player:play_groups(make, 3, { seeds = { 1, 4 } })
+  t.equal({ #groups, #groups[2], #groups[1][3].frames, #groups[2][1].frames, closed }, { 2, 3, 1, 4, 6 })
+  local made = 0
+  local function unseeded()
+    made = made + 1
+    return make(made)
+  end
+  t.raises("seed 7 start differently", player.play_groups, player, unseeded, 3, { seeds = { 7 } })
+  t.equal(closed, 6 + made)
+  t.raises("the option 'seeds'", player.play_groups, player, make, 3)
+end)
+
+t.test("the engine and policy:sample give the same episodes", function()
+  local function play(sampler)
+    local player = q.env.player(sampler, { history = true, chat = true, max_tokens = 4 })
+    return player:play { countdown(2), countdown(3) }
+  end
+  local other = model:lora { rank = 2 }
+  local proxy = { model = model, sample = function(_, ...) return other:sample(...) end }
+  t.equal(play(model:lora { rank = 2 }), play(proxy))
+end)
+
 t.test("mistakes are named", function()
   local player = q.env.player(policy, { buttons = { "a" }, max_turns = 4 })
   t.equal(player:play({ countdown(-1) })[1].finish, "length")

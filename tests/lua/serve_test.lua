@@ -45,11 +45,14 @@ local BODIES = {
     .. '"sampling_params":{"sampling_seed":1,"max_new_tokens":3,"logit_bias":{},'
     .. SAMPLING
     .. "}}",
-  ["/v1/completions"] = '{"prompt":["a",[1]],"logprobs":1,"stream_options":{"include_usage":true},'
+  ["/v1/completions"] = '{"prompt":["a",[1]],"logprobs":1,"echo":true,"stream_options":{"include_usage":true},'
     .. SAMPLING
     .. "}",
-  ["/v1/chat/completions"] = '{"messages":[{"role":"user","content":[{"type":"text","text":"a"}]}],"seed":1,'
-    .. '"response_format":{"type":"text"},"chat_template_kwargs":{"enable_thinking":true}}',
+  ["/v1/chat/completions"] = '{"messages":[{"role":"user","content":[{"type":"text","text":"a"}]},'
+    .. '{"role":"assistant","tool_calls":[{"id":"a","function":{"name":"f","arguments":"{}"}}]}],"seed":1,'
+    .. '"response_format":{"type":"text"},"chat_template_kwargs":{"enable_thinking":true},'
+    .. '"tools":[{"type":"function","function":{"name":"f","parameters":{"properties":{"a":{"type":"string"}}}}}],'
+    .. '"tool_choice":{"function":{"name":"f"}},"reasoning_effort":"low"}',
   ["/load_lora_adapter"] = '{"lora_name":"a","lora_path":"a"}',
   ["/unload_lora_adapter"] = '{"lora_name":"a"}',
   ["/abort_request"] = '{"rid":"a"}',
@@ -68,10 +71,23 @@ local function spoil(value)
   value[key] = "ODD"
 end
 
+t.test("a text gets the tokenizer's BOS, once", function()
+  local with_start = tokenizers.load(folder)
+  with_start.start_ids = { 257 }
+  local function tokens(body)
+    local served = { vocab_size = 261, context = 64, max_queue = 8, tokenizer = with_start }
+    return requests.parse("/v1/completions", body, served).asks[1].tokens
+  end
+  t.equal(tokens '{"prompt":"a"}', { 257, 97 })
+  t.equal(tokens '{"prompt":"<|system|>a"}', { 257, 97 })
+  t.equal(tokens '{"prompt":"a","add_special_tokens":false}', { 97 })
+  t.equal(tokens '{"prompt":[97]}', { 97 })
+end)
+
 t.test("a body with any odd value is refused, or is one that the engine takes", function()
   local model = require("qhost").load "builtin:glm-mini"
   local served, sampler =
-    { vocab_size = 261, context = 64, max_queue = 8, tokenizer = tokenizer }, engine.new(model._handle)
+    { vocab_size = 261, context = 640, max_queue = 8, tokenizer = tokenizer }, engine.new(model._handle)
   for _, path in ipairs(requests.paths) do
     assert(requests.parse(path, BODIES[path], served))
     for _ = 1, 1000 do

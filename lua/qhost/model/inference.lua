@@ -8,6 +8,7 @@ local phases = require "qhost.phases"
 local progress = require "qhost.native.progress"
 local ranks = require "qhost.ranks"
 local system = require "qhost.native.system"
+local vocabulary = require "qhost.model.vocabulary"
 
 ---@module "qhost.native.sweep"
 local sweep = ranks.mirror "qhost.native.sweep"
@@ -27,6 +28,7 @@ local QUIET_SECONDS = 1.5 -- a shorter call leaves the terminal to its caller's 
 ---@field allowed? integer[] the ids that a masked token is chosen among
 ---@field routes? (string|false)[] the experts that a policy must use for each token
 ---@field sample_logp? number[]
+---@field sampled_by? string the model's name
 ---@field text? string
 ---@field finish? "stop"|"length"
 ---@field [string] any
@@ -104,17 +106,26 @@ end
 ---@param model qhost.Model
 ---@param adapter? qhost.AdapterHandle
 ---@param batch qhost.Sequence[]
+---@param with_likeliest? boolean for the server: adds `likeliest`, as a completion has it
 ---@return qhost.Score[]
-function inference.score(model, adapter, batch)
+function inference.score(model, adapter, batch, with_likeliest)
   inference.check_list("score", batch, "sequences, such as { { tokens = { 1, 2 } } }")
   local stop_timing = phases.start "scoring"
-  local micro_batches, scores = inference.sweep(model, adapter, batch, { row_limit = 0 }), {}
+  local micro_batches, scores =
+    inference.sweep(model, adapter, batch, { row_limit = 0, likeliest = with_likeliest }), {}
   for members, logp, entropy in inference.each(micro_batches, "score", #batch) do
-    local at = 0
+    local at, best, best_logp = 0, nil, nil
+    if with_likeliest then
+      best, best_logp = micro_batches:likeliest()
+    end
     for _, index in ipairs(members) do
       local tokens = #batch[index].tokens
       scores[index] =
         { logp = array.by_token(logp, at, tokens), entropy = array.by_token(entropy, at, tokens) }
+      scores[index].likeliest = best and {}
+      for i = 2, best and tokens or 0 do
+        scores[index].likeliest[i] = { token = best[at + i - 1], logp = best_logp[at + i - 1] }
+      end
       at = at + tokens - 1
     end
   end
@@ -153,7 +164,7 @@ end
 ---@param tokens integer[]
 ---@param o table
 ---@return string
-function inference.completion_text(tokenizer, tokens, o)
+local function completion_text(tokenizer, tokens, o)
   for _, id in ipairs(o.stop_ids) do
     if tokens[#tokens] == id then
       tokens = table.move(tokens, 1, #tokens - 1, 1, {})
@@ -184,13 +195,18 @@ function inference.join(prompt, completion)
   table.move(prompt, 1, given, 1, tokens)
   table.move(completion.tokens, 1, drawn, given + 1, tokens)
   table.move(completion.logp, 1, drawn, given + 1, sample_logp)
-  return {
-    tokens = tokens,
-    mask = mask,
-    sample_logp = sample_logp,
-    finish = completion.finish,
-    routes = completion.routes,
-  }
+  return { tokens = tokens, mask = mask, sample_logp = sample_logp, routes = completion.routes }
+end
+
+---Says how the completion at the end of a sequence came about.
+---@param model qhost.Model
+---@param sequence qhost.Sequence
+---@param completion qhost.Completion
+---@param o table from inference.engine_options
+function inference.describe(model, sequence, completion, o)
+  sequence.temperature, sequence.allowed = o.temperature, o.allowed
+  sequence.finish, sequence.sampled_by = completion.finish, vocabulary.note(model)
+  sequence.text = model.tokenizer and completion_text(model.tokenizer, completion.tokens, o)
 end
 
 ---@class qhost.Sampler
@@ -217,7 +233,7 @@ function inference.engine_options(model, opts)
   if o.temperature == 0 then
     o.temperature, o.top_k = 1, 1
   end
-  o.stream = 0
+  o.allowed, o.stream = o.allowed and table.move(o.allowed, 1, #o.allowed, 1, {}), 0
   return o
 end
 
@@ -255,14 +271,13 @@ function inference.sample(model, sampler, prompts, opts, remote)
   end
   local completions = remote and remote(o) or complete(sampler, prompts, o)
 
-  local groups, allowed = {}, o.allowed and table.move(o.allowed, 1, #o.allowed, 1, {})
+  local groups = {}
   for index, prompt in ipairs(prompts) do
     groups[index] = {}
     for i = 1, o.n do
       local completion = completions[(index - 1) * o.n + i]
       local sequence = inference.join(prompt, completion)
-      sequence.temperature, sequence.allowed = o.temperature, allowed
-      sequence.text = model.tokenizer and inference.completion_text(model.tokenizer, completion.tokens, o)
+      inference.describe(model, sequence, completion, o)
       groups[index][i] = sequence
     end
   end

@@ -1,6 +1,8 @@
--- Plays many environments at once with a policy, which it reaches only through policy:sample.
+-- Plays many environments at once with a policy.
 local options = require "qhost.options"
+local tasks = require "qhost.tasks"
 local transcript = require "qhost.rl.transcript"
+local turns = require "qhost.rl.turns"
 
 local player = {}
 
@@ -9,6 +11,8 @@ local player = {}
 ---@field step fun(self: any, action: string): number, boolean the reward, and whether the episode is over
 ---@field reset? fun(self: any)
 ---@field clone? fun(self: any): qhost.Environment
+---@field close? fun(self: any)
+---@field concurrent? boolean it shares no state with others, so its episode needn't keep in step with theirs
 ---@field gif? fun(self: any): string an animation of the episode so far
 
 ---@class qhost.Episode
@@ -43,7 +47,9 @@ local DEFAULT_MAX_TURNS, DEFAULT_MAX_TOKENS = 1000, 64
 
 ---@class qhost.Player
 ---@field package policy table
----@field package transcript qhost.Transcript
+---@field package tokenizer qhost.Tokenizer
+---@field package instructions string
+---@field package transcript? qhost.Transcript for a chat
 ---@field package history boolean
 ---@field package max_turns number
 ---@field package max_tokens integer
@@ -63,7 +69,9 @@ local function make(caller, policy, tokenizer, o)
   if not tokenizer then error(caller .. ": the model has no tokenizer, so it can't read observations", 0) end
   local self = setmetatable({
     policy = policy,
-    transcript = transcript.new(tokenizer, o.instructions or "", o.chat or false),
+    tokenizer = tokenizer,
+    instructions = o.instructions or "",
+    transcript = o.chat and transcript.new(tokenizer) or nil,
     history = o.history,
     max_turns = o.max_turns or math.huge,
     max_tokens = o.buttons and (o.plan or 1) or o.max_tokens or DEFAULT_MAX_TOKENS,
@@ -106,12 +114,22 @@ function player.new(policy, tokenizer, buttons)
   return make("q.rl.player", policy, tokenizer, { buttons = buttons })
 end
 
+---The prompt of a turn that follows no other.
+---@param self qhost.Player
+---@param observation string
+---@return integer[]
+local function opening(self, observation)
+  local text = self.instructions .. observation
+  if not self.transcript then return self.tokenizer:encode(text) end
+  return self.transcript:opening { { role = "user", content = text } }
+end
+
 ---The sequence of a first turn on which these buttons are pressed, for imitation.
 ---@param observation string
 ---@param buttons string|string[] one, or a plan
 ---@return qhost.Sequence
 function Player:turn(observation, buttons)
-  local tokens, mask = self.transcript:opening(observation), {}
+  local tokens, mask = opening(self, observation), {}
   for i = 1, #tokens do
     mask[i] = 0
   end
@@ -125,10 +143,11 @@ end
 ---@param environment any
 ---@param method string
 ---@param index integer
-local function require_method(environment, method, index)
+---@param advice? string
+local function require_method(environment, method, index, advice)
   local kind = type(environment)
   if (kind ~= "table" and kind ~= "userdata") or not environment[method] then
-    error(("play: environment %d has no method '%s'"):format(index, method), 0)
+    error(("play: environment %d has no method '%s'%s"):format(index, method, advice or ""), 0)
   end
 end
 
@@ -179,7 +198,33 @@ local function carry_out(self, episode, observation, turn, first)
   return done
 end
 
----Plays each environment from where it stands to its end, all in step, with one call of the sampler a turn.
+---@param self qhost.Player
+---@param episode qhost.Episode
+---@param openings table<string, integer[]> those that any episode has seen
+---@param generate qhost.Generate
+local function play(self, episode, openings, generate)
+  local count, done = 0, false
+  while not done and count < self.max_turns do
+    local observation, turn = observe(episode.environment), self.history and episode.turns[1]
+    local added
+    if not turn then
+      openings[observation] = openings[observation] or opening(self, observation)
+      turn, added = { tokens = {} }, openings[observation]
+      episode.turns[#episode.turns + 1] = turn
+    elseif self.transcript then
+      added =
+        self.transcript:continuation(turn.tokens[#turn.tokens], { { role = "user", content = observation } })
+    else
+      added = self.tokenizer:encode(observation)
+    end
+    local first = #table.move(added, 1, #added, #turn.tokens + 1, turn.tokens) + 1
+    generate(turn)
+    count, done = count + 1, carry_out(self, episode, observation, turn, first)
+  end
+  episode.finish = done and "stop" or "length"
+end
+
+---Plays each environment from where it stands to its end, all in step unless they are `concurrent`.
 ---@param environments qhost.Environment[]
 ---@param opts? { temperature?: number }
 ---@return qhost.Episode[]
@@ -188,61 +233,91 @@ function Player:play(environments, opts)
   local o = options.check("play", opts, PLAY_OPTIONS)
   local sampling =
     { max_tokens = self.max_tokens, allowed = self.allowed, stop = self.stop, temperature = o.temperature }
-  local episodes, openings = {}, {}
+  local episodes, openings, in_lockstep = {}, {}, false
   for index, environment in ipairs(environments) do
     require_method(environment, "observe", index)
     require_method(environment, "step", index)
-    episodes[index] = { reward = 0, turns = {}, frames = {}, environment = environment, finish = "stop" }
+    episodes[index] = { reward = 0, turns = {}, frames = {}, environment = environment }
+    in_lockstep = in_lockstep or environment.concurrent ~= true
   end
-
-  local playing, turns = episodes, 0
-  while #playing > 0 and turns < self.max_turns do
-    local observations, prompts, still_playing = {}, {}, {}
-    for index, episode in ipairs(playing) do
-      local observation, previous = observe(episode.environment), self.history and episode.turns[1]
-      if not (previous or openings[observation]) then
-        openings[observation] = self.transcript:opening(observation)
-      end
-      observations[index] = observation
-      prompts[index] = previous and self.transcript:continuation(previous, observation)
-        or openings[observation]
-    end
-    for index, samples in ipairs(self.policy:sample(prompts, sampling)) do
-      local episode, turn = playing[index], samples[1]
-      if self.history and episode.turns[1] then transcript.inherit(turn, table.remove(episode.turns)) end
-      episode.turns[#episode.turns + 1] = turn
-      local done = carry_out(self, episode, observations[index], turn, #prompts[index] + 1)
-      if not done then still_playing[#still_playing + 1] = episode end
-    end
-    playing, turns = still_playing, turns + 1
-  end
-  for _, episode in ipairs(playing) do
-    episode.finish = "length"
-  end
+  local function play_one(index, generate) play(self, episodes[index], openings, generate) end
+  turns.play(self.policy, sampling, #episodes, play_one, in_lockstep)
   return episodes
 end
 
----A group of `size` episodes for each environment, played on its clones.
 ---@param environments qhost.Environment[]
 ---@param size integer
----@param opts? { temperature?: number }
+---@param copies qhost.Environment[] to fill
+local function clone_each(environments, size, copies)
+  for index, environment in ipairs(environments) do
+    require_method(environment, "clone", index, "; give a function that makes one from a seed, and 'seeds'")
+    for _ = 1, size do
+      local clone = environment:clone()
+      if rawequal(clone, environment) then error("play_groups: an environment's clone returned itself", 0) end
+      copies[#copies + 1] = clone or error("play_groups: an environment's clone returned nothing", 0)
+    end
+  end
+end
+
+---@param new fun(seed: any): qhost.Environment
+---@param seeds any[]
+---@param size integer
+---@param copies qhost.Environment[] to fill
+local function make_each(new, seeds, size, copies)
+  local first_seen, is_made = {}, {}
+  tasks.run(#seeds * size, function(index)
+    local group = math.ceil(index / size)
+    local environment = new(seeds[group])
+    require_method(environment, "observe", index)
+    if is_made[environment] then
+      error("play_groups: the function must make a new environment each time", 0)
+    end
+    copies[index], is_made[environment] = environment, true
+    local observation = observe(environment)
+    first_seen[group] = first_seen[group] or observation
+    if observation ~= first_seen[group] then
+      local message =
+        "play_groups: two environments of seed %s start differently, so they are no group: %q and %q"
+      error(message:format(seeds[group], first_seen[group]:sub(1, 200), observation:sub(1, 200)), 0)
+    end
+  end)
+end
+
+local GROUP_OPTIONS = { temperature = PLAY_OPTIONS.temperature, seeds = { type = "table" } }
+
+---A group of `size` episodes for each environment, played on its clones. Where there is no `clone`, give a function:
+---it makes `size` environments from each of `seeds`, which are closed afterwards.
+---@param environments qhost.Environment[]|fun(seed: any): qhost.Environment
+---@param size integer
+---@param opts? { temperature?: number, seeds?: any[] }
 ---@return qhost.Group[]
 function Player:play_groups(environments, size, opts)
   options.check_self(self, Player, "player", "play_groups")
   options.check("play_groups", { size = size }, { size = { type = "integer", min = 1, required = true } })
-  local clones, groups = {}, {}
-  for index, environment in ipairs(environments) do
-    require_method(environment, "clone", index)
-    groups[index] = {}
-    for _ = 1, size do
-      local clone = environment:clone()
-      if rawequal(clone, environment) then error("play_groups: an environment's clone returned itself", 0) end
-      clones[#clones + 1] = clone or error("play_groups: an environment's clone returned nothing", 0)
+  local o, copies, groups = options.check("play_groups", opts, GROUP_OPTIONS), {}, {}
+  if (type(environments) == "function") ~= (o.seeds ~= nil) then
+    error("play_groups: give a list of environments, or a function that makes one and the option 'seeds'", 0)
+  end
+  local function play_all()
+    if type(environments) == "function" then
+      make_each(environments, o.seeds, size, copies)
+    else
+      clone_each(environments, size, copies)
+    end
+    for index, episode in ipairs(self:play(copies, { temperature = o.temperature })) do
+      local group = math.ceil(index / size)
+      groups[group] = groups[group] or {}
+      table.insert(groups[group], episode)
     end
   end
-  for index, episode in ipairs(self:play(clones, opts)) do
-    table.insert(groups[math.ceil(index / size)], episode)
+  if not o.seeds then
+    play_all()
+    return groups
   end
+  local ok, failure = pcall(play_all)
+  local function close(index) return copies[index] and copies[index].close and copies[index]:close() end
+  local closed, close_failure = pcall(tasks.run, #o.seeds * size, close)
+  if not (ok and closed) then error(failure or close_failure, 0) end
   return groups
 end
 

@@ -1,11 +1,12 @@
 -- Log-probs that a loss compares with: the policy's own before its update, a reference's, and those of a pair.
 local array = require "qhost.native.array"
 local loss = require "qhost.loss"
+local vocabulary = require "qhost.model.vocabulary"
 
 local scores = {}
 
 ---A model, a policy or a snapshot.
----@alias qhost.CanScore { score: fun(self: any, batch: qhost.Sequence[]): qhost.Score[] }
+---@alias qhost.CanScore { score: fun(self: any, batch: qhost.Sequence[]): qhost.Score[], model?: qhost.Model }
 
 ---@param caller string
 ---@param scorer qhost.CanScore
@@ -15,6 +16,8 @@ local function score(caller, scorer, batch)
   if type(scorer) ~= "table" or type(scorer.score) ~= "function" then
     error(("q.rl.%s: expected a model, a policy or a snapshot, and then the sequences"):format(caller), 0)
   end
+  local model = scorer.model or scorer ---@cast model qhost.Model
+  if model.vocab_size then vocabulary.check("q.rl." .. caller, model, batch) end
   return scorer:score(batch)
 end
 

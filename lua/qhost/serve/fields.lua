@@ -25,6 +25,8 @@ local MOST_STOPS, LONGEST_STOP = 256, 256
 ---@field with_logp? boolean
 ---@field with_likeliest? boolean
 ---@field with_token_text? boolean
+---@field echoes? boolean the text and the log-probs start with the prompt's
+---@field reply_form? qhost.ReplyForm of a chat
 ---@field score_from? integer the prompt's log-probs are wanted, after this many tokens
 
 ---@param format string
@@ -95,19 +97,30 @@ function fields.tokenizer(name, served)
   return served.tokenizer
 end
 
+---@param tokenizer qhost.Tokenizer
+---@param text string
+---@param adds_start boolean
+---@return integer[]
+local function encode(tokenizer, text, adds_start)
+  local ids, start = tokenizer:encode(text), tokenizer.start_ids
+  if not adds_start or ids[1] == start[1] then return ids end
+  return table.move(ids, 1, #ids, #start + 1, { unpack(start) })
+end
+
 ---@param name string
 ---@param value any a text, a list of ids, or a list of either
 ---@param served qhost.Served
+---@param adds_start boolean whether a text gets the tokenizer's BOS, unless it spells that itself
 ---@return integer[][] prompts
 ---@return boolean is_batch
-function fields.prompts(name, value, served)
+function fields.prompts(name, value, served, adds_start)
   local is_batch = fields.is_list(value) and #value > 0 and type(value[1]) ~= "number"
   local prompts = is_batch and value or { value }
   if #prompts > served.max_queue then
     fields.fail("%s has over %d prompts (max_queue)", name, served.max_queue)
   end
   for i, prompt in ipairs(prompts) do
-    prompts[i] = type(prompt) == "string" and fields.tokenizer(name, served):encode(prompt)
+    prompts[i] = type(prompt) == "string" and encode(fields.tokenizer(name, served), prompt, adds_start)
       or fields.token_ids(is_batch and ("%s[%d]"):format(name, i - 1) or name, prompt, served)
   end
   return prompts, is_batch

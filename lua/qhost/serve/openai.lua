@@ -1,6 +1,7 @@
 -- The routes of OpenAI's API. Each adapter is a model.
 local exchange = require "qhost.serve.exchange"
 local json = require "qhost.json"
+local message = require "qhost.serve.message"
 local strings = require "qhost.native.tokenizer"
 
 local openai = {}
@@ -70,7 +71,7 @@ end
 ---@field prefix string of ids
 ---@field object string
 ---@field chunk_object string
----@field fill fun(choice: table, text: string, output: qhost.Output, is_chunk: boolean)
+---@field fill fun(choice: table, output: qhost.Output, is_chunk: boolean, tokenizer: qhost.Tokenizer?)
 ---@field logprobs fun(tokenizer: qhost.Tokenizer?, output: table, first: integer): table
 
 ---@type qhost.Dialect
@@ -78,18 +79,28 @@ local COMPLETION = {
   prefix = "cmpl-",
   object = "text_completion",
   chunk_object = "text_completion",
-  fill = function(choice, text) choice.text = text end,
+  fill = function(choice, output, is_chunk, tokenizer)
+    local echoes = output.ask.echoes and (not is_chunk or output.reported == 0) and tokenizer
+    choice.text = (echoes and echoes:decode(output.ask.tokens) or "") .. output.reader:read()
+  end,
   logprobs = function(tokenizer, output, first)
-    local completion = output.completion
     local logprobs = { tokens = {}, token_logprobs = {}, top_logprobs = {}, text_offset = {} }
-    for i = first, #completion.tokens do
-      local bytes, at = token_bytes(tokenizer, completion.tokens[i]), i - first + 1
-      local top = { [strings.repair(bytes)] = completion.logp[i] }
-      local likeliest = output.ask.with_likeliest and completion.likeliest[i]
-      if likeliest then top[strings.repair(token_bytes(tokenizer, likeliest.token))] = likeliest.logp end
-      logprobs.tokens[at], logprobs.token_logprobs[at] = strings.repair(bytes), completion.logp[i]
-      logprobs.top_logprobs[at], logprobs.text_offset[at] = top, output.characters or 0
+    local function add(id, logp, likeliest)
+      local bytes, at = token_bytes(tokenizer, id), #logprobs.tokens + 1
+      local top = logp and { [strings.repair(bytes)] = logp }
+      if top and likeliest and likeliest.token ~= id then
+        top[strings.repair(token_bytes(tokenizer, likeliest.token))] = likeliest.logp
+      end
+      logprobs.tokens[at], logprobs.token_logprobs[at] = strings.repair(bytes), logp or json.null
+      logprobs.top_logprobs[at], logprobs.text_offset[at] = top or json.null, output.characters or 0
       output.characters = (output.characters or 0) + #bytes:gsub("[\128-\191]", "")
+    end
+    local completion, score = output.completion, output.prompt_score
+    for i, id in ipairs(score and first == 1 and output.ask.tokens or {}) do
+      add(id, i > 1 and score.logp[i], score.likeliest and score.likeliest[i])
+    end
+    for i = first, #completion.tokens do
+      add(completion.tokens[i], completion.logp[i], output.ask.with_likeliest and completion.likeliest[i])
     end
     return logprobs
   end,
@@ -100,9 +111,24 @@ local CHAT = {
   prefix = "chatcmpl-",
   object = "chat.completion",
   chunk_object = "chat.completion.chunk",
-  fill = function(choice, text, output, is_chunk)
-    local role = (not is_chunk or output.reported == 0) and "assistant" or nil
-    choice[is_chunk and "delta" or "message"] = { role = role, content = text }
+  fill = function(choice, output, is_chunk)
+    output.reader:read()
+    local given, finish = output.given or { content = "" }, output.completion.finish
+    local now = message.read(output.reader.text, assert(output.ask.reply_form), output.id, finish ~= nil)
+    local reasoning = now.reasoning and now.reasoning:sub(#(given.reasoning or "") + 1)
+    reasoning = reasoning ~= "" and reasoning or nil
+    for i, call in ipairs(is_chunk and now.calls or {}) do
+      call.index = i - 1
+    end
+    output.given, choice[is_chunk and "delta" or "message"] =
+      now, {
+        role = (not is_chunk or output.reported == 0) and "assistant" or nil,
+        content = now.calls and now.content == "" and json.null or now.content:sub(#given.content + 1),
+        reasoning = reasoning, -- vLLM's name, and then SGLang's
+        reasoning_content = reasoning,
+        tool_calls = now.calls,
+      }
+    if now.calls and finish == "stop" then choice.finish_reason = "tool_calls" end
   end,
   logprobs = function(tokenizer, output, first)
     local function entry(id, logp)
@@ -132,7 +158,7 @@ local function choice_of(dialect, service, asked, output)
     stop_reason = output.reader:matched() or json.null,
     logprobs = output.ask.with_logp and dialect.logprobs(service.tokenizer, output, first) or json.null,
   }
-  dialect.fill(choice, output.reader:read(), output, asked.stream)
+  dialect.fill(choice, output, asked.stream, service.tokenizer)
   if not asked.with_ids then return choice end
   choice.token_ids, choice.prompt_token_ids = {}, first == 1 and output.ask.tokens or nil
   for i = first, #completion.tokens do

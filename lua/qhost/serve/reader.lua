@@ -1,4 +1,6 @@
 -- Reads a growing completion as text. What it has once given never changes, so a stream adds up to the whole.
+local reply = require "qhost.reply"
+
 local reader = {}
 
 local REPLACEMENT = "\239\191\189" -- U+FFFD, which a character's first bytes decode to
@@ -51,15 +53,26 @@ function Reader:matched()
   return (select(2, self:find_stop(self.tokenizer:decode(tokens))))
 end
 
+---A chat's reply is read by its tags, even those that are special tokens.
+---@private
+---@param id integer
+---@return boolean
+function Reader:shows(id)
+  local handle, form = self.tokenizer._handle, self.ask.reply_form
+  if self.ask.keeps_special or not handle:is_special(id) then return true end
+  if not form then return false end
+  local text = handle:token_bytes(id)
+  if text == reply.THINK or text == reply.END_THINK then return form.separates_reasoning end
+  return form.schemas ~= nil and (text:find "tool_call" or text:find "^</?arg_") ~= nil
+end
+
 ---@private
 ---@return string text of the tokens that are new, unless they end inside a character
 function Reader:decode_new()
   local tokens, shown = self.completion.tokens, {}
   local ends_in_stop_id = not self.ask.keeps_stop and type(self:matched()) == "number"
   for i = self.decoded + 1, #tokens - (ends_in_stop_id and 1 or 0) do
-    if self.ask.keeps_special or not self.tokenizer._handle:is_special(tokens[i]) then
-      shown[#shown + 1] = tokens[i]
-    end
+    if self:shows(tokens[i]) then shown[#shown + 1] = tokens[i] end
   end
   local text = self.tokenizer:decode(shown)
   if not self.completion.finish and text:sub(-#REPLACEMENT) == REPLACEMENT then return "" end

@@ -1,12 +1,12 @@
 -- Turns the body of a request into what it asks for. It needs neither a socket nor a model.
+local chats = require "qhost.serve.chats"
 local fields = require "qhost.serve.fields"
 local json = require "qhost.json"
-local tokenizer = require "qhost.tokenizer"
 
 local requests = {}
 
-local MOST_MESSAGES = 1024
 local SWITCH, TEXT = { type = "boolean", default = false }, { type = "string" }
+local ON = { type = "boolean", default = true }
 local SEED, COUNT = { type = "integer|string" }, { type = "integer", min = 0 }
 
 ---@class qhost.GenerationRequest
@@ -86,7 +86,8 @@ PARSERS["/generate"] = function(body, served)
       fields.fail "text takes strings, and input_ids numbers"
     end
   end
-  local prompts, is_batch = fields.prompts(o.text and "text" or "input_ids", o.text or o.input_ids, served)
+  local prompts, is_batch =
+    fields.prompts(o.text and "text" or "input_ids", o.text or o.input_ids, served, true)
   local asks = {}
   for i, tokens in ipairs(prompts) do
     local own = fields_of_prompt(o, i, is_batch and #prompts or nil)
@@ -136,7 +137,6 @@ local OPENAI = fields.merge(fields.SAMPLING, {
 })
 local UNSUPPORTED_OPENAI = fields.merge(fields.UNSUPPORTED_SAMPLING, {
   response_format = { type = "text" },
-  echo = false,
   min_tokens = 0,
   prompt_logprobs = {},
 })
@@ -165,13 +165,26 @@ local function openai_request(o, prompts, default_max_tokens, logprobs, served)
 end
 
 local ALTERNATIVES = { type = "integer", min = 0, max = 1 }
-local COMPLETION =
-  fields.merge(OPENAI, { prompt = { type = "string|table", required = true }, logprobs = ALTERNATIVES })
+local COMPLETION = fields.merge(OPENAI, {
+  prompt = { type = "string|table", required = true },
+  max_tokens = COUNT,
+  logprobs = ALTERNATIVES,
+  echo = SWITCH,
+  add_special_tokens = ON,
+})
 local UNSUPPORTED_COMPLETION = fields.merge(UNSUPPORTED_OPENAI, { best_of = 1, suffix = "" })
 
 PARSERS["/v1/completions"] = function(body, served)
   local o = fields.check("request", body, COMPLETION, UNSUPPORTED_COMPLETION)
-  return openai_request(o, fields.prompts("prompt", o.prompt, served), 16, o.logprobs, served)
+  if o.max_tokens == 0 and not o.echo then
+    fields.fail "max_tokens must be at least 1, unless echo is true"
+  end
+  local prompts = fields.prompts("prompt", o.prompt, served, o.add_special_tokens)
+  local asked = openai_request(o, prompts, 16, o.logprobs, served)
+  for _, ask in ipairs(o.echo and asked.asks or {}) do
+    ask.echoes, ask.score_from = true, o.logprobs and 0
+  end
+  return asked
 end
 
 local CHAT = fields.merge(OPENAI, {
@@ -181,66 +194,33 @@ local CHAT = fields.merge(OPENAI, {
   top_logprobs = ALTERNATIVES,
   chat_template_kwargs = { type = "table", default = json.object() },
   metadata = { type = "table" },
-  parallel_tool_calls = SWITCH,
+  tools = { type = "table" },
+  tool_choice = { type = "string|table", choices = { "auto", "none", "required" }, default = "auto" },
+  parallel_tool_calls = ON,
+  reasoning_effort = {
+    type = "string",
+    choices = { "none", "minimal", "low", "medium", "high", "xhigh", "max" },
+  },
+  separate_reasoning = ON,
 })
 local UNSUPPORTED_CHAT = fields.merge(UNSUPPORTED_OPENAI, {
-  tools = {},
-  tool_choice = "none",
+  echo = false,
   functions = {},
   function_call = "none",
-  reasoning_effort = {},
   modalities = { "text" },
   audio = {},
   prediction = {},
   store = false,
 })
-local MESSAGE = {
-  role = {
-    type = "string",
-    required = true,
-    choices = { "system", "developer", "user", "assistant", "tool" },
-  },
-  content = { type = "string|table", default = "" },
-  name = TEXT,
-  reasoning_content = TEXT,
-  tool_call_id = TEXT,
-}
-
----@param name string
----@param given any
----@return qhost.Message
-local function message_of(name, given)
-  local message = fields.check(name, given, MESSAGE, { tool_calls = {}, annotations = {} })
-  if message.role == "developer" then message.role = "system" end
-  if type(message.content) == "string" then return message end
-  local texts = {}
-  for i, part in ipairs(fields.is_list(message.content) and message.content or { {} }) do
-    if type(part) ~= "table" or part.type ~= "text" or type(part.text) ~= "string" then
-      fields.fail("%s: content must be a string, or a list of parts of type 'text'", name)
-    end
-    texts[i] = part.text
-  end
-  message.content = table.concat(texts, "\n")
-  return message
-end
 
 PARSERS["/v1/chat/completions"] = function(body, served)
   local o = fields.check("request", body, CHAT, UNSUPPORTED_CHAT)
-  if not fields.is_list(o.messages) or #o.messages == 0 or #o.messages > MOST_MESSAGES then
-    fields.fail("messages must be a list of 1 to %d messages", MOST_MESSAGES)
-  end
   if o.top_logprobs and not o.logprobs then fields.fail "top_logprobs needs logprobs = true" end
-  local messages = {}
-  for i, message in ipairs(o.messages) do
-    messages[i] = message_of(("messages[%d]"):format(i - 1), message)
-  end
-  local variables = fields.merge(o.chat_template_kwargs)
-  local opts =
-    { add_generation_prompt = true, enable_thinking = variables.enable_thinking, variables = variables }
-  variables.enable_thinking = nil
-  local tokens = tokenizer.render_chat(fields.tokenizer("chat", served), messages, opts, true).tokens
+  local tokens, form = chats.read(o, served)
   o.max_tokens = o.max_completion_tokens or o.max_tokens
-  return openai_request(o, { tokens }, 4096, o.logprobs and (o.top_logprobs or 0) or nil, served)
+  local asked = openai_request(o, { tokens }, 4096, o.logprobs and (o.top_logprobs or 0) or nil, served)
+  asked.asks[1].reply_form = form
+  return asked
 end
 
 ---@param path string

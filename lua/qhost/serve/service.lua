@@ -21,7 +21,8 @@ local CALM_SECONDS = 1 -- of sampling, between uses of the model that cost the c
 ---@field completion qhost.Completion
 ---@field reader qhost.Reader
 ---@field job? qhost.Request
----@field prompt_logp? number[]
+---@field prompt_score? qhost.Score
+---@field given? { reasoning?: string, content: string } of a chat's message, so far
 ---@field reported integer tokens that the handler has been shown
 ---@field is_reported? boolean to its end
 
@@ -195,29 +196,46 @@ function Service:submit(group, policy)
   end
 end
 
+---Scores the prompts that ask for it, together where they share an adapter.
+---@private
+---@param request qhost.Exchange
+---@param asks qhost.Ask[]
+---@param policies table<integer, qhost.Policy> by ask
+---@return table<qhost.Ask, qhost.Score>
+function Service:score_prompts(request, asks, policies)
+  local scores, batch = {}, {}
+  for i, ask in ipairs(asks) do
+    batch[#batch + 1] = ask.score_from and ask or nil
+    if batch[1] and (i == #asks or policies[i + 1] ~= policies[i]) then
+      self:await_workspace(request)
+      local adapter = policies[i] and policies[i]._handle
+      for index, score in ipairs(inference.score(self.model, adapter, batch, batch[1].with_likeliest)) do
+        scores[batch[index]] = score
+      end
+      batch = {}
+    end
+  end
+  return scores
+end
+
 ---Starts a request's completions. They are aborted if it ends before they do.
 ---@param request qhost.Exchange
 ---@param asks qhost.Ask[]
 ---@return qhost.Output[] outputs the `n` of the first ask, then those of the next
 function Service:start(request, asks)
-  local policies, scores = {}, {}
+  local policies = {}
   for i, ask in ipairs(asks) do
     policies[i] = ask.adapter and self.adapters:borrow(request, ask.adapter)
   end
   local outputs = self:admit(request, asks)
-  for i, ask in ipairs(asks) do
-    if ask.score_from then
-      self:await_workspace(request)
-      scores[ask] = (policies[i] or self.model):score({ { tokens = ask.tokens } })[1].logp
-    end
-  end
+  local scores = self:score_prompts(request, asks, policies)
   local first = 1
   for i, ask in ipairs(asks) do
     self:submit({ unpack(outputs, first, first + ask.sampling.n - 1) }, policies[i])
     first = first + ask.sampling.n
   end
   for _, output in ipairs(outputs) do
-    output.prompt_logp = scores[output.ask]
+    output.prompt_score = scores[output.ask]
   end
   return outputs
 end

@@ -28,7 +28,7 @@ local function add_logprobs(meta, output, tokenizer)
   meta.input_token_logprobs, meta.output_token_logprobs = {}, {}
   meta.output_top_logprobs = ask.with_likeliest and {} or nil
   for i = (ask.score_from or #ask.tokens) + 1, #ask.tokens do
-    local logp = i > ask.score_from + 1 and output.prompt_logp[i] or json.null
+    local logp = i > ask.score_from + 1 and output.prompt_score.logp[i] or json.null
     table.insert(meta.input_token_logprobs, triple(logp, ask.tokens[i]))
   end
   for i, id in ipairs(completion.tokens) do

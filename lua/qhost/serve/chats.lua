@@ -1,0 +1,138 @@
+-- Turns the messages and tools of a chat request into a prompt, and into the form of its replies.
+local fields = require "qhost.serve.fields"
+local reply = require "qhost.reply"
+local tokenizers = require "qhost.tokenizer"
+local tool_calls = require "qhost.data.tool_calls"
+
+local chats = {}
+
+local MOST_MESSAGES, MOST_TOOLS = 1024, 512
+local TEXT, NAME = { type = "string" }, { type = "string", required = true }
+local KIND = { type = "string", choices = { "function" } }
+
+local MESSAGE = {
+  role = {
+    type = "string",
+    required = true,
+    choices = { "system", "developer", "user", "assistant", "tool" },
+  },
+  content = { type = "string|table", default = "" },
+  name = TEXT,
+  reasoning = TEXT,
+  reasoning_content = TEXT,
+  tool_calls = { type = "table" },
+  tool_call_id = TEXT,
+}
+local CALL =
+  { id = TEXT, index = { type = "integer" }, type = KIND, ["function"] = { type = "table", required = true } }
+local CALLED = { name = NAME, arguments = { type = "string|table", default = "{}" } }
+local TOOL = { type = KIND, ["function"] = CALL["function"] }
+local FUNCTION =
+  { name = NAME, description = TEXT, parameters = { type = "table" }, strict = { type = "boolean" } }
+
+---@param name string
+---@param list any
+---@param most integer
+---@return any[]
+local function check_list(name, list, most)
+  if not fields.is_list(list) or #list > most then
+    fields.fail("%s must be a list of at most %d", name, most)
+  end
+  return list
+end
+
+---@param name string
+---@param given any
+---@return qhost.Message
+local function message_of(name, given)
+  local message = fields.check(name, given, MESSAGE, { annotations = {} })
+  if message.role == "developer" then message.role = "system" end
+  for i, call in ipairs(check_list(name .. ".tool_calls", message.tool_calls or {}, MOST_TOOLS)) do
+    local place = ("%s.tool_calls[%d]"):format(name, i - 1)
+    message.tool_calls[i] = fields.check(place, call, CALL)
+    message.tool_calls[i]["function"] = fields.check(place .. ".function", call["function"], CALLED)
+  end
+  if message.tool_calls and not message.tool_calls[1] then message.tool_calls = nil end
+  if type(message.content) == "string" then return message end
+  local texts = {}
+  for i, part in ipairs(fields.is_list(message.content) and message.content or { {} }) do
+    if type(part) ~= "table" or part.type ~= "text" or type(part.text) ~= "string" then
+      fields.fail("%s: content must be a string, or a list of parts of type 'text'", name)
+    end
+    texts[i] = part.text
+  end
+  message.content = table.concat(texts, "\n")
+  return message
+end
+
+---@param given any
+---@return table[]? tools as they were given, since a template writes their keys in that order
+local function tools_of(given)
+  for i, tool in ipairs(check_list("tools", given or {}, MOST_TOOLS)) do
+    local place = ("tools[%d]"):format(i - 1)
+    fields.check(place .. ".function", fields.check(place, tool, TOOL)["function"], FUNCTION)
+  end
+  return given and given[1] and given or nil
+end
+
+---How a reply must start, so that it calls the chosen tool.
+---@param tokenizer qhost.Tokenizer
+---@param choice string|table
+---@param schemas? table<string, any>
+---@return string
+local function forced_start(tokenizer, choice, schemas)
+  local start = schemas and tool_calls.opening(tokenizer)
+  if choice == "auto" or choice == "none" then return "" end
+  if not schemas then fields.fail "tool_choice needs tools" end
+  local name = choice == "required" and ""
+    or fields.check(
+      "tool_choice.function",
+      fields.check("tool_choice", choice, TOOL)["function"],
+      { name = NAME }
+    ).name
+  if choice ~= "required" and not assert(schemas)[name] then
+    fields.fail("tool_choice: there is no tool '%s'", name)
+  end
+  return start .. name
+end
+
+---@param o table the request's checked fields
+---@param served qhost.Served
+---@return integer[] prompt
+---@return qhost.ReplyForm
+function chats.read(o, served)
+  local tokenizer, messages = fields.tokenizer("chat", served), {}
+  if not fields.is_list(o.messages) or #o.messages == 0 or #o.messages > MOST_MESSAGES then
+    fields.fail("messages must be a list of 1 to %d messages", MOST_MESSAGES)
+  end
+  for i, message in ipairs(o.messages) do
+    messages[i] = message_of(("messages[%d]"):format(i - 1), message)
+  end
+  tool_calls.fit(tokenizer, messages, true)
+  local tools = tools_of(o.tools)
+  if o.tool_choice == "none" then tools = nil end
+
+  local variables = fields.merge({ reasoning_effort = o.reasoning_effort }, o.chat_template_kwargs)
+  local opts = { add_generation_prompt = true, tools = tools, variables = variables }
+  opts.enable_thinking, variables.enable_thinking = variables.enable_thinking, nil
+  if o.reasoning_effort and opts.enable_thinking == nil then
+    opts.enable_thinking = o.reasoning_effort ~= "none"
+  end
+  if tools then messages = tool_calls.offer(tokenizer, messages, tools) end
+  local tokens = tokenizers.render_chat(tokenizer, messages, opts, true).tokens
+
+  local form = {
+    separates_reasoning = o.separate_reasoning,
+    is_reasoning = reply.opens_reasoning(tokenizer, tokens),
+    schemas = tools and reply.schemas(tools),
+    one_call = not o.parallel_tool_calls or type(o.tool_choice) == "table",
+  }
+  form.start = forced_start(tokenizer, o.tool_choice, form.schemas)
+  if form.start ~= "" then
+    local ids = tokenizer:encode((form.is_reasoning and reply.END_THINK or "") .. form.start)
+    tokens, form.is_reasoning = table.move(ids, 1, #ids, #tokens + 1, tokens), false
+  end
+  return tokens, form
+end
+
+return chats

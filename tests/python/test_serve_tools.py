@@ -1,0 +1,113 @@
+"""`qhost serve`: tool calls, reasoning, and the log-likelihoods that evaluation harnesses ask for."""
+
+import itertools
+import json
+
+import openai
+import pytest
+from scripted_model import write_scripted_model
+from served import MODEL, sample_in_process, serving
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client on /v1/completions
+
+TOOLS = [
+    {"type": "function", "function": {"name": "f", "parameters": {"properties": {"x": {"type": "integer"}}}}}
+]
+QUESTION = [{"role": "user", "content": "?"}]
+TURN = ["<|assistant|>", "<thi", "nk>hm", "</think> So: <tool", "_call>f<arg_key>x</arg_key>"]
+TURN += ["<arg_value>7</arg_value></tool_call>", "<|end|>"]
+
+
+@pytest.fixture(scope="module")
+def server(qhost, tmp_path_factory):
+    script = {piece: [follower] for piece, follower in itertools.pairwise(TURN)}
+    with serving(
+        qhost, model=write_scripted_model(qhost, tmp_path_factory.mktemp("model"), script)
+    ) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    with openai.OpenAI(base_url=server.url + "/v1", api_key="none", max_retries=0) as opened:
+        yield opened
+
+
+def chat(messages=QUESTION, **fields):
+    return {"model": "default", "messages": messages, "tools": TOOLS, "temperature": 0, **fields}
+
+
+def prompt_of(server, **fields):
+    status, reply = server.post("/v1/chat/completions", **chat(max_tokens=1, return_token_ids=True, **fields))
+    assert status == 200, reply
+    return bytes(
+        min(token, ord("#")) if token > 255 else token for token in reply["choices"][0]["prompt_token_ids"]
+    )
+
+
+def test_a_reply_has_reasoning_content_and_calls(client):
+    choice = client.chat.completions.create(**chat()).choices[0]
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.reasoning_content, choice.message.content) == (
+        "tool_calls",
+        "hm",
+        "So:",
+    )
+    assert (call.function.name, json.loads(call.function.arguments)) == ("f", {"x": 7})
+
+    whole = (
+        client.chat.completions.create(**chat(extra_body={"separate_reasoning": False})).choices[0].message
+    )
+    assert whole.content == "<think>hm</think> So:"
+
+
+def test_a_stream_adds_up_to_the_same(client):
+    choices = [chunk.choices[0] for chunk in client.chat.completions.create(**chat(stream=True))]
+    assert "".join(getattr(choice.delta, "reasoning_content", "") for choice in choices) == "hm"
+    assert "".join(choice.delta.content or "" for choice in choices) == "So:"
+    (call,) = [call for choice in choices for call in choice.delta.tool_calls or []]
+    assert (call.index, call.function.arguments, choices[-1].finish_reason) == (0, '{"x": 7}', "tool_calls")
+
+
+def test_a_call_that_is_cut_short_stays_text(client):
+    choice = client.chat.completions.create(**chat(max_tokens=4)).choices[0]
+    assert (choice.finish_reason, choice.message.tool_calls) == ("length", None)
+    assert choice.message.content == "So: <tool_call>f<arg_key>x</arg_key>"
+
+
+def test_a_reply_goes_back_into_the_chat(server, client):
+    message = client.chat.completions.create(**chat()).choices[0].message
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "8"}
+    prompt = prompt_of(server, messages=[*QUESTION, message.model_dump(), result])
+    assert prompt.endswith(b'#So:<tool_call>\n{"name": "f", "arguments": {"x": 7}}\n</tool_call>##8#!')
+
+
+def test_tool_choice_starts_the_call(server):
+    named = {"type": "function", "function": {"name": "f"}}
+    assert prompt_of(server, tool_choice="required").endswith(b'#<tool_call>\n{"name": "')
+    assert prompt_of(server, tool_choice=named).endswith(b'#<tool_call>\n{"name": "f')
+    assert prompt_of(server, tool_choice="none", reasoning_effort="low") == b"#?#"
+    status, reply = server.post("/v1/chat/completions", **chat(tool_choice={"function": {"name": "g"}}))
+    assert (status, reply["error"]["message"]) == (400, "tool_choice: there is no tool 'g'")
+
+
+@pytest.mark.parametrize("new", [0, 1])
+def test_echo_scores_the_prompt_and_names_the_likeliest_tokens(qhost, tmp_path, new):
+    ((greedy,),) = sample_in_process(
+        qhost, tmp_path, [{"prompt": [65], "options": {"temperature": 0, "max_tokens": 4}}]
+    )
+    prompts = [[65, *greedy["tokens"], 66], [67, 68]]
+    expected = sample_in_process(
+        qhost, tmp_path, [{"prompt": p, "options": {"max_tokens": 1}} for p in prompts]
+    )
+    with serving(qhost) as running, openai.OpenAI(base_url=running.url + "/v1", api_key="none") as client:
+        reply = client.completions.create(
+            model=MODEL, prompt=prompts, echo=True, logprobs=1, max_tokens=new, temperature=0
+        )
+    for choice, prompt, (sample,) in zip(reply.choices, prompts, expected, strict=True):
+        assert len(choice.logprobs.tokens) == len(prompt) + new
+        assert choice.logprobs.token_logprobs[: len(prompt)] == [None, *sample["score"][1:]]
+    logprobs = reply.choices[0].logprobs
+    pairs = zip(logprobs.token_logprobs[1:6], logprobs.top_logprobs[1:6], strict=True)
+    assert [logp == max(top.values()) for logp, top in pairs] == [True] * 4 + [False]
+    assert reply.choices[1].text.startswith("CD")
