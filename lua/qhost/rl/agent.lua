@@ -9,7 +9,7 @@ local turns = require "qhost.rl.turns"
 local agent = {}
 
 ---@class qhost.AgentOptions
----@field tools (qhost.Tool|string)[]
+---@field tools (qhost.Tool|qhost.PythonFunction|string)[]
 ---@field max_turns? integer the assistant's; by default 8
 ---@field max_tokens? integer of a turn; by default 256
 ---@field max_length? integer no turn starts after this many tokens; by default the model's positions

@@ -2,6 +2,7 @@
 local json = require "qhost.json"
 local options = require "qhost.options"
 local progress = require "qhost.progress"
+local python = require "qhost.python"
 local reply = require "qhost.reply"
 
 local tools = {}
@@ -10,14 +11,16 @@ local tools = {}
 ---@field name? string by default a Python function's own, as are the next two
 ---@field description? string
 ---@field parameters? table a JSON schema, or the type of each argument, such as { expression = "string" }
----@field run string|fun(arguments: table, problem: any, episode: qhost.Sequence): any or "FILE.py:NAME"
+---@field run string|qhost.PythonFunction|fun(arguments: table, problem: any, episode: qhost.Sequence): any or FILE.py:NAME
 
 local TOOL = {
   name = { type = "string" },
   description = { type = "string" },
   parameters = { type = "table" },
-  run = { type = "function|string", required = true },
+  run = { type = "function|string|table", required = true },
 }
+
+local PYTHON = { threads = 256, timeout = 60 } -- tools mostly wait
 
 ---@type table<string, fun(value: any): boolean>
 local TYPES = {
@@ -45,6 +48,16 @@ local function schema_of(caller, given)
   return json.object({ type = "object", properties = properties, required = required }, { "type" })
 end
 
+---Fills in what a tool leaves to its Python function, which takes the arguments by name.
+---@param tool table
+local function from_python(tool)
+  local f = type(tool.run) == "string" and python.func(tool.run, PYTHON) or tool.run
+  for name, value in pairs(f:sibling "qhost.tools:describe"(f.target, tool.parameters ~= nil)) do
+    tool[name] = tool[name] or value
+  end
+  function tool.run(arguments) return f(python.kwargs(arguments)) end
+end
+
 ---@class qhost.Toolbox
 ---@field list table[] as templates take them
 ---@field schemas table<string, table> each tool's parameters
@@ -53,14 +66,19 @@ end
 local Toolbox = {}
 Toolbox.__index = Toolbox
 
----@param given (qhost.Tool|string)[]
+---@param given (qhost.Tool|qhost.PythonFunction|string)[]
 ---@return qhost.Toolbox
 function tools.new(given)
   if #given == 0 then error("q.agent: 'tools' must be a list of one or more", 0) end
   local list, functions = {}, {}
   for index, each in ipairs(given) do
     local caller = ("q.agent: tool %d"):format(index)
-    local tool = options.check(caller, type(each) == "string" and { run = each } or each, TOOL)
+    local tool =
+      options.check(caller, (type(each) ~= "table" or each.sibling) and { run = each } or each, TOOL)
+    if type(tool.run) == "table" and not tool.run.sibling then
+      error(caller .. ": 'run' must be a function", 0)
+    end
+    if type(tool.run) ~= "function" then from_python(tool) end
     if not (tool.name or ""):find "^[%w_.-]+$" then
       error(caller .. " needs a 'name' of letters, digits and _ . -", 0)
     end
@@ -151,7 +169,7 @@ function Toolbox:call(call, problem, episode)
   end
   -- The model sees no traceback and no path, which would differ between machines.
   local last_line = tostring(result):match(".*\n(.*%S)") or tostring(result)
-  return "Error: " .. last_line:gsub("^[^\n]-%.lua:%d+: ", ""), true
+  return "Error: " .. last_line:gsub("^%S-%.lua:%d+: ", ""):gsub("^%S-%.py:[%w_.]+: ", ""), true
 end
 
 return tools
