@@ -38,6 +38,46 @@ typedef struct {
     bool is_gradient; // then a row may depend on its batch, even if the back end is exact
 } Matmul;
 
+// A matmul with the steps around it, each of which is optional.
+typedef struct {
+    Matmul matmul;
+    // Its input is gather_rows(source, source_rows), and `matmul.in` is only room for that.
+    Tensor source;
+    const int32_t *source_rows;
+    // It is a w4a4_matmul.
+    Tensor w4a4_room;
+    const float *input_scales;
+    Tensor bias; // one row, which is added to each of `matmul.out`
+    // hidden = swiglu(gate, matmul.out, row_weights)
+    Tensor hidden, gate;
+    const float *row_weights;
+} ChainLink;
+
+enum { MAX_CHAIN_LINKS = 12 };
+
+// Links that run in order, or with few rows as one launch that gives the same bits. So a link may overwrite
+// what another reads only if it needs that one's result. The grouped links all divide the same rows.
+typedef struct {
+    ChainLink links[MAX_CHAIN_LINKS];
+    int count;
+    int usual_rows; // of the groups together, if they are likely to be fewer than there is room for; or 0
+} MatmulChain;
+
+// out = rope(norm(in)), over the columns of each head. Both steps are optional, and `out` may be `in`.
+typedef struct {
+    Tensor out, in;
+    const int32_t *out_rows;  // or NULL: row r goes to row out_rows[r], or nowhere if that is negative
+    const float *gain, *bias; // an RMS norm; with a bias, a layer norm
+    float epsilon;
+    // As many columns as `angles` has turn, from `first_rotated` on. Among them pair i is (2i, 2i + 1) if
+    // `interleaved`, or else (i, i + pairs). `inverse` is the transpose, which is the backward pass.
+    Tensor angles;
+    int first_rotated;
+    bool interleaved, inverse;
+} NormRope;
+
+enum { MAX_NORM_ROPES = 4 };
+
 // Rows in NVFP4, as Blackwell's tensor cores read them.
 typedef struct {
     uint8_t *codes;       // [rows, cols / 2]
@@ -212,6 +252,7 @@ typedef struct {
 
     // Matmuls
     void (*matmul)(Backend *, const Matmul *);
+    void (*matmul_chain)(Backend *, const MatmulChain *);
     // gradient [count, d_out.cols, in.cols] += d_out^T in, over the rows or heads that met each matrix.
     void (*weight_gradient)(Backend *, float *gradient, int count, Tensor d_out, Tensor in, RowStarts);
 
@@ -228,32 +269,34 @@ typedef struct {
     // Rows
     void (*copy)(Backend *, Tensor out, Tensor in);         // between any two types
     void (*add)(Backend *, Tensor out, Tensor a, Tensor b); // `out` may be `a`
-    // These three take one head. gather_rows and sum_rows pass over a negative entry of `rows`.
-    // out[r] = in[rows[r]]; `in` may be BF16.
+    // These three take one head. They pass over a negative entry of `rows`.
+    // out[r] = in[rows[r]]; `in` may be BF16, or both F32.
     void (*gather_rows)(Backend *, Tensor out, Tensor in, const int32_t *rows);
     void (*scatter_rows)(Backend *, Tensor out, Tensor in, const int32_t *rows); // out[rows[r]] = in[r]
-    // out[r] += weights[i] * in[i] with i = rows[j], for j from starts[r] to starts[r + 1], in that order.
+    // out[r] = the sum of weights[i] * in[i] with i = rows[j], for j from starts[r] to starts[r + 1], in that
+    // order, and after out[r] itself with `accumulate`.
     // Without `starts`, every row has in.rows / out.rows terms. Without `weights`, each is 1.
     // Without `rows` too, `in` is a stack of tensors like `out`, which are added in order.
     void (*sum_rows)(Backend *, Tensor out, Tensor in, const int32_t *rows, const int32_t *starts,
-                     const float *weights);
+                     const float *weights, bool accumulate);
     // The backward pass of rows[r] * weights[r], in place. A row with a negative weight is passed over.
     void (*weigh_rows_backward)(Backend *, Tensor d_rows, float *d_weights, Tensor rows,
                                 const float *weights);
 
     // Norms, over the columns of each head. `out` may be `in`, and `d_in` may be `d_out`.
     void (*rms_norm)(Backend *, Tensor out, Tensor in, const float *gain, float epsilon);
+    // sum = residual + change, and then normed = rms_norm(sum); one head, and `sum` may be `residual`, which
+    // may be absent. `terms` is a stack of tensors like `sum`, and the change is what sum_rows makes of them.
+    void (*add_norm)(Backend *, Tensor normed, Tensor sum, Tensor residual, Tensor terms, const float *gain,
+                     float epsilon);
+    void (*norm_rope)(Backend *, const NormRope *parts, int count); // which don't depend on each other
     void (*rms_norm_backward)(Backend *, Tensor d_in, Tensor d_out, Tensor in, const float *gain,
                               float epsilon, bool accumulate);
-    void (*layer_norm)(Backend *, Tensor out, Tensor in, const float *gain, const float *bias, float epsilon);
 
     // Rotary positions. angles, F32 [rows, 2 * pairs], holds the cosines and then the sines of the fp32
     // product position * frequency, times `magnitude`.
     void (*rope_angles)(Backend *, Tensor angles, const int32_t *positions, const float *frequencies,
                         float magnitude);
-    // Turns pair i, columns (2i, 2i + 1) if `interleaved` or else (i, i + pairs). `inverse` is the transpose,
-    // which is the backward pass. `out` may be `in`.
-    void (*rope)(Backend *, Tensor out, Tensor in, Tensor angles, bool interleaved, bool inverse);
 
     // out = silu(gate) * up * row_weights[r]; one head. Weights and their gradient may be NULL.
     // A row with a negative weight is passed over.

@@ -51,29 +51,22 @@ typedef struct {
     Attention attention;
 } GqaTape;
 
-static void rope(const Pass *pass, const Gqa *gqa, Tensor heads, bool inverse) {
-    Tensor rotary = tensor_cols(heads, 0, pass->model->config.rope_cols);
-    RUN(pass->device, rope, rotary, rotary, pass->angles, gqa->rope_interleaved, inverse);
-}
-
-// Projects x to `heads` [rows, heads, cols], norms them if there is a `norm`, and applies RoPE.
-static LinearTape heads_forward(const Pass *pass, const Gqa *gqa, Tensor heads, Tensor *raw,
-                                const Linear *linear, const Vector *norm, Tensor x) {
-    const ModelConfig *c = &pass->model->config;
-    *raw = norm ? pass_like(pass, pass_taped(pass), heads) : heads;
-    LinearTape tape = linear_apply(pass, tensor_join(*raw), linear, x);
-    if (norm) RUN(pass->device, rms_norm, heads, *raw, vector_floats(norm), c->norm_epsilon);
-    rope(pass, gqa, heads, false);
-    return tape;
+static NormRope rope_of(const Pass *pass, const Gqa *gqa, Tensor out, Tensor in, const Vector *norm) {
+    return (NormRope){out,
+                      in,
+                      .gain = norm ? vector_floats(norm) : NULL,
+                      .epsilon = pass->model->config.norm_epsilon,
+                      .angles = pass->angles,
+                      .interleaved = gqa->rope_interleaved};
 }
 
 static void heads_backward(const Pass *pass, const Gqa *gqa, const LinearTape *tape, Tensor d_x,
                            Tensor d_heads, Tensor raw, const Vector *norm) {
-    const ModelConfig *c = &pass->model->config;
-    rope(pass, gqa, d_heads, true);
+    NormRope rope = rope_of(pass, gqa, d_heads, d_heads, NULL);
+    rope.inverse = true;
+    RUN(pass->device, norm_rope, &rope, 1);
     if (norm)
-        RUN(pass->device, rms_norm_backward, d_heads, d_heads, raw, vector_floats(norm), c->norm_epsilon,
-            false);
+        RUN(pass->device, rms_norm_backward, d_heads, d_heads, raw, vector_floats(norm), rope.epsilon, false);
     linear_backward(pass, tape, d_x, ADD, tensor_join(d_heads));
 }
 
@@ -85,25 +78,38 @@ static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor
         heads = gqa->query->weight.rows / gqa->head_cols;
 
     Tensor queries = pass_tensor(pass, taped, x.rows, heads, gqa->head_cols);
-    Tensor fresh = pass_tensor(pass, taped, x.rows, 1, 2 * width);
+    Tensor fresh = pass_tensor(pass, taped, x.rows, 1, 2 * width),
+           fresh_values = tensor_cols(fresh, width, width);
     Tensor fresh_keys = tensor_split(tensor_cols(fresh, 0, width), key_heads);
-    tape->query = heads_forward(pass, gqa, queries, &tape->raw_queries, gqa->query, gqa->query_norm, x);
-    tape->key = heads_forward(pass, gqa, fresh_keys, &tape->raw_keys, gqa->key, gqa->key_norm, x);
-    tape->value = linear_apply(pass, tensor_cols(fresh, width, width), gqa->value, x);
+    tape->raw_queries = gqa->query_norm && pass->taping ? pass_like(pass, KEPT, queries) : queries;
+    tape->raw_keys = gqa->key_norm && pass->taping ? pass_like(pass, KEPT, fresh_keys) : fresh_keys;
+    MatmulChain chain = {0};
+    tape->query = linear_apply(pass, &chain, tensor_join(tape->raw_queries), gqa->query, x);
+    tape->key = linear_apply(pass, &chain, tensor_join(tape->raw_keys), gqa->key, x);
+    tape->value = linear_apply(pass, &chain, fresh_values, gqa->value, x);
+    linear_run(pass, &chain);
 
-    Tensor all = pass_all_keys(pass, block_state(pass, block, 0), fresh);
+    const Tensor *cache = block_state(pass, block, 0);
+    Tensor all = cache ? *cache : fresh, values = tensor_cols(all, width, width);
+    Tensor keys = tensor_split(tensor_cols(all, 0, width), key_heads);
+    NormRope parts[] = {rope_of(pass, gqa, queries, tape->raw_queries, gqa->query_norm),
+                        rope_of(pass, gqa, keys, tape->raw_keys, gqa->key_norm),
+                        {values, fresh_values, pass->cache_rows}};
+    parts[1].out_rows = cache ? pass->cache_rows : NULL;
+    RUN(pass->device, norm_rope, parts, cache ? 3 : 2);
+
     Tensor attended = pass_like(pass, taped, queries);
     tape->attention = (Attention){
         .out = attended,
         .log_sum = workspace_take(pass->device, taped, sizeof(float) * x.rows * heads),
         .queries = queries,
-        .keys = tensor_split(tensor_cols(all, 0, width), key_heads),
-        .values = tensor_split(tensor_cols(all, width, width), key_heads),
+        .keys = keys,
+        .values = tensor_split(values, key_heads),
         .layout = pass->layout,
         .scale = gqa->scale,
     };
     RUN(pass->device, attention, &tape->attention);
-    tape->output = linear_apply(pass, out, gqa->output, tensor_join(attended));
+    tape->output = linear_forward(pass, out, gqa->output, tensor_join(attended));
 }
 
 static void backward(const Pass *pass, const Block *block, const void *own_tape, Tensor d_x, Tensor d_out) {

@@ -136,35 +136,27 @@ static Layout layout_of(const Pass *pass, const MlaTape *tape) {
     return tape->by_rows ? by_rows_layout(pass) : pass->layout;
 }
 
-// x and query_latent have the own rows. The indexer's positive scale factors can't change which keys are
-// best, so they are left out.
-static void indexer_forward(const Pass *pass, const MlaTape *tape, const Indexer *indexer,
-                            const Tensor *cache, Tensor x, Tensor query_latent) {
-    if (!tape->selection.count && !cache) return;
-    const ModelConfig *c = &pass->model->config;
-    Device *device = pass->device;
-    Mark mark = device->top;
-    Tensor angles = pass_own_rows(pass, pass->angles);
+// What an indexer works on. Its positive scale factors can't change which keys are best, so they are left
+// out.
+typedef struct {
+    Tensor keys;             // absent if nothing needs them
+    Tensor queries, weights; // of the own rows; absent if there is nothing to select
+} Index;
 
-    Tensor keys = pass_tensor(pass, TEMPORARY, x.rows, 1, indexer->cols),
-           rotary = tensor_cols(keys, 0, c->rope_cols);
-    linear_apply(pass, keys, indexer->key, x);
-    RUN(device, layer_norm, keys, keys, vector_floats(indexer->key_gain), vector_floats(indexer->key_bias),
-        index_norm_epsilon);
-    RUN(device, rope, rotary, rotary, angles, indexer->rope_interleaved, false);
-    keys = pass_all_keys(pass, cache, exchange_all_rows(pass, TEMPORARY, keys));
+static Index take_index(const Pass *pass, const MlaTape *tape, const Indexer *indexer, int rows) {
+    Index index = {0};
+    if (!indexer->query || tape->selected) return index;
+    if (tape->selection.count || pass->states)
+        index.keys = pass_tensor(pass, TEMPORARY, rows, 1, indexer->cols);
+    if (!tape->selection.count) return index;
+    index.queries = pass_tensor(pass, TEMPORARY, rows, indexer->heads, indexer->cols);
+    index.weights = workspace_tensor(pass->device, TEMPORARY, DTYPE_F32, rows, 1, indexer->heads);
+    return index;
+}
 
-    if (tape->selection.count) {
-        Tensor queries = pass_tensor(pass, TEMPORARY, x.rows, indexer->heads, indexer->cols);
-        Tensor weights = workspace_tensor(device, TEMPORARY, DTYPE_F32, x.rows, 1, indexer->heads);
-        Layout layout = layout_of(pass, tape);
-        rotary = tensor_cols(queries, 0, c->rope_cols);
-        linear_apply(pass, tensor_join(queries), indexer->query, query_latent);
-        RUN(device, rope, rotary, rotary, angles, indexer->rope_interleaved, false);
-        linear_apply(pass, weights, indexer->head_weights, x);
-        RUN(device, select_keys, tape->selection, queries, weights, keys, &layout);
-    }
-    workspace_return(device, TEMPORARY, mark);
+static NormRope index_rope(const Pass *pass, const Indexer *indexer, Tensor t) {
+    return (NormRope){t, t, .angles = pass_own_rows(pass, pass->angles),
+                      .interleaved = indexer->rope_interleaved};
 }
 
 static int head_count(const Mla *mla) {
@@ -172,11 +164,17 @@ static int head_count(const Mla *mla) {
 }
 
 // The last columns of a query or a key, which carry its position. They have all the rows, or the own ones.
-static void rope(const Pass *pass, const Mla *mla, Tensor out, Tensor in, bool inverse) {
+static NormRope rope_of(const Pass *pass, const Mla *mla, Tensor out, Tensor in) {
     int cols = pass->model->config.rope_cols;
-    Tensor angles = in.rows < pass->rows ? pass_own_rows(pass, pass->angles) : pass->angles;
-    RUN(pass->device, rope, tensor_cols(out, out.cols - cols, cols), tensor_cols(in, in.cols - cols, cols),
-        angles, mla->rope_interleaved, inverse);
+    return (NormRope){tensor_cols(out, out.cols - cols, cols), tensor_cols(in, in.cols - cols, cols),
+                      .angles = in.rows < pass->rows ? pass_own_rows(pass, pass->angles) : pass->angles,
+                      .interleaved = mla->rope_interleaved};
+}
+
+static void rope_backward(const Pass *pass, const Mla *mla, Tensor d_in, Tensor d_out) {
+    NormRope rope = rope_of(pass, mla, d_in, d_out);
+    rope.inverse = true;
+    RUN(pass->device, norm_rope, &rope, 1);
 }
 
 // A row's latents stand side by side, so that the ranks gather them at once: the query's, and then its key.
@@ -193,24 +191,37 @@ static Tensor key_part(const Mla *mla, Tensor latents) {
     return tensor_cols(latents, mla->query_latent, latents.cols - mla->query_latent);
 }
 
-// The projections that every rank holds whole run on the own rows. Returns the latents of all the rows.
-static Tensor latents_forward(const Pass *pass, MlaTape *tape, const Block *block, Tensor x) {
-    const Mla *mla = block->own;
+// The projections that every rank holds whole run on the own rows. Returns the latents of all the rows, and
+// leaves the indexer's keys for all of them too.
+static Tensor latents_forward(const Pass *pass, MlaTape *tape, Index *index, const Mla *mla, Tensor x) {
+    const Indexer *indexer = &mla->indexer;
     float epsilon = pass->model->config.norm_epsilon;
     Lifetime lifetime = pass_input_of(pass, mla->query_up);
     Tensor raw = tape->raw_latents = take_latents(pass, mla, pass_taped(pass), x.rows);
     Tensor latents = take_latents(pass, mla, pass->divides_rows ? TEMPORARY : lifetime, x.rows);
-    tape->query_down = linear_apply(pass, query_part(mla, raw), mla->query_down, x);
-    tape->latent_down = linear_apply(pass, key_part(mla, raw), mla->latent_down, x);
-    RUN(pass->device, rms_norm, query_part(mla, latents), query_part(mla, raw),
-        vector_floats(mla->query_norm), epsilon);
-    RUN(pass->device, rms_norm, tensor_cols(latents, mla->query_latent, mla->latent),
-        tensor_cols(raw, mla->query_latent, mla->latent), vector_floats(mla->latent_norm), epsilon);
-    rope(pass, mla, latents, raw, false);
-    if (mla->indexer.query && !tape->selected)
-        indexer_forward(pass, tape, &mla->indexer, block_state(pass, block, INDEX_KEYS), x,
-                        query_part(mla, latents));
-    tape->selected = true;
+    MatmulChain chain = {0};
+    tape->query_down = linear_apply(pass, &chain, query_part(mla, raw), mla->query_down, x);
+    tape->latent_down = linear_apply(pass, &chain, key_part(mla, raw), mla->latent_down, x);
+    if (tensor_present(index->keys)) linear_apply(pass, &chain, index->keys, indexer->key, x);
+    if (tensor_present(index->weights)) linear_apply(pass, &chain, index->weights, indexer->head_weights, x);
+    linear_run(pass, &chain);
+
+    NormRope parts[] = {
+        {query_part(mla, latents), query_part(mla, raw), .gain = vector_floats(mla->query_norm),
+         .epsilon = epsilon},
+        {tensor_cols(latents, mla->query_latent, mla->latent),
+         tensor_cols(raw, mla->query_latent, mla->latent), .gain = vector_floats(mla->latent_norm),
+         .epsilon = epsilon},
+        rope_of(pass, mla, latents, raw),
+        index_rope(pass, indexer, index->keys),
+    };
+    if (tensor_present(index->keys)) {
+        parts[3].gain = vector_floats(indexer->key_gain);
+        parts[3].bias = vector_floats(indexer->key_bias);
+        parts[3].epsilon = index_norm_epsilon;
+    }
+    RUN(pass->device, norm_rope, parts, tensor_present(index->keys) ? 4 : 3);
+    if (tensor_present(index->keys)) index->keys = exchange_all_rows(pass, TEMPORARY, index->keys);
     return exchange_all_rows(pass, lifetime, latents);
 }
 
@@ -219,7 +230,7 @@ static void latents_backward(const Pass *pass, const MlaTape *tape, Tensor d_x, 
     float epsilon = pass->model->config.norm_epsilon;
     if (pass->divides_rows) d = exchange_own_sum(pass, d);
     Tensor d_query = query_part(mla, d), d_latent = tensor_cols(d, mla->query_latent, mla->latent);
-    rope(pass, mla, d, d, true);
+    rope_backward(pass, mla, d, d);
     RUN(pass->device, rms_norm_backward, d_query, d_query, query_part(mla, tape->raw_latents),
         vector_floats(mla->query_norm), epsilon, false);
     RUN(pass->device, rms_norm_backward, d_latent, d_latent,
@@ -229,18 +240,43 @@ static void latents_backward(const Pass *pass, const MlaTape *tape, Tensor d_x, 
     linear_backward(pass, &tape->latent_down, d_x, ADD, key_part(mla, d));
 }
 
-// Returns [rows, heads, latent + rope], with the rows and heads that this rank attends for.
-static Tensor queries_forward(const Pass *pass, MlaTape *tape, const Mla *mla, Tensor query_latent) {
+// Sets the tape's queries, [rows, heads, latent + rope] for the rows and heads that this rank attends for,
+// and its keys, which go to the cache if there is one. So do the indexer's.
+static void queries_forward(const Pass *pass, MlaTape *tape, Index *index, const Block *block,
+                            Tensor latents) {
+    const Mla *mla = block->own;
     int rope_cols = pass->model->config.rope_cols;
     Tensor heads = pass_tensor(pass, pass_input_of(pass, mla->key_up), pass->rows, head_count(mla),
                                mla->plain_cols + rope_cols);
-    tape->query_up = linear_apply(pass, tensor_join(heads), mla->query_up, query_latent);
     Tensor queries = pass_tensor(pass, tape->by_rows ? TEMPORARY : pass_taped(pass), pass->rows,
                                  head_count(mla), mla->latent + rope_cols);
+    Tensor query_latent = query_part(mla, latents), keys = key_part(mla, latents);
+    MatmulChain chain = {0};
+    tape->query_up = linear_apply(pass, &chain, tensor_join(heads), mla->query_up, query_latent);
+    if (tensor_present(index->queries))
+        linear_apply(pass, &chain, tensor_join(index->queries), mla->indexer.query,
+                     pass_own_rows(pass, query_latent));
     tape->key_up = (LinearTape){mla->key_up, tensor_cols(heads, 0, mla->plain_cols), .transposed = true};
-    linear_forward(pass, &tape->key_up, tensor_cols(queries, 0, mla->latent));
-    rope(pass, mla, queries, heads, false);
-    return tape->by_rows ? heads_to_rows(pass, pass_taped(pass), queries) : queries;
+    linear_link(pass, &chain, &tape->key_up, tensor_cols(queries, 0, mla->latent));
+    linear_run(pass, &chain);
+
+    NormRope parts[MAX_NORM_ROPES] = {rope_of(pass, mla, queries, heads)};
+    int count = 1;
+    if (tensor_present(index->queries)) parts[count++] = index_rope(pass, &mla->indexer, index->queries);
+    if (pass->states) {
+        parts[count] = (NormRope){*block_state(pass, block, KEYS), keys, pass->cache_rows};
+        keys = parts[count++].out;
+    } else if (pass->taping) { // the keys are far smaller than the latents
+        parts[count] = (NormRope){pass_like(pass, KEPT, keys), keys};
+        keys = parts[count++].out;
+    }
+    if (pass->states && tensor_present(index->keys)) {
+        parts[count] = (NormRope){*block_state(pass, block, INDEX_KEYS), index->keys, pass->cache_rows};
+        index->keys = parts[count++].out;
+    }
+    RUN(pass->device, norm_rope, parts, count);
+    tape->attention.keys = keys;
+    tape->attention.queries = tape->by_rows ? heads_to_rows(pass, pass_taped(pass), queries) : queries;
 }
 
 static void queries_backward(const Pass *pass, const MlaTape *tape, Tensor d_latent, const Mla *mla,
@@ -248,7 +284,7 @@ static void queries_backward(const Pass *pass, const MlaTape *tape, Tensor d_lat
     if (tape->by_rows) d_queries = rows_to_heads(pass, TEMPORARY, d_queries);
     Tensor d_heads = pass_tensor(pass, TEMPORARY, pass->rows, head_count(mla),
                                  mla->plain_cols + pass->model->config.rope_cols);
-    rope(pass, mla, d_heads, d_queries, true);
+    rope_backward(pass, mla, d_heads, d_queries);
     linear_backward(pass, &tape->key_up, tensor_cols(d_heads, 0, mla->plain_cols), OVERWRITE,
                     tensor_cols(d_queries, 0, mla->latent));
     linear_backward(pass, &tape->query_up, d_latent, OVERWRITE, tensor_join(d_heads));
@@ -262,8 +298,10 @@ static void output_forward(const Pass *pass, MlaTape *tape, Tensor out, const Ml
     if (tape->by_rows) attended = rows_to_heads(pass, pass_input_of(pass, mla->value_up), attended);
     Tensor values =
         pass_tensor(pass, pass_input_of(pass, mla->output), pass->rows, head_count(mla), mla->value_cols);
-    tape->value_up = linear_apply(pass, values, mla->value_up, attended);
-    tape->output = linear_apply(pass, out, mla->output, tensor_join(values));
+    MatmulChain chain = {0};
+    tape->value_up = linear_apply(pass, &chain, values, mla->value_up, attended);
+    tape->output = linear_apply(pass, &chain, out, mla->output, tensor_join(values));
+    linear_run(pass, &chain);
 }
 
 // Returns the gradient of the attention's output.
@@ -279,25 +317,21 @@ static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor
     const Mla *mla = block->own;
     MlaTape *tape = own_tape;
     Lifetime taped = pass_taped(pass);
-    Tensor latents = latents_forward(pass, tape, block, x);
-    Tensor keys = pass_all_keys(pass, block_state(pass, block, KEYS), key_part(mla, latents));
-    if (pass->taping) { // the keys are far smaller than the latents
-        keys = pass_like(pass, KEPT, keys);
-        RUN(pass->device, copy, keys, key_part(mla, latents));
-    }
-    Tensor queries = queries_forward(pass, tape, mla, query_part(mla, latents));
-    Tensor attended = pass_tensor(pass, taped, queries.rows, queries.heads, mla->latent);
-    tape->attention = (Attention){
-        .out = attended,
-        .log_sum = workspace_take(pass->device, taped, sizeof(float) * queries.rows * queries.heads),
-        .queries = queries,
-        .keys = keys,
-        .values = tensor_cols(keys, 0, mla->latent),
-        .layout = layout_of(pass, tape),
-        .selection = tape->selection,
-        .scale = mla->scale,
-    };
-    RUN(pass->device, attention, &tape->attention);
+    Attention *attention = &tape->attention;
+    *attention =
+        (Attention){.layout = layout_of(pass, tape), .selection = tape->selection, .scale = mla->scale};
+    Index index = take_index(pass, tape, &mla->indexer, x.rows);
+    queries_forward(pass, tape, &index, block, latents_forward(pass, tape, &index, mla, x));
+    if (tensor_present(index.queries))
+        RUN(pass->device, select_keys, tape->selection, index.queries, index.weights, index.keys,
+            &attention->layout);
+    tape->selected = true;
+
+    Tensor queries = attention->queries;
+    attention->values = tensor_cols(attention->keys, 0, mla->latent);
+    attention->out = pass_tensor(pass, taped, queries.rows, queries.heads, mla->latent);
+    attention->log_sum = workspace_take(pass->device, taped, sizeof(float) * queries.rows * queries.heads);
+    RUN(pass->device, attention, attention);
     output_forward(pass, tape, out, mla);
 }
 

@@ -22,21 +22,27 @@ static void declare(Block *block, Scope scope) {
 
 // Passes
 
-void swiglu_forward(const Pass *pass, MlpTape *tape, Tensor out, const Mlp *mlp, Tensor x,
-                    const Routing *routing) {
-    Tensor hidden = pass_tensor(pass, pass_input_of(pass, mlp->down), x.rows, 1, mlp->gate->weight.rows);
+void swiglu_link(const Pass *pass, MatmulChain *chain, MlpTape *tape, Tensor out, const Mlp *mlp,
+                 LinearTape input) {
+    Tensor hidden =
+        pass_tensor(pass, pass_input_of(pass, mlp->down), input.in.rows, 1, mlp->gate->weight.rows);
     *tape = (MlpTape){
-        .gate = {mlp->gate, x, routing},
-        .up = {mlp->up, x, routing},
-        .down = {mlp->down, hidden, routing},
-        .row_weights = routing && !weighs_outputs(mlp) ? routing->row_weights : NULL,
+        .gate = input,
+        .up = input,
+        .down = {mlp->down, hidden, input.routing},
+        .row_weights = input.routing && !weighs_outputs(mlp) ? input.routing->row_weights : NULL,
     };
+    tape->gate.linear = mlp->gate;
+    tape->up.linear = mlp->up;
     tape->gates = pass_like(pass, pass_taped(pass), hidden);
     tape->ups = pass_like(pass, pass_taped(pass), hidden);
-    linear_forward(pass, &tape->gate, tape->gates);
-    linear_forward(pass, &tape->up, tape->ups);
-    RUN(pass->device, swiglu, hidden, tape->gates, tape->ups, tape->row_weights);
-    linear_forward(pass, &tape->down, out);
+    linear_link(pass, chain, &tape->gate, tape->gates);
+    linear_link(pass, chain, &tape->up, tape->ups);
+    ChainLink *up = &chain->links[chain->count - 1];
+    up->hidden = hidden;
+    up->gate = tape->gates;
+    up->row_weights = tape->row_weights;
+    linear_link(pass, chain, &tape->down, out);
 }
 
 void swiglu_backward(const Pass *pass, const MlpTape *tape, Tensor d_x, float *d_row_weights, Tensor d_out) {
@@ -51,7 +57,9 @@ void swiglu_backward(const Pass *pass, const MlpTape *tape, Tensor d_x, float *d
 }
 
 static void forward(const Pass *pass, const Block *block, void *tape, Tensor out, Tensor x) {
-    swiglu_forward(pass, tape, out, block->own, x, NULL);
+    MatmulChain chain = {0};
+    swiglu_link(pass, &chain, tape, out, block->own, (LinearTape){.in = x});
+    linear_run(pass, &chain);
 }
 
 static void backward(const Pass *pass, const Block *block, const void *tape, Tensor d_x, Tensor d_out) {

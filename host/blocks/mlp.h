@@ -22,9 +22,9 @@ static inline bool weighs_outputs(const Mlp *experts) {
     return experts->down->quantizes_input;
 }
 
-// `out` may be `x`. `routing` is NULL unless the MLP is a stack of experts.
-void swiglu_forward(const Pass *pass, MlpTape *tape, Tensor out, const Mlp *mlp, Tensor x,
-                    const Routing *routing);
+// Takes at most six links. `input` says what gate and up read, and `out` may be its `in`.
+void swiglu_link(const Pass *pass, MatmulChain *chain, MlpTape *tape, Tensor out, const Mlp *mlp,
+                 LinearTape input);
 
 // Overwrites the tape's gates and ups with their gradients. `d_x` may be `d_out`.
 void swiglu_backward(const Pass *pass, const MlpTape *tape, Tensor d_x, float *d_row_weights, Tensor d_out);

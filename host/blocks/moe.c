@@ -105,8 +105,7 @@ static const int32_t *served_routes(const Pass *pass) {
     return served(pass, exchange_gather(pass, GROUP_FEED, TEMPORARY, own)).data;
 }
 
-static void experts_forward(const Pass *pass, MoeTape *tape, Tensor out, const Moe *moe, Tensor x,
-                            const int32_t *routes) {
+static void route(const Pass *pass, MoeTape *tape, const Moe *moe, Tensor x, const int32_t *routes) {
     Slice held = moe->experts.gate->module->held;
     tape->router = moe->router;
     tape->router.bias = moe->router_bias ? vector_floats(moe->router_bias) : NULL;
@@ -115,16 +114,24 @@ static void experts_forward(const Pass *pass, MoeTape *tape, Tensor out, const M
     tape->router.forced = routes;
     tape->logits =
         workspace_tensor(pass->device, pass_taped(pass), DTYPE_F32, x.rows, 1, tape->router.experts);
-    tape->scoring = linear_apply(pass, tape->logits, moe->scoring, x);
+    tape->scoring = linear_forward(pass, tape->logits, moe->scoring, x);
     tape->routing = take_routing(pass, &tape->router, x.rows);
     RUN(pass->device, route, &tape->routing, tape->logits, &tape->router);
+}
 
-    Tensor rows = dispatch(pass, tape, x);
+// Runs `chain` with the routed experts in it, and sums each token's rows into `out`.
+static void experts_forward(const Pass *pass, MatmulChain *chain, MoeTape *tape, Tensor out, bool accumulate,
+                            const Moe *moe, Tensor x) {
+    const Router *router = &tape->router;
+    Tensor rows = pass_tensor(pass, TEMPORARY, x.rows * router->top_k, 1, x.cols);
     const float *weights = weighs_outputs(&moe->experts) ? tape->routing.row_weights : NULL;
     Tensor outputs = weights && pass->taping ? pass_like(pass, KEPT, rows) : tensor_present(out) ? rows : out;
-    swiglu_forward(pass, &tape->experts, outputs, &moe->experts, rows, &tape->routing);
+    LinearTape input = {.in = rows, .routing = &tape->routing, .tokens = x};
+    swiglu_link(pass, chain, &tape->experts, outputs, &moe->experts, input);
+    chain->usual_rows = (int)(((int64_t)rows.rows * router->held - 1) / router->experts + 1);
+    linear_run(pass, chain);
     if (tensor_present(out))
-        RUN(pass->device, sum_rows, out, outputs, tape->routing.row_of_pick, NULL, weights);
+        RUN(pass->device, sum_rows, out, outputs, tape->routing.row_of_pick, NULL, weights, accumulate);
     tape->unweighted = weights ? outputs : (Tensor){0};
 }
 
@@ -142,29 +149,34 @@ static void experts_backward(const Pass *pass, const MoeTape *tape, Tensor d_x, 
     swiglu_backward(pass, &experts, tensor_present(d_x) ? d_rows : d_x,
                     weighed_outputs ? NULL : d_row_weights, d_rows);
     if (!tensor_present(d_x)) return;
-    RUN(pass->device, sum_rows, d_x, d_rows, tape->routing.row_of_pick, NULL, NULL);
+    RUN(pass->device, sum_rows, d_x, d_rows, tape->routing.row_of_pick, NULL, NULL, true);
 
     Tensor d_logits = pass_like(pass, TEMPORARY, tape->logits);
     RUN(pass->device, route_backward, d_logits, d_row_weights, &tape->routing, tape->logits, &tape->router);
     linear_backward(pass, &tape->scoring, d_x, ADD, d_logits);
 }
 
-// Every rank of a set routes all its rows and computes its own experts, so no count ever reaches the host.
+// Every rank of an expert-parallel group routes all the group's rows and computes its own experts, so the
+// host never waits to learn how many rows an expert has.
 static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor out, Tensor x) {
     const Moe *moe = block->own;
     MoeTape *tape = own_tape;
-    Mark mark = pass->device->top;
-    if (moe->shared.gate)
-        swiglu_forward(pass, &tape->shared, out, &moe->shared, x, NULL);
-    else if (tensor_present(out))
-        pass_zero(pass, out);
-    workspace_return(pass->device, TEMPORARY, mark);
-
     const int32_t *routes = served_routes(pass);
     Tensor rows = served(pass, exchange_gather(pass, GROUP_FEED, pass_taped(pass), x));
     Tensor sums = tensor_present(out) ? exchange_open_experts(pass, out) : out;
-    if (rows.rows)
-        experts_forward(pass, tape, tensor_present(out) ? served(pass, sums) : out, moe, rows, routes);
+    bool writes_out = !moe->shared.gate && sums.data == out.data && rows.rows == out.rows; // all of it, first
+
+    MatmulChain chain = {0};
+    if (moe->shared.gate)
+        swiglu_link(pass, &chain, &tape->shared, out, &moe->shared, (LinearTape){.in = x});
+    else if (tensor_present(out) && !writes_out)
+        pass_zero(pass, out);
+    if (rows.rows) {
+        route(pass, tape, moe, rows, routes);
+        experts_forward(pass, &chain, tape, tensor_present(out) ? served(pass, sums) : out, !writes_out, moe,
+                        rows);
+    }
+    linear_run(pass, &chain);
     if (tensor_present(out)) exchange_close_experts(pass, out, sums);
 }
 

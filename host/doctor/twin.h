@@ -38,6 +38,7 @@ void twin_case(Case *body, const void *parameters, const char *name_format, ...)
 // Each lists some cases.
 void weight_cases(void);
 void matmul_cases(void);
+void chain_cases(void);
 void w4a4_cases(void);
 void weight_gradient_cases(void);
 void row_cases(void);
@@ -78,6 +79,8 @@ typedef struct {
 #define EXACT ((Tolerance){0, 0})
 #define FP32_ROUNDING ((Tolerance){1e-5, 1e-4})
 #define BF16_ROUNDING ((Tolerance){2.5e-3, 4e-3}) // one rounding: at most 2^-8, and 1.7e-3 on average
+// A sum whose terms are rounded first, and may cancel.
+#define TWO_ROUNDINGS ((Tolerance){3.5e-3, 1.2e-2})
 
 // An element that the CPU left as poison, or made infinite, must be the same on the GPU.
 void expect_close(Run *, const char *what, Tensor, Tolerance);

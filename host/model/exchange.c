@@ -52,10 +52,10 @@ static Tensor reduce_scatter(const Pass *pass, GroupKind kind, Tensor all) {
 }
 
 // A library's order of summation depends on where a value lies in the buffer. This one is the ranks' order:
-// `out` gains this rank's part of every rank's `all`.
-static void add_in_rank_order(const Pass *pass, GroupKind kind, Tensor out, Tensor all) {
+// `out` gets this rank's part of every rank's `all`.
+static void add_in_rank_order(const Pass *pass, GroupKind kind, Tensor out, Tensor all, bool accumulate) {
     Tensor terms = exchange_all_to_all(pass, kind, TEMPORARY, all);
-    RUN(pass->device, sum_rows, out, terms, NULL, NULL, NULL);
+    RUN(pass->device, sum_rows, out, terms, NULL, NULL, NULL, accumulate);
 }
 
 // Each rank sums an equal part of the rows for all, and every rank sums those that are left over.
@@ -65,15 +65,13 @@ static void sum_in_rank_order(const Pass *pass, GroupKind kind, Tensor t) {
     int part = t.rows > FEW_ROWS ? t.rows / group->place.count : 0, parted = part * group->place.count;
     if (part) {
         Tensor own = pass_tensor(pass, TEMPORARY, part, 1, t.cols);
-        pass_zero(pass, own);
-        add_in_rank_order(pass, kind, own, tensor_rows(t, 0, parted));
+        add_in_rank_order(pass, kind, own, tensor_rows(t, 0, parted), false);
         gather_into(pass, group, tensor_rows(t, 0, parted), own);
     }
     if (parted < t.rows) {
         Tensor rest = tensor_rows(t, parted, t.rows - parted),
                terms = exchange_gather(pass, kind, TEMPORARY, rest);
-        pass_zero(pass, rest);
-        RUN(pass->device, sum_rows, rest, terms, NULL, NULL, NULL);
+        RUN(pass->device, sum_rows, rest, terms, NULL, NULL, NULL, false);
     }
     workspace_return(pass->device, TEMPORARY, mark);
 }
@@ -115,7 +113,7 @@ Tensor exchange_open_sum(const Pass *pass, GroupKind kind, Tensor out) {
 void exchange_close_sum(const Pass *pass, GroupKind kind, Tensor out, Tensor all) {
     if (pass->model->mesh.groups[kind].place.count == 1) return;
     if (pass->device->backend->exact) {
-        add_in_rank_order(pass, kind, out, all);
+        add_in_rank_order(pass, kind, out, all, true);
         return;
     }
     Tensor own = reduce_scatter(pass, kind, all);

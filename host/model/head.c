@@ -48,10 +48,10 @@ typedef struct {
 static LinearTape project(const Pass *pass, Tensor logits, Tensor normed) {
     const Linear *head = pass->model->head;
     int tp = pass->model->mesh.sizes.tp, stride = vocabulary_stride(logits.cols, tp);
-    if (tp == 1) return linear_apply(pass, logits, head, normed);
+    if (tp == 1) return linear_forward(pass, logits, head, normed);
     Mark mark = pass->device->top;
     Tensor own = workspace_tensor(pass->device, TEMPORARY, DTYPE_F32, logits.rows, 1, stride);
-    LinearTape tape = linear_apply(pass, tensor_cols(own, 0, head->weight.rows), head, normed);
+    LinearTape tape = linear_forward(pass, tensor_cols(own, 0, head->weight.rows), head, normed);
     Tensor parts = exchange_gather(pass, GROUP_TENSOR, TEMPORARY, own);
     for (int rank = 0; rank < tp; rank++) {
         int count = MIN(stride, logits.cols - rank * stride);

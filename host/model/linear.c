@@ -5,53 +5,68 @@ static RowStarts groups_of(const Routing *routing, Weight weight) {
     return !routing ? NULL : weight.count == 1 ? routing->held_rows : routing->row_starts;
 }
 
-static void multiply_quantized(const Pass *pass, const Linear *linear, const Matmul *matmul) {
-    Mark mark = pass->device->top;
-    Tensor room = pass_like(pass, TEMPORARY, matmul->in);
-    RUN(pass->device, w4a4_matmul, matmul, linear->input_scales, room);
-    workspace_return(pass->device, TEMPORARY, mark);
+// Links that quantize their inputs run in turn, so they can share their room.
+static Tensor w4a4_room(const Pass *pass, const MatmulChain *chain, Tensor in) {
+    for (const ChainLink *link = chain->links; link < chain->links + chain->count; link++)
+        if (link->w4a4_room.cols == in.cols && link->w4a4_room.rows == in.rows) return link->w4a4_room;
+    return pass_like(pass, TEMPORARY, in);
 }
 
-// Runs `matmul`, which the caller has aimed, with the adapter's term. Returns the low-rank rows.
+// Adds `link`, which the caller has aimed, with the adapter's term. Returns the low-rank rows.
 // In W4A4 the adapter still reads the plain input, and gradients pass straight through the quantizer.
-static Tensor multiply(const Pass *pass, const LinearTape *tape, Matmul matmul, Lifetime lifetime) {
-    const Lora *lora = pass_lora(pass, tape->linear);
+static Tensor add_links(const Pass *pass, MatmulChain *chain, const LinearTape *tape, ChainLink link,
+                        Lifetime lifetime) {
+    const Linear *linear = tape->linear;
+    const Lora *lora = pass_lora(pass, linear);
+    Matmul *matmul = &link.matmul;
     if (lora) {
-        Matmul narrow = matmul;
-        narrow.out = pass_tensor(pass, lifetime, matmul.in.rows, matmul.in.heads, lora->a.rows);
-        narrow.weight = matmul.transposed ? lora->b : lora->a;
-        narrow.row_starts = groups_of(tape->routing, narrow.weight);
-        narrow.scale = lora->scale * tape->linear->scale;
-        narrow.accumulate = false;
-        RUN(pass->device, matmul, &narrow);
-        matmul.low = narrow.out;
-        matmul.low_weight = matmul.transposed ? lora->a : lora->b;
+        ChainLink narrow = link;
+        narrow.matmul.out = pass_tensor(pass, lifetime, matmul->in.rows, matmul->in.heads, lora->a.rows);
+        narrow.matmul.weight = matmul->transposed ? lora->b : lora->a;
+        narrow.matmul.row_starts = groups_of(tape->routing, narrow.matmul.weight);
+        narrow.matmul.scale = lora->scale * linear->scale;
+        narrow.matmul.accumulate = false;
+        chain->links[chain->count++] = narrow;
+        matmul->low = narrow.matmul.out;
+        matmul->low_weight = matmul->transposed ? lora->a : lora->b;
     }
-    matmul.weight = tape->linear->weight;
-    matmul.row_starts = groups_of(tape->routing, matmul.weight);
-    matmul.scale = tape->linear->scale;
-    if (!tensor_present(matmul.out)) return matmul.low;
-    if (tape->linear->quantizes_input && !matmul.is_gradient)
-        multiply_quantized(pass, tape->linear, &matmul);
-    else
-        RUN(pass->device, matmul, &matmul);
-    return matmul.low;
+    if (!tensor_present(matmul->out)) return matmul->low;
+    matmul->weight = linear->weight;
+    matmul->row_starts = groups_of(tape->routing, matmul->weight);
+    matmul->scale = linear->scale;
+    if (linear->bias && !matmul->is_gradient) link.bias = linear->bias->values;
+    if (linear->quantizes_input && !matmul->is_gradient) {
+        link.w4a4_room = w4a4_room(pass, chain, matmul->in);
+        link.input_scales = linear->input_scales;
+    }
+    chain->links[chain->count++] = link;
+    return matmul->low;
 }
 
-void linear_forward(const Pass *pass, LinearTape *tape, Tensor out) {
-    Matmul matmul = {.out = out, .in = tape->in, .transposed = tape->transposed};
-    tape->low = multiply(pass, tape, matmul, pass_taped(pass));
-    if (tape->linear->bias && tensor_present(out)) {
-        Tensor bias = tape->linear->bias->values;
-        bias.rows = out.rows;
-        bias.row_stride = 0;
-        RUN(pass->device, add, out, out, bias);
+void linear_link(const Pass *pass, MatmulChain *chain, LinearTape *tape, Tensor out) {
+    ChainLink link = {{.out = out, .in = tape->in, .transposed = tape->transposed}};
+    if (tensor_present(tape->tokens)) {
+        link.source = tape->tokens;
+        link.source_rows = tape->routing->token_of_row;
     }
+    tape->low = add_links(pass, chain, tape, link, pass_taped(pass));
 }
 
-LinearTape linear_apply(const Pass *pass, Tensor out, const Linear *linear, Tensor in) {
+LinearTape linear_apply(const Pass *pass, MatmulChain *chain, Tensor out, const Linear *linear, Tensor in) {
     LinearTape tape = {linear, in};
-    linear_forward(pass, &tape, out);
+    linear_link(pass, chain, &tape, out);
+    return tape;
+}
+
+void linear_run(const Pass *pass, MatmulChain *chain) {
+    if (chain->count) RUN(pass->device, matmul_chain, chain);
+    chain->count = 0;
+}
+
+LinearTape linear_forward(const Pass *pass, Tensor out, const Linear *linear, Tensor in) {
+    MatmulChain chain = {0};
+    LinearTape tape = linear_apply(pass, &chain, out, linear, in);
+    linear_run(pass, &chain);
     return tape;
 }
 
@@ -64,7 +79,9 @@ void linear_backward(const Pass *pass, const LinearTape *tape, Tensor d_in, Writ
                      .transposed = !tape->transposed,
                      .accumulate = mode == ADD,
                      .is_gradient = true};
-    Tensor d_low = multiply(pass, tape, matmul, TEMPORARY);
+    MatmulChain chain = {0};
+    Tensor d_low = add_links(pass, &chain, tape, (ChainLink){matmul}, TEMPORARY);
+    linear_run(pass, &chain);
     const Lora *lora = pass_lora(pass, tape->linear);
     if (lora) {
         bool turned = tape->transposed; // then the rows on A's side are the output's

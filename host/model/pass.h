@@ -67,10 +67,3 @@ static inline Lifetime pass_taped(const Pass *pass) {
 static inline Lifetime pass_input_of(const Pass *pass, const Linear *linear) {
     return pass_lora(pass, linear) ? pass_taped(pass) : TEMPORARY;
 }
-
-// Every key that the rows may read: their own `fresh` ones, or the cache once those are in it.
-static inline Tensor pass_all_keys(const Pass *pass, const Tensor *cache, Tensor fresh) {
-    if (!cache) return fresh;
-    RUN(pass->device, scatter_rows, *cache, fresh, pass->cache_rows);
-    return *cache;
-}

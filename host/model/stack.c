@@ -33,19 +33,13 @@ static Residual residual_rows(Residual h, Chunk chunk) {
 // sum = residual + the sum of the terms, and then the norm of block `next`, if there is one.
 static void add_norm(const Pass *pass, const Stack *stack, int next, Residual out, Tensor residual,
                      Tensor terms) {
-    Tensor change = terms;
-    if (terms.rows > out.sum.rows) {
-        change = pass_like(pass, TEMPORARY, out.sum);
-        pass_zero(pass, change);
-        RUN(pass->device, sum_rows, change, terms, NULL, NULL, NULL);
+    if (next < stack->count) {
+        RUN(pass->device, add_norm, out.normed, out.sum, residual, terms,
+            vector_floats(stack->blocks[next].norm), stack->norm_epsilon);
+        return;
     }
-    if (tensor_present(residual))
-        RUN(pass->device, add, out.sum, residual, change);
-    else
-        RUN(pass->device, copy, out.sum, change);
-    if (next < stack->count)
-        RUN(pass->device, rms_norm, out.normed, out.sum, vector_floats(stack->blocks[next].norm),
-            stack->norm_epsilon);
+    RUN(pass->device, sum_rows, out.normed, terms, NULL, NULL, NULL, false);
+    RUN(pass->device, add, out.sum, residual, out.normed);
 }
 
 static int row_sharers(const Pass *pass) {

@@ -172,7 +172,7 @@ static void run_backward(Sweep *sweep, const ScoreGradient *gradients) {
     const float *weights = targets_backward(sweep, gradients);
     Tensor d_hidden = sweep->hidden; // which nothing reads any more
     pass_zero(&sweep->pass, d_hidden);
-    RUN(device, sum_rows, d_hidden, sweep->d_targets, targets_by_row, row_starts, weights);
+    RUN(device, sum_rows, d_hidden, sweep->d_targets, targets_by_row, row_starts, weights, true);
     workspace_return(device, TEMPORARY, (Mark){0});
     stack_backward(&sweep->pass, &sweep->model->trunk, &sweep->tape, d_hidden);
 }

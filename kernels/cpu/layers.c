@@ -5,16 +5,43 @@ static float inverse_rms(const float *x, int count, float epsilon) {
     return 1 / sqrtf(dot(x, x, count) / (float)count + epsilon);
 }
 
+static void rms_norm_line(float *y, const float *x, int cols, const float *gain, float epsilon) {
+    float scale = inverse_rms(x, cols, epsilon);
+    for (int i = 0, rest = cols; rest > 0; i += LANES, rest -= LANES)
+        store(y + i, rest, load(x + i, rest) * scale * load(gain + i, rest));
+}
+
+static void layer_norm_line(float *y, const float *x, int cols, const float *gain, const float *bias,
+                            float epsilon) {
+    float sum = 0;
+    for (int i = 0; i < cols; i++) sum += x[i];
+    for (int i = 0; i < cols; i++) y[i] = x[i] - sum / (float)cols;
+    float scale = inverse_rms(y, cols, epsilon);
+    for (int i = 0; i < cols; i++) y[i] = y[i] * scale * gain[i] + bias[i];
+}
+
 static void rms_norm(Backend *backend, Tensor out, Tensor in, const float *gain, float epsilon) {
     (void)backend;
     PARALLEL_FOR(elements(in))
-    for (int row = 0; row < in.rows; row++) {
-        for (int head = 0; head < in.heads; head++) {
-            const float *x = floats_at(in, row, head);
-            float *y = floats_at(out, row, head), scale = inverse_rms(x, in.cols, epsilon);
-            for (int i = 0, rest = in.cols; rest > 0; i += LANES, rest -= LANES)
-                store(y + i, rest, load(x + i, rest) * scale * load(gain + i, rest));
+    for (int row = 0; row < in.rows; row++)
+        for (int head = 0; head < in.heads; head++)
+            rms_norm_line(floats_at(out, row, head), floats_at(in, row, head), in.cols, gain, epsilon);
+}
+
+static void add_norm(Backend *backend, Tensor normed, Tensor sum, Tensor residual, Tensor terms,
+                     const float *gain, float epsilon) {
+    (void)backend;
+    PARALLEL_FOR(elements(terms) + elements(sum))
+    for (int row = 0; row < sum.rows; row++) {
+        float *total = floats_at(sum, row, 0);
+        for (int i = 0, rest = sum.cols; rest > 0; i += LANES, rest -= LANES) {
+            Floats change = {0};
+            for (int term = row; term < terms.rows; term += sum.rows)
+                change += load(floats_at(terms, term, 0) + i, rest);
+            if (tensor_present(residual)) change += load(floats_at(residual, row, 0) + i, rest);
+            store(total + i, rest, change);
         }
+        rms_norm_line(floats_at(normed, row, 0), total, sum.cols, gain, epsilon);
     }
 }
 
@@ -35,22 +62,6 @@ static void rms_norm_backward(Backend *backend, Tensor d_in, Tensor d_out, Tenso
                 Floats d = scale * (load(gain + i, rest) * load(dy + i, rest) - pull * load(x + i, rest));
                 store(dx + i, rest, accumulate ? d + load(dx + i, rest) : d);
             }
-        }
-    }
-}
-
-static void layer_norm(Backend *backend, Tensor out, Tensor in, const float *gain, const float *bias,
-                       float epsilon) {
-    (void)backend;
-    PARALLEL_FOR(4 * elements(in))
-    for (int row = 0; row < in.rows; row++) {
-        for (int head = 0; head < in.heads; head++) {
-            const float *x = floats_at(in, row, head);
-            float *y = floats_at(out, row, head), sum = 0;
-            for (int i = 0; i < in.cols; i++) sum += x[i];
-            for (int i = 0; i < in.cols; i++) y[i] = x[i] - sum / (float)in.cols;
-            float scale = inverse_rms(y, in.cols, epsilon);
-            for (int i = 0; i < in.cols; i++) y[i] = y[i] * scale * gain[i] + bias[i];
         }
     }
 }
@@ -79,18 +90,31 @@ INLINE void turn_pairs(float *out, const float *in, const float *angles, int pai
     }
 }
 
-static void rope(Backend *backend, Tensor out, Tensor in, Tensor angles, bool interleaved, bool inverse) {
+static void norm_rope_line(const NormRope *p, float *y, int row, int head) {
+    const float *x = floats_at(p->in, row, head);
+    if (p->bias)
+        layer_norm_line(y, x, p->in.cols, p->gain, p->bias, p->epsilon);
+    else if (p->gain)
+        rms_norm_line(y, x, p->in.cols, p->gain, p->epsilon);
+    else
+        memmove(y, x, p->in.cols * sizeof *y);
+    if (!tensor_present(p->angles)) return;
+    int pairs = p->angles.cols / 2;
+    float *rotated = y + p->first_rotated, sign = p->inverse ? -1 : 1;
+    if (p->interleaved)
+        turn_pairs(rotated, rotated, floats_at(p->angles, row, 0), pairs, 2, 1, sign);
+    else
+        turn_pairs(rotated, rotated, floats_at(p->angles, row, 0), pairs, 1, pairs, sign);
+}
+
+static void norm_rope(Backend *backend, const NormRope *parts, int count) {
     (void)backend;
-    int pairs = in.cols / 2;
-    float sign = inverse ? -1 : 1;
-    PARALLEL_FOR(elements(in))
-    for (int row = 0; row < in.rows; row++) {
-        for (int head = 0; head < in.heads; head++) {
-            const float *x = floats_at(in, row, head), *row_angles = floats_at(angles, row, 0);
-            if (interleaved)
-                turn_pairs(floats_at(out, row, head), x, row_angles, pairs, 2, 1, sign);
-            else
-                turn_pairs(floats_at(out, row, head), x, row_angles, pairs, 1, pairs, sign);
+    for (const NormRope *p = parts; p < parts + count; p++) {
+        PARALLEL_FOR(2 * elements(p->in))
+        for (int row = 0; row < p->in.rows; row++) {
+            int to = p->out_rows ? p->out_rows[row] : row;
+            for (int head = 0; to >= 0 && head < p->in.heads; head++)
+                norm_rope_line(p, floats_at(p->out, to, head), row, head);
         }
     }
 }
@@ -129,10 +153,10 @@ static void swiglu_backward(Backend *backend, Tensor d_gate, Tensor d_up, float 
 
 void cpu_add_layer_ops(BackendOps *ops) {
     ops->rms_norm = rms_norm;
+    ops->add_norm = add_norm;
+    ops->norm_rope = norm_rope;
     ops->rms_norm_backward = rms_norm_backward;
-    ops->layer_norm = layer_norm;
     ops->rope_angles = rope_angles;
-    ops->rope = rope;
     ops->swiglu = swiglu;
     ops->swiglu_backward = swiglu_backward;
 }

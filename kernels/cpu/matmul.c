@@ -1,4 +1,5 @@
 // Matmuls with stacks of weights. A task owns one block of the output.
+#include "kernels/chain.h"
 #include "kernels/cpu/context.h"
 #include "kernels/cpu/multiply.h"
 
@@ -140,5 +141,6 @@ static void weight_gradient(Backend *backend, float *gradient, int count, Tensor
 
 void cpu_add_matmul_ops(BackendOps *ops) {
     ops->matmul = matmul;
+    ops->matmul_chain = chain_run_links;
     ops->weight_gradient = weight_gradient;
 }

@@ -41,7 +41,8 @@ static void gather_rows(Backend *backend, Tensor out, Tensor in, const int32_t *
 static void scatter_rows(Backend *backend, Tensor out, Tensor in, const int32_t *rows) {
     (void)backend;
     PARALLEL_FOR(elements(in) / 2)
-    for (int row = 0; row < in.rows; row++) copy_row(out, rows[row], in, row);
+    for (int row = 0; row < in.rows; row++)
+        if (rows[row] >= 0) copy_row(out, rows[row], in, row);
 }
 
 static void add(Backend *backend, Tensor out, Tensor a, Tensor b) {
@@ -58,12 +59,13 @@ static void add(Backend *backend, Tensor out, Tensor a, Tensor b) {
 }
 
 static void sum_rows(Backend *backend, Tensor out, Tensor in, const int32_t *rows, const int32_t *starts,
-                     const float *weights) {
+                     const float *weights, bool accumulate) {
     (void)backend;
     int terms = in.rows / out.rows;
     PARALLEL_FOR(elements(in) / 2)
     for (int row = 0; row < out.rows; row++) {
         int first = starts ? starts[row] : row * terms, end = starts ? starts[row + 1] : first + terms;
+        if (!accumulate) memset(floats_at(out, row, 0), 0, out.cols * sizeof(float));
         for (int j = first; j < end; j++) {
             int i = rows ? rows[j] : (j - first) * out.rows + row;
             if (i >= 0)

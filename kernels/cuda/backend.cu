@@ -71,7 +71,7 @@ const char *wait_for_stream(Backend *backend) {
 void close_backend(Backend *backend) {
     CudaBackend &gpu = cuda(backend);
     release(backend, gpu.scratch_memory);
-    release(backend, gpu.tile_counters);
+    release(backend, gpu.counters);
     gpu.close_cublas();
     gpu.close_transfers();
     gpu.close_capture();
@@ -97,6 +97,7 @@ BackendOps make_ops() {
     cuda_add_w4a4_ops(ops);
     cuda_add_row_ops(ops);
     cuda_add_layer_ops(ops);
+    cuda_add_norm_ops(ops);
     cuda_add_optimizer_ops(ops);
     return ops;
 }
@@ -119,13 +120,12 @@ bool count_cards(CudaBackend &gpu) {
 
 // The driver's library is reached through the runtime, so the binary doesn't link it.
 bool prepare_matmuls(CudaBackend &gpu) {
-    constexpr size_t counter_bytes = 2 * sizeof *gpu.tile_counters;
     void *encode = nullptr;
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault, nullptr);
     if (!encode) gpu.fail("the NVIDIA driver lacks cuTensorMapEncodeTiled");
     gpu.encode_tensor_map = reinterpret_cast<decltype(gpu.encode_tensor_map)>(encode);
-    if (gpu.check(cudaMalloc(&gpu.tile_counters, counter_bytes), "opening the GPU"))
-        zero(&gpu, gpu.tile_counters, counter_bytes);
+    if (gpu.check(cudaMalloc(&gpu.counters, sizeof(Counters)), "opening the GPU"))
+        zero(&gpu, gpu.counters, sizeof(Counters));
     return !gpu.failed && gpu.open_cublas();
 }
 

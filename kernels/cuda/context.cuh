@@ -11,13 +11,27 @@ using bf16 = __nv_bfloat16;
 
 enum class Fp4 { EMULATED, NATIVE_IF_LARGE, NATIVE, SIMULATED }; // how W4A4 runs
 
+// What the blocks of one launch count together, in device memory. It is all zero between launches.
+struct Counters {
+    struct Claims {
+        unsigned taken, finished; // tiles, and blocks
+    };
+    static constexpr int CHAIN_TURNS = 256, CHAIN_GROUPS = 512;
+
+    Claims tiles;
+    Claims chain_tiles[CHAIN_TURNS]; // taken in turn, since a chain claims tiles while earlier ones still run
+    unsigned chain_rows[MAX_CHAIN_LINKS * CHAIN_GROUPS]; // [link, group]: of its finished tiles
+    unsigned routers_arrived, routers_left;
+};
+
 struct CudaBackend : Backend {
     cudaStream_t stream;
     int multiprocessors;
     const struct Path *path;
     struct Cublas *cublas;
     decltype(&cuTensorMapEncodeTiled) encode_tensor_map;
-    unsigned *tile_counters; // [2]
+    Counters *counters;
+    unsigned chains_launched;
     void *scratch_memory;
     size_t scratch_bytes;
     Fp4 fp4;
@@ -71,7 +85,8 @@ void cuda_add_matmul_ops(BackendOps &ops);
 void cuda_add_attention_ops(BackendOps &ops);
 void cuda_add_w4a4_ops(BackendOps &ops);
 void cuda_add_row_ops(BackendOps &ops);
-void cuda_add_layer_ops(BackendOps &ops); // norms, rotary positions and SwiGLU
+void cuda_add_layer_ops(BackendOps &ops); // rotary angles and SwiGLU
+void cuda_add_norm_ops(BackendOps &ops);
 void cuda_add_routing_ops(BackendOps &ops);
 void cuda_add_head_ops(BackendOps &ops);
 void cuda_add_optimizer_ops(BackendOps &ops);

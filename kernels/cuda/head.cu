@@ -164,6 +164,7 @@ __device__ int draw(const Row &row, const Choice &choice, const Moments &moments
 // Scoring and sampling are one kernel, so that they can't round differently.
 __global__ __launch_bounds__(THREADS) void score_kernel(Score *scores, Tensor logits, Choices choices,
                                                         bool samples) {
+    overlap_launch();
     Row row(logits, choices, blockIdx.x);
     Choice choice = choices.rows[blockIdx.x];
     Moments moments = moments_of(row);
@@ -237,12 +238,13 @@ void slope_products(Backend *backend, SlopeProducts *products, const Score *scor
 }
 
 void log_softmax(Backend *backend, Score *scores, Tensor logits, Choices choices) {
-    launch(cuda(backend), "log_softmax", score_kernel, logits.rows, THREADS, 0, scores, logits, choices,
-           false);
+    launch_overlapped(cuda(backend), "log_softmax", score_kernel, logits.rows, THREADS, 0, scores, logits,
+                      choices, false);
 }
 
 void sample(Backend *backend, Score *scores, Tensor logits, Choices choices) {
-    launch(cuda(backend), "sample", score_kernel, logits.rows, THREADS, 0, scores, logits, choices, true);
+    launch_overlapped(cuda(backend), "sample", score_kernel, logits.rows, THREADS, 0, scores, logits, choices,
+                      true);
 }
 
 void log_softmax_backward(Backend *backend, Tensor d_logits, const ScoreGradient *gradients,

@@ -2,6 +2,9 @@
 // The team's size follows from the width alone, so a line's sums don't depend on the rest of the batch.
 #pragma once
 
+#include <algorithm>
+
+#include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/vector.cuh"
 
 // The columns `at`, `at + step` and so on below `limit`, for a range-based loop.
@@ -25,14 +28,15 @@ struct Columns {
     }
 };
 
-// The team lies along x of the block: part of a warp, or the whole block.
+// The team is part of a warp, or the whole block.
 struct Line {
     int row, head;
+    int member, team; // this thread's place, and their number
 
     // Where this thread's runs of `width` columns start.
     template <int width = 8>
     __device__ Columns columns(int cols) const {
-        return {int(threadIdx.x) * width, int(blockDim.x) * width, cols};
+        return {member * width, team * width, cols};
     }
 
     template <typename T = bf16>
@@ -43,10 +47,10 @@ struct Line {
     // The whole team calls it and gets the result.
     template <typename Combine>
     __device__ float reduce(float value, Combine combine) const {
-        if (blockDim.x > WARP) return block_reduce(value, combine);
-        unsigned team = ALL_LANES >> (WARP - blockDim.x) << threadIdx.y * blockDim.x % WARP;
-        for (int step = blockDim.x / 2; step > 0; step /= 2)
-            value = combine(value, __shfl_xor_sync(team, value, step));
+        if (team > WARP) return block_reduce(value, combine);
+        unsigned lanes = ALL_LANES >> (WARP - team) << (threadIdx.x - member) % WARP;
+        for (int step = team / 2; step > 0; step /= 2)
+            value = combine(value, __shfl_xor_sync(lanes, value, step));
         return value;
     }
 
@@ -83,19 +87,49 @@ __device__ inline void write_element(const Tensor &t, Line line, int col, float 
         *line.at(t, col) = __float2bfloat16(value);
 }
 
-template <typename Body>
-__global__ void lines_kernel(unsigned lines, unsigned heads, Body body) {
-    unsigned line = blockIdx.x * blockDim.y + threadIdx.y;
-    if (line < lines) body(Line{int(line / heads), int(line % heads)});
+// How a tensor's lines are dealt to blocks.
+struct Teams {
+    static constexpr int MOST_THREADS = 1024, SHARED_BLOCK = 256; // the latter holds several small teams
+    unsigned lines, heads, team, threads;
+
+    Teams() = default;
+    Teams(const Tensor &shape, int cols_per_thread)
+        : lines(unsigned(shape.rows) * shape.heads), heads(shape.heads) {
+        unsigned wanted = std::min(ceil_div(shape.cols, cols_per_thread), MOST_THREADS);
+        for (team = 2; team < wanted;) team += std::min<unsigned>(team, WARP);
+        threads = team > WARP ? team : SHARED_BLOCK;
+    }
+
+    unsigned blocks() const {
+        return ceil_div(lines, threads / team);
+    }
+
+    // False for a thread past the last line.
+    __device__ bool find(Line &line, unsigned block) const {
+        unsigned thread = threadIdx.x, number = block * (threads / team) + thread / team;
+        line = {int(number / heads), int(number % heads), int(thread % team), int(team)};
+        return number < lines;
+    }
+};
+
+template <bool overlapped, typename Body>
+__global__ __launch_bounds__(Teams::MOST_THREADS) void lines_kernel(Teams teams, Body body) {
+    Line line;
+    bool has_line = teams.find(line, blockIdx.x);
+    if (overlapped) overlap_launch();
+    if (has_line) body(line);
 }
 
-template <typename Body>
+template <int cols_per_thread = 16, typename Body>
 void for_lines(Backend *backend, const char *name, const Tensor &shape, Body body) {
-    constexpr unsigned MAX_TEAM = 256, COLUMNS_PER_THREAD = 16;
-    CudaBackend &gpu = cuda(backend);
-    unsigned lines = unsigned(shape.rows) * shape.heads, team = 2;
-    while (team < MAX_TEAM && team * COLUMNS_PER_THREAD < unsigned(shape.cols)) team *= 2;
-    dim3 block(team, team > WARP ? 1 : MAX_TEAM / team);
-    lines_kernel<<<ceil_div(lines, block.y), block, 0, gpu.stream>>>(lines, shape.heads, body);
-    gpu.check_launch(name);
+    Teams teams(shape, cols_per_thread);
+    launch_overlapped(cuda(backend), name, lines_kernel<true, Body>, teams.blocks(), teams.threads, 0, teams,
+                      body);
+}
+
+// For a body that may write weights, which an overlapped kernel would read too early.
+template <typename Body>
+void for_weight_lines(Backend *backend, const char *name, const Tensor &shape, Body body) {
+    Teams teams(shape, 16);
+    launch(cuda(backend), name, lines_kernel<false, Body>, teams.blocks(), teams.threads, 0, teams, body);
 }

@@ -1,3 +1,4 @@
+#include "kernels/chain.h"
 #include "kernels/cuda/cublas.cuh"
 #include "kernels/cuda/path.cuh"
 
@@ -13,7 +14,12 @@ bool suits_cublas(const Backend &backend, const Matmul &p) {
 
 void matmul(Backend *backend, const Matmul *p) {
     CudaBackend &gpu = cuda(backend);
+    if (gpu.path->fused_chain(gpu, {{{*p}}, 1})) return;
     suits_cublas(gpu, *p) ? cublas_matmul(gpu, *p) : gpu.path->tile_matmul(gpu, *p);
+}
+
+void matmul_chain(Backend *backend, const MatmulChain *chain) {
+    if (!cuda(backend).path->fused_chain(cuda(backend), *chain)) chain_run_links(backend, chain);
 }
 
 void weight_gradient(Backend *backend, float *gradient, int count, Tensor d_out, Tensor in,
@@ -25,5 +31,6 @@ void weight_gradient(Backend *backend, float *gradient, int count, Tensor d_out,
 
 void cuda_add_matmul_ops(BackendOps &ops) {
     ops.matmul = matmul;
+    ops.matmul_chain = matmul_chain;
     ops.weight_gradient = weight_gradient;
 }

@@ -10,6 +10,8 @@ struct KeySums;
 struct KeyTerms;
 
 using TileMatmul = void(CudaBackend &, const Matmul &);
+// Runs a chain over few rows as one launch, or else returns false.
+using FusedChain = bool(CudaBackend &, const MatmulChain &);
 using WeightGradient = void(CudaBackend &, float *gradient, int count, Tensor d_out, Tensor in, RowStarts);
 using SelectKeys = void(CudaBackend &, Selection, Tensor queries, Tensor weights, Tensor keys,
                         const Layout &);
@@ -21,6 +23,7 @@ using SelectedKeyGradient = void(CudaBackend &, const BackwardPass &, const KeyT
 
 struct Path {
     TileMatmul *tile_matmul;
+    FusedChain *fused_chain;
     WeightGradient *weight_gradient;
     SelectKeys *select_keys;
     Attend *attention;

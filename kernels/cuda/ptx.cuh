@@ -26,6 +26,31 @@ __device__ inline void sync_threads(int barrier, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// Counts that the blocks of one launch wait for
+
+__device__ inline void add_release(unsigned *count, unsigned more) {
+    asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(count), "r"(more) : "memory");
+}
+
+__device__ inline unsigned load_acquire(const unsigned *count) {
+    unsigned value;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(count) : "memory");
+    return value;
+}
+
+__device__ inline void prefetch(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Reads a kernel's parameter past the constant cache, which serves one address at a time.
+__device__ inline uint4 load_generic(const uint4 *from) {
+    uint4 v;
+    asm volatile("ld.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(from));
+    return v;
+}
+
 // Copies of 16 bytes a thread
 
 // Reads only the first `bytes`, and writes zeros for the rest.
@@ -39,6 +64,10 @@ __device__ inline void copy_async(uint32_t to, const void *from, bool valid = tr
 
 __device__ inline void copy_async_commit() {
     asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+__device__ inline void copy_async_wait_all() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 template <int pending>

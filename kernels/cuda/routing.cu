@@ -1,16 +1,18 @@
 // The router: a warp picks each token's experts, and a counting sort orders the picks by expert.
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/ptx.cuh"
 #include "kernels/cuda/threshold.cuh"
 
 namespace {
 
-constexpr int BATCH = 32; // tokens in a thread block, so that those which picked an expert fit one word
+constexpr int BATCH = 32;       // tokens in a thread block, so that those which picked an expert fit one word
+constexpr int SHORT_BATCH = 16; // where latency counts
 constexpr int THREADS = 32 * BATCH, MAX_EXPERTS = THREADS;
 
 // The counting sort's scratch, both [batches, experts].
 struct Tally {
     uint32_t *pickers; // bit t: token t of the batch picked the expert
-    int32_t *earlier;  // its picks in earlier batches; a last row holds its total
+    uint32_t *earlier; // its picks in earlier batches; a last row holds its total
 };
 
 // One token's scores. Its whole warp makes them.
@@ -71,15 +73,16 @@ __device__ void choose_groups(uint32_t *group_ranks, const Scores &scores, const
     for (int i = 0; i < router.top_groups; i++) take_best(group_ranks, router.groups);
 }
 
-__global__ __launch_bounds__(THREADS) void pick_experts_kernel(Routing routing, Tensor logits, Router router,
-                                                               Tally tally) {
+// The block's `batch` tokens pick. Thread e gets expert e's word of Tally::pickers.
+__device__ uint32_t pick_experts(const Routing &routing, const Tensor &logits, const Router &router,
+                                 int batch) {
     __shared__ uint32_t pickers[MAX_EXPERTS];
-    extern __shared__ uint32_t all_ranks[]; // [BATCH, experts + groups]
-    int warp = threadIdx.x / 32, lane = threadIdx.x % 32, token = blockIdx.x * BATCH + warp;
+    extern __shared__ uint32_t all_ranks[]; // [batch, experts + groups]
+    int warp = threadIdx.x / 32, lane = threadIdx.x % 32, token = blockIdx.x * batch + warp;
     pickers[threadIdx.x] = 0;
     __syncthreads();
 
-    if (token < logits.rows) {
+    if (warp < batch && token < logits.rows) {
         Scores scores(router, logits, token);
         uint32_t *ranks = all_ranks + warp * (router.experts + router.groups),
                  *group_ranks = ranks + router.experts;
@@ -91,16 +94,23 @@ __global__ __launch_bounds__(THREADS) void pick_experts_kernel(Routing routing, 
         }
         int64_t first_pick = (int64_t)token * router.top_k;
         bool is_forced = router.forced && router.forced[first_pick] >= 0;
-        for (int k = 0; k < router.top_k; k++) {
-            int expert = is_forced ? router.forced[first_pick + k] : take_best(ranks, router.experts);
-            if (lane) continue;
-            routing.experts[first_pick + k] = expert;
+        for (int k = 0, own = 0; k < router.top_k; k++) { // each lane keeps a pick, and they store together
+            int best = take_best(ranks, router.experts);
+            if (lane == k % 32) own = best;
+            if ((k % 32 < 31 && k + 1 < router.top_k) || lane > k % 32) continue;
+            int64_t pick = first_pick + k - k % 32 + lane;
+            int expert = routing.experts[pick] = is_forced ? router.forced[pick] : own;
             atomicOr(&pickers[expert], 1u << warp);
         }
     }
     __syncthreads();
-    if (threadIdx.x < router.experts)
-        tally.pickers[blockIdx.x * router.experts + threadIdx.x] = pickers[threadIdx.x];
+    return pickers[threadIdx.x];
+}
+
+__global__ __launch_bounds__(THREADS) void pick_experts_kernel(Routing routing, Tensor logits, Router router,
+                                                               Tally tally) {
+    uint32_t pickers = pick_experts(routing, logits, router, BATCH);
+    if (threadIdx.x < router.experts) tally.pickers[blockIdx.x * router.experts + threadIdx.x] = pickers;
 }
 
 // One warp for each expert.
@@ -137,31 +147,38 @@ struct Picks {
     }
 };
 
-__global__ __launch_bounds__(THREADS) void place_picks_kernel(Routing routing, Tensor logits, Router router,
-                                                              Tally tally) {
+// One expert's picks: in this block's batch, in earlier ones, and in all.
+struct Count {
+    uint32_t pickers, earlier, total;
+};
+
+// Thread e passes expert e's count.
+__device__ void place_picks(const Routing &routing, const Tensor &logits, const Router &router, int batch,
+                            Count count) {
+    __shared__ Count counts[MAX_EXPERTS];
     __shared__ int32_t first_rows[MAX_EXPERTS]; // of this batch's picks
+    counts[threadIdx.x] = count;
+    __syncthreads();
     int place = threadIdx.x,
         expert = (place + router.first_held) % router.experts; // the held ones come first
-    int batch_start = blockIdx.x * router.experts;
-    uint32_t total = place < router.experts ? tally.earlier[gridDim.x * router.experts + expert] : 0;
+    uint32_t total = place < router.experts ? counts[expert].total : 0;
     uint32_t running = warp_running_sum(total);
     uint32_t end = sum_of_earlier_warps(__shfl_sync(ALL_LANES, running, 31)) + running;
     if (place < router.experts) {
-        first_rows[expert] = end - total + tally.earlier[batch_start + expert];
+        first_rows[expert] = end - total + counts[expert].earlier;
         if (blockIdx.x == 0) routing.row_starts[place + 1] = end;
         if (blockIdx.x == 0 && place + 1 == router.held) routing.held_rows[1] = end;
     }
     if (blockIdx.x == 0 && place == 0) routing.row_starts[0] = routing.held_rows[0] = 0;
     __syncthreads();
 
-    int warp = threadIdx.x / 32, token = blockIdx.x * BATCH + warp;
-    if (token >= logits.rows) return;
+    int warp = threadIdx.x / 32, token = blockIdx.x * batch + warp;
+    if (warp >= batch || token >= logits.rows) return;
     int64_t first_pick = (int64_t)token * router.top_k;
     Picks picks = {Scores(router, logits, token), routing.experts + first_pick, router.top_k};
     float divisor = picks.divisor(router);
     for (int k = threadIdx.x % 32; k < router.top_k; k += 32) {
-        int e = picks.experts[k],
-            row = first_rows[e] + __popc(tally.pickers[batch_start + e] & ((1u << warp) - 1));
+        int e = picks.experts[k], row = first_rows[e] + __popc(counts[e].pickers & ((1u << warp) - 1));
         bool held = e >= router.first_held && e < router.first_held + router.held;
         routing.row_of_pick[first_pick + k] = held ? row : -1;
         routing.token_of_row[row] = held ? token : -1;
@@ -169,16 +186,65 @@ __global__ __launch_bounds__(THREADS) void place_picks_kernel(Routing routing, T
     }
 }
 
+__global__ __launch_bounds__(THREADS) void place_picks_kernel(Routing routing, Tensor logits, Router router,
+                                                              Tally tally) {
+    Count count = {};
+    int at = blockIdx.x * router.experts + threadIdx.x;
+    if (threadIdx.x < router.experts)
+        count = {tally.pickers[at], tally.earlier[at],
+                 tally.earlier[gridDim.x * router.experts + threadIdx.x]};
+    place_picks(routing, logits, router, BATCH, count);
+}
+
+// The grid is small enough to be resident at once.
+__device__ void wait_for_other_blocks(Counters &counters) {
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        add_release(&counters.routers_arrived, 1);
+        while (load_acquire(&counters.routers_arrived) < gridDim.x) {
+        }
+    }
+    __syncthreads();
+    if (threadIdx.x == blockDim.x - 1 && atomicInc(&counters.routers_left, gridDim.x - 1) == gridDim.x - 1)
+        counters.routers_arrived = 0;
+}
+
+// All three steps, for few tokens. Each block counts for itself.
+__global__ __launch_bounds__(THREADS) void route_few_kernel(Routing routing, Tensor logits, Router router,
+                                                            Tally tally, Counters *counters) {
+    bool has_expert = threadIdx.x < router.experts;
+    if (has_expert && router.bias) prefetch(router.bias + threadIdx.x);
+    overlap_launch();
+    Count count = {pick_experts(routing, logits, router, SHORT_BATCH)};
+    count.total = __popc(count.pickers);
+    if (gridDim.x > 1) {
+        if (has_expert) tally.pickers[blockIdx.x * router.experts + threadIdx.x] = count.pickers;
+        wait_for_other_blocks(*counters);
+        count.total = 0;
+#pragma unroll 8
+        for (int batch = 0; batch < (has_expert ? gridDim.x : 0); batch++) {
+            if (batch == blockIdx.x) count.earlier = count.total;
+            count.total += __popc(__ldcg(&tally.pickers[batch * router.experts + threadIdx.x]));
+        }
+    }
+    place_picks(routing, logits, router, SHORT_BATCH, count);
+}
+
 void route(Backend *backend, const Routing *routing, Tensor logits, const Router *router) {
     CudaBackend &gpu = cuda(backend);
     if (router->experts > MAX_EXPERTS)
         return gpu.fail("route: %d experts are too many (at most %d)", router->experts, MAX_EXPERTS);
-    int batches = ceil_div(logits.rows, BATCH);
+    bool is_few = logits.rows <= SHORT_BATCH * gpu.multiprocessors / 2;
+    int batch = is_few ? SHORT_BATCH : BATCH, batches = ceil_div(logits.rows, batch);
     size_t words = (size_t)(batches + 1) * router->experts;
     auto *scratch = static_cast<uint32_t *>(gpu.scratch(2 * words * sizeof(uint32_t)));
     if (!scratch) return;
-    Tally tally = {scratch, reinterpret_cast<int32_t *>(scratch + words)};
-    size_t rank_bytes = BATCH * (router->experts + router->groups) * sizeof(uint32_t);
+    Tally tally = {scratch, scratch + words};
+    size_t rank_bytes = batch * (router->experts + router->groups) * sizeof(uint32_t);
+    if (is_few)
+        return launch_overlapped(gpu, "route", route_few_kernel, batches,
+                                 32 * max(SHORT_BATCH, ceil_div(router->experts, 32)), rank_bytes, *routing,
+                                 logits, *router, tally, gpu.counters);
     launch(gpu, "route", pick_experts_kernel, batches, THREADS, rank_bytes, *routing, logits, *router, tally);
     launch(gpu, "route's count", count_picks_kernel, router->experts, 32, 0, tally, batches);
     launch(gpu, "route's sort", place_picks_kernel, batches, THREADS, 0, *routing, logits, *router, tally);

@@ -7,9 +7,11 @@ __device__ void accumulate(Float8 &sum, const Float8 &term, float weight = 1) {
     for (int i = 0; i < 8; i++) sum[i] += weight * term[i];
 }
 
-__device__ void copy_line(bf16 *to, const bf16 *from, Line line, int cols) {
-    for (int col : line.columns(cols))
-        *reinterpret_cast<uint4 *>(to + col) = *reinterpret_cast<const uint4 *>(from + col);
+__device__ void copy_line(const Tensor &out, int out_row, const Tensor &in, int in_row, Line line) {
+    auto *to = static_cast<uint4 *>(tensor_at(out, out_row, 0, 0));
+    auto *from = static_cast<const uint4 *>(tensor_at(in, in_row, 0, 0));
+    for (int chunk : line.columns<1>(out.cols * dtype_size(out.type) / sizeof(uint4)))
+        to[chunk] = from[chunk];
 }
 
 bool in_runs_of_8(const Tensor &t) {
@@ -18,11 +20,11 @@ bool in_runs_of_8(const Tensor &t) {
 
 void copy(Backend *backend, Tensor out, Tensor in) {
     if (in_runs_of_8(out) && in_runs_of_8(in))
-        for_lines(backend, "copy", out, [=] __device__(Line line) {
+        for_weight_lines(backend, "copy", out, [=] __device__(Line line) {
             for (int col : line.columns(out.cols)) store_any8(out, line, col, load_any8(in, line, col));
         });
     else
-        for_lines(backend, "copy", out, [=] __device__(Line line) {
+        for_weight_lines(backend, "copy", out, [=] __device__(Line line) {
             for (int col : line.columns<1>(out.cols))
                 write_element(out, line, col, read_element(in, line, col));
         });
@@ -40,29 +42,39 @@ void add(Backend *backend, Tensor out, Tensor a, Tensor b) {
 
 void gather_rows(Backend *backend, Tensor out, Tensor in, const int32_t *rows) {
     for_lines(backend, "gather_rows", out, [=] __device__(Line line) {
-        if (rows[line.row] >= 0)
-            copy_line(element(out, line.row), element(in, rows[line.row]), line, out.cols);
+        if (rows[line.row] >= 0) copy_line(out, line.row, in, rows[line.row], line);
     });
 }
 
 void scatter_rows(Backend *backend, Tensor out, Tensor in, const int32_t *rows) {
     for_lines(backend, "scatter_rows", in, [=] __device__(Line line) {
-        copy_line(element(out, rows[line.row]), element(in, line.row), line, in.cols);
+        if (rows[line.row] >= 0) copy_line(out, rows[line.row], in, line.row, line);
     });
 }
 
 void sum_rows(Backend *backend, Tensor out, Tensor in, const int32_t *rows, const int32_t *starts,
-              const float *weights) {
+              const float *weights, bool adds) {
+    constexpr int AT_ONCE = 8; // loads in flight
     int terms = in.rows / out.rows;
-    for_lines(backend, "sum_rows", out, [=] __device__(Line line) {
+    for_lines<8>(backend, "sum_rows", out, [=] __device__(Line line) {
         int first = starts ? starts[line.row] : line.row * terms,
             end = starts ? starts[line.row + 1] : first + terms;
         for (int col : line.columns(out.cols)) {
-            Float8 sum = load8(line.at(out, col));
-#pragma unroll 4
-            for (int j = first; j < end; j++) {
-                int i = rows ? rows[j] : (j - first) * out.rows + line.row;
-                if (i >= 0) accumulate(sum, load8(element(in, i, 0, col)), weights ? weights[i] : 1);
+            Float8 sum = adds ? load8(line.at(out, col)) : Float8{};
+            for (int next = first; next < end; next += AT_ONCE) {
+                int indices[AT_ONCE];
+                uint4 values[AT_ONCE];
+#pragma unroll
+                for (int k = 0, j = next; k < AT_ONCE; k++, j++)
+                    indices[k] = j >= end ? -1 : rows ? rows[j] : (j - first) * out.rows + line.row;
+#pragma unroll
+                for (int k = 0; k < AT_ONCE; k++)
+                    if (indices[k] >= 0)
+                        values[k] = *reinterpret_cast<const uint4 *>(element(in, indices[k], 0, col));
+#pragma unroll
+                for (int k = 0; k < AT_ONCE; k++)
+                    if (indices[k] >= 0)
+                        accumulate(sum, unpack8(values[k]), weights ? weights[indices[k]] : 1);
             }
             store8(line.at(out, col), sum);
         }
@@ -80,7 +92,7 @@ void weigh_rows_backward(Backend *backend, Tensor d_rows, float *d_weights, Tens
             store8(line.at(d_rows, col), d);
         }
         d_weight = line.sum(d_weight);
-        if (threadIdx.x == 0) d_weights[line.row] = d_weight;
+        if (line.member == 0) d_weights[line.row] = d_weight;
     });
 }
 

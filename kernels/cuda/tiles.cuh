@@ -96,13 +96,14 @@ class TileFinder {
 };
 
 // A warp's weights for one step, read from a stored tile in shared memory and decoded in registers.
-template <bool transposed>
+template <bool transposed, int COUNT = BLOCKS>
 struct Nvfp4Blocks {
+    static_assert(!transposed || COUNT == 2);
     int lane, first_block;
-    uint32_t units[BLOCKS][SLICES], scales[BLOCKS][SLICES];
+    uint32_t units[COUNT][SLICES], scales[COUNT][SLICES];
 
     __device__ void read(const uint8_t *tile) {
-        for (int b = 0; b < BLOCKS; b++) {
+        for (int b = 0; b < COUNT; b++) {
             int block = first_block + b, slice = lane / 8;
             int offset = transposed ? nvfp4::unit_row_offset(slice, block, lane % 8)
                                     : nvfp4::unit_row_offset(block, slice, lane % 8);
@@ -119,7 +120,7 @@ struct Nvfp4Blocks {
                 scales[0][slice] = words.x, scales[1][slice] = words.y;
             }
         } else {
-            for (int b = 0; b < BLOCKS; b++) {
+            for (int b = 0; b < COUNT; b++) {
                 uint4 words = *reinterpret_cast<const uint4 *>(
                     tile + nvfp4::scale_word_offset(first_block + b, 0, lane / 8));
                 scales[b][0] = words.x, scales[b][1] = words.y, scales[b][2] = words.z,

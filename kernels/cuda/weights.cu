@@ -5,14 +5,14 @@
 namespace {
 
 void fill_noise(Backend *backend, Tensor out, uint64_t seed, float deviation) {
-    for_lines(backend, "fill_noise", out, [=] __device__(Line line) {
+    for_weight_lines(backend, "fill_noise", out, [=] __device__(Line line) {
         for (int col : line.columns<1>(out.cols))
             write_element(out, line, col, deviation * noise_bell(seed, uint64_t(line.row) * out.cols + col));
     });
 }
 
 void nvfp4_quantize(Backend *backend, uint8_t *codes, uint8_t *scales, Tensor in, float tensor_scale) {
-    for_lines(backend, "nvfp4_quantize", in, [=] __device__(Line line) {
+    for_weight_lines(backend, "nvfp4_quantize", in, [=] __device__(Line line) {
         for (int col : line.columns<NVFP4_BLOCK>(in.cols)) {
             float values[NVFP4_BLOCK];
             load_any16(values, in, line, col);

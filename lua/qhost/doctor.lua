@@ -8,7 +8,7 @@ local system = require "qhost.native.system"
 local OPERATIONS = {
   { "making weights", "weights/", "nvfp4/decoding" },
   {
-    "products",
+    "matmuls",
     "/plain1/37x40x48",
     "/plain1/300x1536x576",
     "/plain1/77x328",
@@ -16,6 +16,7 @@ local OPERATIONS = {
     "/shared3/50x",
     "/grouped8/3000x",
     "/grouped256/128x264",
+    "chain/",
   },
   { "W4A4", "w4a4/" },
   {

@@ -1,9 +1,8 @@
 // Matmuls, weight gradients and the making of weights.
 #include "host/doctor/twin.h"
+#include "kernels/chain.h"
 #include "kernels/numbers.h"
 
-// A matmul that adds to `out`, or has two terms, may round twice, and its terms may cancel.
-#define TWO_ROUNDINGS ((Tolerance){3.5e-3, 1.2e-2})
 // Tensor cores truncate as they add, so their error grows with the length of the sum.
 #define TENSOR_CORE_SUM ((Tolerance){2e-5, 1e-4})
 
@@ -185,6 +184,99 @@ void matmul_cases(void) {
         {BY_HEAD, 8, 900, 192, 512, 16, DTYPE_BF16, .exact = true},
     };
     for (size_t i = 0; i < COUNT_OF(in_bf16); i++) both_ways(invariance_case, "invariance", in_bf16[i]);
+}
+
+// An MLP with an adapter, as a chain: `shape` is its gate's.
+typedef struct {
+    Shape shape;
+    bool shared_outer;
+} ChainShape;
+
+// Its inner rows are rounded too, which the CPU's are not.
+#define THREE_MATMULS ((Tolerance){8e-3, 6e-2})
+
+// Adds a projection of `in`, with the inputs that `first` describes, and returns its link.
+static ChainLink *add_projection(Run *run, MatmulChain *chain, const ChainShape *c, ChainLink first,
+                                 bool is_down) {
+    const Shape *s = &c->shape;
+    int count = matrices_of(s), in_cols = first.matmul.in.cols,
+        cols = is_down ? s->weight_cols : s->weight_rows;
+    ChainLink link = first;
+    if (s->rank) {
+        first.matmul.weight = bf16_weight(run, c->shared_outer && !is_down ? 1 : count, s->rank, in_cols);
+        first.matmul.out = link.matmul.low = poisoned_tensor(run, s->rows, 1, s->rank);
+        if (first.matmul.weight.count < count)
+            first.matmul.row_starts = uploaded_array(run, (int32_t[]){0, s->rows}, sizeof(int32_t[2]));
+        chain->links[chain->count++] = first;
+        link.matmul.low_weight = bf16_weight(run, c->shared_outer && is_down ? 1 : count, cols, s->rank);
+    }
+    link.matmul.weight = s->type == DTYPE_NVFP4 ? nvfp4_weight(run, count, cols, in_cols, 0x68, 1e-4f)
+                                                : bf16_weight(run, count, cols, in_cols);
+    link.matmul.out = poisoned_tensor(run, s->rows, 1, cols);
+    chain->links[chain->count] = link;
+    return &chain->links[chain->count++];
+}
+
+static Tensor add_mlp(Run *run, MatmulChain *chain, const ChainShape *c, Tensor tokens) {
+    const Shape *s = &c->shape;
+    ChainLink in = {{.in = tokens, .row_starts = random_groups(run, s), .scale = 0.7f}};
+    if (s->meeting == GROUPED) {
+        int32_t *picks = host_array(run, s->rows * sizeof *picks);
+        for (int row = 0; row < s->rows; row++) picks[row] = random_below(run, tokens.rows);
+        in.source = tokens;
+        in.source_rows = uploaded_array(run, picks, s->rows * sizeof *picks);
+        in.matmul.in = poisoned_tensor(run, s->rows, 1, tokens.cols);
+    }
+    ChainLink *gate = add_projection(run, chain, c, in, false),
+              *up = add_projection(run, chain, c, in, false);
+    gate->bias = random_tensor(run, 1, 1, s->weight_rows, 1);
+    up->gate = gate->matmul.out;
+    up->hidden = poisoned_tensor(run, s->rows, 1, s->weight_rows);
+    float *weights = host_array(run, s->rows * sizeof *weights);
+    for (int row = 0; row < s->rows; row++) weights[row] = 0.25f * (float)(1 + row % 4);
+    up->row_weights = uploaded_array(run, weights, s->rows * sizeof *weights);
+    ChainLink hidden = {{.in = up->hidden, .row_starts = in.matmul.row_starts, .scale = 1}};
+    return add_projection(run, chain, c, hidden, true)->matmul.out;
+}
+
+// Experts beside a shared one. The chain gives the bits of its links, run after run.
+static void chain_case(Run *run, const void *parameters) {
+    ChainShape experts = *(const ChainShape *)parameters, shared = experts;
+    shared.shape =
+        (Shape){PLAIN, 1, (experts.shape.rows + 3) / 4, 72, experts.shape.weight_cols, 8, DTYPE_BF16};
+    run->backend->exact = true;
+    MatmulChain chain = {0};
+    Tensor tokens = random_tensor(run, shared.shape.rows, 1, shared.shape.weight_cols, 1);
+    Tensor outs[] = {add_mlp(run, &chain, &shared, tokens), add_mlp(run, &chain, &experts, tokens)},
+           copies[2];
+    for (int repeat = 0; repeat < 3; repeat++) {
+        fill_random(run, tokens, 0.5f);
+        run->ops->matmul_chain(run->backend, &chain);
+    }
+    for (int i = 0; i < 2; i++) {
+        expect_close(run, "out", outs[i], THREE_MATMULS);
+        copies[i] = poisoned_tensor(run, outs[i].rows, 1, outs[i].cols);
+        run->ops->copy(run->backend, copies[i], outs[i]);
+    }
+    // A gradient takes the kernel for many rows.
+    for (int i = 0; i < chain.count; i++)
+        chain.links[i].matmul.is_gradient = chain.links[i].matmul.row_starts;
+    chain_run_links(run->backend, &chain);
+    for (int i = 0; i < 2; i++) expect_identical(run, "link by link", copies[i], outs[i]);
+}
+
+void chain_cases(void) {
+    static const ChainShape cases[] = {
+        {{GROUPED, 8, 1, 48, 80, 8, DTYPE_NVFP4}},
+        {{GROUPED, 32, 8, 512, 2048, 64, DTYPE_NVFP4}},
+        {{GROUPED, 128, 500, 192, 720, 32, DTYPE_NVFP4}},
+        {{GROUPED, 20, 400, 144, 336, 24, DTYPE_NVFP4}, .shared_outer = true},
+        {{GROUPED, 7, 90, 72, 136, 0, DTYPE_BF16}},
+        {{GROUPED, 4, 900, 64, 128, 16, DTYPE_NVFP4}},
+    };
+    for (const ChainShape *c = cases; c < cases + COUNT_OF(cases); c++)
+        twin_case(chain_case, c, "chain/%d-experts/%dx%dx%d/rank%d", c->shape.count, c->shape.rows,
+                  c->shape.weight_rows, c->shape.weight_cols, c->shape.rank);
 }
 
 // An emulation rounds the quantized input to bf16, and the native form rounds before and after its scales.

@@ -80,11 +80,11 @@ static void sum_rows_case(Run *run, const void *shape) {
     const int32_t *rows = random_rows(run, in.rows, in.rows);
     int32_t *starts = host_array(run, (even.rows + 1) * sizeof *starts);
     for (int i = 0; i < even.rows; i++) starts[i + 1] = starts[i] + random_below(run, TERMS + 1);
-    run->ops->sum_rows(run->backend, even, in, rows, NULL, NULL);
+    run->ops->sum_rows(run->backend, even, in, rows, NULL, NULL, true);
     run->ops->sum_rows(run->backend, uneven, in, rows,
                        uploaded_array(run, starts, (even.rows + 1) * sizeof *starts),
-                       random_floats(run, in.rows, 1));
-    run->ops->sum_rows(run->backend, stacked, in, NULL, NULL, NULL);
+                       random_floats(run, in.rows, 1), true);
+    run->ops->sum_rows(run->backend, stacked, in, NULL, NULL, NULL, false);
     expect_close(run, "stacked", stacked, BF16_ROUNDING);
     expect_close(run, "even", even, BF16_ROUNDING);
     expect_close(run, "uneven", uneven, BF16_ROUNDING);
@@ -107,16 +107,51 @@ static void rms_norm_case(Run *run, const void *shape) {
     expect_identical(run, "d_in in place", d_out, d_in);
 }
 
-static void layer_norm_case(Run *run, const void *shape) {
-    Tensor in = random_of(run, shape), out = poisoned_like(run, in);
-    const float *gain = random_floats(run, in.cols, 1), *bias = random_floats(run, in.cols, 1);
-    run->ops->layer_norm(run->backend, out, in, gain, bias, 0.1f);
-    run->ops->layer_norm(run->backend, in, in, gain, bias, 0.1f);
-    expect_close(run, "out", out, BF16_ROUNDING);
-    expect_identical(run, "in place", in, out);
+// The norm of the sum is rms_norm's, and terms give the bits of their sum.
+static void add_norm_case(Run *run, const void *shape) {
+    Tensor residual = random_of(run, shape),
+           terms = random_tensor(run, 6 * residual.rows, 1, residual.cols, 1);
+    Tensor sum = poisoned_like(run, residual), normed = poisoned_like(run, residual),
+           again = poisoned_like(run, residual), change = poisoned_like(run, residual);
+    const float *gain = random_floats(run, sum.cols, 1), epsilon = 0.1f;
+    run->ops->add_norm(run->backend, normed, sum, residual, terms, gain, epsilon);
+    expect_close(run, "sum", sum, TWO_ROUNDINGS);
+    expect_close(run, "normed", normed, TWO_ROUNDINGS);
+    run->ops->rms_norm(run->backend, again, sum, gain, epsilon);
+    expect_identical(run, "its norm alone", again, normed);
+
+    run->ops->sum_rows(run->backend, change, terms, NULL, NULL, NULL, false);
+    run->ops->add_norm(run->backend, again, residual, residual, change, gain, epsilon);
+    expect_identical(run, "in place, from one term", residual, sum);
 }
 
-static void rope_case(Run *run, const void *shape) {
+// Each kind of part at once: plain, with either norm, turned in part or wholly, in place and scattered.
+static void norm_rope_case(Run *run, const void *shape) {
+    const Shape *s = shape;
+    int32_t *rows = host_array(run, s->rows * sizeof *rows);
+    for (int i = 0; i < s->rows; i++)
+        rows[i] = i % 5 == 3 ? -1 : 2 * (s->rows - 1 - i) + random_below(run, 2);
+    for (int mode = 0; mode < 4; mode++) {
+        NormRope parts[MAX_NORM_ROPES];
+        for (int i = 0; i < MAX_NORM_ROPES; i++) {
+            NormRope *p = &parts[i];
+            *p = (NormRope){
+                .in = random_of(run, s), .epsilon = 0.1f, .interleaved = mode & 1, .inverse = mode & 2};
+            p->out = i == mode ? p->in : poisoned_tensor(run, 2 * s->rows, s->heads, s->cols);
+            if (i != mode) p->out_rows = uploaded_array(run, rows, s->rows * sizeof *rows);
+            if (i % 2) p->gain = random_floats(run, s->cols, 1);
+            if (i == 3) p->bias = random_floats(run, s->cols, 1);
+            if (i == 0) continue;
+            p->angles = typed_tensor(run, DTYPE_F32, s->rows, 1, i == 1 ? s->cols : (s->cols + 15) / 16 * 8);
+            fill_random(run, p->angles, 1);
+            p->first_rotated = i == 2 ? s->cols - p->angles.cols : 0;
+        }
+        run->ops->norm_rope(run->backend, parts, MAX_NORM_ROPES);
+        for (int i = 0; i < MAX_NORM_ROPES; i++) expect_close(run, "out", parts[i].out, BF16_ROUNDING);
+    }
+}
+
+static void angles_case(Run *run, const void *shape) {
     const Shape *s = shape;
     int pairs = s->cols / 2;
     float *frequencies = host_array(run, pairs * sizeof *frequencies);
@@ -126,13 +161,6 @@ static void rope_case(Run *run, const void *shape) {
     run->ops->rope_angles(run->backend, angles, positions,
                           uploaded_array(run, frequencies, pairs * sizeof *frequencies), 1.25f);
     expect_close(run, "angles", angles, FP32_ROUNDING);
-    for (int mode = 0; mode < 4; mode++) {
-        Tensor in = random_of(run, s), out = poisoned_like(run, in);
-        run->ops->rope(run->backend, out, in, angles, mode & 1, mode & 2);
-        run->ops->rope(run->backend, in, in, angles, mode & 1, mode & 2);
-        expect_close(run, mode & 1 ? "interleaved" : "halves", out, BF16_ROUNDING);
-        expect_identical(run, "in place", in, out);
-    }
 }
 
 static void swiglu_case(Run *run, const void *shape) {
@@ -159,16 +187,10 @@ void row_cases(void) {
         Case *body;
         bool takes_heads;
     } cases[] = {
-        {"copy", copy_case, true},
-        {"add", add_case, true},
-        {"gather", gather_case},
-        {"scatter", scatter_case},
-        {"sum", sum_rows_case},
-        {"weigh", weigh_case},
-        {"rms_norm", rms_norm_case, true},
-        {"layer_norm", layer_norm_case, true},
-        {"rope", rope_case, true},
-        {"swiglu", swiglu_case},
+        {"copy", copy_case, true},         {"add", add_case, true},     {"gather", gather_case},
+        {"scatter", scatter_case},         {"sum", sum_rows_case},      {"weigh", weigh_case},
+        {"rms_norm", rms_norm_case, true}, {"add_norm", add_norm_case}, {"norm_rope", norm_rope_case, true},
+        {"rope_angles", angles_case},      {"swiglu", swiglu_case},
     };
     static const Shape shapes[] = {{301, 1, 8}, {67, 3, 40}, {35, 5, 128},
                                    {9, 1, 512}, {1, 2, 576}, {13, 1, 6144}};

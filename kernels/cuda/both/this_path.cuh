@@ -15,6 +15,7 @@
 namespace THIS_PATH {
 
 TileMatmul tile_matmul;
+FusedChain fused_chain;
 WeightGradient weight_gradient;
 SelectKeys select_keys;
 Attend attention;

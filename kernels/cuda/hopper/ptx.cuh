@@ -13,6 +13,23 @@ __device__ inline bool elect_one() {
     return elected;
 }
 
+// Read afresh by each phase of a tile. Otherwise every phase's addresses are worked out once, and then
+// held in registers that the sums need.
+__device__ inline int fresh_lane() {
+    int lane;
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    return lane;
+}
+
+// As an instruction of its own, since a branch around each of these takes ptxas minutes.
+__device__ inline void store_if(bool wanted, float *to, float value) {
+    asm volatile(
+        "{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %0, 0;\n@wanted st.global.f32 [%1], %2;\n}" ::"r"(
+            int(wanted)),
+        "l"(to), "f"(value)
+        : "memory");
+}
+
 // Barriers
 
 // Counts towards another warpgroup's sync_threads, without waiting.
@@ -33,6 +50,16 @@ __device__ inline void mbarrier_arrive(uint32_t barrier) {
 __device__ inline void mbarrier_arrive_expecting(uint32_t barrier, uint32_t bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                  : "memory");
+}
+
+// The same, without arriving.
+__device__ inline void mbarrier_expect(uint32_t barrier, uint32_t bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// Arrives once this thread's copy_async calls have finished.
+__device__ inline void mbarrier_arrive_after_copies(uint32_t barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 // Waits for the end of the phase with this parity. On a fresh barrier, parity 1 passes at once.
@@ -68,6 +95,10 @@ __device__ inline void tma_load(uint32_t to, const CUtensorMap &map, int x, int 
                  : "memory");
 }
 
+__device__ inline void prefetch_tensor_map(const CUtensorMap &map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
 // The inverse of load_matrices.
 template <bool transposed = false>
 __device__ inline void store_matrices(uint32_t row, const uint32_t (&m)[4]) {
@@ -79,6 +110,12 @@ __device__ inline void store_matrices(uint32_t row, const uint32_t (&m)[4]) {
         asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(m[0]),
                      "r"(m[1]), "r"(m[2]), "r"(m[3])
                      : "memory");
+}
+
+// Of an 8 x 8 matrix that is held as load_matrices leaves it.
+__device__ inline uint32_t transpose_matrix(uint32_t pair) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
 }
 
 // Registers move between warpgroups. The kernel needs __launch_bounds__(threads, blocks).

@@ -89,10 +89,11 @@ class Loader {
             if (tile.rows == 0) break;
             plan.first.tiles ? load_nvfp4(plan.first, tile) : load_bf16(plan.first, tile);
             load_bf16(plan.low, tile);
-            if (leader) number = gridDim.x + atomicAdd(&plan.counters[0], 1);
+            if (leader) number = gridDim.x + atomicAdd(&plan.claims->taken, 1);
             number = __shfl_sync(ALL_LANES, number, 0);
         }
-        if (leader && atomicInc(&plan.counters[1], gridDim.x - 1) == gridDim.x - 1) plan.counters[0] = 0;
+        if (leader && atomicInc(&plan.claims->finished, gridDim.x - 1) == gridDim.x - 1)
+            plan.claims->taken = 0;
     }
 };
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/both/this_path.cuh"
-#include "kernels/cuda/hopper/thin_product.cuh"
+#include "kernels/cuda/hopper/tensor_map.cuh"
 #include "kernels/cuda/hopper/tile_loader.cuh"
 #include "kernels/cuda/hopper/tile_multiplier.cuh"
 
@@ -20,6 +20,7 @@ __global__ __launch_bounds__(THREADS, 1) void tile_matmul_kernel(const __grid_co
         mbarrier_init(shared_address(&shared().emptied[threadIdx.x]), MULTIPLYING_WARPS * WARP);
         fence_async_proxy();
     }
+    overlap_launch();
     __syncthreads();
     int warp = warp_uniform(threadIdx.x / WARP);
     if (warp < MULTIPLYING_WARPS) {
@@ -29,25 +30,6 @@ __global__ __launch_bounds__(THREADS, 1) void tile_matmul_kernel(const __grid_co
         shrink_registers<40>();
         if (warp == MULTIPLYING_WARPS) Loader<transposed>(plan).run();
     }
-}
-
-// A three-dimensional array of bf16, innermost first, read in boxes of 64 x box_y x box_z.
-struct Array {
-    void *data;
-    cuuint64_t sizes[3], byte_strides[2];
-    cuuint32_t box_y, box_z;
-};
-
-bool map_array(CudaBackend &gpu, CUtensorMap &map, const Array &array) {
-    const cuuint32_t box[3] = {STEP, array.box_y, array.box_z}, every_element[3] = {1, 1, 1};
-    CUresult status = gpu.encode_tensor_map(
-        &map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 3, array.data, array.sizes, array.byte_strides, box,
-        every_element, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-        CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    if (status != CUDA_SUCCESS)
-        gpu.fail("a matmul's operand of width %d is not aligned to 16 bytes (driver error %d)",
-                 int(array.sizes[0]), status);
-    return status == CUDA_SUCCESS;
 }
 
 bool plan_term(CudaBackend &gpu, Term &term, const Tensor &in, const Weight &weight) {
@@ -65,13 +47,7 @@ bool plan_term(CudaBackend &gpu, Term &term, const Tensor &in, const Weight &wei
         term.tiles = static_cast<const uint8_t *>(weight.data);
         return true;
     }
-    cuuint64_t cols = weight.cols, rows = weight.rows;
-    return map_array(gpu, term.weight,
-                     {weight.data,
-                      {cols, rows, wide(weight.count)},
-                      {cols * sizeof(bf16), rows * cols * sizeof(bf16)},
-                      tiled::PANEL,
-                      1});
+    return map_weight(gpu, term.weight, weight, tiled::PANEL);
 }
 
 } // namespace
@@ -82,11 +58,10 @@ void hopper::tile_matmul(CudaBackend &gpu, const Matmul &p) {
     plan.out = p.out;
     plan.row_starts = p.row_starts;
     plan.tensor_scales = p.weight.tensor_scales;
-    plan.counters = gpu.tile_counters;
+    plan.claims = &gpu.counters->tiles;
     plan.groups = p.row_starts ? p.weight.count : p.out.heads;
     plan.scale = p.scale;
     plan.accumulate = p.accumulate;
-    if (!p.transposed && thin_product(gpu, plan)) return;
 
     // A small matmul takes narrower tiles and then shorter ones, to reach more multiprocessors.
     int64_t strips = int64_t(ceil_div(p.out.rows, STRIP)) * p.out.heads, across;
@@ -101,6 +76,6 @@ void hopper::tile_matmul(CudaBackend &gpu, const Matmul &p) {
     if (!p.row_starts && plan.groups == 1) plan.bands = ceil_div<int64_t>(strips, plan.tile_strips);
     int64_t most_tiles = (strips / plan.tile_strips + plan.groups) * across;
     int blocks = std::min<int64_t>(most_tiles, gpu.multiprocessors);
-    launch(gpu, "matmul", p.transposed ? tile_matmul_kernel<true> : tile_matmul_kernel<false>, blocks,
-           THREADS, sizeof(Shared), plan);
+    launch_overlapped(gpu, "matmul", p.transposed ? tile_matmul_kernel<true> : tile_matmul_kernel<false>,
+                      blocks, THREADS, sizeof(Shared), plan);
 }

@@ -6,14 +6,6 @@
 
 namespace tiled {
 
-// Read afresh by each phase of a tile. Otherwise every phase's addresses are worked out once, and then
-// held in registers that the sums need.
-__device__ inline int fresh_lane() {
-    int lane;
-    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-    return lane;
-}
-
 // The sources of weights. `begin` waits for a step, and `fragment` then gives wgmma's operand A.
 
 template <bool transposed>
@@ -151,15 +143,6 @@ __device__ __forceinline__ void write_bf16(const float (&sums)[BLOCKS][N / 2], c
         if (8 * j < rows && plan.accumulate) add_in_memory(to, values);
         if (8 * j < rows && !plan.accumulate) *reinterpret_cast<uint4 *>(to) = values;
     }
-}
-
-// As an instruction of its own, since a branch around each of these takes ptxas minutes.
-__device__ inline void store_if(bool wanted, float *to, float value) {
-    asm volatile(
-        "{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %0, 0;\n@wanted st.global.f32 [%1], %2;\n}" ::"r"(
-            int(wanted)),
-        "l"(to), "f"(value)
-        : "memory");
 }
 
 // Logits. Eight lanes write adjacent columns.

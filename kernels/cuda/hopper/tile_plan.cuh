@@ -29,7 +29,7 @@ struct Term {
 struct Plan : Tiles {
     Term first, low;
     const float *tensor_scales;
-    unsigned *counters; // tiles taken and blocks finished; both are 0 between launches
+    Counters::Claims *claims;
     float scale;
     bool accumulate;
 };

@@ -199,4 +199,9 @@ void tile_matmul(CudaBackend &gpu, const Matmul &p) {
     is_short ? launch_tiles<Short>(gpu, p) : launch_tiles<Tall>(gpu, p);
 }
 
+// Here a chain's links always run one by one.
+bool fused_chain(CudaBackend &, const MatmulChain &) {
+    return false;
+}
+
 } // namespace portable

@@ -49,7 +49,7 @@ void pack_inputs(Backend *backend, PackedRows out, Tensor in, const float *input
     backend->ops->zero(backend, out.scales, swizzled_scale_bytes(in.rows, in.cols));
     for_lines(backend, "nvfp4_pack", in, [=] __device__(Line line) {
         float tensor_scale = tensor_scale_of(in, line, input_scale);
-        if (threadIdx.x == 0) out.tensor_scales[line.row] = tensor_scale;
+        if (line.member == 0) out.tensor_scales[line.row] = tensor_scale;
         for (int col : line.columns<NVFP4_BLOCK>(in.cols)) {
             float values[NVFP4_BLOCK];
             alignas(8) uint8_t codes[NVFP4_BLOCK / 2];

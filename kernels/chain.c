@@ -1,0 +1,25 @@
+#include "kernels/chain.h"
+
+void chain_run_links(Backend *backend, const MatmulChain *chain) {
+    const BackendOps *ops = backend->ops;
+    const void *gathered = NULL;
+    for (const ChainLink *link = chain->links; link < chain->links + chain->count; link++) {
+        const Matmul *matmul = &link->matmul;
+        if (link->source_rows && matmul->in.data != gathered) {
+            ops->gather_rows(backend, matmul->in, link->source, link->source_rows);
+            gathered = matmul->in.data;
+        }
+        if (tensor_present(link->w4a4_room))
+            ops->w4a4_matmul(backend, matmul, link->input_scales, link->w4a4_room);
+        else
+            ops->matmul(backend, matmul);
+        if (tensor_present(link->bias)) {
+            Tensor biases = link->bias;
+            biases.rows = matmul->out.rows;
+            biases.row_stride = 0;
+            ops->add(backend, matmul->out, matmul->out, biases);
+        }
+        if (tensor_present(link->hidden))
+            ops->swiglu(backend, link->hidden, link->gate, matmul->out, link->row_weights);
+    }
+}

@@ -1,0 +1,14 @@
+// What a chain of matmuls means, in the other operations. Every back end falls back on it.
+#pragma once
+
+#include "kernels/backend.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+void chain_run_links(Backend *backend, const MatmulChain *chain);
+
+#ifdef __cplusplus
+}
+#endif
