@@ -3,25 +3,33 @@
 --   qhost recipes/dpo.lua model=HuggingFaceTB/SmolLM2-135M-Instruct from=runs/sft/adapter data=pairs.jsonl
 local q = require "qhost"
 
+local COUNT, TEXT = { type = "integer", min = 1 }, { type = "string" }
 local cfg = q.config {
-  model = "builtin:glm-mini",
-  quantize = false, -- "nvfp4" quantizes a bf16 model as it loads
-  from = false, -- a PEFT adapter to start from, and to be the reference; by default the base is
-  data = false, -- JSONL, JSON, CSV or TSV of `prompt`, `chosen` and `rejected`
-  columns = false, -- the file's names for fields, such as chosen=Better,rejected=Worse
+  model = q.fixed "builtin:glm-mini",
+  quantize = q.fixed(false, { choices = { "nvfp4" } }), -- nvfp4 quantizes a bf16 model as it loads
+  from = q.fixed(false, TEXT), -- an adapter to start from, and to be the reference; by default the base is
+  rank = q.fixed(64, COUNT),
+
+  data = q.fixed(false, TEXT), -- records with a `prompt`, a `chosen` and a `rejected`
+  eval_data = q.fixed(false, TEXT), -- by default, some of `data` is held out
+  held_out = q.fixed(false, COUNT), -- how many; by default a tenth, and at most 200
+  columns = q.fixed(false, TEXT), -- the file's names for fields, such as chosen=Better,rejected=Worse
+  chat = q.fixed(true), -- false leaves out the chat template
+  max_length = q.fixed(2048, COUNT), -- longer pairs are left out
   preview = false, -- N prints record N's tokens beside its loss mask, and trains nothing
-  chat = true, -- false leaves out the chat template
-  max_length = 2048, -- longer pairs are left out
-  held_out = false, -- a count; by default a tenth of the pairs, and at most 200
-  out = "runs/dpo",
-  seed = 1,
-  steps = 60,
-  save_every = 20,
-  batch_size = 8, -- pairs
-  rank = 64,
+
+  batch_size = q.setting(8, COUNT), -- pairs
   beta = 0.1,
   lr = 3e-4,
+
+  out = "runs/dpo",
+  seed = q.fixed(1, { type = "integer" }),
+  steps = 60,
+  epochs = q.setting(false, { type = "number", resume = "free" }), -- passes over the data, in place of steps
+  save_every = 20,
+  eval_every = q.setting(20, { type = "integer", min = 0, resume = "free" }), -- 0 is only first and last
 }
+assert(not (cfg.eval_data and cfg.held_out), "give eval_data= or held_out=, not both")
 
 ---Moments of the game at which one button ends it and another doesn't.
 local function game_preferences(count)
@@ -39,7 +47,9 @@ local function game_preferences(count)
   end
   return records
 end
-local records = cfg.data and q.data.open(cfg.data, { columns = cfg.columns }) or game_preferences(500)
+local records = cfg.data and q.data.open(cfg.data, { columns = cfg.columns, stream = 2 ^ 23 })
+  or game_preferences(500)
+local eval_records = cfg.eval_data and q.data.read(cfg.eval_data, { columns = cfg.columns })
 if cfg.preview then
   local opts = { index = cfg.preview, as = "preferences", chat = cfg.data and cfg.chat }
   return q.data.preview(cfg.model, records, opts)
@@ -47,14 +57,17 @@ end
 
 local model = q.load(cfg.model, { quantize = cfg.quantize })
 local encoding = { chat = cfg.data and cfg.chat, max_length = cfg.max_length }
-local preferences = q.data.preferences(model.tokenizer, records, encoding)
-local train, held_out = q.data.split(preferences, { seed = cfg.seed, held_out = cfg.held_out or nil })
+local train = q.data.preferences(model.tokenizer, records, encoding)
+local held_out = eval_records and q.data.preferences(model.tokenizer, eval_records, encoding)
+if not held_out then
+  train, held_out = q.data.split(train, { seed = cfg.seed, held_out = cfg.held_out or nil })
+end
+
 local policy = model:lora { from = cfg.from or nil, rank = not cfg.from and cfg.rank or nil, seed = cfg.seed }
 local reference = cfg.from and policy:snapshot() or model -- before q.run takes the policy to a checkpoint
-local run = q.run(policy, cfg)
+local run = q.run(policy, cfg, { examples = train, batch_size = cfg.batch_size })
 
----@return { loss: number, accuracy: number, margin: number }
-local function evaluate()
+run:evaluate(function()
   local batch, stats = q.rl.pair_up(policy, reference, held_out)
   local sum = 0
   for _, s in ipairs(batch) do
@@ -62,16 +75,13 @@ local function evaluate()
     sum = sum + math.max(x, 0) + math.log(1 + math.exp(-math.abs(x)))
   end
   return { loss = sum / #batch, accuracy = stats.accuracy, margin = stats.margin }
-end
+end)
 
 local function loss(t) return { dpo = -(run:value "beta" * q.rl.margin(t)):log_sigmoid():mean() } end
 
-local before = run:once("first evaluation", evaluate)
-
-for step in run:steps(cfg.steps) do
-  local drawn = q.data.batch(train, { seed = cfg.seed, step = step, size = cfg.batch_size })
-  local batch, stats = q.rl.pair_up(policy, reference, drawn)
+for _ in run:steps(cfg.steps) do
+  local batch, stats = q.rl.pair_up(policy, reference, run:batch())
   run:log(stats, policy:backward(batch, loss), policy:step { lr = run:value "lr" })
 end
 
-run:finish { before = before, after = evaluate() }
+run:finish()

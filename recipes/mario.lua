@@ -25,6 +25,7 @@ local cfg = q.config {
   max_turns = 200,
   patience = 5, -- an episode ends after this many turns without progress
   evaluation_episodes = 32,
+  minibatches = q.setting(2, { type = "integer", min = 1 }), -- updates a step; the clip acts from the second
   clip_low = 0.2,
   clip_high = 0.28,
   lr = 6e-4,
@@ -87,21 +88,21 @@ local next_groups = q.rl.prefetch(
 
 for _ in run:steps(cfg.steps) do
   local groups, drawn = next_groups()
-  local batch = {}
+  local batch, stats = {}, {}
   for _, group in ipairs(groups) do
     q.rl.add_advantages(group, batch)
   end
-  local stats = policy:backward(batch, function(t)
-    local weight = q.rl.importance(t.logp - t.sample_logp) -- 1, unless the sample is stale; at most 2
-    local ratio = weight * (t.logp - t.logp:detach()):exp()
-    local clipped = ratio:clamp(1 - run:value "clip_low", 1 + run:value "clip_high")
-    local gain = (ratio * t.advantage):min(clipped * t.advantage)
-    return {
-      policy = -gain:sum() / t.total_tokens,
-      entropy = -run:value "entropy_bonus" * t.entropy:sum() / t.total_tokens,
-    }
-  end)
-  run:log(q.rl.reward_stats(drawn), stats, policy:step { lr = run:value "lr" * run:value "lr_scale" })
+  for _, minibatch in ipairs(q.rl.minibatches(batch, { count = cfg.minibatches })) do
+    stats[#stats + 1] = policy:backward(minibatch, function(t)
+      local ratio = (t.logp - t.sample_logp):exp()
+      return {
+        policy = q.rl.clipped(ratio, t.advantage, run:value "clip_low", run:value "clip_high"):mean(),
+        entropy = -run:value "entropy_bonus" * t.entropy:mean(),
+      }
+    end)
+    stats[#stats + 1] = policy:step { lr = run:value "lr" * run:value "lr_scale" }
+  end
+  run:log(q.rl.reward_stats(drawn), q.rl.merge_stats(stats))
 end
 
 run:finish { before = before, after = evaluate() }

@@ -3,38 +3,59 @@
 --   qhost recipes/sft.lua model=HuggingFaceTB/SmolLM2-135M-Instruct quantize=nvfp4 data=chats.jsonl
 local q = require "qhost"
 
+local COUNT, TEXT = { type = "integer", min = 1 }, { type = "string" }
 local cfg = q.config {
-  model = "builtin:glm-mini",
-  quantize = false, -- "nvfp4" quantizes a bf16 model as it loads
-  data = false, -- JSONL, JSON, CSV or TSV of chats or prompts and completions; by default, the game's turns
-  columns = false, -- the file's names for fields, such as prompt=Question,completion=Reply
+  model = q.fixed "builtin:glm-mini",
+  quantize = q.fixed(false, { choices = { "nvfp4" } }), -- nvfp4 quantizes a bf16 model as it loads
+  from = q.fixed(false, TEXT), -- an adapter to start from
+  rank = q.fixed(64, COUNT),
+  targets = q.fixed "mlp",
+
+  data = q.fixed(false, TEXT), -- chats, texts, or prompts and completions; by default, the game's turns
+  eval_data = q.fixed(false, TEXT), -- by default, some of `data` is held out
+  held_out = q.fixed(false, COUNT), -- how many; by default a tenth, and at most 200
+  columns = q.fixed(false, TEXT), -- the file's names for fields, such as prompt=Question,completion=Reply
+  chat = q.fixed(true), -- false leaves out the chat template
+  system = q.fixed(false, TEXT), -- a system message, for the records that have none
+  template_variables = q.fixed(false, { type = "table" }), -- such as enable_thinking=false
+  max_length = q.fixed(2048, COUNT), -- longer examples are left out
   preview = false, -- N prints record N's tokens beside its loss mask, and trains nothing
-  chat = true, -- false leaves out the chat template
-  max_length = 2048, -- longer examples are left out
-  held_out = false, -- a count; by default a tenth of the examples, and at most 200
-  out = "runs/sft",
-  seed = 1,
-  steps = 60,
-  save_every = 20,
-  batch_size = 8,
-  rank = 64,
-  targets = "mlp",
+
+  batch_size = q.setting(8, COUNT),
   lr = 3e-4,
-  lr_scale = "1", -- a schedule that multiplies lr, such as cosine:from=1,warmup=10
+  lr_scale = q.setting("1", { schedule = true }), -- multiplies lr, such as cosine:from=1,warmup=10
+
+  out = "runs/sft",
+  seed = q.fixed(1, { type = "integer" }),
+  steps = 60,
+  epochs = q.setting(false, { type = "number", resume = "free" }), -- passes over the data, in place of steps
+  save_every = 20,
+  eval_every = q.setting(20, { type = "integer", min = 0, resume = "free" }), -- 0 is only first and last
 }
-q.schedule.check(cfg, "lr_scale")
-local records = cfg.data and q.data.open(cfg.data, { columns = cfg.columns })
+assert(not (cfg.eval_data and cfg.held_out), "give eval_data= or held_out=, not both")
+
+local records = cfg.data and q.data.open(cfg.data, { columns = cfg.columns, stream = 2 ^ 23 })
   or q.game.demonstrations(q.random.new(cfg.seed), 2000)
-if cfg.preview then return q.data.preview(cfg.model, records, { index = cfg.preview, chat = cfg.chat }) end
+local eval_records = cfg.eval_data and q.data.read(cfg.eval_data, { columns = cfg.columns })
+local encoding = { chat = cfg.chat, system = cfg.system, variables = cfg.template_variables or nil }
+if cfg.preview then
+  encoding.index = cfg.preview
+  return q.data.preview(cfg.model, records, encoding)
+end
 
 local model = q.load(cfg.model, { quantize = cfg.quantize })
-local examples = q.data.sequences(model.tokenizer, records, { chat = cfg.chat, max_length = cfg.max_length })
-local train, held_out = q.data.split(examples, { seed = cfg.seed, held_out = cfg.held_out or nil })
-local policy = model:lora { rank = cfg.rank, targets = cfg.targets, seed = cfg.seed }
-local run = q.run(policy, cfg)
+encoding.max_length = cfg.max_length
+local train = q.data.sequences(model.tokenizer, records, encoding)
+local held_out = eval_records and q.data.sequences(model.tokenizer, eval_records, encoding)
+if not held_out then
+  train, held_out = q.data.split(train, { seed = cfg.seed, held_out = cfg.held_out or nil })
+end
 
----@return { loss: number }
-local function evaluate()
+local policy =
+  model:lora(cfg.from and { from = cfg.from } or { rank = cfg.rank, targets = cfg.targets, seed = cfg.seed })
+local run = q.run(policy, cfg, { examples = train, batch_size = cfg.batch_size })
+
+run:evaluate(function()
   local sum, count = 0, 0
   for index, score in ipairs(policy:score(held_out)) do
     for i = 2, #score.logp do
@@ -44,17 +65,14 @@ local function evaluate()
     end
   end
   return { loss = sum / count }
-end
+end)
 
-local before = run:once("first evaluation", evaluate)
-
-for step in run:steps(cfg.steps) do
-  local batch = q.data.batch(train, { seed = cfg.seed, step = step, size = cfg.batch_size })
+for _ in run:steps(cfg.steps) do
   local stats = policy:backward(
-    batch,
+    run:batch(),
     function(t) return { cross_entropy = -t.logp:sum() / t.total_tokens } end
   )
   run:log(stats, policy:step { lr = run:value "lr" * run:value "lr_scale" })
 end
 
-run:finish { before = before, after = evaluate() }
+run:finish()

@@ -15,8 +15,7 @@ typedef struct {
 static int run_command(lua_State *L) {
     Command *command = lua_touserdata(L, 1);
     luaL_openlibs(L);
-    // The compiler gives wrong results without an error, as tests/lua/interpreter_test.lua shows on Debian
-    // 12, and the time is spent in C anyway.
+    // lua/qhost/cli/init.lua turns the compiler on, if this LuaJIT's is sound.
     luaJIT_setmode(L, 0, LUAJIT_MODE_ENGINE | LUAJIT_MODE_OFF);
     bind_register_modules(L);
     lua_getglobal(L, "require");

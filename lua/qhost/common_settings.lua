@@ -1,15 +1,14 @@
 -- The settings that every recipe takes without declaring them. They say how a run is carried out, not what it
 -- is, so they stay out of the recipe's config, and may change between its starts.
-local options = require "qhost.options"
-local usage = require "qhost.usage"
+local inspect = require "qhost.inspect"
+local launch = require "qhost.launch"
+local progress = require "qhost.progress"
+local setting = require "qhost.setting"
 
 local common_settings = {}
 
----@class qhost.CommonSetting: qhost.Option
----@field help string
-
----@type table<string, qhost.CommonSetting>
-local SETTINGS = {
+---@type table<string, qhost.Setting>
+local DECLARED = {
   best_by = { type = "string", help = "the metric that picks the best checkpoint; -NAME if lower is better" },
   exact = {
     type = "boolean",
@@ -68,65 +67,73 @@ local SETTINGS = {
   },
 }
 
----Those that the command line gave.
+common_settings.DECLARED = DECLARED
+
+---Those that the command line or the recipe gave.
 ---@type table<string, any>
 common_settings.given = {}
+
+---What `get` last said of each, so that one that came too late or reached nothing can be named.
+---@type table<string, { value: any }>
+local used = {}
+
+---@param key string
+---@param text string from the command line
+function common_settings.set(key, text)
+  local value = setting.parse(DECLARED[key], key, text)
+  if value or DECLARED[key].type == "boolean" then common_settings.given[key] = value end
+end
 
 ---@param key string
 ---@return any value as given, or its default
 function common_settings.get(key)
+  local early = not launch.consumed[key] and launch.overrides[key] -- q.config hasn't run yet
+  if early then common_settings.set(key, early) end
   local value = common_settings.given[key]
-  if value == nil then return SETTINGS[key].default end
+  if value == nil then value = DECLARED[key].default end
+  used[key] = { value = value }
   return value
 end
 
----@param key string
----@return boolean
-function common_settings.has(key) return SETTINGS[key] ~= nil end
+---A recipe may declare one of these keys itself. Its value then counts here too, unless it is of another kind.
+---@param values table<string, any> the recipe's
+function common_settings.share(values)
+  for key, declared in pairs(DECLARED) do
+    local value = values[key]
+    local is_meant = key ~= "rollout" or tostring(value):find "://"
+    if
+      (value or launch.overrides[key])
+      and value ~= nil
+      and is_meant
+      and not setting.fault(declared, value)
+    then
+      if used[key] and used[key].value ~= value and not launch.overrides[key] then
+        progress.say(("warning: %s=%s comes too late for what ran before q.config"):format(key, value))
+      end
+      common_settings.given[key], used[key] = value, { value = value }
+    end
+  end
+end
+
+---Warns of those that were given, and that nothing has asked for.
+function common_settings.name_unused()
+  for _, key in ipairs(inspect.sorted_keys(common_settings.given)) do
+    if not used[key] then
+      progress.say(("warning: %s=%s has had no effect"):format(key, common_settings.get(key)))
+    end
+  end
+end
 
 ---@param own table<string, any> a recipe's settings
 ---@return table<string, true> names of those and of the common ones
 function common_settings.names_with(own)
   local names = {}
-  for _, settings in ipairs { SETTINGS, own } do
+  for _, settings in ipairs { DECLARED, own } do
     for key in pairs(settings) do
       names[key] = true
     end
   end
   return names
-end
-
----@param key string
----@param text string from the command line. "false" unsets a setting that takes text.
-function common_settings.set(key, text)
-  local setting = SETTINGS[key]
-  ---@type any
-  local value = text
-  if setting.type == "string" then
-    if text == "" or text == "false" then return end
-  elseif setting.type == "boolean" then
-    if text:lower() ~= "true" and text:lower() ~= "false" then
-      usage.fail("%s must be true or false, got '%s'", key, text)
-    end
-    value = text:lower() == "true"
-  else
-    value = tonumber(text) or usage.fail("%s must be a number, got '%s'", key, text)
-  end
-  local ok, fault = pcall(options.check, "", { [key] = value }, { [key] = setting })
-  if not ok then usage.fail("%s %s", key, tostring(fault):match "must be.*") end
-  common_settings.given[key] = value
-end
-
----Prints those that the recipe's own settings don't hide.
----@param own table<string, any>
-function common_settings.list(own)
-  local lines = {}
-  for key, setting in pairs(SETTINGS) do
-    local default = setting.default == nil and "" or tostring(setting.default)
-    if own[key] == nil then lines[#lines + 1] = ("  %-22s %s"):format(key .. "=" .. default, setting.help) end
-  end
-  table.sort(lines)
-  print("\nEvery recipe also takes:\n" .. table.concat(lines, "\n"))
 end
 
 return common_settings

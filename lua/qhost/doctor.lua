@@ -64,7 +64,11 @@ end
 ---@param survey qhost.Survey
 ---@param facts qhost.DeviceFacts
 local function describe_software(survey, facts)
-  local found = { jit.version, "libcurl " .. survey.curl, "cJSON " .. survey.cjson }
+  local found = {
+    jit.version .. (jit.status() and "" or " (compiler off)"),
+    "libcurl " .. survey.curl,
+    "cJSON " .. survey.cjson,
+  }
   local cublas = facts.cublas
   if cublas then
     found[#found + 1] = ("cuBLASLt %d.%d.%d"):format(cublas / 10000, cublas % 10000 / 100, cublas % 100)

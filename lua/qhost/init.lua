@@ -6,6 +6,7 @@ require("qhost.model.policy").open_rollouts = require("qhost.rollout").open
 
 local q = {
   agent = require("qhost.rl.agent").new,
+  based_on = require("qhost.recipe").based_on,
   config = require "qhost.config",
   data = require "qhost.data",
   env = {
@@ -13,6 +14,8 @@ local q = {
     nes = require "qhost.nes",
     player = require("qhost.rl.player").configured,
   },
+  evaluate = require("qhost.evaluation").measure,
+  fixed = require("qhost.setting").fixed,
   game = require "qhost.game",
   json = {
     decode = json.decode,
@@ -30,6 +33,7 @@ local q = {
   rl = require "qhost.rl",
   run = require("qhost.run").open,
   schedule = require "qhost.schedule",
+  setting = require("qhost.setting").new,
   trial = require "qhost.trial",
 }
 

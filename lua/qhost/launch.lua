@@ -6,6 +6,7 @@
 ---@field recipe? string the recipe's path
 ---@field overrides table<string, string> the key=value arguments
 ---@field consumed table<string, true> the keys of those that q.config has applied
+---@field preset? table<string, any> from q.based_on, for the next q.config
 ---@field help? boolean whether q.config should list the recipe's settings and exit
 ---@field interactive? boolean whether there is or will be a REPL
 ---@field at_prompt? boolean whether the running code was typed in the REPL, where long calls show their progress

@@ -33,7 +33,7 @@ local function distance(a, b)
   return rows[#a][#b]
 end
 
----The end of a message about an unknown name: " (did you mean 'x'?)", or "" when nothing is known.
+---The end of a message about an unknown name: " (did you mean 'x'?)", or "" when no known one is near it.
 ---@param name any
 ---@param known table<any, any> the valid names, as keys
 ---@return string
@@ -43,7 +43,8 @@ function options.suggest(name, known)
   for candidate in pairs(known) do
     if type(candidate) == "string" then
       local edits = distance(wanted, candidate:lower())
-      if edits < least or (edits == least and candidate < nearest) then
+      local is_near = edits <= math.ceil(#wanted / 3) or (#wanted >= 3 and candidate:find(wanted, 1, true))
+      if is_near and (edits < least or (edits == least and candidate < nearest)) then
         nearest, least = candidate, edits
       end
     end
@@ -51,11 +52,11 @@ function options.suggest(name, known)
   return nearest and (" (did you mean '%s'?)"):format(nearest) or ""
 end
 
----What is wrong with `value`, or nil.
+---What `value` should have been, or nil if it is sound.
 ---@param value any
----@param option qhost.Option
+---@param option qhost.Option|qhost.Setting
 ---@return string?
-local function fault(value, option)
+local function expectation(value, option)
   local kind, types = type(value), "|" .. option.type .. "|"
   local whole = kind == "number" and value % 1 == 0
   if not (types:find("|" .. kind .. "|", 1, true) or (whole and types:find("|integer|", 1, true))) then
@@ -71,6 +72,16 @@ local function fault(value, option)
     return "one of " .. table.concat(option.choices, ", ")
   end
   return nil
+end
+
+---What is wrong with `value`, such as "must be at least 1, got 0", or nil.
+---@param value any
+---@param option qhost.Option|qhost.Setting
+---@return string?
+function options.fault(value, option)
+  local expected = expectation(value, option)
+  if not expected then return nil end
+  return ("must be %s, got %s"):format(expected, type(value) == "string" and ("%q"):format(value) or value)
 end
 
 ---Returns a copy of `given` with the defaults filled in.
@@ -95,11 +106,8 @@ function options.check(caller, given, schema)
       if option.required then error(("%s: option '%s' is required"):format(caller, key), 0) end
       value = option.default
     else
-      local expected = fault(value, option)
-      if expected then
-        local shown = type(value) == "string" and ("%q"):format(value) or tostring(value)
-        error(("%s: option '%s' must be %s, got %s"):format(caller, key, expected, shown), 0)
-      end
+      local fault = options.fault(value, option)
+      if fault then error(("%s: option '%s' %s"):format(caller, key, fault), 0) end
     end
     checked[key] = value
   end

@@ -1,4 +1,5 @@
 -- Finds and loads a recipe's file, and the files beside it.
+local common_settings = require "qhost.common_settings"
 local files = require "qhost.files"
 local hints = require "qhost.hints"
 local inspect = require "qhost.inspect"
@@ -40,6 +41,11 @@ local function compile(path)
   return hints.compile(source, "@" .. path), source
 end
 
+---@alias qhost.Recompile fun(source: string, chunk_name: string): function? the REPL's way, which keeps locals
+
+---@type qhost.Recompile?
+local recompile_latest
+
 ---@type string[]
 local folders = {} -- in which the recipe's modules are
 
@@ -65,7 +71,7 @@ end
 ---@return boolean
 local function may_have_settings(source)
   local rest = source:gsub("require%s*%(?%s*[\"']qhost", "")
-  for _, word in ipairs { "config", "require", "dofile", "loadfile" } do
+  for _, word in ipairs { "config", "based_on", "require", "dofile", "loadfile" } do
     if rest:find(word, 1, true) then return true end
   end
   return false
@@ -73,7 +79,7 @@ end
 
 ---The modules beside an earlier recipe are forgotten, so that `require` reads them afresh.
 ---@param path string
----@param recompile? fun(source: string, chunk_name: string): function? the REPL's way, which keeps its locals
+---@param recompile? qhost.Recompile
 ---@return function chunk
 ---@return boolean may_have_settings
 function recipe.load(path, recompile)
@@ -81,10 +87,28 @@ function recipe.load(path, recompile)
   if #folders == 0 then table.insert(package.loaders, 2, search_beside) end -- after qhost's own modules
   local folder = path:match "^.*/" or "./"
   folders = { folder, files.exists(folder .. "run.json") and folder .. COPIED_MODULES or nil }
+  recompile_latest = recompile
   for name in pairs(launch.modules) do
     package.loaded[name], launch.modules[name] = nil, nil
   end
   return recompile and recompile(source, "@" .. path) or chunk, may_have_settings(source)
+end
+
+---Runs another recipe as this one, with other defaults. The command line still overrides them.
+---@param file string beside this recipe, or one of those that are installed
+---@param defaults table<string, any>
+function recipe.based_on(file, defaults)
+  if type(file) ~= "string" or type(defaults) ~= "table" then
+    error('q.based_on: expected a recipe and its defaults, as in ("sft.lua", { steps = 9 })', 2)
+  end
+  local folder, name = (launch.recipe or ""):match "^.*/" or "./", file:match "[^/]*$"
+  local copy, beside = folder .. COPIED_MODULES .. name, (file:find "^/" and "" or folder) .. file
+  local path = files.exists(beside) and beside or files.exists(copy) and copy or recipe.find(file)
+  local chunk, source = compile(path)
+  launch.modules[name], launch.preset = { file = name, source = source }, defaults
+  chunk = recompile_latest and recompile_latest(source, "@" .. path) or chunk
+  chunk()
+  if launch.preset then error(("q.based_on: %s doesn't call q.config"):format(file), 0) end
 end
 
 function recipe.reject_unused_overrides()
@@ -98,6 +122,7 @@ function recipe.reject_unused_overrides()
       )
     end
   end
+  common_settings.name_unused()
 end
 
 return recipe

@@ -1,5 +1,7 @@
--- Loops that the compiler of Debian 12's LuaJIT gets wrong, which is why qhost starts with it off.
+-- Loops that the compilers of Debian 12's LuaJITs get wrong. qhost turns on only one that gets them right.
 local t = require "tests.lua.testing"
+
+jit.on(true, true) -- as the library is, wherever the compiler is on; a recipe is interpreted
 
 t.test("a hot loop over nested tables misses nothing", function()
   local groups = {}
@@ -36,7 +38,7 @@ local function pick_fields(records)
   return picked
 end
 
--- Compiled, it fails in about half of the runs.
+-- Miscompiled, it fails in only some runs: 5 of 100 with libluajit-5.1, and 12 of 500 with libluajit2-5.1.
 t.test("a hot loop that copies nils loses no field", function()
   for round = 1, 300 do
     local records = {}
@@ -45,7 +47,11 @@ t.test("a hot loop that copies nils loses no field", function()
     end
     t.equal(pick_fields(records), records)
   end
-  t.equal((jit.status()), false)
 end)
+
+t.test(
+  "the compiler is off in the releases before 2.1's timestamped ones",
+  function() assert(not (jit.version:find "beta" and jit.status())) end
+)
 
 t.finish()

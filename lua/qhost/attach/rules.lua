@@ -1,7 +1,7 @@
 -- What attached code may do to a run.
 local inspect = require "qhost.inspect"
 local saver = require "qhost.run.saver"
-local settings = require "qhost.run.settings"
+local setting = require "qhost.setting"
 
 local rules = {}
 
@@ -72,7 +72,9 @@ end
 ---@return string? fault
 local function fault_of(change, context)
   local old, new, is_setting = change.old, change.new, change.owner == context.config
-  if is_setting and (settings.FIXED[change.key] or ONLY_AT_START[change.key]) then
+  if
+    is_setting and (setting.find(context.config, change.key).resume == "fixed" or ONLY_AT_START[change.key])
+  then
     return "is read only when the run starts"
   end
   if new ~= new then return "can't be NaN" end

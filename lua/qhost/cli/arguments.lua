@@ -131,7 +131,7 @@ end
 local function add_word(parsed, word)
   local key, value = word:match "^([%a_][%w_.-]*)=(.*)$"
   local command = commands[parsed.words[1]]
-  local is_path = (command and not command.takes_settings) or (#parsed.words == 0 and files.exists(word))
+  local is_path = (command and not command.settings) or (#parsed.words == 0 and files.exists(word))
   if key and not is_path then
     parsed.overrides[key] = value
   else

@@ -3,9 +3,12 @@ local arguments = require "qhost.cli.arguments"
 local attach = require "qhost.attach"
 local callbacks = require "qhost.run.callbacks"
 local commands = require "qhost.cli.commands"
+local common_settings = require "qhost.common_settings"
+local config = require "qhost.config"
 local failure = require "qhost.script.failure"
 local files = require "qhost.files"
 local globals = require "qhost.script.globals"
+local help = require "qhost.config.help"
 local hints = require "qhost.hints"
 local inspect = require "qhost.inspect"
 local interrupt = require "qhost.native.interrupt"
@@ -19,6 +22,10 @@ local system = require "qhost.native.system"
 local usage = require "qhost.usage"
 
 local cli = {}
+
+---The oldest release, by its timestamp, whose compiler has passed tests/lua/interpreter_test.lua. Those of both
+---of Debian 12's packages give wrong results without an error.
+local SOUND_LUAJIT = 1744318430
 
 local SUMMARY_COLUMN = 48
 local HELP = [[
@@ -59,7 +66,10 @@ local function run_command(name, parsed)
   if not fits or parsed.interactive or #parsed.code > 0 then
     usage.fail("usage: qhost %s %s", name, command.usage)
   end
-  return command.run(operands, parsed)
+  launch.overrides = parsed.overrides
+  local status = command.run(operands, parsed, command.settings and config(command.settings))
+  common_settings.name_unused()
+  return status
 end
 
 ---Fits Lua's own functions to qhost.
@@ -116,6 +126,9 @@ local function dispatch(parsed)
   launch.device, launch.parallel = parsed.device, parsed.parallel
   if parsed.kernels then ranks.mirror("qhost.native.system").setenv("QHOST_KERNELS", parsed.kernels) end
   if parsed.version then return print("qhost " .. system.version) end
+  if parsed.help and commands[word] and commands[word].settings then
+    return help.show_command(word, commands[word])
+  end
   if parsed.help and (word == nil or commands[word]) then return print_help() end
   if commands[word] then return run_command(word, parsed) end
 
@@ -143,6 +156,7 @@ end
 ---@param given string[] the command line, without the program's name
 ---@return integer status
 function cli.main(given)
+  if (tonumber(jit.version:match "^LuaJIT 2%.1%.(%d+)$") or 0) >= SOUND_LUAJIT then jit.on() end
   if ranks.rank > 0 then return failure.guard(ranks.serve) end
   interrupt.set_action "exit"
   local status

@@ -1,9 +1,11 @@
 -- What `qhost RECIPE.lua --help` prints: the recipe's opening comment, and its settings with theirs.
+local common_settings = require "qhost.common_settings"
 local files = require "qhost.files"
 local inspect = require "qhost.inspect"
 local launch = require "qhost.launch"
+local setting = require "qhost.setting"
 
-local settings = {}
+local help = {}
 
 local MAX_COLUMN = 44 -- at which the comments start
 
@@ -64,29 +66,55 @@ local function read_comments(source)
   return comments
 end
 
+---@param values table<string, any>
+---@param helps table<string, string>
+---@return string
+local function listing(values, helps)
+  local keys, lines, column = inspect.sorted_keys(values), {}, 0
+  for i, key in ipairs(keys) do
+    local value = values[key]
+    lines[i] = ("  %s=%s"):format(key, type(value) == "string" and value or inspect.format(value))
+    if helps[key] and #lines[i] <= MAX_COLUMN then column = math.max(column, #lines[i]) end
+  end
+  for i, key in ipairs(keys) do
+    if helps[key] then lines[i] = lines[i] .. (" "):rep(column - #lines[i]) .. "  " .. helps[key] end
+  end
+  return table.concat(lines, "\n")
+end
+
+---@param declared table<string, qhost.Setting>
 ---@param defaults table<string, any>
-function settings.list(defaults)
+function help.show(declared, defaults)
   local source = files.read(launch.recipe):gsub("\r\n", "\n")
   local sources = { source }
   for _, module in pairs(launch.modules) do
     sources[#sources + 1] = module.source
   end
-  local comments, keys = read_comments(table.concat(sources, "\n")), inspect.sorted_keys(defaults)
-  local lines, column = {}, 0
-  for i, key in ipairs(keys) do
-    local default = defaults[key]
-    lines[i] = ("  %s=%s"):format(key, type(default) == "string" and default or inspect.format(default))
-    if comments[key] and #lines[i] <= MAX_COLUMN then column = math.max(column, #lines[i]) end
+  local helps, common = read_comments(table.concat(sources, "\n")), {}
+  for key, own in pairs(declared) do
+    helps[key] = own.help or helps[key]
   end
-  for i, key in ipairs(keys) do
-    if comments[key] then lines[i] = lines[i] .. (" "):rep(column - #lines[i]) .. "  " .. comments[key] end
+  for key, each in pairs(common_settings.DECLARED) do
+    if not declared[key] then
+      common[key], helps[key] = each.default == nil and "" or each.default, each.help
+    end
   end
-  local usage = ("usage: qhost [FLAG ...] %s [key=value ...]\n\n"):format(launch.recipe)
-  print(
-    inspect.plain(
-      opening_comment(source) .. usage .. "Settings and their defaults:\n" .. table.concat(lines, "\n")
-    )
-  )
+  local text = "%susage: qhost [FLAG ...] %s [key=value ...]\n\nSettings and their defaults:\n%s\n\n"
+    .. "Every recipe also takes:\n%s"
+  text = text:format(opening_comment(source), launch.recipe, listing(defaults, helps), listing(common, helps))
+  print(inspect.plain(text))
 end
 
-return settings
+---@param name string
+---@param command { usage: string, summary: string, settings?: table<string, any> }
+function help.show_command(name, command)
+  local defaults, helps = {}, {}
+  for key, entry in pairs(command.settings) do
+    local declared = setting.of(key, entry)
+    defaults[key], helps[key] = declared.default, declared.help
+  end
+  local text = "qhost %s: %s\n\nusage: qhost %s %s\n\nSettings and their defaults:\n%s"
+  print(text:format(name, command.summary, name, command.usage, listing(defaults, helps)))
+end
+
+return help

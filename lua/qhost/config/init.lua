@@ -1,80 +1,108 @@
 -- q.config: a recipe's settings, with the command line's key=value arguments applied.
 local common_settings = require "qhost.common_settings"
+local help = require "qhost.config.help"
 local inspect = require "qhost.inspect"
 local launch = require "qhost.launch"
 local options = require "qhost.options"
-local schedule = require "qhost.schedule"
+local setting = require "qhost.setting"
+local today = require "qhost.today"
 local usage = require "qhost.usage"
 
-local BOOLEANS = { ["true"] = true, ["false"] = false }
-local NEAR_BOOLEANS = { yes = true, no = true, on = true, off = true } -- as text, "no" would count as true
-local PATH_KEYS = { model = true, out = true, data = true } -- out=2024 is a folder, not a number
+---What TRL and PEFT call the stock recipes' settings.
+local ELSEWHERE = {
+  beta = "kl_coef",
+  chat_template_kwargs = "template_variables",
+  dataset_name = "data",
+  epsilon = "clip_low",
+  epsilon_high = "clip_high",
+  eval_steps = "eval_every",
+  learning_rate = "lr",
+  lora_alpha = "alpha",
+  lora_r = "rank",
+  lr_scheduler_type = "lr_scale",
+  max_completion_length = "max_tokens",
+  max_new_tokens = "max_tokens",
+  max_prompt_length = "max_length",
+  max_steps = "steps",
+  metric_for_best_model = "best_by",
+  model_name_or_path = "model",
+  num_generations = "group_size",
+  num_train_epochs = "epochs",
+  output_dir = "out",
+  per_device_train_batch_size = "batch_size",
+  reward_funcs = "reward",
+  save_steps = "save_every",
+  save_total_limit = "keep_checkpoints",
+  steps_per_generation = "minibatches",
+  target_modules = "targets",
+  warmup_steps = "lr_scale",
+}
 
----@param key string
----@param text string
----@param default any false means unset, and takes a value of any type
----@return any
-local function convert(key, text, default)
-  local kind, number, boolean = type(default), tonumber(text), BOOLEANS[text:lower()]
-  if number ~= number then number = nil end
-  if text == "" and PATH_KEYS[key] then usage.fail("%s= needs a value", key) end
-  if kind == "string" or (default == false and PATH_KEYS[key]) then return text end
-  if kind == "number" and not number and text:find "^[%a_]+:" then
-    local ok, fault = pcall(schedule.parse, text, 1)
-    return ok and text or usage.fail("%s: %s", key, fault)
-  end
-  if kind == "number" then return number or usage.fail("%s must be a number, got '%s'", key, text) end
-  if kind ~= "boolean" then usage.fail("%s is a %s, so it can only be changed in the recipe", key, kind) end
-  if boolean ~= nil then return boolean end
-  if default == true or NEAR_BOOLEANS[text:lower()] then
-    usage.fail("%s must be true or false, got '%s'", key, text)
-  end
-  return number or text
-end
-
----@param settings table<string, any>
+---@param values table<string, any>
 ---@param key any
-local function reject_key(settings, key)
-  error(("unknown config key '%s'%s"):format(tostring(key), options.suggest(key, settings)), 2)
+local function reject_key(values, key)
+  error(("unknown config key '%s'%s"):format(tostring(key), options.suggest(key, values)), 2)
 end
 
 local Config = { __index = reject_key, __newindex = reject_key }
 
----Returns a copy of `defaults` with the overrides applied. Using a key that it lacks is an error.
----@generic T: table
----@param defaults T
----@return T
-local function config(defaults)
+---@param key string
+---@param declared table<string, qhost.Setting>
+local function reject_override(key, declared)
+  local names = common_settings.names_with(declared)
+  local hint = options.suggest(names[ELSEWHERE[key]] and ELSEWHERE[key] or key, names)
+  usage.fail("unknown config key '%s'%s", key, hint ~= "" and hint or "; --help lists the settings")
+end
+
+---@param defaults table<string, any>
+---@return table<string, qhost.Setting> declared
+---@return table<string, any> values the defaults, with those of q.based_on in their place
+local function declare(defaults)
   if type(defaults) ~= "table" then
     error("q.config: expected a table of defaults, got " .. type(defaults), 0)
   end
-  local settings = {}
-  for key, default in pairs(defaults) do
+  local declared, values = {}, {}
+  for key, entry in pairs(defaults) do
     if type(key) ~= "string" then error("q.config: each default needs a name, as in { steps = 10 }", 0) end
-    settings[key] = default
+    declared[key] = setting.of(key, entry)
+    values[key] = declared[key].default
   end
+  for key, value in pairs(launch.preset or {}) do
+    declared[key] = declared[key] or common_settings.DECLARED[key] and setting.of(key, value)
+    if not declared[key] then
+      error(("q.based_on: the recipe has no setting '%s'%s"):format(key, options.suggest(key, declared)), 0)
+    end
+    local fault = setting.fault(declared[key], value)
+    if fault then error(("q.based_on: %s%s"):format(key, fault), 0) end
+    values[key], declared[key].default = value, declared[key].default and value
+  end
+  launch.preset = nil
+  return declared, values
+end
+
+---Returns the defaults with the overrides applied. Using a key that they lack is an error.
+---@generic T: table
+---@param defaults T each a plain value, or from q.setting or q.fixed
+---@return T
+local function config(defaults)
+  local declared, values = declare(defaults)
   if launch.help then
-    require("qhost.config.help").list(settings)
-    common_settings.list(settings)
+    help.show(declared, values)
     os.exit(0, true)
   end
   for _, key in ipairs(inspect.sorted_keys(launch.overrides)) do
-    if settings[key] ~= nil then
-      settings[key] = convert(key, launch.overrides[key], settings[key])
-      launch.consumed[key] = true
+    if declared[key] then
+      values[key] = setting.parse(declared[key], key, launch.overrides[key])
     elseif not launch.consumed[key] then
-      if not common_settings.has(key) then
-        usage.fail(
-          "unknown config key '%s'%s",
-          key,
-          options.suggest(key, common_settings.names_with(settings))
-        )
-      end
+      if not common_settings.DECLARED[key] then reject_override(key, declared) end
       common_settings.set(key, launch.overrides[key])
-      launch.consumed[key] = true
     end
+    launch.consumed[key] = true
   end
-  return setmetatable(settings, Config)
+  common_settings.share(values)
+  if type(values.out) == "string" then today.freeze(values.out) end
+  setting.declared[values] = declared
+  return setmetatable(values, Config)
 end
 
 return config

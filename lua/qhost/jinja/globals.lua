@@ -2,6 +2,7 @@
 local format = require "qhost.jinja.format"
 local limits = require "qhost.jinja.limits"
 local native = require "qhost.native.tokenizer"
+local today = require "qhost.today"
 local values = require "qhost.jinja.values"
 
 local globals = {}
@@ -49,7 +50,7 @@ globals.raise_exception = values.callable(
 
 globals.strftime_now = values.callable(values.builtin({ "format" }, function(_, layout)
   limits.spend(#values.expect(layout, "string"))
-  local text = layout:gsub("%%%-?[%a%%]", function(field) return os.date(field) end)
+  local text = layout:gsub("%%%-?[%a%%]", today.format)
   return native.repair(text)
 end))
 

@@ -47,10 +47,7 @@ function repl.run(guard)
   for source in next_source do
     local failed = guard(function()
       local chunk = typed.compile(source, globals.REPL)
-      if is_terminal then
-        jit.off(chunk, true) -- Ctrl-C can't stop a compiled loop
-        interrupt.set_action "raise"
-      end
+      if is_terminal then interrupt.set_action "raise" end
       write(output.results(chunk()))
     end, rerun.keep_locals)
     rerun.leave()

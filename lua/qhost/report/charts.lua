@@ -16,6 +16,8 @@ local WIDTH, HEIGHT, MAX_SERIES, MAX_OTHERS = 400, 200, 16, 48
 ---@field y_min? number
 ---@field y_max? number
 ---@field with? string another metric that a single run's chart shows too
+---@field except? string a nested one that it leaves to another chart
+---@field labels? table<string, string> for the legend
 ---@field wide? boolean
 ---@field overlay_only? boolean a single run shows it in another chart
 
@@ -25,6 +27,14 @@ local LOSS = { metric = "loss", title = "Loss", with = "terms/" }
 local CHARTS = {
   learning = {
     { metric = "reward_mean", title = "Reward", wide = true },
+    { metric = "eval/", title = "Held-out", except = "eval/completion_tokens" },
+    {
+      metric = "completion_tokens",
+      title = "Tokens a completion",
+      with = "eval/completion_tokens",
+      y_min = 0,
+      labels = { completion_tokens = "training", ["eval/completion_tokens"] = "held-out, greedy" },
+    },
     { metric = "entropy", title = "Entropy", y_min = 0 },
     { metric = "zero_variance_groups", title = "Groups with equal rewards", y_min = 0, y_max = 1 },
     { metric = "distinct_completions", title = "Distinct completions a group", y_min = 0 },
@@ -137,7 +147,7 @@ end
 ---@return qhost.Markup
 local function single(chart, record, names)
   local curves, series, legend = record.history.curves, {}, {}
-  if chart.with and names[1] == chart.metric then
+  if chart.with == LOSS.with and names[1] == chart.metric then
     table.remove(names, 1)
     if #names == 1 then names = {} end -- a lone term is the loss itself
     table.insert(names, chart.metric) -- last, so that the terms have the colours of their shares
@@ -145,7 +155,8 @@ local function single(chart, record, names)
   for i = 1, math.min(#names, MAX_SERIES) do
     series[i] = series_of(curves[names[i]], #names == 1)
     if #names > 1 or names[i] ~= chart.metric then
-      legend[i] = h.span { charts.swatch(i), (names[i]:gsub("^.-/", "")) }
+      legend[i] =
+        h.span { charts.swatch(i), chart.labels and chart.labels[names[i]] or (names[i]:gsub("^.-/", "")) }
     end
   end
   if #names > MAX_SERIES then table.insert(legend, h.span { ("and %d more"):format(#names - MAX_SERIES) }) end
@@ -183,7 +194,7 @@ local function grid(list, records, names, shown)
   for _, chart in ipairs(list) do
     local own = {}
     for _, name in ipairs(names) do
-      if covers(chart.metric, name) or covers(chart.with, name) then
+      if name ~= chart.except and (covers(chart.metric, name) or covers(chart.with, name)) then
         own[#own + 1], shown[name] = name, true
       end
     end

@@ -1,6 +1,7 @@
 -- The parts of a report that show what the policy wrote: its samples, and a replay of its best episode.
 local files = require "qhost.files"
 local html = require "qhost.report.html"
+local json = require "qhost.json"
 local words = require "qhost.report.words"
 
 local episodes = {}
@@ -37,13 +38,18 @@ end
 ---@param completion table
 ---@return qhost.Markup
 local function completion_row(completion)
-  local count = tonumber(completion.count) or 1
+  local count, terms =
+    tonumber(completion.count) or 1, json.is_object(completion.terms) and completion.terms or {}
   return h.div {
     class = "row",
     h.div {
       h.b { words.number(completion.reward) },
       count > 1 and h.span { class = "pill", "× " .. words.count(count) },
       completion.finish == "length" and h.span { class = "pill", "cut off" },
+      html.each(
+        json.keys(terms),
+        function(name) return h.div { class = "note", name, " ", words.number(terms[name]) } end
+      ),
     },
     h.pre { class = "completion", completion.text },
   }
@@ -63,6 +69,8 @@ function episodes.samples(record)
     slides[i] = html.join {
       h.p { h.b { "Step ", words.count(entry.step) }, tally },
       h.div { class = "row", h.div { "prompt" }, h.pre { class = "prompt", entry.prompt } },
+      entry.reference
+        and h.div { class = "row", h.div { "reference" }, h.pre { class = "reference", entry.reference } },
       html.each(tables_in(entry.completions), completion_row),
     }
   end

@@ -13,7 +13,9 @@ local DEAD_SHARE = 0.9 -- of groups with equal rewards, as for the collapse moni
 ---@field points qhost.report.Point[]
 ---@field stride integer the values in each point but the last
 ---@field sum number
+---@field first number
 ---@field last number
+---@field last_step integer
 ---@field high number
 ---@field high_step integer
 
@@ -65,7 +67,7 @@ local function extend(curve, step, value)
   end
   point.count, point.steps, point.sum = point.count + 1, point.steps + step, point.sum + value
   point.low, point.high = math.min(point.low, value), math.max(point.high, value)
-  curve.sum, curve.last = curve.sum + value, value
+  curve.sum, curve.last, curve.last_step = curve.sum + value, value, step
   if value > curve.high then
     curve.high, curve.high_step = value, step
   end
@@ -76,7 +78,16 @@ end
 ---@param value number
 local function add_number(self, name, value)
   if not self.curves[name] and self.curve_count < MAX_CURVES then
-    self.curves[name] = { points = {}, stride = 1, sum = 0, last = 0, high = -math.huge, high_step = 0 }
+    self.curves[name] = {
+      points = {},
+      stride = 1,
+      sum = 0,
+      first = value,
+      last = 0,
+      last_step = 0,
+      high = -math.huge,
+      high_step = 0,
+    }
     self.curve_count = self.curve_count + 1
   end
   if self.curves[name] then return extend(self.curves[name], self.step, value) end
@@ -112,6 +123,13 @@ local function follow_signal(self, share)
     table.insert(self.dead, { from = self.dead_since, to = self.step })
     if #self.dead > MAX_STRETCHES then table.remove(self.dead, 1) end
   end
+end
+
+---Starts the curves of eval/ at step 0.
+---@param evaluation? table<string, any>
+function History:start_with(evaluation)
+  if self.curve_count > 0 then return end
+  log.each_number({ eval = evaluation }, function(name, value) add_number(self, name, value) end)
 end
 
 function History:catch_up()

@@ -17,6 +17,43 @@ local function tile(label, value, remark)
   return value and h.div { class = "card tile", h.span { label }, h.b { value }, h.span { remark } }
 end
 
+---The latest held-out result beside the first.
+---@param record qhost.report.Record
+---@return qhost.Markup?
+local function held_out_tile(record)
+  local name, change = words.held_out(record.summary)
+  if name and record.summary.steps == record.history.step then
+    return tile("Held-out " .. name, change, "after step " .. words.number(record.summary.steps))
+  end
+  for _, headline in ipairs(words.HEADLINES) do
+    local curve = record.history.curves["eval/" .. headline]
+    if curve then
+      local first = curve.last_step > 0 and words.number(curve.first) .. " → " or ""
+      return tile(
+        "Held-out " .. headline,
+        first .. words.number(curve.last),
+        "after step " .. words.count(curve.last_step)
+      )
+    end
+  end
+  return name and tile("Held-out " .. name, change, "after step " .. words.number(record.summary.steps))
+end
+
+---@param best? table<string, any>
+---@return qhost.Markup?
+local function best_checkpoint(best)
+  return best
+    and h.p {
+      class = "note",
+      id = "best",
+      "The best checkpoint is ",
+      h.b { best.checkpoint },
+      (", of step %s, with "):format(words.number(best.step)),
+      best.metric,
+      " " .. words.number(best.value) .. ".",
+    }
+end
+
 ---@param record qhost.report.Record
 ---@return qhost.Markup
 local function tiles(record)
@@ -34,7 +71,6 @@ local function tiles(record)
     local high = history:value("memory_gib/" .. name, "high")
     return high and (high < 1 and ("%.0f MiB"):format(1024 * high) or ("%.1f GiB"):format(high))
   end
-  local held_out, change = words.held_out(record.summary)
   local seconds, tokens = history:value("seconds", "sum"), history:value("tokens", "sum")
   local speed = seconds and tokens and seconds > 0 and words.number(tokens / seconds) .. " tokens a second"
   return h.div {
@@ -43,7 +79,7 @@ local function tiles(record)
     metric("Reward", "reward_mean", "best %s, at step %s")
       or metric("Loss", "loss", "at most %s, at step %s"),
     metric("Entropy", "entropy", "at most %s, at step %s"),
-    held_out and tile("Held-out " .. held_out, change, "after step " .. words.number(record.summary.steps)),
+    held_out_tile(record),
     seconds and tile("Time in steps", words.duration(seconds), speed),
     tile("Peak device memory", gib "device_peak", gib "host" and gib "host" .. " on the host"),
   }
@@ -100,7 +136,10 @@ return function(record, may_reload)
     verdict
       and h.div { class = "banner " .. verdict.class, id = "verdict", h.b { verdict.title }, " ", verdict.text },
     tiles(record),
-    parts.section("Learning", drawn.learning and html.join { drawn.learning, key_to_marks(record) }),
+    parts.section(
+      "Learning",
+      drawn.learning and html.join { drawn.learning, key_to_marks(record), best_checkpoint(record.best) }
+    ),
     parts.events { record },
     h.div { class = "pair", parts.section("Samples", samples), parts.section("Best episode", replay) },
     parts.section("Speed and memory", drawn.costs and html.join { charts.phase_bar(record), drawn.costs }),

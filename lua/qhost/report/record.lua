@@ -17,6 +17,7 @@ local record = {}
 ---@field recipe? string its file's name
 ---@field config table<string, any>
 ---@field summary? table<string, any>
+---@field best? table<string, any> what best_checkpoint.json says
 ---@field changes qhost.JournalEntry[]
 ---@field problems string[] what couldn't be read
 local Record = {}
@@ -75,6 +76,7 @@ end
 ---@return qhost.report.Record self
 function Record:refresh(status)
   self.problems = {}
+  if self.history.step == 0 then self.history:start_with(self:object "first_evaluation.json") end
   self.history:catch_up()
   self:note_damage("metrics.jsonl", self.history.damaged)
   if self.history.offset == 0 and (files.size(self.history.path) or 0) > 0 then
@@ -86,6 +88,7 @@ function Record:refresh(status)
   local recipe = (self:object "run.json" or {}).recipe
   self.recipe = type(recipe) == "string" and recipe ~= "" and recipe or nil
   self.config, self.summary = self:object "config.json" or {}, self:object "summary.json"
+  self.best = self:object "best_checkpoint.json"
   self.changes = self:entries("attach.jsonl", "after_step", "changed")
   if self.summary and self.summary.steps == self.history.step and (status or "trained") == "trained" then
     status = "finished"

@@ -5,6 +5,9 @@ local words = {}
 
 words.MISSING = "–"
 
+---The held-out results that say most, in that order.
+words.HEADLINES = { "greedy", "reward_mean", "loss" }
+
 local SECRETS =
   { "api_?key", "secret", "password", "%f[%w_]token$", "hf_token", "access_token", "auth_token" }
 
@@ -79,7 +82,8 @@ end
 function words.held_out(summary)
   local before, after = summary and summary.before, summary and summary.after
   if not json.is_object(after) then return nil end
-  for _, name in ipairs { "reward_mean", "loss", unpack(json.keys(after), 1, 10) } do
+  local names = { unpack(words.HEADLINES) }
+  for _, name in ipairs(table.move(json.keys(after), 1, 10, #names + 1, names)) do
     if type(after[name]) == "number" then
       local start = type(before) == "table" and before[name]
       return name, (start and words.number(start) .. " → " or "") .. words.number(after[name])

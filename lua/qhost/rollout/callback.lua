@@ -13,8 +13,11 @@ return function(context)
   return {
     -- A checkpoint can't hold a batch that is half drawn, so none is begun before one. A resume is then exact.
     between_steps = function(done, last)
-      local save_every = rawget(context.config, "save_every") or 0
-      rollouts.is_pausing = done + 1 >= last or (save_every > 0 and (done + 1) % save_every == 0)
+      local function is_due(name)
+        local every = tonumber(rawget(context.config, name)) or 0
+        return every > 0 and (done + 1) % every == 0
+      end
+      rollouts.is_pausing = done + 1 >= last or is_due "save_every" or is_due "eval_every"
     end,
     step_ending = function(metrics)
       if expects_prefetch and not rollouts.staleness then

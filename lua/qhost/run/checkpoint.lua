@@ -3,6 +3,7 @@ local files = require "qhost.files"
 local json = require "qhost.json"
 local plain = require "qhost.run.plain"
 local progress = require "qhost.progress"
+local ranking = require "qhost.run.ranking"
 
 local checkpoint = {}
 
@@ -19,11 +20,13 @@ local EMPTY_SUM = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b
 ---@field inputs? qhost.Inputs
 ---@field moment? qhost.Moment
 ---@field recent? number[] the scores of the latest steps
+---@field ranked_by? string the metric that they are of
 
 ---@class qhost.StoredCheckpoint
 ---@field path string
 ---@field step integer
 ---@field score? number only one that has a score can be the best
+---@field ranked_by? string
 
 ---@class qhost.Checkpoints
 ---@field package folder string
@@ -109,6 +112,7 @@ local SHAPE = {
   config = "table",
   once = { ["*"] = "table" },
   kept = { ["*"] = "table" },
+  ["ranked_by?"] = "string",
   ["recent?"] = { ["*"] = "number" },
   ["inputs?"] = { ["model?"] = { weights = "string", config = { ["*"] = "string" } } },
   ["moment?"] = { math_random = "string", sample_calls = { ["*"] = "number" }, edits = "table" },
@@ -196,7 +200,8 @@ local function stored(self)
       local ok, saved = pcall(read_header, path)
       local step = ok and type(saved.state) == "table" and saved.state.step
       if type(step) == "number" then
-        known[path] = { path = path, step = step, score = tonumber(saved.score) }
+        known[path] =
+          { path = path, step = step, score = tonumber(saved.score), ranked_by = saved.state.ranked_by }
       elseif not read_sound(path) then
         table.insert(self.damaged, path)
       end
@@ -208,15 +213,25 @@ local function stored(self)
   return all
 end
 
----The one with the highest score; among equals, the latest.
+---The one with the highest score on the metric that the run now ranks by; among equals, the latest.
 ---@param all qhost.StoredCheckpoint[]
 ---@return qhost.StoredCheckpoint?
 local function best_of(all)
-  local best
+  local best, metric = nil, all[1] and all[#all].ranked_by
   for _, each in ipairs(all) do
-    if not (best and best.score) or (each.score and each.score >= best.score) then best = each end
+    -- Earlier releases didn't name the metric, and had no evaluations.
+    local is_alike = each.ranked_by == metric or not (each.ranked_by or ranking.is_evaluation(metric))
+    local is_better = not (best and best.score) or (each.score and each.score >= best.score)
+    if is_alike and is_better then best = each end
   end
   return best
+end
+
+---The best checkpoint that has a score, without reading its tensors.
+---@return qhost.StoredCheckpoint?
+function Checkpoints:leader()
+  local best = best_of(stored(self))
+  return best and (best.score or -math.huge) > -math.huge and best or nil
 end
 
 ---The best sound checkpoint.
@@ -262,7 +277,7 @@ function Checkpoints:save(policy, packed, score)
   end
   files.rename(draft, path)
   files.sync(self.folder)
-  self.known[path] = { path = path, step = packed.step, score = score }
+  self.known[path] = { path = path, step = packed.step, score = score, ranked_by = packed.ranked_by }
 end
 
 ---Removes all but the last `count` and the best.

@@ -4,6 +4,7 @@ local json = require "qhost.json"
 local launch = require "qhost.launch"
 local log = require "qhost.log"
 local system = require "qhost.native.system"
+local today = require "qhost.today"
 
 local folder = {}
 
@@ -17,6 +18,8 @@ local OUTPUTS = {
   METRICS,
   "summary.json",
   RECIPE_COPY,
+  "best_checkpoint.json",
+  "first_evaluation.json",
   "best_episode.json",
   "best_episode.gif",
   "best_episodes",
@@ -41,7 +44,9 @@ local function mark(path)
     if found.recipe ~= recipe and recipe ~= RECIPE_COPY then
       folder.refuse("%s holds a run of '%s'", path, found.recipe)
     end
-    return
+    if found.template_time then return end
+    found.template_time = today.frozen
+    return json.write(marker, found)
   end
   for _, name in ipairs(OUTPUTS) do
     if files.exists(path .. "/" .. name) then
@@ -49,7 +54,7 @@ local function mark(path)
     end
   end
   files.make_folder(path)
-  json.write(marker, { format = "qhost.run", recipe = recipe })
+  json.write(marker, { format = "qhost.run", recipe = recipe, template_time = today.frozen })
 end
 
 ---This process's locks, by what it wrote in their files. The runs that use one keep it alive.
@@ -84,6 +89,7 @@ end
 ---@param path string
 ---@return qhost.FileLock
 function folder.claim(path)
+  today.freeze(path)
   mark(path)
   return lock(path)
 end

@@ -2,6 +2,8 @@
 local callbacks = require "qhost.run.callbacks"
 local checkpoint = require "qhost.run.checkpoint"
 local clock = require("qhost.native.system").clock
+local common_settings = require "qhost.common_settings"
+local epochs = require "qhost.run.epochs"
 local folder = require "qhost.run.folder"
 local groups = require "qhost.rl.groups"
 local inspect = require "qhost.inspect"
@@ -23,6 +25,9 @@ local run = {}
 ---@field package saver qhost.Saver
 ---@field package callbacks qhost.Callbacks
 ---@field package scheduled qhost.Scheduled
+---@field package config table<string, any> the recipe's own table
+---@field package epochs qhost.Epochs?
+---@field package evaluation { measure: fun(): table, before: table, latest?: table }?
 ---@field package stopping boolean?
 ---@field package exported_step integer?
 ---@field package current { metrics: table<string, any>, started: number }? the step under way
@@ -52,26 +57,38 @@ local function resume(out, checkpoints, policy, config, inputs)
   return saved
 end
 
+---@class qhost.RunOptions
+---@field examples? any[] for run:batch. With them, the setting `epochs` decides `steps`
+---@field batch_size? integer the examples that a step takes
+
+local OPTIONS =
+  { examples = { type = "table|userdata" }, batch_size = { type = "integer", min = 1, default = 1 } }
+
 ---Opens the folder `config.out`. If it has a checkpoint, the policy goes back to it.
 ---@param policy table
 ---@param config table<string, any> `out`, `save_every`, and whatever else describes the run
+---@param opts? qhost.RunOptions
 ---@return qhost.Run
-function run.open(policy, config)
+function run.open(policy, config, opts)
   if type(policy) ~= "table" or type(config) ~= "table" then
     error("q.run: expected a policy and a config", 2)
   end
+  local o = options.check("q.run", opts, OPTIONS)
+  if o.examples then epochs.fit_steps(config, #o.examples / o.batch_size) end
+  settings.yield_to_adapter(policy, config)
   local stored = settings.storable(config)
   local out = options.check("q.run", { out = stored.out }, { out = { type = "string", required = true } }).out
   if out == "" then error("q.run: out= is empty", 0) end
   saver.options(config)
 
-  local self = setmetatable({ policy = policy, folder = out, lock = folder.claim(out) }, Run)
+  local self = setmetatable({ policy = policy, config = config, folder = out, lock = folder.claim(out) }, Run)
   local checkpoints, inputs = checkpoint.open(out .. "/checkpoints"), settings.inputs(policy, stored)
-  local saved = resume(out, checkpoints, policy, stored, inputs)
+  local saved = resume(out, checkpoints, policy, config, inputs)
   folder.describe(out, stored)
   self.saver = saver.new { folder = out, checkpoints = checkpoints, policy = policy, config = config }
   self.state = self.saver:start(saved, stored, inputs)
   self.scheduled = scheduled.new(self, config)
+  self.epochs = o.examples and epochs.new(self, config, o.examples, o.batch_size, self.state.step)
   self.callbacks = callbacks.start {
     run = self,
     policy = policy,
@@ -96,6 +113,7 @@ end
 ---@return integer? step that of the checkpoint, or nil if there is none
 function Run:roll_back()
   self.exported_step = nil
+  if self.evaluation then self.evaluation.latest = nil end
   return self.saver:roll_back()
 end
 
@@ -130,6 +148,38 @@ function Run:once(name, work)
   return self.state.once[name].result
 end
 
+---@param self qhost.Run
+---@return integer
+local function eval_every(self)
+  local given = { eval_every = rawget(self.config, "eval_every") or nil }
+  return options.check("q.run", given, { eval_every = { type = "integer", min = 0, default = 0 } }).eval_every
+end
+
+---The next examples of endless epochs, each in a new order. Once `epochs` are used up, the run ends.
+---@param count? integer by default q.run's batch_size
+---@return any[]
+function Run:batch(count)
+  if not self.epochs then
+    error("batch: give q.run the examples, as in { examples = train, batch_size = 8 }", 2)
+  end
+  return self.epochs:take(count)
+end
+
+---Calls `measure` now, every `eval_every` steps and in run:finish. Its results are the metrics eval/NAME.
+---@param measure fun(): table<string, number> `greedy`, `reward_mean` or `loss` picks the best checkpoint
+function Run:evaluate(measure)
+  if type(measure) ~= "function" then error("evaluate: expected a function", 2) end
+  local ranking = self.saver.ranking
+  ranking.prefers_evaluation = eval_every(self) > 0
+  local before = self:once("first evaluation", function()
+    local result = measure()
+    ranking:add_first(result, saver.options(self.config).best_by)
+    return result
+  end)
+  json.write(self.folder .. "/first_evaluation.json", before)
+  self.evaluation = { measure = measure, before = before, latest = self.state.step == 0 and before or nil }
+end
+
 ---The setting `name` at this step or, between steps, at the next.
 ---@param name string
 ---@return number
@@ -158,6 +208,19 @@ function Run:log(...)
   end
 end
 
+---Evaluates, if this step is due to. That time isn't among the step's `seconds`.
+---@param self qhost.Run
+---@param metrics table<string, any>
+local function evaluate_if_due(self, metrics)
+  local evaluation, began = self.evaluation, clock()
+  if not evaluation then return end
+  evaluation.latest, self.saver.ranking.prefers_evaluation = nil, eval_every(self) > 0
+  if eval_every(self) == 0 or metrics.step % eval_every(self) ~= 0 then return end
+  evaluation.latest = evaluation.measure()
+  metrics.eval = evaluation.latest
+  if type(metrics.phase_seconds) == "table" then metrics.phase_seconds.evaluation = clock() - began end
+end
+
 ---Records the step under way, if there is one.
 ---@param self qhost.Run
 local function end_step(self)
@@ -169,11 +232,14 @@ local function end_step(self)
   metrics.step, metrics.seconds = self.state.step, clock() - current.started
   metrics.tokens_per_s = metrics.tokens_per_s or (metrics.tokens or 0) / metrics.seconds
   self.scheduled:end_step(metrics)
+  metrics.epoch = metrics.epoch or self.epochs and self.epochs:done()
   self.callbacks:call("step_ending", metrics)
+  evaluate_if_due(self, metrics)
   folder.append_metrics(self.folder, metrics)
   self.callbacks:call("step_recorded", metrics)
   groups.forget_described()
   self.saver:end_step(metrics)
+  common_settings.name_unused()
 end
 
 ---Saves the last step as a checkpoint, and as adapter/.
@@ -196,7 +262,7 @@ function Run:steps(last)
     self.saver:stop_if_asked(wind_up)
     self.callbacks:call("between_steps", self.state.step, last)
     self.saver:stop_if_asked(wind_up)
-    if self.state.step < last and not self.stopping then
+    if self.state.step < last and not self.stopping and not (self.epochs and self.epochs:is_over()) then
       self.saver:begin_step()
       self.callbacks:call "step_beginning"
       self.current = { metrics = {}, started = clock() }
@@ -210,27 +276,35 @@ function Run:steps(last)
 end
 
 ---Ends the run, also after a `break`: writes summary.json, and prints `before` beside `after`.
----@param summary { before?: table<string, any>, after?: table<string, any>, [string]: any }
+---After run:evaluate, those two are filled in.
+---@param summary? { before?: table<string, any>, after?: table<string, any>, [string]: any }
 function Run:finish(summary)
+  local evaluation = self.evaluation
+  summary = summary or evaluation and {}
   if type(summary) ~= "table" then
     error("finish: expected a table, such as { before = ..., after = ... }", 2)
   end
   end_step(self)
   export(self)
   summary = settings.storable(summary)
+  if evaluation then
+    summary.before = summary.before or evaluation.before
+    summary.after = summary.after or evaluation.latest or evaluation.measure()
+  end
   summary.steps = self.state.step
   json.write(self.folder .. "/summary.json", summary)
   folder.sync_logs(self.folder)
   self.callbacks:call "finished"
   if type(summary.before) == "table" and type(summary.after) == "table" then
-    print(("%-14s %10s %10s"):format("held-out", "before", "after"))
+    print(("%-18s %10s %10s"):format("held-out", "before", "after"))
     for _, name in ipairs(json.keys(summary.after)) do
       local before, after = summary.before[name], summary.after[name]
       if type(before) == "number" and type(after) == "number" then
-        print(("%-14s %10.4f %10.4f"):format(inspect.plain(name), before, after))
+        print(("%-18s %10.4f %10.4f"):format(inspect.plain(name), before, after))
       end
     end
   end
+  self.saver.ranking:announce()
   progress.say(("the adapter is in %s/adapter"):format(self.folder))
   self.saver:leave_loop()
 end

@@ -6,7 +6,7 @@ local log = require "qhost.log"
 local loss = require "qhost.loss"
 local regroup = require("qhost.run.monitor.samples").regroup
 
-local STEPS_A_DOUBLING, MAX_COMPLETIONS, MAX_BYTES = 16, 4, 2000
+local STEPS_A_DOUBLING, MAX_COMPLETIONS, MAX_BYTES, MAX_TRANSCRIPT_BYTES = 16, 4, 2000, 16000
 local OPENING = '{"attempts":' -- of each line, since keys are sorted
 
 ---@param step integer
@@ -18,11 +18,13 @@ end
 
 ---Keeps both ends, where the question and the answer are.
 ---@param text string
+---@param limit? integer
 ---@return string
-local function shortened(text)
-  if #text <= MAX_BYTES then return text end
-  local head = text:sub(1, MAX_BYTES / 2):gsub("[\192-\255][\128-\191]*$", "")
-  local tail = text:sub(-MAX_BYTES / 2):gsub("^[\128-\191]+", "")
+local function shortened(text, limit)
+  limit = limit or MAX_BYTES
+  if #text <= limit then return text end
+  local head = text:sub(1, limit / 2):gsub("[\192-\255][\128-\191]*$", "")
+  local tail = text:sub(-limit / 2):gsub("^[\128-\191]+", "")
   return ("%s\n[%d bytes left out]\n%s"):format(head, #text - #head - #tail, tail)
 end
 
@@ -42,6 +44,7 @@ end
 ---@param attempt qhost.Rollout
 ---@return string
 local function completion_of(tokenizer, attempt)
+  if type(attempt.transcript) == "string" then return attempt.transcript end
   if type(attempt.text) == "string" then return attempt.text end
   local turns, written = attempt.turns or { attempt }, {}
   for i, each in ipairs(attempt.frames or turns) do
@@ -60,8 +63,13 @@ local function describe(tokenizer, group)
     local text = completion_of(tokenizer, attempt)
     local content = attempt.reward .. " " .. text
     if not by_content[content] then
-      by_content[content] =
-        { text = shortened(text), reward = attempt.reward, finish = attempt.finish, count = 0 }
+      by_content[content] = {
+        text = shortened(text, attempt.transcript and MAX_TRANSCRIPT_BYTES),
+        reward = attempt.reward,
+        terms = attempt.reward_terms,
+        finish = attempt.finish,
+        count = 0,
+      }
       distinct[#distinct + 1] = by_content[content]
     end
     by_content[content].count = by_content[content].count + 1
@@ -77,7 +85,14 @@ local function describe(tokenizer, group)
   local first = group[1]
   local prompt = first.frames and first.frames[1] and tostring(first.frames[1].text)
     or decoded(tokenizer, first.turns and first.turns[1] or first, "prompt")
-  return { prompt = shortened(prompt), completions = chosen, attempts = #group, distinct = #distinct }
+  local reference = type(first.reference) == "string" and shortened(first.reference) or nil
+  return {
+    prompt = shortened(prompt),
+    reference = reference,
+    completions = chosen,
+    attempts = #group,
+    distinct = #distinct,
+  }
 end
 
 ---A recipe may have a file of this name of its own, which is then left alone.

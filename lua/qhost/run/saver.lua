@@ -8,17 +8,17 @@ local options = require "qhost.options"
 local phases = require "qhost.phases"
 local plain = require "qhost.run.plain"
 local progress = require "qhost.progress"
+local ranking = require "qhost.run.ranking"
 local rescue = require "qhost.run.rescue"
 
 local saver = {}
 
-local SCORED_STEPS = 10 -- the most that a checkpoint's score is the mean of
 local MAX_WAIT = 64 -- steps that a save waits for an accumulating gradient to be used
 
 local OPTIONS = {
   save_every = { type = "integer", min = 0, default = 0 },
-  keep_checkpoints = { type = "integer", min = 1 },
-  best_by = { type = "string" },
+  keep_checkpoints = common_settings.DECLARED.keep_checkpoints,
+  best_by = common_settings.DECLARED.best_by,
 }
 
 ---A packed state, which stays good for as long as the policy's weights are the same.
@@ -28,6 +28,7 @@ local OPTIONS = {
 
 ---@class qhost.Saver
 ---@field on_error? function is called once an error has cut off the loop
+---@field ranking qhost.Ranking
 ---@field package folder string
 ---@field package checkpoints qhost.Checkpoints
 ---@field package policy table
@@ -51,7 +52,7 @@ Saver.__index = Saver
 function saver.options(config)
   local given = {}
   for name in pairs(OPTIONS) do
-    given[name] = rawget(config, name) or common_settings.has(name) and common_settings.get(name) or nil
+    given[name] = rawget(config, name) or common_settings.DECLARED[name] and common_settings.get(name) or nil
   end
   return options.check("q.run", given, OPTIONS)
 end
@@ -71,7 +72,7 @@ function Saver:start(saved, stored, inputs)
   self.awaited, self.saved_step = saved and moment.to_resume(saved, stored), saved and saved.step
   local state = saved or { step = 0, once = {}, kept = {} }
   state.config, state.inputs, state.recent = plain.unpack(plain.pack(stored)), inputs, state.recent or {}
-  self.state = state
+  self.state, self.ranking = state, ranking.new(state, self.folder)
   return state
 end
 
@@ -119,7 +120,8 @@ local function write(self, packed, score)
   folder.sync_logs(self.folder)
   self.checkpoints:save(self.policy, packed, score)
   self.saved_step = packed.step
-  self.checkpoints:prune(saver.options(self.config).keep_checkpoints)
+  if not self.ranking.is_blind then self.checkpoints:prune(saver.options(self.config).keep_checkpoints) end
+  self.ranking:publish(self.checkpoints:leader())
   stop_timing()
 end
 
@@ -127,27 +129,13 @@ end
 ---was stopped must roll back to the same place as one that wasn't.
 ---@param once? string the run:once that has just ended
 function Saver:save_ranked(once)
-  local recent, sum = self.state.recent or {}, 0
-  for _, score in ipairs(recent) do
-    sum = sum + score
-  end
-  self.state.recent, self.due = {}, nil
-  write(self, pack_state(self, once), #recent > 0 and sum / #recent or -math.huge)
+  local score = self.ranking:take_score()
+  self.due = nil
+  write(self, pack_state(self, once), score)
 end
 
 function Saver:save_if_new()
   if self.saved_step ~= self.state.step then write(self, pack_state(self)) end
-end
-
----Higher is better.
----@param metrics table<string, any>
----@param best_by? string
----@return number?
-local function score_of(metrics, best_by)
-  local minus, name = (best_by or metrics.reward_mean and "reward_mean" or "-loss"):match "^(%-?)(.*)"
-  local value = metrics[name]
-  if type(value) ~= "number" or value ~= value then return nil end
-  return minus == "" and value or -value
 end
 
 ---A checkpoint has no gradient, so it waits while a recipe adds one up over several steps.
@@ -169,9 +157,13 @@ end
 
 ---@param metrics table<string, any>
 function Saver:end_step(metrics)
-  local o, recent = saver.options(self.config), self.state.recent or {}
-  recent[#recent + 1] = score_of(metrics, o.best_by)
-  if #recent > SCORED_STEPS then table.remove(recent, 1) end
+  local o = saver.options(self.config)
+  local evaluated = self.ranking:add(metrics, o.best_by)
+  if evaluated and o.save_every > 0 then -- a new best is saved whatever the schedule says
+    local leader = self.checkpoints:leader()
+    self.due = self.due
+      or not (leader and leader.ranked_by == self.state.ranked_by and leader.score >= evaluated)
+  end
   self.accumulated = self.policy._has_gradient and self.accumulated + 1 or 0
   self.due = self.due or (o.save_every > 0 and self.state.step % o.save_every == 0)
   if not is_safe_point(self) then return end

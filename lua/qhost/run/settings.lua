@@ -2,28 +2,12 @@
 local files = require "qhost.files"
 local folder = require "qhost.run.folder"
 local json = require "qhost.json"
+local launch = require "qhost.launch"
+local peft = require "qhost.model.peft"
 local progress = require "qhost.progress"
+local setting = require "qhost.setting"
 
 local settings = {}
-
----Settings that may always change between the starts of a run, and those that never may.
-local FREE = { out = true, steps = true, save_every = true, keep_checkpoints = true }
-local FIXED = {
-  model = true,
-  quantize = true,
-  shared_outer = true,
-  rank = true,
-  alpha = true,
-  targets = true,
-  seed = true,
-  data = true,
-  rom = true,
-  columns = true,
-  chat = true,
-  max_length = true,
-  held_out = true,
-}
-settings.FIXED = FIXED
 
 ---Fields of a model's config.json that tell where it came from, and not what it computes.
 local PROVENANCE =
@@ -49,6 +33,8 @@ end
 ---@class qhost.Inputs
 ---@field model? qhost.Base
 ---@field data? string a checksum
+---@field eval_data? string
+---@field from? string the checksum of the adapter that the run started from
 ---@field input_scale? string set in W4A4
 
 ---@param model qhost.Model
@@ -66,15 +52,23 @@ local function describe_base(model)
   return base
 end
 
+---@param path any
+---@return string? checksum nil unless it is a plain file
+local function digest(path)
+  local is_file = type(path) == "string" and (files.size(path) or 0) > 0 and not files.is_folder(path)
+  return is_file and files.digest(path, "sha256") or nil
+end
+
 ---@param policy table
 ---@param config table<string, any>
 ---@return qhost.Inputs
 function settings.inputs(policy, config)
-  local model, data = policy.model, config.data
-  local is_file = type(data) == "string" and (files.size(data) or 0) > 0 and not files.is_folder(data)
+  local model = policy.model
   return {
     model = type(model) == "table" and model.folder and describe_base(model) or nil,
-    data = is_file and files.digest(data, "sha256") or nil,
+    data = digest(config.data),
+    eval_data = digest(config.eval_data),
+    from = type(config.from) == "string" and digest(config.from .. peft.TENSORS) or nil,
     input_scale = type(model) == "table" and model._input_scale or nil,
   }
 end
@@ -125,27 +119,73 @@ local function compare_inputs(out, saved, config, now)
       .. " and some that were trained on may now be held out"
     progress.say(message:format(config.data))
   end
-  return { model = before.model and now.model and true, data = now.data and before.data == now.data }
+  if
+    before.eval_data
+    and before.eval_data ~= now.eval_data
+    and saved.config.eval_data == config.eval_data
+  then
+    progress.say(("warning: %s has changed, so earlier evaluations don't compare"):format(config.eval_data))
+  end
+  if before.from and now.from and before.from ~= now.from and saved.config.from == config.from then
+    local message = "warning: the adapter in %s has changed since the checkpoint, and so has any reference"
+      .. " that the recipe makes of it"
+    progress.say(message:format(config.from))
+  end
+  return {
+    model = before.model and now.model and true,
+    data = now.data and before.data == now.data,
+    eval_data = now.eval_data and before.eval_data == now.eval_data,
+    from = now.from and before.from == now.from,
+  }
+end
+
+---The settings that from= takes the place of.
+local SHAPE = { "rank", "alpha", "targets", "shared_outer" }
+
+---Names the settings that from= leaves without effect, and records the rank that the policy has.
+---@param policy table
+---@param config table<string, any>
+function settings.yield_to_adapter(policy, config)
+  local from = rawget(config, "from")
+  if not (type(from) == "string" and files.exists(from .. peft.CONFIG) and policy.rank) then return end
+  for _, key in ipairs(SHAPE) do
+    local given = launch.overrides[key]
+    if given and (key ~= "rank" or tonumber(given) ~= policy.rank) then
+      local message = "warning: %s=%s has no effect: from=%s brings its own shape, of rank %d"
+      progress.say(message:format(key, given, config.from, policy.rank))
+    end
+  end
+  if rawget(config, "rank") then config.rank = policy.rank end
 end
 
 ---Refuses to resume under settings that describe another run, and remarks on other changes.
 ---@param out string
 ---@param saved qhost.Checkpoint
----@param config table<string, any>
+---@param config table<string, any> the recipe's own table
 ---@param inputs qhost.Inputs
 function settings.compare(out, saved, config, inputs)
-  local only_moved = compare_inputs(out, saved, config, inputs)
-  local nothing_left = type(config.steps) == "number" and saved.step >= config.steps
-  for _, key in ipairs(json.keys(config)) do
-    local before, now = json.encode(saved.config[key]), json.encode(config[key])
-    if before ~= now and not FREE[key] and not only_moved[key] then
-      local was_known = saved.config[key] ~= nil
-      local is_new_and_unset = not was_known and config[key] == false
-      if (FIXED[key] and not is_new_and_unset) or (nothing_left and was_known) then
+  local stored, added = settings.storable(config), {}
+  local exempt = compare_inputs(out, saved, stored, inputs)
+  for _, key in ipairs(inputs.from and SHAPE or {}) do
+    exempt[key] = true
+  end
+  local nothing_left = type(stored.steps) == "number" and saved.step >= stored.steps
+  for _, key in ipairs(json.keys(stored)) do
+    local declared = setting.find(config, key)
+    local before, now = json.encode(saved.config[key]), json.encode(stored[key])
+    if before ~= now and declared.resume ~= "free" and not exempt[key] then
+      local is_new = saved.config[key] == nil
+      -- A setting that the recipe has gained is taken to have had its default all along.
+      local is_default = not stored[key] or (declared.default and not launch.overrides[key])
+      if declared.resume == "fixed" and not (is_new and is_default) or (nothing_left and not is_new) then
         folder.refuse("%s holds a run with %s=%s, not %s", out, key, before, now)
       end
-      if was_known then progress.say(("%s was %s, and is %s from here on"):format(key, before, now)) end
+      if not is_new then progress.say(("%s was %s, and is %s from here on"):format(key, before, now)) end
+      added[#added + 1] = is_new and stored[key] and ("%s=%s"):format(key, now) or nil
     end
+  end
+  if added[1] then
+    progress.say("settings that are new since the checkpoint: " .. table.concat(added, " "))
   end
 end
 

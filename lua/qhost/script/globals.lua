@@ -136,7 +136,7 @@ end
 ---@return function? chunk nil if the source ends with a return, which nothing may follow
 function globals.compile_keeping_locals(source, chunk_name)
   local ending = ('\ndo require("qhost.script.globals").keep_locals(%q) end'):format(chunk_name)
-  return (loadstring(source .. ending, chunk_name))
+  return loadstring(source .. ending, chunk_name) and hints.compile(source .. ending, chunk_name)
 end
 
 return globals

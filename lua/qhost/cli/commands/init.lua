@@ -5,9 +5,9 @@
 ---@field summary string
 ---@field operands integer how many words follow the name
 ---@field more_operands? boolean whether that is only the least
----@field takes_settings? boolean whether key=value is a setting, and not an operand
+---@field settings? table<string, any> as for q.config. Without them, key=value is an operand
 ---@field flags? table<string, true|fun(text: string): any> its own switches, and parsers of its flags' values
----@field run fun(operands: string[], parsed: qhost.Arguments): integer? returns the exit status, or nil for 0
+---@field run fun(operands: string[], parsed: qhost.Arguments, settings: any): integer? gives the status, or nil for 0
 
 ---@type table<string, qhost.Command>
 local commands = {}

@@ -1,4 +1,4 @@
-local launch = require "qhost.launch"
+local planner = require "qhost.plan"
 local usage = require "qhost.usage"
 
 ---@param text string
@@ -16,11 +16,9 @@ return {
   usage = "MODEL [--ranks N] [--parallel ...] [--gpu-memory GiB] [--family FILE] [--json] [--rehearse] [key=value ...]",
   summary = "the memory that each rank needs, and its speed",
   operands = 1,
-  takes_settings = true,
+  settings = planner.SETTINGS,
   flags = { ["--gpu-memory"] = parse_gib, ["--family"] = tostring, ["--json"] = true, ["--rehearse"] = true },
-  run = function(operands, parsed)
-    local planner = require "qhost.plan"
-    launch.overrides = parsed.overrides
+  run = function(operands, parsed, settings)
     planner.show(operands[1], {
       ranks = parsed.ranks,
       parallel = parsed.parallel,
@@ -28,6 +26,6 @@ return {
       family = parsed.flags["--family"],
       json = parsed.flags["--json"],
       rehearse = parsed.flags["--rehearse"],
-    }, require "qhost.config"(planner.SETTINGS))
+    }, settings)
   end,
 }

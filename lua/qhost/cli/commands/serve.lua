@@ -1,40 +1,21 @@
 local common_settings = require "qhost.common_settings"
 local files = require "qhost.files"
-local launch = require "qhost.launch"
-local options = require "qhost.options"
 local ranks = require "qhost.ranks"
+local setting = require "qhost.setting"
 local usage = require "qhost.usage"
 
----@type table<string, qhost.Option>
 local SETTINGS = {
-  quantize = { type = "string|boolean", choices = { "nvfp4" }, default = false },
-  max_memory_gib = { type = "number", min = 0, default = 0 },
-  context = { type = "integer", min = 2, default = 32768 },
-  cache_tokens = { type = "integer|boolean", min = 1, default = false },
-  max_queue = { type = "integer", min = 1, default = 2048 },
-  max_adapters = { type = "integer", min = 0, default = 8 },
-  max_body_mib = { type = "number", min = 0.001, max = 1024, default = 8 },
-  max_upload_gib = { type = "number", min = 0, max = 2 ^ 20, default = 64 },
-  max_connections = { type = "integer", min = 1, max = 2 ^ 16, default = 4096 },
-  idle_seconds = { type = "integer", min = 1, max = 2 ^ 20, default = 60 },
+  quantize = setting.new(false, { choices = { "nvfp4" } }),
+  max_memory_gib = setting.new(0, { min = 0 }),
+  context = setting.new(32768, { type = "integer", min = 2 }),
+  cache_tokens = setting.new(false, { type = "integer", min = 1 }),
+  max_queue = setting.new(2048, { type = "integer", min = 1 }),
+  max_adapters = setting.new(8, { type = "integer", min = 0 }),
+  max_body_mib = setting.new(8, { min = 0.001, max = 1024 }),
+  max_upload_gib = setting.new(64, { min = 0, max = 2 ^ 20 }),
+  max_connections = setting.new(4096, { type = "integer", min = 1, max = 2 ^ 16 }),
+  idle_seconds = setting.new(60, { type = "integer", min = 1, max = 2 ^ 20 }),
 }
-
----@param overrides table<string, string>
----@return qhost.ServeSettings
-local function read_settings(overrides)
-  local defaults = {}
-  for key, setting in pairs(SETTINGS) do
-    defaults[key] = setting.default
-  end
-  launch.overrides = overrides
-  local ok, settings =
-    pcall(options.check, "serve", setmetatable(require "qhost.config"(defaults), nil), SETTINGS)
-  if not ok then usage.fail("%s", settings) end
-  for key in pairs(common_settings.given) do
-    if key ~= "exact" then usage.fail("%s= is a setting of recipes, not of qhost serve", key) end
-  end
-  return settings
-end
 
 ---@param text string
 ---@return integer
@@ -74,7 +55,7 @@ return {
   usage = "MODEL [--port N] [--host H] [--adapter DIR] [--adapters DIR] [--api-key-file F] [key=value ...]",
   summary = "sample over HTTP, for rollouts and OpenAI clients",
   operands = 1,
-  takes_settings = true,
+  settings = SETTINGS,
   flags = {
     ["--port"] = parse_port,
     ["--host"] = tostring,
@@ -82,8 +63,11 @@ return {
     ["--adapters"] = parse_folder,
     ["--api-key-file"] = tostring,
   },
-  run = function(operands, parsed)
-    local flags, settings = parsed.flags, read_settings(parsed.overrides)
+  run = function(operands, parsed, settings)
+    for key in pairs(common_settings.given) do
+      if key ~= "exact" then usage.fail("%s= is a setting of recipes, not of qhost serve", key) end
+    end
+    local flags = parsed.flags
     local setup = {
       host = flags["--host"] or "127.0.0.1",
       port = flags["--port"] or 30000,

@@ -1,8 +1,10 @@
--- What a step's samples show: how varied they are, and how many were cut short.
+-- What a step's samples show: how varied and how long they are, and how many were cut short.
 local array = require "qhost.native.array"
 local loss = require "qhost.loss"
 
 local samples = {}
+
+local FLOAT_BYTES = 4
 
 ---The tokens that the policy wrote, as a key; nil for an attempt that has none.
 ---@param attempt qhost.Rollout
@@ -27,9 +29,9 @@ local function is_truncated(attempt)
 end
 
 ---@param list qhost.Group[]
----@return { distinct_completions?: number, truncation_rate?: number }
+---@return { distinct_completions?: number, truncation_rate?: number, completion_tokens?: number }
 function samples.measure(list)
-  local distinct, truncated, attempts = 0, 0, 0
+  local distinct, truncated, attempts, tokens = 0, 0, 0, 0
   for _, group in ipairs(list) do
     local seen = {}
     for _, attempt in ipairs(group) do
@@ -37,10 +39,15 @@ function samples.measure(list)
       if not completion then return {} end
       distinct, seen[completion] = distinct + (seen[completion] and 0 or 1), true
       truncated, attempts = truncated + (is_truncated(attempt) and 1 or 0), attempts + 1
+      tokens = tokens + #completion / FLOAT_BYTES
     end
   end
   if attempts == 0 then return {} end
-  return { distinct_completions = distinct / #list, truncation_rate = truncated / attempts }
+  return {
+    distinct_completions = distinct / #list,
+    truncation_rate = truncated / attempts,
+    completion_tokens = tokens / attempts,
+  }
 end
 
 ---For a recipe that logs no groups: its batch, grouped by prompt.

@@ -1,0 +1,61 @@
+-- What `qhost eval` and `qhost chat` share: a model, perhaps with an adapter, prompted as it was in training.
+local files = require "qhost.files"
+local json = require "qhost.json"
+local launch = require "qhost.launch"
+local model = require "qhost.model"
+local progress = require "qhost.progress"
+local setting = require "qhost.setting"
+local today = require "qhost.today"
+
+local subject = {}
+
+---@param own table<string, any> a command's further settings
+---@return table<string, any>
+function subject.settings(own)
+  own.adapter =
+    setting.new(false, { type = "string", help = "a PEFT folder, such as runs/grpo_text/adapter" })
+  own.quantize = setting.new(false, { choices = { "nvfp4" }, help = "by default, as the adapter's base was" })
+  own.system =
+    setting.new(false, { type = "string", help = "a system message; by default, the adapter's run's" })
+  own.template_variables =
+    setting.new(false, { type = "table", help = "such as enable_thinking=false; likewise" })
+  own.max_tokens = setting.new(1024, { type = "integer", min = 1, help = "of a completion" })
+  own.temperature = setting.new(1, { min = 0 })
+  own.top_p = setting.new(1, { min = 0, max = 1 })
+  own.seed = setting.new(0, { type = "integer" })
+  return own
+end
+
+---Takes the prompts' settings and date from the run that the adapter or checkpoint lies in, if it does.
+---@param cfg table<string, any>
+local function follow_run(cfg)
+  for _, folder in ipairs { cfg.adapter .. "/..", cfg.adapter .. "/../.." } do
+    if files.exists(folder .. "/metrics.jsonl") and files.exists(folder .. "/config.json") then
+      local trained = json.read(folder .. "/config.json")
+      for _, key in ipairs { "chat", "system", "template_variables" } do
+        local own = rawget(cfg, key)
+        if own ~= nil and trained[key] ~= nil and trained[key] ~= own and not launch.overrides[key] then
+          cfg[key] = trained[key]
+          progress.say(("%s=%s, as in the adapter's run"):format(key, json.encode(cfg[key])))
+        end
+      end
+      return today.freeze(folder)
+    end
+  end
+end
+
+---@param name string the model's
+---@param cfg table<string, any>
+---@return qhost.Policy|qhost.Model sampler
+---@return qhost.Tokenizer
+function subject.load(name, cfg)
+  if cfg.adapter and not files.is_folder(cfg.adapter) then
+    error("there is no adapter folder " .. cfg.adapter, 0)
+  end
+  if cfg.adapter then follow_run(cfg) end
+  local base = model.load(name, { quantize = cfg.quantize })
+  local tokenizer = base.tokenizer or error(name .. " has no tokenizer", 0)
+  return cfg.adapter and base:lora { from = cfg.adapter } or base, tokenizer
+end
+
+return subject
