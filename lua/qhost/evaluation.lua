@@ -28,13 +28,13 @@ local MAX_TOKENS_A_CALL = 2 ^ 24 -- which bounds the host's memory
 ---@field [string] number pass@k
 
 ---A completion that has been scored, without its tokens.
----@alias qhost.Answer { text: string, reward: number, reward_terms: table, finish: string, length: integer }
+---@alias qhost.Scored { text: string, reward: number, reward_terms: table, finish: string, length: integer }
 
 ---@param sampler qhost.Policy|qhost.Model
 ---@param questions { tokens: integer[] }[]
 ---@param reward qhost.Reward
 ---@param sampling qhost.SampleOptions
----@return qhost.Answer[][] answers to each question
+---@return qhost.Scored[][] answers to each question
 local function answer(sampler, questions, reward, sampling)
   local answers, at_once = {}, math.ceil(MAX_TOKENS_A_CALL / (sampling.n * (sampling.max_tokens or 1)))
   while #answers < #questions do
@@ -74,7 +74,7 @@ local function mean(list, value_of)
   return sum / #list
 end
 
----@param tries qhost.Answer[]
+---@param tries qhost.Scored[]
 ---@return number
 local function best_reward(tries)
   local best = -math.huge
@@ -90,7 +90,7 @@ end
 ---@param reward qhost.Reward
 ---@param opts? qhost.EvaluateOptions
 ---@return qhost.Evaluation
----@return qhost.Answer[][] greedy a list of one for each question
+---@return qhost.Scored[][] greedy a list of one for each question
 function evaluation.answer_all(sampler, questions, reward, opts)
   local o = options.check("q.evaluate", opts, OPTIONS)
   if #questions == 0 then error("q.evaluate: there are no questions", 0) end

@@ -113,10 +113,12 @@ end
 ---@param module string
 ---@return any
 function ranks.mirror(module)
-  if ranks.size == 1 then return require(module) end
-  local mirrored = {}
-  for name in pairs(require(module)) do
-    mirrored[name] = function(...) return call_everywhere({ module = module, name = name }, ...) end
+  local mirrored, own = {}, require(module)
+  for name in pairs(own) do
+    mirrored[name] = function(...)
+      if ranks.size == 1 then return own[name](...) end
+      return call_everywhere({ module = module, name = name }, ...)
+    end
   end
   return mirrored
 end
@@ -130,7 +132,7 @@ function ranks.on_each_node(module, name, ...)
   return call_everywhere({ module = module, name = name, once_per_node = true }, ...)
 end
 
----Starts the other ranks on this node. It must come before any module is mirrored.
+---Starts the other ranks on this node. It must come before any mirrored call.
 ---@param size integer
 ---@param device? "cpu"|"cuda"
 function ranks.launch(size, device)

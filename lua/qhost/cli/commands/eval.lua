@@ -26,7 +26,7 @@ local SETTINGS = subject.settings {
 
 ---@param path string
 ---@param questions table[]
----@param answers qhost.Answer[][]
+---@param answers qhost.Scored[][]
 local function write_completions(path, questions, answers)
   local lines = {}
   for i, question in ipairs(questions) do
@@ -43,7 +43,7 @@ local function write_completions(path, questions, answers)
   files.write(path, table.concat(lines))
 end
 
----@param answers qhost.Answer[][]
+---@param answers qhost.Scored[][]
 ---@param mean number of their rewards
 ---@return number
 local function standard_error(answers, mean)
