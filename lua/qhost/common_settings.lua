@@ -26,6 +26,7 @@ local DECLARED = {
     choices = { "checkpoint", "dynamic" },
     help = "q.load's option, for those activations",
   },
+  report_to = { type = "string", help = "also log to wandb, mlflow or both, through Python" },
   rollout = { type = "string", help = "sample from servers: http://host:port[,...]" },
   rollout_api = {
     type = "string",

@@ -12,6 +12,8 @@ local q = {
   env = {
     mario = require "qhost.mario",
     nes = require "qhost.nes",
+    openenv = require("qhost.environments").openenv,
+    reasoning_gym = require("qhost.environments").reasoning_gym,
     player = require("qhost.rl.player").configured,
   },
   evaluate = require("qhost.evaluation").measure,

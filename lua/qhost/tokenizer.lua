@@ -78,6 +78,11 @@ local function choose_template(self, has_tools)
   return entry.compiled
 end
 
+---The names that the default template has in it.
+---@param self qhost.Tokenizer
+---@return table<string, true>
+function tokenizer.template_names(self) return choose_template(self, false).names end
+
 ---@param self qhost.Tokenizer
 ---@param messages qhost.Message[]
 ---@param opts? qhost.ChatOptions

@@ -101,7 +101,7 @@ t.test("what is ambiguous or damaged is refused with its file and line", functio
     ["\255\254{\0\0\216}\0"] = "a: byte 5 is not valid UTF-16",
     ["```csv\n" .. CSV .. "```\n"] = "a:6: the row has 1 cells, and the header on line 2 has 2",
     ['{"a": 1}\n{"a": 1,}'] = "a:2: each line must be one JSON object: not valid JSON at column",
-    ["PAR1\21\0"] = "a is a Parquet file",
+    ["PK\3\4"] = "a is a zip archive",
     [gzip(CSV):sub(1, -5)] = "a: the gzip data is cut short",
     [gzip(CSV):sub(1, -9) .. "checksum"] = "a: the gzip data is damaged",
   } do

@@ -87,6 +87,8 @@ t.test("a template's variables come from the caller, and then from the record", 
   t.equal(show(encode("questions", { prompt = "q" }, opts, tokenizer)), "<|user|>q<|assistant|>True1")
   local record = { prompt = "q", chat_template_kwargs = { enable_thinking = false, x = json.null } }
   t.equal(show(encode("questions", record, opts, tokenizer)), "<|user|>q<|assistant|>False1")
+  encode("questions", record)
+  assert(said:find "never reads 'enable_thinking'" and not said:find "never reads 'x'", said)
 end)
 
 t.test("text parts are joined, and other parts refused", function()

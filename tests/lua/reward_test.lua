@@ -78,6 +78,62 @@ t.test("a setting names terms and their weights", function()
   t.raises("is no number", q.reward.terms, "answer*x")
 end)
 
+-- Python functions, with nothing but the standard library.
+local GRADERS = t.write(
+  t.folder() .. "/graders.py",
+  [[
+import os
+
+def text(prompts, completions, completion_ids, level, trainer_state, log_metric, **kwargs):
+    assert prompts == ["q"] * 2 + ["r"] and completion_ids[0] == [5] and trainer_state.global_step == 0
+    return [len(c) + k if k else None for c, k in zip(completions, level)]
+
+async def chat(completions, solution):
+    return [c[0]["content"] == s for c, s in zip(completions, solution)]
+
+def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+    if solution_str == "die":
+        os._exit(1)
+    return {"score": extra_info["pay"] * (solution_str == ground_truth["n"]), "source": data_source}
+
+def first(model_output, ground_truth, method="strict"):
+    return model_output == ground_truth
+
+def short(completions, **kwargs):
+    return [1]
+]]
+)
+
+local function python_rewards(setting, groups, problems)
+  local rewards = {}
+  for _, group in ipairs(q.reward.new(q.reward.terms(GRADERS .. setting)):score(groups, problems)) do
+    for _, sample in ipairs(group) do
+      rewards[#rewards + 1] = sample.reward
+    end
+  end
+  return rewards
+end
+
+t.test("a Python function is called as TRL would call it", function()
+  local groups = { group_of("7", "88"), group_of "9" }
+  groups[1][1].tokens, groups[1][1].mask = { 4, 5 }, { 0, 1 }
+  local problems =
+    { { prompt = "q", answer = "7", record = { level = 10 } }, { prompt = "r", answer = "9", record = {} } }
+  t.equal(python_rewards(":text", groups, problems), { 11, 12, 0 })
+  t.equal(python_rewards(":chat*2", groups, problems), { 2, 0, 2 })
+  t.raises("must return a list of 3 rewards", python_rewards, ":short", groups, problems)
+  t.equal(python_rewards(":first", groups, problems), { 1, 0, 1 })
+end)
+
+t.test("or as verl would, and a sample that kills it costs no other its reward", function()
+  local record =
+    { data_source = "x", reward_model = { ground_truth = { n = "7" } }, extra_info = { pay = 3 } }
+  local judge = { score = q.reward.python(GRADERS .. ":compute_score", { retries = 0 }), fallback = -1 }
+  local group =
+    q.reward.new({ judge = judge }):score({ group_of("7", "die", "8", "7") }, { { record = record } })[1]
+  t.equal({ group[1].reward, group[2].reward, group[3].reward, group[4].reward }, { 3, -1, 0, 3 })
+end)
+
 t.test("the length penalty counts what the model wrote", function()
   local length = q.reward.length { free = 1, max = 3 }
   t.equal(length { mask = { 0, 0, 1 } }, 0)

@@ -5,7 +5,8 @@ local final = require "qhost.answers.final"
 local notation = require "qhost.answers.notation"
 local quantity = require "qhost.answers.quantity"
 
-local answers = { last_between = final.last_between, trim = notation.trim }
+local answers =
+  { after_reasoning = final.after_reasoning, last_between = final.last_between, trim = notation.trim }
 
 local LONGEST_PHRASE = 200 -- bytes of a reference that marks no answer and is still taken as one
 
@@ -63,6 +64,24 @@ function answers.read(reference)
   local closing = is_sentence and table.remove(expressions.find(notation.plain(final.last_line(text, "%w"))))
   if closing then return right_side(closing) end
   return #whole <= LONGEST_PHRASE and whole or nil
+end
+
+---A reference's final answer as it is written, for another checker: the marked one, or all of a bare formula.
+---@param reference string
+---@return string? answer nil for prose, and for math between delimiters
+function answers.written(reference)
+  local text = notation.trim(final.marked(final.after_reasoning(reference)) or reference)
+  local is_prose = text:find "\n" or text:gsub("\\%a+%b{}", ""):gsub("\\%a+", ""):find "%a%a%a+ "
+  local is_delimited = text:find "%$.*[^\\]%$" or text:find "\\[([]"
+  return not is_prose and not is_delimited and text or nil
+end
+
+---What a completion hands in, as it is written: its marked answer, or else all that follows its reasoning.
+---@param completion string
+---@return string
+function answers.submitted(completion)
+  local text = final.after_reasoning(completion)
+  return notation.trim(final.marked(text) or text)
 end
 
 ---@param given string plain

@@ -2,6 +2,7 @@
 local answers = require "qhost.answers"
 local fields = require "qhost.data.fields"
 local messages = require "qhost.data.messages"
+local tokenizers = require "qhost.tokenizer"
 local tool_calls = require "qhost.data.tool_calls"
 
 local render = {}
@@ -51,6 +52,11 @@ function render.chat(encoding, record, chat, add_generation_prompt)
   for _, given in ipairs { encoding.variables or {}, messages.template_variables(record) } do
     for name, value in pairs(given) do
       variables[name] = value
+      if not tokenizers.template_names(encoding.tokenizer)[name] then
+        fields.note(
+          ("this model's chat template never reads '%s', so setting it changes nothing"):format(name)
+        )
+      end
     end
   end
   local opts = {

@@ -48,7 +48,7 @@ end
 ---@param paths string[]
 ---@param name string
 local function expand(paths, name)
-  if files.exists(name) or not name:find "[,*?[~]" then
+  if files.exists(name) or not name:find "[,*?[~]" or name:find "^[^,*]*:[^/,]*%]$" then -- or a split's slice
     paths[#paths + 1] = name
   elseif name:find "," then
     for part in name:gmatch "[^,]+" do
@@ -59,6 +59,19 @@ local function expand(paths, name)
     if not found[1] then fields.fail("no file matches %s", name) end
     table.move(found, 1, #found, #paths + 1, paths)
   end
+end
+
+---A checksum of the files that a `data=` setting names. Nil unless they are all plain files on this machine.
+---@param name any
+---@return string?
+function set.digest(name)
+  local paths, digests = {}, {}
+  if type(name) ~= "string" or not pcall(expand, paths, name) then return nil end
+  for i, path in ipairs(paths) do
+    if (files.size(path) or 0) == 0 or files.is_folder(path) then return nil end
+    digests[i] = files.digest(path, "sha256")
+  end
+  return digests[1] and table.concat(digests, ",")
 end
 
 ---@param names string[]

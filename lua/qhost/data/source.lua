@@ -2,6 +2,7 @@
 local csv = require "qhost.data.csv"
 local fields = require "qhost.data.fields"
 local files = require "qhost.files"
+local foreign = require "qhost.data.foreign"
 local json = require "qhost.json"
 local native = require "qhost.native.records"
 local progress = require "qhost.progress"
@@ -11,9 +12,6 @@ local source = {}
 
 local BYTE_ORDER_MARK = "^\239\187\191"
 local OTHER_FORMATS = {
-  ["PAR1\21"] = "a Parquet file",
-  ["ARROW1"] = "an Arrow file",
-  ["\255\255\255\255"] = "an Arrow file",
   ["PK\3\4"] = "a zip archive or an Excel workbook",
   ["\208\207\17\224"] = "an Excel workbook",
   ["\40\181\47\253"] = "compressed with zstd",
@@ -40,7 +38,7 @@ Source.__index = Source
 local function layout_of(path, head)
   for magic, format in pairs(OTHER_FORMATS) do
     if head:sub(1, #magic) == magic then
-      fields.fail("%s is %s; give JSONL, JSON, CSV or TSV, plain or gzipped", path, format)
+      fields.fail("%s is %s; give Parquet, Arrow, or JSONL, JSON, CSV or TSV, plain or gzipped", path, format)
     end
   end
   local start = head:gsub(BYTE_ORDER_MARK, ""):match "^%s*(.*)"
@@ -100,14 +98,27 @@ end
 function Source:close() self.file:close() end
 
 ---@param path string
+---@param bytes? string
+---@return qhost.RecordFile file, number size
+local function open_text(path, bytes)
+  if bytes then return native.open(path, bytes) end
+  local unpacked, unpacked_size = foreign.open_named(path)
+  if unpacked and unpacked_size then return unpacked, unpacked_size end
+  if files.is_folder(path) then
+    fields.fail("%s is a folder; give its files, as in %s/train*.jsonl", path, path)
+  end
+  local file, size = native.open(path)
+  unpacked, unpacked_size = foreign.open_file(path, file:head())
+  if unpacked then file:close() end
+  return unpacked or file, unpacked_size or size
+end
+
+---@param path string
 ---@param columns table<string, string>
 ---@param bytes? string stands in for the file's content, as a fuzzer needs
 ---@return qhost.data.Source
 function source.open(path, columns, bytes)
-  if not bytes and files.is_folder(path) then
-    fields.fail("%s is a folder; give its files, as in %s/train*.jsonl", path, path)
-  end
-  local file, size = native.open(path, bytes)
+  local file, size = open_text(path, bytes)
   local layout = layout_of(path, file:head())
   local header = layout == "rows" and csv.find_header(file, path, columns) or nil
   local count, fault = file:find(layout, header and header.separator)

@@ -10,6 +10,7 @@ local template = {}
 ---@class qhost.jinja.Template
 ---@field name string
 ---@field strings table<string, true> its string literals
+---@field names table<string, true> the names in it
 ---@field body qhost.jinja.Statement
 local Template = {}
 Template.__index = Template
@@ -19,12 +20,13 @@ Template.__index = Template
 ---@return qhost.jinja.Template
 function template.compile(source, name)
   return limits.run(name, function()
-    local tokens, strings = lexer.scan(source), {}
+    local tokens, strings, names = lexer.scan(source), {}, {}
     for _, token in ipairs(tokens) do
       if token.type == "string" then strings[token.value] = true end
+      if token.type == "name" then names[token.value] = true end
     end
     return setmetatable(
-      { name = name, strings = strings, body = compiler.compile(parser.parse(tokens)) },
+      { name = name, strings = strings, names = names, body = compiler.compile(parser.parse(tokens)) },
       Template
     )
   end)

@@ -4,6 +4,7 @@ local matchers = require "qhost.reward.matchers"
 local options = require "qhost.options"
 local phases = require "qhost.phases"
 local progress = require "qhost.progress"
+local python = require "qhost.reward.python"
 
 ---@alias qhost.Scorer fun(sample: any, problem: any): number|boolean
 
@@ -135,6 +136,7 @@ function Reward:score(groups, problems)
   for i, item in ipairs(items) do
     local sample, result = item.sample, results[i]
     sample.reward, sample.reward_terms, sample.reward_failures = result.reward, result.terms, result.failures
+    if type(item.problem) == "table" then sample.reference = item.problem.reference or item.problem.answer end
   end
   return groups
 end
@@ -147,5 +149,7 @@ return {
   numeric = matchers.numeric,
   pattern = matchers.pattern,
   length = matchers.length,
+  math_verify = python.math_verify,
+  python = python.python,
   http = require "qhost.reward.remote",
 }

@@ -15,7 +15,7 @@ function matchers.text_of(sample) return sample.text or error("the sample has no
 ---@param o { answer: any }
 ---@param problem any
 ---@return string
-local function expected(o, problem)
+function matchers.expected(o, problem)
   local answer = o.answer
   if type(answer) == "function" then
     answer = answer(problem)
@@ -36,7 +36,7 @@ end
 local function comparing(caller, o, matches)
   local extract = o.extract and patterns.extractor(caller, o.extract)
   return function(sample, problem)
-    local answer, text = expected(o, problem), matchers.text_of(sample) --[[@as string?]]
+    local answer, text = matchers.expected(o, problem), matchers.text_of(sample) --[[@as string?]]
     if extract then
       text = extract(text --[[@as string]])
     end

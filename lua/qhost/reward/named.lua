@@ -1,10 +1,17 @@
 -- q.reward.terms: the terms that a recipe's `reward=` setting names.
 local matchers = require "qhost.reward.matchers"
 local options = require "qhost.options"
+local python = require "qhost.reward.python"
 local remote = require "qhost.reward.remote"
 local trim = require("qhost.answers").trim
 
-local BUILT_IN = { answer = matchers.answer, exact = matchers.exact, numeric = matchers.numeric }
+local BUILT_IN = {
+  answer = matchers.answer,
+  exact = matchers.exact,
+  numeric = matchers.numeric,
+  math_verify = python.math_verify,
+  reasoning_gym = python.reasoning_gym,
+}
 
 ---@param path string a file that returns a scorer
 ---@return qhost.Scorer|qhost.BatchScorer
@@ -19,10 +26,14 @@ end
 ---@param item string
 ---@return string name, qhost.Scorer|qhost.BatchScorer scorer
 local function term_of(item)
-  if BUILT_IN[item] then return "correct", BUILT_IN[item]() end
+  local built_in = BUILT_IN[item:gsub("%-", "_")]
+  if built_in then return "correct", built_in() end
   if item:lower():find "^https?://" then return "server", remote { url = item } end
   if item:find "%.lua$" then return item:match "([^/]*)%.lua$", from_lua(item) end
-  local text = "reward: '%s'%s is none of answer, exact, numeric, FILE.lua or a URL"
+  if item:find ":" then return item:match "[^:.]*$", python.python(item) end
+  if item:find "%.py$" then return "score", python.python(item .. ":compute_score") end -- verl's default name
+  local text =
+    "reward: '%s'%s is none of answer, exact, numeric, math_verify, FILE.py:NAME, FILE.lua or a URL"
   error(text:format(item, options.suggest(item, BUILT_IN)), 0)
 end
 

@@ -40,6 +40,8 @@ callbacks.standard = {
   (require "qhost.run.costs"),
   (require "qhost.run.status_line"),
   (require "qhost.run.tensorboard"),
+  (require "qhost.run.trackers"),
+  require("qhost.reward.python").follow_run,
   (require "qhost.run.samples"),
   (require "qhost.run.monitor"),
   (require "qhost.run.best_episode"),
