@@ -177,6 +177,12 @@ t.test(
   end
 )
 
+t.test("in an untrained model's noise, the last number counts", function()
+  local noise = ("\239\191\189"):rep(2)
+  check { { noise .. "k7Z[", "7" }, { noise .. "3/4", false, "4" } }
+  check { { noise .. " So it is 2x", false, "2" }, { noise .. "\\sqrt{2}", false, "2" } }
+end)
+
 t.test("a reference may be a worked solution", function()
   for reference, read in pairs {
     ["Four have 4*250=<<4*250=1000>>1000.\n#### 1,000"] = "1,000",

@@ -137,4 +137,20 @@ function expressions.find(line)
   return found
 end
 
+---The last number of a line that is mostly noise, as an untrained model writes. There the bytes beside a number
+---are no variables or operators, so it is part of an expression only with another number.
+---@param line string
+---@return string? number nil for any other line
+function expressions.in_noise(line)
+  local _, undecodable = line:gsub("\239\191\189", "")
+  local _, words = line:gsub("%a ", "")
+  if undecodable < 2 or undecodable <= words or line:find "\\%a%a%a" then return nil end
+  local start, number
+  for at, found in line:gsub("([%w)])%-", "%1\0"):gmatch "()(%-?%d*%.?%d+)" do
+    start, number = at, found
+  end
+  local before = start and line:sub(math.max(start - 4, 1), start - 1)
+  return before and not before:find "%d ?[-+*/^,:] ?$" and number or nil
+end
+
 return expressions

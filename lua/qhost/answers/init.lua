@@ -41,9 +41,10 @@ local function find(text, wanted)
   local stated = final.stated(text)
   local phrase = stated or notation.plain(text:sub(-#wanted - LONGEST_PHRASE))
   local expression = stated and expressions.find(stated)[1]
-    or table.remove(
-      expressions.find(notation.plain(final.last_line(text, wanted:find "%d" and "%d" or "%a")))
-    )
+  if not expression then
+    local line = final.last_line(text, wanted:find "%d" and "%d" or "%a")
+    expression = expressions.in_noise(line) or table.remove(expressions.find(notation.plain(line)))
+  end
   return expression, phrase
 end
 

@@ -1,4 +1,5 @@
 -- Whether a checkpoint belongs to the run that is starting: its settings, its base model and its data.
+local data_set = require "qhost.data.set"
 local files = require "qhost.files"
 local folder = require "qhost.run.folder"
 local json = require "qhost.json"
@@ -66,8 +67,8 @@ function settings.inputs(policy, config)
   local model = policy.model
   return {
     model = type(model) == "table" and model.folder and describe_base(model) or nil,
-    data = digest(config.data),
-    eval_data = digest(config.eval_data),
+    data = data_set.digest(config.data),
+    eval_data = data_set.digest(config.eval_data),
     from = type(config.from) == "string" and digest(config.from .. peft.TENSORS) or nil,
     input_scale = type(model) == "table" and model._input_scale or nil,
   }
