@@ -28,7 +28,7 @@ RECIPES = {
     "sft": ["held_out=8"],
     "grpo_dapo": ["warm_steps=5", "warm_batch_size=16", "groups=2", "group_size=4"],
 }
-TIMINGS = {"seconds", "tokens_per_s", "phase_seconds", "memory_gib"}
+TIMINGS = {"seconds", "tokens_per_s", "phase_seconds", "memory_gib", "tokens_per_decode"}
 MOMENTS = ["save", "step", "start", "save", "step"]
 
 

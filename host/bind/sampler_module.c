@@ -4,7 +4,7 @@
 #include "kernels/numbers.h"
 
 enum { SAMPLER = 1, ADAPTER, PROMPTS, OPTIONS }; // the arguments of submit
-enum { MAX_SEQUENCES = 1 << 24, DRAW_FIELDS = 7 };
+enum { MAX_SEQUENCES = 1 << 24, DRAW_FIELDS = 8 };
 
 static const HandleKind sampler_handle;
 
@@ -59,6 +59,9 @@ static SampleOptions read_options(lua_State *L, int vocabulary, int prompt_count
                            bind_integer_field(L, OPTIONS, "stream", 0, BIND_MAX_INTEGER)),
         .with_likeliest = bind_flag_field(L, OPTIONS, "with_likeliest"),
     };
+    static const char *const modes[] = {"never", "auto", "siblings", "mtp", NULL};
+    lua_getfield(L, OPTIONS, "speculate");
+    options.speculate = lua_toboolean(L, -1) ? luaL_checkoption(L, -1, NULL, modes) : SPECULATE_NEVER;
     options.stops = read_stops(L, vocabulary);
     lua_getfield(L, OPTIONS, "allowed");
     if (lua_isnil(L, -1)) return options;
@@ -92,8 +95,8 @@ static int advance(lua_State *L) {
     for (size_t i = 0; i < sampler->draws.count; i++) {
         const Draw *draw = &sampler->draws.items[i];
         const double fields[DRAW_FIELDS] = {
-            (double)draw->request, draw->sequence + 1, draw->token,         draw->logp,
-            draw->ending,          draw->likeliest,    draw->likeliest_logp};
+            (double)draw->request, draw->sequence + 1, draw->token,          draw->logp,
+            draw->ending,          draw->likeliest,    draw->likeliest_logp, draw->was_drafted};
         for (size_t field = 0; field < COUNT_OF(fields); field++) {
             lua_pushnumber(L, fields[field]);
             lua_rawseti(L, -2, ++length);

@@ -21,6 +21,7 @@ static Load load_of_reservation(const Model *model, Reservation reservation) {
                   .keys = reservation.context,
                   .allowed_words = cache_homes(model) * places * (model->config.vocabulary / 32 + 1),
                   .with_likeliest = true,
+                  .with_drafts = true,
                   .least_pages = pages_for(reservation.context),
                   .most_pages = pages_for(reservation.cache_tokens),
                   .remedy = "lower context="};
@@ -35,6 +36,7 @@ static Load load_of_requests(const Model *model, Request *const *requests, size_
         const Request *request = requests[i];
         load.sequences += request->sequence_count;
         load.allowed_words += request->allowed.words.count;
+        load.with_drafts |= request->speculate != SPECULATE_NEVER;
         load.with_likeliest |= request->with_likeliest;
         for (const Prompt *p = request->prompts; p < request->prompts + request->prompt_count; p++) {
             int keys = p->length + p->max_tokens - 1; // the last token never enters the cache

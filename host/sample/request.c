@@ -20,6 +20,18 @@ static Stops copy_stops(Stops stops) {
     return stops;
 }
 
+static uint64_t hash_of(PromptTokens prompt) {
+    uint64_t hash = 0;
+    for (int i = 0; i < prompt.length; i++) hash = noise_bits(hash, prompt.tokens[i]);
+    return hash;
+}
+
+// Unless the model is exact, a row's result depends on its batch, which "auto" would leave to the clock.
+static Speculate speculate_of(const Model *model, const SampleOptions *options) {
+    bool is_unsafe = options->speculate == SPECULATE_AUTO && !model->device.backend->exact;
+    return is_unsafe || options->max_tokens < 3 ? SPECULATE_NEVER : options->speculate;
+}
+
 static void merge_equal_prompts(Request *request, const PromptTokens *given, int count,
                                 const SampleOptions *options, int positions) {
     NameMap seen = {0};
@@ -31,9 +43,12 @@ static void merge_equal_prompts(Request *request, const PromptTokens *given, int
         if (index < 0) {
             index = request->prompt_count++;
             name_map_put(&seen, key, size, index);
-            request->prompts[index] = (Prompt){copy_of(key, size, 1), given[i].length,
+            request->prompts[index] = (Prompt){copy_of(key, size, 1),
+                                               given[i].length,
                                                MIN(options->max_tokens, positions - given[i].length),
-                                               adapter_variant(request->adapter), request};
+                                               adapter_variant(request->adapter),
+                                               hash_of(given[i]),
+                                               request};
         }
         for (int sample = 0; sample < options->n; sample++, sequence++) {
             sequence->prompt = &request->prompts[index];
@@ -53,6 +68,7 @@ Request *request_create(const Model *model, Adapter *adapter, const PromptTokens
         .stops = copy_stops(options->stops),
         .seed = options->seed,
         .with_likeliest = options->with_likeliest,
+        .speculate = speculate_of(model, options),
         .sequences = NEW(Sequence, sequence_count),
         .prompts = NEW(Prompt, prompt_count),
         .sequence_count = sequence_count,

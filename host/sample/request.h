@@ -6,6 +6,8 @@
 #include "host/sample/sequence.h"
 #include "host/sample/stops.h"
 
+typedef enum { SPECULATE_NEVER, SPECULATE_AUTO, SPECULATE_SIBLINGS, SPECULATE_MTP } Speculate;
+
 typedef struct {
     int n, max_tokens;
     Choice choice; // its temperature, top_k and top_p
@@ -14,6 +16,7 @@ typedef struct {
     Stops stops;       // with a share in the tokenizer
     uint64_t seed;
     bool with_likeliest; // each draw also reports the likeliest token
+    Speculate speculate;
 } SampleOptions;
 
 typedef struct {
@@ -29,6 +32,7 @@ struct Request {
     Stops stops;
     uint64_t seed;
     bool with_likeliest;
+    Speculate speculate; // and never where it has nothing to gain
 
     Sequence *sequences; // the `n` of the first prompt, then those of the next
     Prompt *prompts;     // the distinct ones

@@ -98,10 +98,13 @@ static void all_gather_reports(const Runner *runner, StepShape shape) {
 }
 
 // A shape's first step runs plainly, which loads its kernels. The second is captured, on every rank at once.
-static bool find_graph(Runner *runner, Graph **graph, Inputs *in, StepShape shape, Error *error) {
+static bool find_graph(Runner *runner, Graph **graph, Flight *flight, Inputs *in, Error *error) {
     Backend *backend = runner->model->device.backend;
+    StepShape shape = flight->shape;
+    flight->is_typical = !backend->ops->begin_capture;
     if (!shape.is_steady || !backend->ops->begin_capture) return true;
     ShapeGraph *known = graphs_visit(&runner->graphs, backend, shape);
+    flight->is_typical = known->graph;
     if (!known->graph && known->steps > 1) {
         backend->ops->begin_capture(backend);
         run_model(runner, in);
@@ -132,7 +135,8 @@ bool runner_launch(Runner *runner, Flight *flight, const Batch *batch, const Ada
     Mark mark = device->top;
     Inputs in = upload_batch(runner, batch, adapter);
     Graph *graph = NULL;
-    bool ok = find_graph(runner, &graph, &in, batch->shape, error);
+    flight->shape = batch->shape;
+    bool ok = find_graph(runner, &graph, flight, &in, error);
     if (graph) {
         write_note(runner, slice);
         RUN(device, launch_graph, graph);
@@ -143,7 +147,6 @@ bool runner_launch(Runner *runner, Flight *flight, const Batch *batch, const Ada
     }
     runner->steps++;
     runner->graph_steps += graph != NULL;
-    flight->shape = batch->shape;
     if (ok) start_download(runner, flight);
     workspace_return(device, KEPT, mark);
     return ok;

@@ -34,6 +34,7 @@ typedef struct {
 // A step that has been queued.
 typedef struct {
     StepShape shape;
+    bool is_typical; // in its time: it replays an earlier graph, if the back end has any
     Download *download;
     Score *reports; // in host memory, once it has landed
 } Flight;

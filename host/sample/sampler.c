@@ -17,6 +17,7 @@ void sampler_free(Sampler *sampler) {
     sampler_abort_all(sampler);
     sampler_flush(sampler);
     scheduler_free(&sampler->scheduler);
+    speculation_free(&sampler->speculation);
     batch_free(&sampler->batch);
     runner_free(&sampler->runner);
     for (size_t i = 0; i < COUNT_OF(sampler->unread); i++) {
@@ -37,6 +38,9 @@ int64_t sampler_submit(Sampler *sampler, Adapter *adapter, const PromptTokens *p
                   sampler->reservation.n, sampler->reservation.context);
         return 0;
     }
+    for (int i = 0; request->speculate && i < request->prompt_count; i++)
+        for (int position = 1; position < request->prompts[i].length; position++)
+            ngrams_learn(&sampler->speculation.ngrams, request->prompts[i].sequences.items[0], position);
     request->id = ++sampler->last_id;
     request->last_turn = sampler->turns;
     ARRAY_PUSH(sampler->requests, request);
@@ -105,6 +109,29 @@ static void record_draw(Sampler *sampler, Sequence *sequence, Score drawn, Score
                                       drawn.token, likeliest.token, drawn.logp, likeliest.logp});
 }
 
+// Keeps the draws up to the first that isn't its draft. Later rows' keys are left for other rows to
+// overwrite.
+static void record_draws(Sampler *sampler, Sequence *sequence, const Score *scores, int to_likeliest) {
+    for (int i = 0; !sequence->stopped; i++) {
+        record_draw(sampler, sequence, scores[i], scores[i + to_likeliest]);
+        if (sequence->stopped || i == sequence->draft_count || scores[i].token != sequence->drafts[i]) break;
+        sampler->draws.items[sampler->draws.count - 1].was_drafted = true;
+        sequence->cached++;
+    }
+    sequence->draft_count = 0;
+}
+
+// A last token may be of a broken step, and leads to no other.
+static void visit_new_tokens(Sampler *sampler, const Unread *step,
+                             void visit(Ngrams *, const Sequence *, int)) {
+    for (const Awaited *a = step->awaited.items; a < step->awaited.items + step->awaited.count; a++) {
+        if (!a->sequence || !a->sequence->prompt->request->speculate) continue;
+        for (int position = a->known; position < sequence_known(a->sequence) - a->sequence->stopped;
+             position++)
+            visit(&sampler->speculation.ngrams, a->sequence, position);
+    }
+}
+
 // Reads the oldest step in flight, and returns whether the slice is over. A rank that fails keeps in step
 // with the others until they have heard that it wants to end the slice.
 static bool read_step(Sampler *sampler, Error *error) {
@@ -121,11 +148,17 @@ static bool read_step(Sampler *sampler, Error *error) {
     int to_likeliest = step.flight.shape.with_likeliest ? step.flight.shape.draws : 0;
     for (size_t i = 0; i < step.awaited.count; i++) {
         Sequence *sequence = step.awaited.items[i].sequence;
-        const Score *score = &step.flight.reports[step.awaited.items[i].slot];
         if (!sequence) continue;
+        step.awaited.items[i].known = sequence_known(sequence);
         sequence->pending--;
-        if (!sequence->stopped) record_draw(sampler, sequence, score[0], score[to_likeliest]);
+        record_draws(sampler, sequence, &step.flight.reports[step.awaited.items[i].slot], to_likeliest);
     }
+    visit_new_tokens(sampler, &step, ngrams_test);
+    visit_new_tokens(sampler, &step, ngrams_learn);
+    double now = clock_seconds();
+    step.timing.seconds = now - sampler->step_began;
+    sampler->step_began = now;
+    if (step.is_timed) speculation_time(&sampler->speculation, step.timing);
     return runner_is_late(&sampler->runner, &step.flight, sampler->slice);
 }
 
@@ -216,17 +249,34 @@ static void end_turn(Sampler *sampler, const Adapter *adapter) {
             sampler->requests.items[i]->last_turn = sampler->turns;
 }
 
+static const Request *present_turn(Sampler *sampler) {
+    const Request *request = find_request(sampler, sampler->turn);
+    return request ? request : next_turn(sampler);
+}
+
 // Has the scheduler fill in a step, and returns a request with its adapter. NULL if no adapter has one now.
 static const Request *schedule_step(Sampler *sampler) {
     Scheduler *scheduler = &sampler->scheduler;
     for (int64_t first_turn = sampler->turns;;) {
-        const Request *request = find_request(sampler, sampler->turn);
-        if (!request) request = next_turn(sampler);
+        const Request *request = present_turn(sampler);
         if (request->last_turn > first_turn) return NULL;
-        bool has_step = scheduler_next(scheduler, adapter_variant(request->adapter));
+        uint64_t variant = adapter_variant(request->adapter);
+        if (!sampler->unread_count) speculation_draft(&sampler->speculation, scheduler, variant);
+        bool has_step = scheduler_next(scheduler, variant);
         if (!has_step || !scheduler->paused || ++sampler->turn_steps == TURN_STEPS)
             end_turn(sampler, request->adapter);
         if (has_step) return request;
+    }
+}
+
+static void note_picks(Unread *unread, const Step *step) {
+    unread->awaited.count = 0;
+    unread->timing = (Timing){(int)step->picks.count};
+    unread->is_timed = step->picks.count == step->chunks.count;
+    for (const Pick *pick = step->picks.items; pick < step->picks.items + step->picks.count; pick++) {
+        ARRAY_PUSH(unread->awaited, (Awaited){pick->sequence, pick->sequence->slot});
+        unread->timing.drafts += pick->sequence->draft_count;
+        unread->is_timed &= step->chunks.items[pick->chunk].count == 1;
     }
 }
 
@@ -235,25 +285,36 @@ static bool queue_step(Sampler *sampler, const Adapter *adapter, Error *error) {
     const Step *step = &sampler->scheduler.step;
     Unread *unread = &sampler->unread[sampler->unread_count++];
     batch_fill(&sampler->batch, step, &runner->model->mesh, sampler->budget.pages, runner->is_pipelined);
-    unread->awaited.count = 0;
-    for (const Pick *pick = step->picks.items; pick < step->picks.items + step->picks.count; pick++)
-        ARRAY_PUSH(unread->awaited, (Awaited){pick->sequence, pick->sequence->slot});
-    return runner_launch(runner, &unread->flight, &sampler->batch, adapter, sampler->slice, error);
+    note_picks(unread, step);
+    bool ok = runner_launch(runner, &unread->flight, &sampler->batch, adapter, sampler->slice, error);
+    if (!unread->flight.is_typical) sampler->unread[0].is_timed = unread->is_timed = false;
+    return ok;
+}
+
+// Whether the next step can be queued before the one in flight is read.
+static bool can_look_ahead(Sampler *sampler) {
+    return sampler->runner.is_pipelined && sampler->unread_count == 1 && !sampler->unread->timing.drafts &&
+           !speculation_is_due(&sampler->speculation, &sampler->scheduler,
+                               adapter_variant(present_turn(sampler)->adapter));
 }
 
 static bool run_slice(Sampler *sampler, Error *error) {
-    for (;;) {
-        const Request *request = schedule_step(sampler);
+    if (!sampler->unread_count) sampler->step_began = clock_seconds();
+    for (bool is_over = false; !is_over;) {
+        const Request *request =
+            !sampler->unread_count || can_look_ahead(sampler) ? schedule_step(sampler) : NULL;
         if (sampler->scheduler.too_long)
             return FAIL(error,
                         "out of %s memory: sampling needs a cache of over %d tokens for one sequence; lower "
                         "max_tokens or shorten the prompts",
                         sampler->runner.model->device.backend->name, sampler->budget.pages * PAGE_ROWS);
-        if (request && !queue_step(sampler, request->adapter, error)) return false;
-        if (request && sampler->runner.is_pipelined && sampler->unread_count == 1) continue;
-        if (!sampler->unread_count || read_step(sampler, error))
-            return world_agree(!sampler->has_failed, error);
+        if (!request)
+            is_over = !sampler->unread_count || read_step(sampler, error);
+        else if (!queue_step(sampler, request->adapter, error))
+            return false;
     }
+    speculation_all_update_costs(&sampler->speculation);
+    return world_agree(!sampler->has_failed, error);
 }
 
 bool sampler_advance(Sampler *sampler, double seconds, Error *error) {

@@ -7,6 +7,7 @@
 
 #include "host/sample/budget.h"
 #include "host/sample/runner.h"
+#include "host/sample/speculation.h"
 
 typedef enum { GOES_ON, STOPPED, AT_LENGTH, NOT_FINITE } Ending;
 
@@ -16,23 +17,28 @@ typedef struct {
     Ending ending;
     int32_t token, likeliest;
     float logp, likeliest_logp;
+    bool was_drafted; // so the same step drew the next token too
 } Draw;
 
 typedef struct {
     Sequence *sequence; // NULL once its request has gone
     int32_t slot;
+    int known; // its length before the step's tokens
 } Awaited;
 
 // A step that has been queued and not yet read.
 typedef struct {
     Flight flight;
     ARRAY(Awaited) awaited;
+    Timing timing;
+    bool is_timed;
 } Unread;
 
 typedef struct {
     Runner runner;
     Scheduler scheduler;
     Batch batch;
+    Speculation speculation;
     Budget budget;
     uint64_t epoch;          // of the device, in which the cache was made
     Reservation reservation; // without one, the cache is fitted to the requests at hand
@@ -44,6 +50,7 @@ typedef struct {
 
     Unread unread[2]; // the older first; one may stay in flight between slices
     int unread_count;
+    double step_began; // for the oldest of those
     TimeSlice slice;
     bool has_failed; // on this rank, in this slice
     ARRAY(Draw) draws;

@@ -6,6 +6,8 @@
 
 enum { MOST_DRAFTS = 7 }; // of a sequence, in one step
 
+typedef enum { DRAFTER_SIBLINGS, DRAFTER_MTP, DRAFTERS } Drafter;
+
 typedef struct Prompt Prompt;
 typedef struct Request Request;
 
@@ -34,6 +36,7 @@ struct Prompt {
     int length;
     int max_tokens;   // of a completion; at least 1
     uint64_t variant; // of the model, that is, the adapter
+    uint64_t hash;    // of its tokens
     Request *request;
     ARRAY(Sequence *) sequences;
 

@@ -27,6 +27,12 @@ local DECLARED = {
     help = "q.load's option, for those activations",
   },
   report_to = { type = "string", help = "also log to wandb, mlflow or both, through Python" },
+  speculate = {
+    type = "string",
+    choices = { "auto", "siblings", "mtp", "false" },
+    default = "auto",
+    help = "sample's option: where drafted tokens come from",
+  },
   rollout = { type = "string", help = "sample from servers: http://host:port[,...]" },
   rollout_api = {
     type = "string",

@@ -10,12 +10,13 @@ function Handle:reserve(reservation) end
 
 ---@param adapter? qhost.AdapterHandle
 ---@param prompts integer[][]
----@param options table n, max_tokens, temperature, top_k, top_p, seed, stream, allowed, stop_ids, stop_strings, tokenizer, with_likeliest
+---@param options table n, max_tokens, temperature, top_k, top_p, seed, stream, allowed, stop_ids, stop_strings, tokenizer, with_likeliest, speculate
 ---@return integer request
 function Handle:submit(adapter, prompts, options) end
 
----Runs steps for about that long. Seven numbers describe each token that they drew: its request, its completion's
----place there, the token, its log-prob, its Ending (host/sample/sampler.h), the likeliest token and its log-prob.
+---Runs steps for about that long. Eight numbers describe each token that they drew: its request, its completion's
+---place there, the token, its log-prob, its Ending (host/sample/sampler.h), the likeliest token, its log-prob,
+---and 1 if it was an accepted draft.
 ---@param seconds number
 ---@return number[]
 function Handle:advance(seconds) end

@@ -121,7 +121,7 @@ t.test("a completion ends at the model's last position", function()
 end)
 
 t.test("little memory changes the schedule and not the samples", function()
-  local prompts, opts = {}, { n = 6, max_tokens = 40, seed = 3 }
+  local prompts, opts = {}, { n = 6, max_tokens = 40, seed = 3, speculate = false }
   for i = 1, 12 do
     prompts[i] = fixtures.tokens(i, 10 * i)
   end

@@ -115,6 +115,7 @@ t.test("requests that join, leave and lose the cache draw what they would alone"
           { owner = pick { model, policy }, prompt = fixtures.tokens(math.random(2), math.random(50)) }
         job.opts = {
           seed = #started,
+          speculate = pick { "auto", "siblings", false },
           n = math.random(3),
           max_tokens = math.random(30),
           allowed = pick { { 3, 4, 9 }, false } or nil,

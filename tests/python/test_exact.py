@@ -32,4 +32,5 @@ def test_the_gap_is_zero_while_requests_join_and_leave(run_qhost, ranks, layout)
     )
     assert result.returncode == 0, result.stdout + result.stderr
     found = json.loads(result.stdout)
-    assert found["largest_gap"] == 0 and found["tokens"] > 300 and found["preemptions"] > 0
+    assert found["largest_gap"] == 0 and found["tokens"] > 300
+    assert found["preemptions"] > 0 and found["accepted_drafts"] > 0

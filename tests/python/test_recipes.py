@@ -46,7 +46,7 @@ def summary(folder):
 def outcome(folder):
     """All that a run leaves, but for its timings."""
     steps = [
-        {**step, "seconds": 0, "tokens_per_s": 0, "phase_seconds": 0, "memory_gib": 0}
+        {**step, "seconds": 0, "tokens_per_s": 0, "phase_seconds": 0, "memory_gib": 0, "tokens_per_decode": 0}
         for step in metrics(folder)
     ]
     return steps, summary(folder), (folder / "adapter/adapter_model.safetensors").read_bytes()

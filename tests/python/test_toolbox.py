@@ -27,7 +27,8 @@ def train(run_qhost, tmp_path):
 def metrics(folder):
     lines = (folder / "metrics.jsonl").read_text().splitlines()
     return [
-        json.loads(line) | {"seconds": 0, "tokens_per_s": 0, "phase_seconds": 0, "memory_gib": 0}
+        json.loads(line)
+        | {"seconds": 0, "tokens_per_s": 0, "phase_seconds": 0, "memory_gib": 0, "tokens_per_decode": 0}
         for line in lines
     ]
 

@@ -96,7 +96,7 @@ local function sample(prompts, samples, length, new)
   for i = 1, prompts do
     given[i] = random_tokens(length)
   end
-  return policy:sample(given, { n = samples, max_tokens = new, ignore_eos = true })
+  return policy:sample(given, { n = samples, max_tokens = new, ignore_eos = true, speculate = false })
 end
 
 ---A decoding step is what each token after the first adds.

@@ -6,14 +6,26 @@ local native = ranks.mirror "qhost.native.sampler"
 
 local engine = {}
 
-local DRAW_FIELDS = 7
+local DRAW_FIELDS = 8
 local GOES_ON, NOT_FINITE, FINISHES = 0, 3, { "stop", "length" }
+
+local drawn, drafted = 0, 0 -- tokens, by all engines
+
+---@return fun(): number? since the tokens that a step has given a sequence from now until then, if any
+function engine.watch_speculation()
+  local drawn_before, drafted_before = drawn, drafted
+  return function()
+    local tokens = drawn - drawn_before
+    return tokens > 0 and tokens / (tokens - (drafted - drafted_before)) or nil
+  end
+end
 
 ---@class qhost.Completion
 ---@field tokens integer[]
 ---@field logp number[]
 ---@field finish? "stop"|"length"|"abort" nil until it ends; only the server aborts
 ---@field likeliest? { token: integer, logp: number }[] for each token, if the request asked
+---@field accepted_drafts? integer
 ---@field routes? (string|false)[] the experts that a server chose for each token
 
 ---@class qhost.Request
@@ -45,7 +57,8 @@ end
 function Engine:submit(adapter, prompts, o)
   local id, completions = self.handle:submit(adapter, prompts, o), {}
   for i = 1, #prompts * o.n do
-    completions[i] = { tokens = {}, logp = {}, likeliest = o.with_likeliest and {} or nil }
+    completions[i] =
+      { tokens = {}, logp = {}, accepted_drafts = 0, likeliest = o.with_likeliest and {} or nil }
   end
   self.requests[id] = {
     id = id,
@@ -71,6 +84,9 @@ function Engine:advance(seconds)
     if completion.likeliest then
       completion.likeliest[count] = { token = draws[at + 5], logp = draws[at + 6] }
     end
+    if draws[at + 7] == 1 then
+      completion.accepted_drafts, drafted = completion.accepted_drafts + 1, drafted + 1
+    end
     request.drawn = request.drawn + 1
     if ending ~= GOES_ON then
       completion.finish = FINISHES[ending]
@@ -79,6 +95,7 @@ function Engine:advance(seconds)
       if request.unfinished == 0 then self.requests[request.id] = nil end
     end
   end
+  drawn = drawn + #draws / DRAW_FIELDS
   return #draws / DRAW_FIELDS
 end
 

@@ -1,5 +1,6 @@
 -- Scoring and sampling, which a model and a policy share.
 local array = require "qhost.native.array"
+local common_settings = require "qhost.common_settings"
 local engine = require "qhost.model.engine"
 local launch = require "qhost.launch"
 local new_table = require "table.new"
@@ -31,6 +32,7 @@ local QUIET_SECONDS = 1.5 -- a shorter call leaves the terminal to its caller's 
 ---@field sampled_by? string the model's name
 ---@field text? string
 ---@field finish? "stop"|"length"
+---@field accepted_drafts? integer its tokens that speculation guessed, each of which saved it a step
 ---@field [string] any
 
 ---@class qhost.Score
@@ -47,6 +49,7 @@ local QUIET_SECONDS = 1.5 -- a shorter call leaves the terminal to its caller's 
 ---@field ignore_eos? boolean
 ---@field allowed? integer[]
 ---@field seed? integer
+---@field speculate? "auto"|"siblings"|"mtp"|false where drafts come from; they never change a sample
 
 local SAMPLE_OPTIONS = {
   n = { type = "integer", min = 1, default = 1 },
@@ -58,7 +61,9 @@ local SAMPLE_OPTIONS = {
   ignore_eos = { type = "boolean", default = false },
   allowed = { type = "table" },
   seed = { type = "integer" },
+  speculate = { type = "string|boolean" },
 }
+local SPECULATE = { auto = true, siblings = true, mtp = true, [false] = true }
 
 ---@param caller string
 ---@param list any
@@ -207,6 +212,7 @@ function inference.describe(model, sequence, completion, o)
   sequence.temperature, sequence.allowed = o.temperature, o.allowed
   sequence.finish, sequence.sampled_by = completion.finish, vocabulary.note(model)
   sequence.text = model.tokenizer and completion_text(model.tokenizer, completion.tokens, o)
+  sequence.accepted_drafts = (sequence.accepted_drafts or 0) + (completion.accepted_drafts or 0)
 end
 
 ---@class qhost.Sampler
@@ -229,6 +235,14 @@ end
 ---@return table
 function inference.engine_options(model, opts)
   local o = options.check("sample", opts, SAMPLE_OPTIONS)
+  if o.speculate == nil then
+    local setting = common_settings.get "speculate"
+    o.speculate = setting ~= "false" and setting
+  end
+  if not SPECULATE[o.speculate] then
+    local message = "sample: option 'speculate' must be 'auto', 'siblings', 'mtp' or false, got '%s'"
+    error(message:format(tostring(o.speculate)), 0)
+  end
   sort_stops(model, o)
   if o.temperature == 0 then
     o.temperature, o.top_k = 1, 1

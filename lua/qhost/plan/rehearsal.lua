@@ -158,7 +158,12 @@ local function time_decoding(stage, w)
   ---@param steps integer
   local function sample(steps)
     return timed(
-      function() stage.policy:sample(prompts, { n = w.samples, max_tokens = steps, ignore_eos = true }) end
+      function()
+        stage.policy:sample(
+          prompts,
+          { n = w.samples, max_tokens = steps, ignore_eos = true, speculate = false }
+        )
+      end
     )
   end
   stage.route(w.prompts * w.length)

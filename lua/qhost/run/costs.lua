@@ -1,4 +1,5 @@
--- A callback that adds each step's time by phase, and the memory in use, to its metrics.
+-- A callback that adds each step's time by phase, the memory in use and the gain from speculation to its metrics.
+local engine = require "qhost.model.engine"
 local phases = require "qhost.phases"
 
 ---@param value number
@@ -28,9 +29,11 @@ end
 ---@param context qhost.RunContext
 ---@return qhost.Callback
 return function(context)
-  local in_step, since_last_step
+  local in_step, since_last_step, tokens_per_decode
   return {
-    step_beginning = function() in_step = phases.watch() end,
+    step_beginning = function()
+      in_step, tokens_per_decode = phases.watch(), engine.watch_speculation()
+    end,
     step_ending = function(metrics)
       local spent, other = in_step(), metrics.seconds
       for name, seconds in pairs(spent) do
@@ -41,6 +44,7 @@ return function(context)
       local saving = since_last_step and since_last_step().checkpoint
       spent.checkpoint, since_last_step = saving and rounded(saving), phases.watch()
       if metrics.phase_seconds == nil then metrics.phase_seconds = spent end
+      if metrics.tokens_per_decode == nil then metrics.tokens_per_decode = tokens_per_decode() end
       if metrics.memory_gib == nil then metrics.memory_gib = memory(context.policy.model) end
     end,
   }

@@ -65,7 +65,9 @@ return {
   },
   run = function(operands, parsed, settings)
     for key in pairs(common_settings.given) do
-      if key ~= "exact" then usage.fail("%s= is a setting of recipes, not of qhost serve", key) end
+      if key ~= "exact" and key ~= "speculate" then
+        usage.fail("%s= is a setting of recipes, not of qhost serve", key)
+      end
     end
     local flags = parsed.flags
     local setup = {
