@@ -1,4 +1,5 @@
 -- q.evaluate: how well a policy answers questions, greedily and in several tries.
+local loss = require "qhost.loss"
 local options = require "qhost.options"
 
 local evaluation = {}
@@ -30,7 +31,7 @@ local MAX_TOKENS_A_CALL = 2 ^ 24 -- which bounds the host's memory
 ---A completion that has been scored, without its tokens.
 ---@alias qhost.Scored { text: string, reward: number, reward_terms: table, finish: string, length: integer }
 
----@param sampler qhost.Policy|qhost.Model
+---@param sampler qhost.Policy|qhost.Model|qhost.Agent
 ---@param questions { tokens: integer[] }[]
 ---@param reward qhost.Reward
 ---@param sampling qhost.SampleOptions
@@ -43,10 +44,11 @@ local function answer(sampler, questions, reward, sampling)
       asked[i] = questions[#answers + i]
       prompts[i] = asked[i].tokens
     end
-    for i, group in ipairs(reward:score(sampler:sample(prompts, sampling), asked)) do
+    local groups = sampler.play and sampler:play(asked, sampling) or sampler:sample(prompts, sampling)
+    for _, group in ipairs(reward:score(groups, asked)) do
       local kept = {}
       for j, s in ipairs(group) do
-        local length = #s.tokens - #prompts[i]
+        local length = #loss.masked(s, 0)
         kept[j] = {
           text = s.text,
           reward = s.reward,
@@ -85,7 +87,7 @@ local function best_reward(tries)
 end
 
 ---Answers each question greedily, and `samples` times at random.
----@param sampler qhost.Policy|qhost.Model
+---@param sampler qhost.Policy|qhost.Model|qhost.Agent
 ---@param questions { tokens: integer[] }[] from q.data.questions
 ---@param reward qhost.Reward
 ---@param opts? qhost.EvaluateOptions
@@ -119,7 +121,7 @@ function evaluation.answer_all(sampler, questions, reward, opts)
 end
 
 ---The rewards of greedy and of sampled completions of each question, and the completions' length.
----@param sampler qhost.Policy|qhost.Model
+---@param sampler qhost.Policy|qhost.Model|qhost.Agent
 ---@param questions { tokens: integer[] }[] from q.data.questions
 ---@param reward qhost.Reward
 ---@param opts? qhost.EvaluateOptions

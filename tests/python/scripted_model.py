@@ -31,6 +31,7 @@ def write_scripted_model(qhost, folder, script):
     for row, (piece, followers) in enumerate(script.items()):
         embedding[ids[piece]] = np.eye(WIDTH)[row]
         head[[ids[follower] for follower in followers], row] = 5
+        head[ids[piece], WIDTH // 2 + row] = 5  # by which an adapter can learn to prefer it
     tensors = {"model.embed_tokens.weight": embedding, "lm_head.weight": head}
     for name in ("model.norm", "model.layers.0.input_layernorm", "model.layers.0.post_attention_layernorm"):
         tensors[f"{name}.weight"] = np.ones(WIDTH, np.float32)

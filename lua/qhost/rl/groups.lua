@@ -81,6 +81,8 @@ end
 ---@field reward_std number
 ---@field zero_variance_groups number a share
 ---@field reward_terms? table<string, number> the mean of each of q.reward's terms, before its weight
+---@field tool_calls? number an agent's, in an episode
+---@field tool_failure_rate? number the share of them that were malformed or raised an error
 ---@field reward_failures? table<string, number> the share of samples that got a term's fallback
 
 ---@param members qhost.Rollout[]
@@ -124,6 +126,19 @@ end
 ---Lets go of a step's samples.
 function groups.forget_described() described = {} end
 
+---@param stats qhost.RewardStats
+---@param members qhost.Rollout[]
+local function add_tool_use(stats, members)
+  local calls, failures = 0, 0
+  for _, member in ipairs(members) do
+    if type(member.tool_failures) ~= "number" then return end
+    calls, failures = calls + member.tool_calls, failures + member.tool_failures
+  end
+  if #members > 0 then
+    stats.tool_calls, stats.tool_failure_rate = calls / #members, failures / math.max(calls, 1)
+  end
+end
+
 ---The metrics of these groups' rewards. Logging them also shows the samples to the collapse monitor.
 ---@param list qhost.Group[]
 ---@return qhost.RewardStats
@@ -139,6 +154,7 @@ function groups.reward_stats(list)
   local mean, std = moments("reward_stats", members)
   local stats = { reward_mean = mean, reward_std = std, zero_variance_groups = flat / math.max(#list, 1) }
   stats.reward_terms = means_by_name(members, "reward_terms")
+  add_tool_use(stats, members)
   stats.reward_failures = means_by_name(members, "reward_failures")
   table.insert(described, 1, { stats = stats, list = list })
   described[MAX_DESCRIBED + 1] = nil
