@@ -2,6 +2,9 @@
 
 import itertools
 import json
+import os
+import shutil
+import subprocess
 
 import openai
 import pytest
@@ -111,3 +114,34 @@ def test_echo_scores_the_prompt_and_names_the_likeliest_tokens(qhost, tmp_path, 
     pairs = zip(logprobs.token_logprobs[1:6], logprobs.top_logprobs[1:6], strict=True)
     assert [logp == max(top.values()) for logp, top in pairs] == [True] * 4 + [False]
     assert reply.choices[1].text.startswith("CD")
+
+
+@pytest.mark.skipif(not shutil.which("lm_eval"), reason="needs lm-eval[api] and transformers")
+def test_lm_evaluation_harness_gets_the_models_log_likelihoods(qhost, tmp_path):
+    documents = [{"question": f"Is {i} odd?", "label": i % 2} for i in range(4)]
+    (tmp_path / "data.jsonl").write_text("".join(json.dumps(document) + "\n" for document in documents))
+    task = {"task": "odd", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "data.jsonl"}}}
+    task |= {"test_split": "test", "output_type": "multiple_choice", "doc_to_choice": ["no", "yes"]}
+    (tmp_path / "odd.yaml").write_text(
+        json.dumps({**task, "doc_to_text": "question", "doc_to_target": "label"})
+    )
+    subprocess.run(
+        [qhost, "-e", "require('qhost.tokenizer').write_byte_level 'bytes'"], cwd=tmp_path, check=True
+    )
+    with serving(qhost) as running:
+        arguments = f"model=default,tokenizer=bytes,base_url={running.url}/v1/completions"
+        flags = "--model local-completions --tasks odd --include_path . --batch_size 4 --log_samples -o out"
+        env = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "cache")}
+        subprocess.run(
+            ["lm_eval", *flags.split(), "--model_args", arguments], cwd=tmp_path, env=env, check=True
+        )
+    (logged,) = tmp_path.glob("out/**/samples_odd_*.jsonl")
+    rows = sorted(map(json.loads, logged.read_text().splitlines()), key=lambda row: row["doc_id"])
+    texts = [f"{document['question']} {choice}" for document in documents for choice in ("no", "yes")]
+    calls = [{"prompt": list(text.encode()), "options": {"max_tokens": 1}} for text in texts]
+    expected = [
+        sum(group[0]["score"][len("Is 0 odd?") :]) for group in sample_in_process(qhost, tmp_path, calls)
+    ]
+    assert [float(response[0]) for row in rows for response in row["filtered_resps"]] == pytest.approx(
+        expected
+    )
