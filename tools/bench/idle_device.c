@@ -40,7 +40,7 @@ static BackendOps ops;
 static void go_idle(Backend *backend, const Attention *attention) {
     (void)backend, (void)attention;
     void (*idle)(void) = do_nothing;
-    for (size_t at = offsetof(BackendOps, product); at < sizeof ops; at += sizeof idle) // the computing ones
+    for (size_t at = offsetof(BackendOps, matmul); at < sizeof ops; at += sizeof idle) // the computing ones
         memcpy((char *)&ops + at, &idle, sizeof idle);
     memcpy(&ops.zero, &idle, sizeof idle);
     ops.log_softmax = score;
