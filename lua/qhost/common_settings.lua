@@ -33,6 +33,13 @@ local DECLARED = {
     default = "auto",
     help = "sample's option: where drafted tokens come from",
   },
+  max_memory_gib = {
+    type = "number",
+    min = 0,
+    max = 2 ^ 20,
+    default = 0,
+    help = "q.load's option: leaves the rest of a GPU to others",
+  },
   rollout = { type = "string", help = "sample from servers: http://host:port[,...]" },
   rollout_api = {
     type = "string",

@@ -4,6 +4,7 @@
     model     training and decoding five layers of GLM-5.2, beside transformers in bf16 (GPU)
     rank      one rank's share of all 78 layers of GLM-5.2, beside its floor (an H200)
     serving   decoding Qwen3-30B-A3B, beside vLLM with and without the same LoRA (GPU)
+    grpo      steps of recipes/gsm8k.lua, beside TRL's GRPOTrainer (GPU; needs trl, and GSM8K_TRAIN=FILE)
     cpu       training and sampling SmolLM2-135M on 2 threads, beside PyTorch in fp32 with PEFT
 
 It needs torch, transformers and peft. Humming is the PyPI package humming-kernels, and is optional.
@@ -18,7 +19,7 @@ from pathlib import Path
 
 from table import HEADING, Report
 
-PARTS = ["products", "model", "rank", "serving", "cpu"]
+PARTS = ["products", "model", "rank", "serving", "grpo", "cpu"]
 
 
 def run_part(name: str, build: Path) -> None:

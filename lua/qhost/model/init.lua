@@ -52,7 +52,7 @@ local LOAD_OPTIONS = {
   family = { type = "string" },
   quantize = { type = "string|boolean", choices = { "nvfp4" } },
   modules = { type = "string|table" },
-  max_memory_gib = { type = "number", min = 0, max = 2 ^ 20, default = 0 },
+  max_memory_gib = { type = "number", min = 0, max = 2 ^ 20 },
   exact = { type = "boolean" },
   activations = { type = "string|boolean", choices = { "nvfp4" } },
   input_scale = { type = "string", choices = { "checkpoint", "dynamic" } },
@@ -63,7 +63,7 @@ local LOAD_OPTIONS = {
 ---@return table<string, any>
 local function check_options(opts)
   local o = options.check("q.load", opts, LOAD_OPTIONS)
-  for _, key in ipairs { "family", "exact", "activations", "input_scale" } do
+  for _, key in ipairs { "family", "exact", "activations", "input_scale", "max_memory_gib" } do
     if o[key] == nil then o[key] = common_settings.get(key) end
   end
   if o.activations == true then error("q.load: option 'activations' must be \"nvfp4\" or false", 0) end

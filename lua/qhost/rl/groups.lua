@@ -186,7 +186,8 @@ function groups.dynamic_sampling(draw, opts)
   end
   local message =
     "dynamic sampling ran dry: after %d rounds, %d of %d groups have rewards that differ (%d wanted)"
-  progress.say(message:format(o.max_rounds, #kept, #drawn, o.groups))
+  local only_filters = o.max_rounds == 1 and #kept > 0
+  if not only_filters then progress.say(message:format(o.max_rounds, #kept, #drawn, o.groups)) end
   return #kept > 0 and kept or { drawn[1] }, drawn
 end
 
