@@ -39,6 +39,12 @@ static int declare(lua_State *L) {
     return 1;
 }
 
+static int has_own_head(lua_State *L) {
+    const Model *model = bind_handle(L, 1, &model_handle);
+    lua_pushboolean(L, source_has_own_head(model, luaL_checkstring(L, 2), luaL_checkstring(L, 3)));
+    return 1;
+}
+
 static int modules(lua_State *L) {
     static const char *const roles[] = {"embedding", "head", "router",        "indexer",
                                         "attention", "mlp",  "shared_expert", "expert"};
@@ -177,7 +183,7 @@ static void release(void *model) {
 }
 
 const HandleKind model_handle = {"model", release,
-                                 (const luaL_Reg[]){{"modules", modules},
+                                 (const luaL_Reg[]){{"modules", modules}, {"has_own_head", has_own_head},
                                                     {"describe", describe},
                                                     {"load", load},
                                                     {"export", export},

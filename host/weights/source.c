@@ -15,6 +15,36 @@ bool source_open(WeightSource *source, const Model *model, const char *folder, E
     return opened;
 }
 
+static bool same_matrix(const TensorFiles *files, const StoredTensor *a, const StoredTensor *b) {
+    enum { BLOCK_ROWS = 1024 };
+    bool same = a->dims == 2 && b->dims == 2 && a->shape[0] == b->shape[0] && a->shape[1] == b->shape[1] &&
+                strcmp(a->dtype, b->dtype) == 0;
+    for (int64_t row = 0; same && row < a->shape[0]; row += BLOCK_ROWS) {
+        int rows = (int)MIN(BLOCK_ROWS, a->shape[0] - row), cols = (int)a->shape[1];
+        StoredTensor of_a = stored_block(a, row, rows, 0, cols), of_b = stored_block(b, row, rows, 0, cols);
+        Error error;
+        void *first = tensor_files_read(files, &of_a, &error), *second = tensor_files_read(files, &of_b, &error);
+        same = first && second && memcmp(first, second, of_a.bytes) == 0;
+        free(first);
+        free(second);
+    }
+    return same;
+}
+
+bool source_has_own_head(const Model *model, const char *folder, const char *head) {
+    WeightSource source = {0};
+    Error error;
+    bool has_own = false;
+    if (source_open(&source, model, folder, &error)) {
+        Name name = module_name(model->embedding->module, 0, "", ".weight");
+        const StoredTensor *own = tensor_files_find(source.files, head);
+        const StoredTensor *embedding = tensor_files_find(source.files, name.text);
+        has_own = own && embedding && !same_matrix(source.files, own, embedding);
+    }
+    tensor_files_close(source.files);
+    return has_own;
+}
+
 StoredMatrix source_matrix(const WeightSource *source, const Module *module, int matrix) {
     StoredMatrix stored = {source->files, module_name(module, matrix, "", ""), module->rows, module->cols,
                            source->fp8_block};

@@ -13,6 +13,9 @@ typedef struct {
 // Opens the folder's files, which the caller closes whether or not it succeeds.
 bool source_open(WeightSource *source, const Model *model, const char *folder, Error *error);
 
+// Whether the folder's files hold a tensor called `head` that differs from the embedding. Not if they can't be read.
+bool source_has_own_head(const Model *model, const char *folder, const char *head);
+
 StoredMatrix source_matrix(const WeightSource *source, const Module *module, int matrix); // it has files
 
 // One matrix in the device's workspace, in a checkpoint's layout.

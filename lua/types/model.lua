@@ -41,6 +41,12 @@ local Handle = {}
 ---@return qhost.Module[]
 function Handle:modules() end
 
+---Whether the folder's weights have a tensor called `head` that differs from the embedding.
+---@param folder string
+---@param head string
+---@return boolean
+function Handle:has_own_head(folder, head) end
+
 ---@return qhost.ModelFacts
 function Handle:describe() end
 

@@ -98,6 +98,7 @@ return function(folder)
 
   add("model.declare", function() return description end)
   add("model:modules", declared)
+  add("model:has_own_head", function() return declared(), base, "lm_head.weight" end)
   add("model:describe", model)
   add("stand_in.shares", model)
   add("stand_in.force_routes", function() return model(), "\1\0\0\0", 1 end)

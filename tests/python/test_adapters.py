@@ -171,6 +171,7 @@ FAULTS = {
         [t.pop(key) for key in list(t) if key.startswith(EXPERTS)],
         t.update({EXPERTS + "up_proj.lora_A.weight": np.zeros((3, 2, 48), np.float32)}),
     ),
+    "init_lora_weights=pissa_niter_4 belongs on": lambda t, c: c.update(init_lora_weights="pissa_niter_4"),
     "use_dora isn't supported": lambda t, c: c.update(use_dora=True),
 }
 

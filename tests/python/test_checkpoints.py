@@ -139,6 +139,17 @@ def test_other_float_types_load_exactly(copy_case, score):
     assert score('"model"') == pytest.approx(expected, abs=1e-5)  # F16 lacks a few of the smallest values
 
 
+def test_a_stored_head_counts_although_the_config_ties_it(copy_case, score):
+    folder = copy_case("llama")
+    expected = score('"model"')
+    edit_config(folder, tie_word_embeddings=True)
+    assert score('"model"') == expected
+    edit_tensors(folder, lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"]}))
+    with_a_copy = score('"model"')
+    edit_tensors(folder, lambda t: t.pop("lm_head.weight"))
+    assert score('"model"') == with_a_copy != expected
+
+
 def test_legacy_rope_fields(copy_case, score):
     folder = copy_case("llama")
     expected, rope = score('"model"'), json.loads((folder / "config.json").read_text())["rope_parameters"]

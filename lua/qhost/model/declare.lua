@@ -51,6 +51,19 @@ local function describe(config, family_path)
   return description
 end
 
+---A config may tie the head to the embedding although the files hold another, as after merging a trained head.
+---transformers then uses that one.
+---@param folder string
+---@param description string
+---@param head string
+---@return boolean
+local function has_own_head(folder, description, head)
+  local tied = native.declare(description)
+  local has_own = tied:has_own_head(folder, head .. ".weight")
+  tied:close()
+  return has_own
+end
+
 ---@class qhost.DeclareOptions
 ---@field family? string the path of the user's own family file
 ---@field config? string a config's path, to read in place of the folder's two
@@ -78,6 +91,10 @@ local function declare_from(folder, fields, opts)
   local text = json.encode(description)
   local not_finite = text:match '"([%w_]+)":null'
   if not_finite then error(not_finite .. " isn't a finite number", 0) end
+  if description.tie_word_embeddings and description.head and has_own_head(folder, text, description.head) then
+    description.tie_word_embeddings = false
+    text = json.encode(description)
+  end
   return (opts.on_every_rank and mirrored or native).declare(text),
     { config = config, description = description, quantization = stored }
 end

@@ -25,6 +25,9 @@ local UNSUPPORTED = {
   "use_qalora",
 }
 
+-- With these, PEFT changes the base's weights as it loads the adapter, which is wrong without that.
+local CHANGES_BASE = { "pissa", "olora", "corda", "astra", "loftq", "lora_ga" }
+
 ---@param value any
 ---@return boolean
 local function is_set(value)
@@ -42,6 +45,14 @@ function peft.read_config(folder)
   end
   for _, name in ipairs(UNSUPPORTED) do
     if is_set(config[name]) then error(("%s: %s isn't supported"):format(path, name), 0) end
+  end
+  local start = tostring(config.init_lora_weights)
+  for _, name in ipairs(CHANGES_BASE) do
+    if start:lower():find("^" .. name) then
+      local text = "%s: an adapter with init_lora_weights=%s belongs on a changed base; merge it in PEFT, or save it "
+        .. "there as a plain LoRA, with path_initial_model_for_weight_conversion"
+      error(text:format(path, start), 0)
+    end
   end
   local o = options.check(path, { r = config.r, lora_alpha = config.lora_alpha }, {
     r = { type = "integer", min = 1, required = true },
