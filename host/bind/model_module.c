@@ -109,6 +109,8 @@ static Mesh read_mesh(lua_State *L, int table, const Model *model) {
     Error error;
     if (!shard_check(model, sizes, &error)) bind_raise(L, &error);
     sizes = shard_complete(model, sizes);
+    sizes.kv = (int)bind_integer_field(L, table, "kv", 0, MAX_RANKS);
+    if (sizes.kv > 1 && sizes.kv != sizes.tp) bind_raisef(L, "kv=%d must be 1 or tp, %d", sizes.kv, sizes.tp);
     return stand_in_ranks ? mesh_stand_in(sizes) : mesh_place(sizes, world_rank());
 }
 

@@ -18,6 +18,13 @@ static int shares(lua_State *L) {
     return 1;
 }
 
+static int links(lua_State *L) {
+    const Mesh *mesh = &bind_loaded_model(L, 1)->mesh;
+    lua_pushinteger(L, mesh_communicators(mesh->sizes));
+    lua_pushinteger(L, mesh->sizes.tp + mesh->groups[GROUP_FEED].place.count - 2);
+    return 2;
+}
+
 // The table stays where it is, since a recorded step may point to it.
 static int force_routes(lua_State *L) {
     Model *model = bind_loaded_model(L, 1);
@@ -41,6 +48,8 @@ static int force_routes(lua_State *L) {
 
 int bind_stand_in_module(lua_State *L) {
     lua_newtable(L);
-    luaL_register(L, NULL, (const luaL_Reg[]){{"shares", shares}, {"force_routes", force_routes}, {0}});
+    luaL_register(
+        L, NULL,
+        (const luaL_Reg[]){{"shares", shares}, {"links", links}, {"force_routes", force_routes}, {0}});
     return 1;
 }

@@ -100,8 +100,10 @@ static void declare(Block *block, Scope scope) {
 
 static void add_states(const Block *block, Model *model) {
     const Mla *mla = block->own;
-    model_add_state(model, (StateSpec){STATE_PER_TOKEN, mla->latent + model->config.rope_cols});
-    if (mla->indexer.query) model_add_state(model, (StateSpec){STATE_PER_TOKEN, mla->indexer.cols});
+    model_add_state(
+        model, (StateSpec){STATE_PER_TOKEN, mla->latent + model->config.rope_cols, .is_replicated = true});
+    if (mla->indexer.query)
+        model_add_state(model, (StateSpec){STATE_PER_TOKEN, mla->indexer.cols, .is_replicated = true});
 }
 
 // Passes
@@ -121,7 +123,7 @@ static const float index_norm_epsilon = 1e-6f;
 // choice if no backward pass will read either.
 static void begin(Pass *pass, const Block *block, void *tape, bool is_kept) {
     const Mla *mla = block->own;
-    int top_k = mla->indexer.top_k, rows = attends_by_rows(pass, true) ? by_rows_count(pass) : pass->rows;
+    int top_k = mla->indexer.top_k, rows = by_rows_count(pass);
     if (top_k && pass->layout.max_keys <= top_k)
         pass->selection = (Selection){0};
     else if (top_k && (is_kept || pass->selection.count != top_k))
@@ -140,7 +142,7 @@ static Layout layout_of(const Pass *pass, const MlaTape *tape) {
 // out.
 typedef struct {
     Tensor keys;             // absent if nothing needs them
-    Tensor queries, weights; // of the own rows; absent if there is nothing to select
+    Tensor queries, weights; // of the rows that this rank attends for; absent if there is nothing to select
 } Index;
 
 static Index take_index(const Pass *pass, const MlaTape *tape, const Indexer *indexer, int rows) {
@@ -149,14 +151,13 @@ static Index take_index(const Pass *pass, const MlaTape *tape, const Indexer *in
     if (tape->selection.count || pass->states)
         index.keys = pass_tensor(pass, TEMPORARY, rows, 1, indexer->cols);
     if (!tape->selection.count) return index;
-    index.queries = pass_tensor(pass, TEMPORARY, rows, indexer->heads, indexer->cols);
+    index.queries = pass_tensor(pass, TEMPORARY, by_rows_count(pass), indexer->heads, indexer->cols);
     index.weights = workspace_tensor(pass->device, TEMPORARY, DTYPE_F32, rows, 1, indexer->heads);
     return index;
 }
 
-static NormRope index_rope(const Pass *pass, const Indexer *indexer, Tensor t) {
-    return (NormRope){t, t, .angles = pass_own_rows(pass, pass->angles),
-                      .interleaved = indexer->rope_interleaved};
+static NormRope index_rope(const Indexer *indexer, Tensor t, Tensor angles) {
+    return (NormRope){t, t, .angles = angles, .interleaved = indexer->rope_interleaved};
 }
 
 static int head_count(const Mla *mla) {
@@ -213,7 +214,7 @@ static Tensor latents_forward(const Pass *pass, MlaTape *tape, Index *index, con
          tensor_cols(raw, mla->query_latent, mla->latent), .gain = vector_floats(mla->latent_norm),
          .epsilon = epsilon},
         rope_of(pass, mla, latents, raw),
-        index_rope(pass, indexer, index->keys),
+        index_rope(indexer, index->keys, pass_own_rows(pass, pass->angles)),
     };
     if (tensor_present(index->keys)) {
         parts[3].gain = vector_floats(indexer->key_gain);
@@ -222,6 +223,7 @@ static Tensor latents_forward(const Pass *pass, MlaTape *tape, Index *index, con
     }
     RUN(pass->device, norm_rope, parts, tensor_present(index->keys) ? 4 : 3);
     if (tensor_present(index->keys)) index->keys = exchange_all_rows(pass, TEMPORARY, index->keys);
+    if (tensor_present(index->weights)) index->weights = by_rows_from_own(pass, index->weights);
     return exchange_all_rows(pass, lifetime, latents);
 }
 
@@ -255,14 +257,15 @@ static void queries_forward(const Pass *pass, MlaTape *tape, Index *index, const
     tape->query_up = linear_apply(pass, &chain, tensor_join(heads), mla->query_up, query_latent);
     if (tensor_present(index->queries))
         linear_apply(pass, &chain, tensor_join(index->queries), mla->indexer.query,
-                     pass_own_rows(pass, query_latent));
+                     by_rows_pick(pass, query_latent));
     tape->key_up = (LinearTape){mla->key_up, tensor_cols(heads, 0, mla->plain_cols), .transposed = true};
     linear_link(pass, &chain, &tape->key_up, tensor_cols(queries, 0, mla->latent));
     linear_run(pass, &chain);
 
     NormRope parts[MAX_NORM_ROPES] = {rope_of(pass, mla, queries, heads)};
     int count = 1;
-    if (tensor_present(index->queries)) parts[count++] = index_rope(pass, &mla->indexer, index->queries);
+    if (tensor_present(index->queries))
+        parts[count++] = index_rope(&mla->indexer, index->queries, by_rows_pick(pass, pass->angles));
     if (pass->states) {
         parts[count] = (NormRope){*block_state(pass, block, KEYS), keys, pass->cache_rows};
         keys = parts[count++].out;

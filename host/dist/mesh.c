@@ -44,6 +44,27 @@ Mesh mesh_stand_in(Parallel sizes) {
     return mesh;
 }
 
+static bool have_same_members(Parallel sizes, GroupKind a, GroupKind b) {
+    Mesh first = mesh_place(sizes, 0);
+    for (int rank = 1; rank < sizes.ranks; rank++) {
+        Mesh mesh = mesh_place(sizes, rank);
+        if ((mesh.groups[a].color == first.groups[a].color) !=
+            (mesh.groups[b].color == first.groups[b].color))
+            return false;
+    }
+    return true;
+}
+
+int mesh_communicators(Parallel sizes) {
+    int count = 0;
+    for (GroupKind kind = 0; kind < GROUP_KINDS; kind++) {
+        GroupKind earlier = 0;
+        while (earlier < kind && !have_same_members(sizes, earlier, kind)) earlier++;
+        count += earlier == kind && mesh_place(sizes, 0).groups[kind].place.count > 1;
+    }
+    return count;
+}
+
 bool mesh_connect(Mesh *mesh, Backend *backend, Error *error) {
     for (MeshGroup *group = mesh->groups; world_size() > 1 && group < mesh->groups + GROUP_KINDS; group++) {
         if (group->place.count == 1) continue;

@@ -9,6 +9,7 @@
 
 typedef struct {
     int ranks, tp, ep, etp;
+    int kv;         // a replica's ranks that divide the cache's tokens: 1, tp, or 0 to choose for each load
     int key_copies; // neighbouring ranks that hold one key head, where tp exceeds those; or else 0
 } Parallel;
 
@@ -50,6 +51,9 @@ Mesh mesh_place(Parallel sizes, int rank);
 // One rank's share of the work, with no other rank. It has the first rank's weights, and the last rank's
 // rows, which have the most keys. Its numbers mean nothing.
 Mesh mesh_stand_in(Parallel sizes);
+
+// How many communicators a rank opens: groups with the same members share one.
+int mesh_communicators(Parallel sizes);
 
 bool mesh_connect(Mesh *mesh, Backend *backend, Error *error); // every rank calls it
 void mesh_disconnect(Mesh *mesh);

@@ -67,3 +67,9 @@ double model_parameter_count(const Model *model) {
     }
     return count;
 }
+
+bool model_can_divide_cache(const Model *model) {
+    for (size_t i = 0; i < model->states.count; i++)
+        if (!model->states.items[i].is_replicated) return false;
+    return model->mesh.sizes.tp > 1;
+}

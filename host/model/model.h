@@ -79,7 +79,8 @@ typedef enum { STATE_PER_TOKEN } StateKind;
 
 typedef struct {
     StateKind kind;
-    int cols; // on this rank
+    int cols;           // on this rank
+    bool is_replicated; // all heads read it, so a replica's ranks may divide it by tokens and attend by rows
 } StateSpec;
 
 typedef struct BlockOps BlockOps; // host/blocks/block.h
@@ -159,6 +160,7 @@ double model_parameter_count(const Model *model); // of the matrices that this r
 
 void model_add_state(Model *model, StateSpec state);
 size_t model_state_bytes(const Model *model); // for each token, on this rank
+bool model_can_divide_cache(const Model *model);
 
 typedef struct {
     char text[256];

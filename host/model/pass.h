@@ -11,6 +11,15 @@ typedef struct {
     int rank; // further rows of A and columns of B are zero, and their gradients keep them so
 } Lora;
 
+// Where each token is cached on one of a replica's ranks, its home, that rank attends for its row. Every rank
+// has `count` slots for rows, so that they all send as much.
+typedef struct {
+    int count;                  // 0 if every rank caches every token
+    Layout layout;              // of this rank's slots
+    const int32_t *row_of_slot; // [ranks * count]; any row for a slot that is padding
+    const int32_t *slot_of_row; // [rows]
+} Slots;
+
 typedef struct {
     const Model *model;
     Device *device;
@@ -22,8 +31,9 @@ typedef struct {
     const Tensor
         *states; // [cache rows, cols] for each of Model.states; NULL when the rows hold whole sequences
     const int32_t *cache_rows; // where each row's keys go
-    int32_t *routes;           // [layers, rows, top_k]: each layer's Router.forced, or NULL
-    int chunk_rows; // a block that keeps no tape and treats rows apart takes this many at a time; 0 for all
+    Slots slots;
+    int32_t *routes; // [layers, rows, top_k]: each layer's Router.forced, or NULL
+    int chunk_rows;  // a block that keeps no tape and treats rows apart takes this many at a time; 0 for all
 
     // The stack and its blocks set these as they go.
     bool divides_rows; // sequence parallelism: between blocks, each of a replica's ranks has a part of the

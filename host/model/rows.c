@@ -26,15 +26,19 @@ static const int32_t *upload_tokens(const Rows *rows, const Pass *pass) {
     return tokens;
 }
 
+Layout rows_upload_layout(const Rows *rows, Device *device) {
+    Layout layout = {(int)rows->segments.count, rows->max_rows, rows->max_keys, rows->page_shift};
+    layout.segments = UPLOAD_ARRAY(device, rows->segments);
+    layout.segment_of_row = UPLOAD_ARRAY(device, rows->segment_of_row);
+    layout.positions = UPLOAD_ARRAY(device, rows->positions);
+    layout.pages = UPLOAD_ARRAY(device, rows->pages);
+    return layout;
+}
+
 void rows_upload(const Rows *rows, Pass *pass) {
-    Layout *layout = &pass->layout;
-    *layout = (Layout){(int)rows->segments.count, rows->max_rows, rows->max_keys, rows->page_shift};
     pass->rows = (int)rows->tokens.count;
     pass->tokens = upload_tokens(rows, pass);
-    layout->segments = UPLOAD_ARRAY(pass->device, rows->segments);
-    layout->segment_of_row = UPLOAD_ARRAY(pass->device, rows->segment_of_row);
-    layout->positions = UPLOAD_ARRAY(pass->device, rows->positions);
-    layout->pages = UPLOAD_ARRAY(pass->device, rows->pages);
+    pass->layout = rows_upload_layout(rows, pass->device);
 }
 
 void rows_clear(Rows *rows) {

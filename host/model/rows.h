@@ -15,6 +15,7 @@ void rows_add_segment(Rows *rows, const int32_t *tokens, int count, int first_po
 
 // Sets the pass's rows, tokens and layout.
 void rows_upload(const Rows *rows, Pass *pass);
+Layout rows_upload_layout(const Rows *rows, Device *device);
 
 void rows_clear(Rows *rows);
 void rows_free(Rows *rows);

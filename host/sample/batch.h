@@ -10,6 +10,7 @@ typedef struct {
     uint64_t variant;
     int rows, max_keys; // the most of any replica
     int draws;          // likewise; with the likeliest tokens, a greedy draw follows for each
+    int home_rows;      // the most of any home, where a replica has several; or else 0
     int allowed_sets;
     int with_likeliest;
     int is_steady; // every row decodes, and the sizes are rounded up so that the shape comes back
@@ -18,6 +19,8 @@ typedef struct {
 // Empty when zeroed.
 typedef struct {
     StepShape shape;
+    int homes; // of a replica
+    int32_t spare_page;
     Rows rows;
     ARRAY(int32_t) cache_rows; // where each row's keys go
     ARRAY(int32_t) sources;    // the slot of the last step's score that holds a row's token, or -1
@@ -25,6 +28,9 @@ typedef struct {
     ARRAY(int32_t) draw_rows;
     ARRAY(Choice) choices;
     AllowedSets allowed;
+    // Where a replica has several homes, as Slots has them. Then `rows` needs no pages.
+    Rows home;
+    ARRAY(int32_t) row_of_slot, slot_of_row;
 } Batch;
 
 // A rank reports a step in this many slots: a note for the other ranks, and then its scores. The ranks'
@@ -37,6 +43,9 @@ static inline int report_slots(StepShape shape) {
 int steady_rows(int rows);
 int steady_keys(int keys);
 
-// Gives each pick's sequence its slot. Rows of padding write their keys to `spare_page`.
-void batch_fill(Batch *batch, const Step *step, const Mesh *mesh, int32_t spare_page, bool may_be_steady);
+// Gives each pick's sequence its slot. A replica has `homes`, 1 or one for each rank. Rows of padding, and
+// those of another rank's home, write their keys to `spare_page`.
+void batch_fill(Batch *batch, const Step *step, const Mesh *mesh, int homes, int32_t spare_page,
+                bool may_be_steady);
+Slots batch_upload_slots(const Batch *batch, Device *device);
 void batch_free(Batch *batch);

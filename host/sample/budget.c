@@ -7,29 +7,50 @@
 
 enum { STEP_SHARE = 4 }; // where memory is short, the steps get one part in this many
 
+// A replica's homes share its steps. Each may prefill twice its part, since they seldom all do at once.
 static StepLimits limits_for(const Device *device, const Load *load) {
-    return (StepLimits){steady_rows((int)MIN(load->prefill_rows, (size_t)device->batch_rows / 2)),
-                        device->head_rows};
+    size_t most_rows = device->batch_rows / MAX(load->homes, 2);
+    return (StepLimits){steady_rows((int)MIN(load->prefill_rows, most_rows)),
+                        device->head_rows / load->homes};
+}
+
+// Sizes for `count` rows, of which `decoding` read all their pages. The others count one, as padding has.
+static Rows largest_rows(size_t count, size_t decoding, int max_rows, int max_keys) {
+    Rows rows = {.max_rows = max_rows, .max_keys = max_keys};
+    rows.tokens.count = rows.positions.count = rows.segment_of_row.count = rows.segments.count = count;
+    rows.pages.count = decoding * pages_for(max_keys) + count;
+    return rows;
+}
+
+// The rows that decode at once in that many places.
+static int decoding_rows(const Load *load, size_t places, size_t *drafts) {
+    size_t running = MIN(load->sequences, places);
+    *drafts = load->with_drafts ? MIN(running * MOST_DRAFTS, places) : 0;
+    return steady_rows((int)(running + *drafts));
 }
 
 // The largest batch within the budget and `most_rows`. It has sizes and no contents.
 static Batch largest_batch(const Mesh *mesh, const Load *load, const Budget *budget, int most_rows) {
-    size_t places = budget->limits.running, running = MIN(load->sequences, places);
-    size_t drafts = load->with_drafts ? MIN(running * MOST_DRAFTS, places) : 0;
-    size_t decoding = steady_rows((int)(running + drafts));
+    size_t homes = budget->homes, places = homes * budget->limits.running, drafts;
+    int home_decoding = decoding_rows(load, budget->limits.running, &drafts),
+        decoding = decoding_rows(load, places, &drafts);
     Batch batch = {.allowed.words.count = load->allowed_words};
-    batch.shape.draws = (int)MAX(decoding, MIN(load->sequences, places + load->largest_group) + drafts);
+    batch.shape.draws =
+        (int)MAX((size_t)decoding, MIN(load->sequences, places + homes * load->largest_group) + drafts);
     batch.shape.with_likeliest = load->with_likeliest;
     batch.draw_rows.count = report_slots(batch.shape) - 1;
-    batch.copy_from.count = running * (PAGE_ROWS - 1);
+    batch.copy_from.count = MIN(load->sequences, (size_t)budget->limits.running) * (PAGE_ROWS - 1);
 
-    Rows *rows = &batch.rows;
-    rows->max_keys = steady_keys((int)MIN(load->keys, (size_t)budget->pages * PAGE_ROWS));
-    rows->max_rows = budget->limits.prefill_rows;
-    rows->tokens.count = rows->positions.count = rows->segment_of_row.count =
-        stack_padded_rows(mesh, MIN((int)decoding + rows->max_rows, most_rows));
-    rows->segments.count = batch.cache_rows.count = batch.sources.count = rows->tokens.count;
-    rows->pages.count = decoding * pages_for(rows->max_keys) + rows->tokens.count; // a row of padding has one
+    int prefill = budget->limits.prefill_rows,
+        max_keys = steady_keys((int)MIN(load->keys, (size_t)budget->pages * PAGE_ROWS));
+    int rows = stack_padded_rows(mesh, MIN(decoding + (int)homes * prefill, most_rows));
+    batch.rows = largest_rows(rows, homes > 1 ? 0 : decoding, prefill, max_keys);
+    batch.cache_rows.count = batch.sources.count = rows;
+    if (homes == 1) return batch;
+    batch.shape.home_rows = home_decoding + prefill;
+    batch.home = largest_rows(batch.shape.home_rows, home_decoding, prefill, max_keys);
+    batch.row_of_slot.count = homes * batch.shape.home_rows;
+    batch.slot_of_row.count = rows;
     return batch;
 }
 
@@ -51,7 +72,8 @@ static size_t measure(Budget *budget, Model *model, const Load *load) {
 
 bool budget_keep(Budget *budget, Model *model, const Load *load) {
     Budget kept = *budget;
-    if (kept.pages < MAX(load->least_pages, kept.is_all ? 0 : load->most_pages)) return false;
+    if (kept.homes != load->homes || kept.pages < MAX(load->least_pages, kept.is_all ? 0 : load->most_pages))
+        return false;
     if (!kept.is_all) kept.limits = limits_for(&model->device, load);
     if (world_max(measure(&kept, model, load) > model->device.workspace_bytes)) return false;
     *budget = kept;
@@ -59,7 +81,7 @@ bool budget_keep(Budget *budget, Model *model, const Load *load) {
 }
 
 static Budget measured(Model *model, const Load *load, StepLimits limits, int pages) {
-    Budget budget = {limits, pages};
+    Budget budget = {limits, load->homes, pages};
     measure(&budget, model, load);
     return budget;
 }

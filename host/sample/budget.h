@@ -8,6 +8,7 @@
 // Empty when zeroed.
 typedef struct {
     StepLimits limits;
+    int homes;    // of a replica
     int pages;    // of a home
     int slots;    // of a rank's report
     size_t bytes; // of workspace

@@ -10,8 +10,9 @@ static void drop_oldest(Graphs *graphs, Backend *backend) {
 }
 
 static bool is_same(StepShape a, StepShape b) {
-    return a.variant == b.variant && a.rows == b.rows && a.max_keys == b.max_keys &&
-           a.allowed_sets == b.allowed_sets && a.with_likeliest == b.with_likeliest;
+    return a.variant == b.variant && a.rows == b.rows && a.home_rows == b.home_rows &&
+           a.max_keys == b.max_keys && a.allowed_sets == b.allowed_sets &&
+           a.with_likeliest == b.with_likeliest;
 }
 
 ShapeGraph *graphs_visit(Graphs *graphs, Backend *backend, StepShape shape) {

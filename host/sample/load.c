@@ -13,25 +13,28 @@ bool reservation_holds(Reservation reservation, const Request *request) {
     return true;
 }
 
-static Load load_of_reservation(const Model *model, Reservation reservation) {
+static Load load_of_reservation(const Model *model, int homes, Reservation reservation) {
     size_t places = model->device.head_rows;
     return (Load){.sequences = places + reservation.n,
                   .largest_group = reservation.n,
                   .prefill_rows = model->device.batch_rows / 2 / SERVED_CHUNKS,
                   .keys = reservation.context,
-                  .allowed_words = cache_homes(model) * places * (model->config.vocabulary / 32 + 1),
+                  .allowed_words = model->mesh.sequences.count * places * (model->config.vocabulary / 32 + 1),
                   .with_likeliest = true,
                   .with_drafts = true,
+                  .homes = homes,
+                  .likely_pages = pages_for(reservation.cache_tokens) / homes / 2,
                   .least_pages = pages_for(reservation.context),
-                  .most_pages = pages_for(reservation.cache_tokens),
+                  .most_pages = pages_for((reservation.cache_tokens - 1) / homes + 1),
                   .remedy = "lower context="};
 }
 
 // The cache need only hold the longest prompt. It would like to hold the longest outcome of as many
 // sequences as can run at once.
-static Load load_of_requests(const Model *model, Request *const *requests, size_t count) {
-    Load load = {.may_grow = true, .remedy = "lower max_tokens or shorten the prompts"};
-    int64_t pages = 0, group_pages = 0, places = model->device.head_rows, homes = cache_homes(model);
+static Load load_of_requests(const Model *model, int homes, Request *const *requests, size_t count) {
+    Load load = {.homes = homes, .may_grow = true, .remedy = "lower max_tokens or shorten the prompts"};
+    int64_t pages = 0, group_pages = 0, prompt_pages = 0, places = model->device.head_rows / homes;
+    int64_t all_homes = (int64_t)model->mesh.sequences.count * homes;
     for (size_t i = 0; i < count; i++) {
         const Request *request = requests[i];
         load.sequences += request->sequence_count;
@@ -43,6 +46,7 @@ static Load load_of_requests(const Model *model, Request *const *requests, size_
             int64_t own = p->max_tokens > 1 ? pages_for(keys) - p->length / PAGE_ROWS : 0;
             int64_t group = pages_for(p->length) + MIN((int64_t)p->sequences.count, places) * own;
             pages += group;
+            prompt_pages += pages_for(p->length);
             group_pages = MAX(group_pages, group);
             load.prefill_rows += keys;
             load.largest_group = MAX(load.largest_group, p->sequences.count);
@@ -50,8 +54,10 @@ static Load load_of_requests(const Model *model, Request *const *requests, size_
             load.least_pages = MAX(load.least_pages, pages_for(p->length));
         }
     }
-    pages = MIN(pages, pages / homes + group_pages); // groups don't divide evenly
+    load.likely_pages = (prompt_pages + pages) / 2 / all_homes;
+    pages = MIN(pages, pages / all_homes + group_pages); // groups don't divide evenly
     load.most_pages = (int)MIN(MIN(pages, places * pages_for((int)load.keys)), INT32_MAX);
+    load.likely_pages = MIN(load.likely_pages, load.most_pages);
     return load;
 }
 
@@ -61,9 +67,18 @@ static void add_adapter(Load *load, Adapter *adapter) {
     ARRAY_PUSH(load->adapters, adapter);
 }
 
-Load load_of(const Model *model, Reservation reservation, Request *const *requests, size_t count) {
-    Load load = reservation.context ? load_of_reservation(model, reservation)
-                                    : load_of_requests(model, requests, count);
+// Dividing the cache adds two collectives to each layer, which few sequences would feel.
+static bool is_worth_dividing(Model *model, const Load *load) {
+    if (model->mesh.sizes.kv || load->homes > 1 || !model_can_divide_cache(model)) return false;
+    return (size_t)load->likely_pages * PAGE_ROWS * model_state_bytes(model) > workspace_room(&model->device);
+}
+
+Load load_of(Model *model, int homes, Reservation reservation, Request *const *requests, size_t count) {
+    homes = MAX(homes, model->mesh.sizes.kv);
+    Load load = reservation.context ? load_of_reservation(model, homes, reservation)
+                                    : load_of_requests(model, homes, requests, count);
+    if (is_worth_dividing(model, &load))
+        return load_of(model, model->mesh.sizes.tp, reservation, requests, count);
     for (size_t i = 0; i < count; i++) add_adapter(&load, requests[i]->adapter);
     if (!count) add_adapter(&load, NULL);
     return load;

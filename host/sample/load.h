@@ -9,6 +9,8 @@ typedef struct {
     size_t keys;          // of one sequence
     size_t allowed_words; // of all the sets
     bool with_likeliest, with_drafts;
+    int homes;                   // of a replica: the parts of its cache that hold different tokens
+    int64_t likely_pages;        // of a home: the prompts, and half of what may follow them
     int least_pages, most_pages; // of a home
     bool may_grow;               // later loads are likely to be larger
     const char *remedy;          // for a lack of memory
@@ -24,10 +26,6 @@ typedef struct {
 
 bool reservation_holds(Reservation reservation, const Request *request);
 
-// The reservation's load with the requests' adapters, or without one, the requests' own.
-Load load_of(const Model *model, Reservation reservation, Request *const *requests, size_t count);
-
-// The parts of the cache that hold different tokens.
-static inline int cache_homes(const Model *model) {
-    return model->mesh.sequences.count;
-}
+// The reservation's load with the requests' adapters, or without one, the requests' own. It divides the cache
+// among a replica's ranks if `homes` is above 1, or if whole copies would be too small. Every rank calls it.
+Load load_of(Model *model, int homes, Reservation reservation, Request *const *requests, size_t count);

@@ -58,6 +58,7 @@ static Inputs upload_batch(const Runner *runner, const Batch *batch, const Adapt
         cache_copy_rows(&in.pass, batch->copy_from.items, batch->copy_to.items, (int)batch->copy_from.count);
     rows_upload(&batch->rows, &in.pass);
     in.pass.cache_rows = UPLOAD_ARRAY(device, batch->cache_rows);
+    in.pass.slots = batch_upload_slots(batch, device);
     in.sources = UPLOAD_ARRAY(device, batch->sources);
     in.targets = targets_upload(device, (int)batch->draw_rows.count, batch->draw_rows.items,
                                 batch->choices.items, &batch->allowed);

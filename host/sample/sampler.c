@@ -188,7 +188,8 @@ static bool has_cache(const Sampler *sampler) {
 static bool fit_memory(Sampler *sampler, bool is_cached, Error *error) {
     Model *model = sampler->runner.model;
     Budget *budget = &sampler->budget;
-    Load load = load_of(model, sampler->reservation, sampler->requests.items, sampler->requests.count);
+    int homes = is_cached ? budget->homes : 1; // a divided cache stays so while it lasts
+    Load load = load_of(model, homes, sampler->reservation, sampler->requests.items, sampler->requests.count);
     bool is_kept = budget_keep(budget, model, &load),
          ok = is_kept || budget_make(budget, model, &load, error);
     free(load.adapters.items);
@@ -198,7 +199,7 @@ static bool fit_memory(Sampler *sampler, bool is_cached, Error *error) {
         if (budget->slots != sampler->runner.placement.slots && sampler->unread_count)
             read_step(sampler, error);
     } else {
-        reset_cache(sampler, cache_homes(model), budget->pages);
+        reset_cache(sampler, model->mesh.sequences.count * budget->homes, budget->pages);
         if (!world_agree(workspace_begin(&model->device, budget->bytes, "sampling", error), error))
             return false;
         sampler->epoch = model->device.epoch;
@@ -284,7 +285,8 @@ static bool queue_step(Sampler *sampler, const Adapter *adapter, Error *error) {
     Runner *runner = &sampler->runner;
     const Step *step = &sampler->scheduler.step;
     Unread *unread = &sampler->unread[sampler->unread_count++];
-    batch_fill(&sampler->batch, step, &runner->model->mesh, sampler->budget.pages, runner->is_pipelined);
+    batch_fill(&sampler->batch, step, &runner->model->mesh, sampler->budget.homes, sampler->budget.pages,
+               runner->is_pipelined);
     note_picks(unread, step);
     bool ok = runner_launch(runner, &unread->flight, &sampler->batch, adapter, sampler->slice, error);
     if (!unread->flight.is_typical) sampler->unread[0].is_timed = unread->is_timed = false;

@@ -32,6 +32,7 @@ local model = {}
 ---@field tp integer 0 leaves the layout to qhost
 ---@field ep integer
 ---@field etp integer
+---@field kv integer the ranks of a replica that divide the cache's tokens; 0 chooses for each load
 ---@field stand_in_ranks integer holds one share of a job of this size, alone; 0 for the real job
 ---@field only_allocate? boolean checks that the weights would fit, and leaves the model without any
 

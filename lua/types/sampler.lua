@@ -27,7 +27,7 @@ function Handle:abort(request) end
 ---Forgets the cached prefixes.
 function Handle:flush() end
 
----@return { steps: integer, graph_steps: integer, preemptions: integer } so_far
+---@return { steps: integer, graph_steps: integer, preemptions: integer, homes: integer, home_tokens: integer } counts so far, and the parts of a replica's cache
 function Handle:counts() end
 
 function Handle:close() end

@@ -13,6 +13,11 @@ local stand_in = {}
 ---@return qhost.ModuleShare[] shares in the order of `model:modules()`
 function stand_in.shares(model) end
 
+---@param model qhost.ModelHandle
+---@return integer communicators that a real rank would open
+---@return integer peers of its all-to-alls
+function stand_in.links(model) end
+
 ---Routes the first rows of every pass. A row whose first pick is negative picks for itself.
 ---@param model qhost.ModelHandle
 ---@param picks string int32 [layers, rows, top_k], of one size in every call

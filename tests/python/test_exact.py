@@ -9,7 +9,7 @@ from conftest import ROOT
 needs_mpi = pytest.mark.skipif(not shutil.which("mpirun"), reason="CPU ranks need OpenMPI")
 SHARDED = [
     pytest.param(4, layout, marks=needs_mpi)
-    for layout in ["tp=4,ep=4", "ep=4", "tp=4,ep=2", "tp=2,ep=2,etp=2"]
+    for layout in ["tp=4,ep=4", "ep=4", "tp=4,ep=2,kv=4", "tp=2,ep=2,etp=2"]
 ]
 
 
@@ -24,7 +24,14 @@ def test_the_gap_is_zero_and_training_repeats(run_qhost, ranks, layout):
     assert found["repeats"] and found["tokens"] > 300 and found["adapter_effect"] > 1e-3
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(1, "tp=1"), pytest.param(2, "ep=2", marks=needs_mpi)])
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        (1, "tp=1"),
+        pytest.param(2, "ep=2", marks=needs_mpi),
+        pytest.param(4, "tp=2,ep=4,kv=2", marks=needs_mpi),
+    ],
+)
 def test_the_gap_is_zero_while_requests_join_and_leave(run_qhost, ranks, layout):
     flags = ["--ranks", str(ranks), "--parallel", layout]
     result = run_qhost(
@@ -34,3 +41,4 @@ def test_the_gap_is_zero_while_requests_join_and_leave(run_qhost, ranks, layout)
     found = json.loads(result.stdout)
     assert found["largest_gap"] == 0 and found["tokens"] > 300
     assert found["preemptions"] > 0 and found["accepted_drafts"] > 0
+    assert found["homes"] == (2 if "kv=2" in layout else 1)

@@ -115,6 +115,7 @@ def test_a_long_sequence_is_divided_and_runs_in_chunks(run_qhost, tmp_path):
         ("tp=3", "must each divide the number of ranks, 8"),
         ("tp=8", "tp=8 doesn't divide num_attention_heads, 4"),
         ("ep=8", "ep=8 doesn't divide the number of experts, 4"),
+        ("tp=4,kv=2", "kv=2 must be 1 or tp, 4"),
         ("etp=8", "down_proj, 64, into multiples of 16"),
     ],
 )
@@ -156,6 +157,47 @@ def test_the_plan_finds_a_layout_that_fits(plan_glm):
     assert not plan["fits"] and plan["fitting_parallel"] == dict(tp=8, ep=8, etp=1)
     plan = plan_glm("--ranks", "8", "--gpu-memory", "78", "shared_outer=true", "moments=bf16", "tokens=2048")
     assert plan["base_gib_per_rank"] <= 55 and plan["fits"]
+
+
+def test_long_sequences_fit_and_each_token_is_cached_once(plan_glm):
+    node = "--ranks", "8", "--gpu-memory", "139"
+    plan = plan_glm(*node, "tokens=32768")
+    assert plan["fits"] and plan["nccl_gib_per_rank"] > 0
+    whole = plan_glm(*node, "tokens=32768", "--parallel", "tp=8,ep=8,kv=1")
+    assert plan["cached_tokens"] > 7 * whole["cached_tokens"] > 0
+    assert plan_glm(*node, "tokens=131072", "shared_outer=true")["fits"]
+
+
+HOMES = """
+local q, json = require "qhost", require "qhost.json"
+local model = q.load(q.config({ model = "" }).model, { max_memory_gib = 4e-3 })
+local result = { homes = {}, gap = 0 }
+for call, count in ipairs { 2, 60 } do
+  local prompts = {}
+  for p = 1, count do
+    prompts[p] = {}
+    for i = 1, 20 + p * 37 % 300 do prompts[p][i] = (p + i * i) % 101 end
+  end
+  local groups = model:sample(prompts, { n = 2, max_tokens = 5, ignore_eos = true })
+  result.homes[call] = model._sampler.engine.handle:counts().homes
+  for p = 1, count, 7 do
+    local sample = groups[p][2]
+    local logp = model:score({ sample })[1].logp
+    for i = #prompts[p] + 1, #logp do result.gap = math.max(result.gap, math.abs(logp[i] - sample.sample_logp[i])) end
+  end
+end
+print(json.encode(result))
+"""
+
+
+@needs_mpi
+def test_the_cache_is_divided_only_when_whole_copies_are_too_small(run_qhost, tmp_path):
+    (tmp_path / "homes.lua").write_text(HOMES)
+    result = run_qhost(
+        "--device", "cpu", "--ranks", "2", "--parallel", "tp=2", "homes.lua", f"model={CASE}/model"
+    )
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout) == dict(homes=[1, 2], gap=0)
 
 
 def test_a_rehearsal_says_what_it_leaves_out(run_qhost):

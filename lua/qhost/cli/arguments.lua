@@ -35,7 +35,7 @@ end
 ---@param text string
 ---@return table<string, integer>
 local function parse_parallel(text)
-  local groups, sizes = { tp = true, ep = true, etp = true }, {}
+  local groups, sizes = { tp = true, ep = true, etp = true, kv = true }, {}
   for _, item in ipairs(usage.split_at_commas(text)) do
     local group, size = item:match "^(%w+)%s*=%s*(.*)$"
     if not group then usage.fail("--parallel takes sizes such as tp=4,ep=4,etp=2, got '%s'", text) end

@@ -46,7 +46,7 @@ Model.__index = Model
 ---@field exact? boolean
 ---@field activations? "nvfp4"|false quantizes the inputs of NVFP4 matrices, as Blackwell serves them
 ---@field input_scale? "checkpoint"|"dynamic" their tensor scale
----@field parallel? { tp?: integer, ep?: integer, etp?: integer }
+---@field parallel? { tp?: integer, ep?: integer, etp?: integer, kv?: integer }
 
 local LOAD_OPTIONS = {
   family = { type = "string" },
@@ -80,7 +80,11 @@ end
 ---@return qhost.Placement
 function model.placement(parallel, device)
   local size = { type = "integer", min = 1, default = 1 }
-  local placement = options.check("parallel", parallel, { tp = size, ep = size, etp = size })
+  local placement = options.check(
+    "parallel",
+    parallel,
+    { tp = size, ep = size, etp = size, kv = { type = "integer", min = 1, default = 0 } }
+  )
   placement.tp, placement.device, placement.memory_limit, placement.stand_in_ranks =
     parallel and placement.tp or 0, device, 0, 0
   return placement

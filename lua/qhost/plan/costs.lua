@@ -1,26 +1,18 @@
--- The least time that one rank's work can take, and the time of what it sends. All of it is computed.
+-- The least time that one rank's work can take, computed from its share of the weights.
 local modules = require "qhost.model.modules"
 local stand_in = require "qhost.native.stand_in"
 
-local BF16, NVFP4, F32 = 2, 9 / 16, 4 -- bytes a value
-local COLLECTIVE_SECONDS = 10e-6 -- a small one within a node
+local BF16, NVFP4 = 2, 9 / 16 -- bytes a value
 
 ---Sizes are one rank's. A multiplication is a multiply-add, for one token.
----@class qhost.Costs
+---@class qhost.Costs: qhost.Shape
 ---@field settings qhost.PlanSettings
----@field tp integer
 ---@field replicas integer
----@field feeders integer the replicas that feed one set of experts
----@field hidden integer
----@field vocabulary integer
----@field layers integer
----@field expert_layers integer[]
 ---@field experts integer
 ---@field held_experts integer
 ---@field top_k integer
 ---@field most_keys number that a row attends to
 ---@field cache_bytes number for each token
----@field index_bytes number of those, the indexers'
 ---@field bytes { always: number, expert: number } read in a step; `expert` is for one in every layer
 ---@field multiplications { always: number, expert: number, key: number, ranked_key: number } in training
 local Costs = {}
@@ -68,7 +60,9 @@ function Costs:add_module(module, share, weight_bytes, rank)
   if module.leaf == "q_proj" or module.leaf == "q_b_proj" then per_key.key = per_key.key + 3 * share.rows end
   if module.leaf == "o_proj" then per_key.key = per_key.key + 3 * share.cols end
   if module.leaf == "wq_b" then per_key.ranked_key = per_key.ranked_key + part * share.rows end
-  if module.leaf == "wk" then self.index_bytes = self.index_bytes + share.rows * BF16 end
+  if module.leaf == "wk" then
+    self.indexers, self.index_cols = self.indexers + 1, share.rows
+  end
 end
 
 ---@param handle qhost.ModelHandle
@@ -93,10 +87,17 @@ function Costs.new(handle, config, quantized, ranks, settings)
     top_k = tonumber(config.num_experts_per_tok) or 0,
     most_keys = tonumber(config.index_topk) or math.huge,
     cache_bytes = facts.cache_bytes_per_token,
-    index_bytes = 0,
+    indexers = 0,
+    index_cols = 0,
     bytes = { always = 0, expert = 0 },
     multiplications = { always = 0, expert = 0, key = 0, ranked_key = 0 },
   }, Costs)
+  if config.kv_lora_rank then
+    local heads, key_cols =
+      config.num_attention_heads / self.tp, config.kv_lora_rank + config.qk_rope_head_dim
+    self.latents, self.queries, self.attended =
+      config.q_lora_rank + key_cols, heads * key_cols, heads * config.kv_lora_rank
+  end
   local is_quantized, is_target = set_of(quantized), set_of(modules.choose("targets", all, settings.targets))
   for number, module in ipairs(all) do
     self.layers = math.max(self.layers, shares[number].layer + 1)
@@ -122,12 +123,14 @@ function Costs:multiplying(multiplications) return 2 * multiplications / (self.s
 ---@param length integer of a prompt
 ---@param new number the tokens that each sample has so far
 ---@param experts_hit number in a layer
+---@param homes integer the ranks that divide the cache
 ---@return number seconds
-function Costs:decoding(prompts, samples, length, new, experts_hit)
+function Costs:decoding(prompts, samples, length, new, experts_hit, homes)
   local cached = length + samples * new
   local ranked = length + new > self.most_keys and cached or 0
   local attended = math.min(cached, samples * self.most_keys)
-  local cache = prompts * (attended * (self.cache_bytes - self.index_bytes) + ranked * self.index_bytes)
+  local index_bytes = self.indexers * self.index_cols * BF16
+  local cache = prompts / homes * (attended * (self.cache_bytes - index_bytes) + ranked * index_bytes)
   return self:reading(self.bytes.always + experts_hit * self.bytes.expert + cache)
 end
 
@@ -144,24 +147,6 @@ function Costs:training(first, last, picks)
     if keys > self.most_keys then total = total + keys * m.ranked_key end
   end
   return self:multiplying(total)
-end
-
----What a rank sends for one row of a forward pass.
----@return number bytes
----@return number collectives
-function Costs:traffic()
-  local row, others = self.hidden * BF16, (self.tp - 1) / self.tp
-  local sums = self.tp > 1 and 2 * self.layers + 1 or 0
-  local feeds = self.feeders > 1 and 2 * #self.expert_layers or 0
-  return others * (2 * sums * row + self.vocabulary * F32) + feeds * (self.feeders - 1) * row, sums + feeds
-end
-
----@param rows integer
----@param passes integer 1 for a forward pass, and 2 with the backward one
----@return number seconds
-function Costs:communication(rows, passes)
-  local bytes, collectives = self:traffic()
-  return passes * (collectives * COLLECTIVE_SECONDS + rows * bytes / (self.settings.link_gb_s * 1e9))
 end
 
 return Costs

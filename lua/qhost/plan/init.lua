@@ -6,17 +6,21 @@ local Costs = require "qhost.plan.costs"
 local builtin = require "qhost.model.builtin"
 local common_settings = require "qhost.common_settings"
 local declare = require "qhost.model.declare"
+local engine = require "qhost.model.engine"
 local json = require "qhost.json"
 local launch = require "qhost.launch"
 local model = require "qhost.model"
 local modules = require "qhost.model.modules"
 local quantization = require "qhost.model.quantization"
 local rehearsal = require "qhost.plan.rehearsal"
+local stand_in = require "qhost.native.stand_in"
 
 local plan = {}
 
 local GIB = 2 ^ 30
-local RESERVE_GIB = 1.5 -- the CUDA context, cuBLASLt and the kernels' scratch space
+local RESERVE_GIB = 1.5 -- the CUDA context, cuBLASLt and the graphs
+-- NCCL's buffers, as reported for H100s on NVLink: a communicator's, and each peer's in an all-to-all.
+local COMMUNICATOR_GIB, PEER_GIB, MOST_PEERS = 0.6, 0.44, 8
 local DEFAULT_GPU_GIB = 79 -- an H100
 local SAMPLES = 16
 
@@ -34,6 +38,7 @@ local SAMPLES = 16
 ---@field copy_tb_s number the rates behind the computed times
 ---@field matmul_tflops number
 ---@field link_gb_s number
+---@field network_gb_s number of each GPU, between nodes
 
 plan.SETTINGS = {
   rank = 64,
@@ -49,6 +54,7 @@ plan.SETTINGS = {
   copy_tb_s = 4.2, -- an H200's, as measured
   matmul_tflops = 770,
   link_gb_s = 370,
+  network_gb_s = 45,
 }
 
 ---@class qhost.Planned
@@ -58,44 +64,72 @@ plan.SETTINGS = {
 ---@field ranks integer
 ---@field settings qhost.PlanSettings
 
+---@class qhost.Venue
+---@field device? string
+---@field gpu_gib? number limits the memory, and then the cache is sized too
+---@field work? qhost.Workload[] to time afterwards
+
+---The most tokens that a replica can cache, by the sampler's own sizing.
+---@param handle qhost.ModelHandle
+---@param context integer
+---@return number
+local function cache_capacity(handle, context)
+  local sampler = engine.new(handle).handle
+  sampler:reserve { context = context, n = SAMPLES, cache_tokens = 2 ^ 28 }
+  local counts = sampler:counts()
+  sampler:close()
+  return counts.homes * counts.home_tokens
+end
+
 ---Trains on one sequence with every layer recomputed, which needs the least memory.
 ---@param job qhost.Planned
 ---@param parallel? table<string, integer>
----@param device? string
----@param work? qhost.Workload[] to time afterwards
+---@param venue qhost.Venue
 ---@return table<string, any>
-local function exercise(job, parallel, device, work)
+local function exercise(job, parallel, venue)
   local handle, declared = declare(job.folder, { family = job.family })
-  local placement, all = model.placement(parallel, device), handle:modules()
-  placement.stand_in_ranks = job.ranks
+  local placement, all, s = model.placement(parallel, venue.device), handle:modules(), job.settings
+  placement.stand_in_ranks, placement.memory_limit = job.ranks, math.floor((venue.gpu_gib or 0) * GIB)
   placement.exact = common_settings.get "exact"
   placement.input_scale = common_settings.get "activations" and "dynamic" -- which takes the same memory
   local chosen = job.quantize_on_load and modules.to_quantize("quantize", all) or {}
   local quantized, widened = quantization.nvfp4_modules(declared.quantization, all, chosen)
   handle:load(builtin.SEED, quantized, placement)
-  local base = model.wrap(handle, job.folder, job.folder)
-  local tokens = rehearsal.token_source(base)(job.settings.tokens)
-
-  local facts = handle:describe()
-  local result = { parallel = base.parallel, base = facts.base_bytes / GIB, widened = widened }
+  local base, facts = model.wrap(handle, job.folder, job.folder), handle:describe()
+  local communicators, peers = stand_in.links(handle)
+  local result = {
+    parallel = base.parallel,
+    widened = widened,
+    base = facts.base_bytes / GIB,
+    kv_cache = facts.cache_bytes_per_token * s.tokens / GIB,
+    nccl = communicators * COMMUNICATOR_GIB + math.min(peers, MOST_PEERS) * PEER_GIB,
+  }
   ---@return number gib what lasting memory has grown by since the last call
   local function growth()
     local before = facts.held_bytes - facts.workspace_bytes
     facts = handle:describe()
     return (facts.held_bytes - facts.workspace_bytes - before) / GIB
   end
-  local s = job.settings
   local policy =
     base:lora { rank = s.rank, targets = s.targets, shared_outer = s.shared_outer, moments = s.moments }
+  ---@param count integer
+  local function backward(count)
+    local tokens = rehearsal.token_source(base)(count)
+    policy:backward({ { tokens = tokens } }, function(t) return -t.logp:mean() end, { recompute = true })
+  end
   result.adapter = growth()
-  policy:backward({ { tokens = tokens } }, function(t) return -t.logp:mean() end, { recompute = true })
-  result.gradient, result.activations = growth(), facts.workspace_bytes / GIB
+  backward(2)
+  result.gradient = growth()
   policy:step { lr = 0 }
   result.optimizer = growth()
-  result.kv_cache = facts.cache_bytes_per_token * SAMPLES * #tokens / GIB
-  if work then
+  backward(s.tokens)
+  facts = handle:describe()
+  result.activations = facts.workspace_bytes / GIB
+  policy:step { lr = 0 }
+  if venue.gpu_gib then result.cached_tokens = job.ranks / facts.tp * cache_capacity(handle, s.tokens) end
+  if venue.work then
     local costs = Costs.new(handle, declared.config, quantized, job.ranks, s)
-    result.rehearsal = rehearsal.run(policy, handle, costs, work)
+    result.rehearsal = rehearsal.run(policy, handle, costs, venue.work)
     result.rehearsal.measured_gib = facts.taken_bytes / GIB
   end
   policy:close()
@@ -103,28 +137,34 @@ local function exercise(job, parallel, device, work)
   return result
 end
 
-local PARTS = { "base", "adapter", "gradient", "optimizer", "activations", "kv_cache" }
+local PARTS = { "base", "adapter", "gradient", "optimizer", "activations", "kv_cache", "nccl" }
+
+---@param r table<string, any> of `exercise`
+---@return number
+local function total_gib(r)
+  local lasting = r.base + r.adapter + r.gradient + r.optimizer + r.nccl + RESERVE_GIB
+  return lasting + math.max(r.activations, r.kv_cache)
+end
 
 ---@param job qhost.Planned
 ---@param parallel? table<string, integer> nil for the layout that leaves the least on a rank
 ---@param gpu_gib number
 ---@return table<string, any>
 local function figures(job, parallel, gpu_gib)
-  local r = exercise(job, parallel, "paper")
-  local total = r.base
-    + r.adapter
-    + r.gradient
-    + r.optimizer
-    + math.max(r.activations, r.kv_cache)
-    + RESERVE_GIB
+  local r = exercise(job, parallel, { device = "paper" })
+  -- Within the GPU's memory a step may make do with less, in smaller chunks. It fails if it can't.
+  local ran, limited =
+    pcall(exercise, job, parallel, { device = "paper", gpu_gib = math.max(gpu_gib - r.nccl, 1 / GIB) })
+  if ran and total_gib(limited) <= gpu_gib then r = limited end
   local out = {
     folder = job.folder,
     ranks = job.ranks,
     parallel = r.parallel,
     widened_fp8_modules = r.widened,
     gpu_memory_gib = gpu_gib,
-    total_gib_per_rank = total,
-    fits = total <= gpu_gib,
+    total_gib_per_rank = total_gib(r),
+    fits = total_gib(r) <= gpu_gib,
+    cached_tokens = r.cached_tokens,
   }
   for _, part in ipairs(PARTS) do
     out[part .. "_gib_per_rank"] = r[part]
@@ -145,7 +185,8 @@ local function print_plan(out, settings)
       or nil,
     adapter = ("rank %d on %s"):format(settings.rank, settings.targets),
     activations = ("one sequence of %d tokens, recomputed"):format(settings.tokens),
-    kv_cache = ("%d such sequences; it takes turns with the activations"):format(SAMPLES),
+    kv_cache = "the least, one such sequence; it takes turns with the activations",
+    nccl = "its buffers, estimated",
   }
   print(
     ("%d rank%s as %s, in GiB for each:"):format(
@@ -163,7 +204,7 @@ local function print_plan(out, settings)
       )
     )
   end
-  print(("  %-12s %7.2f  the CUDA context and scratch space"):format("reserve", RESERVE_GIB))
+  print(("  %-12s %7.2f  the CUDA context and libraries"):format("reserve", RESERVE_GIB))
   print(
     ("  %-12s %7.2f  %s in %g"):format(
       "total",
@@ -172,6 +213,14 @@ local function print_plan(out, settings)
       out.gpu_memory_gib
     )
   )
+  if out.cached_tokens then
+    print(
+      ("sampling can cache %d tokens%s"):format(
+        out.cached_tokens,
+        out.ranks > 1 and ", on all the ranks together" or ""
+      )
+    )
+  end
   if out.fitting_parallel then
     print("--parallel " .. layout_text(out.fitting_parallel) .. " fits")
   elseif not out.fits then
@@ -203,7 +252,9 @@ function plan.show(name, parsed, settings)
     local best = figures(job, nil, gpu_gib)
     out.fitting_parallel = best.fits and best.parallel or nil
   end
-  if parsed.rehearse then out.rehearsal = exercise(job, out.parallel, launch.device, work).rehearsal end
+  if parsed.rehearse then
+    out.rehearsal = exercise(job, parsed.parallel, { device = launch.device, work = work }).rehearsal
+  end
   if parsed.json then return print(json.encode(out)) end
   print_plan(out, settings)
 end

@@ -3,6 +3,7 @@ local clock = require("qhost.native.system").clock
 local random = require "qhost.random"
 local routes = require "qhost.plan.routes"
 local stand_in = require "qhost.native.stand_in"
+local traffic = require "qhost.plan.traffic"
 local usage = require "qhost.usage"
 
 local rehearsal = {}
@@ -33,6 +34,7 @@ local MOST_ROWS, PADDING_ROWS = 2 ^ 16, 256 -- of a pass that holds several sequ
 ---@field communication_seconds number computed
 ---@field optimizer_seconds? number a part of `seconds`
 ---@field prefill_seconds? number
+---@field cache_homes? integer the ranks that divided the cache
 
 ---@param kind "train"|"groups"|"decode"
 ---@param shape string
@@ -65,7 +67,7 @@ end
 ---@return qhost.Workload[]
 function rehearsal.workloads(settings, rehearsing)
   if not (settings.skew >= 0 and settings.skew <= 2) then usage.fail "skew must be from 0 to 2" end
-  for _, key in ipairs { "copy_tb_s", "matmul_tflops", "link_gb_s" } do
+  for _, key in ipairs { "copy_tb_s", "matmul_tflops", "link_gb_s", "network_gb_s" } do
     if type(settings[key]) ~= "number" or settings[key] <= 0 then usage.fail("%s must be above 0", key) end
   end
   local work = {}
@@ -145,7 +147,11 @@ local function time_training(stage, w)
   end
   w.tokens_per_s, w.experts_hit, w.floor_seconds = tokens / w.seconds, own.hit, floor(own)
   w.waiting_seconds = w.seconds * (floor(busiest) / w.floor_seconds - 1)
-  w.communication_seconds = costs:communication(tokens, 2)
+  w.communication_seconds = traffic.seconds(
+    costs,
+    { rows = tokens, is_sparse = w.length + w.new - 1 > costs.most_keys, training = true },
+    costs.settings
+  )
 end
 
 ---@param stage qhost.Stage
@@ -178,9 +184,13 @@ local function time_decoding(stage, w)
   table.sort(steps)
   w.seconds, w.prefill_seconds = steps[math.ceil(#steps / 2)], math.max(first - again, 0)
   w.tokens_per_s, w.experts_hit = sequences / w.seconds, own.hit
-  w.floor_seconds = costs:decoding(w.prompts, w.samples, w.length, (FEW_STEPS + MANY_STEPS) / 2, own.hit)
+  w.cache_homes = stage.policy._sampler.engine.handle:counts().homes
+  w.floor_seconds =
+    costs:decoding(w.prompts, w.samples, w.length, (FEW_STEPS + MANY_STEPS) / 2, own.hit, w.cache_homes)
   w.waiting_seconds = costs:reading((busiest.hit - own.hit) * costs.bytes.expert)
-  w.communication_seconds = costs:communication(sequences, 1)
+  local trip =
+    { rows = sequences, is_sparse = w.length + MANY_STEPS > costs.most_keys, has_homes = w.cache_homes > 1 }
+  w.communication_seconds = traffic.seconds(costs, trip, costs.settings)
 end
 
 ---A GRPO step that samples the shape `decode`, and trains at the pace of `groups`.
@@ -191,7 +201,8 @@ end
 local function estimate_step(costs, decode, groups)
   local p, n, length, new = decode.prompts, decode.samples, decode.length, groups.new
   local batches = p * (length + n * new) / distinct_tokens(groups) / costs.replicas
-  local longer_caches = costs:decoding(p, n, length, new / 2, decode.experts_hit) - decode.floor_seconds
+  local longer_caches = costs:decoding(p, n, length, new / 2, decode.experts_hit, decode.cache_homes)
+    - decode.floor_seconds
   local step = {
     shape = ("%sx%d"):format(decode.shape, new),
     sampling_seconds = decode.prefill_seconds + new * (decode.seconds + math.max(longer_caches, 0)),
@@ -285,10 +296,11 @@ function rehearsal.print(result, settings)
     )
   end
   print(
-    ("Floors and the last two columns are computed, from %g TB/s, %g TFLOP/s and links of %g GB/s."):format(
+    ("Floors and the last two columns are computed, from %g TB/s, %g TFLOP/s and links of %g GB/s, or %g between nodes."):format(
       settings.copy_tb_s,
       settings.matmul_tflops,
-      settings.link_gb_s
+      settings.link_gb_s,
+      settings.network_gb_s
     )
   )
   local step = result.grpo_step

@@ -1,0 +1,92 @@
+-- What one rank sends to the others, as host/model/exchange.c and by_rows.c have it, and the time of that.
+local traffic = {}
+
+traffic.COLLECTIVE_SECONDS = 10e-6 -- a small one within a node
+
+local BF16, F32 = 2, 4 -- bytes a value
+local FEW_ROWS, NODE_GPUS = 32, 8
+
+---Widths are in values for each token.
+---@class qhost.Shape
+---@field tp integer
+---@field feeders integer the replicas in an expert-parallel group
+---@field hidden integer
+---@field vocabulary integer
+---@field layers integer
+---@field expert_layers integer[]
+---@field latents? integer MLA's, of the query and the key
+---@field queries? integer MLA's, for this rank's heads
+---@field attended? integer likewise
+---@field indexers integer
+---@field index_cols integer
+
+---@class qhost.Traffic
+---@field bytes number for each row, within a node
+---@field far_bytes number to other nodes
+---@field collectives number
+
+---@class qhost.Trip
+---@field rows integer
+---@field is_sparse boolean an indexer selects the keys
+---@field has_homes? boolean each token is cached on one rank
+---@field training? boolean forward, recomputed and backward
+
+---@param shape qhost.Shape
+---@param trip qhost.Trip
+---@return qhost.Traffic
+function traffic.of(shape, trip)
+  local total = { bytes = 0, far_bytes = 0, collectives = 0 }
+  local tp, feeders, row, layers = shape.tp, shape.feeders, shape.hidden * BF16, shape.layers
+  local is_divided = trip.training or trip.rows > FEW_ROWS
+  -- What goes into a block is sent again to recompute it, and each way has its reverse in the backward pass.
+  local ins, outs = trip.training and 3 or 1, trip.training and 2 or 1
+
+  ---An all-gather, a reduce-scatter or an all-to-all among a replica's ranks.
+  ---@param times number
+  ---@param bytes number
+  local function within_replica(times, bytes)
+    if tp == 1 then return end
+    total.collectives, total.bytes = total.collectives + times, total.bytes + times * bytes * (tp - 1) / tp
+  end
+
+  if is_divided then
+    within_replica(2 + 2 * layers * outs, row)
+    within_replica(layers * ins, row)
+    within_replica(layers * ins, (shape.latents or shape.hidden) * BF16)
+    within_replica(shape.indexers, shape.index_cols * BF16)
+  else
+    within_replica(1 + 2 * layers, tp * row)
+  end
+  if shape.queries and (trip.has_homes or is_divided and trip.is_sparse) then
+    within_replica(layers * ins, shape.queries * BF16)
+    within_replica(layers * outs, shape.attended * BF16)
+  end
+  within_replica(1, shape.vocabulary * F32)
+  within_replica(trip.training and 2 or 0, row) -- the head's gradient
+
+  if feeders == 1 then return total end
+  local feeds, spans_nodes = #shape.expert_layers * (ins + outs), tp * feeders > NODE_GPUS
+  local key, sharers = spans_nodes and "far_bytes" or "bytes", spans_nodes and is_divided and tp or 1
+  total.collectives, total[key] =
+    total.collectives + feeds, total[key] + feeds * (feeders - 1) * row / sharers
+  if spans_nodes and is_divided then
+    within_replica(feeds, feeders * row)
+    within_replica(#shape.expert_layers, row)
+  elseif spans_nodes then
+    within_replica(#shape.expert_layers, tp * feeders * row)
+  end
+  return total
+end
+
+---With no overlap between communication and compute.
+---@param shape qhost.Shape
+---@param trip qhost.Trip
+---@param rates { link_gb_s: number, network_gb_s: number }
+---@return number
+function traffic.seconds(shape, trip, rates)
+  local sent = traffic.of(shape, trip)
+  local row_seconds = (sent.bytes / rates.link_gb_s + sent.far_bytes / rates.network_gb_s) / 1e9
+  return sent.collectives * traffic.COLLECTIVE_SECONDS + trip.rows * row_seconds
+end
+
+return traffic
