@@ -77,7 +77,9 @@ def choose(name: str, words: list[str]) -> tuple[str | None, str | None]:
     configs = datasets.get_dataset_config_names(name)
     if words and words[0] in configs:
         return words[0], None
-    return datasets.get_dataset_default_config_name(name) or configs[0], words[0] if words else None
+    # Offline, every data set seems to have only "default", and None then finds the config that is cached.
+    config = None if len(configs) == 1 else datasets.get_dataset_default_config_name(name) or configs[0]
+    return config, words[0] if words else None
 
 
 def data_set(name: str, words: list[str]) -> Row:
@@ -85,7 +87,7 @@ def data_set(name: str, words: list[str]) -> Row:
     import datasets
 
     if any(os.path.exists(f"{name}/{mark}") for mark in ("state.json", "dataset_dict.json")):
-        found, config, split = datasets.load_from_disk(name), None, ":".join(words)
+        found, split = datasets.load_from_disk(name), ":".join(words)
     else:
         config, chosen = choose(name, words)
         found, split = datasets.load_dataset(name, config, split=chosen), chosen or ""
@@ -97,7 +99,7 @@ def data_set(name: str, words: list[str]) -> Row:
         found = found[split]
     elif words:
         raise Refusal(f"it has no splits, so leave out :{split}")
-    taken = ":".join(word for word in (name, config, split) if word)
+    taken = ":".join(word for word in (name, found.config_name, split) if word)
     return unpack(
         rows_in(found.with_format("arrow").iter(BATCH_ROWS)), [f"reading {len(found)} records of {taken}"]
     )

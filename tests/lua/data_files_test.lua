@@ -77,6 +77,8 @@ t.test("a header of unknown names is found under a title, and cells stay as they
   t.equal(read("a.tsv", 'q\ta\n"Hi," he said\t5" nail\n'), { { q = '"Hi," he said', a = '5" nail' } })
   t.equal(read("a.csv", "Questions\nprompt\nWhy?\n"), { { prompt = "Why?" } })
   t.equal(read("a.csv", "prompt;answer\nx;3,5\n"), { { prompt = "x", answer = "3.5" } })
+  t.equal(read("a.csv", "answer;prompt\n1.234,5;x\n"), { { prompt = "x", answer = "1234.5" } })
+  t.equal(read("a", [[{"a": "NaN \"NaN\\", "b": NaN}]]), { { a = 'NaN "NaN\\' } })
 end)
 
 t.test("what is ambiguous or damaged is refused with its file and line", function()

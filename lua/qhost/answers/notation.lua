@@ -19,6 +19,10 @@ local CHARACTERS = {
   ["“"] = '"', ["”"] = '"', ["\194\160"] = " ", ["\226\128\137"] = " ", ["\226\128\175"] = " ",
 }
 
+for digit = 0, 9 do
+  CHARACTERS["\239\188" .. string.char(0x90 + digit)] = tostring(digit) -- full-width
+end
+
 -- stylua: ignore
 local COMMANDS = {
   left = "", right = "", displaystyle = "", quad = " ", qquad = " ", dfrac = "\\frac", tfrac = "\\frac",

@@ -135,10 +135,13 @@ function csv.find_header(file, path, columns)
   return best
 end
 
----Where semicolons separate cells, a spreadsheet writes 3.5 as 3,5.
+---Where semicolons separate cells, a spreadsheet writes 3.5 as 3,5, and 1234.5 as 1.234,5.
 ---@param answer string
 ---@return string
 local function with_decimal_point(answer)
+  local grouped, decimals =
+    answer:gsub("\194\160", " "):gsub("\226\128\175", " "):match "^(%-?%d+[. ][%d. ]+),(%d+)$"
+  if grouped then return grouped:gsub("[. ]", "") .. "." .. decimals end
   local whole, fraction = answer:match "^(%-?%d+),(%d+)$"
   if not whole then return answer end
   if #fraction == 3 and whole:find "^%-?[1-9]%d?%d?$" then

@@ -7,6 +7,7 @@ local json = require "qhost.json"
 local native = require "qhost.native.records"
 local progress = require "qhost.progress"
 local repair = require("qhost.native.tokenizer").repair
+local structured = require "qhost.data.structured"
 
 local source = {}
 
@@ -52,7 +53,7 @@ end
 ---@param text string
 ---@return table
 local function json_record(text)
-  local ok, record = pcall(json.decode, (text:gsub(BYTE_ORDER_MARK, ""))) -- files that were joined with cat
+  local ok, record = pcall(json.decode, structured.without_nan((text:gsub(BYTE_ORDER_MARK, "")))) -- files that were joined with cat
   if not (ok and json.is_object(record)) then
     local cause = ok and "" or ": " .. tostring(record)
     local is_whole = text:find "[\r\n]"

@@ -41,6 +41,20 @@ local function decode_python(text)
   return json.decode(table.concat(parts))
 end
 
+---A line of JSON with null for each NaN, which is how Python writes the values that pandas lacks.
+---@param text string
+---@return string
+function structured.without_nan(text)
+  if not text:find("NaN", 1, true) then return text end
+  local escaped = text:gsub('\\[\\"]', { ["\\\\"] = "\\u005c", ['\\"'] = "\\u0022" }) -- so quotes come in pairs
+  return (
+    escaped:gsub(
+      '([^"]*)("?[^"]*"?)',
+      function(outside, quoted) return outside:gsub("NaN", "null") .. quoted end
+    )
+  )
+end
+
 ---The list or object that `text` spells, or nil and why it is none.
 ---@param text string
 ---@return table? value, string? failure
