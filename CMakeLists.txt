@@ -50,7 +50,7 @@ endif()
 target_link_libraries(qhost PRIVATE qhost_host)
 
 # qhost over a device that computes nothing, for tools/bench/host.lua.
-add_executable(bench_host EXCLUDE_FROM_ALL ${cli_sources} tools/bench/idle_device.c)
+add_executable(bench_host ${cli_sources} tools/bench/idle_device.c)
 target_link_libraries(bench_host PRIVATE qhost_host -Wl,--wrap=cpu_backend_open)
 
 include(cmake/package.cmake)

@@ -18,6 +18,10 @@ foreach(source IN LISTS lua_tests)
   set_tests_properties(lua/${name} PROPERTIES SKIP_RETURN_CODE 77)
 endforeach()
 
+# The benchmark still runs. Its times are not judged.
+add_test(NAME bench/host COMMAND bench_host --device cpu tools/bench/host.lua sequences=16 tokens=8 turns=2
+         WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+
 # tests/ops holds each CUDA operation against its CPU twin.
 if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/ops/CMakeLists.txt)
   add_subdirectory(ops)

@@ -11,6 +11,7 @@ local tokenizer = require "qhost.tokenizer"
 local cfg = q.config {
   sequences = 512,
   tokens = 2000, -- of a completion
+  turns = 1, -- more makes each completion an episode with history
   steps = 2,
   routes = false, -- gives each token the experts of GLM-5.2's 78 layers, as a rollout server does
   allowed = false, -- gives the sequences a list of 154,879 ids
@@ -22,7 +23,7 @@ local GROUP_SIZE, LAYERS, EXPERTS, TOP_K = 16, cfg.routes and 78 or 1, 256, 8
 
 local folder = cfg.out .. ".model"
 tokenizer.write_byte_level(folder)
-json.write(folder .. "/shape.json", {
+json.write(folder .. "/config.json", {
   model_type = "qwen3_moe",
   vocab_size = cfg.allowed and 154880 or 272,
   hidden_size = 16,
@@ -34,7 +35,7 @@ json.write(folder .. "/shape.json", {
   num_experts_per_tok = TOP_K,
   max_position_embeddings = 2 ^ 20,
 })
-require("qhost.model.quantize").write(folder .. "/shape.json", 1, folder)
+require "qhost.model.declare"(folder):export(1, {}, folder, 2 ^ 30)
 local model = q.load(folder, { parallel = { tp = 1 } })
 local policy = model:lora { rank = 8, targets = "q_proj" }
 local run = q.run(policy, cfg)
@@ -65,6 +66,19 @@ local function add_routes(sequence, number)
   end
 end
 
+---@return qhost.Group[]
+local function draw()
+  if cfg.turns == 1 then
+    return policy:sample(prompts, { n = GROUP_SIZE, max_tokens = cfg.tokens, allowed = allowed })
+  end
+  local player =
+    q.env.player(policy, { history = true, max_turns = cfg.turns, max_tokens = cfg.tokens / cfg.turns })
+  local function endless()
+    return { observe = function() return "Go on. " end, step = function() return 0, false end }
+  end
+  return player:play_groups(endless, GROUP_SIZE, { seeds = prompts })
+end
+
 local times, tokens, since = {}, 0, 0
 
 ---@param part? string to which the time since the last call goes
@@ -75,12 +89,12 @@ end
 
 for _ in run:steps(cfg.steps) do
   lap(tokens > 0 and "logging" or nil)
-  local groups = policy:sample(prompts, { n = GROUP_SIZE, max_tokens = cfg.tokens, allowed = allowed })
+  local groups = draw()
   lap "sampling"
   local batch = {}
   for _, group in ipairs(groups) do
     for _, sample in ipairs(group) do
-      sample.reward = sample.text:byte(-1)
+      sample.reward = (sample.turns and sample.turns[1] or sample).text:byte(-1)
     end
     q.rl.add_advantages(group, batch)
   end
