@@ -4,6 +4,7 @@
 
 #include <stddef.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "host/base/error.h"
 
@@ -31,6 +32,17 @@ char *string_format(const char *format, ...) PRINTF_LIKE(1) __attribute__((retur
         }                                                                                                    \
         (array).items[(array).count] = (__VA_ARGS__);                                                        \
         (array).count++;                                                                                     \
+    } while (0)
+
+// Appends `n` items from `source`.
+#define ARRAY_APPEND(array, source, n)                                                                       \
+    do {                                                                                                     \
+        if (!(array).items || (array).count + (n) > (array).capacity) {                                      \
+            (array).capacity = 2 * ((array).count + (n));                                                    \
+            (array).items = memory_resize((array).items, (array).capacity, ARRAY_ITEM_SIZE(array));          \
+        }                                                                                                    \
+        memcpy((array).items + (array).count, source, (n)*ARRAY_ITEM_SIZE(array));                           \
+        (array).count += (n);                                                                                \
     } while (0)
 
 static inline size_t round_up(size_t value, size_t multiple) {

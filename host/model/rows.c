@@ -9,7 +9,8 @@ void rows_add_segment(Rows *rows, const int32_t *tokens, int count, int first_po
         ARRAY_PUSH(rows->positions, first_position + i);
         ARRAY_PUSH(rows->segment_of_row, (int32_t)rows->segments.count);
     }
-    for (int page = 0; page <= (keys - 1) >> rows->page_shift; page++) ARRAY_PUSH(rows->pages, pages[page]);
+    size_t page_count = ((keys - 1) >> rows->page_shift) + 1;
+    ARRAY_APPEND(rows->pages, pages, page_count);
     ARRAY_PUSH(rows->segments, segment);
     rows->max_rows = MAX(rows->max_rows, count);
     rows->max_keys = MAX(rows->max_keys, keys);
