@@ -90,7 +90,7 @@ static int advance(lua_State *L) {
     Sampler *sampler = bind_handle(L, SAMPLER, &sampler_handle);
     Error error;
     if (!sampler_advance(sampler, luaL_checknumber(L, 2), &error)) bind_raise(L, &error);
-    lua_createtable(L, (int)sampler->draws.count * DRAW_FIELDS, 0);
+    lua_getfenv(L, SAMPLER); // the same list each time
     int length = 0;
     for (size_t i = 0; i < sampler->draws.count; i++) {
         const Draw *draw = &sampler->draws.items[i];
@@ -102,7 +102,8 @@ static int advance(lua_State *L) {
             lua_rawseti(L, -2, ++length);
         }
     }
-    return 1;
+    lua_pushinteger(L, length);
+    return 2;
 }
 
 static int abort_request(lua_State *L) {
@@ -145,6 +146,8 @@ static int counts(lua_State *L) {
 static int create(lua_State *L) {
     lua_settop(L, 2);
     void **slot = bind_new_handle(L, &sampler_handle);
+    lua_newtable(L);
+    lua_setfenv(L, -2);
     *slot = sampler_create(bind_loaded_model(L, 1), lua_toboolean(L, 2));
     return 1;
 }

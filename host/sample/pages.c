@@ -8,9 +8,10 @@ Prefix prefix_root(uint64_t variant) {
 }
 
 Prefix prefix_extend(Prefix prefix, const int32_t tokens[PAGE_ROWS]) {
-    for (int half = 0; half < 2; half++)
-        for (int i = 0; i < PAGE_ROWS; i++)
-            prefix.halves[half] = noise_bits(prefix.halves[half], 2 * (uint64_t)tokens[i] + half);
+    for (int i = 0; i < PAGE_ROWS; i += 2) {
+        uint64_t pair = (uint64_t)tokens[i] << 32 | (uint32_t)tokens[i + 1];
+        prefix = (Prefix){{noise_bits(prefix.halves[0], pair), noise_bits(prefix.halves[1], pair)}};
+    }
     return prefix;
 }
 

@@ -22,8 +22,8 @@ static Stops copy_stops(Stops stops) {
 
 static uint64_t hash_of(PromptTokens prompt) {
     uint64_t hash = 0;
-    for (int i = 0; i < prompt.length; i++) hash = noise_bits(hash, prompt.tokens[i]);
-    return hash;
+    for (int i = 0; i < prompt.length; i++) hash = hash * 0x100000001B3u + prompt.tokens[i] + 1;
+    return noise_bits(hash, 0);
 }
 
 // Unless the model is exact, a row's result depends on its batch, which "auto" would leave to the clock.
@@ -39,10 +39,10 @@ static void merge_equal_prompts(Request *request, const PromptTokens *given, int
     for (int i = 0; i < count; i++) {
         const char *key = (const char *)given[i].tokens;
         size_t size = given[i].length * sizeof(int32_t);
-        int index = name_map_get(&seen, key, size);
+        int index = i ? name_map_get(&seen, key, size) : -1;
         if (index < 0) {
             index = request->prompt_count++;
-            name_map_put(&seen, key, size, index);
+            if (i < count - 1) name_map_put(&seen, key, size, index);
             request->prompts[index] = (Prompt){copy_of(key, size, 1),
                                                given[i].length,
                                                MIN(options->max_tokens, positions - given[i].length),

@@ -18,7 +18,8 @@ function Handle:submit(adapter, prompts, options) end
 ---place there, the token, its log-prob, its Ending (host/sample/sampler.h), the likeliest token, its log-prob,
 ---and 1 if it was an accepted draft.
 ---@param seconds number
----@return number[]
+---@return number[] numbers which the next call overwrites
+---@return integer length
 function Handle:advance(seconds) end
 
 ---@param request? integer nil for all

@@ -75,8 +75,8 @@ end
 ---@param seconds number
 ---@return integer drawn
 function Engine:advance(seconds)
-  local draws = self.handle:advance(seconds)
-  for at = 1, #draws, DRAW_FIELDS do
+  local draws, length = self.handle:advance(seconds)
+  for at = 1, length, DRAW_FIELDS do
     local request, ending = self.requests[draws[at]], draws[at + 4]
     local completion = request.completions[draws[at + 1]]
     local count = #completion.tokens + 1
@@ -95,8 +95,8 @@ function Engine:advance(seconds)
       if request.unfinished == 0 then self.requests[request.id] = nil end
     end
   end
-  drawn = drawn + #draws / DRAW_FIELDS
-  return #draws / DRAW_FIELDS
+  drawn = drawn + length / DRAW_FIELDS
+  return length / DRAW_FIELDS
 end
 
 ---@param request qhost.Request it may have ended
