@@ -209,6 +209,8 @@ typedef struct {
     uint64_t seed;
 } Update;
 
+typedef enum { BRANCH_FORK, BRANCH_SWITCH, BRANCH_JOIN } BranchStep;
+
 typedef struct Backend Backend;
 typedef struct Download Download;
 typedef struct Graph Graph;
@@ -236,6 +238,12 @@ typedef struct {
     const char *(*end_capture)(Backend *, Graph **);
     void (*launch_graph)(Backend *, Graph *);
     void (*release_graph)(Backend *, Graph *); // it may still be running
+
+    // Optional: a second stream. What comes between FORK and SWITCH may run at the same time as what comes
+    // between SWITCH and JOIN, which holds only collectives, copies and norms.
+    void (*branch)(Backend *, BranchStep);
+    // Optional. Opens a range for a profiler, or with NULL closes it.
+    void (*name_range)(const char *name);
 
     // Feeds drawn tokens back. Where sources[r] isn't negative, tokens[r] becomes the place of
     // scores[sources[r]].token among the `ids` ids from `first_id` on, or -1 if it is not one of them.

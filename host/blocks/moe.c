@@ -102,7 +102,7 @@ static Tensor served(const Pass *pass, Tensor fed) {
 static const int32_t *served_routes(const Pass *pass) {
     if (!pass->forced) return NULL;
     Tensor own = tensor_matrix(pass->forced, DTYPE_F32, pass->rows, pass->model->config.moe.top_k);
-    return served(pass, exchange_gather(pass, GROUP_FEED, TEMPORARY, own)).data;
+    return served(pass, exchange_to_experts(pass, TEMPORARY, own)).data;
 }
 
 static void route(const Pass *pass, MoeTape *tape, const Moe *moe, Tensor x, const int32_t *routes) {
@@ -162,8 +162,8 @@ static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor
     const Moe *moe = block->own;
     MoeTape *tape = own_tape;
     const int32_t *routes = served_routes(pass);
-    Tensor rows = served(pass, exchange_gather(pass, GROUP_FEED, pass_taped(pass), x));
-    Tensor sums = tensor_present(out) ? exchange_open_experts(pass, out) : out;
+    Tensor rows = served(pass, exchange_to_experts(pass, pass_taped(pass), x));
+    Tensor sums = tensor_present(out) ? exchange_open_experts(pass, OUTPUTS, out) : out;
     bool writes_out = !moe->shared.gate && sums.data == out.data && rows.rows == out.rows; // all of it, first
 
     MatmulChain chain = {0};
@@ -177,7 +177,7 @@ static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor
                         rows);
     }
     linear_run(pass, &chain);
-    if (tensor_present(out)) exchange_close_experts(pass, out, sums);
+    if (tensor_present(out)) exchange_close_experts(pass, OUTPUTS, out, sums);
 }
 
 static void backward(const Pass *pass, const Block *block, const void *own_tape, Tensor d_x, Tensor d_out) {
@@ -188,10 +188,10 @@ static void backward(const Pass *pass, const Block *block, const void *own_tape,
     else if (tensor_present(d_x))
         pass_zero(pass, d_x);
 
-    Tensor d_rows = served(pass, exchange_gather(pass, GROUP_FEED, TEMPORARY, d_out));
-    Tensor sums = tensor_present(d_x) ? exchange_open_sum(pass, GROUP_FEED, d_x) : d_x;
+    Tensor d_rows = served(pass, exchange_to_experts(pass, TEMPORARY, d_out));
+    Tensor sums = tensor_present(d_x) ? exchange_open_experts(pass, GRADIENTS, d_x) : d_x;
     if (d_rows.rows) experts_backward(pass, tape, tensor_present(d_x) ? served(pass, sums) : d_x, d_rows);
-    if (tensor_present(d_x)) exchange_close_sum(pass, GROUP_FEED, d_x, sums);
+    if (tensor_present(d_x)) exchange_close_experts(pass, GRADIENTS, d_x, sums);
 }
 
 const BlockOps moe_block = {"moe",

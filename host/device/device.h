@@ -35,10 +35,16 @@ typedef struct {
     Mark top_before_rehearsal;
 } Device;
 
+static inline void device_name_range(const Device *device, const char *name) {
+    if (device->backend->ops->name_range) device->backend->ops->name_range(name);
+}
+
 #define RUN(device, operation, ...)                                                                          \
     ((device)->rehearsing || (device)->on_paper                                                              \
          ? (void)0                                                                                           \
-         : (device)->backend->ops->operation((device)->backend, __VA_ARGS__))
+         : (device_name_range(device, #operation),                                                           \
+            (void)(device)->backend->ops->operation((device)->backend, __VA_ARGS__),                         \
+            device_name_range(device, NULL)))
 
 // `name` is "cpu", "cuda", "paper", or NULL for CUDA where there is a usable GPU.
 bool device_open(Device *device, const char *name, Error *error);

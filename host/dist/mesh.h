@@ -7,6 +7,8 @@
 
 #include "host/dist/communicator.h"
 
+enum { NODE_GPUS = 8 }; // as layouts assume
+
 typedef struct {
     int ranks, tp, ep, etp;
     int kv;         // a replica's ranks that divide the cache's tokens: 1, tp, or 0 to choose for each load

@@ -15,7 +15,8 @@ static bool is_sending(const Pass *pass, const MeshGroup *group) {
     return group->communicator && !pass->device->rehearsing;
 }
 
-static void gather_into(const Pass *pass, const MeshGroup *group, Tensor all, Tensor own) {
+void exchange_gather_into(const Pass *pass, GroupKind kind, Tensor all, Tensor own) {
+    const MeshGroup *group = &pass->model->mesh.groups[kind];
     if (is_sending(pass, group))
         communicator_all_gather(group->communicator, all.data, own.data, count_of(own), own.type);
     if (group->communicator) return;
@@ -28,7 +29,7 @@ Tensor exchange_gather(const Pass *pass, GroupKind kind, Lifetime lifetime, Tens
     const MeshGroup *group = &pass->model->mesh.groups[kind];
     if (group->place.count == 1) return t;
     Tensor all = take_like(pass, lifetime, t, t.rows * group->place.count);
-    gather_into(pass, group, all, t);
+    exchange_gather_into(pass, kind, all, t);
     return all;
 }
 
@@ -42,13 +43,11 @@ Tensor exchange_all_to_all(const Pass *pass, GroupKind kind, Lifetime lifetime, 
     return parts;
 }
 
-static Tensor reduce_scatter(const Pass *pass, GroupKind kind, Tensor all) {
+void exchange_reduce_scatter(const Pass *pass, GroupKind kind, Tensor own, Tensor all) {
     const MeshGroup *group = &pass->model->mesh.groups[kind];
-    Tensor own = take_like(pass, TEMPORARY, all, all.rows / group->place.count);
     if (is_sending(pass, group))
         communicator_reduce_scatter(group->communicator, own.data, all.data, count_of(own), own.type);
     if (!group->communicator) RUN(pass->device, copy, own, tensor_rows(all, 0, own.rows));
-    return own;
 }
 
 // A library's order of summation depends on where a value lies in the buffer. This one is the ranks' order:
@@ -58,15 +57,24 @@ static void add_in_rank_order(const Pass *pass, GroupKind kind, Tensor out, Tens
     RUN(pass->device, sum_rows, out, terms, NULL, NULL, NULL, accumulate);
 }
 
+// This member's part of the sum of the members' `all`.
+static Tensor sum_own_part(const Pass *pass, GroupKind kind, Tensor all, bool in_rank_order) {
+    Tensor own = take_like(pass, TEMPORARY, all, all.rows / pass->model->mesh.groups[kind].place.count);
+    if (in_rank_order)
+        add_in_rank_order(pass, kind, own, all, false);
+    else
+        exchange_reduce_scatter(pass, kind, own, all);
+    return own;
+}
+
 // Each rank sums an equal part of the rows for all, and every rank sums those that are left over.
 static void sum_in_rank_order(const Pass *pass, GroupKind kind, Tensor t) {
     const MeshGroup *group = &pass->model->mesh.groups[kind];
     Mark mark = pass->device->top;
     int part = t.rows > FEW_ROWS ? t.rows / group->place.count : 0, parted = part * group->place.count;
     if (part) {
-        Tensor own = pass_tensor(pass, TEMPORARY, part, 1, t.cols);
-        add_in_rank_order(pass, kind, own, tensor_rows(t, 0, parted), false);
-        gather_into(pass, group, tensor_rows(t, 0, parted), own);
+        Tensor own = sum_own_part(pass, kind, tensor_rows(t, 0, parted), true);
+        exchange_gather_into(pass, kind, tensor_rows(t, 0, parted), own);
     }
     if (parted < t.rows) {
         Tensor rest = tensor_rows(t, parted, t.rows - parted),
@@ -90,7 +98,7 @@ Tensor exchange_all_rows(const Pass *pass, Lifetime lifetime, Tensor own) {
 }
 
 Tensor exchange_own_sum(const Pass *pass, Tensor t) {
-    if (pass->divides_rows) return reduce_scatter(pass, GROUP_TENSOR, t);
+    if (pass->divides_rows) return sum_own_part(pass, GROUP_TENSOR, t, false);
     exchange_sum(pass, GROUP_TENSOR, t);
     return t;
 }
@@ -102,42 +110,70 @@ Tensor exchange_own_terms(const Pass *pass, Tensor t) {
     return exchange_own_sum(pass, t);
 }
 
-Tensor exchange_open_sum(const Pass *pass, GroupKind kind, Tensor out) {
-    int members = pass->model->mesh.groups[kind].place.count;
-    if (members == 1) return out;
-    Tensor all = pass_tensor(pass, TEMPORARY, members * out.rows, 1, out.cols);
-    pass_zero(pass, all);
-    return all;
+static int feeders(const Pass *pass) {
+    return pass->model->mesh.groups[GROUP_FEED].place.count;
 }
 
-void exchange_close_sum(const Pass *pass, GroupKind kind, Tensor out, Tensor all) {
-    if (pass->model->mesh.groups[kind].place.count == 1) return;
-    if (pass->device->backend->exact) {
-        add_in_rank_order(pass, kind, out, all, true);
-        return;
-    }
-    Tensor own = reduce_scatter(pass, kind, all);
-    RUN(pass->device, add, out, out, own);
+// A replica's ranks have the same rows. Between nodes, each sends only its own part of them, and the
+// receiving replica passes them round over its faster links. Sums go back the same way. So a row crosses
+// once, and not tp times.
+static bool relays(const Pass *pass) {
+    int tp = pass->model->mesh.sizes.tp;
+    return tp > 1 && tp * feeders(pass) > MAX(tp, NODE_GPUS);
 }
 
-// Where sets of experts share a replica's rows, a row's place in the batch decides which ranks hold its
-// terms. They must then be summed apart from the shared expert's, among which their order would vary.
-static bool sums_experts_apart(const Pass *pass) {
-    return pass->device->backend->exact && pass->model->mesh.expert_rows.count > 1;
+static bool is_ordered(const Pass *pass, Summand summand) {
+    return summand == OUTPUTS && pass->device->backend->exact;
 }
 
-Tensor exchange_open_experts(const Pass *pass, Tensor out) {
-    if (!sums_experts_apart(pass)) return exchange_open_sum(pass, GROUP_FEED, out);
-    Tensor sums = pass_like(pass, TEMPORARY, out);
+Tensor exchange_to_experts(const Pass *pass, Lifetime lifetime, Tensor t) {
+    if (!relays(pass) || !pass->divides_rows) return exchange_gather(pass, GROUP_FEED, lifetime, t);
+    return exchange_all_rows(pass, lifetime,
+                             exchange_gather(pass, GROUP_FEED, TEMPORARY, pass_own_rows(pass, t)));
+}
+
+// Where expert-parallel groups share a replica's rows, a row's place in the batch decides which ranks hold
+// its terms. They must then be summed apart from the shared expert's, among which their order would vary.
+static bool sums_apart(const Pass *pass, Summand summand) {
+    return is_ordered(pass, summand) && pass->model->mesh.expert_rows.count > 1;
+}
+
+Tensor exchange_open_experts(const Pass *pass, Summand summand, Tensor out) {
+    if (feeders(pass) == 1 && !sums_apart(pass, summand)) return out;
+    Tensor sums = pass_tensor(pass, TEMPORARY, feeders(pass) * out.rows, 1, out.cols);
     pass_zero(pass, sums);
     return sums;
 }
 
-void exchange_close_experts(const Pass *pass, Tensor out, Tensor sums) {
-    if (!sums_experts_apart(pass)) {
-        exchange_close_sum(pass, GROUP_FEED, out, sums);
-        return;
+// `whole` is the same on every rank of the replica, so one adds it.
+static void add_once(const Pass *pass, Tensor out, Tensor whole) {
+    if (pass->model->mesh.groups[GROUP_TENSOR].place.index == 0) RUN(pass->device, add, out, out, whole);
+}
+
+// Sums within each replica first. Few rows keep to that order in exact mode, though they aren't divided.
+static void close_relayed(const Pass *pass, bool in_rank_order, Tensor out, Tensor sums) {
+    if (pass->divides_rows)
+        sums = sum_own_part(pass, GROUP_TENSOR, sums, in_rank_order);
+    else
+        exchange_sum(pass, GROUP_TENSOR, sums);
+    Tensor own = sum_own_part(pass, GROUP_FEED, sums, in_rank_order), rows = pass_own_rows(pass, out);
+    if (in_rank_order)
+        add_once(pass, out, exchange_all_rows(pass, TEMPORARY, own));
+    else
+        RUN(pass->device, add, rows, rows, own);
+}
+
+void exchange_close_experts(const Pass *pass, Summand summand, Tensor out, Tensor sums) {
+    bool in_rank_order = is_ordered(pass, summand);
+    if (sums_apart(pass, summand)) {
+        exchange_sum(pass, GROUP_TENSOR, sums);
+        add_once(pass, out, sums);
+    } else if (relays(pass) && (in_rank_order || pass->divides_rows)) {
+        close_relayed(pass, in_rank_order, out, sums);
+    } else if (feeders(pass) > 1 && in_rank_order) {
+        add_in_rank_order(pass, GROUP_FEED, out, sums, true);
+    } else if (feeders(pass) > 1) {
+        Tensor own = sum_own_part(pass, GROUP_FEED, sums, false);
+        RUN(pass->device, add, out, out, own);
     }
-    exchange_sum(pass, GROUP_TENSOR, sums);
-    if (pass->model->mesh.groups[GROUP_TENSOR].place.index == 0) RUN(pass->device, add, out, out, sums);
 }

@@ -23,20 +23,24 @@ static inline Tensor parts_as_heads(Tensor t, int members) {
     return t;
 }
 
+// The reverse of exchange_gather: this member's part of the sum of the members' `all`, in the library's
+// order, which is enough for a gradient. These two write to a tensor that the caller has taken.
+void exchange_reduce_scatter(const Pass *pass, GroupKind kind, Tensor own, Tensor all);
+void exchange_gather_into(const Pass *pass, GroupKind kind, Tensor all, Tensor own);
+
 // Between a replica's ranks. "Own rows" are all the rows, unless the pass divides them.
 // All the rows, from each rank's own.
 Tensor exchange_all_rows(const Pass *pass, Lifetime lifetime, Tensor own);
-// The own rows of the sum of the ranks' `t`, in the library's order, which is enough for a gradient.
+// The own rows of the sum of the ranks' `t`, in the library's order.
 Tensor exchange_own_sum(const Pass *pass, Tensor t);
 // A stack of tensors that add up, in order, to the same. In exact mode a row's sum doesn't depend on its
 // batch.
 Tensor exchange_own_terms(const Pass *pass, Tensor t);
 
-// The reverse of exchange_gather, in two halves. The first gives a tensor of every member's rows to add to.
-// The second sums those over the group, and adds this member's rows to `out`.
-Tensor exchange_open_sum(const Pass *pass, GroupKind kind, Tensor out);
-void exchange_close_sum(const Pass *pass, GroupKind kind, Tensor out, Tensor all);
-
-// The same pair for the experts' forward pass, whose sum must not depend on the batch.
-Tensor exchange_open_experts(const Pass *pass, Tensor out);
-void exchange_close_experts(const Pass *pass, Tensor out, Tensor sums);
+// Between the replicas of an expert-parallel group. The first gives every replica's rows, in an order of its
+// own. The second gives a tensor like that to add to. The third sums those over the group, and adds this
+// replica's rows to this rank's term, `out`.
+typedef enum { OUTPUTS, GRADIENTS } Summand; // only the first must not depend on the batch
+Tensor exchange_to_experts(const Pass *pass, Lifetime lifetime, Tensor t);
+Tensor exchange_open_experts(const Pass *pass, Summand summand, Tensor out);
+void exchange_close_experts(const Pass *pass, Summand summand, Tensor out, Tensor sums);

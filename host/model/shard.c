@@ -3,8 +3,6 @@
 #include "host/blocks/block.h"
 #include "kernels/numbers.h"
 
-enum { NODE_GPUS = 8 }; // tensor parallelism talks too much to leave a node
-
 int vocabulary_stride(int vocabulary, int tp) {
     return tp == 1 ? vocabulary : (int)round_up((vocabulary + tp - 1) / tp, 8);
 }
@@ -99,7 +97,7 @@ static double load_of(const Model *model, Parallel sizes) {
 Parallel shard_choose(const Model *model, int ranks) {
     Parallel best = {ranks, 1, 1, 1};
     Error ignored;
-    for (int tp = 1; tp <= MIN(ranks, NODE_GPUS); tp++) {
+    for (int tp = 1; tp <= MIN(ranks, NODE_GPUS); tp++) { // it talks too much to leave a node
         for (int ep = 1; ep <= ranks; ep++) {
             for (int etp = 1; ep * etp <= ranks; etp++) {
                 Parallel sizes = {ranks, tp, ep, etp};

@@ -170,40 +170,83 @@ Tensor stack_forward(Pass *pass, const Stack *stack, StackTape *tape) {
     return exchange_all_rows(pass, KEPT, h.sum);
 }
 
-// Adds the block's share to `d_hidden`, if anything below needs it. It and `input` are a chunk of own rows.
-static void block_backward(const Pass *pass, const Stack *stack, int index, const StackTape *tape,
-                           Tensor d_hidden, Tensor input) {
-    const Block *block = &stack->blocks[index];
-    const float *gain = vector_floats(block->norm);
+// A chunk of one block in the backward pass. `input` and `d_hidden` have its own rows.
+typedef struct {
+    const Block *block;
+    const BlockTape *tape;
+    Tensor input, d_hidden;
+    Tensor d_x; // what the block leaves for its norm; absent if nothing below needs it
+} BackwardStep;
+
+static void recompute(const Pass *pass, const Stack *stack, const BackwardStep *step) {
     Mark mark = pass->device->top;
-    if (!tape->blocks[index].is_taped) {
-        Tensor normed = pass_like(pass, gathers_input(pass, block) ? TEMPORARY : KEPT, input);
-        RUN(pass->device, rms_norm, normed, input, gain, stack->norm_epsilon);
-        block_forward(pass, block, &tape->blocks[index], (Tensor){0}, normed);
-        workspace_return(pass->device, TEMPORARY, mark);
-    }
-    bool is_own = pass->divides_rows && block->ops->takes_own_rows;
-    Tensor d_out = exchange_all_rows(pass, TEMPORARY, d_hidden), d_x = {0};
-    if (index > tape->first_trained) d_x = pass_like(pass, TEMPORARY, is_own ? d_hidden : d_out);
-    block->ops->backward(pass, block, tape->blocks[index].own, d_x, d_out);
+    Tensor normed = pass_like(pass, gathers_input(pass, step->block) ? TEMPORARY : KEPT, step->input);
+    RUN(pass->device, rms_norm, normed, step->input, vector_floats(step->block->norm), stack->norm_epsilon);
+    block_forward(pass, step->block, step->tape, (Tensor){0}, normed);
+    workspace_return(pass->device, TEMPORARY, mark);
+}
+
+// Sums d_x over the ranks, and takes it through the norm. `room` has at least the own rows.
+static void finish_step(const Pass *pass, const Stack *stack, const BackwardStep *step, Tensor room) {
+    Tensor d_x = step->d_x;
     if (!tensor_present(d_x)) return;
-    if (!is_own) d_x = exchange_own_sum(pass, d_x);
-    RUN(pass->device, rms_norm_backward, d_hidden, d_x, input, gain, stack->norm_epsilon, true);
+    if (gathers_input(pass, step->block)) {
+        d_x = tensor_rows(room, 0, step->input.rows);
+        exchange_reduce_scatter(pass, GROUP_TENSOR, d_x, step->d_x);
+    } else if (!pass->divides_rows) {
+        exchange_sum(pass, GROUP_TENSOR, d_x);
+    }
+    RUN(pass->device, rms_norm_backward, step->d_hidden, d_x, step->input, vector_floats(step->block->norm),
+        stack->norm_epsilon, true);
+}
+
+// Two communicators never run at once, since each might then wait for what the other holds.
+static void branch(const Pass *pass, BranchStep step) {
+    if (pass->device->backend->ops->branch && pass->divides_rows &&
+        pass->model->mesh.groups[GROUP_FEED].place.count == 1)
+        RUN(pass->device, branch, step);
+}
+
+// Recomputation needs no gradient, so the collectives between the last step and this one run beside it. They
+// are queued after its own, which NCCL keeps in order, and their memory is taken before its.
+static void run_step(const Pass *pass, const Stack *stack, const BackwardStep *step, const BackwardStep *last,
+                     Tensor room) {
+    Tensor d_out =
+        pass->divides_rows ? pass_tensor(pass, TEMPORARY, pass->rows, 1, room.cols) : step->d_hidden;
+    branch(pass, BRANCH_FORK);
+    if (!step->tape->is_taped) recompute(pass, stack, step);
+    branch(pass, BRANCH_SWITCH);
+    finish_step(pass, stack, last, room);
+    if (pass->divides_rows) exchange_gather_into(pass, GROUP_TENSOR, d_out, step->d_hidden);
+    branch(pass, BRANCH_JOIN);
+    step->block->ops->backward(pass, step->block, step->tape->own, step->d_x, d_out);
 }
 
 void stack_backward(Pass *pass, const Stack *stack, StackTape *tape, Tensor d_hidden) {
     pass->taping = true;
+    Mark start = pass->device->top;
+    Tensor d_x = pass_like(pass, TEMPORARY, d_hidden);
     d_hidden = pass_own_rows(pass, d_hidden);
+    Tensor room = pass->divides_rows ? pass_like(pass, TEMPORARY, d_hidden) : d_x;
     Mark mark = pass->device->top;
+    BackwardStep last = {0};
     for (int i = stack->count - 1; i >= tape->first_trained; i--) {
-        int size = chunk_size(pass, &stack->blocks[i], tape->blocks[i].is_taped);
+        const Block *block = &stack->blocks[i];
+        int size = chunk_size(pass, block, tape->blocks[i].is_taped);
         for (int first = 0; first < d_hidden.rows; first += size) {
             Chunk chunk = {first, MIN(size, d_hidden.rows - first)};
-            Pass part = chunk_pass(pass, &stack->blocks[i], chunk);
-            block_backward(&part, stack, i, tape, tensor_rows(d_hidden, first, chunk.rows),
-                           tensor_rows(tape->blocks[i].input, first, chunk.rows));
+            Pass part = chunk_pass(pass, block, chunk);
+            BackwardStep step = {block, &tape->blocks[i],
+                                 tensor_rows(tape->blocks[i].input, first, chunk.rows),
+                                 tensor_rows(d_hidden, first, chunk.rows)};
+            if (i > tape->first_trained)
+                step.d_x = tensor_rows(d_x, 0, gathers_input(pass, block) ? part.rows : chunk.rows);
+            run_step(&part, stack, &step, &last, room);
+            last = step;
             workspace_return(pass->device, TEMPORARY, mark);
             workspace_return(pass->device, KEPT, mark);
         }
     }
+    finish_step(pass, stack, &last, room);
+    workspace_return(pass->device, TEMPORARY, start);
 }

@@ -1,4 +1,4 @@
-// Opening a GPU, and its memory. Every operation runs on one stream.
+// Opening a GPU, and its memory.
 #include <algorithm>
 #include <cstdarg>
 #include <cstdio>
@@ -75,7 +75,7 @@ void close_backend(Backend *backend) {
     gpu.close_cublas();
     gpu.close_transfers();
     gpu.close_capture();
-    if (gpu.stream) cudaStreamDestroy(gpu.stream);
+    gpu.close_streams();
     delete &gpu;
 }
 
@@ -88,6 +88,7 @@ BackendOps make_ops() {
     ops.zero = zero;
     ops.wait = wait_for_stream;
     cuda_add_transfer_ops(ops);
+    cuda_add_stream_ops(ops);
     cuda_add_graph_ops(ops);
     cuda_add_attention_ops(ops);
     cuda_add_routing_ops(ops);

@@ -25,7 +25,8 @@ struct Counters {
 };
 
 struct CudaBackend : Backend {
-    cudaStream_t stream;
+    cudaStream_t stream, other_stream; // operations go to the first
+    cudaEvent_t junction;
     int multiprocessors;
     const struct Path *path;
     struct Cublas *cublas;
@@ -62,6 +63,7 @@ struct CudaBackend : Backend {
 
     void *graph_scratch(size_t bytes); // what `scratch` gives during a capture
 
+    void close_streams();
     void close_transfers();
     void close_capture();
     bool open_cublas();
@@ -79,6 +81,7 @@ __host__ __device__ constexpr T ceil_div(T a, T b) {
 
 // Each family of operations enters its own launchers in the table.
 void cuda_add_transfer_ops(BackendOps &ops);
+void cuda_add_stream_ops(BackendOps &ops);
 void cuda_add_graph_ops(BackendOps &ops);
 void cuda_add_weight_ops(BackendOps &ops);
 void cuda_add_matmul_ops(BackendOps &ops);

@@ -29,6 +29,14 @@ def test_agrees_with_transformers(qhost, case, ranks, layout):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+@needs_mpi
+def test_rows_are_relayed_to_the_experts_of_another_node(qhost):
+    check = [sys.executable, ROOT / "tools/reference/check_case.py", CASE, "--qhost", qhost, "--split"]
+    flags = ["--ranks", "16", "--parallel", "tp=4,ep=4,etp=4,kv=4"]
+    result = subprocess.run([*check, *flags], capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
 # One long sequence and two tokens leave replicas with nothing, and experts too.
 TRAIN = """
 local q, json = require "qhost", require "qhost.json"
