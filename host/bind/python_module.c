@@ -9,7 +9,13 @@
 #include "host/bind/modules.h"
 #include "host/io/child.h"
 
-enum { RECEIVE_BYTES = 1 << 16, REPORT_BYTES = 1 << 14, REPORT_MILLISECONDS = 100, EXIT_SECONDS = 2 };
+enum {
+    RECEIVE_BYTES = 1 << 16,
+    REPORT_BYTES = 1 << 14,
+    REPORT_MILLISECONDS = 50,
+    REPORT_TRIES = 40,
+    EXIT_SECONDS = 2
+};
 
 static const HandleKind process_kind;
 
@@ -55,7 +61,13 @@ static int tracebacks(lua_State *L) {
     if (!child_has_ended(child, how)) {
         start_offset = lseek(child->report, 0, SEEK_END);
         kill(child->id, SIGUSR2);
-        poll(NULL, 0, REPORT_MILLISECONDS);
+        // It has finished once it has written something, and then nothing for a moment.
+        off_t end = start_offset, before;
+        int tries = REPORT_TRIES;
+        do {
+            poll(NULL, 0, REPORT_MILLISECONDS);
+            before = end, end = lseek(child->report, 0, SEEK_END);
+        } while (--tries && (end == start_offset || end > before) && !child_has_ended(child, how));
     }
     ssize_t size = pread(child->report, text, sizeof text, start_offset);
     lua_pushlstring(L, text, size < 0 ? 0 : (size_t)size);

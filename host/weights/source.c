@@ -23,7 +23,8 @@ static bool same_matrix(const TensorFiles *files, const StoredTensor *a, const S
         int rows = (int)MIN(BLOCK_ROWS, a->shape[0] - row), cols = (int)a->shape[1];
         StoredTensor of_a = stored_block(a, row, rows, 0, cols), of_b = stored_block(b, row, rows, 0, cols);
         Error error;
-        void *first = tensor_files_read(files, &of_a, &error), *second = tensor_files_read(files, &of_b, &error);
+        void *first = tensor_files_read(files, &of_a, &error),
+             *second = tensor_files_read(files, &of_b, &error);
         same = first && second && memcmp(first, second, of_a.bytes) == 0;
         free(first);
         free(second);

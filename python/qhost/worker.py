@@ -29,6 +29,7 @@ from typing import Any, BinaryIO
 
 SOCKET, REPORT = 3, 4  # as host/io/child.h has them
 PACKAGES = {"math_verify": "math-verify", "reasoning_gym": "reasoning-gym"}  # where pip's name differs
+PROCESS = os.getpid()
 importing, sending = threading.RLock(), threading.Lock()
 
 
@@ -142,7 +143,7 @@ def answer(
         reply = encode(finished(function(*arguments, **keywords)))
     except BaseException as error:  # sys.exit() too
         reply = f"error {json.dumps(describe(error), ensure_ascii=False)}"
-    if os.getpid() != os.getpgrp():  # the function forked, and its child came back here
+    if os.getpid() != PROCESS:  # the function forked, and its child came back here
         os._exit(0)
     send(reply)
 

@@ -56,6 +56,17 @@ def score(run_qhost, server):
     return run
 
 
+def test_the_server_gets_a_prompt_of_any_name(run_qhost, server):
+    done = run_qhost(
+        "-e",
+        f"""local q = require "qhost"
+        local asked = q.data.questions(q.load("builtin:glm-mini").tokenizer, {{ {{ Problem = "Why?", solution = "5" }} }})
+        q.reward.new(q.reward.terms "http://127.0.0.1:{server.server_port}/"):score({{ {{ {{ text = "a" }} }} }}, asked)""",
+    )
+    assert done.returncode == 0, done.stderr
+    assert server.asked[0][0] == {"prompt": "Why?", "answer": "5", "completion": "a"}
+
+
 def test_calls_are_concurrent_and_keep_their_order(score, server):
     done = score("meet meet1 meet22 meet333 bare", "token = 'key', retries = 0")
     assert done.stdout.split() == ["4", "5", "6", "7", "0.5"], done.stderr

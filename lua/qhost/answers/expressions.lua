@@ -119,6 +119,7 @@ end
 ---@return string[]
 function expressions.find(line)
   line = line:gsub("^[-*>] ", "") -- a bullet or a quotation
+  line = line:gsub("[-=]>", ";"):gsub(" |%f[%z ]", " ;") -- arrows, and a table's rules
   local tokens, found, first = tokenize(line), {}, 1
   while tokens[first] do
     local last = first

@@ -3,6 +3,8 @@ local notation = require "qhost.answers.notation"
 
 local final = {}
 
+local LONGEST_LEAD = 100 -- bytes of "the answer to ... is"
+
 ---The position of each `part` in `text`.
 ---@param text string
 ---@param part string
@@ -103,11 +105,13 @@ end
 ---@return string?
 function final.stated(text)
   local lower = text:lower()
-  local at = table.remove(positions(lower, "answer"))
-  local from = at and (lower:match("^answer[* ]*[:=]()", at) or lower:match("^answer is%f[%A][* ]*:?()", at))
-  if not from then
-    at = table.remove(positions(lower, "answer is"))
-    from = at and lower:match("^answer is%f[%A][* ]*:?()", at)
+  local from
+  for _, at in ipairs(positions(lower, "answer")) do
+    local near = lower:sub(at, at + LONGEST_LEAD)
+    local after = near:match "^answer[* ]*[:=]()"
+      or near:match "^answer[* ]* is%f[%A][* ]*:?()"
+      or near:match "^answer to [%a' ]- is%f[%A][* ]*:?()"
+    from = after and at + after - 1 or from
   end
   local start = from and text:find("[^%s*]", from)
   if not start then return nil end

@@ -94,9 +94,9 @@ function examples.questions(encoding, record)
     question.prompt = #chat == 1 and type(record[key]) ~= "table" and chat[1].content or chat
     question.tokens = render.chat(encoding, record, chat, true).tokens
   else
-    question.prompt = messages.plain_prompt(record, key, encoding.system)
-    question.tokens = render.plain(encoding.tokenizer, question.prompt).tokens
-    if question.prompt == "" then fields.fail "the prompt is empty" end
+    local text = messages.plain_prompt(record, key, encoding.system)
+    if text == "" then fields.fail "the prompt is empty" end
+    question.prompt, question.tokens = text, render.plain(encoding.tokenizer, text).tokens
   end
   question.answer = fields.answer(record) or reply
   question.reference = question.answer and answers.read(question.answer)

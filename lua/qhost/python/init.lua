@@ -117,7 +117,6 @@ end
 ---@field target string
 ---@field name string for messages
 ---@field package pool qhost.python.Pool
----@overload fun(...: any): any
 local Function = {}
 Function.__index = Function
 
@@ -159,7 +158,7 @@ local function new_function(target, pool, name)
   if type(target) ~= "string" or not target:find "^.+:[%a_][%w_.]*$" then
     error(("expected a Python function as FILE.py:NAME or MODULE:NAME, got %s"):format(tostring(target)), 0)
   end
-  return setmetatable({ target = target, name = name or target, pool = pool }, Function) --[[@as any]]
+  return setmetatable({ target = target, name = name or target, pool = pool }, Function)
 end
 
 ---Another function that runs in the same processes, and so sees the same globals.
