@@ -77,7 +77,7 @@ for i = 1, cfg.data and 0 or 2000 do
 end
 
 local reward = q.reward.new(q.reward.terms(cfg.reward))
-local model = q.load(cfg.model, { quantize = cfg.quantize })
+local model = q.load(cfg.model, { quantize = cfg.quantize, adapter = cfg.from })
 local questions = q.data.questions(model.tokenizer, records)
 local train, held_out = q.data.split(questions, { seed = cfg.seed, held_out = cfg.held_out or nil })
 

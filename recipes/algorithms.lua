@@ -76,7 +76,7 @@ for i = 1, cfg.data and 0 or 200 do
   records[i] = { prompt = ("%d) %d"):format(i, i % 6 + 3), answer = ("456789"):sub(i % 6 + 1) .. "." }
 end
 
-local model = q.load(cfg.model, { quantize = cfg.quantize })
+local model = q.load(cfg.model, { quantize = cfg.quantize, adapter = cfg.from })
 local questions = q.data.questions(model.tokenizer, records, { chat = cfg.data ~= false })
 local train, held_out = q.data.split(questions, { seed = cfg.seed })
 local policy = model:lora { from = cfg.from or nil, rank = not cfg.from and cfg.rank or nil, seed = cfg.seed }

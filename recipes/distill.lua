@@ -39,12 +39,14 @@ assert(cfg.teacher or cfg.teacher_adapter or cfg.from, "give teacher=MODEL, teac
 assert(cfg.teacher or not cfg.teacher_quantize, "teacher_quantize= needs teacher=")
 
 local records = q.data.open(cfg.data, { columns = cfg.columns, stream = 2 ^ 23 })
-local model = q.load(cfg.model, { quantize = cfg.quantize })
+local model = q.load(cfg.model, { quantize = cfg.quantize, adapter = cfg.from })
 local encoding = { chat = cfg.chat, variables = cfg.template_variables or nil, max_length = cfg.max_length }
 local questions = q.data.questions(model.tokenizer, records, encoding)
 local train, held_out = q.data.split(questions, { seed = cfg.seed, held_out = cfg.held_out or nil })
 
-local base = cfg.teacher and q.load(cfg.teacher, { quantize = cfg.teacher_quantize }) or model
+local base = cfg.teacher
+    and q.load(cfg.teacher, { quantize = cfg.teacher_quantize, adapter = cfg.teacher_adapter })
+  or model
 local teacher = cfg.teacher_adapter and base:lora({ from = cfg.teacher_adapter, rollout = false }):snapshot()
   or base
 

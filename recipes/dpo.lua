@@ -55,7 +55,7 @@ if cfg.preview then
   return q.data.preview(cfg.model, records, opts)
 end
 
-local model = q.load(cfg.model, { quantize = cfg.quantize })
+local model = q.load(cfg.model, { quantize = cfg.quantize, adapter = cfg.from })
 local encoding = { chat = cfg.data and cfg.chat, max_length = cfg.max_length }
 local train = q.data.preferences(model.tokenizer, records, encoding)
 local held_out = eval_records and q.data.preferences(model.tokenizer, eval_records, encoding)

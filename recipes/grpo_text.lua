@@ -71,7 +71,7 @@ terms.overlong = cfg.overlong
   or nil
 local reward = q.reward.new(terms)
 
-local model = q.load(cfg.model, { quantize = cfg.quantize })
+local model = q.load(cfg.model, { quantize = cfg.quantize, adapter = cfg.from })
 encoding.max_length = cfg.max_length
 local train = q.data.questions(model.tokenizer, records, encoding)
 local held_out = eval_records and q.data.questions(model.tokenizer, eval_records, encoding)

@@ -43,7 +43,7 @@ if cfg.preview then
   return q.data.preview(cfg.model, records, encoding)
 end
 
-local model = q.load(cfg.model, { quantize = cfg.quantize })
+local model = q.load(cfg.model, { quantize = cfg.quantize, adapter = cfg.from })
 encoding.max_length = cfg.max_length
 local train = q.data.sequences(model.tokenizer, records, encoding)
 local held_out = eval_records and q.data.sequences(model.tokenizer, eval_records, encoding)

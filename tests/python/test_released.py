@@ -46,3 +46,19 @@ def test_a_released_recipe_ends_as_it_did(run_qhost, tmp_path, recorded, resumed
             assert summary[moment][name] == pytest.approx(value, rel=1e-4)
     lines = (tmp_path / "run/metrics.jsonl").read_text().splitlines()
     assert [json.loads(line)["step"] for line in lines] == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("recorded", RUNS, ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_a_released_run_resumes_under_todays_recipe(run_qhost, tmp_path, recorded):
+    shutil.copy(recorded.parent / "questions.jsonl", tmp_path)
+    shutil.copytree(recorded / "run", tmp_path / "run")
+    recipe, *settings = (recorded / "arguments").read_text().split()
+    done = run_qhost("--device", "cpu", RELEASED.parents[1] / recipe, *settings, "out=run")
+    assert done.returncode == 0 and "resuming run after step 3" in done.stderr, done.stderr
+    summary, recorded_summary = (
+        json.loads((folder / "summary.json").read_text()) for folder in (tmp_path / "run", recorded)
+    )
+    assert summary["steps"] == 6 and summary["before"] == recorded_summary["before"]
+    assert summary["after"].keys() >= summary["before"].keys()
+    if recorded.name == "sft":  # whose algorithm is the same
+        assert summary["after"]["loss"] == pytest.approx(recorded_summary["after"]["loss"], rel=1e-4)

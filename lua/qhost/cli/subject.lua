@@ -49,11 +49,8 @@ end
 ---@return qhost.Policy|qhost.Model sampler
 ---@return qhost.Tokenizer
 function subject.load(name, cfg)
-  if cfg.adapter and not files.is_folder(cfg.adapter) then
-    error("there is no adapter folder " .. cfg.adapter, 0)
-  end
   if cfg.adapter then follow_run(cfg) end
-  local base = model.load(name, { quantize = cfg.quantize })
+  local base = model.load(name, { quantize = cfg.quantize, adapter = cfg.adapter })
   local tokenizer = base.tokenizer or error(name .. " has no tokenizer", 0)
   return cfg.adapter and base:lora { from = cfg.adapter } or base, tokenizer
 end

@@ -1,4 +1,5 @@
 -- Finding and loading a frozen model.
+local base_record = require "qhost.model.base_record"
 local bases = require "qhost.model.bases"
 local builtin = require "qhost.model.builtin"
 local common_settings = require "qhost.common_settings"
@@ -11,6 +12,7 @@ local launch = require "qhost.launch"
 local modules = require "qhost.model.modules"
 local options = require "qhost.options"
 local policy = require "qhost.model.policy"
+local progress = require "qhost.progress"
 local quantization = require "qhost.model.quantization"
 local quantize = require "qhost.model.quantize"
 local ranks = require "qhost.ranks"
@@ -32,6 +34,8 @@ local GIB = 2 ^ 30
 ---@field _handle qhost.ModelHandle
 ---@field _shared_tokenizer? qhost.TokenizerHandle one that every rank has
 ---@field _quantized? integer the modules that were quantized as it loaded
+---@field _base_record? qhost.BaseRecord how
+---@field _is_stored_nvfp4? boolean
 ---@field _input_scale? string set in W4A4
 ---@field _stop_ids integer[]
 ---@field _sampler qhost.Sampler
@@ -42,6 +46,7 @@ Model.__index = Model
 ---@field family? string a Lua file that describes the model, for an architecture that qhost doesn't know
 ---@field quantize? "nvfp4"|false
 ---@field modules? string|string[] what to quantize
+---@field adapter? string|false a PEFT folder that will be used: the model is quantized as that one's base was
 ---@field max_memory_gib? number
 ---@field exact? boolean
 ---@field activations? "nvfp4"|false quantizes the inputs of NVFP4 matrices, as Blackwell serves them
@@ -52,6 +57,7 @@ local LOAD_OPTIONS = {
   family = { type = "string" },
   quantize = { type = "string|boolean", choices = { "nvfp4" } },
   modules = { type = "string|table" },
+  adapter = { type = "string|boolean" },
   max_memory_gib = { type = "number", min = 0, max = 2 ^ 20 },
   exact = { type = "boolean" },
   activations = { type = "string|boolean", choices = { "nvfp4" } },
@@ -187,6 +193,11 @@ end
 ---@return qhost.Model
 function model.load(name, opts)
   local o = check_options(opts)
+  local followed = base_record.to_follow(o)
+  if followed then
+    o.quantize, o.modules = followed.quantize, followed.modules
+  end
+  o.adapter = nil -- the same base serves any adapter
   local placement = model.placement(o.parallel or launch.parallel, launch.device)
   placement.memory_limit = math.ceil(o.max_memory_gib * GIB)
   placement.exact, placement.input_scale = o.exact, o.activations and (o.input_scale or "auto") or nil
@@ -198,7 +209,13 @@ function model.load(name, opts)
     nil,
     function(configs) check_before_download(configs, o, placement) end
   )
-  local handle = declare(folder, { family = o.family, on_every_rank = true })
+  local handle, declared = declare(folder, { family = o.family, on_every_rank = true })
+  local is_stored_nvfp4 = declared.quantization.has_nvfp4 or not has_weights
+  if followed and is_stored_nvfp4 then
+    o.quantize, o.modules = nil, nil
+  elseif followed then
+    progress.say "quantize=nvfp4, as the adapter's base was"
+  end
   local stop_ids = read_stop_ids(folder)
   local text = tokenizer.load(folder, stop_ids)
   local quantized = (o.quantize or not has_weights) and to_quantize(handle, o) or {}
@@ -207,7 +224,8 @@ function model.load(name, opts)
 
   local self = model.wrap(handle, name, folder)
   self.tokenizer, self._quantized, self._input_scale = text, #quantized, placement.input_scale
-  self.family = o.family
+  self.family, self._is_stored_nvfp4 = o.family, is_stored_nvfp4
+  self._base_record = o.quantize and { quantize = o.quantize, modules = o.modules } or nil
   for _, id in ipairs(text and text.stop_ids or stop_ids) do
     if id < self.vocab_size then table.insert(self._stop_ids, id) end
   end

@@ -1,4 +1,5 @@
 -- PEFT's adapter folders. The tensors are read and written natively; this is their adapter_config.json.
+local base_record = require "qhost.model.base_record"
 local json = require "qhost.json"
 local modules = require "qhost.model.modules"
 local options = require "qhost.options"
@@ -124,6 +125,7 @@ function peft.write_config(folder, model, shape, fused)
     peft_type = "LORA",
     task_type = "CAUSAL_LM",
     base_model_name_or_path = model.name,
+    [base_record.FIELD] = model._base_record,
     r = shape.rank,
     lora_alpha = shape.alpha,
     use_rslora = shape.use_rslora,

@@ -1,5 +1,6 @@
 -- A model with a LoRA adapter: the thing that trains.
 local array = require "qhost.native.array"
+local base_record = require "qhost.model.base_record"
 local files = require "qhost.files"
 local inference = require "qhost.model.inference"
 local json = require "qhost.json"
@@ -77,6 +78,7 @@ local function choose_shape(model, o)
     error("lora: 'from' brings its own rank, alpha, targets and experts' factors", 0)
   end
   local shape = peft.read_config(o.from) --[[@as qhost.AdapterShape]]
+  base_record.compare(o.from, model)
   local targets, shared_outer = adapter.survey(model._handle, o.from .. peft.TENSORS)
   shape.targets = targets
   return shape, shared_outer

@@ -107,7 +107,7 @@ function Ranking:publish(leader)
       checkpoint = leader.path:match "[^/]*/[^/]*$",
       step = leader.step,
       metric = metric,
-      value = minus == "" and leader.score or -leader.score,
+      value = minus == "" and leader.score or 0 - leader.score,
     }
   if self.best then return json.write(self.path, self.best) end
   files.remove(self.path)

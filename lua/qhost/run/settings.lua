@@ -143,7 +143,7 @@ end
 ---The settings that from= takes the place of.
 local SHAPE = { "rank", "alpha", "targets", "shared_outer" }
 
----Names the settings that from= leaves without effect, and records the rank that the policy has.
+---Names the settings that from= leaves without effect, and records the rank and the base that it brings.
 ---@param policy table
 ---@param config table<string, any>
 function settings.yield_to_adapter(policy, config)
@@ -157,6 +157,7 @@ function settings.yield_to_adapter(policy, config)
     end
   end
   if rawget(config, "rank") then config.rank = policy.rank end
+  if rawget(config, "quantize") == false and policy.model._base_record then config.quantize = "nvfp4" end
 end
 
 ---Refuses to resume under settings that describe another run, and remarks on other changes.
