@@ -64,12 +64,9 @@ if cfg.preview then
   return q.data.preview(cfg.model, records, encoding)
 end
 
-local terms = q.reward.terms(cfg.reward)
-local unshaped = q.reward.new(terms)
-terms.overlong = cfg.overlong
-    and q.reward.length { free = cfg.max_tokens - cfg.overlong, max = cfg.max_tokens }
-  or nil
-local reward = q.reward.new(terms)
+local reward = q.reward.new(q.reward.terms(cfg.reward))
+local overlong = cfg.overlong
+  and q.reward.length { free = cfg.max_tokens - cfg.overlong, max = cfg.max_tokens }
 
 local model = q.load(cfg.model, { quantize = cfg.quantize, adapter = cfg.from })
 encoding.max_length = cfg.max_length
@@ -88,7 +85,7 @@ local run = q.run(policy, cfg, { examples = train, batch_size = cfg.groups })
 
 run:evaluate(
   function()
-    return q.evaluate(policy, held_out, unshaped, {
+    return q.evaluate(policy, held_out, reward, {
       samples = cfg.eval_samples,
       max_tokens = cfg.max_tokens,
       temperature = cfg.temperature,
@@ -114,9 +111,14 @@ for _ in run:steps(cfg.steps) do
     })
     return reward:score(samples, questions)
   end, { groups = cfg.groups, max_rounds = cfg.max_rounds })
+  run:log(q.rl.reward_stats(drawn))
 
   local batch, stats = {}, {}
   for _, group in ipairs(groups) do
+    for _, sample in ipairs(overlong and group or {}) do -- only now, or lengths alone would keep a group
+      sample.reward_terms.overlong = overlong(sample)
+      sample.reward = sample.reward + sample.reward_terms.overlong
+    end
     q.rl.add_advantages(group, batch)
   end
   if cfg.kl_coef then run:log(q.rl.add_reference(reference, batch)) end
@@ -137,7 +139,7 @@ for _ in run:steps(cfg.steps) do
       weight_decay = cfg.weight_decay,
     }
   end
-  run:log(q.rl.reward_stats(drawn), q.rl.merge_stats(stats))
+  run:log(q.rl.merge_stats(stats))
 end
 
 run:finish()

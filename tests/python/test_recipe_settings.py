@@ -22,7 +22,7 @@ SMALL = {
     "algorithms": "groups=2 group_size=3 max_tokens=3 minibatches=2",
     "single_prompt": "plan=4 group_size=3",
     "grpo_dapo": GAME,
-    "mario": f"{GAME} groups=1 max_rounds=2 rom=runner.nes max_turns=1 evaluation_episodes=1 random_start=0",
+    "mario": f"{GAME} rom=runner.nes max_turns=3 evaluation_episodes=1 random_start=0",
 }
 EVERYWHERE = "model=small rank=1 steps=2 lr=0.2"
 ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
@@ -89,7 +89,12 @@ warm_lr=0.1
 warm_steps=2
 weight_decay=1"""
 CHANGE_OF = {line.split("| ")[-1].split("=")[0]: line for line in CHANGES.splitlines()}
-OWN_CHANGES = {("algorithms", "epochs"): "epochs=2", ("algorithms", "data"): "data=a.jsonl"}
+OWN_CHANGES = {
+    ("mario", "max_rounds"): "max_turns=1 groups=6 group_size=2 | max_rounds=1",
+    ("mario", "clip_low"): "minibatches=8 | clip_low=0",
+    ("algorithms", "epochs"): "epochs=2",
+    ("algorithms", "data"): "data=a.jsonl",
+}
 
 # These leave the adapter as it was, and must change something else.
 BESIDE_TRAINING = {"eval_every", "eval_samples", "evaluation_episodes", "save_every"}

@@ -91,7 +91,11 @@ local function declare_from(folder, fields, opts)
   local text = json.encode(description)
   local not_finite = text:match '"([%w_]+)":null'
   if not_finite then error(not_finite .. " isn't a finite number", 0) end
-  if description.tie_word_embeddings and description.head and has_own_head(folder, text, description.head) then
+  if
+    description.tie_word_embeddings
+    and description.head
+    and has_own_head(folder, text, description.head)
+  then
     description.tie_word_embeddings = false
     text = json.encode(description)
   end

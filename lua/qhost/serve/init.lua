@@ -79,14 +79,11 @@ function serve.run(name, setup, settings)
     connections = settings.max_connections,
     idle_seconds = settings.idle_seconds,
   })
-  local model = require("qhost.model").load(
-    name,
-    {
-      quantize = settings.quantize,
-      adapter = setup.adapter and setup.adapter.folder,
-      max_memory_gib = settings.max_memory_gib,
-    }
-  )
+  local model = require("qhost.model").load(name, {
+    quantize = settings.quantize,
+    adapter = setup.adapter and setup.adapter.folder,
+    max_memory_gib = settings.max_memory_gib,
+  })
   local served = service.new(model, setup.folder, settings)
   if setup.adapter then served.adapters:add(setup.adapter.name, setup.adapter.folder) end
   local handler =
