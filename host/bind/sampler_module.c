@@ -4,7 +4,7 @@
 #include "kernels/numbers.h"
 
 enum { SAMPLER = 1, ADAPTER, PROMPTS, OPTIONS }; // the arguments of submit
-enum { MAX_SEQUENCES = 1 << 24, DRAW_FIELDS = 8 };
+enum { MAX_SEQUENCES = 1 << 24 };
 
 static const HandleKind sampler_handle;
 
@@ -85,24 +85,45 @@ static int submit(lua_State *L) {
     return 1;
 }
 
-// One flat list, since a table for each token would keep the collector busy.
+static void append_to(lua_State *L, int list, int at, double value) {
+    lua_rawgeti(L, -1, list);
+    luaL_checktype(L, -1, LUA_TTABLE);
+    lua_pushnumber(L, value);
+    lua_rawseti(L, -2, at);
+    lua_pop(L, 1);
+}
+
+// Most tokens go straight into their completion's lists, and cost Lua nothing.
 static int advance(lua_State *L) {
+    enum { SECONDS = 2, LISTS, NEWS };
     Sampler *sampler = bind_handle(L, SAMPLER, &sampler_handle);
+    if (!lua_isnoneornil(L, LISTS)) luaL_checktype(L, LISTS, LUA_TTABLE);
     Error error;
-    if (!sampler_advance(sampler, luaL_checknumber(L, 2), &error)) bind_raise(L, &error);
-    lua_getfenv(L, SAMPLER); // the same list each time
+    if (!sampler_advance(sampler, luaL_checknumber(L, SECONDS), &error)) bind_raise(L, &error);
+    if (lua_isnoneornil(L, LISTS)) return 0;
+    lua_settop(L, LISTS);
+    lua_newtable(L);
     int length = 0;
     for (size_t i = 0; i < sampler->draws.count; i++) {
         const Draw *draw = &sampler->draws.items[i];
-        const double fields[DRAW_FIELDS] = {
-            (double)draw->request, draw->sequence + 1, draw->token,          draw->logp,
-            draw->ending,          draw->likeliest,    draw->likeliest_logp, draw->was_drafted};
+        if (!i || draw->request != draw[-1].request) {
+            lua_settop(L, NEWS);
+            lua_pushnumber(L, (double)draw->request);
+            lua_rawget(L, LISTS);
+            luaL_checktype(L, -1, LUA_TTABLE);
+        }
+        append_to(L, 2 * draw->sequence + 1, draw->count, draw->token);
+        append_to(L, 2 * draw->sequence + 2, draw->count, draw->logp);
+        if (draw->ending == GOES_ON && !draw->has_likeliest && !draw->was_drafted) continue;
+        const double fields[] = {(double)draw->request, draw->sequence + 1,   draw->count,      draw->ending,
+                                 draw->likeliest,       draw->likeliest_logp, draw->was_drafted};
         for (size_t field = 0; field < COUNT_OF(fields); field++) {
             lua_pushnumber(L, fields[field]);
-            lua_rawseti(L, -2, ++length);
+            lua_rawseti(L, NEWS, ++length);
         }
     }
-    lua_pushinteger(L, length);
+    lua_settop(L, NEWS);
+    lua_pushinteger(L, (lua_Integer)sampler->draws.count);
     return 2;
 }
 
@@ -146,8 +167,6 @@ static int counts(lua_State *L) {
 static int create(lua_State *L) {
     lua_settop(L, 2);
     void **slot = bind_new_handle(L, &sampler_handle);
-    lua_newtable(L);
-    lua_setfenv(L, -2);
     *slot = sampler_create(bind_loaded_model(L, 1), lua_toboolean(L, 2));
     return 1;
 }

@@ -106,7 +106,8 @@ static void record_draw(Sampler *sampler, Sequence *sequence, Score drawn, Score
     sequence->stopped = ending != GOES_ON;
     request->unfinished -= sequence->stopped;
     ARRAY_PUSH(sampler->draws, (Draw){request->id, (int32_t)(sequence - request->sequences), ending,
-                                      drawn.token, likeliest.token, drawn.logp, likeliest.logp});
+                                      drawn.token, likeliest.token, drawn.logp, likeliest.logp,
+                                      (int32_t)sequence->tokens.count, request->with_likeliest});
 }
 
 // Keeps the draws up to the first that isn't its draft. Later rows' keys are left for other rows to

@@ -17,6 +17,8 @@ typedef struct {
     Ending ending;
     int32_t token, likeliest;
     float logp, likeliest_logp;
+    int32_t count; // of the completion's tokens, with this one
+    bool has_likeliest;
     bool was_drafted; // so the same step drew the next token too
 } Draw;
 

@@ -14,13 +14,14 @@ function Handle:reserve(reservation) end
 ---@return integer request
 function Handle:submit(adapter, prompts, options) end
 
----Runs steps for about that long. Eight numbers describe each token that they drew: its request, its completion's
----place there, the token, its log-prob, its Ending (host/sample/sampler.h), the likeliest token, its log-prob,
----and 1 if it was an accepted draft.
+---Runs steps for about that long, and appends what they draw to `lists`. Seven numbers describe each token that ended
+---its completion, was a draft, or comes with the likeliest: its request, its completion's place there, its own place,
+---its Ending (host/sample/sampler.h), the likeliest token, its log-prob, and 1 if it was an accepted draft.
 ---@param seconds number
----@return number[] numbers which the next call overwrites
----@return integer length
-function Handle:advance(seconds) end
+---@param lists? table<integer, number[][]> on rank 0, by request: each completion's tokens, and then its log-probs
+---@return number[] news
+---@return integer drawn
+function Handle:advance(seconds, lists) end
 
 ---@param request? integer nil for all
 function Handle:abort(request) end

@@ -205,7 +205,7 @@ return function(folder)
     assert(policy:step(step_options()) >= 0)
     policy:close()
     t.equal(sweep:forward(), nil)
-    assert(select(2, sampler:advance(60)) > 0)
+    assert(select(2, sampler:advance(60, { { {}, {}, {}, {} } })) > 0)
     close_all()
   end
 

@@ -6,7 +6,7 @@ local native = ranks.mirror "qhost.native.sampler"
 
 local engine = {}
 
-local DRAW_FIELDS = 8
+local NEWS_FIELDS = 7
 local GOES_ON, NOT_FINITE, FINISHES = 0, 3, { "stop", "length" }
 
 local drawn, drafted = 0, 0 -- tokens, by all engines
@@ -33,13 +33,13 @@ end
 ---@field completions qhost.Completion[] the `n` of the first prompt, then those of the next
 ---@field max_tokens integer
 ---@field unfinished integer
----@field drawn integer tokens so far
 ---@field spared integer of `max_tokens`, by the completions that have ended
 ---@field failure? string
 
 ---@class qhost.Engine
 ---@field handle qhost.SamplerHandle
 ---@field requests table<integer, qhost.Request> the unfinished ones, by id
+---@field package lists table<integer, number[][]> of those: each completion's `tokens`, and then its `logp`
 local Engine = {}
 Engine.__index = Engine
 
@@ -47,7 +47,7 @@ Engine.__index = Engine
 ---@param is_pipelined? boolean as a GPU's steps always are; for tests
 ---@return qhost.Engine
 function engine.new(model, is_pipelined)
-  return setmetatable({ handle = native.create(model, is_pipelined), requests = {} }, Engine)
+  return setmetatable({ handle = native.create(model, is_pipelined), requests = {}, lists = {} }, Engine)
 end
 
 ---@param adapter? qhost.AdapterHandle
@@ -55,17 +55,18 @@ end
 ---@param o table from inference.engine_options, with a seed
 ---@return qhost.Request request which `advance` fills in
 function Engine:submit(adapter, prompts, o)
-  local id, completions = self.handle:submit(adapter, prompts, o), {}
+  local id, completions, lists = self.handle:submit(adapter, prompts, o), {}, {}
   for i = 1, #prompts * o.n do
     completions[i] =
       { tokens = {}, logp = {}, accepted_drafts = 0, likeliest = o.with_likeliest and {} or nil }
+    lists[2 * i - 1], lists[2 * i] = completions[i].tokens, completions[i].logp
   end
+  self.lists[id] = lists
   self.requests[id] = {
     id = id,
     completions = completions,
     max_tokens = o.max_tokens,
     unfinished = #completions,
-    drawn = 0,
     spared = 0,
   }
   return self.requests[id]
@@ -75,40 +76,39 @@ end
 ---@param seconds number
 ---@return integer drawn
 function Engine:advance(seconds)
-  local draws, length = self.handle:advance(seconds)
-  for at = 1, length, DRAW_FIELDS do
-    local request, ending = self.requests[draws[at]], draws[at + 4]
-    local completion = request.completions[draws[at + 1]]
-    local count = #completion.tokens + 1
-    completion.tokens[count], completion.logp[count] = draws[at + 2], draws[at + 3]
+  local news, tokens = self.handle:advance(seconds, ranks.unsent(self.lists))
+  for at = 1, #news, NEWS_FIELDS do
+    local request, count, ending = self.requests[news[at]], news[at + 2], news[at + 3]
+    local completion = request.completions[news[at + 1]]
     if completion.likeliest then
-      completion.likeliest[count] = { token = draws[at + 5], logp = draws[at + 6] }
+      completion.likeliest[count] = { token = news[at + 4], logp = news[at + 5] }
     end
-    if draws[at + 7] == 1 then
+    if news[at + 6] == 1 then
       completion.accepted_drafts, drafted = completion.accepted_drafts + 1, drafted + 1
     end
-    request.drawn = request.drawn + 1
     if ending ~= GOES_ON then
       completion.finish = FINISHES[ending]
       request.unfinished, request.spared = request.unfinished - 1, request.spared + request.max_tokens - count
       if ending == NOT_FINITE then request.failure = "the model's logits aren't finite" end
-      if request.unfinished == 0 then self.requests[request.id] = nil end
+      if request.unfinished == 0 then
+        self.requests[request.id], self.lists[request.id] = nil, nil
+      end
     end
   end
-  drawn = drawn + length / DRAW_FIELDS
-  return length / DRAW_FIELDS
+  drawn = drawn + tokens
+  return tokens
 end
 
 ---@param request qhost.Request it may have ended
 function Engine:abort(request)
   if not self.requests[request.id] then return end
   self.handle:abort(request.id)
-  self.requests[request.id] = nil
+  self.requests[request.id], self.lists[request.id] = nil, nil
 end
 
 function Engine:abort_all()
   self.handle:abort()
-  self.requests = {}
+  self.requests, self.lists = {}, {}
 end
 
 function Engine:close() self.handle:close() end

@@ -260,10 +260,11 @@ local function complete(sampler, prompts, o)
   local request = sampler.engine:submit(sampler.adapter, prompts, o)
   local bar, began = progress.new("sampling", #request.completions * o.max_tokens), system.clock()
   local function is_long() return system.clock() - began > QUIET_SECONDS end
+  local drawn = 0
   while request.unfinished > 0 do
-    sampler.engine:advance(SLICE_SECONDS)
+    drawn = drawn + sampler.engine:advance(SLICE_SECONDS)
     if request.failure then error(request.failure, 0) end
-    if is_long() then bar:update(request.drawn + request.spared) end
+    if is_long() then bar:update(drawn + request.spared) end
   end
   if is_long() then progress.clear() end
   return request.completions

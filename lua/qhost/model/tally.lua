@@ -75,6 +75,9 @@ function Tally:add_insight(insight, products)
     if term.rewarded or name == "policy" then self.rewarded[name] = true end
   end
   if insight.clipped then self.clipped = self.clipped + array.sum(insight.clipped) end
+  for _, used in ipairs { products[1], products[2], products[3], insight.clipped } do
+    array.recycle(used)
+  end
 end
 
 ---@param self qhost.Tally
