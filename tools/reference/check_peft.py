@@ -2,7 +2,8 @@
 
 e.g.  check_peft.py --keep tests/fixtures/peft
 
-With --keep it leaves the adapters that PEFT wrote, and PEFT's log-probs for them, for the tests.
+For an adapter that PEFT wrote it compares gradients too. With --keep it leaves the adapters that PEFT wrote,
+and PEFT's log-probs for them, for the tests.
 """
 
 import argparse
@@ -15,7 +16,8 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 TOKENS = [2 + i * i % 59 for i in range(20)]
 MLP = ["gate_proj", "up_proj", "down_proj"]
@@ -43,6 +45,13 @@ ADAPTERS: dict[str, tuple[str, dict[str, Any]]] = {
     "converted": ("qwen3_moe", dict(target_modules=["v_proj", *MLP], use_rslora=True)),
     "gate_up_alone": ("qwen3_moe", dict(target_modules=[], target_parameters=BOTH[:1])),
     "down_alone": ("qwen3_moe", dict(target_modules=[], target_parameters=BOTH[1:])),
+    "granite": ("granitemoe", dict(target_modules=["k_proj", "o_proj"], target_parameters=["experts.gate_up_proj", "experts.down_proj"])),
+    "wrapped": ("llava", dict(target_modules=r".*language_model.*\.(q|v|up)_proj")),
+}
+# These are checked, and not kept.
+OTHERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "qwen2": ("qwen2", dict(target_modules=["k_proj", "o_proj", *MLP])),
+    **{case: (case, dict(target_modules=["o_proj"], target_parameters=BOTH)) for case in ("glm4_moe", "glm4_moe_lite", "deepseek_v32", "glm_mixed")},
 }
 SCORE = """
 local q, json = require "qhost", require "qhost.json"
@@ -50,11 +59,16 @@ local cfg = q.config { model = "", from = "", to = "", tokens = "" }
 local policy = q.load(cfg.model):lora { from = cfg.from }
 print(json.encode(policy:score({ { tokens = json.decode(cfg.tokens) } })[1].logp))
 policy:save(cfg.to .. "/fused", { layout = "fused", dtype = "f32" })
+policy:save(cfg.to .. "/before", { dtype = "f32" })
+policy:backward({ { tokens = json.decode(cfg.tokens) } }, function(t) return t.logp:sum() end)
+policy:step { optimizer = "sgd", lr = 1, max_grad_norm = math.huge }
+policy:save(cfg.to .. "/after", { dtype = "f32" })
 """
 
 
 def load(folder: Path) -> Any:
-    model, report = AutoModelForCausalLM.from_pretrained(
+    is_wrapper = "text_config" in json.loads((folder / "config.json").read_text())
+    model, report = (AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM).from_pretrained(
         folder,
         dtype=torch.float32,
         attn_implementation="eager",
@@ -64,15 +78,42 @@ def load(folder: Path) -> Any:
     assert not report["missing_keys"], report
     for module in model.modules():  # MLA's inner norms follow rms_norm_eps, as they do in vLLM
         if hasattr(module, "variance_epsilon"):
-            module.variance_epsilon = model.config.rms_norm_eps
+            module.variance_epsilon = model.config.get_text_config().rms_norm_eps
     return model.eval()
 
 
-def score(model: Any) -> list[float]:
+def log_probs(model: Any) -> torch.Tensor:
     ids = torch.tensor([TOKENS])
-    with torch.no_grad():
-        logp = model(ids, use_cache=False).logits[0, :-1].log_softmax(-1)
-    return [0.0, *logp.gather(1, ids[0, 1:, None])[:, 0].tolist()]
+    logp: torch.Tensor = model(input_ids=ids, use_cache=False).logits[0, :-1].log_softmax(-1)
+    return logp.gather(1, ids[0, 1:, None])[:, 0]
+
+
+def score(model: Any) -> list[float]:
+    return [0.0, *log_probs(model).tolist()]
+
+
+def as_fused(gradients: dict[str, torch.Tensor], key: str, is_down: bool) -> torch.Tensor:
+    """PEFT's gradient for a layer's experts, from qhost's for each. PEFT's gate and up share one A."""
+    path, _, side = key.replace(".base_layer", "").rpartition(".lora_")
+    experts = sum(name.startswith(path) and name.endswith(f"down_proj.lora_{side}") for name in gradients) or sum(name.startswith(path) and name.endswith(f"up_proj.lora_{side}") for name in gradients)
+    leaves = MLP[2:] if is_down else MLP[:2]
+    parts = [torch.stack([gradients[f"{path}.{e}.{leaf}.lora_{side}"] for e in range(experts)]) for leaf in leaves]
+    if side == "A.weight":
+        return torch.stack(parts).sum(0).flatten(0, 1)
+    return torch.cat(parts, 1).permute(1, 2, 0).flatten(1)
+
+
+def gradient_error(model: Any, scratch: Path) -> float:
+    """The largest relative error of a tensor's gradient, in the step that SCORE took."""
+    before, after = (load_file(scratch / name / "adapter_model.safetensors") for name in ("before", "after"))
+    ours, errors = {key: before[key] - after[key] for key in before}, []
+    log_probs(model).sum().backward()
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            key, wrapper = name.replace(".default", ""), model.get_submodule(name.rpartition(".lora_")[0])
+            got = ours[key] if key in ours else as_fused(ours, key, wrapper.parameter_name == "down_proj")
+            errors.append(((got - parameter.grad).norm() / parameter.grad.norm()).item())
+    return float(max(errors))
 
 
 def distance(a: list[float], b: list[float]) -> float:
@@ -97,14 +138,14 @@ class Check:
         return self.merge(case / "model", zeros)
 
     def round_trip(
-        self, name: str, case: Path, adapter: Path, base: Path, wanted: list[float] | None
+        self, name: str, case: Path, adapter: Path, base: Path, theirs: Any
     ) -> None:
         settings = [f"model={case}/model", f"from={adapter}", f"to={self.scratch}", f"tokens={TOKENS}"]
         ours = json.loads(subprocess.check_output([*self.qhost, self.scratch / "score.lua", *settings]))
         errors = dict(
             written=distance(ours, score(PeftModel.from_pretrained(load(base), self.scratch / "fused"))),
             merged=distance(ours, score(load(self.merge(case / "model", adapter)))),
-        ) | (dict(read=distance(ours, wanted)) if wanted else {})
+        ) | (dict(read=distance(ours, score(theirs)), gradient=gradient_error(theirs, self.scratch)) if theirs else {})
         effect = distance(ours, score(load(base)))
         self.passed &= max(errors.values()) < 1e-4 and effect > 1e-2
         print(
@@ -120,11 +161,11 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         check, bases = Check(args.qhost, Path(folder)), {}
-        for family in ["llama", "qwen3", "glm_sharded", "qwen3_moe", "deepseek_v3"]:
+        for family in sorted({"qwen3", "deepseek_v3"} | {case for case, _ in (ADAPTERS | OTHERS).values()}):
             case = Path("tests/cases", family)
             bases[family] = check.plain_base(case)
             check.round_trip(family, case, case / "adapter", bases[family], None)
-        for name, (family, fields) in ADAPTERS.items():
+        for name, (family, fields) in (ADAPTERS | OTHERS).items():
             torch.manual_seed(0)
             model = get_peft_model(load(bases[family]), LoraConfig(r=2, lora_alpha=3, **fields))
             for key, parameter in model.named_parameters():
@@ -133,8 +174,8 @@ def main() -> None:
             adapter = Path(folder, name)
             model.peft_config["default"].base_model_name_or_path = f"tests/cases/{family}/model"
             model.save_pretrained(adapter, save_embedding_layers=False)
-            check.round_trip(name, Path("tests/cases", family), adapter, bases[family], score(model))
-            if args.keep:
+            check.round_trip(name, Path("tests/cases", family), adapter, bases[family], model)
+            if args.keep and name in ADAPTERS:
                 shutil.copytree(
                     adapter, args.keep / name, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.md")
                 )

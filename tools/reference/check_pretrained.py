@@ -1,4 +1,4 @@
-"""Hold qhost against transformers and PEFT on a pretrained llama or qwen3 model.
+"""Hold qhost against transformers and PEFT on a pretrained model.
 
 Compares the token ids of a chat, the base's log-probs, and the log-probs with an adapter that qhost trained
 for a few steps. It does so on the model as published, and on its NVFP4 quantization, decoded for transformers.
@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from formats import decode
+from make_case import fused
 from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -31,12 +32,12 @@ local q, json = require "qhost", require "qhost.json"
 local cfg = q.config { model = "", folder = "" }
 local model = q.load(cfg.model)
 local chat = model.tokenizer:chat(json.read(cfg.folder .. "/messages.json"))
-local policy = model:lora { rank = 16, alpha = 32, targets = "all" }
+local policy = model:lora { rank = 4, alpha = 32, targets = "all" }
 for _ = 1, 3 do
   policy:backward({ chat }, function(t) return -t.logp:sum() / t.total_tokens end)
   policy:step { lr = 1e-4 }
 end
-policy:save(cfg.folder .. "/adapter")
+policy:save(cfg.folder .. "/adapter", { layout = "fused" })
 json.write(cfg.folder .. "/result.json", {
   folder = model.folder, tokens = chat.tokens, base = model:score({ chat })[1].logp, adapted = policy:score({ chat })[1].logp,
 })
@@ -55,11 +56,13 @@ def load_reference(published: str, folder: Path, dtype: torch.dtype) -> Any:
     tensors = {
         name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()
     }
-    for name, parameter in model.named_parameters():
-        if f"{name}_scale" in tensors:
-            parameter.data = decode(tensors[name], tensors[f"{name}_scale"], tensors[f"{name}_scale_2"]).to(
-                dtype
-            )
+    decoded = {
+        name: decode(codes, tensors[f"{name}_scale"], tensors[f"{name}_scale_2"]).to(dtype)
+        for name, codes in tensors.items()
+        if f"{name}_scale" in tensors
+    }
+    if decoded:
+        model.load_state_dict(fused(model.state_dict() | decoded, model))
     return model
 
 
