@@ -9,6 +9,8 @@ foreach(source IN LISTS unit_tests)
   add_test(NAME unit/${name} COMMAND ${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(unit/${name} PROPERTIES SKIP_RETURN_CODE 77)
 endforeach()
+add_test(NAME unit/w4a4_test_gpu COMMAND w4a4_test --gpu WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+set_tests_properties(unit/w4a4_test_gpu PROPERTIES SKIP_RETURN_CODE 77)
 
 # tests/lua/NAME_test.lua runs inside qhost, from the repository's root.
 file(GLOB lua_tests CONFIGURE_DEPENDS lua/*_test.lua)

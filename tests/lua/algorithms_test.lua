@@ -135,9 +135,7 @@ local SMOOTH = { regularized = true, mixed = true, dpo = true } -- bf16 moves th
 
 for name, want in pairs(stored.cases) do
   t.test(name .. " agrees with PyTorch, however the batch is split", function()
-    if not (on_cpu or SMOOTH[name]) then
-      return print(name .. ": skipped, since it needs the CPU's precision")
-    end
+    if not (on_cpu or SMOOTH[name]) then t.skip "it needs the CPU's precision" end
     local splits = {}
     for _, tokens in ipairs { 1, 24, 1000 } do
       local batch, loss = CASES[name](fresh_sequences())

@@ -104,7 +104,7 @@ local function test(name, body)
   t.test(name, function()
     local example = examples.calls[name]
     assert(example ~= nil, "give it an example in tests/lua/binding_examples.lua")
-    if type(example) == "string" then return print(("skipped %s: %s"):format(name, example)) end
+    if type(example) == "string" then t.skip(example) end
     check(body, example)
   end)
 end

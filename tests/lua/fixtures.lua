@@ -9,6 +9,10 @@ function fixtures.tolerance(model) return model.exact and 0 or 0.08 end
 
 function fixtures.open(case, opts)
   local model = q.load("tests/cases/" .. case .. "/model", opts)
+  assert(
+    model.device == "cuda" or not os.getenv "QHOST_REQUIRE_GPU",
+    "QHOST_REQUIRE_GPU is set, but no GPU opened"
+  )
   return model, model:lora { from = "tests/cases/" .. case .. "/adapter" }
 end
 

@@ -12,8 +12,7 @@ end
 
 for _, case in ipairs { "glm_moe_dsa", "glm_everything", "llama", "qwen3" } do
   t.test(case .. ": the sampler's log-probs are the trainer's", function()
-    local model, policy = fixtures.open(case)
-    if case == "glm_moe_dsa" and model.device ~= "cpu" then return end -- rounding may flip a top-k choice
+    local model, policy = fixtures.open(case, { exact = true })
     local prompts = { fixtures.tokens(1, 1), fixtures.tokens(2, 16), fixtures.tokens(3, 37) }
     for _, opts in ipairs {
       { temperature = 0.6 },
@@ -24,7 +23,7 @@ for _, case in ipairs { "glm_moe_dsa", "glm_everything", "llama", "qwen3" } do
       opts.n, opts.max_tokens = 3, 20
       for _, group in ipairs(policy:sample(prompts, opts)) do
         for _, s in ipairs(group) do
-          t.near(s.sample_logp, completion_scores(policy, s), fixtures.tolerance(model))
+          t.equal(s.sample_logp, completion_scores(policy, s))
         end
         t.near(policy:backward(group, fixtures.cross_entropy).logp_gap, 0, fixtures.tolerance(model))
       end

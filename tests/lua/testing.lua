@@ -1,11 +1,18 @@
 -- The harness of the Lua tests: `t.test(name, body)` for each case, then `t.finish()`.
 local t = {}
-local passed, failed, folders = 0, 0, {}
+local passed, failed, skipped, folders = 0, 0, 0, {}
+local Skip = {}
+
+-- Ends the test, which then counts as neither passed nor failed.
+function t.skip(reason) error(setmetatable({ reason = reason }, Skip)) end
 
 function t.test(name, body)
   local ok, message = xpcall(body, debug.traceback)
   if ok then
     passed = passed + 1
+  elseif getmetatable(message) == Skip then
+    skipped = skipped + 1
+    print(("skipped %s: %s"):format(name, message.reason))
   else
     failed = failed + 1
     print(("FAILED %s\n%s"):format(name, tostring(message)))
@@ -72,7 +79,7 @@ function t.finish()
   for _, folder in ipairs(folders) do
     os.execute("rm -rf '" .. folder:gsub("'", [['\'']]) .. "'")
   end
-  print(("%d passed, %d failed"):format(passed, failed))
+  print(("%d passed, %d failed, %d skipped"):format(passed, failed, skipped))
   os.exit(failed == 0 and passed > 0 and 0 or 1, true)
 end
 

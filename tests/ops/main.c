@@ -3,15 +3,13 @@
 #include <string.h>
 
 #include "host/doctor/twin.h"
+#include "tests/unit/check.h"
 
 int main(int argc, char **argv) {
     bool cpu_only = argc > 1 && strcmp(argv[1], "--cpu") == 0;
     char why[256];
     Backend *subject = cpu_only ? cpu_backend_open() : cuda_backend_open(0, why, sizeof why);
-    if (!subject) {
-        printf("skipped: %s\n", why);
-        return 77;
-    }
+    if (!subject) return no_gpu_status(why);
     TwinSession session = {subject, (const char **)argv + 1 + cpu_only, argc - 1 - cpu_only, stdout,
                            .lists_passes = true};
     twin_run(&session);

@@ -18,6 +18,15 @@ def qhost():
     return path
 
 
+@pytest.fixture(scope="session")
+def gpu(qhost):
+    """Skips a test where no GPU opens, or fails it if QHOST_REQUIRE_GPU is set."""
+    load = f'require("qhost").load "{ROOT}/tests/cases/qwen3/model"'
+    probe = subprocess.run([qhost, "--device", "cuda", "-e", load], capture_output=True, text=True)
+    if "can't use the device cuda" in probe.stderr:
+        (pytest.fail if "QHOST_REQUIRE_GPU" in os.environ else pytest.skip)(probe.stderr.strip())
+
+
 @pytest.fixture
 def run_qhost(qhost, tmp_path):
     """Runs the binary in the test's own folder, and captures its output as text."""

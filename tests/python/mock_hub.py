@@ -49,7 +49,9 @@ class Handler(BaseHTTPRequestHandler):
         described = {"X-Repo-Commit": commit, "X-Linked-Etag": tag} | hub.headers
         if is_large(name):
             location = f"{hub.address(hub.storage)}/{commit}/{quote(name)}"
-            return self.reply(302, {"Location": location, "X-Linked-Size": len(content)} | described)
+            return self.reply(
+                302, {"Location": location, "X-Linked-Size": len(content)} | described | hub.large_headers
+            )
         if route == "resolve":
             return self.reply(307, {"Location": f"/{MODEL}/cached/{commit}/{quote(name)}"} | described)
         return self.send_content(content, {"X-Repo-Commit": commit, "ETag": tag}, None)
@@ -85,6 +87,7 @@ class MockHub:
     def __init__(self, tls=None):
         self.commits, self.refs, self.token = {}, {}, None
         self.headers = {}  # replace the hub's own
+        self.large_headers = {}  # likewise, for the weights alone
         self.faults = []  # what goes wrong with each of the storage host's next answers
         self.requests = []  # (to storage, method, path, headers)
         self.scheme = "https" if tls else "http"

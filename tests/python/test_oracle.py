@@ -10,12 +10,11 @@ from conftest import ROOT
 @pytest.mark.parametrize("flags", [[], ["--split"]], ids=["whole", "split"])
 @pytest.mark.parametrize("case", sorted(path.name for path in (ROOT / "tests/cases").iterdir()))
 @pytest.mark.parametrize(("device", "kernels"), [("cpu", "auto"), ("cuda", "auto"), ("cuda", "portable")])
-def test_agrees_with_transformers(qhost, run_qhost, monkeypatch, device, kernels, case, flags):
+def test_agrees_with_transformers(qhost, request, monkeypatch, device, kernels, case, flags):
     monkeypatch.setenv("QHOST_KERNELS", kernels)
     folder = ROOT / "tests/cases" / case
-    probe = run_qhost("--device", device, "-e", 'require("qhost").load "builtin:glm-mini"')
-    if "can't use the device cuda" in probe.stderr:
-        pytest.skip(probe.stderr.strip())
+    if device == "cuda":
+        request.getfixturevalue("gpu")
     check = [
         sys.executable,
         ROOT / "tools/reference/check_case.py",

@@ -18,9 +18,9 @@ from test_sharding import needs_mpi
         pytest.param("--ranks 2 --parallel tp=2", marks=needs_mpi),
     ],
 )
-def test_agrees_with_transformers(qhost, flags):
+def test_agrees_with_transformers(qhost, request, flags):
+    if "cuda" in flags:
+        request.getfixturevalue("gpu")
     check = [sys.executable, ROOT / "tools/reference/check_case.py", ROOT / "tests/replay_case"]
     result = subprocess.run([*check, "--qhost", qhost, *flags.split()], capture_output=True, text=True)
-    if "can't use the device cuda" in result.stderr:
-        pytest.skip(result.stderr.splitlines()[0])
     assert result.returncode == 0, result.stdout + result.stderr

@@ -11,11 +11,23 @@ from conftest import ROOT
 needs_mpi = pytest.mark.skipif(not shutil.which("mpirun"), reason="CPU ranks need OpenMPI")
 CASE = ROOT / "tests/cases/glm_sharded"
 LAYOUTS = [(2, "tp=2"), (4, "ep=4"), (4, "ep=2,etp=2"), (3, "tp=1"), (8, "tp=4,ep=4,etp=2"), (8, "tp=4,ep=2")]
+# The first three replicate their key heads, and the rest cut FP8's blocks, an NVFP4 head and renamed tensors.
+OTHER_CASES = [
+    ("granitemoe", 4, "tp=4,ep=2,etp=2"),
+    ("glm4_moe", 4, "tp=4,etp=4"),
+    ("qwen2", 4, "tp=2"),
+    ("glm4_moe_lite", 2, "tp=2,ep=2"),
+    ("deepseek_v32", 2, "tp=2,etp=2"),
+    ("glm_mixed", 2, "tp=2,ep=2"),
+    ("llava", 2, "tp=2"),
+]
 
 
 @needs_mpi
-@pytest.mark.parametrize("case", ["glm_sharded", "qwen3_moe"])
-@pytest.mark.parametrize(("ranks", "layout"), LAYOUTS)
+@pytest.mark.parametrize(
+    ("case", "ranks", "layout"),
+    [(case, *layout) for case in ("glm_sharded", "qwen3_moe") for layout in LAYOUTS] + OTHER_CASES,
+)
 def test_agrees_with_transformers(qhost, case, ranks, layout):
     check = [
         sys.executable,

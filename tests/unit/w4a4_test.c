@@ -67,15 +67,15 @@ static void test_backend(Backend *backend) {
     backend->ops->close(backend);
 }
 
-int main(void) {
+// It tests the CPU, or with an argument, the GPU.
+int main(int argc, char **argv) {
+    (void)argv;
+    Backend *backend =
+        argc > 1 ? cuda_backend_open(0, error.message, sizeof error.message) : cpu_backend_open();
+    if (!backend) return no_gpu_status(error.message);
     fixture = tensor_files_open("tests/fixtures/w4a4.safetensors", &error);
     if (!fixture) return puts(error.message), 1;
-    test_backend(cpu_backend_open());
-    Backend *gpu = cuda_backend_open(0, error.message, sizeof error.message);
-    if (gpu)
-        test_backend(gpu);
-    else
-        printf("skipped the GPU: %s\n", error.message);
+    test_backend(backend);
     tensor_files_close(fixture);
     return check_status();
 }

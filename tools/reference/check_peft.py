@@ -45,13 +45,22 @@ ADAPTERS: dict[str, tuple[str, dict[str, Any]]] = {
     "converted": ("qwen3_moe", dict(target_modules=["v_proj", *MLP], use_rslora=True)),
     "gate_up_alone": ("qwen3_moe", dict(target_modules=[], target_parameters=BOTH[:1])),
     "down_alone": ("qwen3_moe", dict(target_modules=[], target_parameters=BOTH[1:])),
-    "granite": ("granitemoe", dict(target_modules=["k_proj", "o_proj"], target_parameters=["experts.gate_up_proj", "experts.down_proj"])),
+    "granite": (
+        "granitemoe",
+        dict(
+            target_modules=["k_proj", "o_proj"],
+            target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+        ),
+    ),
     "wrapped": ("llava", dict(target_modules=r".*language_model.*\.(q|v|up)_proj")),
 }
 # These are checked, and not kept.
 OTHERS: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen2": ("qwen2", dict(target_modules=["k_proj", "o_proj", *MLP])),
-    **{case: (case, dict(target_modules=["o_proj"], target_parameters=BOTH)) for case in ("glm4_moe", "glm4_moe_lite", "deepseek_v32", "glm_mixed")},
+    **{
+        case: (case, dict(target_modules=["o_proj"], target_parameters=BOTH))
+        for case in ("glm4_moe", "glm4_moe_lite", "deepseek_v32", "glm_mixed")
+    },
 }
 SCORE = """
 local q, json = require "qhost", require "qhost.json"
@@ -95,9 +104,13 @@ def score(model: Any) -> list[float]:
 def as_fused(gradients: dict[str, torch.Tensor], key: str, is_down: bool) -> torch.Tensor:
     """PEFT's gradient for a layer's experts, from qhost's for each. PEFT's gate and up share one A."""
     path, _, side = key.replace(".base_layer", "").rpartition(".lora_")
-    experts = sum(name.startswith(path) and name.endswith(f"down_proj.lora_{side}") for name in gradients) or sum(name.startswith(path) and name.endswith(f"up_proj.lora_{side}") for name in gradients)
+    experts = sum(
+        name.startswith(path) and name.endswith(f"down_proj.lora_{side}") for name in gradients
+    ) or sum(name.startswith(path) and name.endswith(f"up_proj.lora_{side}") for name in gradients)
     leaves = MLP[2:] if is_down else MLP[:2]
-    parts = [torch.stack([gradients[f"{path}.{e}.{leaf}.lora_{side}"] for e in range(experts)]) for leaf in leaves]
+    parts = [
+        torch.stack([gradients[f"{path}.{e}.{leaf}.lora_{side}"] for e in range(experts)]) for leaf in leaves
+    ]
     if side == "A.weight":
         return torch.stack(parts).sum(0).flatten(0, 1)
     return torch.cat(parts, 1).permute(1, 2, 0).flatten(1)
@@ -137,15 +150,17 @@ class Check:
         subprocess.run([*self.qhost, "-e", code], check=True)
         return self.merge(case / "model", zeros)
 
-    def round_trip(
-        self, name: str, case: Path, adapter: Path, base: Path, theirs: Any
-    ) -> None:
+    def round_trip(self, name: str, case: Path, adapter: Path, base: Path, theirs: Any) -> None:
         settings = [f"model={case}/model", f"from={adapter}", f"to={self.scratch}", f"tokens={TOKENS}"]
         ours = json.loads(subprocess.check_output([*self.qhost, self.scratch / "score.lua", *settings]))
         errors = dict(
             written=distance(ours, score(PeftModel.from_pretrained(load(base), self.scratch / "fused"))),
             merged=distance(ours, score(load(self.merge(case / "model", adapter)))),
-        ) | (dict(read=distance(ours, score(theirs)), gradient=gradient_error(theirs, self.scratch)) if theirs else {})
+        ) | (
+            dict(read=distance(ours, score(theirs)), gradient=gradient_error(theirs, self.scratch))
+            if theirs
+            else {}
+        )
         effect = distance(ours, score(load(base)))
         self.passed &= max(errors.values()) < 1e-4 and effect > 1e-2
         print(
