@@ -12,7 +12,7 @@ end
 
 for _, case in ipairs { "glm_moe_dsa", "glm_everything", "llama", "qwen3" } do
   t.test(case .. ": the sampler's log-probs are the trainer's", function()
-    local model, policy = fixtures.open(case, { exact = true })
+    local _, policy = fixtures.open(case, { exact = true })
     local prompts = { fixtures.tokens(1, 1), fixtures.tokens(2, 16), fixtures.tokens(3, 37) }
     for _, opts in ipairs {
       { temperature = 0.6 },
@@ -25,7 +25,7 @@ for _, case in ipairs { "glm_moe_dsa", "glm_everything", "llama", "qwen3" } do
         for _, s in ipairs(group) do
           t.equal(s.sample_logp, completion_scores(policy, s))
         end
-        t.near(policy:backward(group, fixtures.cross_entropy).logp_gap, 0, fixtures.tolerance(model))
+        t.equal(policy:backward(group, fixtures.cross_entropy).logp_gap, 0)
       end
     end
   end)
