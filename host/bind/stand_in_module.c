@@ -1,4 +1,7 @@
-// What `qhost plan` needs of a model that stands in for one rank of a job.
+// What `qhost plan` needs of a model that stands in for one rank of a job, and what checks against a
+// reference need.
+#include <string.h>
+
 #include "host/bind/model_module.h"
 
 static int shares(lua_State *L) {
@@ -46,10 +49,28 @@ static int force_routes(lua_State *L) {
     return 0;
 }
 
+static int force_selections(lua_State *L) {
+    Model *model = bind_loaded_model(L, 1);
+    int rows = (int)bind_integer(L, 3, "rows", 1, MAX_WIDTH), count;
+    int top_k = (int)bind_integer(L, 4, "top_k", 1, MAX_WIDTH);
+    const int32_t *positions = bind_token_ids(L, 2, "positions", rows, &count);
+    if (model->mesh.sizes.ranks > 1 || count != (int64_t)model->config.layers * rows * top_k)
+        bind_raisef(L, "selections need one rank, and %d positions for %d rows of each layer", top_k, rows);
+    for (int i = 0; i < count; i++)
+        if (positions[i] > i / top_k % rows) bind_raisef(L, "positions[%d] lies after its row", i + 1);
+    free(model->forced_selections.positions);
+    model->forced_selections =
+        (ForcedSelections){memcpy(NEW(int32_t, count), positions, count * sizeof *positions), rows, top_k};
+    return 0;
+}
+
 int bind_stand_in_module(lua_State *L) {
     lua_newtable(L);
-    luaL_register(
-        L, NULL,
-        (const luaL_Reg[]){{"shares", shares}, {"links", links}, {"force_routes", force_routes}, {0}});
+    luaL_register(L, NULL,
+                  (const luaL_Reg[]){{"shares", shares},
+                                     {"links", links},
+                                     {"force_routes", force_routes},
+                                     {"force_selections", force_selections},
+                                     {0}});
     return 1;
 }

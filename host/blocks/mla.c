@@ -134,6 +134,17 @@ static void begin(Pass *pass, const Block *block, void *tape, bool is_kept) {
         (MlaTape){.selection = selection, .by_rows = attends_by_rows(pass, selection.count > 0)};
 }
 
+static bool force_selection(const Pass *pass, const Block *block, Selection selection) {
+    ForcedSelections forced = pass->model->forced_selections;
+    if (forced.top_k != selection.count || forced.rows < pass->rows || pass->states ||
+        pass->layout.segment_count > 1)
+        return false;
+    RUN(pass->device, upload, selection.positions,
+        forced.positions + (size_t)block->layer * forced.rows * forced.top_k,
+        sizeof(int32_t) * pass->rows * forced.top_k);
+    return true;
+}
+
 static Layout layout_of(const Pass *pass, const MlaTape *tape) {
     return tape->by_rows ? by_rows_layout(pass) : pass->layout;
 }
@@ -325,7 +336,7 @@ static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor
         (Attention){.layout = layout_of(pass, tape), .selection = tape->selection, .scale = mla->scale};
     Index index = take_index(pass, tape, &mla->indexer, x.rows);
     queries_forward(pass, tape, &index, block, latents_forward(pass, tape, &index, mla, x));
-    if (tensor_present(index.queries))
+    if (tensor_present(index.queries) && !force_selection(pass, block, tape->selection))
         RUN(pass->device, select_keys, tape->selection, index.queries, index.weights, index.keys,
             &attention->layout);
     tape->selected = true;

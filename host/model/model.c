@@ -36,6 +36,7 @@ void model_release(Model *model) {
     free(model->renamed.items);
     free(model->states.items);
     free(model->layer_path);
+    free(model->forced_selections.positions);
     free(model);
 }
 

@@ -128,6 +128,11 @@ typedef struct {
 } ForcedRoutes;
 
 typedef struct {
+    int32_t *positions; // in host memory: [layers, rows, top_k], each layer's as a Selection
+    int rows, top_k;
+} ForcedSelections;
+
+typedef struct {
     ModelConfig config;
     InputQuantization inputs;
     const Linear *embedding, *head;
@@ -149,7 +154,8 @@ typedef struct {
     void *weights; // one allocation, which every weight points into
     size_t weight_bytes;
     float *rope_frequencies;
-    ForcedRoutes drawn_routes; // a benchmark's, for the rows of every pass that brings none
+    ForcedRoutes drawn_routes;          // a benchmark's, for the rows of every pass that brings none
+    ForcedSelections forced_selections; // a reference's, for training or scoring one sequence on one rank
 
     int owners;
 } Model;

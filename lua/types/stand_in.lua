@@ -24,4 +24,11 @@ function stand_in.links(model) end
 ---@param rows integer
 function stand_in.force_routes(model, picks, rows) end
 
+---Replaces the indexers' choices wherever one sequence is trained or scored alone.
+---@param model qhost.ModelHandle
+---@param positions integer[] [layers, rows, top_k], each row's ascending; one with fewer keys is padded with zeros
+---@param rows integer
+---@param top_k integer
+function stand_in.force_selections(model, positions, rows, top_k) end
+
 return stand_in

@@ -124,6 +124,18 @@ for _, case in ipairs { "glm_mixed", "granitemoe" } do
   end)
 end
 
+t.test("forced selections replace the indexers' own", function()
+  local model, first_keys = fixtures.open "glm_mixed", {}
+  local own = model:score(BATCH)[1].logp
+  for i = 0, 2 * 30 * 24 - 1 do
+    first_keys[i + 1] = math.min(i % 24, math.floor(i / 24) % 30)
+  end
+  require("qhost.native.stand_in").force_selections(model._handle, first_keys, 30, 24)
+  local forced = model:score(BATCH)[1].logp
+  t.equal(forced[25], own[25]) -- until then a row attends to every key
+  assert(forced[30] ~= own[30])
+end)
+
 -- The dtype of each tensor of codes or values, by its module's name.
 local function stored_dtypes(folder)
   local dtypes = {}

@@ -4,8 +4,8 @@ e.g.  check_case.py tests/cases/llama --device cpu
 
 The CPU must agree to 1e-3. On CUDA the bounds come from the errors that transformers itself makes in bf16 on the
 same case: twice those for the log-probs and the whole gradient, and three times for each tensor's. Rounding flips
-a router's choices, which would hide a fault, so the gradient is then taken with the reference's experts. In exact
-mode the sampler's gap must be 0. Needs only Python's standard library.
+a router's choices, which would hide a fault, so the gradient is then taken with the reference's experts, and with
+--split its indexers' keys too. In exact mode the sampler's gap must be 0. Needs only Python's standard library.
 """
 
 import argparse
@@ -37,10 +37,17 @@ for _, s in ipairs(policy:sample({ batch[3].tokens }, { n = 3, max_tokens = 12, 
 end
 emit("exact", { model.exact and 1 or 0 })
 for _, s in ipairs(batch) do s.routes = s.picks or s.routes end
-for _, s in ipairs(policy:score(batch)) do emit("forced_logp", s.logp) end
-policy:backward(batch, function(t)
-  return { policy = (t.weight * t.logp):sum(), entropy = 0.1 * t.entropy:sum() }
-end, backward_options)
+local function train(sequences)
+  for _, s in ipairs(policy:score(sequences)) do emit("forced_logp", s.logp) end
+  policy:backward(sequences, function(t)
+    return { policy = (t.weight * t.logp):sum(), entropy = 0.1 * t.entropy:sum() }
+  end, backward_options)
+end
+if #selections == 0 then train(batch) end
+for i, selection in ipairs(selections) do
+  if selection then require("qhost.native.stand_in").force_selections(model._handle, unpack(selection)) end
+  train { batch[i] }
+end
 policy:step { optimizer = "sgd", lr = 1, max_grad_norm = math.huge }
 policy:save(scratch .. "/stepped", { dtype = "f32" })
 results:close()
@@ -78,23 +85,38 @@ def mean(values: Sequence[float]) -> float:
     return sum(values) / len(values)
 
 
+def selection_table(item: dict[str, Any]) -> list[Any] | bool:
+    """The arguments of force_selections, or False for a sequence that is too short to need a choice."""
+    if "selections" not in item:
+        return False
+    rows, layers = len(item["tokens"]), len(item["picks"][0])
+    top_k = max(int(masks[-1], 16).bit_count() for masks in item["selections"].values())
+    table: list[int] = []
+    for layer in range(layers):
+        for mask in item["selections"].get(str(layer), ["0"] * rows):
+            keys = [key for key in range(rows) if int(mask, 16) >> key & 1]
+            table += keys + [0] * (top_k - len(keys))
+    return [table, rows, top_k]
+
+
 def run(
     command: list[str],
     case: Path,
     expected: dict[str, Any],
     backward_options: dict[str, Any],
-    force_routes: bool,
+    forced: set[str],
 ) -> tuple[dict[str, list[float]], dict[str, Sequence[float]]]:
     """Return the recipe's figures by name, and the adapter after one plain gradient step."""
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         inputs = [{k: item[k] for k in ("tokens", "mask", "weight")} for item in expected["batch"]]
         for sequence, item in zip(inputs, expected["batch"], strict=True):
-            for key in item.keys() & ({"routes", "picks"} if force_routes else {"routes"}):
+            for key in item.keys() & {"routes", "picks"} & forced:
                 sequence[key] = [r and array("H", chain(*r)).tobytes() for r in item[key]]
-        given = [str(case), folder, expected.get("load", {}), backward_options, inputs]
+        selections = [selection_table(item) for item in expected["batch"] if "selections" in forced]
+        given = [str(case), folder, expected.get("load", {}), backward_options, inputs, selections]
         (scratch / "check.lua").write_text(
-            f"local case, scratch, load_options, backward_options, batch = unpack({lua(given)}){RECIPE}"
+            f"local case, scratch, load_options, backward_options, batch, selections = unpack({lua(given)}){RECIPE}"
         )
         if status := subprocess.run([*command, scratch / "check.lua"]).returncode:
             sys.exit(f"qhost exited with status {status}")
@@ -112,7 +134,7 @@ def main() -> None:
     parser.add_argument(
         "--split",
         action="store_true",
-        help="use small micro-batches, recomputation, and the reference's experts",
+        help="use small micro-batches, recomputation, and the reference's experts and keys",
     )
     parser.add_argument("--ranks", default="1")
     parser.add_argument("--parallel", default="tp=1")
@@ -120,15 +142,17 @@ def main() -> None:
     rounds = args.device == "cuda"
     options = dict(micro_batch_tokens=60, recompute=True) if args.split else {}
     expected = json.loads((args.case / "expected.json").read_text())
+    bf16, forced = expected["bf16_error"], {"routes", "picks"} if rounds or args.split else {"routes"}
+    if args.split and args.ranks == "1" and "selected" in bf16:
+        bf16, forced = bf16 | bf16["selected"], forced | {"selections"}
     figures, after = run(
         [args.qhost, "--device", args.device, "--ranks", args.ranks, "--parallel", args.parallel],
         args.case.resolve(),
         expected,
         options,
-        rounds or args.split,
+        forced,
     )
 
-    bf16 = expected["bf16_error"]
     summary, bound = (mean, 2 * bf16["logp"]) if rounds else (worst, 1e-3)
     gaps = [abs(v) for v in figures["gap"]]
     rows = [("sampler_gap", worst(gaps), 0.0) if figures["exact"][0] else ("sampler_gap", mean(gaps), bound)]

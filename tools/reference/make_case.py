@@ -382,6 +382,8 @@ def main() -> None:
             replay.routes = []
         if picks.latest:
             item.setdefault("picks", picks.routes())
+        if any(keys.shape[0] > keys.shape[1] for keys in picks.keys.values()):
+            item.setdefault("selections", picks.selections())
         return scores
 
     def run(dtype: torch.dtype, choices: SameChoices | None = None) -> tuple[Scores, float, Weights]:
@@ -413,15 +415,20 @@ def main() -> None:
     scores, loss, grads = run(torch.float32, choices)
     if logp_error(run(torch.float64)[0], scores).max() > 1e-4:
         raise SystemExit("this seed puts a top-k choice or a rounding on a tie: try another")
-    rounded_scores, _, rounded_grads = run(torch.bfloat16, choices.again())
-    exact = flat(grads.values())
-    bf16_error = dict(
-        logp=logp_error(run(torch.bfloat16)[0], scores).mean().item(),
-        # The others are with the experts of the float32 run.
-        forced_logp=logp_error(rounded_scores, scores).mean().item(),
-        tensors=[float(f"{(rounded_grads[key] - grads[key]).norm():.3g}") for key in sorted(grads)],
-        grad=((flat(rounded_grads.values()) - exact).norm() / exact.norm()).item(),
-    )
+
+    def rounding_errors(with_keys: bool) -> dict[str, Any]:
+        """Those of bf16, with the choices that float32 made."""
+        rounded_scores, _, rounded = run(torch.bfloat16, choices.again(with_keys))
+        exact = flat(grads.values())
+        return dict(
+            forced_logp=logp_error(rounded_scores, scores).mean().item(),
+            grad=((flat(rounded.values()) - exact).norm() / exact.norm()).item(),
+            tensors=[float(f"{(rounded[key] - grads[key]).norm():.3g}") for key in sorted(grads)],
+        )
+
+    bf16_error = dict(rounding_errors(False), logp=logp_error(run(torch.bfloat16)[0], scores).mean().item())
+    if any("selections" in item for item in batch):
+        bf16_error["selected"] = rounding_errors(True)
     base = fused(weights, model)
     for item, (logp, entropy) in zip(batch, scores, strict=True):
         item |= dict(

@@ -1,4 +1,4 @@
-"""Recording and forcing the experts that transformers' routers pick."""
+"""Recording and forcing what transformers' routers and indexers choose."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,17 +12,32 @@ Routes = list[list[list[int]]]  # [token][layer][pick], with zeros in the dense 
 
 
 class Picks:
-    """Notes the experts that each layer was given."""
+    """Notes the experts that each layer was given, and the keys that its indexer chose."""
 
     def __init__(self, model: Any) -> None:
         self.layers = model.config.get_text_config().num_hidden_layers
         self.latest: dict[int, Tensor] = {}
+        self.keys: dict[int, Tensor] = {}
         for name, module in model.named_modules():
+            if name.endswith(".indexer"):
+                module.register_forward_hook(partial(self.note_keys, int(name.split(".")[-3])))
             if name.endswith(".experts"):
                 module.register_forward_pre_hook(partial(self.note, int(name.split(".")[-3])))
 
     def note(self, layer: int, _: Any, arguments: tuple[Tensor, ...]) -> None:
         self.latest[layer] = arguments[1]
+
+    def note_keys(self, layer: int, _: Any, __: Any, indices: Tensor) -> None:
+        self.keys[layer] = indices[0]
+
+    def selections(self) -> dict[int, list[str]]:
+        """For each layer with an indexer, each row's keys as the bits of a hexadecimal number."""
+        return {
+            layer: [
+                f"{sum(1 << key for key in keys if key <= row):x}" for row, keys in enumerate(rows.tolist())
+            ]
+            for layer, rows in self.keys.items()
+        }
 
     def routes(self) -> Routes:
         return stack_layers(self.latest, self.layers)
@@ -34,27 +49,27 @@ def stack_layers(picks: dict[int, Tensor], layers: int) -> Routes:
 
 
 class SameChoices(TorchFunctionMode):
-    """Used a second time, it repeats every top-k choice of the first. An indexer's, which is the only one among
-    a sequence's keys, stays free, since qhost can't be given it."""
+    """Used again, it repeats the routers' choices of the first time, and on request the indexers'."""
 
     def __init__(self) -> None:
         super().__init__()
         self.choices: list[Tensor] = []
-        self.made = 0
+        self.made, self.with_keys = 0, False
 
-    def again(self) -> "SameChoices":
-        self.made = 0
+    def again(self, with_keys: bool) -> "SameChoices":
+        self.made, self.with_keys = 0, with_keys
         return self
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func not in (torch.topk, Tensor.topk) or args[0].dim() != 2:
+        if func not in (torch.topk, Tensor.topk):
             return result
         if self.made == len(self.choices):
             self.choices.append(result.indices)
-        indices = self.choices[self.made]
+        is_router = args[0].dim() == 2
+        indices = self.choices[self.made] if is_router or self.with_keys else result.indices
         self.made += 1
         return torch.return_types.topk((args[0].gather(-1, indices), indices))
 
