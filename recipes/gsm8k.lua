@@ -22,6 +22,6 @@ q.based_on("grpo_text.lua", {
   out = "runs/gsm8k",
   steps = 30,
   save_every = 0,
-  eval_every = 6,
+  eval_every = 8,
   eval_samples = 2,
 })

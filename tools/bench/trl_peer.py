@@ -2,7 +2,8 @@
 
     python3 tools/bench/trl_peer.py MODEL TRAIN.jsonl [--steps 2]
 
-It prints a line of JSON after each step: a batch of samples and all the updates on it.
+It prints a line of JSON after each step: a batch of samples and all the updates on it. One more step goes
+first, with short completions, to warm up.
 """
 
 import argparse
@@ -52,11 +53,13 @@ class TimedTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     tokens = 0
 
     def _generate(self, *arguments: Any, **named: Any) -> Any:
+        self.generation_config.max_new_tokens = self.args.max_completion_length if self.tokens else 4
         wait()
         start = time.perf_counter()
         generated = super()._generate(*arguments, **named)
         wait()
         self.sampling_seconds, self.tokens = time.perf_counter() - start, sum(map(len, generated[1]))
+        print(f"sampled {self.tokens} tokens in {self.sampling_seconds:.1f} s", flush=True)
         return generated
 
 
@@ -91,7 +94,7 @@ def timed_steps(model: str, data: str, job: Job) -> list[dict[str, float]]:
         config = trl.GRPOConfig(
             output_dir=folder,
             model_init_kwargs={"dtype": "bfloat16"},
-            max_steps=job.steps * job.minibatches,
+            max_steps=(1 + job.steps) * job.minibatches,
             num_generations=job.group_size,
             generation_batch_size=samples,
             per_device_train_batch_size=job.micro_batch,
@@ -119,7 +122,7 @@ def timed_steps(model: str, data: str, job: Job) -> list[dict[str, float]]:
         clock = Clock(trainer, job.minibatches)
         trainer.add_callback(clock)
         trainer.train()
-    return clock.steps
+    return clock.steps[1:]
 
 
 def versions() -> str:
