@@ -1,11 +1,11 @@
 -- config.json and generation_config.json. `qhost plan` takes the model through a training step on paper.
 local json = require "qhost.json"
 local model = require "qhost.model"
-local plan = require "qhost.model.plan"
+local plan = require "qhost.plan"
 local tiny = require "tests.fuzz.tiny"
 
-local SETTINGS =
-  { rank = 2, targets = "all", shared_outer = false, moments = "f32", tokens = 2, quantize = false }
+local SETTINGS = json.copy(plan.SETTINGS)
+SETTINGS.rank, SETTINGS.targets, SETTINGS.tokens = 2, "all", 2
 
 -- stylua: ignore
 local VARIANTS = {
@@ -21,6 +21,12 @@ local VARIANTS = {
   } },
   { model_type = "glm_moe_dsa", indexer_types = { "full", "shared" }, mlp_layer_types = { "dense", "sparse" },
     index_n_heads = 2, index_head_dim = 16, index_topk = 1 },
+  { model_type = "granitemoe", num_local_experts = 4, head_dim = 8, logits_scaling = 2, quantization_config = {
+    quant_method = "fp8", weight_block_size = { 16, 8 },
+  } },
+  { model_type = "glm4_moe", n_group = 2, num_key_value_heads = 1, head_dim = 16, quantization_config = {
+    quant_algo = "MIXED_PRECISION", quantized_layers = { lm_head = { quant_algo = "NVFP4" } },
+  } },
 }
 -- stylua: ignore
 local COMMON = {
@@ -55,6 +61,7 @@ return function(scratch)
     beta_slow truncate attention_factor partial_rotary_factor use_sliding_window num_local_experts norm_topk_prob
     decoder_sparse_step rope_interleave index_topk_pattern FS index_topk_freq index_skip_topk_offset scoring_func n_group
     topk_group routed_scaling_factor n_shared_experts first_k_dense_replace quantization_config quant_algo modelopt NVFP4
-    ignore re: .* eos_token_id]]
+    ignore re: .* (a|b) eos_token_id qwen2 glm4_moe_lite deepseek_v32 text_config use_qk_norm FP8 config_groups targets
+    weights num_bits block_structure mixed-precision]]
   return { run = run, seeds = seeds, words = words }
 end

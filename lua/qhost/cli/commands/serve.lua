@@ -65,7 +65,7 @@ return {
   },
   run = function(operands, parsed, settings)
     for key in pairs(common_settings.given) do
-      if key ~= "exact" and key ~= "speculate" and key ~= "max_memory_gib" then
+      if key ~= "exact" and key ~= "family" and key ~= "speculate" and key ~= "max_memory_gib" then
         usage.fail("%s= is a setting of recipes, not of qhost serve", key)
       end
     end
