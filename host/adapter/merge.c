@@ -62,14 +62,13 @@ static bool put_tensor(Merge *m, const char *name, int index, int parts, int fir
     if (!changes) return true;
 
     size_t size = (size_t)module->rows * module->cols;
-    float *values = e->writing ? NEW(float, size *matrices *parts) : NULL;
+    float *values = e->writing ? memory_zeroed(size * matrices * parts, sizeof *values) : NULL;
     bool written = true;
     for (int i = 0; written && i < matrices * parts; i++) {
         StoredMatrix stored =
             source_matrix(e->source, e->model->modules.items[index + i % parts], first + i / parts);
         export_drop(e, &stored);
-        written =
-            !e->writing || merge_matrix(m, values + i * size, index + i % parts, first + i / parts, error);
+        written = !values || merge_matrix(m, values + i * size, index + i % parts, first + i / parts, error);
     }
     const int64_t shape[] = {matrices, (int64_t)parts * module->rows, module->cols};
     int dims = module->stack_name ? 3 : 2;

@@ -185,7 +185,8 @@ static void release(void *model) {
 }
 
 const HandleKind model_handle = {"model", release,
-                                 (const luaL_Reg[]){{"modules", modules}, {"has_own_head", has_own_head},
+                                 (const luaL_Reg[]){{"modules", modules},
+                                                    {"has_own_head", has_own_head},
                                                     {"describe", describe},
                                                     {"load", load},
                                                     {"export", export},

@@ -177,15 +177,20 @@ static bool read_fp8(const Format *format, HostMatrix *host, const StoredMatrix 
 
 // The first that holds a matrix is its format.
 static const Format formats[] = {
-    {DTYPE_NVFP4, true, holds_packed_nvfp4, check_nvfp4, read_nvfp4, ".weight_packed", ".weight_scale",
-     ".weight_global_scale", ".input_global_scale", .divides = true},
-    {DTYPE_F32, true, holds_deepseek_fp8, check_fp8, read_fp8, ".weight",
-     ".weight_scale_inv"}, // it multiplies
-    {DTYPE_F32, true, holds_fp8, check_fp8, read_fp8, ".weight", ".weight_scale", NULL, ".input_scale"},
-    {DTYPE_NVFP4, true, holds_modelopt_nvfp4, check_nvfp4, read_nvfp4, ".weight", ".weight_scale",
-     ".weight_scale_2", ".input_scale"},
-    {DTYPE_BF16, false, holds_bf16, check_plain, read_plain, ".weight"},
-    {DTYPE_F32, false, NULL, check_plain, read_plain, ".weight"},
+    // compressed-tensors' NVFP4
+    {DTYPE_NVFP4, .is_quantized = true, .divides = true, holds_packed_nvfp4, check_nvfp4, read_nvfp4,
+     ".weight_packed", ".weight_scale", ".weight_global_scale", ".input_global_scale"},
+    // DeepSeek's FP8, whose scales multiply despite their name
+    {DTYPE_F32, .is_quantized = true, .holds = holds_deepseek_fp8, check_fp8, read_fp8, ".weight",
+     ".weight_scale_inv"},
+    // ModelOpt's and compressed-tensors' FP8
+    {DTYPE_F32, .is_quantized = true, .holds = holds_fp8, check_fp8, read_fp8, ".weight", ".weight_scale",
+     .input_scale = ".input_scale"},
+    // ModelOpt's NVFP4
+    {DTYPE_NVFP4, .is_quantized = true, .holds = holds_modelopt_nvfp4, check_nvfp4, read_nvfp4, ".weight",
+     ".weight_scale", ".weight_scale_2", ".input_scale"},
+    {DTYPE_BF16, .holds = holds_bf16, check_plain, read_plain, ".weight"},
+    {DTYPE_F32, .check = check_plain, read_plain, ".weight"},
 };
 
 const Format *format_of(const StoredMatrix *matrix) {

@@ -28,13 +28,13 @@ typedef struct Format Format;
 struct Format {
     DType type;        // that it is read as; a GPU holds F32 as BF16
     bool is_quantized; // so a plain checkpoint can't copy it
+    bool divides;      // by its tensor and input scales, where others multiply
     bool (*holds)(const StoredMatrix *);
     bool (*check)(const Format *, const StoredMatrix *, Error *); // takes its tensors
     bool (*read)(const Format *, HostMatrix *, const StoredMatrix *, Slice, Error *);
 
     // What follows the stem in its tensors' names, or NULL.
     const char *values, *scales, *tensor_scale, *input_scale;
-    bool divides; // by the last two, where others multiply
 };
 
 // Never NULL: what no format holds gets the last, whose check says what is wrong.

@@ -74,7 +74,7 @@ static void check_layout(const Model *model, Parallel sizes) {
     sizes = shard_complete(model, sizes);
     copying_layouts += sizes.key_copies > 0;
     layouts += sizes.tp * sizes.ep * sizes.etp > 1;
-    Mesh meshes[MOST_RANKS];
+    Mesh meshes[MOST_RANKS] = {0};
     for (int rank = 0; rank < sizes.ranks; rank++) meshes[rank] = mesh_place(sizes, rank);
     check_groups(meshes, sizes.ranks);
     for (size_t i = 0; i < model->modules.count; i++)
