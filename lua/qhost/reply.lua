@@ -41,6 +41,7 @@ local function refuse(format, ...) error({ fault = format:format(...) }, 0) end
 local function json_call(value)
   value = json.is_object(value) and (json.is_object(value["function"]) and value["function"] or value)
   if not value or type(value.name) ~= "string" then refuse 'it must be an object with a "name"' end
+  ---@type any
   local arguments = value.arguments or value.parameters or json.null
   if type(arguments) == "string" then arguments = select(2, pcall(json.decode, arguments)) end
   if arguments == json.null then arguments = json.object() end
@@ -124,10 +125,9 @@ end
 local function json_end(text, from)
   local depth, is_quoted, at = 0, false, from - 1
   repeat
-    at = text:find(is_quoted and '["\\]' or '["%[%]{}<]', at + 1)
-    local character = at and text:sub(at, at)
-    if not character or character == "<" then return nil end
-    if character == "\\" then at = at + 1 end
+    local found, _, character = text:find(is_quoted and '(["\\])' or '(["%[%]{}<])', at + 1)
+    if not found or character == "<" then return nil end
+    at = character == "\\" and found + 1 or found
     if character == '"' then is_quoted = not is_quoted end
     depth = depth + (character:find "[%[{]" and 1 or character:find "[%]}]" and -1 or 0)
   until depth == 0

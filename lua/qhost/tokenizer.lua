@@ -26,6 +26,7 @@ Tokenizer.__index = Tokenizer
 ---@field content? string|table
 ---@field reasoning_content? string
 ---@field tool_calls? table[]
+---@field name? string of the tool that answers
 
 ---@class qhost.ChatOptions
 ---@field add_generation_prompt? boolean end on the assistant's cue

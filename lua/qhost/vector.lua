@@ -208,8 +208,8 @@ local function binary(name, operation)
       values,
       bit.bor(a_origins, b_origins),
       function(upstream, gradients)
-        local d_a = bit.band(a_origins, FROM_MODEL) ~= 0 and gradient_of(gradients, a)
-        local d_b = bit.band(b_origins, FROM_MODEL) ~= 0 and gradient_of(gradients, b)
+        local d_a = bit.band(a_origins, FROM_MODEL) ~= 0 and gradient_of(gradients, a --[[@as qhost.Vector]])
+        local d_b = bit.band(b_origins, FROM_MODEL) ~= 0 and gradient_of(gradients, b --[[@as qhost.Vector]])
         array.add_gradients(operation, a_values, b_values, values, upstream, d_a, d_b)
       end
     )

@@ -15,10 +15,9 @@ local cfg = q.config {
   steps = 2,
   routes = false, -- gives each token the experts of GLM-5.2's 78 layers, as a rollout server does
   allowed = false, -- gives the sequences a list of 154,879 ids
-  jit = false,
   out = os.tmpname() .. ".run",
 }
-if not cfg.jit then jit.off() end
+jit.off() -- as on a LuaJIT whose compiler isn't sound
 local GROUP_SIZE, LAYERS, EXPERTS, TOP_K = 16, cfg.routes and 78 or 1, 256, 8
 
 local folder = cfg.out .. ".model"

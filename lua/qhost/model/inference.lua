@@ -119,7 +119,7 @@ function inference.score(model, adapter, batch, with_likeliest)
   local micro_batches, scores =
     inference.sweep(model, adapter, batch, { row_limit = 0, likeliest = with_likeliest }), {}
   for members, logp, entropy in inference.each(micro_batches, "score", #batch) do
-    local at, best, best_logp = 0, nil, nil
+    local at, best, best_logp = 0, {}, {}
     if with_likeliest then
       best, best_logp = micro_batches:likeliest()
     end
@@ -127,8 +127,8 @@ function inference.score(model, adapter, batch, with_likeliest)
       local tokens = #batch[index].tokens
       scores[index] =
         { logp = array.by_token(logp, at, tokens), entropy = array.by_token(entropy, at, tokens) }
-      scores[index].likeliest = best and {}
-      for i = 2, best and tokens or 0 do
+      scores[index].likeliest = with_likeliest and {} or nil
+      for i = 2, with_likeliest and tokens or 0 do
         scores[index].likeliest[i] = { token = best[at + i - 1], logp = best_logp[at + i - 1] }
       end
       at = at + tokens - 1
@@ -210,7 +210,8 @@ end
 ---@param o table from inference.engine_options
 function inference.describe(model, sequence, completion, o)
   sequence.temperature, sequence.allowed = o.temperature, o.allowed
-  sequence.finish, sequence.sampled_by = completion.finish, vocabulary.note(model)
+  sequence.finish = completion.finish --[[@as "stop"|"length"]]
+  sequence.sampled_by = vocabulary.note(model)
   sequence.text = model.tokenizer and completion_text(model.tokenizer, completion.tokens, o)
   sequence.accepted_drafts = (sequence.accepted_drafts or 0) + (completion.accepted_drafts or 0)
 end

@@ -41,7 +41,7 @@ function vocabulary.check(caller, model, batch)
   local agreed = {}
   for _, sequence in ipairs(batch) do
     local name = sequence.sampled_by
-    if known[name] and name ~= model.name then
+    if name and known[name] and name ~= model.name then
       agreed[name] = agreed[name] or {}
       local found = difference(name, model, sequence.tokens, agreed[name])
       if found then

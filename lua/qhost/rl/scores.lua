@@ -6,7 +6,7 @@ local vocabulary = require "qhost.model.vocabulary"
 local scores = {}
 
 ---A model, a policy or a snapshot.
----@alias qhost.CanScore { score: fun(self: any, batch: qhost.Sequence[]): qhost.Score[], model?: qhost.Model }
+---@alias qhost.CanScore { model?: qhost.Model, score: fun(self: any, batch: qhost.Sequence[]): qhost.Score[] }
 
 ---@param caller string
 ---@param scorer qhost.CanScore

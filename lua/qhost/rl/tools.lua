@@ -51,7 +51,8 @@ end
 ---Fills in what a tool leaves to its Python function, which takes the arguments by name.
 ---@param tool table
 local function from_python(tool)
-  local f = type(tool.run) == "string" and python.func(tool.run, PYTHON) or tool.run
+  local given = tool.run --[[@as string|qhost.PythonFunction]]
+  local f = type(given) == "string" and python.func(given, PYTHON) or given --[[@as qhost.PythonFunction]]
   for name, value in pairs(f:sibling "qhost.tools:describe"(f.target, tool.parameters ~= nil)) do
     tool[name] = tool[name] or value
   end

@@ -57,9 +57,10 @@ end
 
 ---@param policy table
 ---@param opts qhost.SampleOptions
----@return fun(ready: qhost.Turn[])
+---@return fun(ready: qhost.Turn[]): boolean step as by_engine's
 local function by_calls(policy, opts)
   return function(ready)
+    if #ready == 0 then return false end
     local prompts = {}
     for i, turn in ipairs(ready) do
       prompts[i] = table.move(turn.sequence.tokens, 1, #turn.sequence.tokens, 1, {})
@@ -68,11 +69,12 @@ local function by_calls(policy, opts)
       extend_from_sample(ready[i].sequence, group[1])
       ready[i].is_sampled = true
     end
+    return true
   end
 end
 
 ---Drives the policy's engine, so that a turn costs Lua only its own tokens.
----@param policy qhost.Policy|qhost.Model|qhost.Snapshot
+---@param policy table a policy, a model or a snapshot
 ---@param opts qhost.SampleOptions
 ---@param in_lockstep boolean
 ---@return fun(ready: qhost.Turn[]): boolean step starts those, and returns whether it had anything to sample
@@ -159,9 +161,7 @@ function turns.play(policy, opts, count, play, in_lockstep)
       starting, ready = ready, {}
       table.sort(starting, function(a, b) return a.episode < b.episode end)
     end
-    if is_local then return step(starting) end
-    if #starting > 0 then step(starting) end
-    return #starting > 0
+    return step(starting)
   end)
   stop_timing()
 end
