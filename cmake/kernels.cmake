@@ -1,6 +1,6 @@
 # The library qhost_kernels: the CPU back end, and the CUDA one where the toolkit is installed.
 file(GLOB cpu_sources CONFIGURE_DEPENDS kernels/cpu/*.c)
-add_library(qhost_kernels STATIC ${cpu_sources} kernels/chain.c)
+add_library(qhost_kernels STATIC ${cpu_sources} kernels/attention.c kernels/chain.c)
 target_link_libraries(qhost_kernels PUBLIC OpenMP::OpenMP_C m ${CMAKE_DL_LIBS})
 
 # No implicit fused multiply-add: a row's bits must not depend on which loop the compiler gave it.

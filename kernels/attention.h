@@ -1,7 +1,11 @@
-// What both back ends do to attention's arguments.
+// What the back ends and their callers work out from attention's arguments.
 #pragma once
 
 #include "kernels/backend.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
 
 // A tensor that holds only the query rows, seen so that the batch's own row numbers index it. Its `rows` is
 // then where the queries end, and the rows before layout->first_query don't exist.
@@ -21,3 +25,17 @@ HOST_DEVICE Attention attention_by_batch_row(Attention a) {
     if (a.log_sum) a.log_sum -= (int64_t)a.layout.first_query * a.queries.heads;
     return a;
 }
+
+// The scratch space with which each operation runs at full speed on any GPU. These read only shapes, and grow
+// with them. With less, an operation takes fewer rows at a time, and fails if one band of them doesn't fit.
+// The CPU, whose activations are F32, needs none.
+
+size_t attention_scratch_bytes(const Attention *);
+size_t attention_backward_scratch_bytes(const Attention *);
+size_t select_keys_scratch_bytes(Tensor queries, const Layout *);
+
+enum { ATTENTION_CHUNK = 512 }; // keys that decoding reads as one task, for heads of up to 128 columns
+
+#ifdef __cplusplus
+}
+#endif

@@ -96,7 +96,8 @@ typedef struct {
 
 // Where each row of a packed batch finds the keys of its sequence, from position 0 to its own.
 // Sampling reads pages of a cache. Training reads the batch's own rows, as pages of one row, so that
-// sequences can share the rows of a common prefix.
+// sequences can share the rows of a common prefix. The arrays come from `upload`, not from an operation: a
+// kernel reads them while those before it still run.
 typedef struct {
     int segment_count;
     int max_rows, max_keys; // of the longest segment and the longest sequence
@@ -123,6 +124,12 @@ typedef struct {
     int count;
 } Selection;
 
+// Memory that an operation may overwrite. kernels/attention.h says how much each should get.
+typedef struct {
+    void *memory; // 256-byte aligned
+    size_t bytes;
+} Scratch;
+
 // Causal attention. Head h reads key head h / (heads / key_heads).
 // In absorbed MLA there is one key head, and `values` is a view of the first columns of `keys`.
 typedef struct {
@@ -134,6 +141,7 @@ typedef struct {
     Layout layout;
     Selection selection;
     float scale;
+    Scratch scratch;
 } Attention;
 
 // A router scores experts by the sigmoid or the softmax of their logits, and picks the `top_k` best by
@@ -321,7 +329,8 @@ typedef struct {
     // Attention
     // Selects each row's best keys by the sum over heads of weights[r, h] * relu(queries[r, h] . key), ties
     // going to the earlier position. keys: [key_rows, 1, cols]. weights: F32 [rows, 1, heads].
-    void (*select_keys)(Backend *, Selection, Tensor queries, Tensor weights, Tensor keys, const Layout *);
+    void (*select_keys)(Backend *, Selection, Tensor queries, Tensor weights, Tensor keys, const Layout *,
+                        Scratch);
     void (*attention)(Backend *, const Attention *);
     // When values are a view of keys, `d_values` is absent and `d_keys` takes both gradients.
     // A key that no query sees gets a gradient of zero.

@@ -1,6 +1,7 @@
 // Grouped-query attention, as in Llama and Qwen3. Its state is each token's keys, then its values.
 #include <math.h>
 
+#include "host/blocks/attend.h"
 #include "host/blocks/block.h"
 #include "host/model/linear.h"
 
@@ -108,7 +109,7 @@ static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor
         .layout = pass->layout,
         .scale = gqa->scale,
     };
-    RUN(pass->device, attention, &tape->attention);
+    attend(pass, tape->attention);
     tape->output = linear_forward(pass, out, gqa->output, tensor_join(attended));
 }
 
@@ -122,7 +123,7 @@ static void backward(const Pass *pass, const Block *block, const void *own_tape,
     Tensor d_queries = pass_like(pass, TEMPORARY, attention->queries);
     Tensor d_keys = pass_like(pass, TEMPORARY, attention->keys);
     Tensor d_values = pass_like(pass, TEMPORARY, attention->values);
-    RUN(pass->device, attention_backward, d_queries, d_keys, d_values, d_attended, attention);
+    attend_backward(pass, d_queries, d_keys, d_values, d_attended, *attention);
 
     linear_backward(pass, &tape->value, d_x, OVERWRITE, tensor_join(d_values));
     heads_backward(pass, gqa, &tape->key, d_x, d_keys, tape->raw_keys, gqa->key_norm);

@@ -5,6 +5,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "host/blocks/attend.h"
 #include "host/blocks/block.h"
 #include "host/model/by_rows.h"
 #include "host/model/exchange.h"
@@ -336,16 +337,18 @@ static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor
         (Attention){.layout = layout_of(pass, tape), .selection = tape->selection, .scale = mla->scale};
     Index index = take_index(pass, tape, &mla->indexer, x.rows);
     queries_forward(pass, tape, &index, block, latents_forward(pass, tape, &index, mla, x));
-    if (tensor_present(index.queries) && !force_selection(pass, block, tape->selection))
+    if (tensor_present(index.queries) && !force_selection(pass, block, tape->selection)) {
+        Scratch scratch = borrow_scratch(pass, select_keys_scratch_bytes(index.queries, &attention->layout));
         RUN(pass->device, select_keys, tape->selection, index.queries, index.weights, index.keys,
-            &attention->layout);
+            &attention->layout, scratch);
+    }
     tape->selected = true;
 
     Tensor queries = attention->queries;
     attention->values = tensor_cols(attention->keys, 0, mla->latent);
     attention->out = pass_tensor(pass, taped, queries.rows, queries.heads, mla->latent);
     attention->log_sum = workspace_take(pass->device, taped, sizeof(float) * queries.rows * queries.heads);
-    RUN(pass->device, attention, attention);
+    attend(pass, *attention);
     output_forward(pass, tape, out, mla);
 }
 
@@ -356,8 +359,7 @@ static void backward(const Pass *pass, const Block *block, const void *own_tape,
     Tensor d_queries = pass_like(pass, TEMPORARY, tape->attention.queries);
     Mark mark = pass->device->top;
     Tensor d_attended = output_backward(pass, tape, mla, d_out);
-    RUN(pass->device, attention_backward, d_queries, key_part(mla, d_latents), (Tensor){0}, d_attended,
-        &tape->attention);
+    attend_backward(pass, d_queries, key_part(mla, d_latents), (Tensor){0}, d_attended, tape->attention);
     workspace_return(pass->device, TEMPORARY, mark);
     queries_backward(pass, tape, query_part(mla, d_latents), mla, d_queries);
     latents_backward(pass, tape, d_x, mla, d_latents);

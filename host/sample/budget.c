@@ -16,7 +16,7 @@ static StepLimits limits_for(const Device *device, const Load *load) {
 
 // Sizes for `count` rows, of which `decoding` read all their pages. The others count one, as padding has.
 static Rows largest_rows(size_t count, size_t decoding, int max_rows, int max_keys) {
-    Rows rows = {.max_rows = max_rows, .max_keys = max_keys};
+    Rows rows = {.page_shift = PAGE_SHIFT, .max_rows = max_rows, .max_keys = max_keys};
     rows.tokens.count = rows.positions.count = rows.segment_of_row.count = rows.segments.count = count;
     rows.pages.count = decoding * pages_for(max_keys) + count;
     return rows;

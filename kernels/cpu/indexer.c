@@ -11,7 +11,8 @@ static void select_row(int32_t *selected, int wanted, const float *scores, int c
 }
 
 static void select_keys(Backend *backend, Selection selection, Tensor queries, Tensor weights, Tensor keys,
-                        const Layout *layout) {
+                        const Layout *layout, Scratch unused) {
+    (void)unused;
     size_t room = (size_t)layout->max_keys + 16; // a cache line between threads
     float *scratch = cpu_scratch(backend, omp_get_max_threads() * room);
     if (!scratch) return;

@@ -35,6 +35,12 @@ struct OperandOf {
 };
 using Operand = OperandOf<PANEL>;
 
+template <int COLS>
+__device__ inline void round_to(OperandOf<COLS> &operand, const float (&sums)[COLS / 2]) {
+#pragma unroll
+    for (int n = 0; n < COLS / 4; n++) operand[n] = pack_bf16(sums[2 * n], sums[2 * n + 1]);
+}
+
 __device__ inline int warpgroup_index() {
     return warp_uniform(threadIdx.x / WARPGROUP);
 }
@@ -68,11 +74,14 @@ struct RowPointers {
     bf16 *chunks[COPIED_ROWS];
     int cols_left[COPIED_ROWS];
 
+    static __device__ int col() {
+        return threadIdx.x % 8 * 8;
+    }
+
     // An absent row has no columns.
     __device__ void set(int i, bf16 *row, int cols) {
-        int col = threadIdx.x % 8 * 8;
-        chunks[i] = row + col;
-        cols_left[i] = cols - col;
+        chunks[i] = row + col();
+        cols_left[i] = cols - col();
     }
 };
 
@@ -88,6 +97,15 @@ template <int COUNT>
 __device__ inline void start_load(Panel (&panels)[COUNT], const RowPointers &source) {
 #pragma unroll
     for (int p = 0; p < COUNT; p++) start_load(panels[p], source, p);
+}
+
+// Only the thread's row i.
+template <int COUNT>
+__device__ inline void start_row_load(Panel (&panels)[COUNT], const RowPointers &source, int i) {
+#pragma unroll
+    for (int p = 0; p < COUNT; p++)
+        copy_async(panels[p].address(copied_row(i), threadIdx.x % 8), source.chunks[i] + p * PANEL,
+                   p * PANEL < source.cols_left[i]);
 }
 
 // Between shared memory and registers. A warp touches only its own 16 rows, unless it transposes.

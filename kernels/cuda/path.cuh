@@ -13,13 +13,16 @@ using TileMatmul = void(CudaBackend &, const Matmul &);
 // Runs a chain over few rows as one launch, or else returns false.
 using FusedChain = bool(CudaBackend &, const MatmulChain &);
 using WeightGradient = void(CudaBackend &, float *gradient, int count, Tensor d_out, Tensor in, RowStarts);
-using SelectKeys = void(CudaBackend &, Selection, Tensor queries, Tensor weights, Tensor keys,
-                        const Layout &);
+using SelectKeys = void(CudaBackend &, Selection, Tensor queries, Tensor weights, Tensor keys, const Layout &,
+                        Scratch);
 using Attend = void(CudaBackend &, const Attention &, const Tiling &);
 using QueryGradient = void(CudaBackend &, const BackwardPass &);
 // Writes d_keys and d_values for the keys that no later row sees, and keeps the others in `totals`.
 using KeyGradient = void(CudaBackend &, const BackwardPass &, const KeySums &);
-using SelectedKeyGradient = void(CudaBackend &, const BackwardPass &, const KeyTerms &);
+// With a selection: d_queries, and each tile's terms of d_keys.
+using SelectedGradients = void(CudaBackend &, const BackwardPass &, const KeyTerms &);
+// A whole backward pass that saves no scores. False, with nothing done, for heads that it doesn't suit.
+using GqaBackward = bool(CudaBackend &, const BackwardPass &);
 
 struct Path {
     TileMatmul *tile_matmul;
@@ -29,7 +32,8 @@ struct Path {
     Attend *attention;
     QueryGradient *query_gradient;
     KeyGradient *key_gradient;
-    SelectedKeyGradient *selected_key_gradient;
+    SelectedGradients *selected_gradients;
+    GqaBackward *gqa_backward; // may be null
 };
 
 namespace hopper {

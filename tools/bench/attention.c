@@ -1,11 +1,12 @@
 // bench_attention [FILTER] times attention, the indexer, the router and the output head on a GPU, at
-// GLM-5.2's shapes and on random data. tests/ops checks their results.
+// the shapes of GLM-5.2, Qwen3-30B-A3B and Granite 3.1 1B, and on random data. tests/ops checks their
+// results.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
-#include "kernels/backend.h"
+#include "kernels/attention.h"
 
 enum { VOCABULARY = 154880, EXPERTS = 256, TOP_K = 8, INDEX_HEADS = 32, INDEX_COLS = 128, SELECTED = 2048 };
 
@@ -43,6 +44,10 @@ static void *moved_to_device(void *host, size_t bytes) {
     return memory;
 }
 
+static Scratch scratch_of(size_t bytes) {
+    return (Scratch){device_array(bytes), bytes};
+}
+
 static Tensor random_tensor(DType type, int rows, int heads, int cols) {
     Tensor t = tensor_matrix(device_array(dtype_size(type) * rows * heads * cols), type, rows, heads * cols);
     gpu->ops->fill_noise(gpu, t, block_count, 1);
@@ -56,8 +61,9 @@ static double finished_at(void) {
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
-// Warms up, then repeats the call for about 50 ms. `work` is in operations or bytes.
-#define TIME(name, what, work, unit, call)                                                                   \
+// Warms up, then repeats the call for about 50 ms. The call does `count` times the `work`, which is in
+// operations or bytes.
+#define TIME_EACH(name, what, work, unit, count, call)                                                       \
     do {                                                                                                     \
         double seconds = 1;                                                                                  \
         for (int round = 0; round < 3; round++) {                                                            \
@@ -66,83 +72,155 @@ static double finished_at(void) {
             for (int i = 0; i < repeats; i++) (call);                                                        \
             seconds = (finished_at() - start) / repeats;                                                     \
         }                                                                                                    \
-        printf("%-34s %-22s %9.3f ms %8.2f %s\n", name, what, 1e3 * seconds, 1e-12 * (work) / seconds,       \
+        seconds /= (count);                                                                                  \
+        printf("%-36s %-22s %10.1f us %8.2f %s\n", name, what, 1e6 * seconds, 1e-12 * (work) / seconds,      \
                unit);                                                                                        \
     } while (0)
 
+#define TIME(name, what, work, unit, call) TIME_EACH(name, what, work, unit, 1, call)
+
+typedef struct {
+    int heads, key_heads, key_cols, value_cols;
+} Heads;
+
+// Each prompt has `samples` continuations of `own` positions. Decoding takes the last position of each, and
+// training the last 1 / `parts` of all the rows.
 typedef struct {
     const char *name;
-    int heads, key_heads, key_cols, value_cols;
-    // Each sequence has `length` positions, and the last `rows` of them are in the batch.
-    int sequences, length, rows;
+    Heads heads;
+    int prompts, prompt, samples, own;
+    int parts; // 0 for decoding
 } Workload;
 
-static Layout make_layout(const Workload *w) {
-    size_t row_bytes = sizeof(int32_t) * w->sequences * w->rows;
-    int page_shift = w->rows == w->length ? 0 : 4, pages_each = w->length >> page_shift;
-    Segment *segments = host_array(w->sequences * sizeof *segments);
-    int32_t *pages = host_array(sizeof *pages * w->sequences * pages_each);
+typedef struct {
+    Layout layout;
+    int rows, key_rows;
+    double pairs, selected_pairs; // of a query row and a key
+} Batch;
+
+enum { PAGE_SHIFT = 4 };
+
+static Batch make_batch(const Workload *w) {
+    int shift = w->parts ? 0 : PAGE_SHIFT, count = w->prompts * w->samples, length = w->prompt + w->own;
+    int prompt_pages = w->prompt >> shift, pages_each = ((length - 1) >> shift) + 1;
+    int group_pages = prompt_pages + w->samples * (pages_each - prompt_pages);
+    Batch batch = {.key_rows = w->prompts * group_pages << shift};
+    int rows = w->parts ? batch.key_rows : count, first_query = w->parts ? rows - rows / w->parts : 0;
+    size_t row_bytes = sizeof(int32_t) * rows;
+    Segment *segments = host_array(count * sizeof *segments);
+    int32_t *pages = host_array(sizeof *pages * count * pages_each);
     int32_t *segment_of_row = host_array(row_bytes), *positions = host_array(row_bytes),
             *viewers_end = host_array(row_bytes);
-    for (int page = 0; page < w->sequences * pages_each; page++) pages[page] = page;
-    for (int s = 0; s < w->sequences; s++) {
-        segments[s] = (Segment){s * w->rows, w->rows, w->length - w->rows, s * pages_each};
-        for (int r = 0; r < w->rows; r++) {
-            segment_of_row[s * w->rows + r] = s;
-            positions[s * w->rows + r] = w->length - w->rows + r;
-            viewers_end[s * w->rows + r] = (s + 1) * w->rows;
+    for (int s = 0, row = 0; s < count; s++) {
+        int sample = s % w->samples, shared = sample ? w->prompt : 0, first = w->parts ? shared : length - 1;
+        segments[s] = (Segment){row, length - first, first, s * pages_each, shared};
+        for (int p = 0; p < pages_each; p++) {
+            int page = s / w->samples * group_pages + p +
+                       (p < prompt_pages ? 0 : sample * (pages_each - prompt_pages));
+            pages[s * pages_each + p] = page;
+            if (w->parts) viewers_end[page] = row + segments[s].rows;
+        }
+        for (int keys = first + 1; keys <= length; keys++, row++) {
+            segment_of_row[row] = s;
+            positions[row] = keys - 1;
+            if (row < first_query) continue;
+            batch.pairs += keys;
+            batch.selected_pairs += keys < SELECTED ? keys : SELECTED;
         }
     }
-    return (Layout){w->sequences,
-                    w->rows,
-                    w->length,
-                    page_shift,
-                    moved_to_device(segments, w->sequences * sizeof *segments),
-                    moved_to_device(segment_of_row, row_bytes),
-                    moved_to_device(positions, row_bytes),
-                    moved_to_device(pages, sizeof *pages * w->sequences * pages_each),
-                    moved_to_device(viewers_end, row_bytes)};
+    batch.rows = rows - first_query;
+    batch.layout = (Layout){count,
+                            w->parts ? length : 1,
+                            length,
+                            shift,
+                            moved_to_device(segments, count * sizeof *segments),
+                            moved_to_device(segment_of_row, row_bytes),
+                            moved_to_device(positions, row_bytes),
+                            moved_to_device(pages, sizeof *pages * count * pages_each),
+                            moved_to_device(viewers_end, row_bytes),
+                            first_query};
+    if (!w->parts) batch.layout.viewers_end = NULL;
+    return batch;
 }
 
-// Of a query row and a key, if rows see at most `limit` keys.
-static double count_pairs(const Workload *w, int limit) {
-    double pairs = 0;
-    for (int keys = w->length - w->rows + 1; keys <= w->length; keys++) pairs += keys < limit ? keys : limit;
-    return pairs * w->sequences;
+// Decoding is timed as it runs: in one graph, over the caches of more layers than L2 holds.
+static int count_layers(const Workload *w, size_t cache_bytes) {
+    size_t layers = ((size_t)256 << 20) / cache_bytes + 4;
+    return w->parts ? 1 : layers < 256 ? (int)layers : 256;
 }
 
-static Selection time_indexer(const Workload *w, const Layout *layout) {
-    int rows = w->sequences * w->rows;
-    Selection selection = {device_array(sizeof(int32_t) * rows * SELECTED), SELECTED};
-    Tensor queries = random_tensor(DTYPE_BF16, rows, INDEX_HEADS, INDEX_COLS);
-    Tensor weights = random_tensor(DTYPE_F32, rows, 1, INDEX_HEADS);
-    Tensor keys = random_tensor(DTYPE_BF16, w->sequences * w->length, 1, INDEX_COLS);
-    TIME(w->name, "select_keys", 2 * count_pairs(w, w->length) * INDEX_HEADS * INDEX_COLS, "TFLOP/s",
-         gpu->ops->select_keys(gpu, selection, queries, weights, keys, layout));
+static Tensor of_layer(Tensor caches, const Batch *batch, int layer) {
+    return tensor_rows(caches, layer * batch->key_rows, batch->key_rows);
+}
+
+#define TIME_LAYERS(name, what, bytes, layers, call)                                                         \
+    do {                                                                                                     \
+        Graph *graph;                                                                                        \
+        gpu->ops->begin_capture(gpu);                                                                        \
+        for (int layer = 0; layer < (layers); layer++) (call);                                               \
+        stop_on(gpu->ops->end_capture(gpu, &graph));                                                         \
+        TIME_EACH(name, what, bytes, "TB/s", layers, gpu->ops->launch_graph(gpu, graph));                    \
+        gpu->ops->release_graph(gpu, graph);                                                                 \
+    } while (0)
+
+static Selection time_indexer(const Workload *w, const Batch *batch) {
+    size_t bytes = sizeof(uint16_t) * batch->key_rows * INDEX_COLS;
+    int layers = count_layers(w, bytes);
+    Selection selection = {device_array(sizeof(int32_t) * batch->rows * SELECTED), SELECTED};
+    Tensor queries = random_tensor(DTYPE_BF16, batch->rows, INDEX_HEADS, INDEX_COLS);
+    Tensor weights = random_tensor(DTYPE_F32, batch->rows, 1, INDEX_HEADS);
+    Tensor keys = random_tensor(DTYPE_BF16, layers * batch->key_rows, 1, INDEX_COLS);
+    Scratch scratch = scratch_of(select_keys_scratch_bytes(queries, &batch->layout));
+    if (w->parts)
+        TIME(w->name, "select_keys", 2 * batch->pairs * INDEX_HEADS * INDEX_COLS, "TFLOP/s",
+             gpu->ops->select_keys(gpu, selection, queries, weights, keys, &batch->layout, scratch));
+    else
+        TIME_LAYERS(w->name, "select_keys", bytes, layers,
+                    gpu->ops->select_keys(gpu, selection, queries, weights, of_layer(keys, batch, layer),
+                                          &batch->layout, scratch));
     return selection;
 }
 
-static void time_attention(const Workload *w) {
-    int rows = w->sequences * w->rows, key_rows = w->sequences * w->length;
-    bool latent = w->value_cols < w->key_cols;
-    Attention a = {.layout = make_layout(w), .scale = 1.0f / 16};
-    if (latent && w->length > SELECTED) a.selection = time_indexer(w, &a.layout);
-    a.out = random_tensor(DTYPE_BF16, rows, w->heads, w->value_cols);
-    a.log_sum = device_array(sizeof(float) * rows * w->heads);
-    a.queries = random_tensor(DTYPE_BF16, rows, w->heads, w->key_cols);
-    a.keys = random_tensor(DTYPE_BF16, key_rows, w->key_heads, w->key_cols);
-    a.values = latent ? tensor_cols(a.keys, 0, w->value_cols)
-                      : random_tensor(DTYPE_BF16, key_rows, w->key_heads, w->value_cols);
-    double per_col = 2 * count_pairs(w, a.selection.count ? SELECTED : w->length) * w->heads;
-    TIME(w->name, "attention", per_col * (w->key_cols + w->value_cols), "TFLOP/s",
-         gpu->ops->attention(gpu, &a));
-    if (w->rows < w->length) return;
+static void attend_in_layer(Attention a, const Batch *batch, int layer) {
+    a.keys = of_layer(a.keys, batch, layer);
+    a.values = of_layer(a.values, batch, layer);
+    gpu->ops->attention(gpu, &a);
+}
 
-    Tensor d_out = random_tensor(DTYPE_BF16, rows, w->heads, w->value_cols);
-    Tensor d_queries = random_tensor(DTYPE_BF16, rows, w->heads, w->key_cols);
-    Tensor d_keys = random_tensor(DTYPE_BF16, rows, w->key_heads, w->key_cols);
-    Tensor d_values = latent ? (Tensor){0} : random_tensor(DTYPE_BF16, rows, w->key_heads, w->value_cols);
-    TIME(w->name, "attention_backward", per_col * (3 * w->key_cols + 2 * w->value_cols), "TFLOP/s",
+static void time_attention(const Workload *w) {
+    Heads h = w->heads;
+    Batch batch = make_batch(w);
+    bool latent = h.value_cols < h.key_cols;
+    int rows = batch.rows, cache_cols = h.key_heads * (h.key_cols + (latent ? 0 : h.value_cols));
+    size_t key_bytes = sizeof(uint16_t) * cache_cols;
+    int layers = count_layers(w, key_bytes * batch.key_rows);
+    Attention a = {.layout = batch.layout, .scale = 1.0f / 16};
+    if (latent && a.layout.max_keys > SELECTED) a.selection = time_indexer(w, &batch);
+    a.out = random_tensor(DTYPE_BF16, rows, h.heads, h.value_cols);
+    a.log_sum = device_array(sizeof(float) * rows * h.heads);
+    a.queries = random_tensor(DTYPE_BF16, rows, h.heads, h.key_cols);
+    Tensor cache = random_tensor(DTYPE_BF16, layers * batch.key_rows, 1, cache_cols);
+    int value_width = h.key_heads * h.value_cols;
+    a.keys = tensor_split(tensor_cols(cache, 0, h.key_heads * h.key_cols), h.key_heads);
+    a.values =
+        tensor_split(tensor_cols(cache, latent ? 0 : cache_cols - value_width, value_width), h.key_heads);
+    a.scratch = scratch_of(attention_scratch_bytes(&a));
+    if (!w->parts) {
+        double keys_read = a.selection.count ? batch.selected_pairs : batch.key_rows;
+        TIME_LAYERS(w->name, "attention", keys_read * key_bytes, layers, attend_in_layer(a, &batch, layer));
+        return;
+    }
+
+    double per_col = 2 * (a.selection.count ? batch.selected_pairs : batch.pairs) * h.heads;
+    TIME(w->name, "attention", per_col * (h.key_cols + h.value_cols), "TFLOP/s",
+         gpu->ops->attention(gpu, &a));
+    a.scratch = scratch_of(attention_backward_scratch_bytes(&a));
+    Tensor d_out = random_tensor(DTYPE_BF16, rows, h.heads, h.value_cols);
+    Tensor d_queries = random_tensor(DTYPE_BF16, rows, h.heads, h.key_cols);
+    Tensor d_keys = random_tensor(DTYPE_BF16, batch.key_rows, h.key_heads, h.key_cols);
+    Tensor d_values =
+        latent ? (Tensor){0} : random_tensor(DTYPE_BF16, batch.key_rows, h.key_heads, h.value_cols);
+    TIME(w->name, "attention_backward", per_col * (3 * h.key_cols + 2 * h.value_cols), "TFLOP/s",
          gpu->ops->attention_backward(gpu, d_queries, d_keys, d_values, d_out, &a));
 }
 
@@ -180,15 +258,35 @@ static void time_head(const char *name, int rows) {
 }
 
 int main(int argc, char **argv) {
-    static const Workload workloads[] = {
-        {"train 8 x 1,024", 64, 1, 576, 512, 8, 1024, 1024},
-        {"train 4,096", 64, 1, 576, 512, 1, 4096, 4096},
-        {"train 32,768", 64, 1, 576, 512, 1, 32768, 32768},
-        {"decode 16 at 704", 64, 1, 576, 512, 16, 704, 1},
-        {"decode 64 at 704", 64, 1, 576, 512, 64, 704, 1},
-        {"decode 16 at 32,768", 64, 1, 576, 512, 16, 32768, 1},
-        {"grouped 32/8 x 128, 4 x 2,048", 32, 8, 128, 128, 4, 2048, 2048},
-        {"grouped 9/3 x 64, 8 x 1,024", 9, 3, 64, 64, 8, 1024, 1024},
+    const Heads glm = {64, 1, 576, 512}, glm_eighth = {8, 1, 576, 512}, qwen = {32, 4, 128, 128},
+                granite = {16, 8, 64, 64};
+    const Workload workloads[] = {
+        {"MLA decode 1 x 512, 8 heads", glm_eighth, 1, 512, 1, 8},
+        {"MLA decode 16 x 512, 8 heads", glm_eighth, 16, 512, 1, 8},
+        {"MLA decode 128 x 512, 8 heads", glm_eighth, 128, 512, 1, 8},
+        {"MLA decode 1 x 512", glm, 1, 512, 1, 8},
+        {"MLA decode 16 x 512", glm, 16, 512, 1, 8},
+        {"MLA decode 32 x 512", glm, 32, 512, 1, 8},
+        {"MLA decode 16 x 16,000", glm, 16, 16000, 1, 8},
+        {"MLA train 1/8 of 16 x (512 + 1,536)", glm, 1, 512, 16, 1536, 8},
+        {"MLA train 1/8 of 8,192", glm, 1, 0, 1, 8192, 8},
+        {"MLA train 1/8 of 32,768", glm, 1, 0, 1, 32768, 8},
+        {"MLA train 1/8 of 131,072", glm, 1, 0, 1, 131072, 8},
+        {"GQA decode 1 x 512", qwen, 1, 512, 1, 8},
+        {"GQA decode 16 x 512", qwen, 16, 512, 1, 8},
+        {"GQA decode 128 x 512", qwen, 128, 512, 1, 8},
+        {"GQA decode 1 x 32,768", qwen, 1, 32768, 1, 8},
+        {"GQA decode 1 x 16 x 512", qwen, 1, 512, 16, 8},
+        {"GQA decode 8 x 16 x 512", qwen, 8, 512, 16, 8},
+        {"GQA decode 32 x 16 x 512", qwen, 32, 512, 16, 8},
+        {"GQA decode 8 x 16 x 8,192", qwen, 8, 8192, 16, 8},
+        {"GQA decode 1,024 x 512, Granite", granite, 1024, 512, 1, 8},
+        {"GQA decode 64 x 16 x 256, Granite", granite, 64, 128, 16, 128},
+        {"GQA train 8 x 1,024", qwen, 8, 0, 1, 1024, 1},
+        {"GQA train 16 x (512 + 1,536)", qwen, 1, 512, 16, 1536, 1},
+        {"GQA train 8,192", qwen, 1, 0, 1, 8192, 1},
+        {"GQA train 32,768", qwen, 1, 0, 1, 32768, 1},
+        {"GQA train 32 x (128 + 256), Granite", granite, 2, 128, 16, 256, 1},
     };
     static const struct {
         const char *name;
@@ -202,6 +300,7 @@ int main(int argc, char **argv) {
     char why[256];
     gpu = cuda_backend_open(0, why, sizeof why);
     stop_on(gpu ? NULL : why);
+    setvbuf(stdout, NULL, _IOLBF, 0);
     printf("%s, with the %s kernels\n", gpu->description, gpu->kernels);
     for (size_t i = 0; i < sizeof workloads / sizeof *workloads; i++) {
         if (strstr(workloads[i].name, filter)) time_attention(&workloads[i]);

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "host/doctor/twin.h"
+#include "kernels/attention.h"
 
 // Weights are rounded to bf16 before they meet the values, and so is the result. The gradients also pass
 // through the rounded output and score gradients. Early rows, which average few keys, are up to ten times
@@ -15,6 +16,7 @@ typedef struct {
     int segments, min_rows, max_rows;
     bool branching; // each sequence starts with some of the one before it
     int first_rows; // of the first segment, if not 0
+    int samples;    // if not 0, so many sequences in turn share most or all of a prompt of `first_rows`
 } Shape;
 
 // A layout in host memory.
@@ -38,6 +40,12 @@ static Batch draw_trie(Run *run, Shape shape) {
         int shared = !branches              ? 0
                      : random_below(run, 3) ? length - random_below(run, length / 2 + 1)
                                             : length;
+        if (shape.samples && s % shape.samples == 0) {
+            rows += shape.first_rows;
+        } else if (shape.samples) {
+            shared = shape.first_rows - (random_below(run, 6) ? 0 : random_below(run, shape.first_rows / 2));
+            if (shared > length) shared = length;
+        }
         batch.segments[s] = (Segment){batch.rows, rows, shared, batch.page_count};
         length = shared + rows;
         batch.rows += rows;
@@ -78,8 +86,8 @@ static Layout upload_layout(Run *run, const Batch *batch) {
     return layout;
 }
 
-// A few rows from each segment of a trie, as a sampler would meet them. Pages are in reverse order, and cache
-// rows after a segment's end are NaN.
+// A few rows from each segment of a trie, as a sampler would meet them. Pages are in reverse order, whole
+// ones are shared with the segment before, and cache rows after a segment's end are NaN.
 typedef struct {
     Batch batch;
     int32_t *trie_row, *trie_row_of_key; // -1 for an unused cache row
@@ -102,11 +110,15 @@ static Replay draw_replay(Run *run, const Batch *trie, int max_rows) {
         int skipped = random_below(run, whole.rows), left = whole.rows - skipped;
         Segment part = {batch->rows, left < max_rows ? left : max_rows, whole.first_position + skipped,
                         batch->page_count};
+        Segment before = s > 0 ? batch->segments[s - 1] : (Segment){0};
+        part.shared_keys = MIN(whole.first_position, end_position(before)) / PAGE * PAGE;
         batch->segments[s] = part;
         for (int r = 0; r < part.rows; r++) replay.trie_row[batch->rows++] = whole.first_row + skipped + r;
         for (int p = 0; p < end_position(part); p++) {
             batch->page_count += p % PAGE == 0;
-            int page = batch->pages[batch->page_count - 1] = all_pages - batch->page_count;
+            int page = batch->pages[batch->page_count - 1] = p < part.shared_keys
+                                                                 ? batch->pages[before.first_page + p / PAGE]
+                                                                 : all_pages - batch->page_count;
             replay.trie_row_of_key[page * PAGE + p % PAGE] = trie->pages[whole.first_page + p];
         }
     }
@@ -126,6 +138,12 @@ static Tensor picked_tensor(Run *run, Tensor t, const int32_t *rows, int count) 
     Tensor picked = typed_tensor(run, t.type, count, t.heads, t.cols);
     write_tensor(run, picked, picked_rows(run, read_tensor(run, t), (size_t)t.heads * t.cols, rows, count));
     return picked;
+}
+
+// Large cases get less than they would like, and so take several passes.
+static Scratch scratch_of(Run *run, size_t bytes) {
+    bytes = MIN(bytes, (size_t)48 << 20);
+    return (Scratch){poisoned_array(run, bytes), bytes};
 }
 
 // Attention
@@ -154,10 +172,12 @@ static int32_t *draw_selection(Run *run, const Batch *trie, int count) {
 static void attend(Run *run, Attention *a) {
     a->out = poisoned_tensor(run, a->queries.rows, a->queries.heads, a->values.cols);
     a->log_sum = poisoned_array(run, (size_t)a->queries.rows * a->queries.heads * sizeof(float));
+    a->scratch = scratch_of(run, attention_scratch_bytes(a));
     run->ops->attention(run->backend, a);
 }
 
-static void check_backward(Run *run, const AttentionCase *c, const Attention *a) {
+static void check_backward(Run *run, const AttentionCase *c, Attention *a) {
+    a->scratch = scratch_of(run, attention_backward_scratch_bytes(a));
     int rows = a->queries.rows, key_rows = a->keys.rows;
     Tensor d_out = random_tensor(run, rows, c->heads, a->values.cols, 1);
     Tensor d_queries = poisoned_tensor(run, rows, c->heads, c->key_cols), d_keys[2], d_values = {0};
@@ -228,6 +248,7 @@ static void attention_case(Run *run, const void *parameters) {
     check_backward(run, c, &a);
     check_part(run, c, &a);
     check_replay(run, c, &a, selection, draw_replay(run, &trie, 1));
+    check_replay(run, c, &a, selection, draw_replay(run, &trie, 3));
     check_replay(run, c, &a, selection, draw_replay(run, &trie, 70));
     if (selection) check_full_selection(run, &a, trie.segments[0].rows);
 }
@@ -271,6 +292,9 @@ void attention_cases(void) {
         {64, 1, 576, 512, 0, {"large trie", 3, 100, 180, true}},
         {64, 1, 576, 512, 270, {"large sequence", 1, 330, 330}},
         {2, 2, 16, 0, 0, {"large, of several spans", 9, 300, 1500, true}},
+        {8, 1, 128, 0, 0, {"large, with shared prompts", 40, 1, 12, false, 1030, 21}},
+        {6, 2, 64, 0, 0, {"large, with shared prompts", 150, 1, 9, false, 1020, 70}},
+        {8, 1, 576, 512, 200, {"large, with shared prompts", 20, 1, 9, false, 300, 20}},
         {1, 1, 8, 0, 0, {"large, of 70,000 segments", 70000, 1, 2}},
         {64, 1, 16, 8, 0, {"large, in several passes", 700, 1, 24, true, 600}},
         {64, 1, 16, 8, 520, {"large, in several passes", 500, 1, 24, true, 600}},
@@ -301,7 +325,8 @@ static void check_selection(Run *run, const Batch *batch, int count, Tensor quer
     Selection selection = {poisoned_array(run, entries * sizeof(int32_t)), count};
     Layout layout = upload_layout(run, batch);
     layout.first_query = first_query;
-    run->ops->select_keys(run->backend, selection, queries, weights, keys, &layout);
+    run->ops->select_keys(run->backend, selection, queries, weights, keys, &layout,
+                          scratch_of(run, select_keys_scratch_bytes(queries, &layout)));
     expect_ints(run, "selection", selection.positions, entries);
 }
 

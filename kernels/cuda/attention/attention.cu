@@ -1,19 +1,10 @@
 // Checks attention's shapes and plans its backward pass.
 #include <algorithm>
 
-#include "kernels/attention.h"
 #include "kernels/cuda/attention/backward.cuh"
 #include "kernels/cuda/path.cuh"
 
 namespace {
-
-// The backward pass takes as many rows at a time as fit in this.
-constexpr size_t PASS_BYTES = 640 << 20;
-
-bool values_view_keys(const Attention &a) {
-    return a.values.data == a.keys.data && a.values.row_stride == a.keys.row_stride && a.keys.heads == 1 &&
-           a.values.cols <= a.keys.cols;
-}
 
 bool check_shape(CudaBackend &gpu, const Attention &a) {
     bool latent = values_view_keys(a);
@@ -54,67 +45,80 @@ size_t saved_bytes_per_band(const BackwardPass &pass) {
     return tiles * pass.blocks * 2 * pass.tiling.lines() * PANEL * sizeof(bf16);
 }
 
+// How many bands the scratch space holds besides `fixed_bytes`. None is a failure.
+int fitting_bands(CudaBackend &gpu, const BackwardPass &pass, size_t fixed_bytes, size_t band_bytes) {
+    if (!check_scratch(gpu, "attention_backward", pass.attention.scratch, fixed_bytes + band_bytes)) return 0;
+    return (int)std::min<size_t>((pass.attention.scratch.bytes - fixed_bytes) / band_bytes, pass.bands.count);
+}
+
 // Splits the batch's bands evenly into passes that fit, of whole spans if one fits.
-int bands_per_pass(const BackwardPass &pass, size_t bytes_per_band) {
-    int fitting = (int)std::max<size_t>(PASS_BYTES / bytes_per_band, 1);
-    if (pass.bands.count <= fitting) return pass.bands.count;
+int bands_per_pass(const BackwardPass &pass, int fitting) {
+    if (fitting == pass.bands.count) return fitting;
     int unit = fitting < SPAN_BANDS ? 1 : SPAN_BANDS, units = ceil_div(pass.bands.count, unit);
     return unit * ceil_div(units, ceil_div(units, fitting / unit));
 }
 
-template <typename KeyGradient>
-void run_passes(CudaBackend &gpu, BackwardPass pass, int bands, KeyGradient key_gradient) {
+template <typename Run>
+void run_passes(BackwardPass pass, int bands, Run run) {
     int rows = pass.attention.queries.rows, pass_rows = bands * pass.tiling.rows;
     for (int first = pass.bands.first_row; first < rows; first += pass_rows) {
         pass.bands = {first, std::min(first + pass_rows, rows), pass.tiling.rows};
         pass.spans = {first, pass.bands.end_row, SPAN_BANDS * pass.tiling.rows};
-        gpu.path->query_gradient(gpu, pass);
-        key_gradient(pass);
+        run(pass);
     }
 }
 
 void backward_over_all_keys(CudaBackend &gpu, BackwardPass pass) {
     const Attention &a = pass.attention;
     KeySums sums = {pass.d_keys.cols + pass.d_values.cols};
-    sums.span_keys = a.layout.max_keys + std::min(SPAN_BANDS * pass.tiling.rows, a.queries.rows);
-    size_t key_floats = (size_t)a.keys.heads * sums.cols, span_floats = sums.span_keys * key_floats;
-    size_t saved_bytes = saved_bytes_per_band(pass);
-    int bands = bands_per_pass(pass, saved_bytes + span_floats * sizeof(float) / SPAN_BANDS);
+    sums.span_keys =
+        a.layout.max_keys + std::min(SPAN_BANDS * pass.tiling.rows, a.queries.rows - a.layout.first_query);
+    size_t key_floats = (size_t)a.keys.heads * sums.cols;
+    size_t total_floats = a.keys.rows * key_floats, span_floats = sums.span_keys * key_floats;
+    int fitting =
+        fitting_bands(gpu, pass, (total_floats + span_floats) * sizeof(float),
+                      saved_bytes_per_band(pass) + ceil_div<size_t>(span_floats * sizeof(float), SPAN_BANDS));
+    if (!fitting) return;
 
-    size_t total_floats = bands < pass.bands.count ? a.keys.rows * key_floats : 0;
-    size_t floats = total_floats + ceil_div(bands, SPAN_BANDS) * span_floats;
-    sums.totals = static_cast<float *>(gpu.scratch(floats * sizeof(float) + bands * saved_bytes));
-    if (!sums.totals) return;
+    int bands = bands_per_pass(pass, fitting);
+    sums.totals = static_cast<float *>(a.scratch.memory);
     sums.partial = sums.totals + total_floats;
-    pass.saved = reinterpret_cast<bf16 *>(sums.totals + floats);
-    run_passes(gpu, pass, bands, [&](const BackwardPass &part) { gpu.path->key_gradient(gpu, part, sums); });
+    pass.saved = reinterpret_cast<bf16 *>(sums.partial + ceil_div(bands, SPAN_BANDS) * span_floats);
+    run_passes(pass, bands, [&](const BackwardPass &part) {
+        gpu.path->query_gradient(gpu, part);
+        gpu.path->key_gradient(gpu, part, sums);
+    });
 }
 
 void backward_over_selected_keys(CudaBackend &gpu, BackwardPass pass) {
     Tensor d_keys = pass.d_keys;
     int band_tiles = pass.tiling.band_tiles;
     KeyTerms terms = {0, pass.attention.selection.count, 8 * ceil_div(d_keys.cols, PANEL)};
-    size_t saved_bytes = saved_bytes_per_band(pass), slot_bytes = sizeof(int32_t) * band_tiles * d_keys.rows;
+    if (terms.slots > KeyTerms::MAX_SLOTS)
+        return gpu.fail("attention_backward: a selection of %d keys is too large (at most %d)", terms.slots,
+                        KeyTerms::MAX_SLOTS);
+    size_t saved_bytes = saved_bytes_per_band(pass),
+           slot_bytes = sizeof *terms.slots_of_key * band_tiles * d_keys.rows;
     size_t term_bytes = sizeof(uint4) * band_tiles * terms.slots * terms.chunks;
-    size_t band_bytes = term_bytes + saved_bytes + slot_bytes;
-    int bands = (int)std::clamp<size_t>(PASS_BYTES / band_bytes, 1, pass.bands.count);
+    size_t total_bytes = sizeof(float) * d_keys.rows * d_keys.cols;
+    int bands = std::min(fitting_bands(gpu, pass, total_bytes, term_bytes + saved_bytes + slot_bytes),
+                         KeyTerms::MAX_TILES / band_tiles);
+    if (!bands) return;
     int wave = ceil_div(gpu.multiprocessors, band_tiles); // a tile takes a whole multiprocessor
     if (bands > wave && bands < pass.bands.count) bands -= bands % wave;
 
-    size_t total_bytes = sizeof(float) * d_keys.rows * d_keys.cols;
-    auto *memory = static_cast<char *>(gpu.scratch(total_bytes + bands * band_bytes));
-    if (!memory) return;
+    auto *memory = static_cast<char *>(pass.attention.scratch.memory);
     terms.tiles = bands * band_tiles;
     terms.terms = reinterpret_cast<uint4 *>(memory);
     pass.saved = reinterpret_cast<bf16 *>(memory += bands * term_bytes);
     Tensor totals = tensor_matrix(memory += bands * saved_bytes, DTYPE_F32, d_keys.rows, d_keys.cols);
-    terms.slots_of_key = reinterpret_cast<int32_t *>(memory + total_bytes);
+    terms.slots_of_key = reinterpret_cast<uint16_t *>(memory + total_bytes);
 
     gpu.ops->zero(&gpu, totals.data, total_bytes);
-    run_passes(gpu, pass, bands, [&](const BackwardPass &part) {
+    run_passes(pass, bands, [&](const BackwardPass &part) {
         int key_rows = part.bands.end_row; // no row sees a later one
-        gpu.ops->zero(&gpu, terms.slots_of_key, sizeof(int32_t) * terms.tiles * key_rows);
-        gpu.path->selected_key_gradient(gpu, part, terms);
+        gpu.ops->zero(&gpu, terms.slots_of_key, sizeof *terms.slots_of_key * terms.tiles * key_rows);
+        gpu.path->selected_gradients(gpu, part, terms);
         launch_key_term_sums(gpu, totals, key_rows, terms);
     });
     gpu.ops->copy(&gpu, d_keys, totals);
@@ -136,14 +140,15 @@ void attention_backward(Backend *backend, Tensor d_queries, Tensor d_keys, Tenso
     d_out = by_batch_row(d_out, &a.layout);
     int blocks = ceil_div(a.selection.count ? a.selection.count : a.layout.max_keys, PANEL);
     BackwardPass pass = {a, d_queries, d_keys, d_values, d_out, tiling, blocks, bands};
+    if (gpu.path->gqa_backward && gpu.path->gqa_backward(gpu, pass)) return;
     a.selection.count ? backward_over_selected_keys(gpu, pass) : backward_over_all_keys(gpu, pass);
 }
 
 void select_keys(Backend *backend, Selection selection, Tensor queries, Tensor weights, Tensor keys,
-                 const Layout *layout) {
+                 const Layout *layout, Scratch scratch) {
     cuda(backend).path->select_keys(cuda(backend), selection_by_batch_row(selection, layout),
                                     by_batch_row(queries, layout), by_batch_row(weights, layout), keys,
-                                    *layout);
+                                    *layout, scratch);
 }
 
 } // namespace

@@ -5,36 +5,59 @@
 
 namespace {
 
-constexpr int IN_FLIGHT = 4; // terms that a thread loads at once
+constexpr int IN_FLIGHT = 8; // terms that a thread loads at once
+
+// Lists where the thread block's key has terms, in the tiles' order. Returns how many.
+__device__ int list_terms(int (&places)[KeyTerms::MAX_TILES], const KeyTerms &job) {
+    __shared__ int listed;
+    const uint16_t *slots = job.slots_of_key + int64_t(blockIdx.x) * job.tiles;
+#pragma unroll 8
+    for (int tile = threadIdx.x; tile < job.tiles; tile += blockDim.x)
+        places[tile] = __ldcs(slots + tile) - 1;
+    __syncthreads();
+    if (threadIdx.x < WARP) {
+        int count = 0;
+        for (int tile = threadIdx.x; tile - int(threadIdx.x) < job.tiles; tile += WARP) {
+            int slot = tile < job.tiles ? places[tile] : -1;
+            unsigned present = __ballot_sync(ALL_LANES, slot >= 0);
+            __syncwarp();
+            if (slot >= 0)
+                places[count + __popc(present & ((1u << threadIdx.x) - 1))] = tile * job.slots + slot;
+            count += __popc(present);
+        }
+        if (threadIdx.x == 0) listed = count;
+    }
+    __syncthreads();
+    return listed;
+}
 
 // A block for each key, and a thread for each chunk.
 __global__ void sum_key_terms_kernel(Tensor totals, KeyTerms job) {
-    const int32_t *slots = job.slots_of_key + int64_t(blockIdx.x) * job.tiles;
-    int chunk = min(threadIdx.x, job.chunks - 1), lane = threadIdx.x % WARP;
+    __shared__ int places[KeyTerms::MAX_TILES];
+    int count = list_terms(places, job), chunk = threadIdx.x;
+    if (!count || chunk >= job.chunks) return;
     Float8 sum = {};
-    bool selected = false;
-    for (int first = 0; first < job.tiles; first += WARP) {
-        int own_slot = first + lane < job.tiles ? slots[first + lane] - 1 : -1;
-        for (unsigned left = __ballot_sync(ALL_LANES, own_slot >= 0); left; selected = true) {
-            Float8 terms[IN_FLIGHT] = {};
+    for (int first = 0; first < count; first += IN_FLIGHT) {
+        uint4 terms[IN_FLIGHT] = {};
 #pragma unroll
-            for (int i = 0; i < IN_FLIGHT; i++, left &= left - 1) {
-                int owner = __ffs(left) - 1, slot = __shfl_sync(ALL_LANES, own_slot, owner);
-                if (left)
-                    terms[i] = load8(reinterpret_cast<const bf16 *>(job.term(first + owner, slot) + chunk));
-            }
+        for (int i = 0; i < IN_FLIGHT; i++)
+            if (first + i < count)
+                terms[i] = __ldcs(job.terms + int64_t(places[first + i]) * job.chunks + chunk);
 #pragma unroll
-            for (int i = 0; i < IN_FLIGHT * 8; i++) sum[i % 8] += terms[i / 8][i % 8];
-        }
+        for (int i = 0; i < IN_FLIGHT * 8; i++) sum[i % 8] += unpack8(terms[i / 8])[i % 8];
     }
-    if (!selected || threadIdx.x >= job.chunks) return;
-#pragma unroll
-    for (int pair = 0; pair < 4; pair++) {
+    float2 old[4];
+    auto total = [&](int pair) {
         int col = KeyTerms::pair_col(chunk, pair);
-        if (col >= totals.cols) break;
-        auto &total = *reinterpret_cast<float2 *>(element<float>(totals, blockIdx.x, 0, col));
-        total = {total.x + sum[2 * pair], total.y + sum[2 * pair + 1]};
-    }
+        return col < totals.cols ? reinterpret_cast<float2 *>(element<float>(totals, blockIdx.x, 0, col))
+                                 : nullptr;
+    };
+#pragma unroll
+    for (int pair = 0; pair < 4; pair++)
+        if (total(pair)) old[pair] = *total(pair);
+#pragma unroll
+    for (int pair = 0; pair < 4; pair++)
+        if (total(pair)) *total(pair) = {old[pair].x + sum[2 * pair], old[pair].y + sum[2 * pair + 1]};
 }
 
 } // namespace

@@ -21,15 +21,26 @@ __device__ inline void hide_keys(float (&scores)[COUNT], int block, const int (&
         if (i / 4 * 8 + i % 2 >= left[i / 2 % 2]) scores[i] = -INFINITY;
 }
 
+// These two take and give base 2.
+
+__device__ inline void write_log_sum(const Attention &a, const Line &line, float peak, float sum) {
+    if (a.log_sum && line.present)
+        a.log_sum[(int64_t)line.row * a.queries.heads + line.head] = (peak + log2f(sum)) / LOG2_E;
+}
+
+__device__ inline float read_log_sum(const Attention &a, const Line &line) {
+    return line.present ? a.log_sum[(int64_t)line.row * a.queries.heads + line.head] * LOG2_E : 0;
+}
+
 // Of a thread's two lines, in base 2.
 struct RunningSoftmax {
     float peak[2] = {-INFINITY, -INFINITY};
     float sum[2] = {}; // over the thread's own columns
 
     // Turns a block's scores into weights. What earlier blocks gave must be multiplied by `factors`.
-    template <int KEYS>
-    __device__ void add(OperandOf<KEYS> &weights, float (&factors)[2], const float (&scores)[KEYS / 2],
-                        float scale) {
+    template <int COUNT>
+    __device__ void add(float (&factors)[2], float (&scores)[COUNT], float scale) {
+        constexpr int KEYS = 2 * COUNT;
 #pragma unroll
         for (int r = 0; r < 2; r++) {
             float best = -INFINITY;
@@ -41,12 +52,18 @@ struct RunningSoftmax {
             sum[r] = __fmul_rn(sum[r], factors[r]);
 #pragma unroll
             for (int n = r; n < KEYS / 4; n += 2) {
-                float first = fast_exp2(fmaf(scores[2 * n], scale, -best));
-                float second = fast_exp2(fmaf(scores[2 * n + 1], scale, -best));
-                sum[r] += first + second;
-                weights[n] = pack_bf16(first, second);
+                scores[2 * n] = fast_exp2(fmaf(scores[2 * n], scale, -best));
+                scores[2 * n + 1] = fast_exp2(fmaf(scores[2 * n + 1], scale, -best));
+                sum[r] += scores[2 * n] + scores[2 * n + 1];
             }
         }
+    }
+
+    template <int KEYS>
+    __device__ void add(OperandOf<KEYS> &weights, float (&factors)[2], float (&scores)[KEYS / 2],
+                        float scale) {
+        add(factors, scores, scale);
+        round_to(weights, scores);
     }
 
     // Gives the factors that normalize the output.
@@ -55,10 +72,7 @@ struct RunningSoftmax {
         for (int r = 0; r < 2; r++) {
             float total = row_reduce(sum[r], Sum());
             factors[r] = 1 / total;
-            Line line = tile.line(thread_row(r));
-            if (a.log_sum && line.present && threadIdx.x % 4 == 0)
-                a.log_sum[(int64_t)line.row * a.queries.heads + line.head] =
-                    (peak[r] + log2f(total)) / LOG2_E;
+            if (threadIdx.x % 4 == 0) write_log_sum(a, tile.line(thread_row(r)), peak[r], total);
         }
     }
 };
@@ -72,8 +86,7 @@ struct FinishedSoftmax {
 #pragma unroll
         for (int r = 0; r < 2; r++) {
             Line line = tile.line(thread_row(r));
-            log_sum[r] =
-                line.present ? a.log_sum[(int64_t)line.row * a.queries.heads + line.head] * LOG2_E : 0;
+            log_sum[r] = read_log_sum(a, line);
             visible[r] = tile.visible(line, keys);
         }
     }

@@ -3,8 +3,20 @@
 // line does the same arithmetic in any batch: a block that it can't see adds exact zeros.
 #pragma once
 
+#include "kernels/attention.h"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/panel.cuh"
+
+inline bool check_scratch(CudaBackend &gpu, const char *name, Scratch scratch, size_t bytes) {
+    if (scratch.bytes < bytes)
+        gpu.fail("%s needs %zu bytes of scratch space, but got %zu", name, bytes, scratch.bytes);
+    return scratch.bytes >= bytes;
+}
+
+inline bool values_view_keys(const Attention &a) {
+    return a.values.data == a.keys.data && a.values.row_stride == a.keys.row_stride && a.keys.heads == 1 &&
+           a.values.cols <= a.keys.cols;
+}
 
 // The lines of one key head. Rows are cut into bands, and a band's heads into one tile, or several if there
 // are more than 64.
@@ -104,8 +116,11 @@ struct KeyCursor {
     }
 
     // Lanes follow the 16 rows that their warp copies.
-    __device__ explicit KeyCursor(const KeyList &keys)
-        : KeyCursor(keys, threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 16) {}
+    static __device__ int copied_slot() {
+        return threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 16;
+    }
+
+    __device__ explicit KeyCursor(const KeyList &keys) : KeyCursor(keys, copied_slot()) {}
 
     __device__ void advance() {
         position = next_position;
@@ -118,15 +133,16 @@ struct KeyCursor {
         return page << keys.page_shift | (position & ((1 << keys.page_shift) - 1));
     }
 
-    // The grid's y is the key head.
-    __device__ RowPointers rows_in(const Tensor &t) const {
+    __device__ RowPointers rows_in(const Tensor &t, int key_head = blockIdx.y) const {
         RowPointers pointers;
-        bf16 *head = element(t, 0, blockIdx.y);
+        auto *first = reinterpret_cast<char *>(element(t, 0, key_head, RowPointers::col()));
+        uint32_t row_bytes = t.row_stride * sizeof(bf16);
 #pragma unroll
-        for (int i = 0; i < COPIED_ROWS; i++)
-            pointers.set(
-                i, head + (int64_t)__shfl_sync(ALL_LANES, row(), copied_row(i) % 16) * (int)t.row_stride,
-                t.cols);
+        for (int i = 0; i < COPIED_ROWS; i++) {
+            uint32_t key_row = __shfl_sync(ALL_LANES, row(), threadIdx.x % WARP / 8 + 4 * i);
+            pointers.chunks[i] = reinterpret_cast<bf16 *>(first + (uint64_t)key_row * row_bytes);
+            pointers.cols_left[i] = t.cols - RowPointers::col();
+        }
         return pointers;
     }
 };
@@ -171,8 +187,9 @@ inline dim3 tile_grid(const Attention &a, const Tiling &tiling, const Bands &ban
     return dim3(bands.pieces(a.layout), a.keys.heads, tiling.band_tiles);
 }
 
-__device__ inline Tile find_tile(const Layout &layout, const Tiling &tiling, const Bands &bands) {
-    Piece piece = bands.piece(layout, blockIdx.x);
+__device__ inline Tile find_tile(const Layout &layout, const Tiling &tiling, const Bands &bands,
+                                 int index = blockIdx.x) {
+    Piece piece = bands.piece(layout, index);
     return {tiling, piece, bands.first_row + piece.band * tiling.rows, (int)blockIdx.z};
 }
 

@@ -8,9 +8,7 @@
 namespace THIS_PATH {
 namespace {
 
-constexpr size_t SCORE_BYTES = 256 << 20; // rows are taken as many at a time as have scores that fit
-constexpr int THREADS = 8 * PANEL;        // eight copy each key
-constexpr int RUN_BLOCKS = 32;            // blocks of keys for one thread block
+constexpr int THREADS = 8 * PANEL; // eight copy each key
 
 struct Indexing {
     Selection selection;
@@ -20,6 +18,7 @@ struct Indexing {
     Bands bands;   // each scoring warpgroup takes an equal part of a band
     float *scores; // [rows of the bands, score_stride]
     int64_t score_stride;
+    int run_blocks; // blocks of keys for one thread block
 
     __device__ float *scores_of(int row) const {
         return scores + (row - bands.first_row) * score_stride;
@@ -46,9 +45,8 @@ struct Lines {
     uint32_t written = 0; // bit r: this thread writes the scores of row r
 
     template <int PANELS>
-    __device__ void start(const Indexing &job, const Piece &piece, Panel (&queries)[PANELS]) {
+    __device__ void start(const Indexing &job, const Piece &piece, int first_row, Panel (&queries)[PANELS]) {
         stride = job.score_stride;
-        int first_row = job.bands.first_row + piece.band * job.bands.band_rows + warpgroup_index() * ROWS;
         auto line = [&](int index) -> Line {
             int row = first_row + index / HEADS, head = index % HEADS;
             return {row, head, row >= piece.first_row && row < piece.end_row && head < job.queries.heads};
@@ -86,17 +84,21 @@ struct Lines {
 
 template <int PANELS, int HEADS>
 __global__ __launch_bounds__(THREADS) void score_keys_kernel(const __grid_constant__ Indexing job) {
+    overlap_launch();
     Piece piece = job.bands.piece(job.layout, blockIdx.x);
     KeyList keys(job.layout, {}, piece);
-    int first_block = blockIdx.y * RUN_BLOCKS, end_block = min(first_block + RUN_BLOCKS, keys.blocks());
+    int first_block = blockIdx.y * job.run_blocks,
+        end_block = min(first_block + job.run_blocks, keys.blocks());
     if (piece.empty() || keys.count <= job.selection.count || first_block >= end_block) return;
     Shared<PANELS> &shared = shared_memory<Shared<PANELS>>();
     constexpr int STAGES = Shared<PANELS>::STAGES, WARPGROUPS = Shared<PANELS>::WARPGROUPS;
-    static_assert(!BACKGROUND_PRODUCTS || WARPGROUPS * WARPGROUP == THREADS);
-    bool scoring = WARPGROUPS * WARPGROUP == THREADS || warpgroup_index() < WARPGROUPS;
+    int first_row =
+        job.bands.first_row + piece.band * job.bands.band_rows + warpgroup_index() * Lines<HEADS>::ROWS;
+    bool scoring = warp_uniform(warpgroup_index() < WARPGROUPS && first_row < piece.end_row &&
+                                first_row + Lines<HEADS>::ROWS > piece.first_row);
     auto &queries = shared.queries[scoring ? warpgroup_index() : 0];
     Lines<HEADS> lines;
-    if (scoring) lines.start(job, piece, queries);
+    if (scoring) lines.start(job, piece, first_row, queries);
 
     int copied_key = threadIdx.x / 8, chunk = threadIdx.x % 8;
     KeyCursor cursor(keys, first_block * PANEL + copied_key);
@@ -114,7 +116,7 @@ __global__ __launch_bounds__(THREADS) void score_keys_kernel(const __grid_consta
     for (unsigned block = first_block; block < end_block; block++) {
         finish_loads<STAGES - 2>();
         __syncthreads();
-        if (!BACKGROUND_PRODUCTS) start_key_load(block + STAGES - 1);
+        if (!BACKGROUND_PRODUCTS || !scoring) start_key_load(block + STAGES - 1);
         if (!scoring) continue; // it only copies keys
         Sums products;
         begin_products();
@@ -129,6 +131,7 @@ __global__ __launch_bounds__(THREADS) void score_keys_kernel(const __grid_consta
 
 // One block for each row. Each warp lists the picks in a stretch of positions.
 __global__ __launch_bounds__(SEARCH_THREADS) void pick_keys_kernel(const __grid_constant__ Indexing job) {
+    overlap_launch();
     int row = job.bands.first_row + blockIdx.x, keys = job.layout.positions[row] + 1;
     int32_t *picks = job.selection.positions + (int64_t)row * job.selection.count;
     if (keys <= job.selection.count) {
@@ -175,14 +178,18 @@ void score_keys(CudaBackend &gpu, Indexing job, int padded_heads) {
                   : padded_heads == 16 ? score_keys_kernel<PANELS, 16>
                   : padded_heads == 32 ? score_keys_kernel<PANELS, 32>
                                        : score_keys_kernel<PANELS, 64>;
-    dim3 grid(job.bands.pieces(job.layout), ceil_div(job.layout.max_keys, RUN_BLOCKS * PANEL));
-    launch(gpu, "select_keys' scores", kernel, grid, THREADS, sizeof(Shared<PANELS>), job);
+    // Few rows take short runs, so that each multiprocessor has two thread blocks' keys on their way.
+    int blocks = ceil_div(job.layout.max_keys, PANEL),
+        pieces = max(job.bands.count, job.layout.segment_count);
+    job.run_blocks = std::clamp(ceil_div(blocks, max(2 * gpu.multiprocessors / pieces, 1)), 2, 32);
+    dim3 grid(job.bands.pieces(job.layout), ceil_div(blocks, job.run_blocks));
+    launch_overlapped(gpu, "select_keys' scores", kernel, grid, THREADS, sizeof(Shared<PANELS>), job);
 }
 
 } // namespace
 
 void select_keys(CudaBackend &gpu, Selection selection, Tensor queries, Tensor weights, Tensor keys,
-                 const Layout &layout) {
+                 const Layout &layout, Scratch scratch) {
     if (queries.heads > PANEL || keys.cols > 4 * PANEL)
         return gpu.fail("select_keys: %d heads of %d columns are too many (at most %d of %d)", queries.heads,
                         keys.cols, PANEL, 4 * PANEL);
@@ -195,15 +202,15 @@ void select_keys(CudaBackend &gpu, Selection selection, Tensor queries, Tensor w
     if (scored) {
         job.score_stride = ceil_div(layout.max_keys, PANEL) * PANEL;
         size_t row_bytes = job.score_stride * sizeof(float);
-        rows_at_once = (int)std::clamp<size_t>(SCORE_BYTES / row_bytes, 1, queries.rows);
-        job.scores = static_cast<float *>(gpu.scratch(rows_at_once * row_bytes));
-        if (!job.scores) return;
+        if (!check_scratch(gpu, "select_keys", scratch, row_bytes)) return;
+        rows_at_once = (int)std::min<size_t>(scratch.bytes / row_bytes, queries.rows);
+        job.scores = static_cast<float *>(scratch.memory);
     }
     for (int first = layout.first_query; first < queries.rows; first += rows_at_once) {
         int rows = std::min(rows_at_once, queries.rows - first);
         job.bands = {first, first + rows, 1};
         if (scored) (keys.cols <= 2 * PANEL ? score_keys<2> : score_keys<4>)(gpu, job, padded_heads);
-        launch(gpu, "select_keys", pick_keys_kernel, rows, SEARCH_THREADS, 0, job);
+        launch_overlapped(gpu, "select_keys", pick_keys_kernel, rows, SEARCH_THREADS, 0, job);
     }
 }
 

@@ -21,7 +21,12 @@ SelectKeys select_keys;
 Attend attention;
 QueryGradient query_gradient;
 KeyGradient key_gradient;
-SelectedKeyGradient selected_key_gradient;
+SelectedGradients selected_gradients;
+#ifdef QHOST_FOR_HOPPER
+GqaBackward gqa_backward;
+#else
+constexpr GqaBackward *gqa_backward = nullptr;
+#endif
 
 template <typename Shared>
 __device__ inline Shared &shared_memory() {

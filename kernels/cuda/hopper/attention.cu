@@ -4,6 +4,7 @@
 // first scores the keys and the second loads them, and each sums half of the value columns.
 #include "kernels/cuda/attention/softmax.cuh"
 #include "kernels/cuda/both/this_path.cuh"
+#include "kernels/cuda/hopper/gqa.cuh"
 #include "kernels/cuda/hopper/key_block.cuh"
 
 namespace hopper {
@@ -98,8 +99,10 @@ template <typename W>
 __global__ __launch_bounds__(THREADS<W>) void attention_kernel(const __grid_constant__ Attention a,
                                                                const __grid_constant__ Tiling tiling,
                                                                Bands bands) {
+    let_next_kernel_start();
     Tile tile = find_tile(a.layout, tiling, bands);
     if (tile.piece.empty()) return;
+    wait_for_earlier_kernels();
     if constexpr (!W::LATENT)
         attend<W, true, true>(a, tile);
     else if (warpgroup_index() == 0)
@@ -111,11 +114,13 @@ __global__ __launch_bounds__(THREADS<W>) void attention_kernel(const __grid_cons
 } // namespace
 
 void attention(CudaBackend &gpu, const Attention &a, const Tiling &tiling) {
+    if (has_ordinary_heads(a)) return gqa_forward(gpu, a);
+    if (spread_attention(gpu, a, tiling)) return;
     Bands bands = query_bands(a, tiling.rows);
     with_width(max(a.keys.cols, a.values.cols), [&](auto width) {
         using W = decltype(width);
-        launch(gpu, "attention", attention_kernel<W>, tile_grid(a, tiling, bands), THREADS<W>,
-               sizeof(Shared<W>), a, tiling, bands);
+        launch_overlapped(gpu, "attention", attention_kernel<W>, tile_grid(a, tiling, bands), THREADS<W>,
+                          sizeof(Shared<W>), a, tiling, bands);
     });
 }
 

@@ -78,6 +78,12 @@ __device__ inline void pin(Sums (&sums)[COUNT]) {
     for (Sums &panel : sums) pin(panel);
 }
 
+template <int COUNT>
+__device__ inline void pin(Operand (&operands)[COUNT]) {
+#pragma unroll
+    for (Operand &panel : operands) pin(panel);
+}
+
 template <typename... Registers>
 __device__ inline void begin_products(Registers &...registers) {
     (pin(registers), ...);
@@ -88,9 +94,10 @@ __device__ inline void commit_products() {
     wgmma_commit();
 }
 
-template <typename... Registers>
+// All but the last PENDING commits.
+template <int PENDING = 0, typename... Registers>
 __device__ inline void await_products(Registers &...registers) {
-    wgmma_wait<0>();
+    wgmma_wait<PENDING>();
     (pin(registers), ...);
 }
 
@@ -110,6 +117,15 @@ __device__ inline void multiply_transposed(Sums &sums, const Panel *a, const Pan
         int offset = step / 4 * (sizeof(Panel) / 16) + step % 4 * 2;
         Wgmma<PANEL>::multiply(sums, left + offset, right + offset, accumulate || step > 0);
     }
+}
+
+template <int COUNT>
+__device__ inline void multiply_transposed(Sums &sums, const Operand *a, const Panel *b) {
+    uint64_t right = wgmma_descriptor(b->address());
+#pragma unroll
+    for (int step = 0; step < 4 * COUNT; step++)
+        Wgmma<PANEL>::multiply(sums, a[step / 4].steps[step % 4],
+                               right + step / 4 * (sizeof(Panel) / 16) + step % 4 * 2, step > 0);
 }
 
 // sums = a b, or with `accumulate`, sums += a b, for COUNT panels of each.

@@ -1,7 +1,8 @@
 // The first half of attention's backward pass: a thread block takes one tile through its keys again.
 //
 // One warpgroup recomputes the probabilities while the other finds their gradient. Each then sums its share
-// of the columns of d_queries, and saves its 64 x 64 result for the keys' gradient.
+// of the columns of d_queries, and saves its 64 x 64 result for the keys' gradient. With a selection they
+// save nothing, and go on to the tile's terms of that gradient while the next keys arrive.
 //
 // There is room for only one block of keys. So it is replaced in two halves, an early and a late one, each
 // while the products of the other are running.
@@ -79,6 +80,7 @@ struct Probabilities {
     using Late = Share<EARLY_PANELS<W>, (EARLY_PANELS<W> + W::KEY + 1) / 2>;
     static constexpr BackwardPass::Saved SAVED = BackwardPass::PROBABILITIES;
     static constexpr Barrier OWN_BARRIER = FIRST_WARPGROUP;
+    static constexpr int FIRST_TERM = 0, END_TERM = W::KEY / 2; // panels
     FinishedSoftmax softmax;
 
     static __device__ void start_line_load(const BackwardPass &pass, const Tile &tile, Shared<W> &shared) {
@@ -142,6 +144,7 @@ struct ScoreGradients {
     using Late = Share<(EARLY_PANELS<W> + W::KEY + 1) / 2, W::KEY>;
     static constexpr BackwardPass::Saved SAVED = BackwardPass::D_SCORES;
     static constexpr Barrier OWN_BARRIER = SECOND_WARPGROUP;
+    static constexpr int FIRST_TERM = W::KEY / 2, END_TERM = W::KEY;
     float mean[2]; // d_out . out
 
     static __device__ void start_line_load(const BackwardPass &pass, const Tile &tile, Shared<W> &shared) {
@@ -174,8 +177,25 @@ struct ScoreGradients {
     }
 };
 
-template <typename W, typename Role>
-__device__ void differentiate(const BackwardPass &pass, const Tile &tile) {
+// The warpgroup's panels of d_scores^T queries + probabilities^T d_out.
+template <typename W, typename Role, typename Write>
+__device__ void find_key_terms(Shared<W> &shared, Write write) {
+    Operand d_scores, probabilities;
+    read_transposed(d_scores, shared.d_scores);
+    read_transposed(probabilities, shared.probabilities);
+#pragma unroll
+    for (int p = Role::FIRST_TERM; p < Role::END_TERM; p++) {
+        Sums sums;
+        begin_products(d_scores, probabilities);
+        multiply<1>(&sums, d_scores, &shared.queries[p], false);
+        if (p < W::VALUE) multiply<1>(&sums, probabilities, &shared.d_out[p]);
+        finish_products(sums, d_scores, probabilities);
+        write(p, sums);
+    }
+}
+
+template <typename W, typename Role, bool SELECTED>
+__device__ void differentiate(const BackwardPass &pass, const KeyTerms &terms, const Tile &tile) {
     const Attention &a = pass.attention;
     Shared<W> &shared = shared_memory<Shared<W>>();
     KeyList keys(a.layout, a.selection, tile.piece);
@@ -188,10 +208,14 @@ __device__ void differentiate(const BackwardPass &pass, const Tile &tile) {
     late.start_load(shared.block, a, cursor);
     Role role(pass, tile, keys, shared);
     SavedLines saved(pass, tile, Role::SAVED);
+    int tile_in_pass = tile.piece.band * pass.tiling.band_tiles + tile.tile_in_band;
 
     for (int b = 0; b < keys.blocks(); b++) {
         Sums scores;
         role.start(scores, shared);
+        int slot = b * PANEL + KeyCursor::copied_slot();
+        if (SELECTED && Role::OWN_BARRIER == SECOND_WARPGROUP && threadIdx.x % WARP < 16 && slot < keys.count)
+            terms.announce(tile_in_pass, slot, cursor.row());
         cursor.advance();
         await_products(scores);
         Panel &result = role.finish(scores, shared, b, a.scale);
@@ -206,36 +230,50 @@ __device__ void differentiate(const BackwardPass &pass, const Tile &tile) {
         wgmma_wait<1>();
         sync_threads(Role::OWN_BARRIER, WARPGROUP);
         if (more) early.start_load(shared.block, a, cursor);
-        store(saved.block(b), 0, result);
+        if (!SELECTED) store(saved.block(b), 0, result);
         await_products(early, late, d_scores);
         sync_threads(Role::OWN_BARRIER, WARPGROUP);
         if (more) late.start_load(shared.block, a, cursor);
+        if (SELECTED)
+            find_key_terms<W, Role>(
+                shared, [&](int p, const Sums &sums) { terms.write(tile_in_pass, b, keys.count, p, sums); });
     }
 
+    if (SELECTED) sync_threads(EVERYONE, THREADS); // frees the queries' panels
     RowPointers target = tile.lines_in(pass.d_queries);
     early.store(target, shared.queries);
     late.store(target, shared.queries);
 }
 
-template <typename W>
-__global__ __launch_bounds__(THREADS) void query_gradient_kernel(const __grid_constant__ BackwardPass pass) {
+template <typename W, bool SELECTED>
+__global__ __launch_bounds__(THREADS) void query_gradient_kernel(const __grid_constant__ BackwardPass pass,
+                                                                 const __grid_constant__ KeyTerms terms) {
     Tile tile = find_tile(pass.attention.layout, pass.tiling, pass.bands);
     if (tile.piece.empty()) return;
     if (warpgroup_index() == 0)
-        differentiate<W, Probabilities<W>>(pass, tile);
+        differentiate<W, Probabilities<W>, SELECTED>(pass, terms, tile);
     else
-        differentiate<W, ScoreGradients<W>>(pass, tile);
+        differentiate<W, ScoreGradients<W>, SELECTED>(pass, terms, tile);
+}
+
+template <bool SELECTED>
+void launch_gradient(CudaBackend &gpu, const BackwardPass &pass, const KeyTerms &terms) {
+    const Attention &a = pass.attention;
+    with_width(max(a.keys.cols, a.values.cols), [&](auto width) {
+        using W = decltype(width);
+        launch(gpu, "attention's query gradient", query_gradient_kernel<W, SELECTED>,
+               tile_grid(a, pass.tiling, pass.bands), THREADS, sizeof(Shared<W>), pass, terms);
+    });
 }
 
 } // namespace
 
 void query_gradient(CudaBackend &gpu, const BackwardPass &pass) {
-    const Attention &a = pass.attention;
-    with_width(max(a.keys.cols, a.values.cols), [&](auto width) {
-        using W = decltype(width);
-        launch(gpu, "attention's query gradient", query_gradient_kernel<W>,
-               tile_grid(a, pass.tiling, pass.bands), THREADS, sizeof(Shared<W>), pass);
-    });
+    launch_gradient<false>(gpu, pass, {});
+}
+
+void selected_gradients(CudaBackend &gpu, const BackwardPass &pass, const KeyTerms &terms) {
+    launch_gradient<true>(gpu, pass, terms);
 }
 
 } // namespace hopper

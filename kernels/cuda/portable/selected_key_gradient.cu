@@ -5,33 +5,20 @@
 #include "kernels/cuda/attention/backward.cuh"
 #include "kernels/cuda/both/this_path.cuh"
 
-namespace THIS_PATH {
+namespace portable {
 namespace {
 
-constexpr bool ROOMY = SHARED_BYTES > 200 << 10;
-constexpr int WARPGROUPS = ROOMY ? 4 : 3; // which take turns at the blocks of keys
+constexpr int WARPGROUPS = 3; // which take turns at the blocks of keys
 
-// Without room for the whole tile, its columns are taken a slice at a time.
+// There is no room for the whole tile, so its columns are taken a slice at a time.
 template <typename W>
 struct Shared {
-    static constexpr int SLICE = ROOMY ? W::KEY : W::LATENT ? 3 : std::min(W::KEY, 2);
+    static constexpr int SLICE = W::LATENT ? 3 : std::min(W::KEY, 2);
     static constexpr int VALUE_SLICE = std::min(SLICE, W::VALUE);
 
     Panel queries[SLICE], d_out[VALUE_SLICE];
     Panel d_scores[WARPGROUPS], probabilities[WARPGROUPS];
 };
-
-// `terms` are those of the thread's two keys, or null for a key that is absent.
-__device__ void write_panel(uint4 *const (&terms)[2], int panel, const Sums &sums) {
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        int r = i % 2, half = i / 2;
-        auto pair = [&](int j) {
-            return pack_bf16(sums[16 * half + 4 * j + 2 * r], sums[16 * half + 4 * j + 2 * r + 1]);
-        };
-        if (terms[r]) terms[r][8 * panel + 4 * half + threadIdx.x % 4] = {pair(0), pair(1), pair(2), pair(3)};
-    }
-}
 
 template <typename W>
 __device__ void write_slice(const BackwardPass &pass, const KeyTerms &job, int first_panel) {
@@ -67,14 +54,9 @@ __device__ void write_slice(const BackwardPass &pass, const KeyTerms &job, int f
         sync_threads(1 + group, WARPGROUP);
         start_saved_load(block + WARPGROUPS);
 
-        uint4 *terms[2];
-#pragma unroll
-        for (int r = 0; r < 2; r++) {
-            int slot = block * PANEL + thread_row(r);
-            terms[r] = slot < keys.count ? job.term(tile_in_pass, slot) : nullptr;
-            if (terms[r] && threadIdx.x % 4 == 0 && first_panel == 0)
-                job.announce(tile_in_pass, slot, KeyCursor(keys, slot).row());
-        }
+        int slot = block * PANEL + threadIdx.x % WARPGROUP;
+        if (first_panel == 0 && slot < min((block + 1) * PANEL, keys.count))
+            job.announce(tile_in_pass, slot, KeyCursor(keys, slot).row());
 #pragma unroll
         for (int p = 0; p < Shared<W>::SLICE; p++) {
             Sums sums;
@@ -82,7 +64,7 @@ __device__ void write_slice(const BackwardPass &pass, const KeyTerms &job, int f
             multiply<1>(&sums, d_scores, &shared.queries[p], false);
             if (p < Shared<W>::VALUE_SLICE) multiply<1>(&sums, probabilities, &shared.d_out[p]);
             finish_products(sums, d_scores, probabilities);
-            if (8 * (first_panel + p) < job.chunks) write_panel(terms, first_panel + p, sums);
+            job.write(tile_in_pass, block, keys.count, first_panel + p, sums);
         }
         finish_loads();
         sync_threads(1 + group, WARPGROUP);
@@ -101,7 +83,8 @@ __global__ __launch_bounds__(WARPGROUPS *WARPGROUP) void selected_key_gradient_k
 
 } // namespace
 
-void selected_key_gradient(CudaBackend &gpu, const BackwardPass &pass, const KeyTerms &terms) {
+void selected_gradients(CudaBackend &gpu, const BackwardPass &pass, const KeyTerms &terms) {
+    query_gradient(gpu, pass);
     with_width(pass.d_keys.cols, [&](auto width) {
         using W = decltype(width);
         launch(gpu, "attention's selected key gradient", selected_key_gradient_kernel<W>,
@@ -110,4 +93,4 @@ void selected_key_gradient(CudaBackend &gpu, const BackwardPass &pass, const Key
     });
 }
 
-} // namespace THIS_PATH
+} // namespace portable
