@@ -65,8 +65,7 @@ if cfg.preview then
 end
 
 local reward = q.reward.new(q.reward.terms(cfg.reward))
-local overlong = cfg.overlong
-  and q.reward.length { free = cfg.max_tokens - cfg.overlong, max = cfg.max_tokens }
+local overlong = q.reward.length { free = cfg.max_tokens - (cfg.overlong or 1), max = cfg.max_tokens }
 
 local model = q.load(cfg.model, { quantize = cfg.quantize, adapter = cfg.from })
 encoding.max_length = cfg.max_length
@@ -115,7 +114,7 @@ for _ in run:steps(cfg.steps) do
 
   local batch, stats = {}, {}
   for _, group in ipairs(groups) do
-    for _, sample in ipairs(overlong and group or {}) do -- only now, or lengths alone would keep a group
+    for _, sample in ipairs(cfg.overlong and group or {}) do -- only now, or lengths alone would keep a group
       sample.reward_terms.overlong = overlong(sample)
       sample.reward = sample.reward + sample.reward_terms.overlong
     end

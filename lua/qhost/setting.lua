@@ -36,10 +36,9 @@ local BOOLEANS = { ["true"] = true, ["false"] = false }
 local NEAR_BOOLEANS = { yes = true, no = true, on = true, off = true } -- as text, "no" would count as true
 
 ---Declares a setting in q.config's table, where a plain default says too little.
----@generic T
----@param default T false leaves it unset
+---@param default any false leaves it unset
 ---@param opts? qhost.SettingOptions
----@return T
+---@return any declaration which q.config replaces with the value
 function setting.new(default, opts)
   local self = options.check("q.setting", opts, OPTIONS)
   for name in (self.type or ""):gmatch "[^|]+" do
@@ -53,10 +52,9 @@ function setting.new(default, opts)
 end
 
 ---As q.setting, for one that says which run this is: a resume refuses to change it.
----@generic T
----@param default T
+---@param default any
 ---@param opts? qhost.SettingOptions
----@return T
+---@return any declaration
 function setting.fixed(default, opts)
   local self = setting.new(default, opts) --[[@as qhost.Setting]]
   self.resume = "fixed"

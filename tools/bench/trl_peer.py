@@ -48,7 +48,7 @@ def correct(completions: list[list[dict[str, str]]], answer: list[str], **_: Any
     return [float(last_number(turns[0]["content"]) == last_number(worked)) for turns, worked in pairs]
 
 
-class TimedTrainer(trl.GRPOTrainer):  # type: ignore[misc]
+class TimedTrainer(trl.GRPOTrainer):
     sampling_seconds = 0.0
     tokens = 0
 
@@ -63,7 +63,7 @@ class TimedTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         return generated
 
 
-class Clock(transformers.TrainerCallback):  # type: ignore[misc]
+class Clock(transformers.TrainerCallback):
     def __init__(self, trainer: TimedTrainer, updates: int) -> None:
         self.trainer, self.updates, self.start = trainer, updates, 0.0
         self.steps: list[dict[str, float]] = []

@@ -27,7 +27,7 @@ local run = {}
 ---@field package scheduled qhost.Scheduled
 ---@field package config table<string, any> the recipe's own table
 ---@field package epochs qhost.Epochs?
----@field package evaluation { measure: fun(): table, before: table, latest?: table }?
+---@field package evaluation { measure: (fun(): table), before: table, latest?: table }?
 ---@field package stopping boolean?
 ---@field package exported_step integer?
 ---@field package current { metrics: table<string, any>, started: number }? the step under way

@@ -90,7 +90,7 @@ end
 ---The score of the checkpoint that is about to be saved.
 ---@return number
 function Ranking:take_score()
-  local recent, sum = self.state.recent, 0
+  local recent, sum = self.state.recent or {}, 0
   for _, score in ipairs(recent) do
     sum = sum + score
   end
