@@ -17,6 +17,7 @@ local cfg = q.config {
   group_size = 16,
   temperature = 1,
   dynamic_sampling = false,
+  minibatches = q.setting(1, { type = "integer", min = 1 }), -- updates a step; the clip acts from the second
   lr = 6e-4,
   entropy_bonus = false, -- a number or a schedule, such as target_entropy:target=0.5
   on_warning = false, -- "stop", or "roll_back", which also halves lr
@@ -62,19 +63,21 @@ end)
 
 for _ in run:steps(cfg.steps) do
   local groups, drawn = next_groups()
-  local batch = {}
+  local batch, stats = {}, {}
   for _, group in ipairs(groups) do
     q.rl.add_advantages(group, batch)
   end
-  local stats = policy:backward(batch, function(t)
-    local weight = q.rl.importance(t.logp - t.sample_logp) -- 1, unless the sample is stale; at most 2
-    local ratio = weight * (t.logp - t.logp:detach()):exp()
-    return {
-      policy = q.rl.clipped(ratio, t.advantage, 0.2, 0.28):mean(),
-      entropy = -run:value "entropy_bonus" * t.entropy:mean(),
-    }
-  end)
-  run:log(q.rl.reward_stats(drawn or groups), stats, policy:step { lr = run:value "lr" })
+  for _, minibatch in ipairs(q.rl.minibatches(batch, { count = cfg.minibatches })) do
+    stats[#stats + 1] = policy:backward(minibatch, function(t)
+      local ratio = (t.logp - t.sample_logp):exp()
+      return {
+        policy = q.rl.clipped(ratio, t.advantage, 0.2, 0.28):mean(),
+        entropy = -run:value "entropy_bonus" * t.entropy:mean(),
+      }
+    end)
+    stats[#stats + 1] = policy:step { lr = run:value "lr" }
+  end
+  run:log(q.rl.reward_stats(drawn or groups), q.rl.merge_stats(stats))
 end
 
 run:finish { before = before, after = evaluate() }

@@ -27,13 +27,13 @@ SYSTEM = "Solve the problem step by step, and give the final answer in \\boxed{}
 
 @dataclass
 class Job:
-    """The recipe's settings, under its names."""
+    """The recipe's settings, under its names. The samples are fewer and shorter, or a step takes minutes."""
 
-    steps: int = 2
+    steps: int = 1
     rank: int = 16
-    groups: int = 128
+    groups: int = 64
     group_size: int = 8
-    max_tokens: int = 384
+    max_tokens: int = 128
     minibatches: int = 4
     micro_batch: int = 64  # sequences; TRL needs to be told
 

@@ -47,12 +47,12 @@ end
 ---@param name string the model's
 ---@param cfg table<string, any>
 ---@return qhost.Policy|qhost.Model sampler
----@return qhost.Tokenizer
+---@return qhost.Model base which has a tokenizer
 function subject.load(name, cfg)
   if cfg.adapter then follow_run(cfg) end
   local base = model.load(name, { quantize = cfg.quantize, adapter = cfg.adapter })
-  local tokenizer = base.tokenizer or error(name .. " has no tokenizer", 0)
-  return cfg.adapter and base:lora { from = cfg.adapter } or base, tokenizer
+  if not base.tokenizer then error(name .. " has no tokenizer", 0) end
+  return cfg.adapter and base:lora { from = cfg.adapter } or base, base
 end
 
 return subject

@@ -300,4 +300,28 @@ function inference.sample(model, sampler, prompts, opts, remote)
   return stop_timing(groups)
 end
 
+---Samples one completion, and hands over its text piece by piece.
+---@param model qhost.Model
+---@param owner table the model itself, or a policy on it
+---@param prompt integer[]
+---@param opts qhost.SampleOptions with a seed, and no stop strings
+---@param write fun(piece: string)
+---@return string text
+---@return string finish
+function inference.stream(model, owner, prompt, opts, write)
+  local sampler, o, written = owner._sampler, inference.engine_options(model, opts), ""
+  local request = sampler.engine:submit(sampler.adapter, { prompt }, o)
+  local completion = request.completions[1]
+  while request.unfinished > 0 do
+    sampler.engine:advance(SLICE_SECONDS)
+    if request.failure then error(request.failure, 0) end
+    local text = completion_text(model.tokenizer, completion.tokens, o)
+    if completion.finish or not text:find "\239\191\189$" then -- else its last character is unfinished
+      write(text:sub(#written + 1))
+      written = text
+    end
+  end
+  return written, completion.finish
+end
+
 return inference

@@ -1,4 +1,5 @@
 local editor = require "qhost.native.editor"
+local inference = require "qhost.model.inference"
 local inspect = require "qhost.inspect"
 local interrupt = require "qhost.native.interrupt"
 local progress = require "qhost.progress"
@@ -19,6 +20,12 @@ local function open_input()
   end
 end
 
+---@param text string
+local function show(text)
+  io.stdout:write(inspect.plain(text))
+  io.stdout:flush()
+end
+
 ---@type qhost.Command
 return {
   usage = "MODEL [adapter=DIR] [key=value ...]",
@@ -27,8 +34,8 @@ return {
   settings = subject.settings {},
   run = function(operands, parsed, cfg)
     if parsed.ranks then ranks.launch(parsed.ranks, parsed.device) end
-    local sampler, tokenizer = subject.load(operands[1], cfg)
-    local encoding = { tokenizer = tokenizer, chat = true, variables = cfg.template_variables or nil }
+    local sampler, model = subject.load(operands[1], cfg)
+    local encoding = { tokenizer = model.tokenizer, chat = true, variables = cfg.template_variables or nil }
     local function new_chat() return { cfg.system and { role = "system", content = cfg.system } or nil } end
     local messages, turns = new_chat(), 0
     for line in open_input() do
@@ -37,18 +44,17 @@ return {
         messages = new_chat()
       elseif line:find "%S" then
         messages[#messages + 1], turns = { role = "user", content = line }, turns + 1
-        local reply = sampler:sample({ render.chat(encoding, {}, messages, true).tokens }, {
+        local sampling = {
           max_tokens = cfg.max_tokens,
           temperature = cfg.temperature,
           top_p = cfg.top_p,
           seed = cfg.seed + turns,
-        })[1][1]
-        messages[#messages + 1] = { role = "assistant", content = reply.text }
-        print(inspect.plain(reply.text or ""))
-        io.stdout:flush()
-        if reply.finish == "length" then
-          progress.say(("(cut off at max_tokens=%d)"):format(cfg.max_tokens))
-        end
+        }
+        local text, finish =
+          inference.stream(model, sampler, render.chat(encoding, {}, messages, true).tokens, sampling, show)
+        messages[#messages + 1] = { role = "assistant", content = text }
+        show "\n"
+        if finish == "length" then progress.say(("(cut off at max_tokens=%d)"):format(cfg.max_tokens)) end
       end
     end
   end,

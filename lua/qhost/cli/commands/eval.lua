@@ -68,9 +68,9 @@ return {
     if parsed.ranks then ranks.launch(parsed.ranks, parsed.device) end
     local records, scorer =
       data.read(cfg.data, { columns = cfg.columns }), reward.new(reward.terms(cfg.reward))
-    local sampler, tokenizer = subject.load(operands[1], cfg)
+    local sampler, model = subject.load(operands[1], cfg)
     local encoding = { chat = cfg.chat, system = cfg.system, variables = cfg.template_variables or nil }
-    local questions = data.questions(tokenizer, records, encoding)
+    local questions = data.questions(model.tokenizer, records, encoding)
     local result, answers = evaluation.answer_all(sampler, questions, scorer, {
       samples = cfg.samples,
       max_tokens = cfg.max_tokens,
