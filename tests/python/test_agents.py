@@ -9,6 +9,7 @@ import sys
 import pytest
 from conftest import ROOT
 from scripted_model import write_scripted_model
+from served import serving
 
 ENV = {**os.environ, "QHOST_PYTHON": sys.executable}
 
@@ -96,6 +97,19 @@ def test_the_tools_of_128_episodes_run_at_once(qhost, run_qhost, tmp_path, tools
     end
     """
     assert run_qhost("-e", code, env=ENV).stdout == "2\t0\n" * 128
+
+
+def test_an_agent_samples_from_a_server(qhost, run_qhost, tmp_path):
+    sum_call = call("calculator", expression="2 * (3 + 4)")
+    script = {"<|assistant|>": [sum_call], "!": ["14."], sum_call: ["<|end|>"], "14.": ["<|end|>"]}
+    model = write_scripted_model(qhost, tmp_path / "model", script)
+    with serving(qhost, model=model) as server:
+        settings = f"model={model} rollout={server.url} steps=1 groups=2 group_size=2 held_out=1 out=run"
+        result = run_qhost(ROOT / "recipes/agent.lua", *settings.split())
+    assert result.returncode == 0, result.stderr
+    (step,) = metrics(tmp_path / "run")
+    assert (step["tool_calls"], step["tool_failure_rate"], step["logp_gap"]) == (1, 0, 0)
+    assert "<|tool|>14<|assistant|>" in (tmp_path / "run/samples.jsonl").read_text()
 
 
 def test_an_agent_learns_and_a_killed_run_ends_with_the_same_bytes(qhost, run_qhost, tmp_path, tools):

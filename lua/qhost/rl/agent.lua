@@ -1,6 +1,7 @@
 -- q.agent: a policy that calls tools, in its own chat template, until it answers.
 local json = require "qhost.json"
 local options = require "qhost.options"
+local phases = require "qhost.phases"
 local reply = require "qhost.reply"
 local tools = require "qhost.rl.tools"
 local transcript = require "qhost.rl.transcript"
@@ -168,11 +169,12 @@ function Agent:play(problems, opts)
   for index, problem in ipairs(problems) do
     prompts[index], groups[index] = opening(self, problem, index), {}
   end
+  local stop_timing = phases.start "tools" -- less the sampling inside it
   turns.play(self.policy, sampling, #problems * n, function(number, generate)
     local index = math.ceil(number / n)
     groups[index][number - (index - 1) * n] = play(self, prompts[index], problems[index], generate)
   end)
-  return groups
+  return stop_timing(groups)
 end
 
 ---The episode in which the model writes these turns, and the tools really answer. It is for a warm start.

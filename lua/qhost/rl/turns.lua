@@ -154,7 +154,6 @@ function turns.play(policy, opts, count, play, in_lockstep)
     end)
   end
 
-  local stop_timing = phases.start "tools"
   tasks.run(count, run_episode, function(unfinished)
     local starting = {}
     if not in_lockstep or #ready == unfinished then
@@ -163,7 +162,6 @@ function turns.play(policy, opts, count, play, in_lockstep)
     end
     return step(starting)
   end)
-  stop_timing()
 end
 
 return turns
