@@ -363,6 +363,7 @@ struct Backend {
     // For collectives between GPUs.
     void *cuda_stream;                // on which operations run; NULL on the CPU
     int cards;                        // that this process can see
+    uint8_t uuid[16];                 // of its GPU
     void (*on_wait)(bool is_waiting); // if set, is told when the host starts and stops waiting for the stream
 };
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # One job on two nodes of 8 GPUs. Submit it from a folder that both nodes share, with qhost's own arguments:
 #
-#   sbatch recipes/slurm.sh --parallel tp=4,ep=16 recipes/sft.lua model=/models/GLM-5.2-NVFP4 data=chats.jsonl
+#   sbatch recipes/slurm.sh --parallel tp=8,ep=16 recipes/sft.lua model=/models/GLM-5.2-NVFP4 data=chats.jsonl
 #
 # Twenty minutes before the time is up, the run saves and stops. Submit it again to go on.
 #

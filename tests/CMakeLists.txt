@@ -32,3 +32,8 @@ endif()
 if(QHOST_SANITIZE)
   add_subdirectory(fuzz)
 endif()
+
+# tests/nccl has stand-ins for NCCL and NVML, and a rank that joins through them, for test_fabric.py.
+add_library(nccl_stand_in SHARED nccl/libraries.c)
+add_executable(nccl_rank nccl/rank.c)
+target_link_libraries(nccl_rank PRIVATE qhost_host)

@@ -6,6 +6,7 @@
 #include "host/bind/bind.h"
 #include "host/device/device.h"
 #include "host/dist/collectives.h"
+#include "host/dist/fabric.h"
 #include "host/dist/world.h"
 #include "host/doctor/collectives.h"
 #include "host/doctor/twin.h"
@@ -87,7 +88,7 @@ static int check_operations(lua_State *L) {
     const char *filter = luaL_checkstring(L, 2);
     char *text = NULL;
     size_t size = 0;
-    TwinSession session = {world_local_rank() < backend->cards ? backend : NULL, &filter, 1,
+    TwinSession session = {backend->cards && fabric_is_first_on_gpu(backend) ? backend : NULL, &filter, 1,
                            open_memstream(&text, &size)};
     if (!session.report) bind_raisef(L, "out of host memory");
     twin_run(&session);
@@ -107,10 +108,22 @@ static int check_all_ranks(lua_State *L) {
     return 1;
 }
 
+static int time_all_ranks(lua_State *L) {
+    Backend *backend = backend_of(L);
+    CollectiveKind kind = luaL_checkoption(L, 2, NULL, COLLECTIVE_NAMES);
+    double seconds;
+    Error error;
+    if (!time_collective(&seconds, backend, kind, bind_integer(L, 3, "bytes", 1, INT32_MAX), &error))
+        bind_raise(L, &error);
+    lua_pushnumber(L, seconds);
+    return 1;
+}
+
 static const HandleKind device_handle = {"device", destroy,
                                          (const luaL_Reg[]){{"describe", describe},
                                                             {"check_operations", check_operations},
                                                             {"check_collectives", check_all_ranks},
+                                                            {"time_collective", time_all_ranks},
                                                             {0}}};
 
 int bind_doctor_module(lua_State *L) {

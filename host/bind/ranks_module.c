@@ -3,6 +3,7 @@
 
 #include "host/bind/bind.h"
 #include "host/bind/interrupt_module.h"
+#include "host/dist/fabric.h"
 #include "host/dist/job.h"
 #include "host/dist/world.h"
 
@@ -57,9 +58,17 @@ static int place(lua_State *L) {
     return 3;
 }
 
+static int describe(lua_State *L) {
+    int nodes = (job.size - 1) / job.local_size + 1;
+    const char *between_cpus = nodes > 1 ? "MPI" : "MPI's shared memory";
+    lua_pushfstring(L, "%d ranks on %d node%s, connected by %s", job.size, nodes, nodes > 1 ? "s" : "",
+                    *fabric_description() ? fabric_description() : between_cpus);
+    return 1;
+}
+
 int bind_ranks_module(lua_State *L) {
-    static const luaL_Reg functions[] = {
-        {"place", place}, {"launch", launch}, {"call", call}, {"serve", serve}, {0}};
+    static const luaL_Reg functions[] = {{"place", place}, {"describe", describe}, {"launch", launch},
+                                         {"call", call},   {"serve", serve},       {0}};
     lua_newtable(L);
     luaL_register(L, NULL, functions);
     return 1;

@@ -77,7 +77,7 @@ static void check(int code) {
 static void start(void) {
     if (!job_spans_nodes()) { // shared memory alone, so that nothing listens on the network
         setenv("OMPI_MCA_pml", "ob1", false);
-        setenv("OMPI_MCA_btl", "self,vader", false);
+        setenv("OMPI_MCA_btl", "self,vader", false); // which version 5 takes for its "sm"
         setenv("OMPI_MCA_btl_vader_single_copy_mechanism", "none", false); // containers forbid the others
     }
     check(mpi.init_thread(NULL, NULL, THREAD_FUNNELED, &(int){0}));

@@ -1,13 +1,15 @@
 // Collectives between GPUs, from NCCL 2.
+#include <stdatomic.h>
 #include <stdio.h>
 
 #include "host/base/memory.h"
 #include "host/dist/collectives.h"
+#include "host/dist/fabric.h"
 #include "host/dist/job.h"
 #include "host/dist/watch.h"
 #include "host/dist/world.h"
 
-enum { NCCL_SUM = 0, NCCL_FLOAT32 = 7, NCCL_BFLOAT16 = 9 };
+enum { NCCL_SUM = 0, NCCL_FLOAT32 = 7, NCCL_BFLOAT16 = 9, NCCL_IN_PROGRESS = 7 };
 
 typedef struct {
     char bytes[128];
@@ -19,6 +21,7 @@ static struct {
     int (*get_version)(int *version);
     int (*get_unique_id)(UniqueId *id);
     int (*init_rank)(void **group, int size, UniqueId id, int place);
+    int (*get_async_error)(void *group, int *code);
     const char *(*error_string)(int code);
     int (*all_gather)(const void *in, void *out, size_t count, int type, void *group, void *stream);
     Reduction *all_reduce, *reduce_scatter;
@@ -27,11 +30,20 @@ static struct {
     int (*start_batch)(void), (*end_batch)(void);
 } nccl;
 
+// The groups that this rank has joined, which the watch's thread reads.
+typedef struct Joined {
+    void *handle;
+    const struct Joined *earlier;
+} Joined;
+
+static const Joined *_Atomic latest;
+
 static bool load(Error *error) {
     static const Symbol symbols[] = {
         {"ncclGetVersion", &nccl.get_version},
         {"ncclGetUniqueId", &nccl.get_unique_id},
         {"ncclCommInitRank", &nccl.init_rank},
+        {"ncclCommGetAsyncError", &nccl.get_async_error},
         {"ncclGetErrorString", &nccl.error_string},
         {"ncclAllGather", &nccl.all_gather},
         {"ncclAllReduce", &nccl.all_reduce},
@@ -53,18 +65,37 @@ static void describe(char *text, size_t size) {
     snprintf(text, size, "NCCL %d.%d.%d", version / 10000, version % 10000 / 100, version % 100);
 }
 
+static bool is_sound(int code, Error *error) {
+    if (code == 0) return true;
+    Error warning;
+    fabric_read_warnings(&warning);
+    return FAIL(error, "NCCL failed on rank %d: %s; %s", job.rank, nccl.error_string(code),
+                *warning.message ? warning.message : "NCCL_DEBUG=INFO says more");
+}
+
 static void check(int code) {
-    if (code != 0)
-        watch_fail("NCCL failed on rank %d: %s; NCCL_DEBUG=WARN says more", job.rank,
-                   nccl.error_string(code));
+    Error error;
+    if (!is_sound(code, &error)) watch_fail("%s", error.message);
+}
+
+// After a fault of the network, NCCL's kernels wait for ever, and only this call tells of it.
+static bool check_network(Error *error) {
+    fabric_read_warnings(error);
+    for (const Joined *joined = latest; joined; joined = joined->earlier) {
+        int code = 0;
+        nccl.get_async_error(joined->handle, &code);
+        if (code != NCCL_IN_PROGRESS && !is_sound(code, error)) return false;
+    }
+    return true;
 }
 
 // NCCL reads these at its first call. The user's own settings stand.
 static void configure(const Backend *backend) {
     setenv("NCCL_RUNTIME_CONNECT", "0", false); // take its memory now, and not in a step or a recording
     if (!job_spans_nodes()) setenv("NCCL_SOCKET_IFNAME", "lo", false);
-    if (!world_max(job.local_rank >= backend->cards)) return;
-    // NCCL refuses two ranks on one card, unless it takes them for different hosts.
+    fabric_begin_log();
+    if (!fabric_shares_gpus(backend)) return;
+    // NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
     char *host = string_format("qhost-rank-%d", job.rank);
     setenv("NCCL_HOSTID", host, true);
     setenv("NCCL_IB_DISABLE", "1", false);
@@ -72,7 +103,7 @@ static void configure(const Backend *backend) {
 }
 
 static void join(Group *group, int leader, const Backend *backend) {
-    configure(backend);
+    if (!latest) configure(backend);
     UniqueId own = {0};
     if (leader == job.rank) check(nccl.get_unique_id(&own));
     UniqueId *ids = world_gather(&own, sizeof own, NULL);
@@ -80,6 +111,12 @@ static void join(Group *group, int leader, const Backend *backend) {
     check(nccl.init_rank(&group->handle, group->size, ids[leader], group->place));
     watch_wait(false);
     free(ids);
+    fabric_restore_variables();
+    Joined *joined = NEW(Joined, 1);
+    *joined = (Joined){group->handle, latest};
+    latest = joined;
+    watch_add_check(check_network);
+    if (group->size == job.size) fabric_survey(backend);
 }
 
 static void all_to_all(const Group *group, const Collective *c, int type, void *stream) {

@@ -8,8 +8,8 @@
 #include <spawn.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -39,6 +39,7 @@ static int start(char *const *arguments, const Ticket *ticket) {
     sigemptyset(&stops);
     sigaddset(&stops, SIGTERM);
     sigaddset(&stops, SIGUSR1);
+    sigaddset(&stops, SIGPIPE);
     posix_spawnattr_setsigmask(&attributes, &stops);
 
     char text[TICKET_TEXT_SIZE];
@@ -77,15 +78,19 @@ bool spawn_through_mpirun(const Ticket *ticket, int size, Error *error) {
     char program[PATH_MAX], count[16];
     if (!find_program(program, error)) return false;
     snprintf(count, sizeof count, "%d", size);
+    // Each version of OpenMPI passes over the other's settings: "orte" is 4's, and "PRTE" is 5's.
     // clang-format off
     char *arguments[] = {
-        "mpirun", "-n", count, "--quiet", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none",
-        "--mca", "ras", "^slurm", "--mca", "plm", "isolated", // this node alone, even in an allocation
-        "--mca", "oob_tcp_if_include", "lo",
-        "--mca", "orte_allowed_exit_without_sync", "1",
+        "mpirun", "-n", count, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none",
+        "--mca", "ras", "^slurm", "--mca", "plm", "^slurm", // this node alone, even in an allocation
+        "--mca", "orte_execute_quiet", "1", "--mca", "orte_allowed_exit_without_sync", "1",
         program, NULL};
     // clang-format on
+    static const char *const switches[] = {"PRTE_MCA_prte_execute_quiet",
+                                           "PRTE_MCA_prte_allowed_exit_without_sync"};
+    for (size_t i = 0; i < COUNT_OF(switches); i++) setenv(switches[i], "1", true);
     int failure = start(arguments, ticket);
+    for (size_t i = 0; i < COUNT_OF(switches); i++) unsetenv(switches[i]);
     return !failure ||
            FAIL(error, "CPU ranks need OpenMPI's mpirun (apt install openmpi-bin): %s", strerror(failure));
 }
@@ -106,8 +111,25 @@ void spawn_stand_in(int link) {
     _exit(0);
 }
 
+// mpirun listens on every interface for other nodes, whatever its settings say, and this job has none.
+// A container may forbid reaching into a child's sockets, and then they stay as they are.
+static void keep_to_loopback(pid_t mpirun) {
+    enum { FIRST_FILES = 256 };
+    int process = (int)syscall(SYS_pidfd_open, mpirun, 0);
+    for (int number = 3; process >= 0 && number < FIRST_FILES; number++) {
+        int file = (int)syscall(SYS_pidfd_getfd, process, number, 0), is_listening = 0;
+        if (file < 0) continue;
+        bool is_inherited = fcntl(number, F_GETFD) == 0;
+        getsockopt(file, SOL_SOCKET, SO_ACCEPTCONN, &is_listening, &(socklen_t){sizeof is_listening});
+        if (is_listening && !is_inherited) setsockopt(file, SOL_SOCKET, SO_BINDTODEVICE, "lo", sizeof "lo");
+        close(file);
+    }
+    if (process >= 0) close(process);
+}
+
 bool spawn_replace_stand_in(int link, Error *error) {
     stand_in_link = link;
+    keep_to_loopback(children.items[0]);
     for (size_t size; link_receive(link, &size, sizeof size);) {
         if (size == 0) return true;
         char *name = NEW(char, size), *value = name;
@@ -158,9 +180,16 @@ void spawn_stop(void) {
 // Once mpirun goes, MPI's own thread ends this process with a status of its choosing. A copy has no such
 // thread.
 void spawn_stop_after_exit(void) {
-    pid_t copy = count_running() ? fork() : -1;
-    for (int file = 3; copy == 0 && file < FD_SETSIZE; file++)
-        flock(file, LOCK_UN); // or it holds the run's folder
-    if (copy <= 0) spawn_stop();
+    int gate[2];
+    pid_t copy = count_running() && pipe(gate) == 0 ? fork() : -1;
+    if (copy > 0) { // the copy must not hold the run's lock or its socket when the next job wants them
+        close(gate[1]);
+        (void)!read(gate[0], &(char){0}, 1);
+        return;
+    }
+    if (stand_in_link >= 0) shutdown(stand_in_link, SHUT_RDWR);
+    for (int file = 3; copy == 0 && file < FD_SETSIZE; file++) close(file);
+    if (copy == 0) close(gate[1]);
+    spawn_stop();
     if (copy == 0) _exit(0);
 }

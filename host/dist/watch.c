@@ -1,7 +1,6 @@
 #include "host/dist/watch.h"
 
 #include <poll.h>
-#include <pthread.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdatomic.h>
@@ -11,10 +10,11 @@
 
 #include "host/base/clock.h"
 #include "host/base/memory.h"
+#include "host/base/thread.h"
 #include "host/dist/job.h"
 #include "host/dist/spawn.h"
 
-static const double BEAT_SECONDS = 0.25;
+static const double BEAT_SECONDS = 0.25, FREEZE_SECONDS = 1;
 enum { CAUSE_SECONDS = 2, VERDICT_SECONDS = 5, FINISH_SECONDS = 10 };
 enum { SIGNAL_STATUS = 128 }; // a shell adds the signal's number to it
 
@@ -38,6 +38,7 @@ static atomic_bool is_started, is_calling, is_finishing, has_failed;
 static atomic_int waits, signal_to_pass;
 static _Atomic double waiting_since; // 0 when it isn't
 static Error own_failure;
+static bool (*_Atomic added_check)(Error *error);
 
 static struct termios terminal; // as it was before the REPL changed it
 static bool has_terminal;
@@ -60,9 +61,23 @@ static Notice own_beat(void) {
     return (Notice){BEAT, waits, since > 0 ? clock_seconds() - since : 0};
 }
 
+// A process that was frozen, by SIGSTOP or by a scheduler, wasn't waiting for anyone meanwhile.
+static bool discount_freeze(void) {
+    static double looked_at;
+    double now = clock_seconds(), gap = looked_at > 0 ? now - looked_at : 0, since = waiting_since;
+    looked_at = now;
+    if (gap < FREEZE_SECONDS) return false;
+    if (since > 0) atomic_compare_exchange_strong(&waiting_since, &since, MIN(since + gap, now));
+    return true;
+}
+
 // Without stdio's streams, whose locks the main thread may hold.
 static _Noreturn void stop(const Error *cause) {
-    if (job.rank == 0) notify_others(FAILURE, cause);
+    if (job.rank == 0) {
+        notify_others(FAILURE, cause);
+    } else if (is_started) {
+        notify(0, FAILURE, cause); // or it would take this rank's exit for the cause
+    }
     if (has_terminal && tcgetpgrp(STDIN_FILENO) == getpgrp()) tcsetattr(STDIN_FILENO, TCSANOW, &terminal);
     Error shown = *cause;
     error_make_printable(&shown);
@@ -89,17 +104,21 @@ static _Noreturn void blame_for_stall(int rank) {
     blame(rank, deed);
 }
 
+// A rank's death also shows as a failure of the network, so that is given time to be reported instead.
+static bool has_lasting_fault(Error *cause) {
+    static double found_at;
+    if (!added_check || is_finishing || added_check(cause)) return false;
+    if (found_at == 0) found_at = clock_seconds();
+    return clock_seconds() - found_at > CAUSE_SECONDS;
+}
+
 // Ends the job for a cause that only this rank knows of.
 static void check_self(void) {
     Error cause;
-    if (has_failed) {
-        cause = own_failure;
-    } else if (job.launcher && getppid() != job.launcher) {
-        error_set(&cause, "the launcher of rank %d died", job.rank);
-    } else {
-        return;
-    }
-    if (job.rank > 0) notify(0, FAILURE, &cause);
+    if (has_failed) stop(&own_failure);
+    if (has_lasting_fault(&cause)) stop(&cause);
+    if (!job.launcher || getppid() == job.launcher) return;
+    error_set(&cause, "the launcher of rank %d died", job.rank);
     stop(&cause);
 }
 
@@ -120,7 +139,8 @@ static Notice receive_notice(int rank) {
         blame(rank, "died");
     }
     if (notice.kind == FAILURE) stop(&cause);
-    if (notice.kind == SIGNAL) kill(getpid(), notice.signal == SIGUSR1 ? SIGUSR1 : SIGTERM);
+    if (notice.kind == SIGNAL)
+        kill(getpid(), notice.signal == SIGUSR1 || notice.signal == SIGHUP ? notice.signal : SIGTERM);
     return notice;
 }
 
@@ -144,16 +164,20 @@ static void *watch_others(void *unused) {
     struct pollfd *links = NEW(struct pollfd, job.size);
     for (int rank = 0; rank < job.size; rank++)
         links[rank] = (struct pollfd){rank ? link_to(rank) : -1, POLLIN};
+    double thawed_at = 0;
     while (!is_finishing) {
         poll(links, job.size, (int)(BEAT_SECONDS * 1000));
         double now = clock_seconds(), longest = 0;
+        if (discount_freeze()) thawed_at = now;
         reports[0] = (Report){own_beat(), now};
         for (int rank = 0; rank < job.size; rank++) {
             if (links[rank].revents) reports[rank] = (Report){receive_notice(rank), now};
             if (reports[rank].heard_at == now) longest = MAX(longest, reports[rank].beat.waited);
         }
         check_self();
-        if (longest > job.timeout) blame_for_stall(find_straggler(reports, now));
+        // The beats that piled up during a freeze are out of date.
+        if (longest > job.timeout && now - thawed_at > CAUSE_SECONDS)
+            blame_for_stall(find_straggler(reports, now));
     }
     free(links);
     free(reports);
@@ -170,6 +194,7 @@ static void *watch_first(void *unused) {
             return await_exit();
         }
         check_self();
+        discount_freeze();
         Notice beat = own_beat();
         beat.signal = atomic_exchange(&signal_to_pass, 0);
         if (beat.signal) beat.kind = SIGNAL;
@@ -180,14 +205,14 @@ static void *watch_first(void *unused) {
 
 void watch_start(void) {
     has_terminal = job.rank == 0 && tcgetattr(STDIN_FILENO, &terminal) == 0;
-    sigset_t all, before; // signals stay with the main thread
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
     pthread_t thread;
-    if (pthread_create(&thread, NULL, job.rank == 0 ? watch_others : watch_first, NULL) != 0)
+    if (!thread_start(&thread, job.rank == 0 ? watch_others : watch_first, NULL))
         blame(job.rank, "can't start a thread");
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
     is_started = true;
+}
+
+void watch_add_check(bool (*check)(Error *error)) {
+    added_check = check;
 }
 
 static void note_signal(int number) {
@@ -195,7 +220,9 @@ static void note_signal(int number) {
 }
 
 void watch_pass_signals(void) {
-    signal(SIGINT, SIG_IGN); // rank 0 gets its own, and a second would make it quit
+    signal(SIGINT, SIG_IGN);  // rank 0 gets its own, and a second would make it quit
+    signal(SIGPIPE, SIG_IGN); // a closed log is rank 0's to notice
+    if (signal(SIGHUP, note_signal) == SIG_IGN) signal(SIGHUP, SIG_IGN); // as under nohup
     signal(SIGTERM, note_signal);
     signal(SIGUSR1, note_signal);
     sigset_t none;

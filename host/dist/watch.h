@@ -6,8 +6,11 @@
 
 void watch_start(void);
 
-// On a rank other than 0: passes SIGTERM and SIGUSR1 on to rank 0, which decides what they do.
+// On a rank other than 0: passes SIGTERM, SIGHUP and SIGUSR1 on to rank 0, which decides what they do.
 void watch_pass_signals(void);
+
+// The thread calls `check` several times a second, and ends the job if it fails.
+void watch_add_check(bool (*check)(Error *error));
 
 // Whether this rank is carrying out a call. Between calls, nothing times out.
 void watch_call(bool is_in_call);

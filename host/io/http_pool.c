@@ -4,8 +4,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <math.h>
-#include <pthread.h>
-#include <signal.h>
 #include <string.h>
 #include <sys/queue.h>
 #include <sys/resource.h>
@@ -13,6 +11,7 @@
 
 #include "host/base/clock.h"
 #include "host/base/memory.h"
+#include "host/base/thread.h"
 #include "host/io/http_target.h"
 
 enum { MAX_CONNECTIONS = 1 << 16 };
@@ -255,15 +254,6 @@ static void pool_free(HttpPool *pool) {
     free(pool);
 }
 
-static bool start_thread(HttpPool *pool) {
-    sigset_t all, before; // signals belong to the main thread
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    bool is_started = pthread_create(&pool->thread, NULL, drive, pool) == 0;
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return is_started;
-}
-
 // The usual limit of 1,024 open files is too few connections for several servers.
 static void allow_open_files(void) {
     struct rlimit limit;
@@ -283,7 +273,7 @@ HttpPool *http_pool_open(int lane_limit, Error *error) {
     pthread_cond_init(&pool->has_reply, NULL);
     if (curl_global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK) pool->multi = curl_multi_init();
     if (pool->multi) curl_multi_setopt(pool->multi, CURLMOPT_MAXCONNECTS, (long)MAX_CONNECTIONS); // to keep
-    if (pool->multi && start_thread(pool)) return pool;
+    if (pool->multi && thread_start(&pool->thread, drive, pool)) return pool;
     error_set(error, pool->multi ? "can't start a thread for HTTP requests" : "can't start libcurl");
     pool_free(pool);
     return NULL;

@@ -139,6 +139,7 @@ bool start(CudaBackend &gpu, int device) {
     gpu.ops = &ops;
     gpu.name = "cuda";
     snprintf(gpu.description, sizeof gpu.description, "%.100s", card.name);
+    std::copy_n(card.uuid.bytes, sizeof gpu.uuid, gpu.uuid);
     gpu.activation_type = DTYPE_BF16;
     gpu.width_multiple = 8;
     gpu.multiprocessors = card.multiProcessorCount;

@@ -33,6 +33,8 @@ local OPERATIONS = {
   { "the optimizer", "sum_squares/5000", "update/5000" },
 }
 
+local SMALL_BYTES = 2 ^ 16 -- as in a decoding step
+
 ---@param label string
 ---@param text string
 local function say(label, text)
@@ -106,6 +108,29 @@ local function check_operations(device, on_gpu)
   return passed
 end
 
+---Times the collectives. A rate counts the bytes that leave one rank, as `qhost plan` does.
+---@param device qhost.DeviceHandle
+---@param on_gpu boolean
+local function time_collectives(device, on_gpu)
+  local assumed, large = require "qhost.plan.traffic", on_gpu and 2 ^ 27 or 2 ^ 18
+  local sent = large * (ranks.size - 1) / ranks.size
+  local function row(name, seconds, gb_s)
+    say("", ("%-16s%9.1f us%9.2f GB/s"):format(name, seconds * 1e6, gb_s))
+  end
+  say("links", ranks.describe())
+  say("", ("%-16s%8d KiB%10g MiB"):format("", SMALL_BYTES / 2 ^ 10, large / 2 ^ 20))
+  local slowest = math.huge
+  for _, kind in ipairs { "all-gather", "reduce-scatter", "all-to-all", "all-reduce" } do
+    local gb_s = (kind == "all-reduce" and 2 or 1) * sent / device:time_collective(kind, large) / 1e9
+    row(kind, device:time_collective(kind, SMALL_BYTES), gb_s)
+    slowest = math.min(slowest, gb_s)
+  end
+  row("plan assumes", assumed.COLLECTIVE_SECONDS, assumed.LINK_GB_S)
+  if on_gpu and slowest < 0.8 * assumed.LINK_GB_S then
+    say("", ("for this machine, give qhost plan link_gb_s=%.3g"):format(slowest))
+  end
+end
+
 ---@param device_name? "cpu"|"cuda"
 ---@param rank_count? integer by default one for each card, and at least two where there is a library for them
 ---@return boolean passed
@@ -127,7 +152,9 @@ local function doctor(device_name, rank_count)
   local passed = not facts.w4a4_fault or verdict("native FP4", facts.w4a4_fault)
   passed = check_operations(device, on_gpu) and passed
   if ranks.size > 1 then
-    passed = verdict(("collectives among %d ranks"):format(ranks.size), device:check_collectives()) and passed
+    local are_right = verdict(("collectives among %d ranks"):format(ranks.size), device:check_collectives())
+    if are_right then time_collectives(device, on_gpu) end
+    passed = passed and are_right
   else
     say("skipped", "the collectives, which need two ranks and " .. (on_gpu and "NCCL" or "OpenMPI"))
   end

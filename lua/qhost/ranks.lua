@@ -5,6 +5,7 @@ local native = require "qhost.native.ranks"
 local ranks = {}
 
 ranks.size, ranks.rank, ranks.local_rank = native.place()
+ranks.describe = native.describe
 
 ---@class qhost.Call
 ---@field module? string where the function is; without one, it is a method of the first argument

@@ -42,6 +42,11 @@ function Handle:check_operations(filter) end
 ---@return string? failure
 function Handle:check_collectives() end
 
+---@param kind "all-reduce"|"all-gather"|"reduce-scatter"|"all-to-all"
+---@param bytes integer of the whole tensor, in bf16
+---@return number seconds for one among all ranks
+function Handle:time_collective(kind, bytes) end
+
 function Handle:close() end
 
 return doctor

@@ -6,6 +6,10 @@ local ranks = {}
 ---@return integer local_rank
 function ranks.place() end
 
+---How the ranks are connected, once they have loaded a model.
+---@return string
+function ranks.describe() end
+
 ---Makes this process rank 0 of `size` on this node.
 ---@param size integer
 ---@param device? "cpu"|"cuda"

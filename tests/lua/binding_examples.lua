@@ -112,6 +112,8 @@ return function(folder)
   add("routes.decode_base64", function() return "YQ==" end)
 
   local function device() return kept(native.doctor.open "cpu") end
+  add("device:time_collective", function() return device(), "all-gather", 64 end, { [3] = "small" })
+  add("ranks.describe")
   add("doctor.survey")
   add("doctor.open", function() return "cpu" end)
   add("device:describe", device)

@@ -22,6 +22,10 @@ def test_it_describes_the_machine_and_passes(run_qhost):
 def test_it_checks_the_collectives(run_qhost):
     result = run_qhost("doctor", "--device", "cpu", "--ranks", "3")
     assert "ok         collectives among 3 ranks" in result.stdout, result.stderr
+    assert "3 ranks on 1 node, connected by MPI's shared memory" in result.stdout
+    rows = re.findall(r"^ +([a-z -]+?) +([\d.]+) us +([\d.]+) GB/s$", result.stdout, re.M)
+    assert len(rows) == 5 and rows[-1] == ("plan assumes", "10.0", "370.00")
+    assert all(float(microseconds) > 0 for _, microseconds, _ in rows)
 
 
 def test_a_gpu_that_is_asked_for_must_work(run_qhost):

@@ -1,8 +1,8 @@
 """Several processes as one job, on CPU ranks: starting, failing and ending. test_sharding.py has the numbers."""
 
+import ctypes
 import os
 import re
-import select
 import shutil
 import signal
 import socket
@@ -68,13 +68,13 @@ class Job:
         return pid
 
     def listeners(self):
-        """The addresses on which the job's qhost processes listen."""
+        """The addresses on which the job's processes listen."""
         table = subprocess.run(["ss", "-Hltnp"], capture_output=True, text=True, check=True).stdout
         pids = self.processes()
         return [
             line.split()[3]
             for line in table.splitlines()
-            if any(int(pid) in pids for pid in re.findall(r'"qhost",pid=(\d+)', line))
+            if any(int(pid) in pids for pid in re.findall(r"pid=(\d+)", line))
         ]
 
     def finish(self, input=""):
@@ -230,16 +230,28 @@ def test_a_stalled_rank_is_named_by_all_the_others(start, victim):
         assert f"rank {rank} stops: rank {victim} stalled" in errors
 
 
-def test_a_stalled_rank_0_is_named_too(start):
-    job = start(BUSY, ranks=2, QHOST_TIMEOUT="3").ready()
-    for _ in range(10):  # until it stops within a call, since it may rest between them for ever
-        job.process.send_signal(signal.SIGSTOP)
-        if select.select([job.process.stderr], [], [], 10)[0]:
-            break
-        job.process.send_signal(signal.SIGCONT)
-        time.sleep(0.1)
-    job.process.kill()
-    assert "rank 1 stops: rank 0 stalled" in job.finish()[2]
+def test_a_stalled_rank_0_is_named_too_and_agrees_when_it_goes_on(start):
+    # It stops itself within a call, since it may rest between them for ever.
+    code = """
+    local native, buffer = require "qhost.native.ranks", require "string.buffer"
+    local call = { module = "os", name = "time", arguments = { n = 0 }, in_use = {} }
+    native.call(function() os.execute "kill -STOP $PPID" end, buffer.encode(call))
+    """
+    job = start(code, ranks=2, QHOST_TIMEOUT="1")
+    assert "rank 1 stops: rank 0 stalled" in job.process.stderr.readline()
+    job.process.send_signal(signal.SIGCONT)
+    status, _, errors = job.finish()
+    assert status == 1 and "rank 0 stops: rank 0 stalled" in errors
+
+
+def test_a_job_that_is_suspended_as_a_whole_goes_on(start):
+    job = start(BUSY, ranks=2, QHOST_TIMEOUT="2").ready()
+    for number, seconds in (signal.SIGSTOP, 3), (signal.SIGCONT, 1):
+        for rank in 0, 1:
+            os.kill(job.pid_of(rank), number)
+        time.sleep(seconds)
+    job.process.send_signal(signal.SIGINT)
+    assert job.finish() == (-signal.SIGINT, "", "qhost: interrupted\n")
 
 
 def test_ctrl_c_ends_every_rank_with_one_message(start):
@@ -252,6 +264,13 @@ def test_killing_mpirun_leaves_nothing_behind(start):
     job = start(BUSY, launcher=[*MPIRUN, "-n", "2"]).ready()
     job.process.kill()
     assert job.finish()[0] == -signal.SIGKILL
+
+
+def can_reach_childrens_files():
+    pidfd_getfd = 438
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child, suppress(OSError):
+        return ctypes.CDLL(None).syscall(pidfd_getfd, os.pidfd_open(child.pid), 0, 0) >= 0
+    return False
 
 
 def slurm_task(rank):
@@ -289,10 +308,13 @@ def test_rank_0_listens_on_loopback_and_admits_only_ticket_holders(start, tmp_pa
 
 
 @pytest.mark.skipif(not shutil.which("ss"), reason="needs iproute2")
-def test_running_ranks_do_not_listen(start):
+def test_a_running_job_listens_on_loopback_alone(start):
     job = start(IDLE, ranks=2).ready()
-    assert job.listeners() == []
+    addresses = job.listeners()  # mpirun's
     assert job.finish("\n")[0] == 0
+    if not any("%lo:" in address for address in addresses) and not can_reach_childrens_files():
+        pytest.skip("this container forbids pidfd_getfd")
+    assert [address for address in addresses if not re.match(r"127\.0\.0\.1:|.*%lo:", address)] == []
 
 
 @pytest.fixture

@@ -53,7 +53,7 @@ plan.SETTINGS = {
   skew = 0,
   copy_tb_s = 4.2, -- an H200's, as measured
   matmul_tflops = 770,
-  link_gb_s = 370,
+  link_gb_s = require("qhost.plan.traffic").LINK_GB_S,
   network_gb_s = 45,
 }
 

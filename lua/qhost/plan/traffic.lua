@@ -2,6 +2,7 @@
 local traffic = {}
 
 traffic.COLLECTIVE_SECONDS = 10e-6 -- a small one within a node
+traffic.LINK_GB_S = 370 -- that leave one rank over NVLink. `qhost doctor` measures both
 
 local BF16, F32 = 2, 4 -- bytes a value
 local FEW_ROWS, NODE_GPUS = 32, 8
