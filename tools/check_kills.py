@@ -29,7 +29,7 @@ RECIPES = {
     "grpo_dapo": ["warm_steps=5", "warm_batch_size=16", "groups=2", "group_size=4"],
 }
 TIMINGS = {"seconds", "tokens_per_s", "phase_seconds", "memory_gib", "tokens_per_decode"}
-MOMENTS = ["save", "step", "start", "save", "step"]
+MOMENTS = ["save", "step", "save", "start", "save", "save"]
 
 
 def metrics(folder: Path) -> list[dict[str, Any]]:
@@ -103,11 +103,11 @@ class Job:
         if moment == "step":
             time.sleep(rng.uniform(0, self.step_seconds))
         if moment == "save":
-            written = rng.randint(1, 6)
+            written = rng.randint(3, 7)  # from 5 on, the tensors are being written in the background
             await_condition(process, lambda: count_files(draft) >= written)
         if process.poll() is None:
             with suppress(ProcessLookupError):
-                anyone = moment == "step" and rng.random() < 0.5
+                anyone = moment != "start" and rng.random() < 0.5
                 os.kill(rng.choice(family(process.pid)) if anyone else process.pid, signal.SIGKILL)
             process.communicate()
             if process.returncode != 0:

@@ -1,22 +1,31 @@
-// What Ctrl-C, SIGTERM and SIGUSR1 do. A signal handler may only set a hook, which runs at Lua's next
-// interpreted instruction. A native call or a compiled loop can put that off, so there is always a way out
-// without the hook.
+// What Ctrl-C and the other signals that ask for a stop do. A signal handler may only set a hook, which runs
+// at Lua's next interpreted instruction. A native call or a compiled loop can put that off, so there is
+// always a way out without the hook.
 #include "host/bind/interrupt_module.h"
 
+#include <fcntl.h>
+#include <math.h>
 #include <signal.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "host/base/clock.h"
+#include "host/base/memory.h"
 #include "host/bind/bind.h"
 #include "host/dist/watch.h"
 
-enum { GRACE_SECONDS = 1 };
+enum { GRACE_SECONDS = 1, LEAST_PATIENCE_SECONDS = 10 };
 enum { EXIT, RAISE, IGNORE };
 static const char *const action_names[] = {"exit", "raise", "ignore", NULL};
 
 static lua_State *main_state;
 static volatile sig_atomic_t action, is_pending, is_terminal, holds_error;
-static volatile sig_atomic_t defers_stops, noted_signal;
+static volatile sig_atomic_t defers_stops, noted_signal, has_had_ctrl_c;
+
+// A deferred stop waits for a safe point until `due_at`, and then calls the registry's GIVE_UP.
+static const char GIVE_UP[] = "qhost.give_up";
+static volatile sig_atomic_t can_give_up, is_overdue;
+static _Atomic double noted_at, due_at;
 
 void bind_hold_interrupt(bool is_held) {
     holds_error = is_held;
@@ -55,6 +64,50 @@ static void exit_interrupted(int number) {
     exit_by(SIGINT);
 }
 
+static void give_up(lua_State *L, lua_Debug *place) {
+    (void)place;
+    if (holds_error) return;
+    lua_sethook(L, NULL, 0, 0);
+    alarm(0);
+    lua_getfield(L, LUA_REGISTRYINDEX, GIVE_UP);
+    if (lua_isfunction(L, -1)) lua_pcall(L, 0, 0, 0);
+    fflush(NULL);
+    exit_by(noted_signal);
+}
+
+// os.execute and a pipe's close go on waiting through any signal, until their command ends.
+static void end_children(void) {
+    char list[4096];
+    int file = open("/proc/thread-self/children", O_RDONLY | O_CLOEXEC);
+    ssize_t size = file < 0 ? 0 : read(file, list, sizeof list);
+    for (pid_t at = 0, child = 0; at < size; at++) {
+        if (list[at] == ' ' && child > 0 && getsid(child) == getsid(0)) kill(child, SIGTERM);
+        child = list[at] == ' ' ? 0 : 10 * child + list[at] - '0';
+    }
+    if (file >= 0) close(file);
+}
+
+static void on_overdue(int number);
+
+// The alarm ends a blocked read too.
+static void ring_in(double seconds) {
+    sigaction(SIGALRM, &(struct sigaction){.sa_handler = on_overdue}, NULL);
+    alarm(seconds < INT32_MAX ? (unsigned)MAX(seconds, 1) : 0);
+}
+
+static void on_overdue(int number) {
+    (void)number;
+    if (is_overdue) end_children();
+    is_overdue = true;
+    lua_sethook(main_state, give_up, LUA_MASKCALL | LUA_MASKRET | LUA_MASKCOUNT, 1);
+    ring_in(GRACE_SECONDS);
+}
+
+static void watch_deadline(void) {
+    if (!noted_signal || is_overdue) return;
+    ring_in(can_give_up ? MAX(due_at, noted_at + LEAST_PATIENCE_SECONDS) - clock_seconds() : INFINITY);
+}
+
 // Launchers and other ranks repeat these signals, so a second one means nothing more.
 static void on_stop(int number) {
     if (noted_signal) return;
@@ -63,8 +116,10 @@ static void on_stop(int number) {
         exit_by(number);
         return;
     }
+    noted_at = clock_seconds();
+    watch_deadline();
     if (is_terminal) say("\r\033[K");
-    say("qhost: stopping cleanly at the next safe point; Ctrl-C quits at once\n");
+    say("qhost: stopping cleanly at the next safe point; Ctrl-C doesn't wait for it\n");
 }
 
 static void on_next_instruction(lua_State *L, lua_Debug *place) {
@@ -87,7 +142,15 @@ static void on_slow_response(int number) {
 
 static void on_interrupt(int number) {
     if (action == IGNORE) return;
-    if (is_pending || noted_signal) exit_interrupted(number);
+    // Ctrl-C also ends the reader of a pipe, and that news may come first.
+    bool is_second = noted_signal && (noted_signal != SIGPIPE || has_had_ctrl_c);
+    has_had_ctrl_c = true;
+    if (is_second && can_give_up && !is_overdue && isfinite(due_at)) {
+        say("qhost: saving the steps that are done; Ctrl-C again quits at once\n");
+        on_overdue(number);
+        return;
+    }
+    if (is_pending || is_second) exit_interrupted(number);
     if (defers_stops && action == EXIT) {
         on_stop(number);
         return;
@@ -123,16 +186,28 @@ static void set_deferral(bool is_deferred) {
 
 static int defer_stops(lua_State *L) {
     luaL_checktype(L, 1, LUA_TBOOLEAN);
+    if (!lua_isnoneornil(L, 2)) luaL_checktype(L, 2, LUA_TFUNCTION);
+    lua_settop(L, 2);
+    can_give_up = lua_isfunction(L, 2);
+    lua_setfield(L, LUA_REGISTRYINDEX, GIVE_UP);
     set_deferral(lua_toboolean(L, 1));
     return 0;
 }
 
+static int allow(lua_State *L) {
+    double moment = clock_seconds() + luaL_checknumber(L, 1);
+    due_at = lua_toboolean(L, 2) ? MAX(moment, due_at) : moment;
+    watch_deadline();
+    return 0;
+}
+
 static int pending_stop(lua_State *L) {
-    int number = noted_signal;
-    lua_pushstring(L, !number             ? NULL
-                      : number == SIGINT  ? "SIGINT"
-                      : number == SIGTERM ? "SIGTERM"
-                                          : "SIGUSR1");
+    static const char *const names[] = {[SIGHUP] = "SIGHUP",
+                                        [SIGINT] = "SIGINT",
+                                        [SIGPIPE] = "SIGPIPE",
+                                        [SIGTERM] = "SIGTERM",
+                                        [SIGUSR1] = "SIGUSR1"};
+    lua_pushstring(L, names[noted_signal]);
     return 1;
 }
 
@@ -145,6 +220,8 @@ static int set_action(lua_State *L) {
     handle(SIGINT, on_interrupt, false);
     handle(SIGTERM, on_stop, true);
     handle(SIGUSR1, on_stop, true);
+    handle(SIGHUP, on_stop, true);
+    handle(SIGPIPE, on_stop, true);
     handle(SIGXFSZ, on_file_limit, true);
     return 0;
 }
@@ -165,9 +242,11 @@ int bind_interrupt_module(lua_State *L) {
     luaL_ref(L, LUA_REGISTRYINDEX);
 
     lua_newtable(L);
-    luaL_register(
-        L, NULL,
-        (const luaL_Reg[]){
-            {"set_action", set_action}, {"defer_stops", defer_stops}, {"pending_stop", pending_stop}, {0}});
+    luaL_register(L, NULL,
+                  (const luaL_Reg[]){{"set_action", set_action},
+                                     {"defer_stops", defer_stops},
+                                     {"allow", allow},
+                                     {"pending_stop", pending_stop},
+                                     {0}});
     return 1;
 }

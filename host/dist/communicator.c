@@ -10,7 +10,7 @@
 
 struct Communicator {
     const Collectives *library;
-    const Backend *backend;
+    Backend *backend;
     Group group;
 };
 
@@ -97,4 +97,17 @@ void communicator_reduce_scatter(Communicator *communicator, void *out, const vo
 void communicator_all_to_all(Communicator *communicator, void *out, const void *in, size_t count,
                              DType type) {
     run(communicator, (Collective){ALL_TO_ALL, out, in, count, type});
+}
+
+bool communicator_connect_pairs(Communicator *communicator, Error *error) {
+    Backend *backend = communicator->backend;
+    size_t count = communicator->group.size;
+    float *values = backend->ops->allocate(backend, 2 * count * sizeof *values);
+    bool has_room = world_agree(values || FAIL(error, "out of %s memory", backend->name), error);
+    if (has_room) {
+        backend->ops->zero(backend, values, count * sizeof *values);
+        communicator_all_to_all(communicator, values + count, values, 1, DTYPE_F32);
+    }
+    backend->ops->release(backend, values);
+    return has_room;
 }

@@ -11,6 +11,10 @@ typedef struct Communicator Communicator;
 Communicator *communicator_open(Backend *backend, int color, Error *error);
 void communicator_close(Communicator *communicator); // waits for no other rank; NULL is allowed
 
+// NCCL takes its buffers for all-to-all, which are gigabytes, at the first one. This makes that now, before
+// the workspace has taken the memory. Every rank of the job calls it.
+bool communicator_connect_pairs(Communicator *communicator, Error *error);
+
 // `count` is each rank's share, in values of `type`, which is F32 or BF16.
 void communicator_all_reduce(Communicator *communicator, void *values, size_t count, DType type);
 void communicator_all_gather(Communicator *communicator, void *out, const void *in, size_t count, DType type);

@@ -70,6 +70,8 @@ bool mesh_connect(Mesh *mesh, Backend *backend, Error *error) {
         if (group->place.count == 1) continue;
         group->communicator = communicator_open(backend, group->color, error);
         if (!group->communicator) return false;
+        bool has_all_to_all = group == &mesh->groups[GROUP_TENSOR] || group == &mesh->groups[GROUP_FEED];
+        if (has_all_to_all && !communicator_connect_pairs(group->communicator, error)) return false;
     }
     return true;
 }

@@ -1,5 +1,7 @@
 -- A run's logs, which have a JSON object on each line and may be growing or torn.
 local attempt = require "qhost.attempt"
+local disk = require "qhost.disk"
+local files = require "qhost.files"
 local json = require "qhost.json"
 
 local log = {}
@@ -59,18 +61,25 @@ function log.is_step(value)
   return type(value) == "number" and value % 1 == 0 and value >= 0 and value < 2 ^ 53
 end
 
----Writes in place, unlike files.write.
 ---@param path string
 ---@param mode "ab"|"wb"
 ---@param bytes string
-function log.write(path, mode, bytes)
+local function write(path, mode, bytes)
+  local size = mode == "ab" and files.size(path) or 0
   local file, problem = io.open(path, mode)
   if not file then error("can't write " .. tostring(problem), 0) end
   local written, write_problem = file:write(bytes)
   local closed, close_problem = file:close()
   if not (written and closed) then
+    pcall(files.truncate, path, size) -- half a line would spoil the next one too
     error(("can't write %s: %s"):format(path, write_problem or close_problem), 0)
   end
 end
+
+---Writes in place, unlike files.write.
+---@param path string
+---@param mode "ab"|"wb"
+---@param bytes string
+function log.write(path, mode, bytes) disk.with_room(write, path, mode, bytes) end
 
 return log

@@ -6,12 +6,18 @@ local interrupt = {}
 ---@param action "exit"|"raise"|"ignore"
 function interrupt.set_action(action) end
 
----While stops are deferred, SIGTERM, SIGUSR1 and a first Ctrl-C that would end the process are only noted.
+---While stops are deferred, the signals that would end the process are only noted.
 ---Ending the deferral, which the action "ignore" does too, ends the process by a signal that was noted.
 ---@param is_deferred boolean
-function interrupt.defer_stops(is_deferred) end
+---@param give_up? function is called, wherever Lua is, if no safe point comes in time. The process then ends.
+function interrupt.defer_stops(is_deferred, give_up) end
 
----@return "SIGINT"|"SIGTERM"|"SIGUSR1"|nil signal the one that was noted
+---How long from now the next safe point may take. A signal always gives it at least 10 seconds.
+---@param seconds number with math.huge, even a second Ctrl-C doesn't call `give_up`, and quits at once
+---@param only_longer? boolean
+function interrupt.allow(seconds, only_longer) end
+
+---@return "SIGINT"|"SIGTERM"|"SIGUSR1"|"SIGHUP"|"SIGPIPE"|nil signal the one that was noted
 function interrupt.pending_stop() end
 
 return interrupt

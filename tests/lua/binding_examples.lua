@@ -114,6 +114,7 @@ return function(folder)
   local function device() return kept(native.doctor.open "cpu") end
   add("device:time_collective", function() return device(), "all-gather", 64 end, { [3] = "small" })
   add("ranks.describe")
+  add("interrupt.allow", function() return 1 end)
   add("doctor.survey")
   add("doctor.open", function() return "cpu" end)
   add("device:describe", device)
@@ -331,7 +332,7 @@ return function(folder)
   add("ranks.call", function() return type, "message" end)
   add("ranks.serve", function() return type end, { ends_with = "rank 0 makes the calls, and serves none" })
   add("interrupt.set_action", function() return "exit" end)
-  add("interrupt.defer_stops", function() return false end)
+  add("interrupt.defer_stops", function() return false, print end)
   add "interrupt.pending_stop"
   add "program.sources"
   add "program.path"

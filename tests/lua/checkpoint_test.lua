@@ -199,6 +199,8 @@ local DAMAGE = {
       { version = 1, state = { step = 3, config = {}, once = {}, kept = { rng = 1 } } }
     )
   end,
+  ["has no checksum in tensors.sfv"] = function(path) files.remove(path .. "/tensors.sfv") end,
+  ["tensors.sfv is garbled"] = function(path) t.write(path .. "/tensors.sfv", "adam") end,
   ["SHA256SUMS is garbled"] = function(path) t.write(path .. "/SHA256SUMS", "") end,
   ["SHA256SUMS: No such file"] = function(path) files.remove(path .. "/SHA256SUMS") end,
 }
@@ -217,6 +219,21 @@ t.test("a damaged checkpoint is reported and kept, and the one before it is used
       { last_state(sound), true }
     )
   end
+end)
+
+t.test("without room for a copy in host memory, a save is written at once, with the same bytes", function()
+  local out, handle =
+    { t.folder(), t.folder() }, getmetatable(q.load(CASE):lora({ rank = 1 })._handle).__index
+  local open_save = handle.open_save
+  train { out = out[1], steps = 2, save_every = 1 }
+  function handle.open_save(self, paths, checksums) return open_save(self, paths, checksums, false) end
+  local run, policy = open { out = out[2], save_every = 1 }
+  for step in run:steps(2) do
+    t.equal(files.exists(out[2] .. "/checkpoints/000001"), step == 2)
+    learn(policy)
+  end
+  handle.open_save = open_save
+  t.equal(last_state(out[2]), last_state(out[1]))
 end)
 
 t.test("a damaged best checkpoint isn't rolled back to", function()

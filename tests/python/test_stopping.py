@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -36,6 +37,7 @@ def recipe(out="run", steps=4, before_update="", after_update="", evaluation="")
 
 
 WAIT = 'print "ready" io.read()'
+LOG = 'run:log { note = ("x"):rep(5000) }'  # more than its file's last page holds
 AWAIT_SIGNAL = 'print "ready" repeat until require("qhost.native.interrupt").pending_stop()'
 
 
@@ -57,7 +59,9 @@ def resumes(start, tmp_path):  # noqa: F811
     return check
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT], ids=lambda n: n.name)
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP], ids=lambda n: n.name
+)
 def test_a_signal_lets_the_step_end_and_saves_it(start, resumes, number):  # noqa: F811
     job = start(recipe(before_update=WAIT, evaluation='print "evaluated"')).ready()
     job.process.send_signal(number)
@@ -68,12 +72,41 @@ def test_a_signal_lets_the_step_end_and_saves_it(start, resumes, number):  # noq
     resumes(3)
 
 
-def test_a_second_ctrl_c_quits_at_once(start, resumes):  # noqa: F811
-    job = start(recipe(before_update=AWAIT_SIGNAL + ' print "ready" while true do end')).ready()
+HANGS = {
+    "loop": "while true do pcall(error) end",
+    "read": "io.read()",
+    "command": 'io.popen("exec sleep 99"):close()',
+}
+
+
+@pytest.mark.parametrize("hang", HANGS)
+def test_a_second_ctrl_c_saves_the_steps_before_the_one_that_hangs(start, resumes, hang):  # noqa: F811
+    job = start(recipe(before_update=f'{AWAIT_SIGNAL} print "ready" {HANGS[hang]}')).ready()
     job.process.send_signal(signal.SIGINT)
     job.ready().process.send_signal(signal.SIGINT)
-    assert job.finish()[0] == -signal.SIGINT
-    resumes(0)
+    assert job.process.wait(30) == -signal.SIGINT
+    assert "step 2 is saved" in job.finish()[2]
+    resumes(2)
+
+
+def test_sigterm_gives_up_on_a_step_that_hangs(start, resumes):  # noqa: F811
+    job = start(recipe(before_update='print "ready" os.execute "exec sleep 99"')).ready()
+    job.process.terminate()
+    status, _, errors = job.finish()
+    assert status == -signal.SIGTERM and "giving up" in errors and "step 2 is saved" in errors
+    resumes(2)
+
+
+@pytest.mark.parametrize("ctrl_c", [False, True], ids=["head", "tee"])
+def test_a_closed_pipe_lets_the_step_end_and_saves_it(start, resumes, ctrl_c):  # noqa: F811
+    job = start(recipe(before_update=WAIT + ' print "to nobody"')).ready()
+    job.process.stdout.close()
+    job.process.stderr.close()
+    if ctrl_c:
+        job.process.send_signal(signal.SIGINT)
+    job.process.stdin.close()
+    assert job.process.wait(30) == (-signal.SIGINT if ctrl_c else -signal.SIGPIPE)
+    resumes(3)
 
 
 def test_a_signal_does_not_wait_for_the_last_evaluation(start, resumes):  # noqa: F811
@@ -176,6 +209,54 @@ def test_two_jobs_cannot_share_a_folder(start, resumes):  # noqa: F811
     resumes(0)
 
 
+def test_a_job_whose_folder_is_deleted_leaves_the_next_one_alone(start, tmp_path):  # noqa: F811
+    first = start(recipe(before_update=WAIT)).ready()
+    shutil.rmtree(tmp_path / "run")
+    subprocess.run(first.process.args[:-1] + [recipe(steps=1)], cwd=tmp_path, check=True, capture_output=True)
+
+    def contents():
+        return {path: path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()}
+
+    before = contents()
+    status, _, errors = first.finish("\n")
+    assert status == 1 and "run was deleted or moved" in errors
+    assert contents() == before
+
+
+def test_metrics_outlive_their_checkpoints_and_a_summary_does_not_outlive_its_step(start, tmp_path):  # noqa: F811
+    run = tmp_path / "run"
+    assert start(recipe(steps=2)).finish()[0] == 0 and (run / "summary.json").exists()
+    assert start(recipe(before_update='error "mine"')).finish()[0] == 1
+    assert not (run / "summary.json").exists()
+    metrics = (run / "metrics.jsonl").read_text()
+    shutil.rmtree(run / "checkpoints")
+    shutil.rmtree(run / "adapter")
+    assert "earlier metrics are now metrics.jsonl.1" in start(recipe(steps=1)).finish()[2]
+    assert (run / "metrics.jsonl.1").read_text() == metrics != ""
+
+
+def test_a_step_whose_metrics_cannot_be_written_is_saved(start):  # noqa: F811
+    status, _, errors = start(recipe(after_update='os.execute "ln -sf /dev/full run/metrics.jsonl"')).finish()
+    assert status == 1 and "No space left" in errors and "step 3 is saved" in errors
+
+
+def test_training_goes_on_while_a_checkpoint_is_written(start, tmp_path):  # noqa: F811
+    # The last file that it writes is a pipe here, so the save can't get past it.
+    block = """
+    local begin_save = require("qhost.run.checksums").write
+    require("qhost.run.checksums").write = function(draft)
+      begin_save(draft)
+      os.execute(("mkfifo %s/tensors.sfv.$PPID.part"):format(draft))
+    end
+    """
+    code = recipe(after_update=WAIT).replace('out = "run"', 'out = "run", save_every = 2')
+    job = start(code.replace("for step in", block + "for step in")).ready()
+    assert sorted(path.name for path in (tmp_path / "run/checkpoints").iterdir()) == ["000001", "partial"]
+    job.process.kill()
+    job.finish()
+    assert "resuming run after step 0" in start(code.replace(WAIT, "")).finish()[2]
+
+
 def test_a_file_that_cannot_grow_leaves_the_previous_checkpoint_whole(qhost, resumes, tmp_path):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
@@ -190,15 +271,15 @@ def test_a_file_that_cannot_grow_leaves_the_previous_checkpoint_whole(qhost, res
     resumes(2)
 
 
-@pytest.mark.parametrize("has_spare", [False, True])
-def test_a_full_disk_leaves_the_previous_checkpoint_whole(qhost, resumes, tmp_path, has_spare):
+@pytest.mark.parametrize(("has_spare", "free"), [(False, "20K"), (True, "20K"), (True, "0")])
+def test_a_full_disk_leaves_the_previous_checkpoint_whole(qhost, resumes, tmp_path, has_spare, free):
     (tmp_path / "small").mkdir()
     mount = ["unshare", "-Urm", "sh", "-c", 'mount -t tmpfs -o size=1m none small && eval "$0"']
     if subprocess.run([*mount, "true"], cwd=tmp_path, capture_output=True).returncode:
         pytest.skip("can't mount a small file system")
-    fill = 'os.execute "cat /dev/zero >small/ballast 2>/dev/null; truncate -s -20K small/ballast"'
+    fill = f'os.execute "cat /dev/zero >small/ballast 2>/dev/null; truncate -s -{free} small/ballast"'
     spare = "run:save()" if has_spare else ""
-    code = recipe("small/run", steps=2, evaluation=f"{spare} {fill} for _ in run:steps(3) do end")
+    code = recipe("small/run", steps=2, evaluation=f"{spare} {fill} for _ in run:steps(3) do {LOG} end")
     script = '"$1" --device cpu -e "$2"; cp -r small/run run'
     done = subprocess.run([*mount, script, qhost, code], cwd=tmp_path, capture_output=True, text=True)
     if has_spare:

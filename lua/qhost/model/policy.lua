@@ -3,6 +3,7 @@ local array = require "qhost.native.array"
 local base_record = require "qhost.model.base_record"
 local files = require "qhost.files"
 local inference = require "qhost.model.inference"
+local interrupt = require "qhost.native.interrupt"
 local json = require "qhost.json"
 local loss = require "qhost.loss"
 local modules = require "qhost.model.modules"
@@ -19,6 +20,7 @@ local adapter = ranks.mirror "qhost.native.adapter"
 
 local policy = {}
 
+policy.checksum = adapter.checksum
 policy.CHECKSUMS = "tensors.sfv" -- the CRC-32 of each tensor file that save_state writes
 
 ---Connects a new policy to rollout servers, if it has any. They are a layer above, so qhost/init.lua sets it.
@@ -229,6 +231,7 @@ function Policy:step(opts)
   o.beta1, o.beta2, o.adam_step = o.betas[1], o.betas[2], o.optimizer == "adamw" and self._adam_steps + 1 or 0
   if self._rollouts then self._rollouts:before_update() end
   self._has_gradient = nil
+  interrupt.allow(600, true) -- the steps before this one can now be saved only by finishing it
   local stop_timing = phases.start "optimizer"
   local grad_norm = stop_timing(self._handle:step(o))
   if self._rollouts then self._rollouts:after_update() end

@@ -1,6 +1,9 @@
 -- A run's checkpoints: numbered folders, each with the policy's state, run.json and their checksums.
+local checksums = require "qhost.run.checksums"
+local disk = require "qhost.disk"
 local files = require "qhost.files"
 local json = require "qhost.json"
+local open_save = require("qhost.model.policy").open_save
 local plain = require "qhost.run.plain"
 local progress = require "qhost.progress"
 local ranking = require "qhost.run.ranking"
@@ -8,9 +11,7 @@ local ranking = require "qhost.run.ranking"
 local checkpoint = {}
 
 local VERSION = 2 -- 1 has no checksums, no score, and only the required fields of a qhost.Checkpoint
-local STATE, SUMS, DRAFT = "run.json", "SHA256SUMS", "partial"
-local MAX_SUMS_BYTES = 2 ^ 16
-local EMPTY_SUM = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"
+local STATE, DRAFT, TRASH = "run.json", "partial", "removed.partial"
 
 ---@class qhost.Checkpoint
 ---@field step integer the steps that are done
@@ -35,9 +36,21 @@ local EMPTY_SUM = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b
 local Checkpoints = {}
 Checkpoints.__index = Checkpoints
 
+---@class qhost.PendingSave
+---@field checkpoints qhost.Checkpoints
+---@field tensors? qhost.Save none if the policy wrote its own files
+---@field stored qhost.StoredCheckpoint
+---@field on_saved? function
+
+---The checkpoint that is being written in the background. A process has one at a time.
+---@type qhost.PendingSave?
+local pending
+
 ---@param folder string
 ---@return qhost.Checkpoints
 function checkpoint.open(folder)
+  local settled, problem = pcall(checkpoint.settle) -- an earlier run's, perhaps in this very folder
+  if not settled then progress.say("qhost: " .. tostring(problem)) end
   return setmetatable({ folder = folder, known = {}, damaged = {} }, Checkpoints)
 end
 
@@ -53,48 +66,6 @@ local function list(folder)
   end
   table.sort(paths, function(a, b) return #a < #b or (#a == #b and a < b) end)
   return paths, highest
-end
-
----The checksums of a checkpoint's files, as sha256sum prints them.
----@param path string
----@param within? string a subfolder, with its slash
----@return string
-local function checksums(path, within)
-  local lines = {}
-  for _, name in ipairs(files.list(path .. "/" .. (within or ""))) do
-    name = (within or "") .. name
-    local file = path .. "/" .. name
-    lines[#lines + 1] = files.is_folder(file) and checksums(path, name .. "/")
-      or ("%s  %s\n"):format(files.digest(file, "sha256"), name)
-  end
-  return table.concat(lines)
-end
-
----@param path string
----@return table<string, string> sums by the name of a file inside the checkpoint
-local function read_sums(path)
-  local sums = {}
-  for line in files.read(path .. "/" .. SUMS, MAX_SUMS_BYTES):gmatch "[^\n]+\n?" do
-    local sum, name = line:match "^(%x+)  (%C+)\n$"
-    if not sum or sums[name] then error(SUMS .. " is garbled", 0) end
-    if ("/" .. name .. "/"):find "/%.?%.?/" then error(SUMS .. " names a file outside the checkpoint", 0) end
-    sums[name] = sum
-  end
-  if not sums[STATE] then error(SUMS .. " is garbled", 0) end
-  return sums
-end
-
----@param path string
-local function verify(path)
-  for name, sum in pairs(read_sums(path)) do
-    local file = path .. "/" .. name
-    local size = files.size(file)
-    if not size then error(name .. " is missing", 0) end
-    -- A pipe or a device has no size, and reading it might never end.
-    if (size == 0 and EMPTY_SUM or files.digest(file, "sha256")) ~= sum then
-      error(name .. " fails its checksum", 0)
-    end
-  end
 end
 
 ---@param path string
@@ -140,7 +111,7 @@ end
 ---@param saved { version: number, state: any }
 ---@return qhost.Checkpoint
 local function read_state(path, saved)
-  if saved.version ~= 1 or files.exists(path .. "/" .. SUMS) then verify(path) end
+  if saved.version ~= 1 or checksums.exist(path) then checksums.verify(path, STATE) end
   local state = type(saved.state) == "table" and plain.unpack(saved.state) or {}
   check_shape(state, SHAPE, "state")
   if not (state.step >= 0 and state.step % 1 == 0) then error(STATE .. "'s step isn't a count", 0) end
@@ -188,7 +159,10 @@ function Checkpoints:set_damaged_aside()
 end
 
 ---Drops what a save that was cut off has left.
-function Checkpoints:clear_draft() files.remove(self.folder .. "/" .. DRAFT) end
+function Checkpoints:clear_draft()
+  files.remove(self.folder .. "/" .. DRAFT)
+  files.remove(self.folder .. "/" .. TRASH)
+end
 
 ---@param self qhost.Checkpoints
 ---@return qhost.StoredCheckpoint[] oldest first
@@ -227,16 +201,19 @@ local function best_of(all)
   return best
 end
 
----The best checkpoint that has a score, without reading its tensors.
+---The best checkpoint that has a score, without reading its tensors. It may still be on its way to the disk.
 ---@return qhost.StoredCheckpoint?
 function Checkpoints:leader()
-  local best = best_of(stored(self))
+  local all = stored(self)
+  all[#all + 1] = pending and pending.checkpoints == self and pending.stored or nil
+  local best = best_of(all)
   return best and (best.score or -math.huge) > -math.huge and best or nil
 end
 
 ---The best sound checkpoint.
 ---@return qhost.StoredCheckpoint?
 function Checkpoints:best()
+  checkpoint.settle()
   local best = best_of(stored(self))
   if not best or read_sound(best.path) then return best end
   table.insert(self.damaged, best.path)
@@ -244,40 +221,87 @@ function Checkpoints:best()
   return self:best()
 end
 
----@param draft string
----@param policy table
----@param packed table
----@param score? number
-local function write_draft(draft, policy, packed, score)
-  files.make_folder(draft)
-  json.write(draft .. "/" .. STATE, { version = VERSION, state = packed, score = plain.pack(score) })
-  read_header(draft) -- a state past JSON's limits must fail now, not when it is needed
-  policy:save_state(draft)
-  files.write(draft .. "/" .. SUMS, checksums(draft))
-  files.sync(draft)
+---@param save qhost.PendingSave
+---@param problem any
+local function fail(save, problem)
+  if save.tensors then save.tensors:close() end
+  save.checkpoints:clear_draft()
+  error(
+    ("step %d wasn't saved, and any checkpoint before it is whole: %s"):format(save.stored.step, problem),
+    0
+  )
 end
 
----The new checkpoint appears whole, by a rename. If that fails, nothing of it is left.
+---@param save qhost.PendingSave
+local function start_tensors(save)
+  save.tensors:start(save.checkpoints.folder .. "/" .. DRAFT, save.stored.path)
+end
+
+---@param save qhost.PendingSave
+---@param policy table
+---@param packed table
+local function write_draft(save, policy, packed)
+  local folder = save.checkpoints.folder
+  local draft = folder .. "/" .. DRAFT
+  save.checkpoints:clear_draft()
+  files.make_folder(draft)
+  json.write(
+    draft .. "/" .. STATE,
+    { version = VERSION, state = packed, score = plain.pack(save.stored.score) }
+  )
+  read_header(draft) -- a state past JSON's limits must fail now, not when it is needed
+  save.tensors = open_save(policy, draft, true)
+  if not save.tensors then disk.with_room(policy.save_state, policy, draft) end
+  checksums.write(draft)
+  if save.tensors then return disk.with_room(start_tensors, save) end
+  files.sync(draft)
+  files.rename(draft, save.stored.path)
+  files.sync(folder)
+end
+
+---Copies the policy's state, and leaves it to be written in the background. The new checkpoint appears by a
+---rename, once it is durable. If anything fails, nothing of it is left.
 ---@param policy table
 ---@param packed table a qhost.Checkpoint, from plain.pack
 ---@param score? number
-function Checkpoints:save(policy, packed, score)
-  local draft, path =
-    self.folder .. "/" .. DRAFT, ("%s/%06d"):format(self.folder, select(2, list(self.folder)) + 1)
-  self:clear_draft()
-  local written, problem = pcall(write_draft, draft, policy, packed, score)
-  if not written then
-    self:clear_draft()
-    local is_full = tostring(problem):find "No space left" or tostring(problem):find "quota exceeded"
-    if is_full and self:prune(1) > 0 then
-      progress.say "the disk is full, so only the last checkpoint and the best are kept"
-      return self:save(policy, packed, score)
-    end
-    error(("step %d wasn't saved, and any checkpoint before it is whole: %s"):format(packed.step, problem), 0)
-  end
-  files.rename(draft, path)
-  files.sync(self.folder)
-  self.known[path] = { path = path, step = packed.step, score = score, ranked_by = packed.ranked_by }
+---@param on_saved? function is called by the `settle` that finds it there
+function Checkpoints:begin_save(policy, packed, score, on_saved)
+  checkpoint.settle()
+  local path = ("%s/%06d"):format(self.folder, select(2, list(self.folder)) + 1)
+  local save = { checkpoints = self, on_saved = on_saved }
+  save.stored = { path = path, step = packed.step, score = score, ranked_by = packed.ranked_by }
+  local begun, problem = pcall(write_draft, save, policy, packed)
+  if not begun then fail(save, problem) end
+  pending = save
+  checkpoint.poll()
+end
+
+---Waits for the checkpoint that is being written, if there is one, and raises its failure.
+function checkpoint.settle()
+  local save, is_retry = pending, false
+  if not save then return end
+  pending = nil
+  local saved, problem = pcall(disk.with_room, function()
+    if not save.tensors then return end
+    if is_retry then start_tensors(save) end
+    is_retry = true
+    save.tensors:finish()
+    save.tensors:close()
+  end)
+  if not saved then fail(save, problem) end
+  save.checkpoints.known[save.stored.path] = save.stored
+  if save.on_saved then save.on_saved() end
+end
+
+---The same, if that takes no waiting.
+function checkpoint.poll()
+  if pending and (not pending.tensors or pending.tensors:is_done()) then checkpoint.settle() end
+end
+
+---Forgets the checkpoint that is being written, and leaves its folder alone.
+function checkpoint.abandon()
+  if pending and pending.tensors then pending.tensors:close() end
+  pending = nil
 end
 
 ---Removes all but the last `count` and the best.
@@ -288,8 +312,8 @@ function Checkpoints:prune(count)
   local best = best_of(all)
   for i = 1, #all - count do
     if all[i] ~= best then
-      files.rename(all[i].path, self.folder .. "/" .. DRAFT) -- half of one must not pass for a damaged one
-      self:clear_draft()
+      files.rename(all[i].path, self.folder .. "/" .. TRASH) -- half of one must not pass for a damaged one
+      files.remove(self.folder .. "/" .. TRASH)
       removed = removed + 1
     end
   end

@@ -1,8 +1,10 @@
 -- A run's folder: whose it is, and its files other than the checkpoints.
+local disk = require "qhost.disk"
 local files = require "qhost.files"
 local json = require "qhost.json"
 local launch = require "qhost.launch"
 local log = require "qhost.log"
+local progress = require "qhost.progress"
 local system = require "qhost.native.system"
 local today = require "qhost.today"
 
@@ -94,6 +96,15 @@ function folder.claim(path)
   return lock(path)
 end
 
+---Whether the folder is still the one that was claimed. Once it is deleted, another job may take its name.
+---@param path string
+---@param claim qhost.FileLock
+---@return boolean
+function folder.is_held(path, claim)
+  local is_there, holder = pcall(files.read, path .. "/" .. LOCK)
+  return is_there and locks[holder] == claim
+end
+
 ---Removes what a killed job was in the middle of writing.
 ---@param path string
 function folder.clear_drafts(path)
@@ -112,6 +123,26 @@ function folder.describe(path, config)
   json.write(path .. "/config.json", config)
   if launch.recipe then files.write(path .. "/" .. RECIPE_COPY, files.read(launch.recipe)) end
 end
+
+---Keeps the logs of a start whose checkpoints are gone, or that made none, under another name.
+---@param path string
+function folder.set_logs_aside(path)
+  if (files.size(path .. "/" .. METRICS) or 0) == 0 then return end
+  local number = 1
+  while files.exists(("%s/%s.%d"):format(path, METRICS, number)) do
+    number = number + 1
+  end
+  for _, name in ipairs { "samples.jsonl", METRICS } do
+    local file = path .. "/" .. name
+    if files.exists(file) then files.rename(file, file .. "." .. number) end
+  end
+  local message = "warning: %s has no checkpoint, so the run starts over; its earlier metrics are now %s.%d"
+  progress.say(message:format(path, METRICS, number))
+end
+
+---A run that takes another step is no longer the one that its summary describes.
+---@param path string
+function folder.drop_summary(path) files.remove(path .. "/summary.json") end
 
 ---Drops the lines of steps that came after the checkpoint, since they will run again.
 ---@param path string
@@ -153,7 +184,7 @@ function folder.has_adapter(path) return files.exists(path .. "/" .. ADAPTER) en
 function folder.export_adapter(path, policy)
   local draft, final = path .. "/" .. ADAPTER_DRAFT, path .. "/" .. ADAPTER
   files.remove(draft)
-  local saved, problem = pcall(policy.save, policy, draft)
+  local saved, problem = pcall(disk.with_room, policy.save, policy, draft)
   if saved and files.is_folder(final) then
     for _, name in ipairs(files.list(draft)) do
       files.rename(draft .. "/" .. name, final .. "/" .. name)

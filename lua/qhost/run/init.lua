@@ -11,6 +11,7 @@ local json = require "qhost.json"
 local options = require "qhost.options"
 local plain = require "qhost.run.plain"
 local progress = require "qhost.progress"
+local ranks = require "qhost.ranks"
 local saver = require "qhost.run.saver"
 local scheduled = require "qhost.run.scheduled"
 local settings = require "qhost.run.settings"
@@ -50,6 +51,8 @@ local function resume(out, checkpoints, policy, config, inputs)
     progress.say(("resuming %s after step %d"):format(out, saved.step))
   elseif folder.has_adapter(out) then
     folder.refuse("%s holds a trained adapter, and no checkpoint to go on from", out)
+  else
+    folder.set_logs_aside(out)
   end
   checkpoints:clear_draft()
   folder.clear_drafts(out)
@@ -85,7 +88,8 @@ function run.open(policy, config, opts)
   local checkpoints, inputs = checkpoint.open(out .. "/checkpoints"), settings.inputs(policy, stored)
   local saved = resume(out, checkpoints, policy, config, inputs)
   folder.describe(out, stored)
-  self.saver = saver.new { folder = out, checkpoints = checkpoints, policy = policy, config = config }
+  self.saver =
+    saver.new { folder = out, lock = self.lock, checkpoints = checkpoints, policy = policy, config = config }
   self.state = self.saver:start(saved, stored, inputs)
   self.scheduled = scheduled.new(self, config)
   self.epochs = o.examples and epochs.new(self, config, o.examples, o.batch_size, self.state.step)
@@ -97,6 +101,8 @@ function run.open(policy, config, opts)
     resumed_after = self.state.step,
   }
   self.saver.on_error = function() self.callbacks:call "failed" end
+  self.saver.wind_up = function() self.callbacks:call "finished" end
+  if ranks.size > 1 then progress.say(ranks.describe()) end
   return self
 end
 
@@ -107,6 +113,7 @@ function Run:stop() self.stopping = true end
 function Run:save()
   if self.current then error("save: call it between steps", 2) end
   self.saver:save_ranked()
+  self.saver:settle()
 end
 
 ---Takes the policy and its optimizer back to the best checkpoint. The steps, the data and the samples go on.
@@ -231,11 +238,12 @@ local function end_step(self)
   self.current, self.state.step = nil, self.state.step + 1
   metrics.step, metrics.seconds = self.state.step, clock() - current.started
   metrics.tokens_per_s = metrics.tokens_per_s or (metrics.tokens or 0) / metrics.seconds
+  self.saver:finish_step(metrics)
   self.scheduled:end_step(metrics)
   metrics.epoch = metrics.epoch or self.epochs and self.epochs:done()
   self.callbacks:call("step_ending", metrics)
   evaluate_if_due(self, metrics)
-  folder.append_metrics(self.folder, metrics)
+  self.saver:record_step()
   self.callbacks:call("step_recorded", metrics)
   groups.forget_described()
   self.saver:end_step(metrics)
@@ -255,7 +263,7 @@ end
 ---@return fun(): integer?
 function Run:steps(last)
   options.check("run:steps", { steps = last }, { steps = { type = "integer", min = 0, required = true } })
-  local function wind_up() self.callbacks:call "finished" end
+  local wind_up = self.saver.wind_up
   return function()
     self.saver:enter_loop(last)
     end_step(self)
@@ -292,6 +300,7 @@ function Run:finish(summary)
     summary.after = summary.after or evaluation.latest or evaluation.measure()
   end
   summary.steps = self.state.step
+  self.saver:settle()
   json.write(self.folder .. "/summary.json", summary)
   folder.sync_logs(self.folder)
   self.callbacks:call "finished"

@@ -1,6 +1,9 @@
 -- When a run saves: on schedule, on a signal and after an error. What it saves is always a step's boundary.
 local attempt = require "qhost.attempt"
+local checkpoint = require "qhost.run.checkpoint"
+local clock = require("qhost.native.system").clock
 local common_settings = require "qhost.common_settings"
+local disk = require "qhost.disk"
 local folder = require "qhost.run.folder"
 local interrupt = require "qhost.native.interrupt"
 local moment = require "qhost.run.moment"
@@ -14,6 +17,7 @@ local rescue = require "qhost.run.rescue"
 local saver = {}
 
 local MAX_WAIT = 64 -- steps that a save waits for an accumulating gradient to be used
+local PATIENCE = 3 -- a stop gives up on work that takes this many times as long as it ever has
 
 local OPTIONS = {
   save_every = { type = "integer", min = 0, default = 0 },
@@ -28,8 +32,10 @@ local OPTIONS = {
 
 ---@class qhost.Saver
 ---@field on_error? function is called once an error has cut off the loop
+---@field wind_up function is called before a signal ends the process
 ---@field ranking qhost.Ranking
 ---@field package folder string
+---@field package lock qhost.FileLock
 ---@field package checkpoints qhost.Checkpoints
 ---@field package policy table
 ---@field package config table<string, any> the recipe's own table
@@ -38,6 +44,9 @@ local OPTIONS = {
 ---@field package awaited qhost.Moment? from the checkpoint, until the recipe comes to it
 ---@field package saved_step integer?
 ---@field package boundary qhost.Boundary? the latest, if no checkpoint has it
+---@field package finished { metrics?: table }? a step whose work is done, and its metrics until they are written
+---@field package longest table<string, number> seconds, by the kind of work
+---@field package work { kind: string, began: number }? what is under way
 ---@field package due boolean? a scheduled save is waiting
 ---@field package accumulated integer the steps in a row that left a gradient behind
 ---@field package step_weights integer? their version when the latest step began
@@ -57,18 +66,40 @@ function saver.options(config)
   return options.check("q.run", given, OPTIONS)
 end
 
----@param parts { folder: string, checkpoints: qhost.Checkpoints, policy: table, config: table<string, any> }
+---@param parts { folder: string, lock: qhost.FileLock, checkpoints: qhost.Checkpoints, policy: table, config: table<string, any> }
 ---@return qhost.Saver
 function saver.new(parts)
   return setmetatable(parts, Saver) --[[@as qhost.Saver]]
 end
+
+---@param self qhost.Saver
+local function check_folder(self)
+  if folder.is_held(self.folder, self.lock) then return end
+  checkpoint.abandon()
+  error(("%s was deleted or moved while this job was using it, so the job stops"):format(self.folder), 0)
+end
+
+---@param self? qhost.Saver
+---@return boolean
+local function make_room(self)
+  if not (self and folder.is_held(self.folder, self.lock)) then return false end
+  checkpoint.settle()
+  if self.checkpoints:prune(1) == 0 then return false end
+  progress.say "the disk is full, so only the last checkpoint and the best are kept"
+  return true
+end
+
+---@type { saver?: qhost.Saver }
+local latest = setmetatable({}, { __mode = "v" })
+disk.make_room = function() return make_room(latest.saver) end
 
 ---@param saved qhost.Checkpoint?
 ---@param stored table<string, any> the config of this start
 ---@param inputs qhost.Inputs
 ---@return qhost.Checkpoint state which the run keeps up to date
 function Saver:start(saved, stored, inputs)
-  self.baseline, self.accumulated = moment.baseline(self.config), 0
+  self.baseline, self.accumulated, self.longest = moment.baseline(self.config), 0, {}
+  latest.saver = self
   self.awaited, self.saved_step = saved and moment.to_resume(saved, stored), saved and saved.step
   local state = saved or { step = 0, once = {}, kept = {} }
   state.config, state.inputs, state.recent = plain.unpack(plain.pack(stored)), inputs, state.recent or {}
@@ -111,18 +142,50 @@ local function pack_state(self, once)
   error(packed, 0)
 end
 
+---Tells a stop how long to wait for the work that begins now. A save is never given up on.
+---@param self qhost.Saver
+---@param kind "step"|"between steps"|"once"|"save"
+local function begin_work(self, kind)
+  local now, last = clock(), self.work
+  if last then self.longest[last.kind] = math.max(self.longest[last.kind] or 0, now - last.began) end
+  self.work = { kind = kind, began = now }
+  interrupt.allow(kind == "save" and math.huge or PATIENCE * (self.longest[kind] or 0))
+end
+
+---@param self qhost.Saver
+local function tidy(self)
+  if not self.ranking.is_blind then self.checkpoints:prune(saver.options(self.config).keep_checkpoints) end
+  self.ranking:publish(self.checkpoints:leader())
+end
+
+---@param self qhost.Saver
+---@param body function
+local function as_saving(self, body)
+  check_folder(self)
+  local kind, stop_timing = self.work and self.work.kind, phases.start "checkpoint"
+  begin_work(self, "save")
+  body()
+  begin_work(self, kind ~= "save" and kind or "between steps")
+  stop_timing()
+end
+
+---Waits until the latest save is durable.
+function Saver:settle() as_saving(self, checkpoint.settle) end
+
 ---@param self qhost.Saver
 ---@param packed table
 ---@param score? number
 local function write(self, packed, score)
-  self.boundary = nil -- after a failure here, the rescue would only fail again
-  local stop_timing = phases.start "checkpoint"
-  folder.sync_logs(self.folder)
-  self.checkpoints:save(self.policy, packed, score)
-  self.saved_step = packed.step
-  if not self.ranking.is_blind then self.checkpoints:prune(saver.options(self.config).keep_checkpoints) end
-  self.ranking:publish(self.checkpoints:leader())
-  stop_timing()
+  as_saving(self, function()
+    self.boundary = { packed = packed, weights = weights_version(self) }
+    checkpoint.settle()
+    self.boundary = nil -- after a failure from here on, the rescue would only fail again
+    folder.sync_logs(self.folder)
+    self.checkpoints:begin_save(self.policy, packed, score, function()
+      self.saved_step = packed.step
+      tidy(self)
+    end)
+  end)
 end
 
 ---Saves a checkpoint that may become the best. Those that a signal or an error brings can't, since a run that
@@ -134,8 +197,12 @@ function Saver:save_ranked(once)
   write(self, pack_state(self, once), score)
 end
 
+---Returns once the steps that are done are durable.
 function Saver:save_if_new()
-  if self.saved_step ~= self.state.step then write(self, pack_state(self)) end
+  self:settle()
+  if self.saved_step == self.state.step then return tidy(self) end -- which a kill may have cut off
+  write(self, pack_state(self))
+  self:settle()
 end
 
 ---A checkpoint has no gradient, so it waits while a recipe adds one up over several steps.
@@ -144,6 +211,9 @@ end
 local function is_safe_point(self) return self.accumulated == 0 or self.accumulated > MAX_WAIT end
 
 function Saver:begin_step()
+  check_folder(self)
+  folder.drop_summary(self.folder)
+  begin_work(self, "step")
   self.step_weights, self.has_failed = weights_version(self), nil
 end
 
@@ -153,6 +223,23 @@ function Saver:is_step_void()
   return self.has_failed == true
     and not self.policy._has_gradient
     and self.step_weights == weights_version(self)
+end
+
+---The step's own work is done. From here on it is saved, whatever its callbacks, evaluation or logs run into.
+---@param metrics table<string, any>
+function Saver:finish_step(metrics)
+  check_folder(self)
+  self.finished = { metrics = metrics }
+  begin_work(self, "between steps")
+end
+
+---Adds the finished step to metrics.jsonl, unless it is there.
+function Saver:record_step()
+  local metrics = self.finished and self.finished.metrics
+  if not metrics then return end
+  check_folder(self)
+  self.finished.metrics = nil
+  folder.append_metrics(self.folder, metrics)
 end
 
 ---@param metrics table<string, any>
@@ -166,10 +253,12 @@ function Saver:end_step(metrics)
   end
   self.accumulated = self.policy._has_gradient and self.accumulated + 1 or 0
   self.due = self.due or (o.save_every > 0 and self.state.step % o.save_every == 0)
+  self.finished = nil
   if not is_safe_point(self) then return end
   if self.due then return self:save_ranked() end
   local ok, packed = attempt(pack_state, self) -- kept state need only be plain when it is saved
   self.boundary = ok and { packed = packed, weights = weights_version(self) } or nil
+  checkpoint.poll()
 end
 
 ---@return integer? step
@@ -197,9 +286,17 @@ end
 
 ---@param self qhost.Saver
 local function save_last_good_step(self)
+  local settled, problem = pcall(self.settle, self)
+  if not settled then progress.say("qhost: " .. tostring(problem)) end
+  if self.finished and not self.policy._has_gradient then
+    pcall(self.record_step, self)
+    self.boundary = { packed = pack_state(self), weights = weights_version(self) }
+  end
+  self.finished = nil
   local boundary = self.boundary
   if boundary and boundary.weights and boundary.weights == weights_version(self) then
     write(self, boundary.packed)
+    self:settle()
     progress.say(("step %d is saved; the same command goes on from there"):format(self.saved_step))
   elseif self.saved_step then
     progress.say(("the same command goes on from the checkpoint of step %d"):format(self.saved_step))
@@ -207,27 +304,49 @@ local function save_last_good_step(self)
 end
 
 ---@param self qhost.Saver
-local function after_error(self)
-  self.has_failed = true
+---@return boolean is_held false if the folder is no longer this job's to write to
+local function rescue_steps(self)
+  if not pcall(check_folder, self) then return false end
   local ok, problem = pcall(save_last_good_step, self)
   if not ok then progress.say("qhost: " .. tostring(problem)) end
-  self:leave_loop()
-  if self.on_error then self.on_error() end
+  return true
+end
+
+---@param self qhost.Saver
+local function stop_protecting(self)
+  self.is_protecting = nil
+  rescue.watch(self, nil)
+  interrupt.defer_stops(false)
+end
+
+---@param self qhost.Saver
+local function after_error(self)
+  self.has_failed = true
+  local is_held = rescue_steps(self)
+  stop_protecting(self)
+  if is_held and self.on_error then self.on_error() end
+end
+
+---Runs in the middle of whatever a stop is tired of waiting for, and then the process ends.
+local function give_up()
+  local self = latest.saver
+  progress.say(("qhost: %s: giving up on the work under way"):format(interrupt.pending_stop()))
+  if self and rescue_steps(self) then self.wind_up() end
 end
 
 ---From here on, signals wait for a safe point, and an error saves the last good step.
 ---@param last integer the loop's last step: one that ends before the checkpoint didn't make it
 function Saver:enter_loop(last)
   if last >= self.state.step then catch_up(self) end
-  self.is_protecting = true
+  self.is_protecting, latest.saver = true, self
   rescue.watch(self, after_error)
-  interrupt.defer_stops(true)
+  interrupt.defer_stops(true, give_up)
 end
 
 function Saver:leave_loop()
-  self.is_protecting = nil
-  rescue.watch(self, nil)
-  interrupt.defer_stops(false)
+  self:settle()
+  self.work = nil
+  stop_protecting(self)
 end
 
 ---Does work that ends in a checkpoint, and only then acts on a signal.
@@ -235,6 +354,7 @@ end
 function Saver:protect(work)
   local was_protecting = self.is_protecting
   self:enter_loop(math.huge)
+  begin_work(self, "once")
   work()
   if was_protecting then return end
   self:stop_if_asked()

@@ -21,12 +21,13 @@ return function(scratch)
   policy:step { lr = 0.1 }
 
   local folder, inputs = scratch .. "/checkpoints", settings.inputs(policy, {})
-  local path = folder .. "/000001/"
+  local path, lock = folder .. "/000001/", require("qhost.run.folder").claim(scratch)
   local state =
     { step = 1, config = config(), inputs = inputs, recent = { 1 }, once = { a = { result = 1 } } }
   state.kept = { mine = { bytes = "\255", big = math.huge, [2] = { true } } }
   state.moment = moment.capture(policy, config(), {})
-  checkpoint.open(folder):save(policy, plain.pack(state), -math.huge)
+  checkpoint.open(folder):begin_save(policy, plain.pack(state), -math.huge)
+  checkpoint.settle()
 
   local seed = { t.read(path .. NAMES[1]), t.read(path .. NAMES[2]), t.read(path .. NAMES[3]) }
   seed[4], seed[5] = tiny.split_tensors(path .. NAMES[4])
@@ -45,8 +46,13 @@ return function(scratch)
     local checkpoints = checkpoint.open(folder)
     local saved = checkpoints:latest()
     settings.compare(folder, saved, config(), inputs)
-    local resumed =
-      saver.new { folder = scratch, checkpoints = checkpoints, policy = policy, config = config() }
+    local resumed = saver.new {
+      folder = scratch,
+      lock = lock,
+      checkpoints = checkpoints,
+      policy = policy,
+      config = config(),
+    }
     local kept = resumed:start(saved, config(), inputs).kept
     plain.restore({ [2] = setmetatable({}, {}) }, kept.mine or {})
     resumed:pass(saved.moment and saved.moment.once)
