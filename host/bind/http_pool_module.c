@@ -28,6 +28,7 @@ static int pool_start(lua_State *L) {
         .lane = (int)bind_integer_field(L, CALL, "lane", 0, HTTP_POOL_LANES - 1),
         .delay = bind_number_field(L, CALL, "delay", 0, MAX_SECONDS),
         .timeout = bind_number_field(L, CALL, "timeout", 0.001, MAX_SECONDS),
+        .stall_seconds = (int)bind_integer_field(L, CALL, "stall_timeout", 0, MAX_SECONDS),
         .max_reply_size = bind_integer_field(L, CALL, "max_reply_bytes", 0, BIND_MAX_INTEGER),
     };
     call.method = string_field(L, "method", NULL);
@@ -36,6 +37,7 @@ static int pool_start(lua_State *L) {
     call.content_type = string_field(L, "content_type", NULL);
     call.body = string_field(L, "body", &call.body_size);
     call.body_path = string_field(L, "file", NULL);
+    call.download_path = string_field(L, "download", NULL);
     if (!call.url) bind_raisef(L, "a request needs a url");
     Error error;
     if (!http_pool_start(pool, &call, &error)) bind_raise(L, &error);
@@ -61,6 +63,9 @@ static int pool_next(lua_State *L) {
     bind_set_string(L, "outcome", outcomes[reply.outcome]);
     lua_pushlstring(L, reply.body, reply.body_size);
     lua_setfield(L, -2, "body");
+    lua_pushlstring(L, reply.headers ? reply.headers : "", reply.headers_size);
+    lua_setfield(L, -2, "headers");
+    if (reply.redirect) bind_set_string(L, "redirect", reply.redirect);
     return 1;
 }
 

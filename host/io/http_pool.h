@@ -19,8 +19,12 @@ typedef struct {
     const char *body;         // or NULL
     size_t body_size;
     const char *body_path; // a file to send as the body, or NULL
-    double delay;          // seconds before it may start
-    double timeout;        // seconds from its start, which excludes its wait in the lane
+    // A file that gets a successful reply's body, or NULL. What it already holds is taken as the start of
+    // that.
+    const char *download_path;
+    int stall_seconds; // how long the server may stay silent, or 0
+    double delay;      // seconds before it may start
+    double timeout;    // seconds from its start, which excludes its wait in the lane
     size_t max_reply_size;
 } HttpCall;
 
@@ -33,6 +37,9 @@ typedef struct {
     double retry_after; // the header's seconds, or 0
     const char *body;   // or why there was no answer. It lasts until the next http_pool_next.
     size_t body_size;
+    const char *headers; // as they came
+    size_t headers_size;
+    const char *redirect; // an absolute URL, or NULL
 } HttpReply;
 
 enum { HTTP_POOL_LANES = 4096 };

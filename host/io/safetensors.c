@@ -270,10 +270,21 @@ StoredTensor stored_block(const StoredTensor *tensor, int64_t first_row, int row
     return block;
 }
 
-// Reads runs of whole rows and drops the other columns, since a call for each row would cost more.
+// The ranks of a node need all of the block's rows between them, so the disk is asked for those at once.
+static bool read_each_row(int descriptor, char *out, const StoredTensor *block, Error *error) {
+    size_t rows = block->shape[0], width = block->bytes / rows, pitch = block->row_pitch;
+    posix_fadvise(descriptor, block->offset, (off_t)(rows * pitch), POSIX_FADV_WILLNEED);
+    for (size_t row = 0; row < rows; row++)
+        if (!read_at(descriptor, out + row * width, width, block->offset + (int64_t)(row * pitch), error))
+            return false;
+    return true;
+}
+
+// Of short rows it reads whole runs and drops the other columns, since a call for each row would cost more.
 static bool read_block(int descriptor, char *out, const StoredTensor *block, Error *error) {
     size_t rows = block->shape[0], width = block->bytes / rows, pitch = block->row_pitch,
            run = MAX((1 << 20) / pitch, 1);
+    if (pitch - width >= 2048) return read_each_row(descriptor, out, block, error);
     char *wide = NEW(char, run *pitch);
     bool read = true;
     for (size_t first = 0; read && first < rows; first += run) {

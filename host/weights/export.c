@@ -60,7 +60,12 @@ static bool put_part(Export *e, Name name, const char *dtype, int rows, int cols
 
 static bool put_staged(Export *e, const Module *module, int matrix, Error *error) {
     StagedMatrix staged = {0};
-    if (e->writing && !source_stage(&staged, e->source, &e->device, module, matrix, error)) return false;
+    HostMatrix host = {0};
+    bool is_ready =
+        !e->writing || ((!e->source->files || source_read(&host, e->source, module, matrix, error)) &&
+                        source_stage(&staged, e->source, &e->device, module, matrix, &host, error));
+    host_matrix_free(&host);
+    if (!is_ready) return false;
     Name weight = module_name(module, matrix, "", ".weight");
     int rows = module->rows, cols = module->cols;
     if (!module->quantize) return put_part(e, weight, "BF16", rows, cols, staged.values.data, error);

@@ -6,6 +6,7 @@
 #include "host/dist/world.h"
 #include "host/model/shard.h"
 #include "host/weights/audit.h"
+#include "host/weights/read_ahead.h"
 #include "kernels/numbers.h"
 
 static bool check_widths(const Model *model, Error *error) {
@@ -103,14 +104,18 @@ static bool load_input_scale(Device *device, const WeightSource *source, const M
 static bool load_matrices(Model *model, const WeightSource *source, Error *error) {
     double done = 0;
     Progress progress = progress_begin("loading", model_parameter_count(model));
+    ReadAhead *reader = source->files ? read_ahead_start(source, model) : NULL;
     bool loaded = true;
     for (size_t i = 0; loaded && i < model->modules.count; i++) {
         const Module *module = model->modules.items[i];
         for (int matrix = 0; loaded && matrix < module->held.matrices; matrix++) {
             StagedMatrix staged;
-            loaded = source_stage(&staged, source, &model->device, module, module->held.first_matrix + matrix,
-                                  error) &&
+            HostMatrix host = {0};
+            loaded = (!reader || read_ahead_take(reader, &host, error)) &&
+                     source_stage(&staged, source, &model->device, module, module->held.first_matrix + matrix,
+                                  &host, error) &&
                      load_input_scale(&model->device, source, module, matrix, error);
+            host_matrix_free(&host);
             for (int part = 0; loaded && part < module->part_count; part++)
                 store_matrix(&model->device, &module->parts[part], matrix, &staged);
             done += (double)module->held.rows * module->held.cols;
@@ -119,6 +124,7 @@ static bool load_matrices(Model *model, const WeightSource *source, Error *error
         if (loaded && source->is_cancelled && source->is_cancelled()) loaded = FAIL(error, "interrupted");
         loaded = world_agree(loaded, error);
     }
+    read_ahead_stop(reader);
     progress_end(&progress);
     return loaded;
 }

@@ -176,24 +176,24 @@ static bool choose_tensor_scale(float *tensor_scale, float largest, const Weight
     return true;
 }
 
-static bool stage_stored(StagedMatrix *staged, const WeightSource *source, Device *device,
-                         const Module *module, int matrix, Slice slice, Error *error) {
+bool source_read(HostMatrix *host, const WeightSource *source, const Module *module, int matrix,
+                 Error *error) {
     StoredMatrix stored = source_matrix(source, module, matrix);
+    return stored_read(host, &stored, module->held, error) &&
+           (host->type == DTYPE_NVFP4 || !module->quantize ||
+            choose_tensor_scale(&host->tensor_scale, largest_magnitude(host, module->held), source, module,
+                                matrix, error));
+}
+
+static void stage_stored(StagedMatrix *staged, Device *device, const HostMatrix *host, Slice slice) {
     size_t count = (size_t)slice.rows * slice.cols;
-    HostMatrix host;
-    bool read = stored_read(&host, &stored, slice, error);
-    if (read && host.type == DTYPE_NVFP4) {
-        RUN(device, upload, staged->codes, host.values, count / 2);
-        RUN(device, upload, staged->scales, host.scales, count / NVFP4_BLOCK);
-        staged->tensor_scale = host.tensor_scale;
-    } else if (read) {
-        RUN(device, upload, staged->values.data, host.values, count * dtype_size(host.type));
-        read =
-            !module->quantize || choose_tensor_scale(&staged->tensor_scale, largest_magnitude(&host, slice),
-                                                     source, module, matrix, error);
+    if (host->type == DTYPE_NVFP4) {
+        RUN(device, upload, staged->codes, host->values, count / 2);
+        RUN(device, upload, staged->scales, host->scales, count / NVFP4_BLOCK);
+    } else {
+        RUN(device, upload, staged->values.data, host->values, count * dtype_size(host->type));
     }
-    host_matrix_free(&host);
-    return read;
+    staged->tensor_scale = host->tensor_scale;
 }
 
 // Weights at 1 / sqrt(fan-in) and embeddings at 1 keep a frozen random model trainable. The whole matrix is
@@ -226,7 +226,7 @@ static StagedMatrix take_room(const WeightSource *source, Device *device, const 
 }
 
 bool source_stage(StagedMatrix *staged, const WeightSource *source, Device *device, const Module *module,
-                  int matrix, Error *error) {
+                  int matrix, const HostMatrix *host, Error *error) {
     Slice slice = module->held;
     workspace_rehearse(device);
     take_room(source, device, module, slice);
@@ -234,8 +234,8 @@ bool source_stage(StagedMatrix *staged, const WeightSource *source, Device *devi
     *staged = take_room(source, device, module, slice);
     if (!source->files)
         stage_seeded_values(staged, source->seed, device, module, matrix, slice);
-    else if (!stage_stored(staged, source, device, module, matrix, slice, error))
-        return false;
+    else
+        stage_stored(staged, device, host, slice);
     if (module->quantize && tensor_present(staged->values)) {
         RUN(device, nvfp4_quantize, staged->codes, staged->scales, staged->values, staged->tensor_scale);
         staged->values = (Tensor){0};

@@ -13,7 +13,8 @@ typedef struct {
 // Opens the folder's files, which the caller closes whether or not it succeeds.
 bool source_open(WeightSource *source, const Model *model, const char *folder, Error *error);
 
-// Whether the folder's files hold a tensor called `head` that differs from the embedding. Not if they can't be read.
+// Whether the folder's files hold a tensor called `head` that differs from the embedding. Not if they can't
+// be read.
 bool source_has_own_head(const Model *model, const char *folder, const char *head);
 
 StoredMatrix source_matrix(const WeightSource *source, const Module *module, int matrix); // it has files
@@ -32,10 +33,15 @@ bool source_check(const WeightSource *source, const Model *model, Error *error);
 DType source_stored_type(const WeightSource *source, const Module *module);
 DType source_staged_type(const WeightSource *source, const Module *module);
 
-// Brings the held slice of a matrix to the workspace, where it stays until the next call, and quantizes it if
-// the module asks.
+// The held slice of a matrix from the files, with the tensor scale for quantizing it if the module asks. Any
+// thread may call it. The caller frees `host`, even on failure.
+bool source_read(HostMatrix *host, const WeightSource *source, const Module *module, int matrix,
+                 Error *error);
+
+// Brings that to the workspace, or draws it there if the source is a seed, and quantizes it if the module
+// asks. It stays until the next call.
 bool source_stage(StagedMatrix *staged, const WeightSource *source, Device *device, const Module *module,
-                  int matrix, Error *error);
+                  int matrix, const HostMatrix *host, Error *error);
 
 // A slice of a matrix, decoded from the files, to be freed.
 float *source_decode(const WeightSource *source, const Module *module, int matrix, Slice slice, Error *error);

@@ -22,9 +22,11 @@ local EXCERPT_BYTES = 400
 ---@field body? string
 ---@field json? any a body to encode
 ---@field file? string the path of a body
+---@field download? string a file for the reply's body; what it already holds is taken as the start of that
 ---@field content_type? string
 ---@field token? string a bearer token
 ---@field timeout? number seconds for each attempt, from when it is sent
+---@field stall_timeout? integer seconds that the server may stay silent
 ---@field retries? integer further attempts after a transient failure
 ---@field max_reply_bytes? integer
 ---@field delay? number seconds before the first attempt
@@ -33,6 +35,9 @@ local EXCERPT_BYTES = 400
 ---@class qhost.http.Response
 ---@field status integer 0 if there was no answer
 ---@field body string
+---@field headers table<string, string> by lower-case name
+---@field redirect? string where it points, as an absolute URL
+---@field cause? string why there was no answer
 ---@field failure? string unless the status is 2xx: what went wrong, safe to print, with no token in it
 ---@field is_transient boolean whether the same request may succeed later
 ---@field timed_out boolean
@@ -40,10 +45,12 @@ local EXCERPT_BYTES = 400
 
 local REQUEST = {
   url = { type = "string", required = true },
-  method = { type = "string", choices = { "GET", "POST", "PUT", "DELETE" } },
+  method = { type = "string", choices = { "GET", "HEAD", "POST", "PUT", "DELETE" } },
   body = { type = "string" },
   json = { type = "table|string|number|boolean" },
   file = { type = "string" },
+  download = { type = "string" },
+  stall_timeout = { type = "integer", default = 0, min = 0, max = 1e6 },
   content_type = { type = "string" },
   token = { type = "string" },
   timeout = { type = "number", default = 60, min = 0.001, max = 1e6 },
@@ -93,9 +100,15 @@ local function to_response(request, reply)
     is_transient = is_lost or status == 408 or status == 429 or (status >= 500 and status ~= 501),
     timed_out = outcome == "timed out",
     retry_after = reply.retry_after,
+    redirect = reply.redirect,
+    headers = {},
   }
+  for name, value in reply.headers:gmatch "\n([^:\n]+):[ \t]*([^\r\n]*)" do
+    response.headers[name:lower()] = value
+  end
   if status >= 200 and status < 300 then return response end
   local cause = http.excerpt(reply.body, request.token)
+  if status == 0 then response.cause = cause end
   if status >= 300 and status < 400 then cause = "a redirect, which is not followed" end
   if status > 0 then cause = ("HTTP status %d%s%s"):format(status, cause == "" and "" or ": ", cause) end
   response.failure = ("%s %s: %s"):format(request.method, http.display(request.url), cause)
@@ -186,7 +199,7 @@ end
 function Client:wait(is_done, seconds)
   local deadline = clock() + (seconds or math.huge)
   while not (is_done and is_done()) and next(self.calls) and clock() < deadline do
-    local reply = self.pool:next(WAIT_SLICE)
+    local reply = self.pool:next(math.max(math.min(deadline - clock(), WAIT_SLICE), 0))
     if reply then self:receive(reply) end
   end
 end

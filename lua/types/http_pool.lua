@@ -7,6 +7,8 @@ local http_pool = {}
 ---@field status integer 0 unless it was answered
 ---@field retry_after number seconds, or 0
 ---@field body string or why there was no answer
+---@field headers string as they came
+---@field redirect? string an absolute URL
 
 ---@class qhost.HttpPool
 local HttpPool = {}

@@ -271,7 +271,7 @@ return function(folder)
     -- stylua: ignore
     return {
       id = 1, lane = 0, delay = 0, timeout = 600, max_reply_bytes = 9, method = "POST", token = "a",
-      content_type = "a/b", body = "a", url = ("http://127.0.0.1:%d/"):format(port),
+      stall_timeout = 0, content_type = "a/b", body = "a", url = ("http://127.0.0.1:%d/"):format(port),
     }
   end
   local function request()
@@ -303,11 +303,6 @@ return function(folder)
   add("listener:hang_up", request)
   add("listener:respond", with_request(200, { Name = "a" }, "a"))
   add("listener:write", with_request("a", true))
-  add "http.open"
-  add("HTTP client:send", function()
-    local call = { url = http_call(port).url, stall_seconds = 1, token = "a", path = new_path() }
-    return kept(native.http.open()), call, function() error("enough", 0) end
-  end, { url = "address", [3] = "address", ends_with = "enough" })
   add("http_pool.open", function() return 1 end)
   add("HTTP pool:start", function() return pool(), http_call(port) end, { url = "address" })
   add("HTTP pool:cancel", function() return pool(), 1 end)

@@ -23,10 +23,14 @@ class Handler(BaseHTTPRequestHandler):
         hub = self.server.hub
         hub.requests.append((self.server is hub.storage, self.command, unquote(self.path), self.headers))
         if self.server is hub.storage:
+            if hub.gate:
+                hub.gate.wait(30)
             commit, name = self.path[1:].split("/", 1)
             self.send_content(
                 hub.commits[commit][unquote(name)], {}, hub.faults.pop(0) if hub.faults else None
             )
+        elif hub.limits:
+            self.reply(429, hub.limits.pop(0))
         elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             self.reply(401, {"X-Error-Code": "GatedRepo", "X-Error-Message": self.headers["Authorization"]})
         elif self.path.startswith("/owner/renamed/"):
@@ -89,6 +93,8 @@ class MockHub:
         self.headers = {}  # replace the hub's own
         self.large_headers = {}  # likewise, for the weights alone
         self.faults = []  # what goes wrong with each of the storage host's next answers
+        self.limits = []  # the headers of the 429s with which the hub answers first
+        self.gate = None  # a barrier that the storage host's answers wait at
         self.requests = []  # (to storage, method, path, headers)
         self.scheme = "https" if tls else "http"
         self.front, self.storage = self.serve(tls), self.serve(tls)

@@ -6,6 +6,8 @@ import random
 import ssl
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -86,6 +88,28 @@ def test_shards(hub, download):
     (snapshot(download()) / "more/b.safetensors").resolve().unlink()
     assert "the cache lacks all or part of it" in failure(download(HF_HUB_OFFLINE="1"))
     assert contents(download()) == files
+
+
+def test_eight_shards_come_side_by_side(hub, download):
+    shards = {f"{i}.safetensors": b"%d" % i for i in range(16)}
+    hub.publish(sharded(*shards) | shards)
+    hub.gate = threading.Barrier(8)
+    assert contents(download()) == sharded(*shards) | shards
+    assert not hub.gate.broken
+
+
+def test_equal_shards_do_not_wait_for_each_other_for_ever(hub, download):
+    shards = {"a.safetensors": b"same", "b.safetensors": b"same"}
+    hub.publish(sharded(*shards) | shards)
+    assert contents(download()) == sharded(*shards) | shards
+
+
+@pytest.mark.parametrize("header", [{"Retry-After": "2"}, {"RateLimit": '"resolvers";r=0;t=2'}])
+def test_a_rate_limit_is_waited_out(hub, download, header):
+    hub.limits, began = [header], time.monotonic()
+    result = download()
+    assert contents(result) == FILES and "a pause of 2 s" in result.stderr
+    assert time.monotonic() - began > 2
 
 
 def test_revisions_share_blobs(hub, download):

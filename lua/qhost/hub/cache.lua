@@ -5,7 +5,6 @@
 local files = require "qhost.files"
 local progress = require "qhost.progress"
 local settings = require "qhost.hub.settings"
-local system = require "qhost.native.system"
 
 local COMMIT = "^" .. ("%x"):rep(40) .. "$"
 
@@ -63,12 +62,12 @@ end
 
 ---@param file qhost.hub.File
 ---@param blob string
----@param fetch fun(path: string)
-local function fill_blob(file, blob, fetch)
+---@param remote qhost.hub.Remote
+local function fill_blob(file, blob, remote)
   local partial = with_parent(blob .. ".incomplete")
   -- What an earlier run left may be damaged, so a resumed download gets a second try from the start.
   for _ = 1, files.exists(partial) and 2 or 1 do
-    fetch(partial)
+    remote:fetch(file, partial)
     if is_intact(file, partial) then return files.rename(partial, blob) end
     files.remove(partial)
   end
@@ -76,27 +75,36 @@ local function fill_blob(file, blob, fetch)
 end
 
 ---@param file qhost.hub.File
+---@param remote qhost.hub.Remote
 ---@return qhost.FileLock
-function Cache:lock(file)
+function Cache:lock(file, remote)
   local path = with_parent(("%s/%s.lock"):format(self.locks, file.etag))
   local lock = files.try_lock(path)
   if not lock then progress.say("waiting for another process that is downloading " .. file.name) end
   while not lock do
-    system.sleep(1)
+    remote:pause(1)
     lock = files.try_lock(path)
   end
   return lock
 end
 
----Raises an error unless the disk has room for what the cache lacks of these files.
+---The bytes of these files that the cache lacks.
 ---@param wanted qhost.hub.File[]
-function Cache:check_room(wanted)
+---@return number
+function Cache:lacking(wanted)
   local needed = 0
   for _, file in ipairs(wanted) do
     local blob = self.folder .. "/blobs/" .. file.etag
     needed = needed
       + math.max((file.size or 0) - (files.size(blob) or files.size(blob .. ".incomplete") or 0), 0)
   end
+  return needed
+end
+
+---Raises an error unless the disk has room for what the cache lacks of these files.
+---@param wanted qhost.hub.File[]
+function Cache:check_room(wanted)
+  local needed = self:lacking(wanted)
   local free = files.free_space(self.folder)
   if needed <= free then return end
   local message =
@@ -106,13 +114,13 @@ end
 
 ---Puts a file in its commit's snapshot.
 ---@param file qhost.hub.File
----@param fetch fun(path: string) completes the file at that path; not called if the cache has the bytes
-function Cache:add(file, fetch)
+---@param remote qhost.hub.Remote it isn't asked if the cache has the bytes
+function Cache:add(file, remote)
   local blob, link = self.folder .. "/blobs/" .. file.etag, self:snapshot(file.commit) .. "/" .. file.name
-  local lock = self:lock(file)
+  local lock = self:lock(file, remote)
   local ok, message = pcall(function()
     if files.exists(link) then return end
-    if not files.exists(blob) then fill_blob(file, blob, fetch) end
+    if not files.exists(blob) then fill_blob(file, blob, remote) end
     local _, depth = file.name:gsub("/", "")
     files.remove(link) -- one whose blob was deleted
     files.link(("../"):rep(depth + 2) .. "blobs/" .. file.etag, with_parent(link))

@@ -101,14 +101,18 @@ end
 
 ---@param remote qhost.hub.Remote
 ---@param cache qhost.hub.Cache
----@param file qhost.hub.File
----@param label string
-local function fetch(remote, cache, file, label)
-  cache:add(file, function(path)
-    local line = progress.new("downloading " .. label, file.size)
-    remote:fetch(file, path, function(size) line:update(size, ("%.0f MB"):format(size / 1e6)) end)
-    line:finish()
-  end)
+---@param wanted qhost.hub.File[]
+local function fetch(remote, cache, wanted)
+  local total = cache:lacking(wanted)
+  local line =
+    progress.new("downloading " .. (#wanted == 1 and wanted[1].name or #wanted .. " shards"), total)
+  function remote.on_wait()
+    local done = math.max(total - cache:lacking(wanted), 0)
+    line:update(done, ("%.0f MB"):format(done / 1e6))
+  end
+  remote.each(wanted, function(file) cache:add(file, remote) end)
+  remote.on_wait = nil
+  line:finish()
 end
 
 ---Adds one small file to a commit's snapshot.
@@ -120,7 +124,7 @@ end
 local function add_file(remote, cache, commit, name)
   if files.exists(cache:snapshot(commit) .. "/" .. name) then return true end
   local file = describe(remote, commit, name)
-  if file then fetch(remote, cache, file, name) end
+  if file then fetch(remote, cache, { file }) end
   return file ~= nil
 end
 
@@ -137,12 +141,17 @@ local function missing_weights(remote, cache, commit)
   if not add_file(remote, cache, commit, INDEX) then
     error(("it has neither %s nor %s"):format(WEIGHTS, INDEX), 0)
   end
+  local names = {}
   for _, name in ipairs(shard_names(snapshot)) do
-    if not files.exists(snapshot .. "/" .. name) then
-      missing[#missing + 1] = describe(remote, commit, name)
+    names[#names + 1] = not files.exists(snapshot .. "/" .. name) and name or nil
+  end
+  remote.each(
+    names,
+    function(name, i)
+      missing[i] = describe(remote, commit, name)
         or error(("%s names %s, which the hub doesn't have"):format(INDEX, name), 0)
     end
-  end
+  )
   return missing
 end
 
@@ -164,9 +173,7 @@ local function fill_snapshot(remote, cache, commit, only, check)
   if #missing == 0 then return end
   if check then check(cache:snapshot(commit)) end
   cache:check_room(missing)
-  for i, file in ipairs(missing) do
-    fetch(remote, cache, file, #missing == 1 and file.name or ("shard %d of %d"):format(i, #missing))
-  end
+  fetch(remote, cache, missing)
 end
 
 ---@param model string
@@ -182,13 +189,18 @@ local function download(model, revision, only, check)
   end
 
   local remote = Remote.open(model)
-  local config, failure = remote:describe(revision, CONFIG, cached and 1 or nil)
+  local config, failure = remote:describe(revision, CONFIG, cached ~= nil)
+  local filled, problem = true, nil
   if config then
-    fill_snapshot(remote, cache, config.commit, only, check)
-    -- Only now, so that the previous snapshot serves until then.
-    if not only then cache:set_commit(revision, config.commit) end
+    filled, problem = pcall(fill_snapshot, remote, cache, config.commit, only, check)
   end
   remote:close()
+  if not filled then
+    collectgarbage() -- the locks of the files that were cut off
+    error(problem, 0)
+  end
+  -- Only now, so that the previous snapshot serves until then.
+  if config and not only then cache:set_commit(revision, config.commit) end
   if config then return cache:snapshot(config.commit) end
 
   failure = failure or ("the hub has no such model, or it has no " .. CONFIG)
