@@ -64,17 +64,6 @@ static void exit_interrupted(int number) {
     exit_by(SIGINT);
 }
 
-static void give_up(lua_State *L, lua_Debug *place) {
-    (void)place;
-    if (holds_error) return;
-    lua_sethook(L, NULL, 0, 0);
-    alarm(0);
-    lua_getfield(L, LUA_REGISTRYINDEX, GIVE_UP);
-    if (lua_isfunction(L, -1)) lua_pcall(L, 0, 0, 0);
-    fflush(NULL);
-    exit_by(noted_signal);
-}
-
 // os.execute and a pipe's close go on waiting through any signal, until their command ends.
 static void end_children(void) {
     char list[4096];
@@ -85,6 +74,18 @@ static void end_children(void) {
         child = list[at] == ' ' ? 0 : 10 * child + list[at] - '0';
     }
     if (file >= 0) close(file);
+}
+
+static void give_up(lua_State *L, lua_Debug *place) {
+    (void)place;
+    if (holds_error) return;
+    lua_sethook(L, NULL, 0, 0);
+    alarm(0);
+    lua_getfield(L, LUA_REGISTRYINDEX, GIVE_UP);
+    if (lua_isfunction(L, -1)) lua_pcall(L, 0, 0, 0);
+    end_children();
+    fflush(NULL);
+    exit_by(noted_signal);
 }
 
 static void on_overdue(int number);

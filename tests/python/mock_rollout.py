@@ -104,7 +104,8 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(raw) if raw else None
         mock.log.append((self.path, body))
         try:
-            if mock.key and self.headers["Authorization"] != f"Bearer {mock.key}":
+            key = mock.admin_key if mock.admin_key and self.path.endswith("_lora_adapter") else mock.key
+            if key and self.headers["Authorization"] != f"Bearer {key}":
                 raise Refusal(401, {"error": "Unauthorized"})
             if raw and self.headers["Content-Type"] != "application/json":
                 raise mock.schema_error("the body isn't JSON")
@@ -138,6 +139,8 @@ class Listener(ThreadingHTTPServer):
 
 class Mock:
     """`before(path, body)` and `after(path, reply)` let a test hold up, refuse or spoil a call."""
+
+    admin_key = None
 
     def __init__(self, scorer, key=None, returns_routes=False, ignores_adapters=False):
         self.scorer, self.key, self.returns_routes = scorer, key, returns_routes
@@ -352,6 +355,7 @@ class Vllm(Mock):
         allowed_token_ids=(list, None),
         logprobs=(int, None),
         return_token_ids=(bool, False),
+        return_tokens_as_token_ids=(bool, False),
     )
 
     @staticmethod
@@ -414,6 +418,8 @@ class Vllm(Mock):
         if o["return_token_ids"]:
             choice |= dict(token_ids=ids, prompt_token_ids=prompt)
         if o["logprobs"] is not None:
+            if not o["return_tokens_as_token_ids"]:
+                raise self.value_error("Unable to get tokenizer because `skip_tokenizer_init=True`")
             choice["logprobs"] = dict(
                 token_logprobs=logps, tokens=["?"] * len(ids), top_logprobs=[{}] * len(ids)
             )

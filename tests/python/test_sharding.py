@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import zlib
 
 import pytest
 from conftest import ROOT
@@ -93,6 +94,11 @@ def test_training_goes_on_under_another_layout(run_qhost, tmp_path, shared_outer
         )  # a master may round the other way to bf16
         assert got["samples"] == wanted["samples"]
     assert alone[0]["logp"] != pytest.approx(alone[1]["logp"], abs=0.05)
+    for folder in "cd":
+        lines = (tmp_path / folder / "tensors.sfv").read_text().splitlines()
+        assert len(lines) == 3
+        for name, checksum in map(str.split, lines):
+            assert zlib.crc32((tmp_path / folder / name).read_bytes()) == int(checksum, 16)
 
 
 # More rows than the CPU takes at once, so recomputed MLPs run in chunks. Every third token has forced routes.

@@ -236,8 +236,10 @@ def test_metrics_outlive_their_checkpoints_and_a_summary_does_not_outlive_its_st
 
 
 def test_a_step_whose_metrics_cannot_be_written_is_saved(start):  # noqa: F811
-    status, _, errors = start(recipe(after_update='os.execute "ln -sf /dev/full run/metrics.jsonl"')).finish()
-    assert status == 1 and "No space left" in errors and "step 3 is saved" in errors
+    status, _, errors = start(
+        recipe(after_update='os.execute "rm run/metrics.jsonl; mkdir run/metrics.jsonl"')
+    ).finish()
+    assert status == 1 and "Is a directory" in errors and "step 3 is saved" in errors
 
 
 def test_training_goes_on_while_a_checkpoint_is_written(start, tmp_path):  # noqa: F811

@@ -262,6 +262,17 @@ function Policy:save(folder, opts)
   peft.write_config(folder, self.model, self._shape, o.layout == "fused")
 end
 
+---Writes a PEFT folder of the same adapter, in a shape that holds it.
+---@param self qhost.Policy
+---@param folder string
+---@param reshape fun(all: qhost.Module[], shape: qhost.AdapterShape): qhost.AdapterShape
+function policy.save_reshaped(self, folder, reshape)
+  local shape = reshape(self.model._handle:modules(), self._shape)
+  files.make_folder(folder)
+  self._handle:write("masters", folder .. peft.TENSORS, "bf16", false, shape.targets)
+  peft.write_config(folder, self.model, shape, false)
+end
+
 local STATE, STATE_VERSION, MOMENTS = "/policy.json", 1, { "adam_mean", "adam_variance" }
 
 ---@param folder string

@@ -1,5 +1,5 @@
 -- What each kind of server is asked, and how its replies are read. Checked against the sources of
--- SGLang 0.5.23 and vLLM 0.35.0; `qhost serve` speaks SGLang's API, with uploads and allowed ids.
+-- SGLang 1.0.1 and vLLM 0.35.0; `qhost serve` speaks SGLang's API, with uploads and allowed ids.
 local json = require "qhost.json"
 local peft = require "qhost.model.peft"
 local routes = require "qhost.rollout.routes"
@@ -9,6 +9,7 @@ local apis = {}
 ---A qhost.http.Request with a `path` in place of its address.
 ---@class qhost.rollout.Call
 ---@field path string
+---@field is_admin? boolean it takes the admin's key
 ---@field [string] any
 
 ---A reply as the server gave it. Nothing in it has been checked yet.
@@ -21,7 +22,7 @@ local apis = {}
 ---@field routes? any
 
 ---@class qhost.rollout.Api
----@field load fun(version: qhost.rollout.Version): qhost.rollout.Call[] to make one after another
+---@field load fun(version: qhost.rollout.Version, pinned: boolean?): qhost.rollout.Call[] to make one after another
 ---@field unload fun(name: string): qhost.rollout.Call
 ---@field generate fun(request: qhost.rollout.Request, id: string): qhost.rollout.Call
 ---@field read fun(body: table): qhost.rollout.Reply
@@ -124,10 +125,15 @@ local ALLOWED_BIAS = 100
 
 ---@type qhost.rollout.Api
 apis.sglang = {
-  load = function(version)
-    return { { path = "/load_lora_adapter", json = { lora_name = version.name, lora_path = version.folder } } }
+  load = function(version, pinned)
+    local body = { lora_name = version.name, lora_path = version.folder, pinned = pinned }
+    return { { path = "/load_lora_adapter", json = body, is_admin = true } }
   end,
-  unload = native_unload,
+  unload = function(name)
+    local call = native_unload(name)
+    call.is_admin = true
+    return call
+  end,
   generate = function(request, id)
     local o, call, bias = request.options, native_generate(request, id), {}
     for _, allowed in ipairs(o.allowed or {}) do
@@ -158,6 +164,7 @@ apis.vllm = {
     body.stop, body.allowed_token_ids = first(o.stop_strings, 4), o.allowed
     body.min_p, body.repetition_penalty, body.presence_penalty, body.frequency_penalty = 0, 1, 0, 0
     body.logprobs, body.return_token_ids = 0, true
+    body.return_tokens_as_token_ids = true -- or it needs a tokenizer, to name the tokens of the log-probs
     return { path = "/v1/completions", json = body }
   end,
   read = function(body)

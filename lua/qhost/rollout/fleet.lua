@@ -34,6 +34,7 @@ local CLOSING_SECONDS = 5
 ---@field urls string[]
 ---@field kind? string
 ---@field token? string
+---@field admin_token? string
 ---@field timeout number
 ---@field retries integer
 ---@field max_in_flight integer
@@ -230,6 +231,7 @@ function fleet.connect(o)
   self.link = {
     client = http.client { max_in_flight = o.max_in_flight },
     token = o.token,
+    admin_token = o.admin_token,
     timeout = o.timeout,
     kind = o.kind,
     vocab_size = o.vocab_size,

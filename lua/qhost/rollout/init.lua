@@ -1,4 +1,5 @@
 -- A policy's remote rollouts: policy:sample, answered by servers that are kept up to date with its adapter.
+local apis = require "qhost.rollout.apis"
 local audit = require "qhost.rollout.audit"
 local common_settings = require "qhost.common_settings"
 local completion = require "qhost.rollout.completion"
@@ -6,8 +7,10 @@ local declare = require "qhost.model.declare"
 local fleet = require "qhost.rollout.fleet"
 local inference = require "qhost.model.inference"
 local native_routes = require "qhost.native.routes"
+local portable = require "qhost.rollout.portable"
 local progress = require "qhost.progress"
 local request = require "qhost.rollout.request"
+local save_reshaped = require("qhost.model.policy").save_reshaped
 local usage = require "qhost.usage"
 local versions = require "qhost.rollout.versions"
 
@@ -58,11 +61,32 @@ local function has_policy_logp(task)
   return task.server.api.gives_policy_logp(task.options, task.server.is_raw)
 end
 
+---@param name string
+---@return string?
+local function key_in(name) return os.getenv(name) ~= "" and os.getenv(name) or nil end
+
+---A server that hasn't answered yet may be of any kind.
+---@param self qhost.Rollouts
+local function suit_other_servers(self)
+  local has_others = false
+  for _, one in ipairs(self.fleet.servers) do
+    has_others = has_others or (one.api or apis[common_settings.get "rollout_api" or ""]) ~= apis.qhost
+  end
+  if not has_others then return end
+  function self.versions.write(folder) save_reshaped(self.policy, folder, portable.shape) end
+  if self.policy.model._input_scale then
+    progress.say(
+      "warning: SGLang and vLLM run NVFP4 experts that have a LoRA with 16-bit activations, so with"
+        .. " activations=nvfp4 they sample from another model than the one that trains"
+    )
+  end
+end
+
 ---@param policy qhost.Policy
 ---@param urls string[]
 ---@return qhost.Rollouts
 local function connect(policy, urls)
-  local get, model, key = common_settings.get, policy.model, os.getenv "QHOST_API_KEY"
+  local get, model = common_settings.get, policy.model
   local shape = declare(model.folder, { family = model.family })
   if get "rollout_routes" and native_routes.size(shape) == 0 then
     usage.fail("rollout_routes=true needs a mixture of experts, and %s has none", model.name)
@@ -73,7 +97,8 @@ local function connect(policy, urls)
   self.fleet = fleet.connect {
     urls = urls,
     kind = get "rollout_api",
-    token = key ~= "" and key or nil,
+    token = key_in "QHOST_API_KEY",
+    admin_token = key_in "QHOST_ADMIN_API_KEY",
     timeout = get "rollout_timeout",
     retries = get "rollout_retries",
     max_in_flight = get "rollout_requests",
@@ -87,6 +112,7 @@ local function connect(policy, urls)
     end,
   }
   open[self] = true
+  suit_other_servers(self)
   return self
 end
 

@@ -12,6 +12,7 @@ local LONGEST_PAUSE = 10 -- between tries at a server that is down
 ---@class qhost.rollout.Link what the servers of one fleet share
 ---@field client qhost.http.Client
 ---@field token? string
+---@field admin_token? string for SGLang's loading and unloading, if that differs
 ---@field timeout number
 ---@field kind? string of every server, if it is forced
 ---@field vocab_size integer
@@ -30,6 +31,7 @@ local LONGEST_PAUSE = 10 -- between tries at a server that is down
 ---@field outages integer since it last completed a generation
 ---@field fault? string the cause of the latest
 ---@field has_refused? boolean that cause won't pass by itself
+---@field package needs_pinning? boolean as SGLang does with data-parallel attention
 ---@field package link qhost.rollout.Link
 ---@field package adapters table<string, qhost.rollout.Holding>
 ---@field package retired table<string, true> to unload once it can be reached
@@ -52,19 +54,23 @@ end
 ---@param on_end fun(response: qhost.http.Response)
 ---@return integer id
 function Server:start(call, on_end)
-  local link, sent = self.link, { url = self.url .. call.path, token = self.link.token }
+  local link = self.link
+  local token = call.is_admin and link.admin_token or link.token
+  local sent = { url = self.url .. call.path, token = token }
   for key, value in pairs(call) do
     sent[key] = value
   end
-  sent.path, sent.timeout = nil, math.min(call.timeout or math.huge, link.timeout)
+  sent.path, sent.is_admin, sent.timeout = nil, nil, math.min(call.timeout or math.huge, link.timeout)
   return link.client:start(sent, function(response)
     local message = response.failure and apis.error_message(response.body)
     if message then
-      response.failure = response.failure:match "^.-HTTP status %d+"
-        .. ": "
-        .. http.excerpt(message, link.token)
+      response.failure = response.failure:match "^.-HTTP status %d+" .. ": " .. http.excerpt(message, token)
     end
-    if response.status == 401 then response.failure = response.failure .. "; set QHOST_API_KEY to its key" end
+    if call.is_admin and (response.status == 401 or response.status == 403) then
+      response.failure = response.failure .. "; set QHOST_ADMIN_API_KEY to its --admin-api-key"
+    elseif response.status == 401 then
+      response.failure = response.failure .. "; set QHOST_API_KEY to its key"
+    end
     on_end(response)
   end)
 end
@@ -220,7 +226,12 @@ function Server:load(version, calls)
     if not (response.failure or is_refused) or response.body:find "already" or self.retired[version.name] then
       return self:load(version, calls)
     end
-    local fault = response.failure or call.path .. ": " .. http.excerpt(response.body, self.link.token)
+    if not self.needs_pinning and response.body:find "requires pinned" then
+      self.needs_pinning = true
+      return self:load(version, self.api.load(version, true))
+    end
+    local token = call.is_admin and self.link.admin_token or self.link.token
+    local fault = response.failure or call.path .. ": " .. http.excerpt(response.body, token)
     local hint = response.status > 0 and self.api.load_hint
     self:set_aside(hint and fault .. "; " .. hint or fault, response)
   end)
@@ -235,7 +246,7 @@ function Server:is_ready(version)
   local is_there = holding == "loaded" or holding == "unsure"
   if is_there and (self.is_raw ~= nil or not self.api.may_be_raw) then return true end
   self.adapters[version.name] = "loading"
-  self:load(version, is_there and {} or self.api.load(version))
+  self:load(version, is_there and {} or self.api.load(version, self.needs_pinning))
   return false
 end
 

@@ -1,5 +1,6 @@
 -- Writes the policy's adapter out for servers, each time under a name that has never been used: a server may
 -- keep what it cached under an old one.
+local disk = require "qhost.disk"
 local files = require "qhost.files"
 local system = require "qhost.native.system"
 
@@ -14,6 +15,7 @@ local versions = {}
 
 ---@class qhost.rollout.Versions
 ---@field id string drawn at random, for this policy in this process
+---@field write fun(folder: string) writes the policy's adapter
 ---@field package policy qhost.Policy
 ---@field package shared? string the folder that servers can read
 ---@field package records? string in the run's folder: an entry for each version that is in use
@@ -45,6 +47,7 @@ local function absolute(path) return path:find "^/" and path or system.working_f
 function versions.new(policy, shared, on_retired)
   if shared then files.make_folder(shared) end
   local self = { policy = policy, shared = shared and absolute(shared), on_retired = on_retired }
+  self.write = function(folder) policy:save(folder) end
   self.id, self.live, self.count = random_id(), {}, 0
   return setmetatable(self, Versions)
 end
@@ -103,7 +106,7 @@ function Versions:acquire()
       { name = name, folder = parent .. "/" .. name, weights = self.policy._handle:version(), users = 1 }
     self.live[version] = true
     if self.records then files.make_folder(self.records .. "/" .. name) end
-    self.policy:save(version.folder)
+    disk.with_room(self.write, version.folder)
     self.latest = version
   end
   self.latest.users = self.latest.users + 1
