@@ -15,7 +15,10 @@ static int system_clock(lua_State *L) {
 }
 
 static int system_sleep(lua_State *L) {
-    sleep(bind_integer(L, 1, "seconds", 0, INT32_MAX));
+    double seconds = luaL_checknumber(L, 1);
+    luaL_argcheck(L, seconds >= 0 && seconds <= INT32_MAX, 1, "out of range");
+    time_t whole = (time_t)seconds;
+    nanosleep(&(struct timespec){whole, (long)((seconds - (double)whole) * 1e9)}, NULL);
     return 0;
 }
 

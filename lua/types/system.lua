@@ -9,7 +9,7 @@ system.version = ""
 ---@return number
 function system.clock() end
 
----@param seconds integer
+---@param seconds number
 function system.sleep(seconds) end
 
 ---Sets an environment variable of this process, and of those that it starts.

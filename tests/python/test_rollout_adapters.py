@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from mock_rollout import ProcessedVllm, Refusal, Sglang
+from mock_rollout import ProcessedVllm, Refusal, SGLang
 from rollout_fixtures import client, scorers, start  # noqa: F401
 from test_checkpoints import read_tensors, write_tensors
 
@@ -12,7 +12,7 @@ SAMPLE = "show(gap(policy:sample({ { 5, 9 } }, { max_tokens = 6, ignore_eos = tr
 
 
 def test_sglang_may_have_another_key_for_loading(start, client, monkeypatch):  # noqa: F811
-    server = start(Sglang, key="user")
+    server = start(SGLang, key="user")
     server.admin_key = "admin"
     assert (
         "set QHOST_ADMIN_API_KEY"
@@ -30,7 +30,7 @@ def test_adapters_are_pinned_where_sglang_asks(start, client):  # noqa: F811
                 400, {"success": False, "error_message": "DP-attention LoRA requires pinned adapters"}
             )
 
-    server = start(Sglang)
+    server = start(SGLang)
     server.before = require_pinning
     assert max(client([server], lua=f"{SAMPLE} train() {SAMPLE}").shown) < 1e-4
     assert [body.get("pinned") for path, body in server.log if path == "/load_lora_adapter"] == [
