@@ -1,6 +1,6 @@
 -- GRPO on all of GLM-5.2, on one node of 8 H200s or B200s. On H100s, add shared_outer=true moments=bf16.
 -- The model thinks before it answers; for short answers, add
--- template_variables=enable_thinking=false max_tokens=2048 overlong=512.
+-- template_variables=enable_thinking=false max_tokens=2048.
 --
 --   qhost plan nvidia/GLM-5.2-NVFP4 --ranks 8 --gpu-memory 139
 --   qhost --ranks 8 recipes/glm52_744b.lua data=questions.jsonl
@@ -17,7 +17,7 @@ q.based_on("grpo_text.lua", {
   group_size = 16,
   max_length = 512,
   max_tokens = 20480, -- DAPO's budget for reasoning: 16,384 tokens are free
-  overlong = 4096,
+  overlong = 0.2,
   lr = 1e-5,
   adam_beta2 = 0.98,
   weight_decay = 0.1,

@@ -23,7 +23,7 @@ local cfg = q.config {
   minibatches = q.setting(2, { type = "integer", min = 1 }), -- updates a step; the clip acts from the second
   clip_low = 0.2,
   clip_high = 0.28,
-  lr = 6e-4,
+  lr = 3e-4,
   lr_scale = "linear:from=1,to=0.1,steps=150", -- a schedule that multiplies lr
   entropy_bonus = false, -- a number or a schedule, such as linear:from=0.01,to=0,steps=20
   shuffle_rewards = false, -- the control: rewards go to the wrong episodes of a group

@@ -30,7 +30,7 @@ local cfg = q.config {
   group_size = q.setting(8, COUNT), -- completions a question
   max_rounds = q.setting(3, COUNT), -- of drawing questions, until `groups` of them have rewards that differ
   max_tokens = q.setting(32, COUNT), -- of a completion
-  overlong = q.setting(false, COUNT), -- the reward falls by up to 1 over this many last tokens of max_tokens
+  overlong = q.setting(0, { min = 0, max = 1 }), -- the reward falls by 1 over this last share of max_tokens
   temperature = q.setting(1, { min = 0 }),
   top_p = q.setting(1, { min = 0, max = 1 }),
 
@@ -53,8 +53,7 @@ local cfg = q.config {
   eval_samples = q.setting(4, { type = "integer", min = 0 }), -- the k of pass@k
 }
 assert(cfg.data, 'give data=FILE, with lines such as {"prompt": "What is 2 + 3?", "answer": 5}')
-assert(not (cfg.eval_data and cfg.held_out), "give eval_data= or held_out=, not both")
-assert((cfg.overlong or 0) <= cfg.max_tokens, "overlong must be at most max_tokens")
+assert(not (cfg.eval_data and cfg.held_out), "with eval_data=, nothing is held out: give held_out=false")
 
 local records = q.data.open(cfg.data, { columns = cfg.columns, stream = 2 ^ 23 })
 local eval_records = cfg.eval_data and q.data.read(cfg.eval_data, { columns = cfg.columns })
@@ -65,7 +64,8 @@ if cfg.preview then
 end
 
 local reward = q.reward.new(q.reward.terms(cfg.reward))
-local overlong = q.reward.length { free = cfg.max_tokens - (cfg.overlong or 1), max = cfg.max_tokens }
+local free_tokens = cfg.max_tokens - math.max(math.ceil(cfg.overlong * cfg.max_tokens), 1)
+local overlong = q.reward.length { free = free_tokens, max = cfg.max_tokens }
 
 local model = q.load(cfg.model, { quantize = cfg.quantize, adapter = cfg.from })
 encoding.max_length = cfg.max_length
@@ -114,7 +114,7 @@ for _ in run:steps(cfg.steps) do
 
   local batch, stats = {}, {}
   for _, group in ipairs(groups) do
-    for _, sample in ipairs(cfg.overlong and group or {}) do -- only now, or lengths alone would keep a group
+    for _, sample in ipairs(cfg.overlong > 0 and group or {}) do -- only now, so that length keeps no group
       sample.reward_terms.overlong = overlong(sample)
       sample.reward = sample.reward + sample.reward_terms.overlong
     end

@@ -32,7 +32,7 @@ local cfg = q.config {
   save_every = 20,
   eval_every = q.setting(20, { type = "integer", min = 0, resume = "free" }), -- 0 is only first and last
 }
-assert(not (cfg.eval_data and cfg.held_out), "give eval_data= or held_out=, not both")
+assert(not (cfg.eval_data and cfg.held_out), "with eval_data=, nothing is held out: give held_out=false")
 
 local records = cfg.data and q.data.open(cfg.data, { columns = cfg.columns, stream = 2 ^ 23 })
   or q.game.demonstrations(q.random.new(cfg.seed), 2000)

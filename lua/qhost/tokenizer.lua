@@ -251,4 +251,9 @@ function tokenizer.write_byte_level(folder)
   return { vocab_size = 256 + #added, stop_ids = { added[1].id } }
 end
 
+---The native tokenizer, for the library's own use.
+---@param self qhost.Tokenizer
+---@return qhost.TokenizerHandle
+function tokenizer.handle(self) return self._handle end
+
 return tokenizer

@@ -27,6 +27,8 @@ local TASKS = {
     recipe = cfg.data and "grpo_text.lua" or "grpo_dapo.lua",
     data = cfg.data,
     metric = "reward_mean",
+    minibatches = 1,
+    lr = not cfg.data and 6e-4 or nil,
   },
 }
 
@@ -40,6 +42,8 @@ local function trial(task, base, seed)
     seed = seed,
     steps = cfg.steps or nil,
     save_every = cfg.save_every,
+    minibatches = task.minibatches,
+    lr = task.lr,
   })
 end
 

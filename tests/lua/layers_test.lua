@@ -54,4 +54,26 @@ t.test("a cycle would be found", function()
   assert(find_cycle(graph):find("new.lua needs run", 1, true))
 end)
 
+local function read_sources(sources, path)
+  for _, name in ipairs(files.is_folder(path) and files.list(path) or {}) do
+    read_sources(sources, path .. "/" .. name)
+  end
+  if path:find "%.lua$" then sources[#sources + 1] = t.read(path) end
+  return sources
+end
+
+-- A field belongs to the package that declares it.
+t.test("no package reads the private fields of another's objects", function()
+  local foreign = {}
+  for _, package in ipairs(files.list "lua/qhost") do
+    local whole = table.concat(read_sources({}, "lua/qhost/" .. package), "\n")
+    for field in whole:gsub("%-%-[^\n]*", ""):gmatch "[%w_%]%)]%.(_%l[%w_]*)" do
+      if not whole:find("@field [%a ]*" .. field .. "%f[^%w_]") then
+        foreign[#foreign + 1] = ("%s reads %s"):format(package, field)
+      end
+    end
+  end
+  t.equal(table.concat(foreign, ", "), "")
+end)
+
 t.finish()

@@ -64,7 +64,7 @@ minibatches=3
 model=other
 moments=bf16
 out=elsewhere
-overlong=2
+max_tokens=40 | overlong=1
 plan=5
 preview=1
 quantize=nvfp4
@@ -187,7 +187,7 @@ def test_each_setting_changes_the_result(qhost, workshop, recipe):
 @pytest.mark.parametrize("recipe", ["glm52_744b", "gsm8k"])
 def test_a_full_size_recipe_is_grpo_text_with_other_defaults(qhost, workshop, recipe):
     assert set(settings_of(qhost, recipe)) - {"keep_checkpoints"} == set(settings_of(qhost, "grpo_text"))
-    settings = f"{EVERYWHERE} {SMALL['grpo_text']} overlong=1"
+    settings = f"{EVERYWHERE} {SMALL['grpo_text']}"
     own = leavings(qhost, workshop, recipe, settings)
     config = json.loads((workshop / "run/config.json").read_text())
     assert config["adam_beta2"] < 0.999

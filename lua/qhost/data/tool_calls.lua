@@ -2,6 +2,7 @@
 -- GLM's and Llama's need an object, and DeepSeek-V3's needs text, in a message whose content is null.
 local fields = require "qhost.data.fields"
 local json = require "qhost.json"
+local native_tokenizer = require("qhost.tokenizer").handle
 local progress = require "qhost.progress"
 local reply = require "qhost.reply"
 local template = require "qhost.jinja.template"
@@ -83,7 +84,7 @@ local function spelt(tokenizer, calls)
     body = json.object({ name = body.name, arguments = body.arguments }, { "name" })
     written[i] = tool_calls.to_json(body)
   end
-  if tokenizer._handle:find "<|tool_call|>" then
+  if native_tokenizer(tokenizer):find "<|tool_call|>" then
     return ("<|tool_call|>[%s]"):format(table.concat(written, ", "))
   end
   return ("<tool_call>\n%s\n</tool_call>"):format(table.concat(written, "\n</tool_call>\n<tool_call>\n"))

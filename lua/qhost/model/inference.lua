@@ -3,6 +3,7 @@ local array = require "qhost.native.array"
 local common_settings = require "qhost.common_settings"
 local engine = require "qhost.model.engine"
 local launch = require "qhost.launch"
+local native_tokenizer = require("qhost.tokenizer").handle
 local new_table = require "table.new"
 local options = require "qhost.options"
 local phases = require "qhost.phases"
@@ -142,7 +143,7 @@ end
 ---@param model qhost.Model
 ---@return qhost.TokenizerHandle
 local function shared_tokenizer(model)
-  if ranks.size == 1 then return model.tokenizer._handle end
+  if ranks.size == 1 then return native_tokenizer(model.tokenizer) end
   model._shared_tokenizer = model._shared_tokenizer or tokenizers.load(model.folder .. "/tokenizer.json")
   return model._shared_tokenizer
 end

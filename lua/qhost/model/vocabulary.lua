@@ -1,4 +1,6 @@
 -- Whether a token id means the same to a scorer as to the model that sampled it.
+local native_tokenizer = require("qhost.tokenizer").handle
+
 local vocabulary = {}
 
 ---Of each model that has sampled, by its name. It holds no device memory.
@@ -25,7 +27,8 @@ local function difference(name, model, tokens, agreed)
   end
   for _, id in ipairs(tokens) do
     if not agreed[id] then
-      local meant, read = own.tokenizer._handle:token_bytes(id), model.tokenizer._handle:token_bytes(id)
+      local meant, read =
+        native_tokenizer(own.tokenizer):token_bytes(id), native_tokenizer(model.tokenizer):token_bytes(id)
       if meant ~= read then return ("they read token %d as %q and %q"):format(id, read, meant) end
       agreed[id] = true
     end

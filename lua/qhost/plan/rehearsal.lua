@@ -1,5 +1,6 @@
 -- `qhost plan --rehearse`: times one rank's share of decoding and training, beside the floors of costs.lua.
 local clock = require("qhost.native.system").clock
+local internals = require "qhost.model.internals"
 local random = require "qhost.random"
 local routes = require "qhost.plan.routes"
 local stand_in = require "qhost.native.stand_in"
@@ -184,7 +185,7 @@ local function time_decoding(stage, w)
   table.sort(steps)
   w.seconds, w.prefill_seconds = steps[math.ceil(#steps / 2)], math.max(first - again, 0)
   w.tokens_per_s, w.experts_hit = sequences / w.seconds, own.hit
-  w.cache_homes = stage.policy._sampler.engine.handle:counts().homes
+  w.cache_homes = internals.sampler(stage.policy).engine.handle:counts().homes
   w.floor_seconds =
     costs:decoding(w.prompts, w.samples, w.length, (FEW_STEPS + MANY_STEPS) / 2, own.hit, w.cache_homes)
   w.waiting_seconds = costs:reading((busiest.hit - own.hit) * costs.bytes.expert)

@@ -1,4 +1,5 @@
 -- q.agent: a policy that calls tools, in its own chat template, until it answers.
+local internals = require "qhost.model.internals"
 local json = require "qhost.json"
 local options = require "qhost.options"
 local phases = require "qhost.phases"
@@ -54,7 +55,7 @@ function agent.new(policy, opts)
   local o, model = options.check("q.agent", opts, OPTIONS), policy.model or policy ---@cast model qhost.Model
   local tokenizer = model.tokenizer or error("q.agent: the model has no tokenizer", 0)
   local toolbox = tools.new(o.tools)
-  o.max_length = math.min(o.max_length or math.huge, model._handle:describe().max_positions)
+  o.max_length = math.min(o.max_length or math.huge, internals.facts(model).max_positions)
   local self = { model = model, policy = policy, toolbox = toolbox, o = o }
   self.transcript = transcript.new(tokenizer, toolbox.list, o.variables)
   return setmetatable(self, Agent)

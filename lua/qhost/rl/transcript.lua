@@ -53,7 +53,7 @@ local function make_bridge(self, observations)
   end
   chat[2].tool_calls = calls[1] and calls
   tool_calls.fit(self.tokenizer, chat, true)
-  local rendered, handle = self.tokenizer:chat(chat, self.template), self.tokenizer._handle
+  local rendered, handle = self.tokenizer:chat(chat, self.template), tokenizer_module.handle(self.tokenizer)
   local stop = #rendered.tokens
   while stop > 1 and rendered.mask[stop] == 0 do
     stop = stop - 1
@@ -99,7 +99,8 @@ function Transcript:continuation(last, observations)
   end
   local tokens = { last ~= bridge.stop and bridge.stop or nil } -- the model may not have ended its turn
   for _, part in ipairs(bridge.parts) do
-    local ids = type(part) == "string" and self.tokenizer._handle:encode_plain((part:gsub(HOLE, fill)))
+    local ids = type(part) == "string"
+        and tokenizer_module.handle(self.tokenizer):encode_plain((part:gsub(HOLE, fill)))
       or { part }
     table.move(ids, 1, #ids, #tokens + 1, tokens)
   end

@@ -3,6 +3,7 @@
 -- A local policy takes each turn when it is ready, with a seed that depends only on the episode and the turn. In
 -- lockstep, and for any other policy, the turns wait for each other and go in one call of the sampler.
 local inference = require "qhost.model.inference"
+local internals = require "qhost.model.internals"
 local phases = require "qhost.phases"
 local random = require "qhost.random"
 local tasks = require "qhost.tasks"
@@ -79,7 +80,7 @@ end
 ---@param in_lockstep boolean
 ---@return fun(ready: qhost.Turn[]): boolean step starts those, and returns whether it had anything to sample
 local function by_engine(policy, opts, in_lockstep)
-  local model, sampler = policy.model or policy, policy._sampler ---@cast model qhost.Model
+  local model, sampler = policy.model or policy, internals.sampler(policy) ---@cast model qhost.Model
   local engine, o, running = sampler.engine, inference.engine_options(model, opts), {}
   if not (in_lockstep or opts.seed) then
     sampler.calls = sampler.calls + 1
@@ -140,7 +141,9 @@ end
 ---@param play fun(episode: integer, generate: qhost.Generate)
 ---@param in_lockstep? boolean so that episodes which share some state always meet it in the same order
 function turns.play(policy, opts, count, play, in_lockstep)
-  local is_local = policy._sampler and not policy._rollouts and not rawget(policy, "sample")
+  local is_local = internals.sampler(policy)
+    and not internals.rollouts(policy)
+    and not rawget(policy, "sample")
   in_lockstep = in_lockstep or not is_local
   local step, ready = is_local and by_engine(policy, opts, in_lockstep) or by_calls(policy, opts), {}
 

@@ -1,12 +1,13 @@
 -- Ties remote rollouts to a run: where adapters are published, when to draw ahead, and the step's metrics.
 local common_settings = require "qhost.common_settings"
+local internals = require "qhost.model.internals"
 local interrupt = require "qhost.native.interrupt"
 local progress = require "qhost.progress"
 
 ---@param context qhost.RunContext
 ---@return qhost.Callback
 return function(context)
-  local rollouts = context.policy._rollouts
+  local rollouts = internals.rollouts(context.policy)
   if not rollouts then return {} end
   rollouts.versions:move_in(context.folder)
   local failures, expects_prefetch = 0, common_settings.get "rollout_async"

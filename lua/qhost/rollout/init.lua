@@ -6,6 +6,7 @@ local completion = require "qhost.rollout.completion"
 local declare = require "qhost.model.declare"
 local fleet = require "qhost.rollout.fleet"
 local inference = require "qhost.model.inference"
+local internals = require "qhost.model.internals"
 local native_routes = require "qhost.native.routes"
 local portable = require "qhost.rollout.portable"
 local progress = require "qhost.progress"
@@ -74,7 +75,7 @@ local function suit_other_servers(self)
   end
   if not has_others then return end
   function self.versions.write(folder) save_reshaped(self.policy, folder, portable.shape) end
-  if self.policy.model._input_scale then
+  if internals.numerics(self.policy.model).input_scale then
     progress.say(
       "warning: SGLang and vLLM run NVFP4 experts that have a LoRA with 16-bit activations, so with"
         .. " activations=nvfp4 they sample from another model than the one that trains"
@@ -91,7 +92,7 @@ local function connect(policy, urls)
   if get "rollout_routes" and native_routes.size(shape) == 0 then
     usage.fail("rollout_routes=true needs a mixture of experts, and %s has none", model.name)
   end
-  local self = setmetatable({ policy = policy, facts = model._handle:describe(), jobs = {} }, Rollouts)
+  local self = setmetatable({ policy = policy, facts = internals.facts(model), jobs = {} }, Rollouts)
   self.audit = audit.new(policy, get "rollout_max_gap")
   self.versions = versions.new(policy, get "rollout_folder", function(name) self.fleet:retire(name) end)
   self.fleet = fleet.connect {
@@ -196,7 +197,7 @@ function Rollouts:sample(prompts, opts)
   local job = self.running
   return inference.sample(
     self.policy.model,
-    job and job.seeds or self.policy._sampler,
+    job and job.seeds or internals.sampler(self.policy),
     prompts,
     opts,
     function(o)

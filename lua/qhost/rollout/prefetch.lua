@@ -1,6 +1,7 @@
 -- q.rl.prefetch: draws the next batch while this one trains. The recipe's own drawing code runs in a coroutine,
 -- which gives way whenever it would wait for a server.
 local common_settings = require "qhost.common_settings"
+local internals = require "qhost.model.internals"
 
 ---One batch. All its turns sample one adapter with seeds of their own, so timing never changes the result.
 ---@class qhost.rollout.Job
@@ -55,7 +56,7 @@ end
 ---@param draw function
 ---@return qhost.rollout.Job
 local function start(rollouts, draw)
-  local sampler = rollouts.policy._sampler
+  local sampler = internals.sampler(rollouts.policy)
   sampler.calls = sampler.calls + 1
   local job = setmetatable({
     rollouts = rollouts,
@@ -78,7 +79,7 @@ local function prefetch(policy, draw)
   if type(policy) ~= "table" or type(draw) ~= "function" then
     error("q.rl.prefetch: expected a policy and a function", 2)
   end
-  local rollouts = policy._rollouts
+  local rollouts = internals.rollouts(policy)
   if not (rollouts and common_settings.get "rollout_async") then return draw end
   local ahead
   return function(...)

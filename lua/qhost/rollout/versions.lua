@@ -2,6 +2,7 @@
 -- keep what it cached under an old one.
 local disk = require "qhost.disk"
 local files = require "qhost.files"
+local internals = require "qhost.model.internals"
 local system = require "qhost.native.system"
 
 local versions = {}
@@ -82,7 +83,7 @@ end
 
 ---@param version qhost.rollout.Version
 ---@return integer updates that the policy has had since
-function Versions:age(version) return self.policy._handle:version() - version.weights end
+function Versions:age(version) return internals.weights_version(self.policy) - version.weights end
 
 ---The policy's weights have changed.
 function Versions:mark_stale()
@@ -102,8 +103,12 @@ function Versions:acquire()
     self.count = self.count + 1
     local name, temporary = ("qhost-%s-%06d"):format(self.id, self.count), os.getenv "TMPDIR"
     local parent = self.shared or self.records or absolute(temporary ~= "" and temporary or "/tmp")
-    local version =
-      { name = name, folder = parent .. "/" .. name, weights = self.policy._handle:version(), users = 1 }
+    local version = {
+      name = name,
+      folder = parent .. "/" .. name,
+      weights = internals.weights_version(self.policy),
+      users = 1,
+    }
     self.live[version] = true
     if self.records then files.make_folder(self.records .. "/" .. name) end
     disk.with_room(self.write, version.folder)

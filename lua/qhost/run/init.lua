@@ -11,6 +11,7 @@ local json = require "qhost.json"
 local options = require "qhost.options"
 local plain = require "qhost.run.plain"
 local progress = require "qhost.progress"
+local ranking = require "qhost.run.ranking"
 local ranks = require "qhost.ranks"
 local saver = require "qhost.run.saver"
 local scheduled = require "qhost.run.scheduled"
@@ -176,11 +177,10 @@ end
 ---@param measure fun(): table<string, number> `greedy`, `reward_mean` or `loss` picks the best checkpoint
 function Run:evaluate(measure)
   if type(measure) ~= "function" then error("evaluate: expected a function", 2) end
-  local ranking = self.saver.ranking
-  ranking.prefers_evaluation = eval_every(self) > 0
   local before = self:once("first evaluation", function()
     local result = measure()
-    ranking:add_first(result, saver.options(self.config).best_by)
+    self.saver.ranking.prefers_evaluation = eval_every(self) > 0 and ranking.has_headline(result)
+    self.saver.ranking:add_first(result, saver.options(self.config).best_by)
     return result
   end)
   json.write(self.folder .. "/first_evaluation.json", before)
@@ -221,7 +221,8 @@ end
 local function evaluate_if_due(self, metrics)
   local evaluation, began = self.evaluation, clock()
   if not evaluation then return end
-  evaluation.latest, self.saver.ranking.prefers_evaluation = nil, eval_every(self) > 0
+  evaluation.latest = nil
+  self.saver.ranking.prefers_evaluation = eval_every(self) > 0 and ranking.has_headline(evaluation.before)
   if eval_every(self) == 0 or metrics.step % eval_every(self) ~= 0 then return end
   evaluation.latest = evaluation.measure()
   metrics.eval = evaluation.latest

@@ -3,6 +3,7 @@
 -- A resumed recipe runs again from its top, and may draw numbers or assign settings on the way. So this state
 -- comes back only when the recipe reaches the place where the checkpoint was made.
 local inspect = require "qhost.inspect"
+local internals = require "qhost.model.internals"
 local json = require "qhost.json"
 local plain = require "qhost.run.plain"
 local progress = require "qhost.progress"
@@ -19,7 +20,10 @@ local moment = {}
 ---@param policy table
 ---@return table<string, qhost.Sampler>
 local function samplers_of(policy)
-  return { policy = policy._sampler, model = type(policy.model) == "table" and policy.model._sampler or nil }
+  return {
+    policy = internals.sampler(policy),
+    model = type(policy.model) == "table" and internals.sampler(policy.model) or nil,
+  }
 end
 
 ---@param value any

@@ -53,6 +53,11 @@ local function first_score(candidates, values)
   end
 end
 
+---Whether an evaluation has a result that can rank checkpoints unasked.
+---@param result table<string, any>
+---@return boolean
+function ranking.has_headline(result) return first_score(EVALUATION, flatten { eval = result }) ~= nil end
+
 ---Scores a step. An evaluation speaks for its own step alone, and noisy training metrics for the last few.
 ---@param metrics table<string, any>
 ---@param best_by? string

@@ -1,6 +1,7 @@
 -- A callback that keeps a few of the policy's completions in samples.jsonl, ever more seldom as the run grows.
 local dispensable = require "qhost.run.dispensable"
 local files = require "qhost.files"
+local internals = require "qhost.model.internals"
 local json = require "qhost.json"
 local log = require "qhost.log"
 local loss = require "qhost.loss"
@@ -125,7 +126,9 @@ return dispensable("its samples", function(context)
     sampled = function(list) groups = list end,
     step_recorded = function(metrics)
       if not (is_due(metrics.step) or metrics.step == last_step) then return end
-      local regrouped = not groups and metrics.gradient_shares and regroup(policy._sampled_batch or {})
+      local regrouped = not groups
+        and metrics.gradient_shares
+        and regroup(internals.sampled_batch(policy) or {})
       local group = (groups or regrouped or {})[1]
       if not (group and group[1]) then return end
       local entry = describe(policy.model and policy.model.tokenizer, group)

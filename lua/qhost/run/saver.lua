@@ -5,6 +5,7 @@ local clock = require("qhost.native.system").clock
 local common_settings = require "qhost.common_settings"
 local disk = require "qhost.disk"
 local folder = require "qhost.run.folder"
+local internals = require "qhost.model.internals"
 local interrupt = require "qhost.native.interrupt"
 local moment = require "qhost.run.moment"
 local options = require "qhost.options"
@@ -121,7 +122,7 @@ end
 
 ---@param self qhost.Saver
 ---@return integer?
-local function weights_version(self) return self.policy._handle and self.policy._handle:version() end
+local function weights_version(self) return internals.weights_version(self.policy) end
 
 ---@param self qhost.Saver
 ---@param once? string
@@ -221,7 +222,7 @@ end
 ---@return boolean
 function Saver:is_step_void()
   return self.has_failed == true
-    and not self.policy._has_gradient
+    and not internals.has_gradient(self.policy)
     and self.step_weights == weights_version(self)
 end
 
@@ -251,7 +252,7 @@ function Saver:end_step(metrics)
     self.due = self.due
       or not (leader and leader.ranked_by == self.state.ranked_by and leader.score >= evaluated)
   end
-  self.accumulated = self.policy._has_gradient and self.accumulated + 1 or 0
+  self.accumulated = internals.has_gradient(self.policy) and self.accumulated + 1 or 0
   self.due = self.due or (o.save_every > 0 and self.state.step % o.save_every == 0)
   self.finished = nil
   if not is_safe_point(self) then return end
@@ -263,7 +264,7 @@ end
 
 ---@return integer? step
 function Saver:roll_back()
-  local best, sampler = self.checkpoints:best(), self.policy._sampler or {}
+  local best, sampler = self.checkpoints:best(), internals.sampler(self.policy) or {}
   if not best then return nil end
   local calls = sampler.calls -- or the samples that led away from it would be drawn again
   self.policy:load_state(best.path)
@@ -288,7 +289,7 @@ end
 local function save_last_good_step(self)
   local settled, problem = pcall(self.settle, self)
   if not settled then progress.say("qhost: " .. tostring(problem)) end
-  if self.finished and not self.policy._has_gradient then
+  if self.finished and not internals.has_gradient(self.policy) then
     pcall(self.record_step, self)
     self.boundary = { packed = pack_state(self), weights = weights_version(self) }
   end

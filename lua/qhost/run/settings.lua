@@ -2,6 +2,7 @@
 local data_set = require "qhost.data.set"
 local files = require "qhost.files"
 local folder = require "qhost.run.folder"
+local internals = require "qhost.model.internals"
 local json = require "qhost.json"
 local launch = require "qhost.launch"
 local peft = require "qhost.model.peft"
@@ -43,10 +44,14 @@ end
 local function describe_base(model)
   -- A built-in model never changes, and may have no weights on disk.
   if model.name:find "^builtin:" then
-    return { weights = model.name, quantized = model._quantized, config = {} }
+    return { weights = model.name, quantized = internals.numerics(model).quantized_modules, config = {} }
   end
   if not files.is_folder(model.folder) then return nil end
-  local base = { weights = files.fingerprint_model(model.folder), quantized = model._quantized, config = {} }
+  local base = {
+    weights = files.fingerprint_model(model.folder),
+    quantized = internals.numerics(model).quantized_modules,
+    config = {},
+  }
   for key, value in pairs(json.read(model.folder .. "/config.json")) do
     if not PROVENANCE[key] then base.config[key] = json.encode(value) end
   end
@@ -70,7 +75,7 @@ function settings.inputs(policy, config)
     data = data_set.digest(config.data),
     eval_data = data_set.digest(config.eval_data),
     from = type(config.from) == "string" and digest(config.from .. peft.TENSORS) or nil,
-    input_scale = type(model) == "table" and model._input_scale or nil,
+    input_scale = type(model) == "table" and internals.numerics(model).input_scale or nil,
   }
 end
 
@@ -157,7 +162,9 @@ function settings.yield_to_adapter(policy, config)
     end
   end
   if rawget(config, "rank") then config.rank = policy.rank end
-  if rawget(config, "quantize") == false and policy.model._base_record then config.quantize = "nvfp4" end
+  if rawget(config, "quantize") == false and internals.numerics(policy.model).quantize then
+    config.quantize = "nvfp4"
+  end
 end
 
 ---Refuses to resume under settings that describe another run, and remarks on other changes.
@@ -171,7 +178,10 @@ function settings.compare(out, saved, config, inputs)
   for _, key in ipairs(inputs.from and SHAPE or {}) do
     exempt[key] = true
   end
-  local nothing_left = type(stored.steps) == "number" and saved.step >= stored.steps
+  local nothing_left, recipe_grew = type(stored.steps) == "number" and saved.step >= stored.steps, false
+  for key in pairs(stored) do
+    recipe_grew = recipe_grew or saved.config[key] == nil
+  end
   for _, key in ipairs(json.keys(stored)) do
     local declared = setting.find(config, key)
     local before, now = json.encode(saved.config[key]), json.encode(stored[key])
@@ -179,7 +189,9 @@ function settings.compare(out, saved, config, inputs)
       local is_new = saved.config[key] == nil
       -- A setting that the recipe has gained is taken to have had its default all along.
       local is_default = not stored[key] or (declared.default and not launch.overrides[key])
-      if declared.resume == "fixed" and not (is_new and is_default) or (nothing_left and not is_new) then
+      -- A change to a finished run would do nothing, but a newer recipe's defaults aren't the user's doing.
+      local is_idle = nothing_left and not is_new and (launch.overrides[key] or not recipe_grew)
+      if declared.resume == "fixed" and not (is_new and is_default) or is_idle then
         folder.refuse("%s holds a run with %s=%s, not %s", out, key, before, now)
       end
       if not is_new then progress.say(("%s was %s, and is %s from here on"):format(key, before, now)) end

@@ -2,6 +2,7 @@
 local exchange = require "qhost.serve.exchange"
 local json = require "qhost.json"
 local message = require "qhost.serve.message"
+local native_tokenizer = require("qhost.tokenizer").handle
 local strings = require "qhost.native.tokenizer"
 
 local openai = {}
@@ -63,7 +64,7 @@ openai.routes["/v1/models/"] = {
 ---@param id integer
 ---@return string bytes which may be part of a character
 local function token_bytes(tokenizer, id)
-  return tokenizer and tokenizer._handle:token_bytes(id) or "token_id:" .. id
+  return tokenizer and native_tokenizer(tokenizer):token_bytes(id) or "token_id:" .. id
 end
 
 ---How one of the two APIs words a choice. `first` is the first token to describe.

@@ -1,4 +1,5 @@
 -- Reads a growing completion as text. What it has once given never changes, so a stream adds up to the whole.
+local native_tokenizer = require("qhost.tokenizer").handle
 local reply = require "qhost.reply"
 
 local reader = {}
@@ -58,7 +59,7 @@ end
 ---@param id integer
 ---@return boolean
 function Reader:shows(id)
-  local handle, form = self.tokenizer._handle, self.ask.reply_form
+  local handle, form = native_tokenizer(self.tokenizer), self.ask.reply_form
   if self.ask.keeps_special or not handle:is_special(id) then return true end
   if not form then return false end
   local text = handle:token_bytes(id)

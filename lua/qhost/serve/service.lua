@@ -4,6 +4,7 @@ local engine = require "qhost.model.engine"
 local exchange = require "qhost.serve.exchange"
 local fields = require "qhost.serve.fields"
 local inference = require "qhost.model.inference"
+local internals = require "qhost.model.internals"
 local progress = require "qhost.progress"
 local reader = require "qhost.serve.reader"
 local system = require "qhost.native.system"
@@ -55,7 +56,7 @@ end
 ---@param settings qhost.ServeSettings
 ---@return qhost.Service
 function service.new(model, folder, settings)
-  local positions = model._handle:describe().max_positions
+  local positions = internals.facts(model).max_positions
   local self = setmetatable({
     model = model,
     tokenizer = model.tokenizer,
@@ -63,7 +64,7 @@ function service.new(model, folder, settings)
     context = math.min(settings.context, positions),
     max_queue = settings.max_queue,
     adapters = adapters.new(model, folder, settings),
-    engine = engine.new(model._handle),
+    engine = engine.new(internals.model_handle(model)),
     active = {},
     active_count = 0,
     seed = random_seed(),
@@ -187,7 +188,7 @@ function Service:submit(group, policy)
     o.seed, o.stream = self.seed, self.serial
   end
   if max_tokens > 0 and not group[1].completion.finish then
-    job = self.engine:submit(policy and policy._handle, { ask.tokens }, o)
+    job = self.engine:submit(internals.adapter_handle(policy), { ask.tokens }, o)
   end
   for i, output in ipairs(group) do
     output.job, output.completion = job, job and job.completions[i] or output.completion
@@ -208,7 +209,7 @@ function Service:score_prompts(request, asks, policies)
     batch[#batch + 1] = ask.score_from and ask or nil
     if batch[1] and (i == #asks or policies[i + 1] ~= policies[i]) then
       self:await_workspace(request)
-      local adapter = policies[i] and policies[i]._handle
+      local adapter = internals.adapter_handle(policies[i])
       for index, score in ipairs(inference.score(self.model, adapter, batch, batch[1].with_likeliest)) do
         scores[batch[index]] = score
       end

@@ -1,5 +1,6 @@
 -- The collapse monitor: a callback that measures each RL step, and says when learning has lost its signal.
 local checks = require "qhost.run.monitor.checks"
+local internals = require "qhost.model.internals"
 local options = require "qhost.options"
 local progress = require "qhost.progress"
 local reward_stats = require("qhost.rl.groups").reward_stats
@@ -88,7 +89,7 @@ return function(context)
   function monitor.sampled(list) groups = list end
 
   function monitor.step_ending(metrics)
-    local batch = not groups and metrics.gradient_shares and context.policy._sampled_batch
+    local batch = not groups and metrics.gradient_shares and internals.sampled_batch(context.policy)
     if batch then groups = samples.regroup(batch) end
     if batch and groups then fill_in(metrics, reward_stats(groups)) end
     fill_in(metrics, samples.measure(groups or {}))
