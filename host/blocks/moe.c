@@ -63,11 +63,15 @@ static void declare(Block *block, Scope scope) {
 
 // Passes
 
+enum { ROOM_SHARES = 2 }; // of the picks, that a rank has room for in training
+
 typedef struct {
     LinearTape scoring;
     Tensor logits;
     Router router;
     Routing routing;
+    int room;       // for the held experts' rows
+    bool overflows; // they have more, so the tokens run in pieces, and `experts` holds nothing
     MlpTape experts, shared;
     Tensor unweighted; // the experts' outputs, if the routing weights come after them
 } MoeTape;
@@ -87,9 +91,17 @@ static Routing take_routing(const Pass *pass, const Router *router, int tokens) 
 
 // A copy of each token's row for each of its experts.
 static Tensor dispatch(const Pass *pass, const MoeTape *tape, Tensor tokens) {
-    Tensor rows = pass_tensor(pass, TEMPORARY, tokens.rows * tape->router.top_k, 1, tokens.cols);
+    Tensor rows = pass_tensor(pass, TEMPORARY, tape->room, 1, tokens.cols);
     RUN(pass->device, gather_rows, rows, tokens, tape->routing.token_of_row);
     return rows;
+}
+
+// Sums each token's expert rows. sum_rows takes the number of picks from `rows`, of which it reads only the
+// held.
+static void combine(const Pass *pass, const MoeTape *tape, Tensor out, Tensor rows, const float *weights,
+                    bool accumulate) {
+    rows.rows = out.rows * tape->router.top_k;
+    RUN(pass->device, sum_rows, out, rows, tape->routing.row_of_pick, NULL, weights, accumulate);
 }
 
 // The rows that this set of experts serves, of all that its replicas feed it.
@@ -117,21 +129,37 @@ static void route(const Pass *pass, MoeTape *tape, const Moe *moe, Tensor x, con
     tape->scoring = linear_forward(pass, tape->logits, moe->scoring, x);
     tape->routing = take_routing(pass, &tape->router, x.rows);
     RUN(pass->device, route, &tape->routing, tape->logits, &tape->router);
+    tape->room = x.rows * MIN(tape->router.top_k, tape->router.held);
+    tape->overflows = false;
+}
+
+static int even_share(const Router *router, int tokens) {
+    return (int)(((int64_t)tokens * router->top_k * router->held - 1) / router->experts + 1);
+}
+
+// A rank could get every pick, but seldom has much more than an even share. Outside sampling the host can
+// wait to learn which it is.
+static void shrink_room(const Pass *pass, MoeTape *tape) {
+    int room = MAX(ROOM_SHARES * even_share(&tape->router, tape->logits.rows),
+                   MAX(pass->device->head_rows, tape->router.top_k));
+    if (pass->states || room >= tape->room) return;
+    int32_t held_rows[2] = {0};
+    RUN(pass->device, download, held_rows, tape->routing.held_rows, sizeof held_rows);
+    tape->room = room;
+    tape->overflows = held_rows[1] > room;
 }
 
 // Runs `chain` with the routed experts in it, and sums each token's rows into `out`.
 static void experts_forward(const Pass *pass, MatmulChain *chain, MoeTape *tape, Tensor out, bool accumulate,
                             const Moe *moe, Tensor x) {
-    const Router *router = &tape->router;
-    Tensor rows = pass_tensor(pass, TEMPORARY, x.rows * router->top_k, 1, x.cols);
+    Tensor rows = pass_tensor(pass, TEMPORARY, tape->room, 1, x.cols);
     const float *weights = weighs_outputs(&moe->experts) ? tape->routing.row_weights : NULL;
     Tensor outputs = weights && pass->taping ? pass_like(pass, KEPT, rows) : tensor_present(out) ? rows : out;
     LinearTape input = {.in = rows, .routing = &tape->routing, .tokens = x};
     swiglu_link(pass, chain, &tape->experts, outputs, &moe->experts, input);
-    chain->usual_rows = (int)(((int64_t)rows.rows * router->held - 1) / router->experts + 1);
+    chain->usual_rows = even_share(&tape->router, x.rows);
     linear_run(pass, chain);
-    if (tensor_present(out))
-        RUN(pass->device, sum_rows, out, outputs, tape->routing.row_of_pick, NULL, weights, accumulate);
+    if (tensor_present(out)) combine(pass, tape, out, outputs, weights, accumulate);
     tape->unweighted = weights ? outputs : (Tensor){0};
 }
 
@@ -149,15 +177,43 @@ static void experts_backward(const Pass *pass, const MoeTape *tape, Tensor d_x, 
     swiglu_backward(pass, &experts, tensor_present(d_x) ? d_rows : d_x,
                     weighed_outputs ? NULL : d_row_weights, d_rows);
     if (!tensor_present(d_x)) return;
-    RUN(pass->device, sum_rows, d_x, d_rows, tape->routing.row_of_pick, NULL, NULL, true);
+    combine(pass, tape, d_x, d_rows, NULL, true);
 
     Tensor d_logits = pass_like(pass, TEMPORARY, tape->logits);
     RUN(pass->device, route_backward, d_logits, d_row_weights, &tape->routing, tape->logits, &tape->router);
     linear_backward(pass, &tape->scoring, d_x, ADD, d_logits);
 }
 
+static Tensor rows_of(Tensor t, int first, int count) {
+    return tensor_present(t) ? tensor_rows(t, first, count) : t;
+}
+
+// What an overflow does in place of experts_forward, or with `d_out` in place of experts_backward: it takes
+// so few tokens at a time that any picks fit. A dry run needs the memory of one piece.
+static void run_in_pieces(const Pass *pass, const MoeTape *whole, const Moe *moe, Tensor out, bool accumulate,
+                          Tensor d_out) {
+    Tensor x = whole->scoring.in;
+    int top_k = whole->router.top_k, size = whole->room / MIN(top_k, whole->router.held);
+    int end = whole->overflows ? x.rows : pass->device->rehearsing && size < x.rows ? size : 0;
+    Pass part = *pass;
+    part.taping = tensor_present(d_out);
+    Mark mark = pass->device->top;
+    for (int first = 0; first < end; first += size) {
+        int count = MIN(size, end - first);
+        Tensor tokens = tensor_rows(x, first, count), own = rows_of(out, first, count);
+        MoeTape tape;
+        route(&part, &tape, moe, tokens, whole->routing.experts + (size_t)first * top_k);
+        experts_forward(&part, &(MatmulChain){0}, &tape, part.taping ? (Tensor){0} : own, accumulate, moe,
+                        tokens);
+        workspace_return(pass->device, TEMPORARY, mark);
+        if (part.taping) experts_backward(&part, &tape, own, tensor_rows(d_out, first, count));
+        workspace_return(pass->device, TEMPORARY, mark);
+        workspace_return(pass->device, KEPT, mark);
+    }
+}
+
 // Every rank of an expert-parallel group routes all the group's rows and computes its own experts, so the
-// host never waits to learn how many rows an expert has.
+// ranks exchange no counts.
 static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor out, Tensor x) {
     const Moe *moe = block->own;
     MoeTape *tape = own_tape;
@@ -173,8 +229,11 @@ static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor
         pass_zero(pass, out);
     if (rows.rows) {
         route(pass, tape, moe, rows, routes);
-        experts_forward(pass, &chain, tape, tensor_present(out) ? served(pass, sums) : out, !writes_out, moe,
-                        rows);
+        shrink_room(pass, tape);
+        Tensor own = tensor_present(out) ? served(pass, sums) : out;
+        if (tape->overflows) linear_run(pass, &chain);
+        if (tensor_present(out)) run_in_pieces(pass, tape, moe, own, !writes_out, (Tensor){0});
+        if (!tape->overflows) experts_forward(pass, &chain, tape, own, !writes_out, moe, rows);
     }
     linear_run(pass, &chain);
     if (tensor_present(out)) exchange_close_experts(pass, OUTPUTS, out, sums);
@@ -190,7 +249,11 @@ static void backward(const Pass *pass, const Block *block, const void *own_tape,
 
     Tensor d_rows = served(pass, exchange_to_experts(pass, TEMPORARY, d_out));
     Tensor sums = tensor_present(d_x) ? exchange_open_experts(pass, GRADIENTS, d_x) : d_x;
-    if (d_rows.rows) experts_backward(pass, tape, tensor_present(d_x) ? served(pass, sums) : d_x, d_rows);
+    if (d_rows.rows) {
+        Tensor own = tensor_present(d_x) ? served(pass, sums) : d_x;
+        run_in_pieces(pass, tape, moe, own, true, d_rows);
+        if (!tape->overflows) experts_backward(pass, tape, own, d_rows);
+    }
     if (tensor_present(d_x)) exchange_close_experts(pass, GRADIENTS, d_x, sums);
 }
 

@@ -135,6 +135,36 @@ def test_a_long_sequence_is_divided_and_runs_in_chunks(run_qhost, tmp_path):
         assert errors[len(errors) * 9 // 10] < 2e-3  # rounding flips a few choices of keys
 
 
+# Every pick goes to one rank's two experts, which is more than it keeps room for.
+CROWDED = """
+local q, json = require "qhost", require "qhost.json"
+local policy = q.load("builtin:glm-mini"):lora { rank = 4 }
+local crowded, result = { tokens = {}, routes = {} }, {}
+for i = 1, 301 do
+  crowded.tokens[i], crowded.routes[i] = i * i % 101, string.char(i % 2, 0, 1 - i % 2, 0):rep(5)
+end
+for step, recompute in ipairs { false, true } do
+  policy:backward({ crowded }, function(t) return -t.logp:mean() end, { recompute = recompute })
+  result[step] = policy:step({ optimizer = "sgd", lr = 0.5 }).grad_norm
+end
+result[3] = policy:score({ crowded })[1].logp[40]
+policy:backward({ { tokens = crowded.tokens } }, function(t) return -t.logp:mean() end) -- and these picks fit
+result[4] = policy:step({ lr = 0 }).grad_norm
+print(json.encode(result))
+"""
+
+
+@needs_mpi
+def test_a_rank_that_gets_every_pick_takes_its_tokens_in_pieces(run_qhost, tmp_path):
+    (tmp_path / "crowded.lua").write_text(CROWDED)
+    results = [
+        run_qhost("--device", "cpu", *flags, "crowded.lua")
+        for flags in ([], ["--ranks", "4", "--parallel", "tp=2,ep=4"])
+    ]
+    assert [result.returncode for result in results] == [0, 0], results[1].stderr
+    assert json.loads(results[1].stdout) == pytest.approx(json.loads(results[0].stdout), rel=1e-3)
+
+
 @pytest.mark.parametrize(
     ("layout", "message"),
     [
