@@ -109,12 +109,18 @@ function common_settings.get(key)
   return value
 end
 
+---What shows that a recipe's own key of such a plain name has our meaning.
+local SIGNS = { family = { ".lua" }, report_to = { "wandb", "mlflow" }, rollout = { "://" } }
+
 ---A recipe may declare one of these keys itself. Its value then counts here too, unless it is of another kind.
 ---@param values table<string, any> the recipe's
 function common_settings.share(values)
   for key, declared in pairs(DECLARED) do
     local value = values[key]
-    local is_meant = key ~= "rollout" or tostring(value):find "://"
+    local is_meant = not SIGNS[key]
+    for _, sign in ipairs(SIGNS[key] or {}) do
+      is_meant = is_meant or tostring(value):find(sign, 1, true) ~= nil
+    end
     if
       (value or launch.overrides[key])
       and value ~= nil

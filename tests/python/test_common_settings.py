@@ -64,6 +64,11 @@ def test_they_reach_q_load_however_the_recipe_is_ordered(run_qhost, tmp_path, so
     assert run_qhost("r.lua", "activations=nvfp4").stdout == "auto\n"
 
 
+def test_a_recipes_own_words_are_not_taken_for_ours(run_qhost):
+    code = "q.config { family = 'llama', rollout = 'greedy' } q.load('builtin:glm-mini'):lora { rank = 1 }"
+    assert run_qhost("-e", code).returncode == 0
+
+
 def test_one_that_nothing_reads_is_named(recipe):
     assert (
         recipe("steps = 1", "best_by=loss", "exact=true").stderr

@@ -22,7 +22,10 @@ local SCHEMA = {
 ---@return qhost.BaseRecord? record nil if the base was loaded as it is stored
 function base_record.read(adapter)
   local path = adapter .. "/adapter_config.json"
-  if not files.exists(path) then error(("there is no adapter in '%s'"):format(adapter), 0) end
+  if not files.exists(path) then
+    local hint = files.is_folder(adapter .. "/adapter") and "; a run's is in its folder adapter/" or ""
+    error(("there is no adapter in '%s': it has no adapter_config.json%s"):format(adapter, hint), 0)
+  end
   local config = json.read(path)
   local record = json.is_object(config) and config[base_record.FIELD] or nil
   return record and options.check(("%s: %s"):format(path, base_record.FIELD), record, SCHEMA)
