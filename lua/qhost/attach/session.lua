@@ -206,7 +206,7 @@ local function put_back_data(changes)
   return paths
 end
 
----@class qhost.Request
+---@class qhost.attach.Request
 ---@field source string
 ---@field id integer of the journal's entry, should it make one
 ---@field write fun(text: string)
@@ -222,7 +222,7 @@ function Session:assigned_variable()
   return false
 end
 
----@param request qhost.Request
+---@param request qhost.attach.Request
 ---@param changes qhost.Change[]
 ---@param before qhost.StateCopy
 function Session:commit(request, changes, before)
@@ -248,7 +248,7 @@ function Session:remark_on_look(put_back, write)
 end
 
 ---Raises the input's error, if it has one, once all is as it was.
----@param request qhost.Request
+---@param request qhost.attach.Request
 function Session:evaluate(request)
   local chunk, is_expression = self:compile(request.source, session.chunk_name(request.id))
   local function show() request.write(output.results(chunk())) end
