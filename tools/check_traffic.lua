@@ -30,7 +30,7 @@ policy:step { lr = 1e-3 }
 local sampler, context = engine.new(model._handle, true), cfg.tokens + cfg.new_tokens
 sampler.handle:reserve { context = context, n = MOST_SAMPLES, cache_tokens = cfg.tokens + 2 * cfg.new_tokens }
 
----@type { owner: qhost.Model|qhost.Policy, prompt: integer[], temperature: number, request: qhost.Request }[]
+---@type { owner: qhost.Model|qhost.Policy, prompt: integer[], allowed?: integer[], request: qhost.SampleRequest }[]
 local jobs = {}
 
 local function submit()
@@ -40,11 +40,11 @@ local function submit()
     n = rng:integer(1, MOST_SAMPLES),
     max_tokens = rng:integer(math.ceil(cfg.new_tokens / 2), cfg.new_tokens),
     seed = #jobs,
-    temperature = #jobs % 2 == 0 and 1 or 0.05, -- at which drafts are often right
+    allowed = #jobs % 2 == 1 and { 3, 4 } or nil, -- among which drafts are often right
     speculate = #jobs >= cfg.requests / 2 and cfg.speculate,
   })
   local request = sampler:submit(owner == policy and policy._handle or nil, { prompt }, o)
-  jobs[#jobs + 1] = { owner = owner, prompt = prompt, temperature = o.temperature, request = request }
+  jobs[#jobs + 1] = { owner = owner, prompt = prompt, allowed = o.allowed, request = request }
 end
 
 local slices = 0
@@ -62,8 +62,8 @@ for _, job in ipairs(jobs) do
   local batch = {}
   for i, completion in ipairs(job.request.completions) do
     batch[i] = inference.join(job.prompt, completion)
-    batch[i].temperature, result.accepted_drafts =
-      job.temperature, result.accepted_drafts + completion.accepted_drafts
+    batch[i].allowed, result.accepted_drafts =
+      job.allowed, result.accepted_drafts + completion.accepted_drafts
   end
   for i, score in ipairs(job.owner:score(batch)) do
     for at = #job.prompt + 1, #batch[i].tokens do

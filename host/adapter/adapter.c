@@ -75,17 +75,57 @@ static void *allocate_zeros(Adapter *adapter, size_t value_size, const char *pur
 bool adapter_require(Adapter *adapter, BufferKind kind, Error *error) {
     static const char *const purposes[] = {"the adapter's masters", "the adapter's gradient",
                                            "AdamW's first moment", "AdamW's second moment"};
+    Device *device = &adapter->model->device;
+    if (kind == GRADIENT) adapter->is_gradient_clear = false; // the caller may write to it
     if (adapter->buffers[kind]) return true;
+    if (adapter->has_lent) workspace_drop(device); // which has taken the room
+    adapter->has_lent = false;
     adapter->buffers[kind] =
         allocate_zeros(adapter, dtype_size(buffer_type(adapter, kind)), purposes[kind], error);
     link_factors(adapter);
-    return adapter->buffers[kind] != NULL;
+    if (!adapter->buffers[kind]) return false;
+    HostCopy *parked = &adapter->parked[kind];
+    if (parked->bytes) RUN(device, upload, adapter->buffers[kind], parked->bytes, parked->size);
+    host_copy_free(parked);
+    return true;
+}
+
+static size_t buffer_bytes(const Adapter *adapter, BufferKind kind) {
+    return adapter->count * dtype_size(buffer_type(adapter, kind));
+}
+
+static void release_buffer(Adapter *adapter, BufferKind kind) {
+    device_release(&adapter->model->device, adapter->buffers[kind], buffer_bytes(adapter, kind));
+    adapter->buffers[kind] = NULL;
 }
 
 void adapter_discard(Adapter *adapter, BufferKind kind) {
-    device_release(&adapter->model->device, adapter->buffers[kind],
-                   adapter->count * dtype_size(buffer_type(adapter, kind)));
-    adapter->buffers[kind] = NULL;
+    release_buffer(adapter, kind);
+    host_copy_free(&adapter->parked[kind]);
+}
+
+// On every rank or on none. A buffer stays where it is unless its copy is sound.
+static bool park(Adapter *adapter, BufferKind kind) {
+    Device *device = &adapter->model->device;
+    if (!adapter->shape.offloads || !adapter->buffers[kind]) return false;
+    if (device->on_paper) return true;
+    if (!host_has_room(buffer_bytes(adapter, kind))) return false;
+    bool copied =
+        host_copy_make(&adapter->parked[kind], device, adapter->buffers[kind], buffer_bytes(adapter, kind));
+    if (!world_max(!copied || !device_wait(device, &(Error){0}))) return true;
+    host_copy_free(&adapter->parked[kind]);
+    return false;
+}
+
+bool adapter_lend(Adapter *adapter) {
+    bool lends = false;
+    for (BufferKind kind = GRADIENT; kind < BUFFER_KINDS; kind++) {
+        if (kind == GRADIENT ? !adapter->buffers[kind] || !adapter->is_gradient_clear : !park(adapter, kind))
+            continue;
+        release_buffer(adapter, kind);
+        lends = adapter->has_lent = true;
+    }
+    return lends;
 }
 
 Adapter *adapter_create(Model *model, const LoraShape *shapes, AdapterShape shape, Error *error) {
@@ -291,5 +331,6 @@ bool adapter_step(Adapter *adapter, const StepOptions *options, double *grad_nor
     };
     adapter->version++;
     RUN(&adapter->model->device, update, &update);
+    adapter->is_gradient_clear = true;
     return world_agree(device_wait(&adapter->model->device, error), error);
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "host/adapter/peft_config.h"
+#include "host/device/host_copy.h"
 #include "host/model/pass.h"
 
 // The buffers, fp32 unless the moments are BF16. All but the masters are allocated on first use, so that
@@ -17,6 +18,7 @@ typedef struct {
 typedef struct {
     bool shared_outer; // a layer's experts share the factors that face the hidden state
     DType moment_type;
+    bool offloads; // the moments may wait in host memory while the KV cache has their room
 } AdapterShape;
 
 typedef struct {
@@ -29,6 +31,8 @@ typedef struct {
     size_t count;
     size_t ends[GROUP_KINDS]; // the factors are ordered by the group that holds equal copies of them
     void *buffers[BUFFER_KINDS];
+    HostCopy parked[BUFFER_KINDS];
+    bool is_gradient_clear, has_lent;
     uint16_t *rounded;      // the masters in bf16, which is what the model computes with
     bool loss_used_entropy; // last time: a guess at the next, which affects only speed
     int64_t version;        // changes whenever the masters do
@@ -70,6 +74,10 @@ bool adapter_seed(Adapter *adapter, uint64_t seed, Error *error);
 bool adapter_require(Adapter *adapter, BufferKind kind, Error *error); // zeroed if it is new
 void adapter_discard(Adapter *adapter, BufferKind kind);               // any but the masters
 void adapter_round_masters(Adapter *adapter);                          // after they are written
+
+// Frees the device memory that sampling doesn't need: a gradient of zeros, and the moments if it offloads.
+// adapter_require brings them back. Returns whether there was any.
+bool adapter_lend(Adapter *adapter);
 
 typedef struct {
     int64_t adam_step; // counts from 1, or is 0 for plain SGD

@@ -157,7 +157,7 @@ bool peft_folder_shares(PeftFolder *folder, Factor factor) {
 bool peft_folder_survey(LoraShape *shapes, PeftFolder *folder, const Model *model, Error *error) {
     const TensorFiles *files = folder->files;
     bool any = false;
-    for (size_t i = 0; i < model->modules.count; i++) {
+    for (size_t i = 0; i < trunk_modules(model); i++) {
         if (!module_shape(&shapes[i], folder, model->modules.items[i], error)) return false;
         any |= shapes[i].rank > 0;
     }

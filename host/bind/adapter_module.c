@@ -23,7 +23,7 @@ static const LoraShape *read_shapes(lua_State *L, int list, const Model *model) 
     LoraShape *shapes = bind_buffer(L, model->modules.count, sizeof *shapes);
     for (int i = 1, item = lua_gettop(L) + 1; i <= (int)lua_objlen(L, list); i++, lua_settop(L, item - 1)) {
         lua_rawgeti(L, list, i);
-        int64_t module = bind_integer_field(L, item, "module", 1, (int64_t)model->modules.count) - 1;
+        int64_t module = bind_integer_field(L, item, "module", 1, (int64_t)trunk_modules(model)) - 1;
         if (!role_takes_adapter(model->modules.items[module]->role))
             bind_raisef(L, "module %d can't be chosen", (int)module + 1);
         shapes[module].rank = (int)bind_integer_field(L, item, "rank", 1, MAX_RANK);
@@ -37,6 +37,7 @@ static int create(lua_State *L) {
     AdapterShape shape = {
         .shared_outer = bind_flag_field(L, 3, "shared_outer"),
         .moment_type = bind_flag_field(L, 3, "bf16_moments") ? DTYPE_BF16 : DTYPE_F32,
+        .offloads = bind_flag_field(L, 3, "offload"),
     };
     const LoraShape *shapes = read_shapes(L, 2, model);
     void **slot = bind_new_handle(L, &adapter_handle);
@@ -173,6 +174,11 @@ static int discard_buffer(lua_State *L) {
     return 0;
 }
 
+static int lend(lua_State *L) {
+    adapter_lend(bind_handle(L, 1, &adapter_handle));
+    return 0;
+}
+
 static int step(lua_State *L) {
     StepOptions options = {
         .adam_step = bind_integer_field(L, 2, "adam_step", 0, BIND_MAX_INTEGER),
@@ -201,11 +207,17 @@ static void release(void *adapter) {
 }
 
 static const luaL_Reg methods[] = {
-    {"seed", seed},           {"snapshot", snapshot},
-    {"check", check_file},    {"read", read_buffer},
-    {"write", write_buffer},  {"discard", discard_buffer},
-    {"step", step},           {"version", version},
-    {"open_save", open_save}, {0},
+    {"seed", seed},
+    {"snapshot", snapshot},
+    {"check", check_file},
+    {"read", read_buffer},
+    {"write", write_buffer},
+    {"discard", discard_buffer},
+    {"step", step},
+    {"lend", lend},
+    {"version", version},
+    {"open_save", open_save},
+    {0},
 };
 static const HandleKind adapter_handle = {"policy", release, methods};
 

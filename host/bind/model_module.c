@@ -23,7 +23,7 @@ static bool *read_choice(lua_State *L, int index, const Model *model) {
     bool *chosen = bind_buffer(L, model->modules.count, sizeof *chosen);
     for (int i = 1; i <= (int)lua_objlen(L, index); i++) {
         lua_rawgeti(L, index, i);
-        int64_t module = bind_integer(L, -1, "a module's number", 1, (int64_t)model->modules.count) - 1;
+        int64_t module = bind_integer(L, -1, "a module's number", 1, (int64_t)trunk_modules(model)) - 1;
         chosen[module] = true;
         lua_pop(L, 1);
     }
@@ -50,7 +50,7 @@ static int modules(lua_State *L) {
                                         "attention", "mlp",  "shared_expert", "expert"};
     const Model *model = bind_handle(L, 1, &model_handle);
     lua_newtable(L);
-    for (size_t i = 0; i < model->modules.count; i++) {
+    for (size_t i = 0; i < trunk_modules(model); i++) {
         const Module *module = model->modules.items[i];
         lua_newtable(L);
         bind_set_string(L, "parent", module->parent);
@@ -81,6 +81,8 @@ static int describe(lua_State *L) {
     bind_set_number(L, "taken_bytes",
                     (double)model->device.free_at_open - (double)backend->ops->available(backend));
     bind_set_number(L, "cache_bytes_per_token", (double)model_state_bytes(model));
+    lua_pushboolean(L, model->mtp.stack.count);
+    lua_setfield(L, -2, "has_mtp");
     bind_set_number(L, "held_bytes", (double)model->device.held);
     bind_set_number(L, "peak_bytes", (double)model->device.peak);
     return 1;
@@ -126,6 +128,7 @@ static int load(lua_State *L) {
     source.is_cancelled = bind_take_interrupt;
     size_t memory_limit = bind_integer_field(L, 4, "memory_limit", 0, BIND_MAX_INTEGER);
     bool only_allocates = bind_flag_field(L, 4, "only_allocate");
+    if (!bind_flag_field(L, 4, "mtp")) model_drop_mtp(model);
     Mesh mesh = read_mesh(L, 4, model);
     lua_getfield(L, 4, "input_scale");
     static const char *const scales[] = {"none", "auto", "checkpoint", "dynamic", NULL};
@@ -155,6 +158,7 @@ static int export(lua_State *L) {
     WeightSource source;
     const char *from = read_source(L, model, &source), *folder = luaL_checkstring(L, 4);
     size_t shard_limit = bind_integer(L, 5, "the shard size", 1, BIND_MAX_INTEGER);
+    model_drop_mtp(model); // its tensors are copied as they are
     Error error;
     bool written = (!from || source_open(&source, model, from, &error)) &&
                    model_export(model, &source, folder, shard_limit, &error);
@@ -165,12 +169,13 @@ static int export(lua_State *L) {
 
 static int merge(lua_State *L) {
     static const char *const types[] = {"f32", "bf16", NULL};
-    const Model *model = bind_handle(L, 1, &model_handle);
+    Model *model = bind_handle(L, 1, &model_handle);
     if (model->device.backend) bind_raisef(L, "this model has been loaded already");
     const char *from = luaL_checkstring(L, 2), *adapter = luaL_checkstring(L, 3),
                *folder = luaL_checkstring(L, 5);
     DType type = luaL_checkoption(L, 4, NULL, types) ? DTYPE_BF16 : DTYPE_F32;
     size_t shard_limit = bind_integer(L, 6, "the shard size", 1, BIND_MAX_INTEGER);
+    model_drop_mtp(model); // its tensors are copied as they are
     WeightSource source = {0};
     Error error;
     bool written = source_open(&source, model, from, &error) &&

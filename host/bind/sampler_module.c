@@ -62,6 +62,8 @@ static SampleOptions read_options(lua_State *L, int vocabulary, int prompt_count
     static const char *const modes[] = {"never", "auto", "siblings", "mtp", NULL};
     lua_getfield(L, OPTIONS, "speculate");
     options.speculate = lua_toboolean(L, -1) ? luaL_checkoption(L, -1, NULL, modes) : SPECULATE_NEVER;
+    lua_getfield(L, OPTIONS, "most_drafts");
+    if (!lua_isnil(L, -1)) options.most_drafts = (int)bind_integer(L, -1, "most_drafts", 1, MOST_DRAFTS);
     options.stops = read_stops(L, vocabulary);
     lua_getfield(L, OPTIONS, "allowed");
     if (lua_isnil(L, -1)) return options;
@@ -164,6 +166,19 @@ static int counts(lua_State *L) {
     return 1;
 }
 
+static int mtp_drafts(lua_State *L) {
+    const Sampler *sampler = bind_handle(L, SAMPLER, &sampler_handle);
+    lua_newtable(L);
+    for (int i = 0; i < sampler->mtp_draft_count; i++) {
+        lua_newtable(L);
+        bind_set_number(L, "token", sampler->mtp_drafts[i].token);
+        bind_set_number(L, "logp", sampler->mtp_drafts[i].logp);
+        bind_set_number(L, "entropy", sampler->mtp_drafts[i].entropy);
+        lua_rawseti(L, -2, i + 1);
+    }
+    return 1;
+}
+
 static int create(lua_State *L) {
     lua_settop(L, 2);
     void **slot = bind_new_handle(L, &sampler_handle);
@@ -175,13 +190,9 @@ static void destroy(void *sampler) {
     sampler_free(sampler);
 }
 
-static const luaL_Reg methods[] = {{"submit", submit},
-                                   {"advance", advance},
-                                   {"abort", abort_request},
-                                   {"reserve", reserve},
-                                   {"flush", flush},
-                                   {"counts", counts},
-                                   {0}};
+static const luaL_Reg methods[] = {
+    {"submit", submit}, {"advance", advance}, {"abort", abort_request},   {"reserve", reserve},
+    {"flush", flush},   {"counts", counts},   {"mtp_drafts", mtp_drafts}, {0}};
 static const HandleKind sampler_handle = {"model or policy", destroy, methods};
 
 int bind_sampler_module(lua_State *L) {

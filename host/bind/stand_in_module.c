@@ -7,7 +7,7 @@
 static int shares(lua_State *L) {
     const Model *model = bind_loaded_model(L, 1);
     lua_newtable(L);
-    for (size_t i = 0; i < model->modules.count; i++) {
+    for (size_t i = 0; i < trunk_modules(model); i++) {
         const Module *module = model->modules.items[i];
         lua_newtable(L);
         bind_set_number(L, "layer", module->block < 0 ? -1 : model->trunk.blocks[module->block].layer);

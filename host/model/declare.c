@@ -188,10 +188,31 @@ static void declare_blocks(Stack *stack, Scope scope) {
     stack->blocks = NEW(Block, MIN(count, MAX_BLOCKS));
     for (; item && !spec_failed(scope.spec); item = item->next) {
         scope.spec.object = item;
-        scope.block = stack->count++;
-        declare_block(&stack->blocks[scope.block], scope);
+        scope.block = stack == &scope.model->trunk ? stack->count : -1;
+        declare_block(&stack->blocks[stack->count++], scope);
         if (spec_failed(scope.spec)) error_prefix(scope.spec.error, "block %d", stack->count);
     }
+}
+
+static void declare_mtp(Scope scope) {
+    Model *model = scope.model;
+    Mtp *mtp = &model->mtp;
+    size_t modules = model->modules.count, vectors = model->vectors.count;
+    int hidden = model->config.hidden, layers = model->config.layers;
+    declare_blocks(&mtp->stack, scope);
+    model->config.layers = layers; // routes are the trunk's alone
+    if (!spec_failed(scope.spec) && mtp->stack.blocks->layer < layers)
+        REFUSE(scope.spec, "mtp's blocks must be in a layer after the model's last");
+    snprintf(scope.path.text, sizeof scope.path.text, "%s%d.", model->layer_path, layers);
+    mtp->token_norm = declare_norm(scope, "enorm", hidden);
+    mtp->state_norm = declare_norm(scope, "hnorm", hidden);
+    mtp->projection = declare_linear(scope, "eh_proj", hidden, 2 * hidden, SPLIT_NONE, 0);
+    mtp->stack.final_norm = declare_norm(scope, "norm", hidden);
+    mtp->stack.norm_epsilon = model->config.norm_epsilon;
+    mtp->reads_no_drafts = spec_flag(scope.spec, "index_share_for_mtp_iteration", false);
+    mtp->modules = model->modules.count - modules;
+    mtp->vectors = model->vectors.count - vectors;
+    for (size_t i = modules; i < model->modules.count; i++) model->modules.items[i]->is_mtp = true;
 }
 
 // Two tensors of one name would load the same values, and their adapters would overwrite each other.
@@ -243,6 +264,7 @@ static void declare_model(Scope scope) {
         model->head = declare_linear(scope, "head", c->vocabulary, c->hidden, SPLIT_VOCABULARY, 0);
     else if (spec_field(spec, "head"))
         ARRAY_PUSH(model->ignored, string_format("%s.weight", spec_name(spec, "head")));
+    if (spec_field(spec, "mtp") && !spec_failed(spec)) declare_mtp(scope_within(scope, "mtp", ROLE_HEAD));
     declare_storage(scope);
     spec_refuse_unread(spec);
     refuse_repeated_names(scope);

@@ -73,8 +73,8 @@ static Chunk chunk_forward(const Pass *pass, const Targets *targets, Tensor hidd
     chunk.logits = workspace_tensor(pass->device, TEMPORARY, DTYPE_F32, count, 1, model->config.vocabulary);
     Tensor normed = pass_like(pass, TEMPORARY, chunk.input);
     RUN(pass->device, gather_rows, chunk.input, hidden, targets->rows + first);
-    RUN(pass->device, rms_norm, normed, chunk.input, vector_floats(model->trunk.final_norm),
-        model->trunk.norm_epsilon);
+    const Stack *stack = targets->stack ? targets->stack : &model->trunk;
+    RUN(pass->device, rms_norm, normed, chunk.input, vector_floats(stack->final_norm), stack->norm_epsilon);
     chunk.projection = project(pass, chunk.logits, normed);
     return chunk;
 }

@@ -21,6 +21,7 @@ typedef struct {
     Choices choices;
     Score *scores;
     SlopeProducts *products; // if set, are computed along with the scores
+    const Stack *stack;      // whose final norm comes before the head; NULL for the trunk
 } Targets;
 
 // `rows` and `choices` are in host memory.

@@ -7,26 +7,43 @@ Model *model_retain(Model *model) {
     return model;
 }
 
+static void free_last_tensors(Model *model, size_t modules, size_t vectors) {
+    for (; modules > 0; modules--) {
+        Module *module = model->modules.items[--model->modules.count];
+        free(module->parent);
+        free(module->leaf);
+        free(module->stack_name);
+        free(module);
+    }
+    for (; vectors > 0; vectors--) {
+        Vector *vector = model->vectors.items[--model->vectors.count];
+        free(vector->name);
+        free(vector);
+    }
+}
+
+static void free_stack(const Stack *stack) {
+    for (int i = 0; i < stack->count; i++) free(stack->blocks[i].own);
+    free(stack->blocks);
+}
+
+void model_drop_mtp(Model *model) {
+    free_last_tensors(model, model->mtp.modules, model->mtp.vectors);
+    free_stack(&model->mtp.stack);
+    model->mtp = (Mtp){0};
+}
+
 void model_release(Model *model) {
     if (--model->owners) return;
     mesh_disconnect(&model->mesh);
     device_release(&model->device, model->weights, model->weight_bytes);
     device_release(&model->device, model->drawn_routes.picks, model->drawn_routes.bytes);
     device_close(&model->device);
-    for (size_t i = 0; i < model->modules.count; i++) {
-        free(model->modules.items[i]->parent);
-        free(model->modules.items[i]->leaf);
-        free(model->modules.items[i]->stack_name);
-        free(model->modules.items[i]);
-    }
-    for (size_t i = 0; i < model->vectors.count; i++) {
-        free(model->vectors.items[i]->name);
-        free(model->vectors.items[i]);
-    }
+    model_drop_mtp(model);
+    free_last_tensors(model, model->modules.count, model->vectors.count);
     free(model->modules.items);
     free(model->vectors.items);
-    for (int i = 0; i < model->trunk.count; i++) free(model->trunk.blocks[i].own);
-    free(model->trunk.blocks);
+    free_stack(&model->trunk);
     for (size_t i = 0; i < model->ignored.count; i++) free(model->ignored.items[i]);
     free(model->ignored.items);
     for (size_t i = 0; i < model->renamed.count; i++) {

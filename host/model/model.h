@@ -60,7 +60,8 @@ struct Module {
     char *parent; // empty, or ending in a dot
     char *leaf;
     Role role;
-    int block; // its index in the trunk, or -1
+    int block;   // its index in the trunk, or -1
+    bool is_mtp; // such modules come last, take no adapter, and are never shown to Lua
     int matrices, rows, cols;
     Split split;
     int heads;          // among its rows, or 0
@@ -100,6 +101,16 @@ typedef struct {
     float norm_epsilon; // of that norm and the blocks'
 } Stack;
 
+// A multi-token prediction layer, which drafts tokens. Its row i starts from token i + 1 and the normed state
+// that predicted it, and predicts token i + 2 through the trunk's head.
+typedef struct {
+    Stack stack; // empty if the model has none
+    const Vector *token_norm, *state_norm;
+    const Linear *projection; // of the two, side by side
+    bool reads_no_drafts;     // a later draft attends to the same keys as the first
+    size_t modules, vectors;  // how many of the model's are its own
+} Mtp;
+
 typedef struct {
     const char *field;
     int width;
@@ -137,6 +148,7 @@ typedef struct {
     InputQuantization inputs;
     const Linear *embedding, *head;
     Stack trunk;
+    Mtp mtp;
 
     ARRAY(Module *) modules;
     ARRAY(Vector *) vectors;
@@ -163,6 +175,12 @@ typedef struct {
 Model *model_retain(Model *model);
 void model_release(Model *model);                 // the last owner frees it
 double model_parameter_count(const Model *model); // of the matrices that this rank holds
+
+void model_drop_mtp(Model *model); // before model_shard
+
+static inline size_t trunk_modules(const Model *model) {
+    return model->modules.count - model->mtp.modules;
+}
 
 void model_add_state(Model *model, StateSpec state);
 size_t model_state_bytes(const Model *model); // for each token, on this rank

@@ -32,8 +32,10 @@ typedef struct {
         *states; // [cache rows, cols] for each of Model.states; NULL when the rows hold whole sequences
     const int32_t *cache_rows; // where each row's keys go
     Slots slots;
-    int32_t *routes; // [layers, rows, top_k]: each layer's Router.forced, or NULL
-    int chunk_rows;  // a block that keeps no tape and treats rows apart takes this many at a time; 0 for all
+    const int32_t *rope_positions; // NULL for the layout's
+    Tensor mtp_input;              // the MTP stack's alone: the normed state that predicted each row's token
+    int32_t *routes;               // [layers, rows, top_k]: each layer's Router.forced, or NULL
+    int chunk_rows; // a block that keeps no tape and treats rows apart takes this many at a time; 0 for all
 
     // The stack and its blocks set these as they go.
     bool divides_rows; // sequence parallelism: between blocks, each of a replica's ranks has a part of the

@@ -5,7 +5,7 @@ void rows_add_segment(Rows *rows, const int32_t *tokens, int count, int first_po
     int keys = first_position + count;
     Segment segment = {(int32_t)rows->tokens.count, count, first_position, (int32_t)rows->pages.count};
     for (int i = 0; i < count; i++) {
-        ARRAY_PUSH(rows->tokens, tokens[i]);
+        ARRAY_PUSH(rows->tokens, tokens ? tokens[i] : 0);
         ARRAY_PUSH(rows->positions, first_position + i);
         ARRAY_PUSH(rows->segment_of_row, (int32_t)rows->segments.count);
     }
@@ -16,13 +16,12 @@ void rows_add_segment(Rows *rows, const int32_t *tokens, int count, int first_po
     rows->max_keys = MAX(rows->max_keys, keys);
 }
 
-static const int32_t *upload_tokens(const Rows *rows, const Pass *pass) {
+const int32_t *tokens_upload(const Pass *pass, const int32_t *ids, size_t count) {
     Slice held = pass->model->embedding->module->held;
-    int32_t *own = NEW(int32_t, rows->tokens.count);
-    for (size_t i = 0; !pass->device->rehearsing && i < rows->tokens.count; i++)
-        own[i] =
-            rows->tokens.items[i] < held.first_row + held.rows ? rows->tokens.items[i] - held.first_row : -1;
-    const int32_t *tokens = workspace_upload(pass->device, KEPT, own, rows->tokens.count * sizeof *own);
+    int32_t *own = NEW(int32_t, count);
+    for (size_t i = 0; !pass->device->rehearsing && i < count; i++)
+        own[i] = ids[i] < held.first_row + held.rows ? ids[i] - held.first_row : -1;
+    const int32_t *tokens = workspace_upload(pass->device, KEPT, own, count * sizeof *own);
     free(own);
     return tokens;
 }
@@ -38,7 +37,7 @@ Layout rows_upload_layout(const Rows *rows, Device *device) {
 
 void rows_upload(const Rows *rows, Pass *pass) {
     pass->rows = (int)rows->tokens.count;
-    pass->tokens = upload_tokens(rows, pass);
+    pass->tokens = tokens_upload(pass, rows->tokens.items, rows->tokens.count);
     pass->layout = rows_upload_layout(rows, pass->device);
 }
 

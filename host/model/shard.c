@@ -124,6 +124,14 @@ static void shard_linear(Linear *linear, Share tensor) {
         linear->bias = NULL; // the ranks' outputs are added up
 }
 
+static void add_states(Model *model, const Stack *stack) {
+    for (int i = 0; i < stack->count; i++) {
+        Block *block = &stack->blocks[i];
+        block->first_state = (int)model->states.count;
+        if (block->ops->add_states) block->ops->add_states(block, model);
+    }
+}
+
 void model_shard(Model *model, Mesh mesh) {
     model->mesh = mesh;
     for (size_t i = 0; i < model->modules.count; i++) {
@@ -132,8 +140,6 @@ void model_shard(Model *model, Mesh mesh) {
         for (int part = 0; part < module->part_count; part++)
             shard_linear(&module->parts[part], mesh.groups[GROUP_TENSOR].place);
     }
-    for (Block *block = model->trunk.blocks; block < model->trunk.blocks + model->trunk.count; block++) {
-        block->first_state = (int)model->states.count;
-        if (block->ops->add_states) block->ops->add_states(block, model);
-    }
+    add_states(model, &model->trunk);
+    add_states(model, &model->mtp.stack);
 }

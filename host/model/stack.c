@@ -2,6 +2,7 @@
 
 #include "host/blocks/block.h"
 #include "host/model/exchange.h"
+#include "host/model/linear.h"
 
 StackTape stack_tape_create(const Stack *stack, int first_trained) {
     StackTape tape = {stack->count, NEW(BlockTape, stack->count), first_trained};
@@ -57,8 +58,9 @@ static int chunk_size(const Pass *pass, const Block *block, bool keeps_tape) {
 static int32_t *forced_picks(const Pass *pass, const Block *block, Chunk chunk) {
     int top_k = pass->model->config.moe.top_k, rows = chunk.rows * row_sharers(pass);
     ForcedRoutes drawn = pass->model->drawn_routes;
-    if (!pass->routes)
-        return drawn.rows < rows ? NULL : drawn.picks + (size_t)block->layer * drawn.rows * top_k;
+    size_t drawn_layer =
+        MIN(block->layer, pass->model->config.layers - 1); // the MTP layer has no routes of its own
+    if (!pass->routes) return drawn.rows < rows ? NULL : drawn.picks + drawn_layer * drawn.rows * top_k;
     int32_t *picks = pass->routes + (size_t)block->layer * pass->rows * top_k;
     if (rows == pass->rows) return picks;
     Tensor own = pass_own_rows(pass, tensor_matrix(picks, DTYPE_F32, pass->rows, top_k)); // only bytes move
@@ -103,18 +105,34 @@ static void run_block(const Pass *pass, const Stack *stack, int index, const Blo
     }
 }
 
+// The own rows of what the MTP stack starts from, given the terms of their tokens' embeddings.
+static Tensor project_mtp_input(const Pass *pass, Tensor terms) {
+    const Mtp *mtp = &pass->model->mtp;
+    Tensor state = pass_own_rows(pass, pass->mtp_input), out = pass_like(pass, TEMPORARY, state);
+    Tensor both = pass_tensor(pass, TEMPORARY, state.rows, 1, 2 * state.cols);
+    RUN(pass->device, add_norm, tensor_cols(both, 0, state.cols), out, (Tensor){0}, terms,
+        vector_floats(mtp->token_norm), mtp->stack.norm_epsilon);
+    RUN(pass->device, rms_norm, tensor_cols(both, state.cols, state.cols), state,
+        vector_floats(mtp->state_norm), mtp->stack.norm_epsilon);
+    linear_forward(pass, out, mtp->projection, both);
+    return out;
+}
+
 static void embed(Pass *pass, const Stack *stack, Residual out) {
     const Model *model = pass->model;
     Weight table = model->embedding->weight;
     pass->angles = workspace_tensor(pass->device, KEPT, DTYPE_F32, pass->rows, 1, model->config.rope_cols);
-    RUN(pass->device, rope_angles, pass->angles, pass->layout.positions, model->rope_frequencies,
+    RUN(pass->device, rope_angles, pass->angles,
+        pass->rope_positions ? pass->rope_positions : pass->layout.positions, model->rope_frequencies,
         model->config.rope_magnitude);
     Mark mark = pass->device->top;
     Tensor term = pass_tensor(pass, TEMPORARY, pass->rows, 1, table.cols);
-    if (model->mesh.sizes.tp > 1) pass_zero(pass, term);
+    bool is_mtp = stack == &model->mtp.stack;
+    if (model->mesh.sizes.tp > 1 || is_mtp) pass_zero(pass, term);
     RUN(pass->device, gather_rows, term, tensor_matrix(table.data, table.type, table.rows, table.cols),
         pass->tokens);
-    add_norm(pass, stack, 0, out, (Tensor){0}, exchange_own_terms(pass, term));
+    Tensor terms = exchange_own_terms(pass, term);
+    add_norm(pass, stack, 0, out, (Tensor){0}, is_mtp ? project_mtp_input(pass, terms) : terms);
     workspace_return(pass->device, TEMPORARY, mark);
 }
 

@@ -2,29 +2,12 @@
 
 #include <string.h>
 
-#include "host/model/stack.h"
-
-enum { ONE_PAGE_SHIFT = 30 }; // no sequence has a second page of that size
-
-// 1, 2, 3, 4, 6, 8, 12 ... 128, and then multiples of 64, where a row's arithmetic starts to count.
-int steady_rows(int rows) {
-    int step = 1;
-    while (step < 64 && rows > 4 * step) step *= 2;
-    return (int)round_up(rows, step);
+static const Chunk *chunk_of(const Step *step, const Pick *pick) {
+    return &step->chunks.items[pick->chunk];
 }
 
-int steady_keys(int keys) {
-    int bound = 256;
-    while (bound < keys && bound < 1 << 30) bound *= 2;
-    return MAX(bound, keys);
-}
-
-static int home_of(const Step *step, int chunk) {
-    return step->chunks.items[chunk].sequence->home;
-}
-
-static int drafts_of(const Step *step, int chunk) {
-    return step->chunks.items[chunk].sequence->draft_count;
+static int mtp_drafts_of(const Chunk *chunk) {
+    return chunk->sequence->drafter == DRAFTER_MTP ? chunk->drafts : 0;
 }
 
 // Requests with equal sets that come one after another share a row.
@@ -38,145 +21,112 @@ static void gather_allowed_sets(AllowedSets *sets, const Step *step) {
         size_t count = request->allowed.words.count;
         if (!count || request->choice.allowed_set >= 0) continue;
         if (!sets->count || memcmp(sets->words.items + sets->words.count - count, words, 4 * count) != 0) {
-            for (size_t word = 0; word < count; word++) ARRAY_PUSH(sets->words, words[word]);
+            ARRAY_APPEND(sets->words, words, count);
             sets->count++;
         }
         request->choice.allowed_set = sets->count - 1;
     }
 }
 
-static StepShape shape_of(const Step *step, int replicas, int homes, bool may_be_steady) {
+// A step is steady if every chunk is one row with a draw of its own. Replicas that share experts need equal
+// rows.
+static Padding padding_of(const Step *step, const Mesh *mesh, bool may_be_steady) {
+    bool is_steady = may_be_steady && step->picks.count == step->chunks.count;
+    for (size_t i = 0; is_steady && i < step->chunks.count; i++)
+        is_steady = step->chunks.items[i].count == 1 && step->picks.items[i].chunk == (int)i;
+    return is_steady ? PAD_STEADY : mesh->groups[GROUP_FEED].place.count > 1 ? PAD_EQUAL : PAD_LEAST;
+}
+
+// Also lists the drafting sequences, each at the row whose state gives its first draft.
+static StepShape shape_of(Batch *batch, const Step *step, Homes homes, Padding padding) {
     StepShape shape = {step->chunks.items->sequence->prompt->variant,
-                       .is_steady = may_be_steady && step->picks.count == step->chunks.count};
-    int *rows = NEW(int, (2 + (size_t)homes) * replicas), *draws = rows + replicas,
-        *home_rows = draws + replicas;
-    for (int i = 0; i < (int)step->chunks.count; i++) {
-        const Chunk *chunk = &step->chunks.items[i];
-        rows[home_of(step, i) / homes] += chunk->count + drafts_of(step, i);
-        home_rows[home_of(step, i)] += chunk->count + drafts_of(step, i);
-        if (homes > 1) shape.home_rows = MAX(shape.home_rows, home_rows[home_of(step, i)]);
-        shape.max_keys = MAX(shape.max_keys, chunk->first + chunk->count + drafts_of(step, i));
-        shape.is_steady &= chunk->count == 1;
-    }
+                       row_shape_of(step->chunks.items, step->chunks.count, homes, padding),
+                       .allowed_sets = batch->allowed.count};
+    int *draws = NEW(int, homes.mesh->sequences.count);
     for (const Pick *pick = step->picks.items; pick < step->picks.items + step->picks.count; pick++) {
-        draws[home_of(step, pick->chunk) / homes] += 1 + drafts_of(step, pick->chunk);
+        int replica = replica_of(homes, chunk_of(step, pick)->sequence->home);
+        draws[replica] += 1 + chunk_of(step, pick)->drafts;
+        shape.draws = MAX(shape.draws, draws[replica]);
         shape.with_likeliest |= pick->sequence->prompt->request->with_likeliest;
     }
-    for (int i = 0; i < replicas; i++) {
-        shape.rows = MAX(shape.rows, rows[i]);
-        shape.draws = MAX(shape.draws, draws[i]);
+    free(draws);
+    if (padding == PAD_STEADY) shape.draws = shape.rows.rows;
+
+    batch->drafting.count = 0;
+    for (const Chunk *chunk = step->chunks.items; chunk < step->chunks.items + step->chunks.count; chunk++) {
+        shape.with_mtp |= chunk->sequence->prompt->with_mtp;
+        shape.mtp_drafts = MAX(shape.mtp_drafts, mtp_drafts_of(chunk));
+        if (mtp_drafts_of(chunk)) ARRAY_PUSH(batch->drafting, (Chunk){chunk->sequence, chunk->first - 1, 1});
     }
-    free(rows);
-    shape.is_steady &= shape.draws <= shape.rows;
-    if (shape.is_steady) {
-        shape.rows = shape.draws = steady_rows(shape.rows);
-        shape.home_rows = steady_rows(shape.home_rows);
-        shape.max_keys = steady_keys(shape.max_keys);
-    }
+    if (!shape.mtp_drafts) return shape;
+    shape.drafting =
+        row_shape_of(batch->drafting.items, batch->drafting.count, homes, MAX(padding, PAD_EQUAL));
+    shape.drafting.max_keys = shape.rows.max_keys;
     return shape;
 }
 
-// The leading positions whose keys lie in the same pages for both.
-static int shared_keys(const Sequence *a, const Sequence *b) {
-    size_t page = 0;
-    while (page < MIN(a->pages.count, b->pages.count) && a->pages.items[page] == b->pages.items[page]) page++;
-    return (int)page * PAGE_ROWS;
+// A replica's first rank speaks for it.
+static int32_t report_of(Homes homes, int home, StepShape shape) {
+    return replica_of(homes, home) * homes.mesh->sizes.tp * report_slots(shape);
 }
 
-// Whether this rank holds the keys of a home of its replica.
-static bool holds(const Batch *batch, const Mesh *mesh, int home) {
-    return batch->homes == 1 || home % batch->homes == mesh->groups[GROUP_TENSOR].place.index;
-}
-
-// The rows that this rank attends for.
-static Rows *attended(Batch *batch) {
-    return batch->homes > 1 ? &batch->home : &batch->rows;
-}
-
-static void add_segment(Batch *batch, const Sequence *sequence, bool is_held, int first, int count,
-                        int shared) {
-    int known = sequence_known(sequence);
-    int32_t *tokens = NEW(int32_t, count);
-    for (int i = 0, position = first; i < count; i++, position++) {
-        bool is_on_device = position >= known && !sequence->draft_count;
-        if (!is_on_device)
-            tokens[i] =
-                position < known ? sequence_token(sequence, position) : sequence->drafts[position - known];
-        ARRAY_PUSH(batch->sources, is_on_device ? sequence->slot : -1);
-        ARRAY_PUSH(batch->cache_rows,
-                   is_held ? sequence_cache_row(sequence, position) : batch->spare_page * PAGE_ROWS);
+static void assign_draft_slots(const Batch *batch, Homes homes) {
+    int *rows = NEW(int, homes.mesh->sequences.count);
+    for (size_t i = 0; i < batch->drafting.count; i++) {
+        Sequence *sequence = batch->drafting.items[i].sequence;
+        sequence->draft_slot = report_of(homes, sequence->home, batch->shape) +
+                               first_draft_slot(batch->shape) + rows[replica_of(homes, sequence->home)]++;
     }
-    if (batch->homes > 1) rows_add_segment(&batch->rows, tokens, count, first, &batch->spare_page);
-    if (is_held) {
-        Rows *rows = attended(batch);
-        rows_add_segment(rows, tokens, count, first, sequence->pages.items);
-        rows->segments.items[rows->segments.count - 1].shared_keys = MIN(shared, first);
-    }
-    free(tokens);
+    free(rows);
 }
 
-// A draft's row is a segment of its own, so that a step with drafts has the shape of one with more sequences.
-// `previous` has the last chunk that this rank attends for.
-static void add_chunk(Batch *batch, const Chunk *chunk, bool is_held, const Sequence *previous) {
+static void assign_draw_slots(const Step *step, Homes homes, StepShape shape) {
+    int *draws = NEW(int, homes.mesh->sequences.count);
+    for (const Pick *pick = step->picks.items; pick < step->picks.items + step->picks.count; pick++) {
+        const Chunk *chunk = chunk_of(step, pick);
+        int *drawn = &draws[replica_of(homes, chunk->sequence->home)];
+        pick->sequence->slot = report_of(homes, chunk->sequence->home, shape) + 1 + *drawn;
+        *drawn += 1 + chunk->drafts;
+    }
+    free(draws);
+}
+
+// In the own report.
+static int32_t slot_of_draft(const Sequence *sequence, int draft, StepShape shape) {
+    return sequence->draft_slot % report_slots(shape) + draft * shape.drafting.rows;
+}
+
+// The chunk's rows start at `row`. Beyond the known tokens come a pending one or the drafts.
+static void set_tokens(Batch *batch, const Chunk *chunk, int row) {
     const Sequence *sequence = chunk->sequence;
-    add_segment(batch, sequence, is_held, chunk->first, chunk->count,
-                is_held && previous ? shared_keys(sequence, previous) : 0);
-    for (int i = 0, position = chunk->first + chunk->count; i < sequence->draft_count; i++, position++)
-        add_segment(batch, sequence, is_held, position, 1, position);
+    int32_t *tokens = batch->rows.rows.tokens.items + row, *sources = batch->rows.sources.items + row;
+    for (int i = 0, known = sequence_known(sequence); i < chunk_rows(chunk); i++) {
+        int position = chunk->first + i;
+        if (position < known)
+            tokens[i] = sequence_token(sequence, position);
+        else if (!chunk->drafts)
+            sources[i] = sequence->slot;
+        else if (mtp_drafts_of(chunk))
+            sources[i] = slot_of_draft(sequence, position - known, batch->shape);
+        else
+            tokens[i] = sequence->drafts[position - known];
+        // As in vLLM, the MTP layer's first row sees no token.
+        if (batch->shape.with_mtp)
+            batch->next_tokens.items[row + i] =
+                position > 0 && position + 1 < known ? sequence_token(sequence, position + 1) : -1;
+    }
 }
 
-static void add_draws(Batch *batch, const Sequence *sequence, int drafts) {
+// The chunk's rows end before `end_row`. Where siblings draw from one row, the MTP layer's key for that row
+// has the token of the one that ran it. That only affects drafts.
+static void add_draws(Batch *batch, const Sequence *sequence, const Chunk *chunk, int end_row) {
     int index = (int)sequence->tokens.count + sequence->pending - 1;
-    for (int i = 0; i <= drafts; i++) {
-        ARRAY_PUSH(batch->draw_rows, (int32_t)batch->rows.tokens.count - 1 - drafts + i);
+    for (int i = 0, row = end_row - 1 - chunk->drafts; i <= chunk->drafts; i++, row++) {
+        if (batch->shape.with_mtp && sequence == chunk->sequence && batch->rows.rows.positions.items[row] > 0)
+            batch->next_sources.items[row] = 1 + (int32_t)batch->draw_rows.count;
+        ARRAY_PUSH(batch->draw_rows, row);
         ARRAY_PUSH(batch->choices, request_choice(sequence, index + i));
     }
-}
-
-static void add_replica(Batch *batch, const Step *step, const Mesh *mesh) {
-    const Sequence *previous = NULL;
-    size_t pick = 0;
-    for (int i = 0; i < (int)step->chunks.count; i++) {
-        bool is_own = home_of(step, i) / batch->homes == mesh->sequences.index;
-        if (is_own) {
-            bool is_held = holds(batch, mesh, home_of(step, i));
-            add_chunk(batch, &step->chunks.items[i], is_held, previous);
-            if (is_held) previous = step->chunks.items[i].sequence;
-        }
-        for (; pick < step->picks.count && step->picks.items[pick].chunk == i; pick++)
-            if (is_own) add_draws(batch, step->picks.items[pick].sequence, drafts_of(step, i));
-    }
-    for (const Copy *copy = step->copies.items; copy < step->copies.items + step->copies.count; copy++) {
-        if (copy->home / batch->homes != mesh->sequences.index || !holds(batch, mesh, copy->home)) continue;
-        ARRAY_PUSH(batch->copy_from, copy->from);
-        ARRAY_PUSH(batch->copy_to, copy->to);
-    }
-}
-
-static void pad_rows(const Batch *batch, Rows *rows, int count) {
-    while ((int)rows->tokens.count < count) rows_add_segment(rows, &(int32_t){0}, 1, 0, &batch->spare_page);
-    if (!batch->shape.is_steady) return;
-    rows->max_keys = batch->shape.max_keys;
-    size_t pages = ((rows->max_keys - 1) >> rows->page_shift) + 1;
-    while (rows->pages.count < rows->segments.count * pages) ARRAY_PUSH(rows->pages, 0);
-}
-
-// A home's rows take its slots in their order. Padding, on either side, goes with the first of the other.
-static void assign_homes(Batch *batch, const Step *step, int replica) {
-    int count = batch->shape.home_rows, *taken = NEW(int, batch->homes);
-    for (int slot = 0; slot < batch->homes * count; slot++) ARRAY_PUSH(batch->row_of_slot, 0);
-    for (int i = 0; i < (int)step->chunks.count; i++) {
-        int home = home_of(step, i) % batch->homes, rows = step->chunks.items[i].count + drafts_of(step, i);
-        for (; home_of(step, i) / batch->homes == replica && rows > 0; rows--) {
-            int slot = home * count + taken[home]++;
-            batch->row_of_slot.items[slot] = (int32_t)batch->slot_of_row.count;
-            ARRAY_PUSH(batch->slot_of_row, slot);
-        }
-    }
-    free(taken);
-    while (batch->slot_of_row.count < batch->rows.tokens.count) ARRAY_PUSH(batch->slot_of_row, 0);
-    pad_rows(batch, &batch->home, count);
-    batch->home.max_keys = batch->rows.max_keys;
 }
 
 static void pad_draws(Batch *batch) {
@@ -192,64 +142,93 @@ static void pad_draws(Batch *batch) {
     }
 }
 
-// A replica's first rank speaks for it.
-static void assign_slots(const Step *step, const Mesh *mesh, int homes, StepShape shape) {
-    int *drawn = NEW(int, mesh->sequences.count);
-    for (const Pick *pick = step->picks.items; pick < step->picks.items + step->picks.count; pick++) {
-        int replica = home_of(step, pick->chunk) / homes;
-        pick->sequence->slot = replica * mesh->sizes.tp * report_slots(shape) + 1 + drawn[replica];
-        drawn[replica] += 1 + drafts_of(step, pick->chunk);
+static void fill_trunk(Batch *batch, const Step *step, Homes homes) {
+    step_rows_fill(&batch->rows, step->chunks.items, step->chunks.count, homes, batch->shape.rows);
+    batch->draw_rows.count = batch->choices.count = batch->next_tokens.count = batch->next_sources.count = 0;
+    for (size_t row = 0; batch->shape.with_mtp && row < batch->rows.sources.count; row++) {
+        ARRAY_PUSH(batch->next_tokens, 0);
+        ARRAY_PUSH(batch->next_sources, -1);
     }
-    free(drawn);
-}
-
-void batch_fill(Batch *batch, const Step *step, const Mesh *mesh, int homes, int32_t spare_page,
-                bool may_be_steady) {
-    rows_clear(&batch->rows);
-    rows_clear(&batch->home);
-    batch->homes = homes;
-    batch->spare_page = spare_page;
-    batch->rows.page_shift = ONE_PAGE_SHIFT;
-    attended(batch)->page_shift = PAGE_SHIFT;
-    batch->row_of_slot.count = batch->slot_of_row.count = 0;
-    batch->cache_rows.count = batch->sources.count = batch->copy_from.count = batch->copy_to.count = 0;
-    batch->draw_rows.count = batch->choices.count = 0;
-    gather_allowed_sets(&batch->allowed, step);
-    batch->shape = shape_of(step, mesh->sequences.count, homes, may_be_steady);
-    batch->shape.allowed_sets = batch->allowed.count;
-    add_replica(batch, step, mesh);
-    // Replicas that share experts need equal rows.
-    bool is_equal = batch->shape.is_steady || mesh->groups[GROUP_FEED].place.count > 1;
-    int rows = stack_padded_rows(mesh, is_equal ? batch->shape.rows : (int)batch->rows.tokens.count);
-    pad_rows(batch, &batch->rows, rows);
-    while ((int)batch->sources.count < rows) {
-        ARRAY_PUSH(batch->sources, -1);
-        ARRAY_PUSH(batch->cache_rows, spare_page * PAGE_ROWS);
+    size_t pick = 0;
+    for (int i = 0, row = 0; i < (int)step->chunks.count; i++) {
+        const Chunk *chunk = &step->chunks.items[i];
+        bool is_own = is_own_home(homes, chunk->sequence->home);
+        if (is_own) set_tokens(batch, chunk, row);
+        row += is_own ? chunk_rows(chunk) : 0;
+        for (; pick < step->picks.count && step->picks.items[pick].chunk == i; pick++)
+            if (is_own) add_draws(batch, step->picks.items[pick].sequence, chunk, row);
     }
-    if (homes > 1) assign_homes(batch, step, mesh->sequences.index);
     pad_draws(batch);
-    assign_slots(step, mesh, homes, batch->shape);
 }
 
-Slots batch_upload_slots(const Batch *batch, Device *device) {
-    Slots slots = {batch->shape.home_rows};
-    if (!slots.count) return slots;
-    slots.layout = rows_upload_layout(&batch->home, device);
-    slots.row_of_slot = UPLOAD_ARRAY(device, batch->row_of_slot);
-    slots.slot_of_row = UPLOAD_ARRAY(device, batch->slot_of_row);
-    return slots;
+static void fill_copies(Batch *batch, const Step *step, Homes homes) {
+    batch->copy_from.count = batch->copy_to.count = 0;
+    for (const Copy *copy = step->copies.items; copy < step->copies.items + step->copies.count; copy++) {
+        if (!is_held_home(homes, copy->home)) continue;
+        ARRAY_PUSH(batch->copy_from, copy->from);
+        ARRAY_PUSH(batch->copy_to, copy->to);
+    }
+}
+
+// A fixed draft is accepted with the policy's probability of it, so the likeliest is the best.
+static void fill_first_drafts(Batch *batch, Homes homes) {
+    batch->state_rows.count = batch->drafting_rows.count = batch->draft_choices.count = 0;
+    Choice greedy = {.temperature = 1, .top_k = 1, .top_p = 1};
+    for (size_t i = 0; i < batch->drafting.count; i++) {
+        const Sequence *sequence = batch->drafting.items[i].sequence;
+        if (!is_own_home(homes, sequence->home)) continue;
+        greedy.allowed_set = sequence->prompt->request->choice.allowed_set;
+        ARRAY_PUSH(batch->state_rows, sequence->state_row);
+        ARRAY_PUSH(batch->draft_choices, greedy);
+    }
+    for (int row = 0; row < batch->shape.drafting.rows; row++) {
+        ARRAY_PUSH(batch->drafting_rows, row);
+        if (row < (int)batch->state_rows.count) continue;
+        ARRAY_PUSH(batch->state_rows, 0);
+        ARRAY_PUSH(batch->draft_choices, greedy = (Choice){0, -1, 1, 1, 1});
+    }
+}
+
+// The pass from draft `draft` to the next. A sequence that has had all its drafts stays within its pages.
+// Where drafts attend to no drafted token, only their rotary position moves on, and they store no key.
+static void fill_draft_pass(Batch *batch, int draft, Homes homes, bool reads_no_drafts) {
+    DraftPass *pass = &batch->passes[draft];
+    Chunk *first = batch->drafting.items, *end = first + batch->drafting.count;
+    for (Chunk *chunk = first; !reads_no_drafts && chunk < end; chunk++)
+        chunk->first += draft < chunk->sequence->draft_count;
+    step_rows_fill(&pass->rows, first, batch->drafting.count, homes, batch->shape.drafting);
+    pass->rope_positions.count = 0;
+    for (const Chunk *chunk = first; chunk < end; chunk++) {
+        if (!is_own_home(homes, chunk->sequence->home)) continue;
+        size_t row = pass->rope_positions.count;
+        pass->rows.sources.items[row] = slot_of_draft(chunk->sequence, draft, batch->shape);
+        if (reads_no_drafts) pass->rows.cache_rows.items[row] = homes.spare_page * PAGE_ROWS;
+        ARRAY_PUSH(pass->rope_positions, sequence_known(chunk->sequence) - 1 + draft);
+    }
+    while (pass->rope_positions.count < pass->rows.sources.count) ARRAY_PUSH(pass->rope_positions, 0);
+}
+
+void batch_fill(Batch *batch, const Step *step, const Model *model, Homes homes, bool may_be_steady) {
+    gather_allowed_sets(&batch->allowed, step);
+    batch->shape = shape_of(batch, step, homes, padding_of(step, homes.mesh, may_be_steady));
+    assign_draft_slots(batch, homes);
+    fill_trunk(batch, step, homes);
+    fill_copies(batch, step, homes);
+    fill_first_drafts(batch, homes);
+    for (int draft = 0; draft < batch->shape.mtp_drafts - 1; draft++)
+        fill_draft_pass(batch, draft, homes, model->mtp.reads_no_drafts);
+    assign_draw_slots(step, homes, batch->shape);
 }
 
 void batch_free(Batch *batch) {
-    rows_free(&batch->rows);
-    rows_free(&batch->home);
-    free(batch->row_of_slot.items);
-    free(batch->slot_of_row.items);
-    free(batch->cache_rows.items);
-    free(batch->sources.items);
-    free(batch->copy_from.items);
-    free(batch->copy_to.items);
-    free(batch->draw_rows.items);
-    free(batch->choices.items);
-    free(batch->allowed.words.items);
+    step_rows_free(&batch->rows);
+    for (DraftPass *pass = batch->passes; pass < batch->passes + COUNT_OF(batch->passes); pass++) {
+        step_rows_free(&pass->rows);
+        free(pass->rope_positions.items);
+    }
+    void *arrays[] = {batch->copy_from.items,     batch->copy_to.items,       batch->draw_rows.items,
+                      batch->choices.items,       batch->allowed.words.items, batch->next_tokens.items,
+                      batch->next_sources.items,  batch->drafting.items,      batch->state_rows.items,
+                      batch->drafting_rows.items, batch->draft_choices.items};
+    for (size_t i = 0; i < COUNT_OF(arrays); i++) free(arrays[i]);
 }

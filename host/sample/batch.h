@@ -1,51 +1,57 @@
 // A step as one replica runs it: the arrays that go to the device, padded to a shape that all replicas share.
+//
+// With an MTP layer, a step may begin by drafting from the states that the last one left. It ends by running
+// that layer over its own rows, which fills the layer's cache and leaves the states for the next.
 #pragma once
 
-#include "host/model/rows.h"
 #include "host/sample/request.h"
-#include "host/sample/scheduler.h"
+#include "host/sample/step_rows.h"
 
-// What a step's launches depend on. Steps of one shape differ only in what they upload.
+// What a step's launches depend on. Steady steps of one shape differ only in what they upload.
 typedef struct {
     uint64_t variant;
-    int rows, max_keys; // the most of any replica
-    int draws;          // likewise; with the likeliest tokens, a greedy draw follows for each
-    int home_rows;      // the most of any home, where a replica has several; or else 0
+    RowShape rows;
+    int draws; // the most of any replica; with the likeliest tokens, a greedy draw follows for each
     int allowed_sets;
-    int with_likeliest;
-    int is_steady; // every row decodes, and the sizes are rounded up so that the shape comes back
+    bool with_likeliest, with_mtp;
+    int mtp_drafts;    // the most of any sequence
+    RowShape drafting; // a row for each sequence that has some
 } StepShape;
+
+// A pass of the MTP layer from one draft to the next.
+typedef struct {
+    StepRows rows;
+    ARRAY(int32_t) rope_positions;
+} DraftPass;
 
 // Empty when zeroed.
 typedef struct {
     StepShape shape;
-    int homes; // of a replica
-    int32_t spare_page;
-    Rows rows;
-    ARRAY(int32_t) cache_rows; // where each row's keys go
-    ARRAY(int32_t) sources;    // the slot of the last step's score that holds a row's token, or -1
+    StepRows rows; // with MTP drafts, its sources are slots of this step's own report
     ARRAY(int32_t) copy_from, copy_to;
     ARRAY(int32_t) draw_rows;
     ARRAY(Choice) choices;
     AllowedSets allowed;
-    // Where a replica has several homes, as Slots has them. Then `rows` needs no pages.
-    Rows home;
-    ARRAY(int32_t) row_of_slot, slot_of_row;
+
+    // The token after each row's, and the slot of the own report that holds it if this step draws it.
+    ARRAY(int32_t) next_tokens, next_sources;
+    ARRAY(Chunk) drafting;        // of all replicas
+    ARRAY(int32_t) state_rows;    // of each drafting row, among the last step's draws
+    ARRAY(int32_t) drafting_rows; // 0, 1, 2 and so on
+    ARRAY(Choice) draft_choices;
+    DraftPass passes[MOST_MTP_DRAFTS - 1];
 } Batch;
 
-// A rank reports a step in this many slots: a note for the other ranks, and then its scores. The ranks'
-// reports stand one after another.
-static inline int report_slots(StepShape shape) {
+// A rank reports a step in slots of a Score each: a note for the other ranks, its draws, and then every
+// drafting row's first draft, every second, and so on. The ranks' reports stand one after another.
+static inline int first_draft_slot(StepShape shape) {
     return 1 + shape.draws * (shape.with_likeliest ? 2 : 1);
 }
 
-// What a steady step's sizes are rounded up to.
-int steady_rows(int rows);
-int steady_keys(int keys);
+static inline int report_slots(StepShape shape) {
+    return first_draft_slot(shape) + shape.mtp_drafts * shape.drafting.rows;
+}
 
-// Gives each pick's sequence its slot. A replica has `homes`, 1 or one for each rank. Rows of padding, and
-// those of another rank's home, write their keys to `spare_page`.
-void batch_fill(Batch *batch, const Step *step, const Mesh *mesh, int homes, int32_t spare_page,
-                bool may_be_steady);
-Slots batch_upload_slots(const Batch *batch, Device *device);
+// Gives each pick's sequence its slots.
+void batch_fill(Batch *batch, const Step *step, const Model *model, Homes homes, bool may_be_steady);
 void batch_free(Batch *batch);

@@ -29,36 +29,60 @@ static int decoding_rows(const Load *load, size_t places, size_t *drafts) {
     return steady_rows((int)(running + *drafts));
 }
 
+// Sizes for that many rows of a replica, of which each home has `home_rows`.
+static StepRows largest_step_rows(const Budget *budget, RowShape shape, int decoding, int home_decoding,
+                                  int max_rows) {
+    StepRows step = {largest_rows(shape.rows, budget->homes > 1 ? 0 : decoding, max_rows, shape.max_keys)};
+    step.cache_rows.count = step.sources.count = shape.rows;
+    if (budget->homes == 1) return step;
+    step.home = largest_rows(shape.home_rows, home_decoding, max_rows, shape.max_keys);
+    step.row_of_slot.count = (size_t)budget->homes * shape.home_rows;
+    step.slot_of_row.count = shape.rows;
+    return step;
+}
+
+static void add_mtp(Batch *batch, const Mesh *mesh, const Load *load, const Budget *budget, int most_rows) {
+    int home_rows = steady_rows((int)MIN(load->sequences, (size_t)budget->limits.running));
+    int rows = steady_rows((int)MIN(load->sequences, (size_t)budget->homes * budget->limits.running));
+    RowShape shape = {PAD_EQUAL, stack_padded_rows(mesh, MIN(rows, most_rows)), batch->shape.rows.max_keys,
+                      home_rows};
+    batch->shape.with_mtp = true;
+    batch->shape.mtp_drafts = MOST_MTP_DRAFTS;
+    batch->shape.drafting = shape;
+    batch->next_tokens.count = batch->next_sources.count = batch->shape.rows.rows;
+    batch->state_rows.count = batch->drafting_rows.count = batch->draft_choices.count = shape.rows;
+    for (DraftPass *pass = batch->passes; pass < batch->passes + COUNT_OF(batch->passes); pass++)
+        *pass =
+            (DraftPass){largest_step_rows(budget, shape, shape.rows, home_rows, 1), {.count = shape.rows}};
+}
+
 // The largest batch within the budget and `most_rows`. It has sizes and no contents.
-static Batch largest_batch(const Mesh *mesh, const Load *load, const Budget *budget, int most_rows) {
+static Batch largest_batch(const Model *model, const Load *load, const Budget *budget, int most_rows) {
+    const Mesh *mesh = &model->mesh;
     size_t homes = budget->homes, places = homes * budget->limits.running, drafts;
     int home_decoding = decoding_rows(load, budget->limits.running, &drafts),
-        decoding = decoding_rows(load, places, &drafts);
+        decoding = stack_padded_rows(mesh, decoding_rows(load, places, &drafts));
     Batch batch = {.allowed.words.count = load->allowed_words};
     batch.shape.draws =
         (int)MAX((size_t)decoding, MIN(load->sequences, places + homes * load->largest_group) + drafts);
     batch.shape.with_likeliest = load->with_likeliest;
-    batch.draw_rows.count = report_slots(batch.shape) - 1;
+    batch.draw_rows.count = first_draft_slot(batch.shape) - 1;
     batch.copy_from.count = MIN(load->sequences, (size_t)budget->limits.running) * (PAGE_ROWS - 1);
 
-    int prefill = budget->limits.prefill_rows,
-        max_keys = steady_keys((int)MIN(load->keys, (size_t)budget->pages * PAGE_ROWS));
-    int rows = stack_padded_rows(mesh, MIN(decoding + (int)homes * prefill, most_rows));
-    batch.rows = largest_rows(rows, homes > 1 ? 0 : decoding, prefill, max_keys);
-    batch.cache_rows.count = batch.sources.count = rows;
-    if (homes == 1) return batch;
-    batch.shape.home_rows = home_decoding + prefill;
-    batch.home = largest_rows(batch.shape.home_rows, home_decoding, prefill, max_keys);
-    batch.row_of_slot.count = homes * batch.shape.home_rows;
-    batch.slot_of_row.count = rows;
+    int prefill = budget->limits.prefill_rows;
+    batch.shape.rows = (RowShape){
+        PAD_EQUAL, stack_padded_rows(mesh, MIN(decoding + (int)homes * prefill, most_rows)),
+        steady_keys((int)MIN(load->keys, (size_t)budget->pages * PAGE_ROWS)), home_decoding + prefill};
+    batch.rows = largest_step_rows(budget, batch.shape.rows, decoding, home_decoding, prefill);
+    if (load->with_drafts && model->mtp.stack.count) add_mtp(&batch, mesh, load, budget, most_rows);
     return batch;
 }
 
 // Sets the budget's slots and bytes, and returns the bytes. Few rows may need more than many, since the ranks
 // don't divide them.
 static size_t measure(Budget *budget, Model *model, const Load *load) {
-    Batch batches[] = {largest_batch(&model->mesh, load, budget, INT32_MAX),
-                       largest_batch(&model->mesh, load, budget, FEW_ROWS)};
+    Batch batches[] = {largest_batch(model, load, budget, INT32_MAX),
+                       largest_batch(model, load, budget, FEW_ROWS)};
     budget->slots = MAX(budget->slots, report_slots(batches->shape));
     size_t bytes = 0;
     for (size_t i = 0; i < load->adapters.count; i++) {
@@ -123,5 +147,9 @@ bool budget_make(Budget *budget, Model *model, const Load *load, Error *error) {
         *budget = roomy;
         return true;
     }
+    bool has_lent = false;
+    for (size_t i = 0; i < load->adapters.count; i++)
+        has_lent |= load->adapters.items[i] && adapter_lend(load->adapters.items[i]);
+    if (has_lent) return budget_make(budget, model, load, error);
     return fit_in_room(budget, model, load, (load->may_grow ? 2 : 1) * pages, error);
 }

@@ -9,10 +9,14 @@ static void drop_oldest(Graphs *graphs, Backend *backend) {
     if (graph) backend->ops->release_graph(backend, graph);
 }
 
+static bool has_same_rows(RowShape a, RowShape b) {
+    return a.rows == b.rows && a.home_rows == b.home_rows && a.max_keys == b.max_keys;
+}
+
 static bool is_same(StepShape a, StepShape b) {
-    return a.variant == b.variant && a.rows == b.rows && a.home_rows == b.home_rows &&
-           a.max_keys == b.max_keys && a.allowed_sets == b.allowed_sets &&
-           a.with_likeliest == b.with_likeliest;
+    return a.variant == b.variant && has_same_rows(a.rows, b.rows) && a.allowed_sets == b.allowed_sets &&
+           a.with_likeliest == b.with_likeliest && a.with_mtp == b.with_mtp && a.mtp_drafts == b.mtp_drafts &&
+           has_same_rows(a.drafting, b.drafting);
 }
 
 ShapeGraph *graphs_visit(Graphs *graphs, Backend *backend, StepShape shape) {

@@ -69,6 +69,7 @@ Request *request_create(const Model *model, Adapter *adapter, const PromptTokens
         .seed = options->seed,
         .with_likeliest = options->with_likeliest,
         .speculate = speculate_of(model, options),
+        .most_drafts = options->most_drafts,
         .sequences = NEW(Sequence, sequence_count),
         .prompts = NEW(Prompt, prompt_count),
         .sequence_count = sequence_count,

@@ -17,6 +17,7 @@ typedef struct {
     uint64_t seed;
     bool with_likeliest; // each draw also reports the likeliest token
     Speculate speculate;
+    int most_drafts; // of a drafter that is named; 0 for its usual number
 } SampleOptions;
 
 typedef struct {
@@ -33,6 +34,7 @@ struct Request {
     uint64_t seed;
     bool with_likeliest;
     Speculate speculate; // and never where it has nothing to gain
+    int most_drafts;
 
     Sequence *sequences; // the `n` of the first prompt, then those of the next
     Prompt *prompts;     // the distinct ones

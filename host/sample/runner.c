@@ -2,7 +2,7 @@
 
 #include "host/base/clock.h"
 #include "host/dist/world.h"
-#include "host/model/stack.h"
+#include "host/sample/cache.h"
 
 Runner runner_create(Model *model, bool is_pipelined) {
     return (Runner){model_retain(model), is_pipelined};
@@ -10,7 +10,7 @@ Runner runner_create(Model *model, bool is_pipelined) {
 
 void runner_free(Runner *runner) {
     graphs_clear(&runner->graphs, runner->model->device.backend);
-    free(runner->states);
+    free(runner->memory.cache);
     model_release(runner->model);
 }
 
@@ -25,13 +25,17 @@ static int reporting_ranks(const Runner *runner) {
 
 // The cache comes first, so that the same number of pages always lands in the same place.
 static void take_memory(Runner *runner, int pages, int slots) {
-    Device *device = &runner->model->device;
+    Model *model = runner->model;
+    Device *device = &model->device;
+    StepMemory *memory = &runner->memory;
     size_t bytes = slots * sizeof(Score);
-    free(runner->states);
+    free(memory->cache);
     device->top = (Mark){0};
-    runner->states = cache_take(runner->model, pages);
-    runner->report = runner->reports = workspace_take(device, KEPT, bytes);
-    if (all_ranks(runner)) runner->reports = workspace_take(device, KEPT, reporting_ranks(runner) * bytes);
+    memory->cache = cache_take(model, pages);
+    memory->report = memory->reports = workspace_take(device, KEPT, bytes);
+    if (all_ranks(runner)) memory->reports = workspace_take(device, KEPT, reporting_ranks(runner) * bytes);
+    if (model->mtp.stack.count)
+        memory->mtp_states = pass_tensor(&(Pass){model, device}, KEPT, slots, 1, model->config.hidden);
 }
 
 void runner_place(Runner *runner, int pages, int slots) {
@@ -44,71 +48,41 @@ void runner_place(Runner *runner, int pages, int slots) {
     take_memory(runner, pages, slots);
 }
 
-// A batch in device memory.
-typedef struct {
-    Pass pass;
-    const int32_t *sources;
-    Targets targets;
-} Inputs;
-
-static Inputs upload_batch(const Runner *runner, const Batch *batch, const Adapter *adapter) {
-    Device *device = &runner->model->device;
-    Inputs in = {{runner->model, device, adapter ? adapter->loras : NULL, .states = runner->states}};
-    if (batch->copy_from.count)
-        cache_copy_rows(&in.pass, batch->copy_from.items, batch->copy_to.items, (int)batch->copy_from.count);
-    rows_upload(&batch->rows, &in.pass);
-    in.pass.cache_rows = UPLOAD_ARRAY(device, batch->cache_rows);
-    in.pass.slots = batch_upload_slots(batch, device);
-    in.sources = UPLOAD_ARRAY(device, batch->sources);
-    in.targets = targets_upload(device, (int)batch->draw_rows.count, batch->draw_rows.items,
-                                batch->choices.items, &batch->allowed);
-    in.targets.scores = runner->report + 1;
-    return in;
-}
-
-static void run_model(const Runner *runner, Inputs *in) {
-    Pass *pass = &in->pass;
-    if (!pass->rows) return;
-    Slice held = pass->model->embedding->module->held;
-    RUN(pass->device, feed_tokens, (int32_t *)pass->tokens, pass->rows, in->sources, runner->reports,
-        held.first_row, held.rows);
-    head_sample(pass, &in->targets, stack_forward(pass, &pass->model->trunk, NULL));
-}
-
 size_t runner_dry_run(Model *model, int pages, int slots, const Batch *batch, const Adapter *adapter) {
     Runner runner = {model};
     workspace_rehearse(&model->device);
     take_memory(&runner, pages, slots);
-    Inputs in = upload_batch(&runner, batch, adapter);
-    run_model(&runner, &in);
-    free(runner.states);
+    Passes passes = passes_upload(model, &runner.memory, batch, adapter);
+    passes_run(&passes, &runner.memory);
+    free(runner.memory.cache);
     return workspace_rehearsed(&model->device);
 }
 
 // The note's token is the number of the slice, once this rank wants it to end.
 static void write_note(const Runner *runner, TimeSlice slice) {
     Score note = {.token = clock_seconds() >= slice.deadline ? slice.number : 0};
-    if (all_ranks(runner)) RUN(&runner->model->device, upload, runner->report, &note, sizeof note);
+    if (all_ranks(runner)) RUN(&runner->model->device, upload, runner->memory.report, &note, sizeof note);
 }
 
 // Gathering only moves bytes, so they travel as F32.
 static void all_gather_reports(const Runner *runner, StepShape shape) {
     size_t count = report_slots(shape) * sizeof(Score) / sizeof(float);
     if (all_ranks(runner))
-        communicator_all_gather(all_ranks(runner), runner->reports, runner->report, count, DTYPE_F32);
+        communicator_all_gather(all_ranks(runner), runner->memory.reports, runner->memory.report, count,
+                                DTYPE_F32);
 }
 
 // A shape's first step runs plainly, which loads its kernels. The second is captured, on every rank at once.
-static bool find_graph(Runner *runner, Graph **graph, Flight *flight, Inputs *in, Error *error) {
+static bool find_graph(Runner *runner, Graph **graph, Flight *flight, Passes *passes, Error *error) {
     Backend *backend = runner->model->device.backend;
     StepShape shape = flight->shape;
     flight->is_typical = !backend->ops->begin_capture;
-    if (!shape.is_steady || !backend->ops->begin_capture) return true;
+    if (shape.rows.padding != PAD_STEADY || !backend->ops->begin_capture) return true;
     ShapeGraph *known = graphs_visit(&runner->graphs, backend, shape);
     flight->is_typical = known->graph;
     if (!known->graph && known->steps > 1) {
         backend->ops->begin_capture(backend);
-        run_model(runner, in);
+        passes_run(passes, &runner->memory);
         all_gather_reports(runner, shape);
         const char *failure = backend->ops->end_capture(backend, &known->graph);
         if (!world_agree(!failure || FAIL(error, "%s: %s", backend->name, failure), error)) {
@@ -125,24 +99,25 @@ static void start_download(const Runner *runner, Flight *flight) {
     size_t slots = (size_t)reporting_ranks(runner) * report_slots(flight->shape);
     flight->reports = memory_resize(flight->reports, slots, sizeof(Score));
     if (device->backend->ops->start_download)
-        flight->download =
-            device->backend->ops->start_download(device->backend, runner->reports, slots * sizeof(Score));
-    if (!flight->download) RUN(device, download, flight->reports, runner->reports, slots * sizeof(Score));
+        flight->download = device->backend->ops->start_download(device->backend, runner->memory.reports,
+                                                                slots * sizeof(Score));
+    if (!flight->download)
+        RUN(device, download, flight->reports, runner->memory.reports, slots * sizeof(Score));
 }
 
 bool runner_launch(Runner *runner, Flight *flight, const Batch *batch, const Adapter *adapter,
                    TimeSlice slice, Error *error) {
     Device *device = &runner->model->device;
     Mark mark = device->top;
-    Inputs in = upload_batch(runner, batch, adapter);
+    Passes passes = passes_upload(runner->model, &runner->memory, batch, adapter);
     Graph *graph = NULL;
     flight->shape = batch->shape;
-    bool ok = find_graph(runner, &graph, flight, &in, error);
+    bool ok = find_graph(runner, &graph, flight, &passes, error);
     if (graph) {
         write_note(runner, slice);
         RUN(device, launch_graph, graph);
     } else if (ok) {
-        run_model(runner, &in);
+        passes_run(&passes, &runner->memory);
         write_note(runner, slice);
         all_gather_reports(runner, batch->shape);
     }

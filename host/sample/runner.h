@@ -4,8 +4,8 @@
 // the next step takes its tokens from there before the host has seen them.
 #pragma once
 
-#include "host/sample/cache.h"
 #include "host/sample/graphs.h"
+#include "host/sample/passes.h"
 
 // Where the cache and the reports lie. A graph holds their addresses.
 typedef struct {
@@ -19,8 +19,7 @@ typedef struct {
     Model *model;
     bool is_pipelined; // decoding steps are steady, and one is queued before the last is read
     Placement placement;
-    Tensor *states;          // the cache
-    Score *report, *reports; // this rank's and every rank's, of the last step
+    StepMemory memory;
     Graphs graphs;
     int64_t steps, graph_steps; // so far
 } Runner;

@@ -31,6 +31,13 @@ void sampler_free(Sampler *sampler) {
 
 int64_t sampler_submit(Sampler *sampler, Adapter *adapter, const PromptTokens *prompts, int prompt_count,
                        const SampleOptions *options, Error *error) {
+    bool has_mtp = sampler->runner.model->mtp.stack.count > 0;
+    if (options->speculate == SPECULATE_MTP && !has_mtp) {
+        error_set(
+            error,
+            "speculate = \"mtp\" needs a model that was loaded with an MTP layer, and this one has none");
+        return 0;
+    }
     Request *request = request_create(sampler->runner.model, adapter, prompts, prompt_count, options);
     if (!reservation_holds(sampler->reservation, request)) {
         request_free(request);
@@ -38,9 +45,9 @@ int64_t sampler_submit(Sampler *sampler, Adapter *adapter, const PromptTokens *p
                   sampler->reservation.n, sampler->reservation.context);
         return 0;
     }
-    for (int i = 0; request->speculate && i < request->prompt_count; i++)
-        for (int position = 1; position < request->prompts[i].length; position++)
-            ngrams_learn(&sampler->speculation.ngrams, request->prompts[i].sequences.items[0], position);
+    bool with_mtp = request->speculate == SPECULATE_MTP || (request->speculate == SPECULATE_AUTO && has_mtp &&
+                                                            speculation_trusts_mtp(&sampler->speculation));
+    for (int i = 0; i < request->prompt_count; i++) request->prompts[i].with_mtp = with_mtp;
     request->id = ++sampler->last_id;
     request->last_turn = sampler->turns;
     ARRAY_PUSH(sampler->requests, request);
@@ -112,25 +119,21 @@ static void record_draw(Sampler *sampler, Sequence *sequence, Score drawn, Score
 
 // Keeps the draws up to the first that isn't its draft. Later rows' keys are left for other rows to
 // overwrite.
-static void record_draws(Sampler *sampler, Sequence *sequence, const Score *scores, int to_likeliest) {
+static void record_draws(Sampler *sampler, Sequence *sequence, const Flight *flight, int32_t slot) {
+    const Score *scores = flight->reports + slot;
+    for (int i = 0; sequence->drafter == DRAFTER_MTP && i < sequence->draft_count; i++)
+        sequence->drafts[i] = flight->reports[sequence->draft_slot + i * flight->shape.drafting.rows].token;
+    int count = 0, to_likeliest = flight->shape.with_likeliest ? flight->shape.draws : 0;
     for (int i = 0; !sequence->stopped; i++) {
         record_draw(sampler, sequence, scores[i], scores[i + to_likeliest]);
+        count++;
         if (sequence->stopped || i == sequence->draft_count || scores[i].token != sequence->drafts[i]) break;
         sampler->draws.items[sampler->draws.count - 1].was_drafted = true;
         sequence->cached++;
     }
+    sequence->state_row = slot % report_slots(flight->shape) - 1 + count - 1;
+    speculation_note(&sampler->speculation, &sampler->scheduler, sequence, count);
     sequence->draft_count = 0;
-}
-
-// A last token may be of a broken step, and leads to no other.
-static void visit_new_tokens(Sampler *sampler, const Unread *step,
-                             void visit(Ngrams *, const Sequence *, int)) {
-    for (const Awaited *a = step->awaited.items; a < step->awaited.items + step->awaited.count; a++) {
-        if (!a->sequence || !a->sequence->prompt->request->speculate) continue;
-        for (int position = a->known; position < sequence_known(a->sequence) - a->sequence->stopped;
-             position++)
-            visit(&sampler->speculation.ngrams, a->sequence, position);
-    }
 }
 
 // Reads the oldest step in flight, and returns whether the slice is over. A rank that fails keeps in step
@@ -146,16 +149,16 @@ static bool read_step(Sampler *sampler, Error *error) {
     sampler->unread[0] = sampler->unread[1];
     sampler->unread[1] = step;
     sampler->unread_count--;
-    int to_likeliest = step.flight.shape.with_likeliest ? step.flight.shape.draws : 0;
-    for (size_t i = 0; i < step.awaited.count; i++) {
-        Sequence *sequence = step.awaited.items[i].sequence;
-        if (!sequence) continue;
-        step.awaited.items[i].known = sequence_known(sequence);
-        sequence->pending--;
-        record_draws(sampler, sequence, &step.flight.reports[step.awaited.items[i].slot], to_likeliest);
+    for (const Awaited *a = step.awaited.items; a < step.awaited.items + step.awaited.count; a++) {
+        if (!a->sequence) continue;
+        a->sequence->pending--;
+        record_draws(sampler, a->sequence, &step.flight, a->slot);
     }
-    visit_new_tokens(sampler, &step, ngrams_test);
-    visit_new_tokens(sampler, &step, ngrams_learn);
+    StepShape shape = step.flight.shape;
+    for (int i = 0; i < shape.mtp_drafts; i++)
+        sampler->mtp_drafts[i] = step.flight.reports[first_draft_slot(shape) + i * shape.drafting.rows];
+    sampler->mtp_draft_count = shape.mtp_drafts;
+    speculation_learn(&sampler->speculation);
     double now = clock_seconds();
     step.timing.seconds = now - sampler->step_began;
     sampler->step_began = now;
@@ -191,14 +194,16 @@ static bool fit_memory(Sampler *sampler, bool is_cached, Error *error) {
     Budget *budget = &sampler->budget;
     int homes = is_cached ? budget->homes : 1; // a divided cache stays so while it lasts
     Load load = load_of(model, homes, sampler->reservation, sampler->requests.items, sampler->requests.count);
+    budget->is_all &= is_cached; // there may be more by now
     bool is_kept = budget_keep(budget, model, &load),
          ok = is_kept || budget_make(budget, model, &load, error);
     free(load.adapters.items);
     if (!ok) return false;
     if (is_kept && is_cached) {
-        // The next step would look for its tokens in reports that are about to move.
-        if (budget->slots != sampler->runner.placement.slots && sampler->unread_count)
-            read_step(sampler, error);
+        // The reports and the MTP layer's states are about to move.
+        bool moves = budget->slots != sampler->runner.placement.slots;
+        if (moves && sampler->unread_count) read_step(sampler, error);
+        sampler->speculation.mtp_step += moves;
     } else {
         reset_cache(sampler, model->mesh.sequences.count * budget->homes, budget->pages);
         if (!world_agree(workspace_begin(&model->device, budget->bytes, "sampling", error), error))
@@ -271,24 +276,29 @@ static const Request *schedule_step(Sampler *sampler) {
     }
 }
 
-static void note_picks(Unread *unread, const Step *step) {
+static void note_picks(Sampler *sampler, Unread *unread) {
+    const Step *step = &sampler->scheduler.step;
+    StepShape shape = sampler->batch.shape;
+    sampler->speculation.mtp_step += shape.with_mtp;
     unread->awaited.count = 0;
-    unread->timing = (Timing){(int)step->picks.count};
+    unread->timing =
+        (Timing){(int)step->picks.count, .drafter = shape.mtp_drafts ? DRAFTER_MTP : DRAFTER_SIBLINGS};
     unread->is_timed = step->picks.count == step->chunks.count;
     for (const Pick *pick = step->picks.items; pick < step->picks.items + step->picks.count; pick++) {
+        const Chunk *chunk = &step->chunks.items[pick->chunk];
         ARRAY_PUSH(unread->awaited, (Awaited){pick->sequence, pick->sequence->slot});
-        unread->timing.drafts += pick->sequence->draft_count;
-        unread->is_timed &= step->chunks.items[pick->chunk].count == 1;
+        if (pick->sequence == chunk->sequence) pick->sequence->state_step = sampler->speculation.mtp_step;
+        unread->timing.drafts += chunk->drafts;
+        unread->is_timed &= chunk->count == 1;
     }
 }
 
 static bool queue_step(Sampler *sampler, const Adapter *adapter, Error *error) {
     Runner *runner = &sampler->runner;
-    const Step *step = &sampler->scheduler.step;
+    Homes homes = {&runner->model->mesh, sampler->budget.homes, sampler->budget.pages};
     Unread *unread = &sampler->unread[sampler->unread_count++];
-    batch_fill(&sampler->batch, step, &runner->model->mesh, sampler->budget.homes, sampler->budget.pages,
-               runner->is_pipelined);
-    note_picks(unread, step);
+    batch_fill(&sampler->batch, &sampler->scheduler.step, runner->model, homes, runner->is_pipelined);
+    note_picks(sampler, unread);
     bool ok = runner_launch(runner, &unread->flight, &sampler->batch, adapter, sampler->slice, error);
     if (!unread->flight.is_typical) sampler->unread[0].is_timed = unread->is_timed = false;
     return ok;

@@ -25,7 +25,6 @@ typedef struct {
 typedef struct {
     Sequence *sequence; // NULL once its request has gone
     int32_t slot;
-    int known; // its length before the step's tokens
 } Awaited;
 
 // A step that has been queued and not yet read.
@@ -52,7 +51,9 @@ typedef struct {
 
     Unread unread[2]; // the older first; one may stay in flight between slices
     int unread_count;
-    double step_began; // for the oldest of those
+    double step_began;                 // for the oldest of those
+    Score mtp_drafts[MOST_MTP_DRAFTS]; // the first drafting row's in the last step that was read, for tests
+    int mtp_draft_count;
     TimeSlice slice;
     bool has_failed; // on this rank, in this slice
     ARRAY(Draw) draws;

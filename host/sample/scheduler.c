@@ -166,7 +166,7 @@ static void add_chunk(Scheduler *s, Sequence *sequence) {
         home->prefill_room -= rows;
     }
     fit_drafts(home, sequence);
-    ARRAY_PUSH(s->step.chunks, (Chunk){sequence, sequence->cached, rows});
+    ARRAY_PUSH(s->step.chunks, (Chunk){sequence, sequence->cached, rows, sequence->draft_count});
     sequence->cached += rows;
     sequence_publish(sequence, &home->pool);
     if (sequence->cached < length) return;

@@ -23,8 +23,12 @@ typedef struct {
 // Consecutive positions of one sequence. Its drafts' rows follow them.
 typedef struct {
     Sequence *sequence;
-    int first, count;
+    int first, count, drafts;
 } Chunk;
+
+static inline int chunk_rows(const Chunk *chunk) {
+    return chunk->count + chunk->drafts;
+}
 
 // The sequence draws its next token from the chunk's last row, and one more from each draft's row.
 typedef struct {

@@ -10,7 +10,7 @@ static Prefix next_prefix(const Sequence *sequence) {
 
 void sequence_open(Sequence *sequence, PagePool *pool, const Sequence *sibling) {
     int inherited = sibling ? sequence->prompt->length / PAGE_ROWS : 0;
-    sequence->prefix = prefix_root(sequence->prompt->variant);
+    sequence->prefix = prefix_root(2 * sequence->prompt->variant + sequence->prompt->with_mtp);
     sequence->published = 0;
     for (; sequence->published < (sequence_length(sequence) - 1) / PAGE_ROWS; sequence->published++) {
         Prefix longer = next_prefix(sequence);
@@ -46,4 +46,5 @@ void sequence_close(Sequence *sequence, PagePool *pool) {
     sequence->pages.items = NULL;
     sequence->pages.count = sequence->pages.capacity = 0;
     sequence->cached = sequence->published = sequence->draft_count = 0;
+    sequence->state_step = 0;
 }

@@ -3,8 +3,9 @@
 
 #include "host/base/memory.h"
 #include "host/sample/pages.h"
+#include "host/sample/tally.h"
 
-enum { MOST_DRAFTS = 7 }; // of a sequence, in one step
+enum { MOST_DRAFTS = 7, MOST_MTP_DRAFTS = 5 }; // of a sequence, in one step
 
 typedef enum { DRAFTER_SIBLINGS, DRAFTER_MTP, DRAFTERS } Drafter;
 
@@ -19,9 +20,16 @@ typedef struct {
     int32_t slot;          // of the last of those, among the scores on the device
     bool stopped;
 
-    // Guesses at the tokens after the last, which the next step checks.
+    // Guesses at the tokens after the last, which the next step checks. The MTP layer's are made in that
+    // step.
+    Drafter drafter;
     int32_t drafts[MOST_DRAFTS];
     int draft_count;
+    int32_t draft_slot; // of the first of the MTP layer's
+    int64_t state_step; // which left the state that they start from, or 0
+    int32_t state_row;  // among that step's draws
+    Tally mtp;          // of its drafts from that layer
+    int learned;        // of its tokens, by the table of n-grams
 
     // While it runs:
     int home;
@@ -38,6 +46,8 @@ struct Prompt {
     uint64_t variant; // of the model, that is, the adapter
     uint64_t hash;    // of its tokens
     Request *request;
+    bool with_mtp; // its pages hold the MTP layer's keys too
+    int learned;   // positions, by the table of n-grams
     ARRAY(Sequence *) sequences;
 
     // The scheduler's:

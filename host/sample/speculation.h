@@ -25,12 +25,18 @@ typedef struct {
 
 typedef struct {
     Sequence *sequence;
-    Drafts drafts;
+    Drafts drafts[DRAFTERS]; // the MTP layer's have only their chances
 } Candidate;
 
 // Empty when zeroed.
 typedef struct {
     Ngrams ngrams;
+    ARRAY(Sequence *) unlearned; // with tokens that the table has been tested on
+    int idle_steps;              // in a row, in which the table's drafts would not have paid
+
+    Tally mtp[MOST_MTP_DRAFTS]; // of each draft, where those before it were right
+    int64_t mtp_step;           // counts the steps that ran the MTP layer, and any other loss of its states
+
     CostFit costs[DRAFTERS][BATCH_SIZES];
     ARRAY(Timing) timings; // that are not yet in the costs
     Timing plain;          // the latest without drafts that is
@@ -41,11 +47,19 @@ typedef struct {
 
 void speculation_free(Speculation *speculation);
 
+// False once the MTP layer has been wrong so often that "auto" shouldn't even keep its cache filled.
+bool speculation_trusts_mtp(const Speculation *speculation);
+
 // Whether the variant's next step is likely to have drafts. They need the tokens of the step in flight.
 bool speculation_is_due(Speculation *speculation, const Scheduler *scheduler, uint64_t variant);
 
 // Gives the variant's running sequences their drafts. No step may be in flight.
 void speculation_draft(Speculation *speculation, const Scheduler *scheduler, uint64_t variant);
+
+// After a step: notes each sequence that it gave `count` tokens, while that still has its drafts. Then
+// learns.
+void speculation_note(Speculation *speculation, const Scheduler *scheduler, Sequence *sequence, int count);
+void speculation_learn(Speculation *speculation);
 
 void speculation_time(Speculation *speculation, Timing timing);
 void speculation_all_update_costs(Speculation *speculation); // every rank calls it, between slices

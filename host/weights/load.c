@@ -26,7 +26,7 @@ static void *slice(Model *model, size_t *used, size_t bytes) {
 
 // Absorbed attention never forms the input of kv_b_proj, which is the one module in two parts.
 static bool quantizes_input(const Model *model, const WeightSource *source, const Module *module) {
-    return model->inputs != INPUTS_PLAIN && module->part_count == 1 &&
+    return model->inputs != INPUTS_PLAIN && module->part_count == 1 && !module->is_mtp &&
            source_staged_type(source, module) == DTYPE_NVFP4;
 }
 
@@ -145,8 +145,38 @@ static bool load_vector(Device *device, const Vector *vector, const WeightSource
     return true;
 }
 
+// Published checkpoints leave the MTP layer's experts in bf16. They are quantized if the trunk's are NVFP4.
+static void quantize_mtp(Model *model, const WeightSource *source) {
+    bool is_nvfp4 = false;
+    for (size_t i = 0; i < model->modules.count; i++) {
+        Module *module = model->modules.items[i];
+        if (module->role != ROLE_EXPERT) continue;
+        if (module->is_mtp)
+            module->quantize = is_nvfp4;
+        else
+            is_nvfp4 = source_staged_type(source, module) == DTYPE_NVFP4;
+    }
+}
+
+// The model works without its MTP layer, and many checkpoints leave it out though their config names it.
+static bool check_source(Model *model, const WeightSource *source, Error *error) {
+    quantize_mtp(model, source);
+    if (source_check(source, model, error)) return true;
+    if (!model->mtp.stack.count) return false;
+    Error fault = *error;
+    bool is_there =
+        source->files &&
+        tensor_files_find(source->files, module_name(model->mtp.projection->module, 0, "", ".weight").text);
+    model_drop_mtp(model);
+    if (!source_check(source, model, error)) return false;
+    error_make_printable(&fault);
+    if (is_there && world_rank() == 0)
+        fprintf(stderr, "qhost: leaving out the MTP layer: %s\n", fault.message);
+    return true;
+}
+
 bool model_allocate(Model *model, const WeightSource *source, Mesh mesh, Error *error) {
-    if (!source_check(source, model, error) || !check_widths(model, error) ||
+    if (!check_source(model, source, error) || !check_widths(model, error) ||
         !check_input_scales(model, source, error))
         return false;
     model_shard(model, mesh);

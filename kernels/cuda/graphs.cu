@@ -1,7 +1,7 @@
 // CUDA graphs, and the kernel that lets one follow another without the host.
 //
-// Each shape gets a graph of its own. cudaGraphExecUpdate would be quicker, but it reports success and keeps
-// the old cluster size where a node's kernel changes, as cuBLASLt's do with the number of rows.
+// Each shape gets a graph of its own. cudaGraphExecUpdate would make one sooner, but decoding has given wrong
+// logits after it, and it is known to keep launch attributes of a node's old kernel.
 #include <algorithm>
 #include <memory>
 #include <vector>

@@ -27,6 +27,11 @@ local DECLARED = {
     help = "q.load's option, for those activations",
   },
   report_to = { type = "string", help = "also log to wandb, mlflow or both, through Python" },
+  offload = {
+    type = "boolean",
+    default = false,
+    help = "lora's option: lend the KV cache the memory of AdamW's moments",
+  },
   speculate = {
     type = "string",
     choices = { "auto", "siblings", "mtp", "false" },

@@ -26,6 +26,7 @@ local MAX_LAYERS = 1024
 ---@field embedding_multiplier? number
 ---@field residual_multiplier? number of each block's output
 ---@field logits_scaling? number divides the logits
+---@field mtp? table a layer that drafts tokens; see `family.add_mtp`
 ---@field ignored? string[] globs for tensors that the model doesn't use; any other is an error
 ---@field renamed? { from: string, to: string }[] a checkpoint's names that start with `from` count as starting with `to`
 ---@field fp8_block? { rows: integer, cols: integer } by default as the config says, or 128 x 128
@@ -75,6 +76,19 @@ function family.rope(config, dim, partial)
   return rope
 end
 
+---A copy of a block in that layer, since layers may give the same table.
+---@param block qhost.Block
+---@param layer integer
+---@return qhost.Block
+local function placed(block, layer)
+  local copy = {}
+  for key, value in pairs(block) do
+    copy[key] = value
+  end
+  copy.layer = layer
+  return copy
+end
+
 ---A whole model.
 ---@param config qhost.ModelConfig
 ---@param rope table from `family.rope`
@@ -86,10 +100,7 @@ function family.decoder(config, rope, blocks_of)
   for layer = 0, config:integer("num_hidden_layers", nil, 1, MAX_LAYERS) - 1 do
     for _, block in ipairs { blocks_of(layer) } do
       if type(block) ~= "table" then error("a layer's blocks must be tables, got " .. type(block), 0) end
-      blocks[#blocks + 1] = { layer = layer } -- a copy, since layers may give the same table
-      for key, value in pairs(block) do
-        blocks[#blocks][key] = value
-      end
+      blocks[#blocks + 1] = placed(block, layer)
     end
   end
   return {
@@ -105,6 +116,27 @@ function family.decoder(config, rope, blocks_of)
     head = "lm_head",
     tie_word_embeddings = config:flag("tie_word_embeddings", false),
   }
+end
+
+---Adds DeepSeek-V3's multi-token prediction layer, if the config has one. It follows the last layer, and has
+---this attention and that layer's MLP.
+---@param description qhost.Description
+---@param config qhost.ModelConfig
+---@param attention qhost.Block
+---@return qhost.Description
+function family.add_mtp(description, config, attention)
+  local last = description.blocks[#description.blocks]
+  local layer = last.layer + 1
+  if (tonumber(config.num_nextn_predict_layers) or 0) < 1 or layer == MAX_LAYERS then return description end
+  description.mtp = {
+    enorm = "enorm",
+    hnorm = "hnorm",
+    eh_proj = "eh_proj",
+    blocks = { placed(attention, layer), placed(last, layer) },
+    norm = "shared_head.norm",
+    index_share_for_mtp_iteration = config.index_share_for_mtp_iteration == true,
+  }
+  return description
 end
 
 ---Grouped-query attention. It may also have `q_norm` and `k_norm` (of each head), `rope_interleave`, and

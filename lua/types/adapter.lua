@@ -53,6 +53,9 @@ function Handle:open_save(paths, checksums_path, in_background) end
 ---@param buffer qhost.Buffer
 function Handle:discard(buffer) end
 
+---Frees what a KV cache that is short of memory would take, until it is next needed.
+function Handle:lend() end
+
 ---@param options table<string, number> lr, max_grad_norm, weight_decay, beta1, beta2, eps, and adam_step (0 for SGD)
 ---@return number grad_norm
 function Handle:step(options) end
@@ -71,7 +74,7 @@ function Handle:close() end
 ---An adapter of zeros.
 ---@param model qhost.ModelHandle
 ---@param targets qhost.Target[]
----@param storage { shared_outer: boolean, bf16_moments: boolean }
+---@param storage { shared_outer: boolean, bf16_moments: boolean, offload?: boolean }
 ---@return qhost.AdapterHandle
 function adapter.create(model, targets, storage) end
 

@@ -12,6 +12,7 @@ local model = {}
 ---@class qhost.ModelFacts
 ---@field device "cpu"|"cuda"
 ---@field exact boolean
+---@field has_mtp boolean
 ---@field vocabulary integer
 ---@field max_positions integer
 ---@field base_bytes number
@@ -28,6 +29,7 @@ local model = {}
 ---@field device? "cpu"|"cuda"|"paper"
 ---@field memory_limit integer bytes; 0 for none
 ---@field input_scale? "auto"|"checkpoint"|"dynamic" nil leaves activations unquantized
+---@field mtp? boolean loads the MTP layer, if the family describes one and the checkpoint has it
 ---@field exact? boolean the CPU always is; nil leaves it to qhost
 ---@field tp integer 0 leaves the layout to qhost
 ---@field ep integer

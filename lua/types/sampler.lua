@@ -10,7 +10,7 @@ function Handle:reserve(reservation) end
 
 ---@param adapter? qhost.AdapterHandle
 ---@param prompts integer[][]
----@param options table n, max_tokens, temperature, top_k, top_p, seed, stream, allowed, stop_ids, stop_strings, tokenizer, with_likeliest, speculate
+---@param options table n, max_tokens, temperature, top_k, top_p, seed, stream, allowed, stop_ids, stop_strings, tokenizer, with_likeliest, speculate, most_drafts
 ---@return integer request
 function Handle:submit(adapter, prompts, options) end
 
@@ -31,6 +31,10 @@ function Handle:flush() end
 
 ---@return { steps: integer, graph_steps: integer, preemptions: integer, homes: integer, home_tokens: integer } counts so far, and the parts of a replica's cache
 function Handle:counts() end
+
+---What the MTP layer drafted for the first sequence, in the last step that was read.
+---@return { token: integer, logp: number, entropy: number }[]
+function Handle:mtp_drafts() end
 
 function Handle:close() end
 

@@ -133,6 +133,38 @@ t.test("little memory changes the schedule and not the samples", function()
   t.raises("sampling needs", tight.sample, tight, { prompts[1] }, { max_tokens = 4000, ignore_eos = true })
 end)
 
+t.test("a cache that is short of memory borrows the gradient's, and the moments' if they may move", function()
+  local prompts, lent, wanted = { fixtures.tokens(1, 9) }, {}, nil
+  for _, offload in ipairs { false, true } do
+    for _, max_tokens in ipairs { 4, 4000 } do
+      local base = q.load("tests/cases/llama/model", { max_memory_gib = 4e-3 })
+      local own = base:lora { rank = 16, targets = "all", offload = offload }
+      local function lasting()
+        local facts = base._handle:describe()
+        return facts.held_bytes - facts.workspace_bytes
+      end
+      local function sample()
+        local before = lasting()
+        own:sample(prompts, { n = 16, max_tokens = max_tokens, allowed = { 1 } })
+        return before - lasting()
+      end
+      for _ = 1, 2 do
+        own:backward(fixtures.batch { 9 }, fixtures.cross_entropy)
+        sample() -- which must leave a gradient that has something in it
+        own:step { lr = 0.01 }
+        lent[#lent + 1] = sample()
+      end
+      own:save_state(t.folder())
+      wanted = wanted or fixtures.masters(own)
+      t.equal(fixtures.masters(own), wanted)
+      base:close()
+    end
+  end
+  local gradient = lent[3]
+  assert(gradient > 0)
+  t.equal(lent, { 0, 0, gradient, gradient, 0, 0, 3 * gradient, 3 * gradient })
+end)
+
 t.test("a later turn reuses the cache, and an update or a loaded state empties it", function()
   local base, own = fixtures.open "glm_everything"
   local state, history = t.folder(), { tokens = fixtures.tokens(1, 40) }

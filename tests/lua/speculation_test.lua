@@ -1,6 +1,7 @@
 local engine = require "qhost.model.engine"
 local fixtures = require "tests.lua.fixtures"
 local inference = require "qhost.model.inference"
+local json = require "qhost.json"
 local q = require "qhost"
 local t = require "tests.lua.testing"
 
@@ -72,6 +73,75 @@ t.test("auto drafts what is sure, and nothing where drafts are useless", functio
     assert(run { allowed = { 9 } } > 4)
     sampler = engine.new(model._handle, is_pipelined)
     assert(run { temperature = 100 } < 1.02)
+  end
+end)
+
+local function mtp_case(family)
+  local folder, case = t.folder(), json.read("tests/mtp_case/" .. family .. ".json")
+  json.write(folder .. "/config.json", case.config)
+  t.write(folder .. "/model.safetensors", t.read "tests/mtp_case/model.safetensors")
+  return folder, case.runs
+end
+
+for _, family in ipairs { "glm_moe_dsa", "deepseek_v3" } do
+  t.test(family .. ": the MTP layer drafts what PyTorch does", function()
+    local folder, runs = mtp_case(family)
+    local model, compared, accepted = q.load(folder, { exact = true }), 0, 0
+    if model.device ~= "cpu" then t.skip "rounding may flip a greedy token" end
+    for _, run in ipairs(runs) do
+      local sampler = engine.new(model._handle)
+      local opts =
+        { temperature = 0, max_tokens = #run.tokens, ignore_eos = true, speculate = "mtp", seed = 1 }
+      opts.allowed = #run.allowed > 0 and run.allowed or nil
+      local completion =
+        sampler:submit(nil, { run.prompt }, inference.engine_options(model, opts)).completions[1]
+      while not completion.finish do
+        local wanted = run.drafts[#completion.tokens]
+        sampler:advance(0)
+        for i, draft in ipairs(sampler.handle:mtp_drafts()) do
+          t.near({ draft.token, draft.logp, draft.entropy }, wanted[i], 2e-5)
+          compared = compared + 1
+        end
+      end
+      t.equal(completion.tokens, run.tokens)
+      accepted = accepted + completion.accepted_drafts
+    end
+    assert(compared > 60 and accepted > 0, compared .. " " .. accepted)
+  end)
+
+  t.test(family .. ": drafts from the MTP layer change no token or log-prob", function()
+    local model = q.load(mtp_case(family), { exact = true, quantize = "nvfp4" })
+    local policy = model:lora { rank = 2, targets = "all" }
+    policy:backward(fixtures.batch { 9 }, fixtures.cross_entropy)
+    policy:step { lr = 0.01 }
+    local prompts = { fixtures.tokens(1, 1), fixtures.tokens(2, 16), fixtures.tokens(3, 37) }
+    for seed, opts in ipairs {
+      { top_p = 0.9, allowed = { 3, 40 } },
+      { allowed = { 3, 4, 5, 6, 66 }, stop = 66 },
+    } do
+      opts.n, opts.max_tokens, opts.seed = 3, 24, seed
+      local wanted = sample(policy, prompts, opts, false)
+      local got, accepted = sample(policy, prompts, opts, "mtp")
+      t.equal(got, wanted)
+      assert(accepted > 0, seed)
+      t.equal(sample(policy, prompts, opts, "auto"), wanted)
+    end
+  end)
+end
+
+t.test("the MTP layer takes memory, and changes nothing that an adapter holds", function()
+  local folder = mtp_case "glm_moe_dsa"
+  local with, without = q.load(folder), q.load(folder, { mtp = false })
+  assert(with:memory().held_gib > without:memory().held_gib)
+  t.equal(fixtures.masters(with:lora { targets = "all" }), fixtures.masters(without:lora { targets = "all" }))
+  for _, model in ipairs { without, (fixtures.open "glm_moe_dsa") } do -- whose config alone names one
+    t.raises(
+      "needs a model that was loaded with an MTP layer",
+      model.sample,
+      model,
+      { { 1 } },
+      { speculate = "mtp" }
+    )
   end
 end)
 

@@ -34,9 +34,9 @@ def test_the_gap_is_zero_and_training_repeats(run_qhost, ranks, layout):
 )
 def test_the_gap_is_zero_while_requests_join_and_leave(run_qhost, ranks, layout):
     flags = ["--ranks", str(ranks), "--parallel", layout]
-    result = run_qhost(
-        *flags, ROOT / "tools/check_traffic.lua", f"model={ROOT}/tests/cases/glm_sharded/model"
-    )
+    drafter = "siblings" if layout == "ep=2" else "mtp"
+    settings = [f"model={ROOT}/tests/mtp_case", f"speculate={drafter}"]
+    result = run_qhost(*flags, ROOT / "tools/check_traffic.lua", *settings)
     assert result.returncode == 0, result.stdout + result.stderr
     found = json.loads(result.stdout)
     assert found["largest_gap"] == 0 and found["tokens"] > 300

@@ -263,6 +263,14 @@ def test_a_rehearsal_says_what_it_leaves_out(run_qhost):
     assert "excluding communication" in result.stdout, result.stderr
 
 
+def test_a_rehearsal_times_rounds_of_drafts(run_qhost):
+    settings = ["--rehearse", "--json", "tokens=8", "rank=2", "decode=1x2x8", "drafts=1,3"]
+    (timing,) = json.loads(run_qhost("plan", ROOT / "tests/mtp_case", *settings).stdout)["rehearsal"][
+        "timings"
+    ]
+    assert [found["drafts"] for found in timing["draft_rounds"]] == [1, 3]
+
+
 def test_a_rehearsal_times_its_shapes_and_counts_the_experts(run_qhost):
     def rehearse(*settings):
         flags = ["--ranks", "2", "--parallel", "tp=2,ep=2", "--rehearse", "--json", "tokens=8", "rank=4"]

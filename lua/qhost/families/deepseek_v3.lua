@@ -5,5 +5,10 @@ local family = require "qhost.family"
 ---@return qhost.Description
 return function(config)
   local rope, attention = family.rope(config, config:integer "qk_rope_head_dim"), family.mla(config)
-  return family.decoder(config, rope, function(layer) return attention, family.moe_or_mlp(config, layer) end)
+  local model = family.decoder(
+    config,
+    rope,
+    function(layer) return attention, family.moe_or_mlp(config, layer) end
+  )
+  return family.add_mtp(model, config, attention)
 end

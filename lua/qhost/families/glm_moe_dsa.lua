@@ -24,8 +24,9 @@ return function(config)
   config:default { rms_norm_eps = 1e-5 }
   local rope = family.rope(config, config:integer "qk_rope_head_dim") -- its head_dim isn't that
   local indexer = family.indexer(config, config:flag("indexer_rope_interleave", true))
-  return family.decoder(config, rope, function(layer)
+  local model = family.decoder(config, rope, function(layer)
     local attention = family.mla(config, has_indexer(config, layer) and indexer or "shared")
     return attention, family.moe_or_mlp(config, layer)
   end)
+  return family.add_mtp(model, config, family.mla(config, indexer))
 end

@@ -28,7 +28,7 @@ end
 ---@field accepted_drafts? integer
 ---@field routes? (string|false)[] the experts that a server chose for each token
 
----@class qhost.Request
+---@class qhost.SampleRequest
 ---@field id integer
 ---@field completions qhost.Completion[] the `n` of the first prompt, then those of the next
 ---@field max_tokens integer
@@ -38,7 +38,7 @@ end
 
 ---@class qhost.Engine
 ---@field handle qhost.SamplerHandle
----@field requests table<integer, qhost.Request> the unfinished ones, by id
+---@field requests table<integer, qhost.SampleRequest> the unfinished ones, by id
 ---@field package lists table<integer, number[][]> of those: each completion's `tokens`, and then its `logp`
 local Engine = {}
 Engine.__index = Engine
@@ -53,7 +53,7 @@ end
 ---@param adapter? qhost.AdapterHandle
 ---@param prompts integer[][]
 ---@param o table from inference.engine_options, with a seed
----@return qhost.Request request which `advance` fills in
+---@return qhost.SampleRequest request which `advance` fills in
 function Engine:submit(adapter, prompts, o)
   local id, completions, lists = self.handle:submit(adapter, prompts, o), {}, {}
   for i = 1, #prompts * o.n do
@@ -99,7 +99,7 @@ function Engine:advance(seconds)
   return tokens
 end
 
----@param request qhost.Request it may have ended
+---@param request qhost.SampleRequest it may have ended
 function Engine:abort(request)
   if not self.requests[request.id] then return end
   self.handle:abort(request.id)

@@ -49,6 +49,7 @@ Model.__index = Model
 ---@field adapter? string|false a PEFT folder that will be used: the model is quantized as that one's base was
 ---@field max_memory_gib? number
 ---@field exact? boolean
+---@field mtp? boolean false leaves out the MTP layer, which only drafts tokens
 ---@field activations? "nvfp4"|false quantizes the inputs of NVFP4 matrices, as Blackwell serves them
 ---@field input_scale? "checkpoint"|"dynamic" their tensor scale
 ---@field parallel? { tp?: integer, ep?: integer, etp?: integer, kv?: integer }
@@ -60,6 +61,7 @@ local LOAD_OPTIONS = {
   adapter = { type = "string|boolean" },
   max_memory_gib = { type = "number", min = 0, max = 2 ^ 20 },
   exact = { type = "boolean" },
+  mtp = { type = "boolean" },
   activations = { type = "string|boolean", choices = { "nvfp4" } },
   input_scale = { type = "string", choices = { "checkpoint", "dynamic" } },
   parallel = { type = "table" },
@@ -200,6 +202,7 @@ function model.load(name, opts)
   o.adapter = nil -- the same base serves any adapter
   local placement = model.placement(o.parallel or launch.parallel, launch.device)
   placement.memory_limit = math.ceil(o.max_memory_gib * GIB)
+  placement.mtp = o.mtp ~= false
   placement.exact, placement.input_scale = o.exact, o.activations and (o.input_scale or "auto") or nil
   local key = json.encode { name, o, o.family and files.digest(o.family, "sha256") }
   local loaded = bases.take(key)

@@ -1,6 +1,7 @@
 -- A model with a LoRA adapter: the thing that trains.
 local array = require "qhost.native.array"
 local base_record = require "qhost.model.base_record"
+local common_settings = require "qhost.common_settings"
 local files = require "qhost.files"
 local inference = require "qhost.model.inference"
 local interrupt = require "qhost.native.interrupt"
@@ -50,6 +51,7 @@ Policy.__index = Policy
 ---@field from? string a PEFT folder
 ---@field shared_outer? boolean
 ---@field moments? "f32"|"bf16"
+---@field offload? boolean when the KV cache is short of memory, AdamW's moments wait in host memory
 ---@field rollout? string|false servers to sample from; by default those of rollout=
 
 local LORA_OPTIONS = {
@@ -60,6 +62,7 @@ local LORA_OPTIONS = {
   from = { type = "string" },
   shared_outer = { type = "boolean", default = false },
   moments = { type = "string", choices = { "f32", "bf16" }, default = "f32" },
+  offload = { type = "boolean" },
   rollout = { type = "string|boolean" },
 }
 
@@ -92,12 +95,13 @@ end
 function policy.new(model, opts)
   local o = options.check("lora", opts, LORA_OPTIONS)
   if o.rollout == true then error("lora: option 'rollout' must be servers' addresses or false", 0) end
+  if o.offload == nil then o.offload = common_settings.get "offload" end
   local shape, shared_outer = choose_shape(model, o)
   collectgarbage() -- the collector doesn't see the device memory behind a dropped policy
   local handle = adapter.create(
     model._handle,
     shape.targets,
-    { shared_outer = shared_outer, bf16_moments = o.moments == "bf16" }
+    { shared_outer = shared_outer, bf16_moments = o.moments == "bf16", offload = o.offload }
   )
   if o.from then
     handle:read("masters", o.from .. peft.TENSORS)

@@ -7,6 +7,7 @@ local builtin = require "qhost.model.builtin"
 local common_settings = require "qhost.common_settings"
 local declare = require "qhost.model.declare"
 local engine = require "qhost.model.engine"
+local internals = require "qhost.model.internals"
 local json = require "qhost.json"
 local launch = require "qhost.launch"
 local model = require "qhost.model"
@@ -34,6 +35,7 @@ local SAMPLES = 16
 ---@field decode string shapes, with commas between them: PROMPTSxSAMPLESxPROMPT_TOKENS
 ---@field train string SEQUENCESxTOKENS
 ---@field groups string a training step on PROMPTSxSAMPLESxPROMPT_TOKENSxNEW_TOKENS
+---@field drafts string numbers of drafts from the MTP layer, to time for each decoding shape
 ---@field skew number the n-th most popular expert is picked in proportion to n^-skew
 ---@field copy_tb_s number the rates behind the computed times
 ---@field matmul_tflops number
@@ -50,6 +52,7 @@ plan.SETTINGS = {
   decode = "",
   train = "",
   groups = "",
+  drafts = "",
   skew = 0,
   copy_tb_s = 4.2, -- an H200's, as measured
   matmul_tflops = 770,
@@ -90,6 +93,7 @@ local function exercise(job, parallel, venue)
   local handle, declared = declare(job.folder, { family = job.family })
   local placement, all, s = model.placement(parallel, venue.device), handle:modules(), job.settings
   placement.stand_in_ranks, placement.memory_limit = job.ranks, math.floor((venue.gpu_gib or 0) * GIB)
+  placement.mtp = true
   placement.exact = common_settings.get "exact"
   placement.input_scale = common_settings.get "activations" and "dynamic" -- which takes the same memory
   local chosen = job.quantize_on_load and modules.to_quantize("quantize", all) or {}
@@ -126,7 +130,10 @@ local function exercise(job, parallel, venue)
   facts = handle:describe()
   result.activations = facts.workspace_bytes / GIB
   policy:step { lr = 0 }
-  if venue.gpu_gib then result.cached_tokens = job.ranks / facts.tp * cache_capacity(handle, s.tokens) end
+  if venue.gpu_gib then
+    assert(internals.adapter_handle(policy)):lend()
+    result.cached_tokens = job.ranks / facts.tp * cache_capacity(handle, s.tokens)
+  end
   if venue.work then
     local costs = Costs.new(handle, declared.config, quantized, job.ranks, s)
     result.rehearsal = rehearsal.run(policy, handle, costs, venue.work)

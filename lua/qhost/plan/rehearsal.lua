@@ -1,5 +1,6 @@
 -- `qhost plan --rehearse`: times one rank's share of decoding and training, beside the floors of costs.lua.
 local clock = require("qhost.native.system").clock
+local drafts = require "qhost.plan.drafts"
 local internals = require "qhost.model.internals"
 local random = require "qhost.random"
 local routes = require "qhost.plan.routes"
@@ -35,6 +36,7 @@ local MOST_ROWS, PADDING_ROWS = 2 ^ 16, 256 -- of a pass that holds several sequ
 ---@field communication_seconds number computed
 ---@field optimizer_seconds? number a part of `seconds`
 ---@field prefill_seconds? number
+---@field draft_rounds? qhost.DraftRound[]
 ---@field cache_homes? integer the ranks that divided the cache
 
 ---@param kind "train"|"groups"|"decode"
@@ -71,6 +73,7 @@ function rehearsal.workloads(settings, rehearsing)
   for _, key in ipairs { "copy_tb_s", "matmul_tflops", "link_gb_s", "network_gb_s" } do
     if type(settings[key]) ~= "number" or settings[key] <= 0 then usage.fail("%s must be above 0", key) end
   end
+  if #drafts.parse(settings.drafts) > 0 and not rehearsing then usage.fail "drafts= needs --rehearse" end
   local work = {}
   for _, kind in ipairs { "train", "groups", "decode" } do
     for shape in settings[kind]:gmatch "[^,%s]+" do
@@ -192,6 +195,10 @@ local function time_decoding(stage, w)
   local trip =
     { rows = sequences, is_sparse = w.length + MANY_STEPS > costs.most_keys, has_homes = w.cache_homes > 1 }
   w.communication_seconds = traffic.seconds(costs, trip, costs.settings)
+  for i, count in ipairs(drafts.parse(costs.settings.drafts)) do
+    w.draft_rounds = w.draft_rounds or {}
+    w.draft_rounds[i] = drafts.time(stage.policy, prompts, w, count)
+  end
 end
 
 ---A GRPO step that samples the shape `decode`, and trains at the pace of `groups`.
@@ -304,6 +311,7 @@ function rehearsal.print(result, settings)
       settings.network_gb_s
     )
   )
+  drafts.print(result.timings)
   local step = result.grpo_step
   if not step then return end
   print(("\nA GRPO step of %s on all the ranks, estimated: %s"):format(step.shape, duration(step.seconds)))

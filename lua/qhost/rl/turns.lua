@@ -20,7 +20,7 @@ local TURNS_PER_EPISODE = 2 ^ 24 -- streams of random numbers
 ---@field sequence qhost.Sequence
 ---@field episode integer
 ---@field stream integer
----@field request? qhost.Request
+---@field request? qhost.SampleRequest
 ---@field is_sampled? boolean
 local Turn = {}
 Turn.__index = Turn
@@ -89,7 +89,7 @@ local function by_engine(policy, opts, in_lockstep)
   engine:abort_all() -- what an interrupted call left
 
   ---@param list qhost.Turn[]
-  ---@return qhost.Request
+  ---@return qhost.SampleRequest
   local function submit(list)
     local prompts = {}
     for i, turn in ipairs(list) do

@@ -21,7 +21,7 @@ local CALM_SECONDS = 1 -- of sampling, between uses of the model that cost the c
 ---@field ask qhost.Ask
 ---@field completion qhost.Completion
 ---@field reader qhost.Reader
----@field job? qhost.Request
+---@field job? qhost.SampleRequest
 ---@field prompt_score? qhost.Score
 ---@field given? { reasoning?: string, content: string } of a chat's message, so far
 ---@field reported integer tokens that the handler has been shown
