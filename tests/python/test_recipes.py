@@ -52,6 +52,14 @@ def outcome(folder):
     return steps, summary(folder), (folder / "adapter/adapter_model.safetensors").read_bytes()
 
 
+def test_speculation_changes_nothing_but_the_steps(train, tmp_path):
+    for speculate in ("false", "siblings"):
+        train("grpo_dapo", *SHORT["grpo_dapo"], "steps=2", f"speculate={speculate}", f"out={speculate}")
+    assert outcome(tmp_path / "siblings") == outcome(tmp_path / "false")
+    assert {step["tokens_per_decode"] for step in metrics(tmp_path / "false")} == {1}
+    assert max(step["tokens_per_decode"] for step in metrics(tmp_path / "siblings")) > 1
+
+
 @pytest.mark.parametrize("recipe", SHORT)
 def test_a_killed_run_resumes_to_the_same_result(recipe, command, train, tmp_path):
     settings = [*SHORT[recipe], "save_every=2"]
