@@ -86,11 +86,15 @@ bool spawn_through_mpirun(const Ticket *ticket, int size, Error *error) {
         "--mca", "orte_execute_quiet", "1", "--mca", "orte_allowed_exit_without_sync", "1",
         program, NULL};
     // clang-format on
-    static const char *const switches[] = {"PRTE_MCA_prte_execute_quiet",
-                                           "PRTE_MCA_prte_allowed_exit_without_sync"};
-    for (size_t i = 0; i < COUNT_OF(switches); i++) setenv(switches[i], "1", true);
+    static const char *const settings[][2] = {
+        {"PRTE_MCA_prte_execute_quiet", "1"},
+        {"PRTE_MCA_prte_allowed_exit_without_sync", "1"},
+        {"PRTE_MCA_state_base_error_non_zero_exit",
+         "0"}, // or it kills ranks before they can say why they stop
+    };
+    for (size_t i = 0; i < COUNT_OF(settings); i++) setenv(settings[i][0], settings[i][1], true);
     int failure = start(arguments, ticket);
-    for (size_t i = 0; i < COUNT_OF(switches); i++) unsetenv(switches[i]);
+    for (size_t i = 0; i < COUNT_OF(settings); i++) unsetenv(settings[i][0]);
     return !failure ||
            FAIL(error, "CPU ranks need OpenMPI's mpirun (apt install openmpi-bin): %s", strerror(failure));
 }

@@ -42,7 +42,9 @@ def test_sequences_are_as_in_process(client, start, kind):
           o.temperature, o.max_tokens, o.n, o.allowed = 0, 5, 2, allowed
           local groups = policy:sample(prompts, o)
           for _, group in ipairs(groups) do
-            for _, s in ipairs(group) do s.sample_logp = { #s.sample_logp, gap(s) < 1e-4 } end
+            for _, s in ipairs(group) do
+              s.sample_logp, s.accepted_drafts = { #s.sample_logp, gap(s) < 1e-4 }, nil
+            end
           end
           show(groups)
         end"""
