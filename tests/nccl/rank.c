@@ -9,14 +9,20 @@
 #include "host/dist/job.h"
 #include "host/dist/world.h"
 
+static int fail(const Error *error) {
+    fprintf(stderr, "%s\n", error->message);
+    return 1;
+}
+
 int main(void) {
     Error error;
     const char *visible = getenv("CUDA_VISIBLE_DEVICES"); // one digit each
-    if (!visible || !job_join(&error)) return 1;
+    if (!visible) visible = "0,1"; // all of them
+    if (!job_join(&error)) return fail(&error);
     Backend gpu = {.cuda_stream = &gpu, .cards = (int)(strlen(visible) + 1) / 2};
     gpu.uuid[0] = visible[(size_t)2 * (job.local_rank % gpu.cards)];
     Communicator *communicator = communicator_open(&gpu, 0, &error);
-    if (!communicator) return 1;
+    if (!communicator) return fail(&error);
     communicator_close(communicator);
     if (getenv("STAND_IN_FAULT")) pause(); // as NCCL's kernels would
     if (job.rank > 0) return world_receive_call(&(size_t){0}) != NULL;

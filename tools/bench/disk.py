@@ -29,7 +29,13 @@ for line in io.lines() do
   print(clock() - began)
 end
 """
-LOAD = 'local clock = require("qhost.native.system").clock local t = clock() q.load(model) print(clock() - t)'
+LOAD = """
+local clock = require("qhost.native.system").clock
+local small = q.load "builtin:glm-mini" -- which opens the device and joins the ranks
+local began = clock()
+q.load(model)
+print(clock() - began)
+"""
 
 
 def timed(work: Callable[[Path], None], paths: list[Path]) -> float:
