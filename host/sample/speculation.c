@@ -6,9 +6,10 @@
 enum { MOST_DRAFTING_STEPS = 64 }; // before a plain one is timed again
 enum { NAMED_MTP_DRAFTS = 3 };
 
-// Keeping the table costs the host a microsecond a token. After this many steps in which a large batch had no
-// use for it, only one prompt in SCOUTS is followed, and only one step in that many is planned.
+// Keeping the table costs the host a microsecond or two a token. Where that could show, it rests after this
+// many steps that had no use for it: one prompt in SCOUTS is followed, and one step in as many is planned.
 enum { IDLE_STEPS = 16, LARGE_BATCH = 32, SCOUTS = 16 };
+static const double quick_token_seconds = 2e-4;
 
 static const float least_speedup = 1.03f; // for which to give up queuing steps ahead
 static const float named_chance = 0.25f;  // below which the table's drafts end, when it is asked for by name
@@ -208,7 +209,8 @@ static Plan best_plan(const Speculation *s, Drafter drafter, float cost, int seq
 
 // While the table is idle, the scouts stand for all, and what they find only wakes it.
 static Plan plan_siblings(Speculation *s, const Scheduler *scheduler, int sequences) {
-    if (sequences < LARGE_BATCH) s->idle_steps = 0;
+    bool is_quick = s->plain.sequences && s->plain.seconds < quick_token_seconds * s->plain.sequences;
+    if (sequences < LARGE_BATCH && !is_quick) s->idle_steps = 0;
     bool was_idle = is_idle(s);
     if (was_idle && ++s->idle_steps < IDLE_STEPS + SCOUTS) return (Plan){0};
     float cost = draft_cost(s, DRAFTER_SIBLINGS, sequences);

@@ -54,10 +54,10 @@ def outcome(folder):
 
 def test_speculation_changes_nothing_but_the_steps(train, tmp_path):
     for speculate in ("false", "siblings"):
-        train("grpo_dapo", *SHORT["grpo_dapo"], "steps=2", f"speculate={speculate}", f"out={speculate}")
-    assert outcome(tmp_path / "siblings") == outcome(tmp_path / "false")
-    assert {step["tokens_per_decode"] for step in metrics(tmp_path / "false")} == {1}
-    assert max(step["tokens_per_decode"] for step in metrics(tmp_path / "siblings")) > 1
+        train("grpo_text", *SHORT["grpo_text"], "steps=2", f"speculate={speculate}", f"out=run_{speculate}")
+    assert outcome(tmp_path / "run_siblings") == outcome(tmp_path / "run_false")
+    assert {step["tokens_per_decode"] for step in metrics(tmp_path / "run_false")} == {1}
+    assert max(step["tokens_per_decode"] for step in metrics(tmp_path / "run_siblings")) > 1
 
 
 @pytest.mark.parametrize("recipe", SHORT)
