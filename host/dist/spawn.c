@@ -83,6 +83,7 @@ bool spawn_through_mpirun(const Ticket *ticket, int size, Error *error) {
     char *arguments[] = {
         "mpirun", "-n", count, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none",
         "--mca", "ras", "^slurm", "--mca", "plm", "^slurm", // this node alone, even in an allocation
+        "--mca", "plm_rsh_agent", "/bin/false", // it insists on finding one, though it runs none
         "--mca", "orte_execute_quiet", "1", "--mca", "orte_allowed_exit_without_sync", "1",
         program, NULL};
     // clang-format on
