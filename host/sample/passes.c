@@ -56,12 +56,13 @@ static void draft(Passes *p, const StepMemory *memory) {
     const Pass *pass = &p->mtp.pass;
     Mark mark = pass->device->top;
     Targets targets = p->drafting;
+    targets.scores = memory->report + first_draft_slot(p->shape);
     Tensor hidden = pass_tensor(pass, KEPT, targets.count, 1, memory->mtp_states.cols);
     RUN(pass->device, gather_rows, hidden, memory->mtp_states, p->state_rows);
     for (int i = 0; i < p->shape.mtp_drafts; i++) {
         if (i) hidden = run_mtp(feed(&p->drafts[i - 1], memory->report), targets.stack, hidden);
-        targets.scores = memory->report + first_draft_slot(p->shape) + i * targets.count;
         head_sample(pass, &targets, hidden);
+        targets.scores += targets.count;
     }
     workspace_return(pass->device, KEPT, mark);
 }

@@ -201,7 +201,7 @@ static Outcome start_on(Scheduler *s, int home_index, Prompt *prompt, const Sequ
         return outcome;
     }
     sequence_grow(sequence, &home->pool, length);
-    for (; sequence->cached < copied_to; sequence->cached++)
+    for (; sibling && sequence->cached < copied_to; sequence->cached++)
         ARRAY_PUSH(s->step.copies, (Copy){home_index, sequence_cache_row(sibling, sequence->cached),
                                           sequence_cache_row(sequence, sequence->cached)});
     sequence->home = home_index;

@@ -55,8 +55,8 @@ int steady_keys(int keys);
 RowShape row_shape_of(const Chunk *chunks, size_t count, Homes homes, Padding padding);
 
 // Lays out this replica's chunks in their order, and then padding. The caller sets the tokens and sources.
-void step_rows_fill(StepRows *rows, const Chunk *chunks, size_t count, Homes homes, RowShape shape);
+void step_rows_fill(StepRows *step, const Chunk *chunks, size_t count, Homes homes, RowShape shape);
 
 // Sets the pass's rows, tokens, layout, cache rows and slots, and returns the sources.
-const int32_t *step_rows_upload(const StepRows *rows, Pass *pass);
-void step_rows_free(StepRows *rows);
+const int32_t *step_rows_upload(const StepRows *step, Pass *pass);
+void step_rows_free(StepRows *step);

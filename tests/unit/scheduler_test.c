@@ -300,7 +300,7 @@ static void test_short_requests_pass(void) {
     // A prefill of 15 chunks gets one at most, which is queued before the last token is read.
     CHECK(rows_until_short_ends(MOST_TOKENS, 1, (StepLimits){16, 8}, 100) <= 6 + 16);
     // Groups that want every place for 40 steps leave one.
-    CHECK(rows_until_short_ends(5, 2, (StepLimits){16, 8}, 100) <= 6 * 8);
+    CHECK(rows_until_short_ends(5, 2, (StepLimits){16, 8}, 100) <= (size_t)6 * 8);
 }
 
 // Sequences that would not all fit at their longest still run together while they are short.
