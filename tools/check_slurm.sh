@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # usage: tools/check_slurm.sh [BUILD]
-# Starts a private Slurm of two nodes on this machine's loopback, and submits recipes/slurm.sh to it.
+# Starts a private Slurm of one node on this machine's loopback, and submits recipes/slurm.sh to it.
 # It needs root, the tests' build, and Debian's slurmctld, slurmd, slurm-client, munge and libpmix-dev.
 # The GPUs are harmless devices, and tests/nccl stands in for NCCL. The run itself is on CPU ranks.
 set -euo pipefail
@@ -24,17 +24,16 @@ CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 AuthInfo=socket=$here/munge
 SlurmUser=root
 StateSaveLocation=$here/state
-SlurmdSpoolDir=$here/%n
+SlurmdSpoolDir=$here/spool
 SlurmctldPidFile=$here/controller.pid
-SlurmdPidFile=$here/%n.pid
+SlurmdPidFile=$here/node.pid
 SlurmdParameters=config_overrides
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
 GresTypes=gpu
-NodeName=a NodeHostname=$(hostname -s) NodeAddr=127.0.0.1 Port=16818 CPUs=2 Gres=gpu:2
-NodeName=b NodeHostname=$(hostname -s) NodeAddr=127.0.0.1 Port=16819 CPUs=2 Gres=gpu:2
-PartitionName=all Nodes=a,b Default=YES
+NodeName=$(hostname -s) NodeAddr=127.0.0.1 Port=16818 CPUs=2 Gres=gpu:2
+PartitionName=all Nodes=ALL Default=YES
 END
 export SLURM_CONF=$here/slurm.conf OMP_NUM_THREADS=1
 
@@ -58,15 +57,14 @@ start munged --foreground --force --key-file="$here/key" --socket="$here/munge" 
   --seed-file="$here/seed"
 await '[[ -S munge ]]'
 start slurmctld -D
-start slurmd -D -N a
-start slurmd -D -N b
-await 'sinfo -h -o "%D %t" 2>/dev/null | grep -qx "2 idle"'
+start slurmd -D
+await 'sinfo -h -o "%D %t" 2>/dev/null | grep -qx "1 idle"'
 
 ln -s "$build/tests/libnccl_stand_in.so" lib/libnccl.so.2
 ln -s "$build/tests/libnccl_stand_in.so" lib/libnvidia-ml.so.1
-small=(--ntasks-per-node=2 --gpus-per-node=2)
+small=(--nodes=1 --ntasks-per-node=2 --gpus-per-node=2)
 LD_LIBRARY_PATH=$here/lib QHOST=$build/tests/nccl_rank \
-  sbatch -Q --nodes=1 "${small[@]}" -o all.out "$root/recipes/slurm.sh"
+  sbatch -Q "${small[@]}" -o all.out "$root/recipes/slurm.sh"
 await 'grep -qsx "NVLink; joined" all.out'
 echo "every task sees all GPUs: $(<all.out)"
 each=(srun -Q --nodes=1 --ntasks=2 --gpus-per-task=1)
@@ -76,7 +74,7 @@ grep -qx "NVLink; joined" each.out
 echo "one GPU for each task: $(<each.out)"
 
 submit() {
-  SLURM_MPI_TYPE=pmix OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=lo QHOST=$build/qhost \
+  SLURM_MPI_TYPE=pmix QHOST=$build/qhost \
     sbatch --parsable "${small[@]}" -o "$1" "$root/recipes/slurm.sh" --device cpu "$root/recipes/sft.lua" \
     rank=4 held_out=4 batch_size=2 out=run "$2"
 }
