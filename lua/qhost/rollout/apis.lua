@@ -144,7 +144,7 @@ apis.sglang = {
   end,
   read = native_read,
   gives_policy_logp = function(o) return o.top_k ~= 1 or o.temperature == 1 end, -- a greedy batch is untempered
-  load_hint = "SGLang needs --enable-lora, and must " .. SHARED_FOLDER,
+  load_hint = "SGLang needs --enable-lora and --admin-api-key, and must " .. SHARED_FOLDER,
   routes_hint = "start SGLang with --enable-return-routed-experts",
 }
 
