@@ -110,8 +110,9 @@ class Job:
                 anyone = moment != "start" and rng.random() < 0.5
                 os.kill(rng.choice(family(process.pid)) if anyone else process.pid, signal.SIGKILL)
             process.communicate()
-            if process.returncode != 0:
-                return "during a save" if stamp(draft) not in (None, stale_draft) else "elsewhere"
+            if process.returncode == 0:
+                return None
+            return "during a save" if stamp(draft) not in (None, stale_draft) else "elsewhere"
         self.require_success(process)
         return None
 

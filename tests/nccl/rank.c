@@ -17,7 +17,7 @@ static int fail(const Error *error) {
 int main(void) {
     Error error;
     const char *visible = getenv("CUDA_VISIBLE_DEVICES"); // one digit each
-    if (!visible) visible = "0,1"; // all of them
+    if (!visible) visible = "0,1";                        // all of them
     if (!job_join(&error)) return fail(&error);
     Backend gpu = {.cuda_stream = &gpu, .cards = (int)(strlen(visible) + 1) / 2};
     gpu.uuid[0] = visible[(size_t)2 * (job.local_rank % gpu.cards)];

@@ -209,6 +209,17 @@ def test_two_jobs_cannot_share_a_folder(start, resumes):  # noqa: F811
     resumes(0)
 
 
+@needs_mpi
+def test_a_job_that_stalled_holds_nothing_that_the_next_one_needs(start, run_qhost):  # noqa: F811
+    job = start(recipe(before_update=WAIT), ranks=2, QHOST_TIMEOUT="5").ready()
+    os.kill(job.pid_of(1), signal.SIGSTOP)
+    print(file=job.process.stdin, flush=True)
+    assert job.process.wait(30) == 1
+    again = run_qhost("--device", "cpu", "-e", recipe())  # while the first job's ranks are being ended
+    assert again.returncode == 0 and "in use" not in again.stderr
+    assert "rank 1 stalled" in job.finish()[2]
+
+
 def test_a_job_whose_folder_is_deleted_leaves_the_next_one_alone(start, tmp_path):  # noqa: F811
     first = start(recipe(before_update=WAIT)).ready()
     shutil.rmtree(tmp_path / "run")

@@ -8,7 +8,6 @@ Saving is timed until it is durable. Loading is timed from a cold page cache, an
 import argparse
 import os
 import re
-import shutil
 import statistics
 import subprocess
 import tempfile
@@ -71,6 +70,12 @@ def evict(paths: list[Path]) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def empty(folder: Path) -> None:
+    for path in folder.iterdir():
+        path.unlink()
+    os.sync()
+
+
 def socket_bytes(pid: int) -> int:
     """What has passed through the process's TCP connections."""
     table = subprocess.check_output(["ss", "-HOtinp"], text=True)
@@ -92,10 +97,10 @@ def measure_saving(command: list[str], folder: Path, ranks: int, rounds: int) ->
             print(folder / "state", file=job.stdin, flush=True)
             seconds = float(job.stdout.readline())
             size = sum(path.stat().st_size for path in (folder / "state").iterdir())
+            empty(folder / "state")  # so that each side follows the other's deletion
             paths = [folder / f"state/plain{rank}" for rank in range(ranks)]
             pairs.append((seconds, write_plainly(paths, size // ranks)))
-            shutil.rmtree(folder / "state")
-            os.sync()
+            empty(folder / "state")
         report("saving", size, pairs)
         print(f"rank 0's sockets carried {(socket_bytes(job.pid) - before) / rounds / 1e3:.0f} kB a save")
 
