@@ -147,9 +147,6 @@ bool budget_make(Budget *budget, Model *model, const Load *load, Error *error) {
         *budget = roomy;
         return true;
     }
-    bool has_lent = false;
-    for (size_t i = 0; i < load->adapters.count; i++)
-        has_lent |= load->adapters.items[i] && adapter_lend(load->adapters.items[i]);
-    if (has_lent) return budget_make(budget, model, load, error);
+    if (load_borrow(load)) return budget_make(budget, model, load, error);
     return fit_in_room(budget, model, load, (load->may_grow ? 2 : 1) * pages, error);
 }

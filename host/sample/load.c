@@ -67,19 +67,29 @@ static void add_adapter(Load *load, Adapter *adapter) {
     ARRAY_PUSH(load->adapters, adapter);
 }
 
-// Dividing the cache adds two collectives to each layer, which few sequences would feel.
+bool load_borrow(const Load *load) {
+    bool has_lent = false;
+    for (size_t i = 0; i < load->adapters.count; i++)
+        has_lent |= load->adapters.items[i] && adapter_lend(load->adapters.items[i]);
+    return has_lent;
+}
+
+// Dividing the cache adds two collectives to each layer, which few sequences would feel, so borrowing comes
+// first.
 static bool is_worth_dividing(Model *model, const Load *load) {
     if (model->mesh.sizes.kv || load->homes > 1 || !model_can_divide_cache(model)) return false;
-    return (size_t)load->likely_pages * PAGE_ROWS * model_state_bytes(model) > workspace_room(&model->device);
+    size_t bytes = (size_t)load->likely_pages * PAGE_ROWS * model_state_bytes(model);
+    if (bytes <= workspace_room(&model->device)) return false;
+    return !load_borrow(load) || bytes > workspace_room(&model->device);
 }
 
 Load load_of(Model *model, int homes, Reservation reservation, Request *const *requests, size_t count) {
     homes = MAX(homes, model->mesh.sizes.kv);
     Load load = reservation.context ? load_of_reservation(model, homes, reservation)
                                     : load_of_requests(model, homes, requests, count);
-    if (is_worth_dividing(model, &load))
-        return load_of(model, model->mesh.sizes.tp, reservation, requests, count);
     for (size_t i = 0; i < count; i++) add_adapter(&load, requests[i]->adapter);
     if (!count) add_adapter(&load, NULL);
-    return load;
+    if (!is_worth_dividing(model, &load)) return load;
+    free(load.adapters.items);
+    return load_of(model, model->mesh.sizes.tp, reservation, requests, count);
 }

@@ -29,3 +29,6 @@ bool reservation_holds(Reservation reservation, const Request *request);
 // The reservation's load with the requests' adapters, or without one, the requests' own. It divides the cache
 // among a replica's ranks if `homes` is above 1, or if whole copies would be too small. Every rank calls it.
 Load load_of(Model *model, int homes, Reservation reservation, Request *const *requests, size_t count);
+
+// Has the load's adapters lend what sampling doesn't need, and returns whether that freed any memory.
+bool load_borrow(const Load *load);
