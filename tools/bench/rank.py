@@ -6,7 +6,7 @@ from pathlib import Path
 from table import Report, milliseconds
 from workloads import rehearse, report_timing
 
-SHAPES = "train=1x8192,1x32768", "groups=1x16x512x1536", "decode=1x1x512,1x16x512,8x16x512"
+SHAPES = "train=1x8192,1x32768", "groups=1x16x512x1536", "decode=1x1x512,1x16x512,128x1x16000,8x16x512"
 
 
 def run(report: Report, build: Path) -> None:
