@@ -220,6 +220,8 @@ typedef struct {
 typedef enum { BRANCH_FORK, BRANCH_SWITCH, BRANCH_JOIN } BranchStep;
 
 typedef struct Backend Backend;
+typedef struct DeltaNet DeltaNet; // kernels/delta_net.h, as is the next
+typedef struct DeltaNetGradients DeltaNetGradients;
 typedef struct Download Download;
 typedef struct Graph Graph;
 
@@ -320,6 +322,16 @@ typedef struct {
     // `d_gate` may be `gate`, and `d_up` may be `up`.
     void (*swiglu_backward)(Backend *, Tensor d_gate, Tensor d_up, float *d_row_weights, Tensor d_out,
                             Tensor gate, Tensor up, const float *row_weights);
+
+    // out = in * sigmoid(gate). `gate` is like `in`, or F32 with one column; `d_gate` has the activation
+    // type. `out` may be `in`, and `d_in` may be `d_out`.
+    void (*sigmoid_gate)(Backend *, Tensor out, Tensor in, Tensor gate);
+    void (*sigmoid_gate_backward)(Backend *, Tensor d_in, Tensor d_gate, Tensor d_out, Tensor in,
+                                  Tensor gate);
+
+    // Gated DeltaNet, between its projections
+    void (*delta_net)(Backend *, const DeltaNet *);
+    void (*delta_net_backward)(Backend *, const DeltaNetGradients *, const DeltaNet *);
 
     // Routing. logits: F32 [tokens, experts].
     void (*route)(Backend *, const Routing *, Tensor logits, const Router *);

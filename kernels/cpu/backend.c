@@ -137,6 +137,7 @@ Backend *cpu_backend_open(void) {
     cpu_add_w4a4_ops(ops);
     cpu_add_row_ops(ops);
     cpu_add_layer_ops(ops);
+    cpu_add_gate_ops(ops);
     cpu_add_routing_ops(ops);
     cpu_add_indexer_ops(ops);
     cpu_add_attention_ops(ops);

@@ -45,6 +45,8 @@ void cpu_add_matmul_ops(BackendOps *ops);
 void cpu_add_w4a4_ops(BackendOps *ops);
 void cpu_add_row_ops(BackendOps *ops);
 void cpu_add_layer_ops(BackendOps *ops);
+void cpu_add_gate_ops(BackendOps *ops);
+void cpu_add_delta_net_ops(BackendOps *ops);
 void cpu_add_routing_ops(BackendOps *ops);
 void cpu_add_indexer_ops(BackendOps *ops);
 void cpu_add_attention_ops(BackendOps *ops);

@@ -99,6 +99,7 @@ BackendOps make_ops() {
     cuda_add_row_ops(ops);
     cuda_add_layer_ops(ops);
     cuda_add_norm_ops(ops);
+    cuda_add_gate_ops(ops);
     cuda_add_optimizer_ops(ops);
     return ops;
 }
