@@ -1,7 +1,7 @@
 // CUDA graphs, and the kernel that lets one follow another without the host.
 //
-// Each shape gets a graph of its own. cudaGraphExecUpdate would make one sooner, but decoding has given wrong
-// logits after it, and it is known to keep launch attributes of a node's old kernel.
+// Each shape keeps a graph of its own, so none needs cudaGraphExecUpdate. Some drivers let that succeed and
+// yet keep a node's old cluster size, which cuBLASLt's kernels change with the number of rows.
 #include <algorithm>
 #include <memory>
 #include <vector>
