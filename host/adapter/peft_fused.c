@@ -91,7 +91,8 @@ static bool write_own_tensors(const Export *e, JointFile *file, size_t start, co
                               Error *error) {
     TensorFiles *source = tensor_files_open(source_path, error);
     bool written = source != NULL;
-    for (size_t i = world_rank(); written && i < e->names.tensors.count; i += world_size()) {
+    for (size_t i = 0; written && i < e->names.tensors.count; i++) {
+        if ((int)(i % world_size()) != world_rank()) continue;
         const StoredTensor *tensor = &e->names.tensors.items[i];
         int rows = (int)tensor->shape[0], cols = (int)tensor->shape[1];
         Tensor full = tensor_matrix(NEW(float, (size_t)rows *cols), DTYPE_F32, rows, cols);

@@ -40,6 +40,8 @@ static _Atomic double waiting_since; // 0 when it isn't
 static Error own_failure;
 static bool (*_Atomic added_check)(Error *error);
 
+static double looked_at; // by the thread, for a freeze
+
 static struct termios terminal; // as it was before the REPL changed it
 static bool has_terminal;
 
@@ -63,8 +65,7 @@ static Notice own_beat(void) {
 
 // A process that was frozen, by SIGSTOP or by a scheduler, wasn't waiting for anyone meanwhile.
 static bool discount_freeze(void) {
-    static double looked_at;
-    double now = clock_seconds(), gap = looked_at > 0 ? now - looked_at : 0, since = waiting_since;
+    double now = clock_seconds(), gap = now - looked_at, since = waiting_since;
     looked_at = now;
     if (gap < FREEZE_SECONDS) return false;
     if (since > 0) atomic_compare_exchange_strong(&waiting_since, &since, MIN(since + gap, now));
@@ -168,14 +169,14 @@ static void *watch_others(void *unused) {
     while (!is_finishing) {
         poll(links, job.size, (int)(BEAT_SECONDS * 1000));
         double now = clock_seconds(), longest = 0;
-        if (discount_freeze()) thawed_at = now;
         reports[0] = (Report){own_beat(), now};
         for (int rank = 0; rank < job.size; rank++) {
             if (links[rank].revents) reports[rank] = (Report){receive_notice(rank), now};
             if (reports[rank].heard_at == now) longest = MAX(longest, reports[rank].beat.waited);
         }
         check_self();
-        // The beats that piled up during a freeze are out of date.
+        // A freeze may come anywhere above, and the beats that piled up during it are out of date.
+        if (discount_freeze()) thawed_at = clock_seconds();
         if (longest > job.timeout && now - thawed_at > CAUSE_SECONDS)
             blame_for_stall(find_straggler(reports, now));
     }
@@ -194,8 +195,8 @@ static void *watch_first(void *unused) {
             return await_exit();
         }
         check_self();
-        discount_freeze();
         Notice beat = own_beat();
+        if (discount_freeze()) continue;
         beat.signal = atomic_exchange(&signal_to_pass, 0);
         if (beat.signal) beat.kind = SIGNAL;
         if (is_calling || beat.signal) link_send(link_to(0), &beat, sizeof beat);
@@ -205,6 +206,7 @@ static void *watch_first(void *unused) {
 
 void watch_start(void) {
     has_terminal = job.rank == 0 && tcgetattr(STDIN_FILENO, &terminal) == 0;
+    looked_at = clock_seconds();
     pthread_t thread;
     if (!thread_start(&thread, job.rank == 0 ? watch_others : watch_first, NULL))
         blame(job.rank, "can't start a thread");

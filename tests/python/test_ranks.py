@@ -246,12 +246,14 @@ def test_a_stalled_rank_0_is_named_too_and_agrees_when_it_goes_on(start):
 
 def test_a_job_that_is_suspended_as_a_whole_goes_on(start):
     job = start(BUSY, ranks=2, QHOST_TIMEOUT="2").ready()
+    pids = [job.pid_of(rank) for rank in (0, 1)]
     for number, seconds in (signal.SIGSTOP, 3), (signal.SIGCONT, 1):
-        for rank in 0, 1:
-            os.kill(job.pid_of(rank), number)
+        for pid in pids:
+            os.kill(pid, number)
         time.sleep(seconds)
     job.process.send_signal(signal.SIGINT)
-    assert job.finish() == (-signal.SIGINT, "", "qhost: interrupted\n")
+    status, _, errors = job.finish()
+    assert (status, errors) == (-signal.SIGINT, "qhost: interrupted\n"), errors
 
 
 def test_ctrl_c_ends_every_rank_with_one_message(start):
