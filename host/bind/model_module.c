@@ -80,7 +80,8 @@ static int describe(lua_State *L) {
     lua_setfield(L, -2, "exact");
     bind_set_number(L, "taken_bytes",
                     (double)model->device.free_at_open - (double)backend->ops->available(backend));
-    bind_set_number(L, "cache_bytes_per_token", (double)model_state_bytes(model));
+    bind_set_number(L, "cache_bytes_per_token", (double)model_state_bytes(model, STATE_PER_TOKEN));
+    bind_set_number(L, "state_bytes", (double)model_state_bytes(model, STATE_PER_SEQUENCE));
     lua_pushboolean(L, model->mtp.stack.count);
     lua_setfield(L, -2, "has_mtp");
     bind_set_number(L, "held_bytes", (double)model->device.held);

@@ -162,7 +162,7 @@ static int counts(lua_State *L) {
     bind_set_number(L, "graph_steps", (double)sampler->runner.graph_steps);
     bind_set_number(L, "preemptions", (double)sampler->scheduler.preemptions);
     bind_set_number(L, "homes", sampler->budget.homes);
-    bind_set_number(L, "home_tokens", (double)sampler->budget.pages * PAGE_ROWS);
+    bind_set_number(L, "home_tokens", (double)sampler->budget.size.pages * PAGE_ROWS);
     return 1;
 }
 

@@ -2,7 +2,8 @@
 
 #include <string.h>
 
-static const BlockOps *const kinds[] = {&gqa_block, &mla_block, &mlp_block, &moe_block, NULL};
+static const BlockOps *const kinds[] = {&gqa_block, &mla_block, &delta_net_block,
+                                        &mlp_block, &moe_block, NULL};
 
 const BlockOps *block_kind(Spec spec) {
     if (!cJSON_IsObject(spec.object)) REFUSE(spec, "it must be a table with named fields");

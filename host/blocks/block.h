@@ -28,7 +28,7 @@ struct BlockOps {
                          // term
 };
 
-extern const BlockOps gqa_block, mla_block, mlp_block, moe_block;
+extern const BlockOps gqa_block, mla_block, delta_net_block, mlp_block, moe_block;
 
 // The kind that a block's table names, or NULL after a fault.
 const BlockOps *block_kind(Spec spec);

@@ -8,10 +8,15 @@
 typedef struct {
     int head_cols; // the first rope_cols of them carry the position
     bool rope_interleaved;
+    bool is_gated; // q_proj gives each head's query, and then a gate for its output
     float scale;
     const Linear *query, *key, *value, *output;
     const Vector *query_norm, *key_norm; // optional
 } Gqa;
+
+static int query_cols(const Gqa *gqa) {
+    return (gqa->is_gated ? 2 : 1) * gqa->head_cols;
+}
 
 // Declaration
 
@@ -27,10 +32,11 @@ static void declare(Block *block, Scope scope) {
                key_heads);
     gqa->head_cols = cols;
     gqa->rope_interleaved = spec_flag(spec, "rope_interleave", false);
+    gqa->is_gated = spec_flag(spec, "output_gate", false);
     gqa->scale = spec_positive(spec, "attention_multiplier", 1 / sqrtf((float)cols));
 
     scope.role = ROLE_ATTENTION;
-    gqa->query = declare_linear(scope, "q_proj", heads * cols, c->hidden, SPLIT_ROWS, heads);
+    gqa->query = declare_linear(scope, "q_proj", heads * query_cols(gqa), c->hidden, SPLIT_ROWS, heads);
     gqa->key = declare_linear(scope, "k_proj", key_heads * cols, c->hidden, SPLIT_KEY_HEADS, key_heads);
     gqa->value = declare_linear(scope, "v_proj", key_heads * cols, c->hidden, SPLIT_KEY_HEADS, key_heads);
     declare_fused(scope, 3);
@@ -49,6 +55,7 @@ static void add_states(const Block *block, Model *model) {
 typedef struct {
     LinearTape query, key, value, output;
     Tensor raw_queries, raw_keys; // before their norms, if there are any
+    Tensor gates;
     Attention attention;
 } GqaTape;
 
@@ -61,14 +68,12 @@ static NormRope rope_of(const Pass *pass, const Gqa *gqa, Tensor out, Tensor in,
                       .interleaved = gqa->rope_interleaved};
 }
 
-static void heads_backward(const Pass *pass, const Gqa *gqa, const LinearTape *tape, Tensor d_x,
-                           Tensor d_heads, Tensor raw, const Vector *norm) {
+static void heads_backward(const Pass *pass, const Gqa *gqa, Tensor d_heads, Tensor raw, const Vector *norm) {
     NormRope rope = rope_of(pass, gqa, d_heads, d_heads, NULL);
     rope.inverse = true;
     RUN(pass->device, norm_rope, &rope, 1);
     if (norm)
         RUN(pass->device, rms_norm_backward, d_heads, d_heads, raw, vector_floats(norm), rope.epsilon, false);
-    linear_backward(pass, tape, d_x, ADD, tensor_join(d_heads));
 }
 
 static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor out, Tensor x) {
@@ -76,16 +81,20 @@ static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor
     GqaTape *tape = own_tape;
     Lifetime taped = pass_taped(pass);
     int width = gqa->key->weight.rows, key_heads = width / gqa->head_cols,
-        heads = gqa->query->weight.rows / gqa->head_cols;
+        heads = gqa->query->weight.rows / query_cols(gqa);
 
     Tensor queries = pass_tensor(pass, taped, x.rows, heads, gqa->head_cols);
     Tensor fresh = pass_tensor(pass, taped, x.rows, 1, 2 * width),
            fresh_values = tensor_cols(fresh, width, width);
     Tensor fresh_keys = tensor_split(tensor_cols(fresh, 0, width), key_heads);
-    tape->raw_queries = gqa->query_norm && pass->taping ? pass_like(pass, KEPT, queries) : queries;
+    Tensor projected = gqa->is_gated || (gqa->query_norm && pass->taping)
+                           ? pass_tensor(pass, taped, x.rows, heads, query_cols(gqa))
+                           : queries;
+    tape->raw_queries = tensor_cols(projected, 0, gqa->head_cols);
+    tape->gates = tensor_cols(projected, gqa->head_cols, projected.cols - gqa->head_cols);
     tape->raw_keys = gqa->key_norm && pass->taping ? pass_like(pass, KEPT, fresh_keys) : fresh_keys;
     MatmulChain chain = {0};
-    tape->query = linear_apply(pass, &chain, tensor_join(tape->raw_queries), gqa->query, x);
+    tape->query = linear_apply(pass, &chain, tensor_join(projected), gqa->query, x);
     tape->key = linear_apply(pass, &chain, tensor_join(tape->raw_keys), gqa->key, x);
     tape->value = linear_apply(pass, &chain, fresh_values, gqa->value, x);
     linear_run(pass, &chain);
@@ -110,7 +119,10 @@ static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor
         .scale = gqa->scale,
     };
     attend(pass, tape->attention);
-    tape->output = linear_forward(pass, out, gqa->output, tensor_join(attended));
+    Tensor gated = gqa->is_gated && pass->taping ? pass_like(pass, pass_input_of(pass, gqa->output), attended)
+                                                 : attended;
+    if (gqa->is_gated) RUN(pass->device, sigmoid_gate, gated, attended, tape->gates);
+    tape->output = linear_forward(pass, out, gqa->output, tensor_join(gated));
 }
 
 static void backward(const Pass *pass, const Block *block, const void *own_tape, Tensor d_x, Tensor d_out) {
@@ -120,14 +132,21 @@ static void backward(const Pass *pass, const Block *block, const void *own_tape,
     Tensor d_attended = pass_like(pass, TEMPORARY, attention->out);
     linear_backward(pass, &tape->output, tensor_join(d_attended), OVERWRITE, d_out);
 
-    Tensor d_queries = pass_like(pass, TEMPORARY, attention->queries);
+    Tensor d_projected = pass_tensor(pass, TEMPORARY, d_out.rows, d_attended.heads, query_cols(gqa));
+    Tensor d_queries = tensor_cols(d_projected, 0, gqa->head_cols);
+    if (gqa->is_gated)
+        RUN(pass->device, sigmoid_gate_backward, d_attended,
+            tensor_cols(d_projected, gqa->head_cols, gqa->head_cols), d_attended, attention->out,
+            tape->gates);
     Tensor d_keys = pass_like(pass, TEMPORARY, attention->keys);
     Tensor d_values = pass_like(pass, TEMPORARY, attention->values);
     attend_backward(pass, d_queries, d_keys, d_values, d_attended, *attention);
 
     linear_backward(pass, &tape->value, d_x, OVERWRITE, tensor_join(d_values));
-    heads_backward(pass, gqa, &tape->key, d_x, d_keys, tape->raw_keys, gqa->key_norm);
-    heads_backward(pass, gqa, &tape->query, d_x, d_queries, tape->raw_queries, gqa->query_norm);
+    heads_backward(pass, gqa, d_keys, tape->raw_keys, gqa->key_norm);
+    linear_backward(pass, &tape->key, d_x, ADD, tensor_join(d_keys));
+    heads_backward(pass, gqa, d_queries, tape->raw_queries, gqa->query_norm);
+    linear_backward(pass, &tape->query, d_x, ADD, tensor_join(d_projected));
 }
 
 const BlockOps gqa_block = {"gqa",      sizeof(Gqa),        sizeof(GqaTape),     declare,

@@ -11,6 +11,7 @@ typedef struct {
     const Linear *scoring;
     const Vector *router_bias; // optional
     Mlp experts, shared;       // `shared.gate` is NULL if there are none
+    const Linear *shared_gate; // optional: its sigmoid scales their output
 } Moe;
 
 // Declaration
@@ -59,6 +60,9 @@ static void declare(Block *block, Scope scope) {
     moe->experts = declare_mlp(routed);
     if (spec_field(scope.spec, "shared_experts"))
         moe->shared = declare_mlp(scope_within(scope, "shared_experts", ROLE_SHARED_EXPERT));
+    if (moe->shared.gate && spec_field(scope.spec, "shared_expert_gate"))
+        moe->shared_gate =
+            declare_linear(scope, "shared_expert_gate", 1, scope.model->config.hidden, SPLIT_NONE, 0);
 }
 
 // Passes
@@ -74,6 +78,8 @@ typedef struct {
     bool overflows; // they have more, so the tokens run in pieces, and `experts` holds nothing
     MlpTape experts, shared;
     Tensor unweighted; // the experts' outputs, if the routing weights come after them
+    LinearTape shared_gate;
+    Tensor ungated, gate_logits; // of the shared experts, if they have a gate
 } MoeTape;
 
 static Routing take_routing(const Pass *pass, const Router *router, int tokens) {
@@ -212,6 +218,30 @@ static void run_in_pieces(const Pass *pass, const MoeTape *whole, const Moe *moe
     }
 }
 
+// Without a gate, the shared experts are only added to the chain.
+static void shared_forward(const Pass *pass, MatmulChain *chain, MoeTape *tape, Tensor out, const Moe *moe,
+                           Tensor x) {
+    tape->ungated = moe->shared_gate && pass->taping ? pass_like(pass, KEPT, x) : out;
+    swiglu_link(pass, chain, &tape->shared, tape->ungated, &moe->shared, (LinearTape){.in = x});
+    if (!moe->shared_gate) return;
+    linear_run(pass, chain);
+    tape->gate_logits = workspace_tensor(pass->device, pass_taped(pass), DTYPE_F32, x.rows, 1, 1);
+    tape->shared_gate = linear_forward(pass, tape->gate_logits, moe->shared_gate, x);
+    if (tensor_present(out)) RUN(pass->device, sigmoid_gate, out, tape->ungated, tape->gate_logits);
+}
+
+static void shared_backward(const Pass *pass, const MoeTape *tape, const Moe *moe, Tensor d_x, Tensor d_out) {
+    if (!moe->shared_gate) {
+        swiglu_backward(pass, &tape->shared, d_x, NULL, d_out);
+        return;
+    }
+    Tensor d_logits = pass_like(pass, TEMPORARY, tape->gate_logits),
+           d_ungated = pass_like(pass, TEMPORARY, d_out);
+    RUN(pass->device, sigmoid_gate_backward, d_ungated, d_logits, d_out, tape->ungated, tape->gate_logits);
+    swiglu_backward(pass, &tape->shared, d_x, NULL, d_ungated);
+    linear_backward(pass, &tape->shared_gate, d_x, ADD, d_logits);
+}
+
 // Every rank of an expert-parallel group routes all the group's rows and computes its own experts, so the
 // ranks exchange no counts.
 static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor out, Tensor x) {
@@ -224,7 +254,7 @@ static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor
 
     MatmulChain chain = {0};
     if (moe->shared.gate)
-        swiglu_link(pass, &chain, &tape->shared, out, &moe->shared, (LinearTape){.in = x});
+        shared_forward(pass, &chain, tape, out, moe, x);
     else if (tensor_present(out) && !writes_out)
         pass_zero(pass, out);
     if (rows.rows) {
@@ -243,7 +273,7 @@ static void backward(const Pass *pass, const Block *block, const void *own_tape,
     const Moe *moe = block->own;
     const MoeTape *tape = own_tape;
     if (moe->shared.gate)
-        swiglu_backward(pass, &tape->shared, d_x, NULL, d_out);
+        shared_backward(pass, tape, moe, d_x, d_out);
     else if (tensor_present(d_x))
         pass_zero(pass, d_x);
 

@@ -354,8 +354,9 @@ void twin_case(Case *body, const void *parameters, const char *name_format, ...)
 
 void twin_run(TwinSession *given) {
     static void (*const suites[])(void) = {
-        weight_cases,  matmul_cases,    chain_cases,   w4a4_cases, weight_gradient_cases, row_cases,
-        routing_cases, attention_cases, indexer_cases, head_cases, optimizer_cases};
+        weight_cases,          matmul_cases,    chain_cases,   w4a4_cases,
+        weight_gradient_cases, row_cases,       routing_cases, attention_cases,
+        indexer_cases,         delta_net_cases, head_cases,    optimizer_cases};
     session = given;
     reference = cpu_backend_open();
     require(reference, "host memory");

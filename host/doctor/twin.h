@@ -45,6 +45,7 @@ void row_cases(void);
 void routing_cases(void);
 void attention_cases(void);
 void indexer_cases(void);
+void delta_net_cases(void);
 void head_cases(void);
 void optimizer_cases(void);
 

@@ -1,5 +1,6 @@
 #include "host/model/declare.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -49,6 +50,13 @@ const Vector *declare_vector(Scope scope, const char *key, int size) {
     return add_vector(scope, spec_name(scope.spec, key), "", size);
 }
 
+const Vector *declare_filters(Scope scope, const char *key, int channels, int taps) {
+    Vector *filters = add_vector(scope, spec_name(scope.spec, key), ".weight", channels * taps);
+    filters->taps = taps;
+    filters->seeded_value = 1 / sqrtf((float)taps);
+    return filters;
+}
+
 static Vector *add_norm(Scope scope, const char *key, int size) {
     Spec options;
     Vector *gain = add_vector(scope, read_name(scope, key, &options), ".weight", size);
@@ -74,6 +82,7 @@ static Module *add_module(Scope scope, const char *name, int rows, int cols, Spl
         .cols = cols,
         .split = split,
         .heads = heads,
+        .heads_field = scope.heads_field,
         .next_fused = module,
     };
     module->held = (Slice){0, module->matrices, 0, rows, 0, cols};

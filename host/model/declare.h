@@ -13,7 +13,8 @@ typedef struct {
     int block; // its index in the trunk, or -1
     Name path; // before each name; empty, or ending in a dot
     Role role;
-    float output_scale; // of a block's term of the residual stream
+    float output_scale;      // of a block's term of the residual stream
+    const char *heads_field; // for its modules
 } Scope;
 
 // The table under `key`, whose matrices have this role.
@@ -25,6 +26,7 @@ int declare_width(Scope scope, const char *key, int low, int high);
 // Each of these reads the tensor's name under `key`.
 const Vector *declare_vector(Scope scope, const char *key, int size); // by its whole name
 const Vector *declare_norm(Scope scope, const char *key, int size);   // NAME, or { name, offset }
+const Vector *declare_filters(Scope scope, const char *key, int channels, int taps); // NAME
 // NAME, or { name, bias }. The ranks cut it between its `heads`, or anywhere if that is 0.
 Linear *declare_linear(Scope scope, const char *key, int rows, int cols, Split split, int heads);
 // A block's last matrix, [hidden, cols], which gives this rank's term of the block's output.

@@ -61,10 +61,17 @@ void model_add_state(Model *model, StateSpec state) {
     ARRAY_PUSH(model->states, state);
 }
 
-size_t model_state_bytes(const Model *model) {
-    size_t cols = 0;
-    for (size_t i = 0; i < model->states.count; i++) cols += model->states.items[i].cols;
-    return cols * dtype_size(model->device.backend->activation_type);
+DType model_state_type(const Model *model, StateSpec state) {
+    return state.is_fp32 ? DTYPE_F32 : model->device.backend->activation_type;
+}
+
+size_t model_state_bytes(const Model *model, StateKind kind) {
+    size_t bytes = 0;
+    for (size_t i = 0; i < model->states.count; i++) {
+        StateSpec state = model->states.items[i];
+        if (state.kind == kind) bytes += state.cols * dtype_size(model_state_type(model, state));
+    }
+    return bytes;
 }
 
 Name module_name(const Module *module, int matrix, const char *prefix, const char *suffix) {

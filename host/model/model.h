@@ -27,6 +27,7 @@ typedef struct {
     int size, first; // this rank holds `values.cols` of them, from `first` on
     Tensor values;   // one row; F32, except that a linear layer's bias has the activation type
     bool is_linear_bias;
+    int taps; // or 0: it is a depthwise convolution's weight, stored as [channels, 1, taps] and held by tap
     float seeded_value;
     float offset, scale; // the model uses (offset + stored) * scale
 } Vector;
@@ -64,24 +65,26 @@ struct Module {
     bool is_mtp; // such modules come last, take no adapter, and are never shown to Lua
     int matrices, rows, cols;
     Split split;
-    int heads;          // among its rows, or 0
-    Slice held;         // by this rank
-    bool quantize;      // make it NVFP4 if it isn't stored so
-    Module *next_fused; // a ring of the modules that servers fuse, which need equal tensor scales
-    int fused_index;    // its place among those
-    char *stack_name;   // NULL, or a tensor that may hold every expert: [experts, stack_parts * rows, cols]
-    int stack_parts;    // of which this is number `fused_index`
+    int heads;               // among its rows, or 0
+    const char *heads_field; // that counts them, if it isn't the usual one
+    Slice held;              // by this rank
+    bool quantize;           // make it NVFP4 if it isn't stored so
+    Module *next_fused;      // a ring of the modules that servers fuse, which need equal tensor scales
+    int fused_index;         // its place among those
+    char *stack_name; // NULL, or a tensor that may hold every expert: [experts, stack_parts * rows, cols]
+    int stack_parts;  // of which this is number `fused_index`
     int part_count;
     Linear parts[2];
 };
 
-// What a block remembers of a sequence between the steps of sampling, in the activation type.
-typedef enum { STATE_PER_TOKEN } StateKind;
+// What a block remembers of a sequence between the steps of sampling: a row for each token, or one row.
+typedef enum { STATE_PER_TOKEN, STATE_PER_SEQUENCE } StateKind;
 
 typedef struct {
     StateKind kind;
     int cols;           // on this rank
     bool is_replicated; // all heads read it, so a replica's ranks may divide it by tokens and attend by rows
+    bool is_fp32;       // or else it has the activation type
 } StateSpec;
 
 typedef struct BlockOps BlockOps; // host/blocks/block.h
@@ -183,7 +186,8 @@ static inline size_t trunk_modules(const Model *model) {
 }
 
 void model_add_state(Model *model, StateSpec state);
-size_t model_state_bytes(const Model *model); // for each token, on this rank
+DType model_state_type(const Model *model, StateSpec state);
+size_t model_state_bytes(const Model *model, StateKind kind); // for each token or sequence, on this rank
 bool model_can_divide_cache(const Model *model);
 
 typedef struct {

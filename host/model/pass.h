@@ -2,6 +2,7 @@
 #pragma once
 
 #include "host/model/model.h"
+#include "host/model/scan.h"
 
 // An adapter's share of one Linear, which then computes x W^T + scale * x A^T B^T.
 typedef struct {
@@ -27,6 +28,7 @@ typedef struct {
     int rows;
     const int32_t *tokens; // rows of this rank's part of the embedding; negative for another rank's
     Layout layout;
+    Scan scan; // empty unless a block is recurrent
 
     const Tensor
         *states; // [cache rows, cols] for each of Model.states; NULL when the rows hold whole sequences

@@ -25,8 +25,8 @@ Parallel shard_complete(const Model *model, Parallel sizes) {
 }
 
 static bool heads_divide(const Module *module, Parallel sizes, Error *error) {
-    if (module->split != SPLIT_KEY_HEADS)
-        return divides("tp", sizes.tp, "num_attention_heads", module->heads, 1, error);
+    const char *field = module->heads_field ? module->heads_field : "num_attention_heads";
+    if (module->split != SPLIT_KEY_HEADS) return divides("tp", sizes.tp, field, module->heads, 1, error);
     if (!sizes.key_copies) return divides("tp", sizes.tp, "num_key_value_heads", module->heads, 1, error);
     return module->heads * sizes.key_copies == sizes.tp ||
            FAIL(error,

@@ -34,6 +34,7 @@ static StepRows largest_step_rows(const Budget *budget, RowShape shape, int deco
                                   int max_rows) {
     StepRows step = {largest_rows(shape.rows, budget->homes > 1 ? 0 : decoding, max_rows, shape.max_keys)};
     step.cache_rows.count = step.sources.count = shape.rows;
+    if (budget->size.states) step.scan.runs.count = step.scan.previous.count = shape.rows;
     if (budget->homes == 1) return step;
     step.home = largest_rows(shape.home_rows, home_decoding, max_rows, shape.max_keys);
     step.row_of_slot.count = (size_t)budget->homes * shape.home_rows;
@@ -72,7 +73,7 @@ static Batch largest_batch(const Model *model, const Load *load, const Budget *b
     int prefill = budget->limits.prefill_rows;
     batch.shape.rows = (RowShape){
         PAD_EQUAL, stack_padded_rows(mesh, MIN(decoding + (int)homes * prefill, most_rows)),
-        steady_keys((int)MIN(load->keys, (size_t)budget->pages * PAGE_ROWS)), home_decoding + prefill};
+        steady_keys((int)MIN(load->keys, (size_t)budget->size.pages * PAGE_ROWS)), home_decoding + prefill};
     batch.rows = largest_step_rows(budget, batch.shape.rows, decoding, home_decoding, prefill);
     if (load->with_drafts && model->mtp.stack.count) add_mtp(&batch, mesh, load, budget, most_rows);
     return batch;
@@ -87,7 +88,7 @@ static size_t measure(Budget *budget, Model *model, const Load *load) {
     size_t bytes = 0;
     for (size_t i = 0; i < load->adapters.count; i++) {
         for (const Batch *batch = batches; batch < batches + (model->mesh.sizes.tp > 1 ? 2 : 1); batch++) {
-            size_t own = runner_dry_run(model, budget->pages, budget->slots, batch, load->adapters.items[i]);
+            size_t own = runner_dry_run(model, budget->size, budget->slots, batch, load->adapters.items[i]);
             bytes = MAX(bytes, own);
         }
     }
@@ -96,7 +97,9 @@ static size_t measure(Budget *budget, Model *model, const Load *load) {
 
 bool budget_keep(Budget *budget, Model *model, const Load *load) {
     Budget kept = *budget;
-    if (kept.homes != load->homes || kept.pages < MAX(load->least_pages, kept.is_all ? 0 : load->most_pages))
+    if (kept.homes != load->homes ||
+        kept.size.pages < MAX(load->least_pages, kept.is_all ? 0 : load->most_pages) ||
+        (!kept.is_all && kept.size.states < load->states))
         return false;
     if (!kept.is_all) kept.limits = limits_for(&model->device, load);
     if (world_max(measure(&kept, model, load) > model->device.workspace_bytes)) return false;
@@ -104,32 +107,44 @@ bool budget_keep(Budget *budget, Model *model, const Load *load) {
     return true;
 }
 
-static Budget measured(Model *model, const Load *load, StepLimits limits, int pages) {
-    Budget budget = {limits, load->homes, pages};
+static Budget measured(Model *model, const Load *load, StepLimits limits, int pages, int states) {
+    Budget budget = {limits, load->homes, {pages, states}};
     measure(&budget, model, load);
     return budget;
+}
+
+// Where not everything fits, states and pages each get the same part of what they would likely use.
+static int states_in_room(const Model *model, const Load *load, size_t room) {
+    if (!load->states) return 0;
+    double state = (double)model_state_bytes(model, STATE_PER_SEQUENCE),
+           page = (double)model_state_bytes(model, STATE_PER_TOKEN) * PAGE_ROWS;
+    double left = (double)room * (STEP_SHARE - 1) / STEP_SHARE - page * load->least_pages;
+    double part = MIN(1, left / (state * load->states + page * (double)load->likely_pages));
+    return (int)MAX(2, part * load->states);
 }
 
 // Shrinks the steps until they leave most of the room to the cache, then gives the cache what it can use.
 static bool fit_in_room(Budget *budget, Model *model, const Load *load, int most_pages, Error *error) {
     size_t room = workspace_room(&model->device);
     StepLimits limits = limits_for(&model->device, load);
+    int states = states_in_room(model, load, room);
     for (; limits.prefill_rows > 1; limits.prefill_rows /= 2) {
-        if (measured(model, load, limits, 1).bytes <= room / STEP_SHARE &&
-            measured(model, load, limits, load->least_pages).bytes <= room)
+        if (measured(model, load, limits, 1, 0).bytes <= room / STEP_SHARE &&
+            measured(model, load, limits, load->least_pages, states).bytes <= room)
             break;
         limits.running = MIN(limits.running, limits.prefill_rows / 2);
     }
-    Budget fitting = measured(model, load, limits, load->least_pages);
+    Budget fitting = measured(model, load, limits, load->least_pages, states);
     if (fitting.bytes > room)
         return FAIL(error, "out of %s memory: sampling needs %.3g GiB and %.3g GiB are free; %s",
                     model->device.backend->name, GIB(fitting.bytes), GIB(room), load->remedy);
-    for (int too_many = most_pages + 1; too_many - fitting.pages > 1;) {
-        Budget middle = measured(model, load, limits, fitting.pages + (too_many - fitting.pages) / 2);
+    for (int too_many = most_pages + 1; too_many - fitting.size.pages > 1;) {
+        Budget middle =
+            measured(model, load, limits, fitting.size.pages + (too_many - fitting.size.pages) / 2, states);
         if (middle.bytes <= room)
             fitting = middle;
         else
-            too_many = middle.pages;
+            too_many = middle.size.pages;
     }
     *budget = fitting;
     budget->is_all = true;
@@ -141,8 +156,9 @@ bool budget_make(Budget *budget, Model *model, const Load *load, Error *error) {
     enum { MOST_PAGES = INT32_MAX / PAGE_ROWS / 2 };
     int pages = MIN(MAX(load->most_pages, load->least_pages), MOST_PAGES);
     for (int scale = load->may_grow ? 2 : 1; scale > 0; scale--) {
-        Budget roomy = measured(model, load, limits_for(&model->device, load), scale * pages);
-        if (scale > 1) roomy.bytes += measured(model, load, roomy.limits, 1).bytes;
+        Budget roomy =
+            measured(model, load, limits_for(&model->device, load), scale * pages, scale * load->states);
+        if (scale > 1) roomy.bytes += measured(model, load, roomy.limits, 1, 0).bytes;
         if (!workspace_fits(&model->device, roomy.bytes)) continue;
         *budget = roomy;
         return true;

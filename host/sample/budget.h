@@ -8,8 +8,8 @@
 // Empty when zeroed.
 typedef struct {
     StepLimits limits;
-    int homes;    // of a replica
-    int pages;    // of a home
+    int homes; // of a replica
+    CacheSize size;
     int slots;    // of a rank's report
     size_t bytes; // of workspace
     bool is_all;  // of the memory, and less than the load wanted

@@ -1,12 +1,13 @@
 #include "host/sample/cache.h"
 
-#include "host/sample/pages.h"
-
-Tensor *cache_take(Model *model, int pages) {
-    Pass pass = {model, &model->device};
+Tensor *cache_take(Model *model, CacheSize size) {
     Tensor *states = NEW(Tensor, model->states.count);
-    for (size_t i = 0; i < model->states.count; i++)
-        states[i] = pass_tensor(&pass, KEPT, (pages + 1) * PAGE_ROWS, 1, model->states.items[i].cols);
+    for (size_t i = 0; i < model->states.count; i++) {
+        StateSpec state = model->states.items[i];
+        int rows = state.kind == STATE_PER_TOKEN ? (size.pages + 1) * PAGE_ROWS : size.states;
+        states[i] =
+            workspace_tensor(&model->device, KEPT, model_state_type(model, state), rows, 1, state.cols);
+    }
     return states;
 }
 
@@ -16,6 +17,7 @@ void cache_copy_rows(const Pass *pass, const int32_t *from, const int32_t *to, i
     from = workspace_upload(device, TEMPORARY, from, count * sizeof *from);
     to = workspace_upload(device, TEMPORARY, to, count * sizeof *to);
     for (size_t i = 0; i < pass->model->states.count; i++) {
+        if (pass->model->states.items[i].kind != STATE_PER_TOKEN) continue;
         Tensor cache = pass->states[i];
         Mark mark = device->top;
         Tensor rows = pass_tensor(pass, TEMPORARY, count, 1, cache.cols);

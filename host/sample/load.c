@@ -3,6 +3,16 @@
 // A step of prefill holds up every request that is decoding, so a server's are this many times shorter.
 enum { SERVED_CHUNKS = 4 };
 
+enum { DRAFT_STATES = 32, SERVED_TOKENS_PER_STATE = 1024 };
+
+// A running sequence likes to have its state and a snapshot, and each prompt a snapshot.
+static int states_for(const Model *model, size_t sequences, size_t prompts, bool with_drafts) {
+    if (!model_state_bytes(model, STATE_PER_SEQUENCE)) return 0;
+    size_t running = MIN(sequences, (size_t)model->device.head_rows);
+    return (int)(2 * running + MIN(prompts, running) + 1 +
+                 (with_drafts ? MIN(running * MOST_DRAFTS, DRAFT_STATES) : 0));
+}
+
 bool reservation_holds(Reservation reservation, const Request *request) {
     for (int i = 0; reservation.context && i < request->prompt_count; i++) {
         const Prompt *prompt = &request->prompts[i];
@@ -26,6 +36,8 @@ static Load load_of_reservation(const Model *model, int homes, Reservation reser
                   .likely_pages = pages_for(reservation.cache_tokens) / homes / 2,
                   .least_pages = pages_for(reservation.context),
                   .most_pages = pages_for((reservation.cache_tokens - 1) / homes + 1),
+                  .states = states_for(
+                      model, reservation.cache_tokens / SERVED_TOKENS_PER_STATE + reservation.n, 1, true),
                   .remedy = "lower context="};
 }
 
@@ -34,10 +46,12 @@ static Load load_of_reservation(const Model *model, int homes, Reservation reser
 static Load load_of_requests(const Model *model, int homes, Request *const *requests, size_t count) {
     Load load = {.homes = homes, .may_grow = true, .remedy = "lower max_tokens or shorten the prompts"};
     int64_t pages = 0, group_pages = 0, prompt_pages = 0, places = model->device.head_rows / homes;
+    size_t prompts = 0;
     int64_t all_homes = (int64_t)model->mesh.sequences.count * homes;
     for (size_t i = 0; i < count; i++) {
         const Request *request = requests[i];
         load.sequences += request->sequence_count;
+        prompts += request->prompt_count;
         load.allowed_words += request->allowed.words.count;
         load.with_drafts |= request->speculate != SPECULATE_NEVER;
         load.with_likeliest |= request->with_likeliest;
@@ -57,6 +71,8 @@ static Load load_of_requests(const Model *model, int homes, Request *const *requ
     load.likely_pages = (prompt_pages + pages) / 2 / all_homes;
     pages = MIN(pages, pages / all_homes + group_pages); // groups don't divide evenly
     load.most_pages = (int)MIN(MIN(pages, places * pages_for((int)load.keys)), INT32_MAX);
+    load.states = states_for(model, MIN(load.sequences, load.sequences / all_homes + load.largest_group),
+                             prompts, load.with_drafts);
     load.likely_pages = MIN(load.likely_pages, load.most_pages);
     return load;
 }
@@ -78,7 +94,7 @@ bool load_borrow(const Load *load) {
 // first.
 static bool is_worth_dividing(Model *model, const Load *load) {
     if (model->mesh.sizes.kv || load->homes > 1 || !model_can_divide_cache(model)) return false;
-    size_t bytes = (size_t)load->likely_pages * PAGE_ROWS * model_state_bytes(model);
+    size_t bytes = (size_t)load->likely_pages * PAGE_ROWS * model_state_bytes(model, STATE_PER_TOKEN);
     if (bytes <= workspace_room(&model->device)) return false;
     return !load_borrow(load) || bytes > workspace_room(&model->device);
 }

@@ -68,6 +68,16 @@ void page_publish(PagePool *pool, int32_t page, Prefix prefix) {
     pool->pages[page].next_in_bucket = -1;
 }
 
+void page_withdraw(PagePool *pool, Prefix prefix) {
+    int32_t *link = link_to(pool, prefix), page = *link;
+    if (page < 0) return;
+    *link = pool->pages[page].next_in_bucket;
+    pool->pages[page].published = false;
+    if (pool->pages[page].owners) return;
+    ring_remove(pool, page);
+    ring_insert(pool, page, pool->count);
+}
+
 int32_t page_take(PagePool *pool) {
     int32_t taken = pool->pages[pool->count].after;
     Page *page = &pool->pages[taken];

@@ -31,6 +31,12 @@ typedef struct {
     int32_t *buckets; // [count] chains of published pages
 } PagePool;
 
+// What a home's cache holds.
+typedef struct {
+    int pages;
+    int states; // of recurrent blocks: 0 if the model has none, or else at least 2
+} CacheSize;
+
 static inline int pages_for(int rows) {
     return (rows + PAGE_ROWS - 1) / PAGE_ROWS;
 }
@@ -43,4 +49,5 @@ void pages_share(PagePool *pool, const int32_t *pages, int count);
 void pages_return(PagePool *pool, const int32_t *pages, int count);
 
 void page_publish(PagePool *pool, int32_t page, Prefix prefix); // unless the prefix has a page already
-int32_t page_find(const PagePool *pool, Prefix prefix);         // -1 if it has none
+void page_withdraw(PagePool *pool, Prefix prefix);      // its page, if any, is then the first to be taken
+int32_t page_find(const PagePool *pool, Prefix prefix); // -1 if it has none

@@ -24,34 +24,34 @@ static int reporting_ranks(const Runner *runner) {
 }
 
 // The cache comes first, so that the same number of pages always lands in the same place.
-static void take_memory(Runner *runner, int pages, int slots) {
+static void take_memory(Runner *runner, CacheSize size, int slots) {
     Model *model = runner->model;
     Device *device = &model->device;
     StepMemory *memory = &runner->memory;
     size_t bytes = slots * sizeof(Score);
     free(memory->cache);
     device->top = (Mark){0};
-    memory->cache = cache_take(model, pages);
+    memory->cache = cache_take(model, size);
     memory->report = memory->reports = workspace_take(device, KEPT, bytes);
     if (all_ranks(runner)) memory->reports = workspace_take(device, KEPT, reporting_ranks(runner) * bytes);
     if (model->mtp.stack.count)
         memory->mtp_states = pass_tensor(&(Pass){model, device}, KEPT, slots, 1, model->config.hidden);
 }
 
-void runner_place(Runner *runner, int pages, int slots) {
+void runner_place(Runner *runner, CacheSize size, int slots) {
     Device *device = &runner->model->device;
     Placement was = runner->placement;
     if (world_max(was.workspace != device->workspace || was.workspace_bytes != device->workspace_bytes ||
-                  was.pages != pages || was.slots != slots))
+                  was.size.pages != size.pages || was.size.states != size.states || was.slots != slots))
         graphs_clear(&runner->graphs, device->backend);
-    runner->placement = (Placement){device->workspace, device->workspace_bytes, pages, slots};
-    take_memory(runner, pages, slots);
+    runner->placement = (Placement){device->workspace, device->workspace_bytes, size, slots};
+    take_memory(runner, size, slots);
 }
 
-size_t runner_dry_run(Model *model, int pages, int slots, const Batch *batch, const Adapter *adapter) {
+size_t runner_dry_run(Model *model, CacheSize size, int slots, const Batch *batch, const Adapter *adapter) {
     Runner runner = {model};
     workspace_rehearse(&model->device);
-    take_memory(&runner, pages, slots);
+    take_memory(&runner, size, slots);
     Passes passes = passes_upload(model, &runner.memory, batch, adapter);
     passes_run(&passes, &runner.memory);
     free(runner.memory.cache);

@@ -11,7 +11,7 @@
 typedef struct {
     char *workspace;
     size_t workspace_bytes;
-    int pages; // of a home
+    CacheSize size;
     int slots; // of a rank's report
 } Placement;
 
@@ -42,10 +42,10 @@ Runner runner_create(Model *model, bool is_pipelined);
 void runner_free(Runner *runner);
 
 // Takes the cache and the reports from the start of the workspace. No step may be in flight.
-void runner_place(Runner *runner, int pages, int slots);
+void runner_place(Runner *runner, CacheSize size, int slots);
 
 // The workspace that the batch needs beside those, on this rank. It needs sizes and no contents.
-size_t runner_dry_run(Model *model, int pages, int slots, const Batch *batch, const Adapter *adapter);
+size_t runner_dry_run(Model *model, CacheSize size, int slots, const Batch *batch, const Adapter *adapter);
 
 // Fails on every rank or on none. Other failures show when the step lands, or at a later one.
 bool runner_launch(Runner *runner, Flight *flight, const Batch *batch, const Adapter *adapter,

@@ -167,19 +167,19 @@ static bool read_step(Sampler *sampler, Error *error) {
 }
 
 // Gives the scheduler an empty cache, and no requests. A step in flight is forgotten, and will run again.
-static void reset_cache(Sampler *sampler, int homes, int pages) {
+static void reset_cache(Sampler *sampler, int homes, CacheSize size) {
     for (; sampler->unread_count; sampler->unread_count--) {
         Unread *step = &sampler->unread[sampler->unread_count - 1];
         runner_land(&sampler->runner, &step->flight, &(Error){0});
         for (size_t i = 0; i < step->awaited.count; i++)
             if (step->awaited.items[i].sequence) step->awaited.items[i].sequence->pending--;
     }
-    scheduler_reset(&sampler->scheduler, homes, pages);
+    scheduler_reset(&sampler->scheduler, homes, size);
     for (size_t i = 0; i < sampler->requests.count; i++) sampler->requests.items[i]->is_scheduled = false;
 }
 
 void sampler_flush(Sampler *sampler) {
-    reset_cache(sampler, 0, 0);
+    reset_cache(sampler, 0, (CacheSize){0});
 }
 
 // An adapter's change, or any other use of the workspace, ends the cache.
@@ -205,12 +205,12 @@ static bool fit_memory(Sampler *sampler, bool is_cached, Error *error) {
         if (moves && sampler->unread_count) read_step(sampler, error);
         sampler->speculation.mtp_step += moves;
     } else {
-        reset_cache(sampler, model->mesh.sequences.count * budget->homes, budget->pages);
+        reset_cache(sampler, model->mesh.sequences.count * budget->homes, budget->size);
         if (!world_agree(workspace_begin(&model->device, budget->bytes, "sampling", error), error))
             return false;
         sampler->epoch = model->device.epoch;
     }
-    runner_place(&sampler->runner, budget->pages, budget->slots);
+    runner_place(&sampler->runner, budget->size, budget->slots);
     sampler->scheduler.limits = budget->limits;
     return true;
 }
@@ -295,7 +295,8 @@ static void note_picks(Sampler *sampler, Unread *unread) {
 
 static bool queue_step(Sampler *sampler, const Adapter *adapter, Error *error) {
     Runner *runner = &sampler->runner;
-    Homes homes = {&runner->model->mesh, sampler->budget.homes, sampler->budget.pages};
+    Homes homes = {&runner->model->mesh, sampler->budget.homes, sampler->budget.size.pages,
+                   sampler->budget.size.states > 0};
     Unread *unread = &sampler->unread[sampler->unread_count++];
     batch_fill(&sampler->batch, &sampler->scheduler.step, runner->model, homes, runner->is_pipelined);
     note_picks(sampler, unread);
@@ -320,7 +321,7 @@ static bool run_slice(Sampler *sampler, Error *error) {
             return FAIL(error,
                         "out of %s memory: sampling needs a cache of over %d tokens for one sequence; lower "
                         "max_tokens or shorten the prompts",
-                        sampler->runner.model->device.backend->name, sampler->budget.pages * PAGE_ROWS);
+                        sampler->runner.model->device.backend->name, sampler->budget.size.pages * PAGE_ROWS);
         if (!request)
             is_over = !sampler->unread_count || read_step(sampler, error);
         else if (!queue_step(sampler, request->adapter, error))

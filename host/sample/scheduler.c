@@ -2,17 +2,31 @@
 
 #include <string.h>
 
+#include "host/sample/states.h"
+
 enum {
-    PAUSE_STEPS = 7,  // that other requests get to themselves between the chunks of a long prefill
-    KEPT_PLACES = 8,  // one place in this many is kept for a request that has none
-    MISS_WEIGHT = 4,  // of a row to prefill, against a position of a home's load
-    GROWTH_SHARE = 8, // a sequence should be able to grow by one part in this many before pages run out
+    PAUSE_STEPS = 7,    // that other requests get to themselves between the chunks of a long prefill
+    KEPT_PLACES = 8,    // one place in this many is kept for a request that has none
+    MISS_WEIGHT = 4,    // of a row to prefill, against a position of a home's load
+    SNAPSHOT_SHARE = 4, // one state in this many is kept for snapshots
+    GROWTH_SHARE = 8,   // a sequence should be able to grow by one part in this many before pages run out
 };
+
+static void open_on(Home *home, Sequence *sequence, const Sequence *sibling) {
+    sequence_open(sequence, &home->pool, sibling);
+    states_open(sequence, &home->states, &home->pool);
+}
+
+static void close_on(Home *home, Sequence *sequence) {
+    sequence_publish(sequence, &home->pool);
+    states_close(sequence, &home->states);
+    sequence_close(sequence, &home->pool);
+}
 
 static void remove_running(Scheduler *s, Prompt *prompt, size_t index) {
     Sequence **place = &prompt->running.items[index];
     Home *home = &s->homes[(*place)->home];
-    sequence_close(*place, &home->pool);
+    close_on(home, *place);
     home->running--;
     memmove(place, place + 1, (--prompt->running.count - index) * ARRAY_ITEM_SIZE(prompt->running));
 }
@@ -34,20 +48,24 @@ void scheduler_sweep(Scheduler *s) {
     s->prompts.count = kept;
 }
 
-void scheduler_reset(Scheduler *s, int homes, int pages) {
+void scheduler_reset(Scheduler *s, int homes, CacheSize size) {
     for (size_t i = 0; i < s->prompts.count; i++)
         for (Prompt *prompt = s->prompts.items[i]; prompt->running.count;)
             remove_running(s, prompt, prompt->running.count - 1);
     s->prompts.count = s->paused = s->too_long = 0;
-    for (int i = 0; i < s->home_count; i++) page_pool_free(&s->homes[i].pool);
+    for (int i = 0; i < s->home_count; i++) {
+        page_pool_free(&s->homes[i].pool);
+        page_pool_free(&s->homes[i].states);
+    }
     free(s->homes);
     s->homes = NEW(Home, homes);
     s->home_count = homes;
-    for (int i = 0; i < homes; i++) s->homes[i].pool = page_pool_create(pages);
+    for (int i = 0; i < homes; i++)
+        s->homes[i] = (Home){page_pool_create(size.pages), page_pool_create(size.states)};
 }
 
 void scheduler_free(Scheduler *s) {
-    scheduler_reset(s, 0, 0);
+    scheduler_reset(s, 0, (CacheSize){0});
     free(s->homes);
     free(s->prompts.items);
     free(s->step.chunks.items);
@@ -118,10 +136,15 @@ static void begin_step(Scheduler *s, uint64_t variant) {
     for (size_t i = 0; i < s->prompts.count; i++)
         if (s->prompts.items[i]->variant == variant) grow_running(s, s->prompts.items[i]);
     for (Home *home = s->homes; home < s->homes + s->home_count; home++)
-        *home = (Home){home->pool, home->running, s->limits.prefill_rows, s->limits.running};
+        *home = (Home){home->pool, home->states, home->running, s->limits.prefill_rows, s->limits.running};
     for (size_t i = 0; i < s->prompts.count; i++)
-        for (size_t at = 0; at < s->prompts.items[i]->running.count; at++)
-            count_on_home(s, s->prompts.items[i]->running.items[at]);
+        for (size_t at = 0; at < s->prompts.items[i]->running.count; at++) {
+            Sequence *sequence = s->prompts.items[i]->running.items[at];
+            states_settle(sequence, &s->homes[sequence->home].states);
+            count_on_home(s, sequence);
+        }
+    for (Home *home = s->homes; home < s->homes + s->home_count; home++)
+        home->spare_states = home->states.free_count - home->running;
 }
 
 typedef enum {
@@ -162,10 +185,12 @@ static void add_chunk(Scheduler *s, Sequence *sequence) {
     Home *home = &s->homes[sequence->home];
     int length = sequence_length(sequence), rows = length - sequence->cached;
     if (rows > 1) {
-        rows = MIN(rows, home->prefill_room);
+        rows = states_limit_rows(sequence, &home->states, MIN(rows, home->prefill_room));
         home->prefill_room -= rows;
     }
     fit_drafts(home, sequence);
+    sequence_publish(sequence, &home->pool); // the token that ends a page may only now be known
+    states_advance(sequence, &home->states, rows, &home->spare_states);
     ARRAY_PUSH(s->step.chunks, (Chunk){sequence, sequence->cached, rows, sequence->draft_count});
     sequence->cached += rows;
     sequence_publish(sequence, &home->pool);
@@ -182,6 +207,10 @@ static void add_chunk(Scheduler *s, Sequence *sequence) {
 static bool can_hold(const Scheduler *s, const Home *home, const Sequence *sequence) {
     bool is_extra = s->is_shared && sequence->prompt->running.count > 0;
     if (home->running >= s->limits.running - (is_extra ? s->limits.running / KEPT_PLACES : 0)) return false;
+    const PagePool *states = &home->states;
+    if (states->count &&
+        (!states->free_count || home->running >= states->count - states->count / SNAPSHOT_SHARE))
+        return false;
     int pages = pages_for(sequence_length(sequence)) - (int)sequence->pages.count;
     int headroom = home->running ? MIN(home->headroom + growth_of(sequence), 4 * pages) : 0;
     return pages + headroom <= home->pool.free_count;
@@ -191,13 +220,14 @@ static bool can_hold(const Scheduler *s, const Home *home, const Sequence *seque
 static Outcome start_on(Scheduler *s, int home_index, Prompt *prompt, const Sequence *sibling) {
     Sequence *sequence = prompt->waiting.items[prompt->waiting.count - 1];
     Home *home = &s->homes[home_index];
-    sequence_open(sequence, &home->pool, sibling);
+    open_on(home, sequence, sibling);
     int length = sequence_length(sequence);
-    int copied_to =
-        sibling && length > prompt->length ? MAX(prompt->length, sequence->cached) : sequence->cached;
+    int copied_to = sibling && length > prompt->length && !home->states.count
+                        ? MAX(prompt->length, sequence->cached)
+                        : sequence->cached;
     Outcome outcome = can_hold(s, home, sequence) ? find_room(s, home, length - copied_to) : BLOCKED;
     if (outcome != RUNS) {
-        sequence_close(sequence, &home->pool);
+        close_on(home, sequence);
         return outcome;
     }
     sequence_grow(sequence, &home->pool, length);
@@ -222,13 +252,13 @@ static Outcome start_anywhere(Scheduler *s, Prompt *prompt) {
     int64_t least = INT64_MAX;
     for (int i = 0; s->home_count > 1 && i < s->home_count; i++) {
         Home *home = &s->homes[i];
-        sequence_open(sequence, &home->pool, NULL);
+        open_on(home, sequence, NULL);
         int64_t cost = home->load + MISS_WEIGHT * (int64_t)(length - sequence->cached);
         if (cost < least && can_hold(s, home, sequence)) {
             least = cost;
             best = i;
         }
-        sequence_close(sequence, &home->pool);
+        close_on(home, sequence);
     }
     return start_on(s, best, prompt, NULL);
 }

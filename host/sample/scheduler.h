@@ -5,6 +5,8 @@
 // pages are published, so a sequence skips whatever prefix the pool still holds: an episode's earlier turns,
 // or a system prompt.
 //
+// A recurrent model's sequences can only start from a snapshot of its state; see states.h.
+//
 // A sequence takes pages as it grows. When they run out, the latest in the queue is pre-empted, and later
 // computes again whatever keys it has lost.
 //
@@ -50,12 +52,13 @@ typedef struct {
 } Step;
 
 typedef struct {
-    PagePool pool;
+    PagePool pool, states;
     int running;
     // Of the step in the making:
     int prefill_room, draft_room, picks;
-    int headroom; // pages that the running sequences will soon take
-    int64_t load; // their positions, and those of the siblings that will join them
+    int headroom;     // pages that the running sequences will soon take
+    int64_t load;     // their positions, and those of the siblings that will join them
+    int spare_states; // free, beyond one for each running sequence
 } Home;
 
 // Empty when zeroed.
@@ -73,8 +76,8 @@ typedef struct {
     Step step;
 } Scheduler;
 
-// Lets go of every prompt, and starts again with an empty cache of `pages` in each home.
-void scheduler_reset(Scheduler *scheduler, int homes, int pages);
+// Lets go of every prompt, and starts again with an empty cache of that size in each home.
+void scheduler_reset(Scheduler *scheduler, int homes, CacheSize size);
 void scheduler_free(Scheduler *scheduler);
 
 // Adds a request's prompts, which take turns with those of the other requests. A sequence that has tokens

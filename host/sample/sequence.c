@@ -1,7 +1,10 @@
 #include "host/sample/sequence.h"
 
-// The prefix that the sequence's next unpublished page ends.
-static Prefix next_prefix(const Sequence *sequence) {
+Prefix sequence_root(const Sequence *sequence) {
+    return prefix_root(2 * sequence->prompt->variant + sequence->prompt->with_mtp);
+}
+
+Prefix sequence_next_prefix(const Sequence *sequence) {
     int32_t tokens[PAGE_ROWS];
     for (int i = 0; i < PAGE_ROWS; i++)
         tokens[i] = sequence_token(sequence, sequence->published * PAGE_ROWS + i);
@@ -10,10 +13,10 @@ static Prefix next_prefix(const Sequence *sequence) {
 
 void sequence_open(Sequence *sequence, PagePool *pool, const Sequence *sibling) {
     int inherited = sibling ? sequence->prompt->length / PAGE_ROWS : 0;
-    sequence->prefix = prefix_root(2 * sequence->prompt->variant + sequence->prompt->with_mtp);
+    sequence->prefix = sequence_root(sequence);
     sequence->published = 0;
     for (; sequence->published < (sequence_length(sequence) - 1) / PAGE_ROWS; sequence->published++) {
-        Prefix longer = next_prefix(sequence);
+        Prefix longer = sequence_next_prefix(sequence);
         int32_t page = sequence->published < inherited ? sibling->pages.items[sequence->published]
                                                        : page_find(pool, longer);
         if (page < 0) break;
@@ -34,7 +37,7 @@ bool sequence_grow(Sequence *sequence, PagePool *pool, int positions) {
 void sequence_publish(Sequence *sequence, PagePool *pool) {
     int full = MIN(sequence->cached, sequence_known(sequence)) / PAGE_ROWS;
     for (; sequence->published < full; sequence->published++) {
-        sequence->prefix = next_prefix(sequence);
+        sequence->prefix = sequence_next_prefix(sequence);
         page_publish(pool, sequence->pages.items[sequence->published], sequence->prefix);
     }
 }

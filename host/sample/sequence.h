@@ -12,6 +12,15 @@ typedef enum { DRAFTER_SIBLINGS, DRAFTER_MTP, DRAFTERS } Drafter;
 typedef struct Prompt Prompt;
 typedef struct Request Request;
 
+// A sequence's places in the pool of recurrent states, which states.h looks after.
+typedef struct {
+    int32_t present;                  // before the latest step's rows, until that is settled; -1 at the start
+    int32_t written[1 + MOST_DRAFTS]; // after those rows, and after each draft
+    int written_count, written_at;    // the first follows that many positions
+    bool has_snapshot;
+    Prefix snapshot; // its latest past the prompt
+} States;
+
 // A position counts through the prompt and on into the completion.
 typedef struct {
     Prompt *prompt;
@@ -37,6 +46,7 @@ typedef struct {
     int cached;    // positions whose keys are in those, once the queued steps have run
     int published; // pages
     Prefix prefix; // of those
+    States states;
 } Sequence;
 
 struct Prompt {
@@ -86,6 +96,9 @@ static inline int32_t sequence_token(const Sequence *sequence, int position) {
 static inline int32_t sequence_cache_row(const Sequence *sequence, int position) {
     return sequence->pages.items[position / PAGE_ROWS] * PAGE_ROWS + position % PAGE_ROWS;
 }
+
+Prefix sequence_root(const Sequence *sequence);
+Prefix sequence_next_prefix(const Sequence *sequence); // which its next unpublished page ends
 
 // Shares the full pages that are there already: the prompt's from `sibling`, unless that is NULL, and then
 // any that are published. The last position is never among them, since its row must run to give logits.

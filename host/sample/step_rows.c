@@ -64,6 +64,14 @@ static void add_segment(StepRows *step, Homes homes, const Sequence *sequence, i
     rows->segments.items[rows->segments.count - 1].shared_keys = MIN(shared, first);
 }
 
+// Each draft writes a state of its own, so that the sequence can go on from any.
+static void add_runs(ScanPlan *scan, const Chunk *chunk) {
+    const States *states = &chunk->sequence->states;
+    scan_add_run(scan, chunk->count, -1, states->present, states->written[0]);
+    for (int i = 0; i < chunk->drafts; i++)
+        scan_add_run(scan, 1, (int32_t)scan->previous.count - 1, states->written[i], states->written[i + 1]);
+}
+
 // A draft's row is a segment of its own, so that a step with drafts has the shape of one with more sequences.
 static void add_chunks(StepRows *step, const Chunk *chunks, size_t count, Homes homes) {
     const Sequence *previous = NULL; // that this rank attends for
@@ -76,6 +84,7 @@ static void add_chunks(StepRows *step, const Chunk *chunks, size_t count, Homes 
         for (int position = chunk->first + chunk->count; position < chunk->first + chunk_rows(chunk);
              position++)
             add_segment(step, homes, sequence, position, 1, position);
+        if (homes.is_recurrent) add_runs(&step->scan, chunk);
         if (is_held) previous = sequence;
     }
 }
@@ -115,6 +124,7 @@ static void assign_slots(StepRows *step, const Chunk *chunks, size_t count, Home
 void step_rows_fill(StepRows *step, const Chunk *chunks, size_t count, Homes homes, RowShape shape) {
     rows_clear(&step->rows);
     rows_clear(&step->home);
+    scan_clear(&step->scan);
     step->rows.page_shift = ONE_PAGE_SHIFT;
     attended(step, homes)->page_shift = PAGE_SHIFT;
     step->cache_rows.count = step->sources.count = step->row_of_slot.count = step->slot_of_row.count = 0;
@@ -124,12 +134,15 @@ void step_rows_fill(StepRows *step, const Chunk *chunks, size_t count, Homes hom
     pad_rows(&step->rows, rows, homes, shape);
     while ((int)step->cache_rows.count < rows) ARRAY_PUSH(step->cache_rows, homes.spare_page * PAGE_ROWS);
     while ((int)step->sources.count < rows) ARRAY_PUSH(step->sources, -1);
+    while (homes.is_recurrent && (int)step->scan.previous.count < rows)
+        scan_add_run(&step->scan, 1, -1, NO_STATE, NO_STATE);
     if (homes.count > 1) assign_slots(step, chunks, count, homes, shape);
 }
 
 const int32_t *step_rows_upload(const StepRows *step, Pass *pass) {
     Device *device = pass->device;
     rows_upload(&step->rows, pass);
+    pass->scan = scan_upload(&step->scan, device, &pass->layout);
     pass->cache_rows = UPLOAD_ARRAY(device, step->cache_rows);
     pass->slots = (Slots){(int)step->home.tokens.count};
     if (pass->slots.count) {
@@ -143,6 +156,7 @@ const int32_t *step_rows_upload(const StepRows *step, Pass *pass) {
 void step_rows_free(StepRows *step) {
     rows_free(&step->rows);
     rows_free(&step->home);
+    scan_free(&step->scan);
     free(step->cache_rows.items);
     free(step->sources.items);
     free(step->row_of_slot.items);

@@ -136,6 +136,15 @@ static void find_likeliest(Sweep *sweep) {
     free(choices);
 }
 
+static Scan upload_scan(const Pass *pass, const Packing *p) {
+    ScanPlan plan = {0};
+    if (model_state_bytes(pass->model, STATE_PER_SEQUENCE))
+        scan_add_trie(&plan, p->rows.positions.items, p->viewers_end, pass->rows);
+    Scan scan = scan_upload(&plan, pass->device, &pass->layout);
+    scan_free(&plan);
+    return scan;
+}
+
 static void run_forward(Sweep *sweep) {
     Device *device = &sweep->model->device;
     const Packing *p = &sweep->packing;
@@ -144,6 +153,7 @@ static void run_forward(Sweep *sweep) {
     rows_upload(&p->rows, &sweep->pass);
     sweep->pass.layout.viewers_end =
         workspace_upload(device, KEPT, p->viewers_end, sweep->pass.rows * sizeof(int32_t));
+    sweep->pass.scan = upload_scan(&sweep->pass, p);
     if (sweep->has_routes) sweep->pass.routes = UPLOAD_ARRAY(device, sweep->routes);
     sweep->targets = targets_upload(device, (int)p->choices.count, p->target_rows.items, p->choices.items,
                                     &sweep->allowed);

@@ -107,7 +107,8 @@ static bool put_widened(Export *e, const StoredTensor *tensor, Error *error) {
 
 static bool put_seeded_vector(Export *e, const Vector *vector, Error *error) {
     float *values = source_vector(e->source, vector, error);
-    bool written = values && put(e, vector->name, "F32", 1, (int64_t[]){vector->values.cols}, values, error);
+    const int64_t shape[] = {vector->values.cols / MAX(vector->taps, 1), 1, vector->taps};
+    bool written = values && put(e, vector->name, "F32", vector->taps ? 3 : 1, shape, values, error);
     free(values);
     return written;
 }

@@ -129,9 +129,18 @@ static bool load_matrices(Model *model, const WeightSource *source, Error *error
     return loaded;
 }
 
+// Frees the filters, and returns them as [taps, channels].
+static float *order_by_tap(float *filters, int channels, int taps) {
+    float *by_tap = NEW(float, (size_t)channels *taps);
+    for (int i = 0; i < channels * taps; i++) by_tap[i % taps * channels + i / taps] = filters[i];
+    free(filters);
+    return by_tap;
+}
+
 static bool load_vector(Device *device, const Vector *vector, const WeightSource *source, Error *error) {
     float *values = source_vector(source, vector, error);
     if (!values) return false;
+    if (vector->taps) values = order_by_tap(values, vector->size / vector->taps, vector->taps);
     Tensor out = vector->values;
     uint16_t *halves = NEW(uint16_t, out.cols);
     for (int i = 0; i < out.cols; i++) {

@@ -118,6 +118,16 @@ static bool is_unneeded(const char *name, const Model *model) {
     return false;
 }
 
+static bool check_vector(TensorFiles *files, const Vector *vector, Error *error) {
+    StoredTensor *tensor = tensor_files_find(files, vector->name);
+    if (!tensor || !vector->taps) return tensor_files_take(files, vector->name, 0, vector->size, error);
+    const int64_t shape[] = {vector->size / vector->taps, 1, vector->taps};
+    tensor->used = true;
+    return (tensor->dims == 3 && memcmp(tensor->shape, shape, sizeof shape) == 0) ||
+           FAIL(error, "%s: tensor %s must have shape [%d, 1, %d]", files->path, vector->name, (int)shape[0],
+                vector->taps);
+}
+
 bool source_check(const WeightSource *source, const Model *model, Error *error) {
     for (size_t i = 0; i < model->modules.count; i++)
         if (!check_module(source, model->modules.items[i], error)) return false;
@@ -125,7 +135,7 @@ bool source_check(const WeightSource *source, const Model *model, Error *error) 
     if (!files) return true;
     for (size_t i = 0; i < model->vectors.count; i++) {
         const Vector *vector = model->vectors.items[i];
-        if (!tensor_files_take(files, vector->name, 0, vector->size, error)) return false;
+        if (!check_vector(files, vector, error)) return false;
     }
     for (size_t i = 0; i < files->tensors.count; i++) {
         const StoredTensor *tensor = &files->tensors.items[i];

@@ -138,6 +138,7 @@ Backend *cpu_backend_open(void) {
     cpu_add_row_ops(ops);
     cpu_add_layer_ops(ops);
     cpu_add_gate_ops(ops);
+    cpu_add_delta_net_ops(ops);
     cpu_add_routing_ops(ops);
     cpu_add_indexer_ops(ops);
     cpu_add_attention_ops(ops);

@@ -33,7 +33,7 @@ local MAX_LAYERS = 1024
 
 ---The functions of `qhost.family` show each kind's other fields.
 ---@class qhost.Block
----@field kind "gqa"|"mla"|"mlp"|"moe"
+---@field kind "gqa"|"mla"|"delta_net"|"mlp"|"moe"
 ---@field layer? integer from 0; `family.decoder` sets it
 ---@field norm qhost.NormName
 ---@field ignored? string[]
@@ -139,7 +139,8 @@ function family.add_mtp(description, config, attention)
   return description
 end
 
----Grouped-query attention. It may also have `q_norm` and `k_norm` (of each head), `rope_interleave`, and
+---Grouped-query attention. It may also have `q_norm` and `k_norm` (of each head), `rope_interleave`,
+---`output_gate` (q_proj gives each head's query and then its gate), and
 ---`attention_multiplier` (in place of 1 / sqrt(head_dim)).
 ---@param config qhost.ModelConfig
 ---@return qhost.Block
@@ -156,6 +157,30 @@ function family.gqa(config)
     k_proj = { name = "self_attn.k_proj", bias = bias },
     v_proj = { name = "self_attn.v_proj", bias = bias },
     o_proj = { name = "self_attn.o_proj", bias = bias },
+  }
+end
+
+---Gated DeltaNet.
+---@param config qhost.ModelConfig
+---@return qhost.Block
+function family.delta_net(config)
+  return {
+    kind = "delta_net",
+    norm = "input_layernorm",
+    linear_num_key_heads = config:integer "linear_num_key_heads",
+    linear_num_value_heads = config:integer "linear_num_value_heads",
+    linear_key_head_dim = config:integer "linear_key_head_dim",
+    linear_value_head_dim = config:integer "linear_value_head_dim",
+    linear_conv_kernel_dim = config:integer("linear_conv_kernel_dim", 4),
+    in_proj_qkv = "linear_attn.in_proj_qkv",
+    in_proj_z = "linear_attn.in_proj_z",
+    in_proj_b = "linear_attn.in_proj_b",
+    in_proj_a = "linear_attn.in_proj_a",
+    out_proj = "linear_attn.out_proj",
+    conv1d = "linear_attn.conv1d",
+    A_log = "linear_attn.A_log",
+    dt_bias = "linear_attn.dt_bias",
+    out_norm = "linear_attn.norm",
   }
 end
 

@@ -22,6 +22,7 @@ local model = {}
 ---@field workspace_bytes number
 ---@field taken_bytes number by the device's own count
 ---@field cache_bytes_per_token number
+---@field state_bytes number of one sequence's recurrent state
 ---@field held_bytes number
 ---@field peak_bytes number
 

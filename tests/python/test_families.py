@@ -74,7 +74,7 @@ def test_stacked_experts_are_quantized_and_stacked_again(copy_case, succeed, sco
     assert score('"merged"') == pytest.approx(score('"small"'), abs=1e-4)
 
 
-@pytest.mark.parametrize("case", ["granitemoe", "deepseek_v32", "glm_mixed", "llava"])
+@pytest.mark.parametrize("case", ["granitemoe", "deepseek_v32", "glm_mixed", "llava", "qwen3_5_moe"])
 def test_a_merge_has_the_references_log_probs(succeed, tmp_path, case):
     succeed("merge", CASES / case / "model", CASES / case / "adapter", "merged", "--dtype", "f32")
     assert {dtype for dtype, _, _ in read_tensors(tmp_path / "merged").values()} <= {"F32", "BF16"}

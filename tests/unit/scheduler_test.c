@@ -39,7 +39,7 @@ static void bench_open(Bench *bench, int homes, int pages) {
                 pages,
                 NEW(int32_t, (size_t)homes * pages * PAGE_ROWS),
                 draw(0, 1)};
-    scheduler_reset(&bench->scheduler, homes, pages);
+    scheduler_reset(&bench->scheduler, homes, (CacheSize){pages});
 }
 
 static void bench_close(Bench *bench) {
@@ -223,7 +223,7 @@ static void lose_cache(Bench *bench, Group *const *live, int count) {
     for (; bench->unread.count; bench->unread.count--)
         bench->unread.items[bench->unread.count - 1]->pending--;
     int homes = bench->scheduler.home_count;
-    scheduler_reset(&bench->scheduler, homes, bench->pages);
+    scheduler_reset(&bench->scheduler, homes, (CacheSize){bench->pages});
     memset(bench->cache, -1, sizeof(int32_t) * homes * bench->pages * PAGE_ROWS);
     for (int i = 0; i < count; i++) scheduler_add(&bench->scheduler, &live[i]->prompt, 1);
 }

@@ -30,7 +30,7 @@ Scores = list[tuple[Tensor, Tensor]]
 LORA_SCALE, ENTROPY_COEF = 2, 0.1
 EXPERTS, NOTHING = r"\.experts\.\d+\.", r"$^"
 MLP = r"\.mlp\..*(gate|up|down)_proj\.weight$"
-EVERY_PROJECTION = r"^(?!.*(indexer|vision)).*(_proj|_mqa)\.weight$"
+EVERY_PROJECTION = r"^(?!.*(indexer|vision|visual)).*(_proj|_mqa|in_proj_[a-z]+)\.weight$"
 COMMON = dict(
     vocab_size=512,
     hidden_size=256,
@@ -111,6 +111,21 @@ GRANITE = dict(
     logits_scaling=0.6,
     tie_word_embeddings=True,
 )
+QWEN3_5 = dict(
+    GQA,
+    num_hidden_layers=4,
+    head_dim=256,
+    linear_num_key_heads=4,
+    linear_num_value_heads=8,
+    linear_key_head_dim=128,
+    linear_value_head_dim=128,
+)
+QWEN3_5_MOE = dict(
+    QWEN3_5, num_experts=16, num_experts_per_tok=4, moe_intermediate_size=128, shared_expert_intermediate_size=128
+)
+QWEN3_5_VISION = dict(
+    depth=1, hidden_size=8, intermediate_size=8, num_heads=1, patch_size=2, out_hidden_size=8, num_position_embeddings=4
+)
 VISION = dict(
     model_type="clip_vision_model",
     hidden_size=8,
@@ -132,6 +147,8 @@ FAMILIES: dict[str, tuple[dict[str, Any], str, str]] = {
     "granitemoe": (GRANITE, NOTHING, EVERY_PROJECTION),
     "glm4_moe": (GLM4, EXPERTS, EVERY_PROJECTION),
     "glm4_moe_lite": (MLA | dict(num_hidden_layers=3), NOTHING, EVERY_PROJECTION),
+    "qwen3_5_text": (QWEN3_5, NOTHING, EVERY_PROJECTION),
+    "qwen3_5_moe_text": (QWEN3_5_MOE, MLP, EVERY_PROJECTION),
     "deepseek_v32": (DEEPSEEK | dict(index_topk=24, index_n_heads=32), EXPERTS, EVERY_PROJECTION),
 }
 
@@ -158,8 +175,13 @@ def random_weights(model: Any) -> Weights:
     weights = {}
     for name, shape in shapes.items():
         noise = torch.randn(shape)
-        if len(shape) == 1:
-            weights[name] = bf16(0.1 * noise + ("bias" not in name))
+        if name.endswith("A_log"):  # from heads that forget at once to heads that remember a whole sequence
+            weights[name] = bf16(torch.linspace(-7, 1.5, shape[0])[noise.argsort()])
+        elif name.endswith("conv1d.weight"):
+            weights[name] = bf16(0.5 * noise)
+        elif len(shape) == 1:
+            has_offset = model.config.model_type.startswith("qwen3_5") and "linear_attn" not in name
+            weights[name] = bf16(0.1 * noise + ("bias" not in name and not has_offset))
         elif "embed_tokens" in name and not model.config.tie_word_embeddings:
             weights[name] = bf16(2 * noise)  # a strong residual stream keeps rounding from snowballing
         else:  # each tensor gets its own spread, so a scale taken from another expert shows
@@ -322,7 +344,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar=("FORMAT", "REGEX"),
         help=f"in place of the family's choice; one of {FORMATS}",
     )
-    parser.add_argument("--wrapped", action="store_true", help="as the text model of a LLaVA")
+    parser.add_argument("--wrapped", action="store_true", help="as the text model of its own wrapper, or of a LLaVA")
     parser.add_argument("--replay", action="store_true", help="give glm_moe_dsa's sequences routes to replay")
     parser.add_argument(
         "--w4a4", choices=["checkpoint", "dynamic"], help="quantize inputs too, under these scales"
@@ -332,7 +354,11 @@ def parse_arguments() -> argparse.Namespace:
 
 def build_model(family: str, fields: dict[str, Any], wrapped: bool) -> Any:
     config: Any = AutoConfig.for_model(family, **fields)
-    if wrapped:
+    if wrapped and family.startswith("qwen3_5"):
+        config = AutoConfig.for_model(
+            family.removesuffix("_text"), text_config=config.to_dict(), vision_config=QWEN3_5_VISION
+        )
+    elif wrapped:
         config = AutoConfig.for_model("llava", text_config=config, vision_config=VISION)
     model = (
         (AutoModelForImageTextToText if wrapped else AutoModelForCausalLM)

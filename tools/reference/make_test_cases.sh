@@ -64,3 +64,10 @@ make deepseek_v32 deepseek_v32 2 "--layout fp8 --store fp8-block (?<!weights)(_p
 make glm_mixed glm_moe_dsa 2 "--store nvfp4 \.experts\.|lm_head --store fp8 mlp\.[a-z]+_proj" "${small_mla[@]}" "${halved[@]}" \
   'indexer_types=["full","shared"]' 'moe_router_dtype="float32"'
 make llava qwen2 2 --wrapped num_hidden_layers=2 num_attention_heads=2 num_key_value_heads=2 intermediate_size=32
+# Hybrids. The mixture is as NVIDIA publishes it: in its wrapper, with FP8 attention beside NVFP4 MLPs and head.
+hybrid=(num_hidden_layers=3 'layer_types=["linear_attention","full_attention","linear_attention"]' num_attention_heads=4
+  num_key_value_heads=2 head_dim=32 linear_num_value_heads=8 vocab_size=125 intermediate_size=64)
+make qwen3_5 qwen3_5_text 2 "" "${hybrid[@]}" linear_num_key_heads=2 linear_key_head_dim=24 linear_value_head_dim=8
+make qwen3_5_moe qwen3_5_moe_text 2 "--wrapped --store nvfp4 expert.*_proj|lm_head --store fp8 _attn.*(proj|qkv|z).weight" \
+  "${hybrid[@]}" linear_num_key_heads=4 linear_key_head_dim=8 linear_value_head_dim=16 num_experts=4 \
+  num_experts_per_tok=2 moe_intermediate_size=32 shared_expert_intermediate_size=64

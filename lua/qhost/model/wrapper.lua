@@ -52,7 +52,11 @@ function wrapper.enclose(description)
   for _, key in ipairs { "embedding", "layers", "norm" } do
     description[key] = move_inside(description[key])
   end
-  description.renamed = description.renamed or RENAMED
+  local renamed = {}
+  for _, renaming in ipairs(description.renamed or {}) do
+    if renaming.from ~= PREFIX then renamed[#renamed + 1] = renaming end -- that one is for a model out of its wrapper
+  end
+  description.renamed = #renamed > 0 and renamed or RENAMED
   description.ignored = description.ignored or {}
   for _, glob in ipairs(OTHER_PARTS) do
     table.insert(description.ignored, glob)

@@ -1,0 +1,23 @@
+// The order in which a recurrent block takes a pass's rows, gathered in host memory.
+#pragma once
+
+#include "host/device/device.h"
+#include "kernels/delta_net.h"
+
+// Empty when zeroed.
+typedef struct {
+    ARRAY(ScanRun) runs;
+    ARRAY(int32_t) previous;
+    size_t chain; // the first run of the latest
+    int branch_points;
+} ScanPlan;
+
+// Adds the next rows. They follow the token in row `previous`, or if that is negative, start a chain.
+void scan_add_run(ScanPlan *plan, int rows, int32_t previous, int32_t from, int32_t to);
+
+// Adds rows that are packed as a trie. A shared prefix runs once, and keeps its state for each branch.
+void scan_add_trie(ScanPlan *plan, const int32_t *positions, const int32_t *viewers_end, int rows);
+
+Scan scan_upload(const ScanPlan *plan, Device *device, const Layout *layout);
+void scan_clear(ScanPlan *plan);
+void scan_free(ScanPlan *plan);

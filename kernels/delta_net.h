@@ -1,0 +1,154 @@
+// Gated DeltaNet between its projections: a causal convolution, a recurrence, and a gated norm.
+//
+// Each value head has an fp32 state S, [key_cols, value_cols], which each token updates:
+//   S *= decay;  error = v - S^T k;  S += beta k error^T;  read = S^T q
+// Training, prefill and decoding all run that token by token, so a row's bits don't depend on how its
+// sequence was divided among passes.
+//
+// The backward pass keeps no earlier S. It walks the rows backwards with dS, which doesn't depend on S, and
+// forwards with S again. The gradient of a row's log decay is the sum of d_read . read - d_v . v over that
+// row and all that follow from it.
+#pragma once
+
+#include <math.h>
+
+#include "kernels/backend.h"
+
+enum { NO_STATE = -1, MAX_TAPS = 8, MAX_GPU_DELTA_COLS = 128 };
+
+// Consecutive rows that hold consecutive positions of one sequence.
+typedef struct {
+    int32_t first_row, rows;
+    int32_t from,
+        to; // the states before and after them, which may be the same; NO_STATE is zero, or isn't kept
+    int32_t chained; // so many runs, from this one on, go in order; 0 for all but the first of those
+} ScanRun;
+
+// How a pass's rows follow each other. No chain reads a state that another writes.
+typedef struct {
+    int run_count;
+    int branch_points; // training: the states that the runs use
+    const ScanRun *runs;
+    // [rows]: the row of the token before, or -1 for none, or -2 - s if state s has that token.
+    const int32_t *previous;
+    const int32_t *positions, *viewers_end; // as Layout has them; for the backward pass
+} Scan;
+
+typedef struct {
+    float decay, beta;
+} DeltaGates;
+
+struct DeltaNet {
+    // The first two have this rank's value heads. Value head h reads key head h / (heads / key_heads).
+    Tensor out, z; // [rows, heads, value_cols]
+    int key_heads, key_cols;
+    // The rest of the inputs have every rank's heads, of which this rank's are part `part` of `parts`.
+    int part, parts;
+    Tensor qkv;           // [rows, channels]: all the queries, then the keys, then the values
+    Tensor a, b;          // [rows, value heads]
+    const float *filters; // [taps, channels], the row's own tap last
+    int taps;
+    const float *a_log, *dt_bias; // decay = exp(-exp(a_log) * softplus(a + dt_bias)), and beta = sigmoid(b)
+    const float *gain;            // out = rms_norm(read) * silu(z)
+    float epsilon;
+
+    Scan scan;
+    float *states; // [states, heads, value_cols, key_cols]
+    Tensor tails;  // sampling only, [states, taps - 1, own channels]: the last rows of qkv, the latest first
+
+    // What it leaves for the backward pass.
+    Tensor mixed;      // [rows, own channels]: q, k and v after the convolution, SiLU and their norms
+    DeltaGates *gates; // [rows, heads]
+    Tensor read;       // F32, like `out`
+    Tensor errors;     // like `out`; absent if no backward pass follows
+};
+
+// The backward pass overwrites `d_out`, and the forward pass's `mixed` and `states`.
+struct DeltaNetGradients {
+    Tensor d_qkv, d_a, d_b; // only this rank's heads are written
+    Tensor d_z;             // may be `z`
+    Tensor d_out;
+    // Room
+    Tensor d_queries, d_written_keys; // [rows, heads, key_cols]
+    Tensor sums;                      // F32 [rows, heads, the larger of key_cols and value_cols]
+    double *decay_terms;              // [heads, rows + 1]
+};
+
+// One head of q, k or v.
+typedef struct {
+    int first, own_first, cols; // its channels in `qkv`, and in `mixed` and `tails`
+    int value_head;             // or a negative number
+    float scale;                // q and k: of x / sqrt(x . x + L2_EPSILON)
+} DeltaHead;
+
+#define L2_EPSILON 1e-6f
+
+HOST_DEVICE int delta_head_count(const DeltaNet *d) {
+    return 2 * d->key_heads + d->out.heads;
+}
+
+HOST_DEVICE DeltaHead delta_head(const DeltaNet *d, int index) {
+    int keys = d->key_heads * d->key_cols, value_head = index - 2 * d->key_heads;
+    bool is_query = index < d->key_heads;
+    DeltaHead head = {0, index * d->key_cols, d->key_cols, value_head, 1};
+    if (value_head < 0) {
+        head.first = head.own_first + (d->part + (is_query ? 0 : d->parts - 1)) * keys;
+        if (is_query) head.scale = 1 / sqrtf((float)d->key_cols);
+        return head;
+    }
+    head.cols = d->out.cols;
+    head.own_first = 2 * keys + value_head * head.cols;
+    head.first = 2 * keys * d->parts + (d->part * d->out.heads + value_head) * head.cols;
+    return head;
+}
+
+HOST_DEVICE const float *delta_filter(const DeltaNet *d, DeltaHead head, int tap) {
+    return d->filters + (size_t)tap * d->qkv.cols + head.first;
+}
+
+// The three parts of `mixed`, by head.
+HOST_DEVICE Tensor delta_queries(const DeltaNet *d) {
+    return tensor_split(tensor_cols(d->mixed, 0, d->key_heads * d->key_cols), d->key_heads);
+}
+
+HOST_DEVICE Tensor delta_keys(const DeltaNet *d) {
+    int cols = d->key_heads * d->key_cols;
+    return tensor_split(tensor_cols(d->mixed, cols, cols), d->key_heads);
+}
+
+HOST_DEVICE Tensor delta_values(const DeltaNet *d) {
+    int first = 2 * d->key_heads * d->key_cols;
+    return tensor_split(tensor_cols(d->mixed, first, d->out.heads * d->out.cols), d->out.heads);
+}
+
+// Goes back through the rows of `qkv` that a row's convolution reads, starting with its own.
+typedef struct {
+    int at;  // as Scan.previous has it
+    int age; // within a state's tail
+} DeltaWindow;
+
+// The head's channels in the window's next row, or NULL before the sequence's start.
+HOST_DEVICE const void *delta_window_next(DeltaWindow *window, const DeltaNet *d, DeltaHead head) {
+    int at = window->at;
+    if (at < 0) return at == -1 ? NULL : tensor_at(d->tails, -2 - at, window->age++, head.own_first);
+    window->at = d->scan.previous[at];
+    return tensor_at(d->qkv, at, 0, head.first);
+}
+
+// The rows that read `row` are those under it in the trie and fewer than `taps` positions later. Given one of
+// them, this returns the next, or viewers_end[row] after the last.
+HOST_DEVICE int delta_next_reader(const DeltaNet *d, int row, int reader) {
+    const Scan *scan = &d->scan;
+    return scan->positions[reader] - scan->positions[row] < d->taps - 1 ? reader + 1
+                                                                        : scan->viewers_end[reader];
+}
+
+HOST_DEVICE float delta_log_decay(const DeltaNet *d, int head, float a) {
+    float x = a + d->dt_bias[head];
+    return -expf(d->a_log[head]) * (x > 20 ? x : log1pf(expf(x)));
+}
+
+// Its derivative in `a`.
+HOST_DEVICE float delta_log_decay_slope(const DeltaNet *d, int head, float a) {
+    return -expf(d->a_log[head]) / (1 + expf(-a - d->dt_bias[head]));
+}
