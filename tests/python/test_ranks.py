@@ -236,6 +236,7 @@ def test_a_stalled_rank_0_is_named_too_and_agrees_when_it_goes_on(start):
     local native, buffer = require "qhost.native.ranks", require "string.buffer"
     local call = { module = "os", name = "time", arguments = { n = 0 }, in_use = {} }
     native.call(function() os.execute "kill -STOP $PPID" end, buffer.encode(call))
+    require("qhost.native.system").sleep(60)
     """
     job = start(code, ranks=2, QHOST_TIMEOUT="1")
     assert "rank 1 stops: rank 0 stalled" in job.process.stderr.readline()
