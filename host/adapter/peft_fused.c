@@ -115,10 +115,10 @@ static bool convert(const Export *e, const char *source_path, const char *path, 
     JointFile file = {0};
     bool written = world_agree(header || FAIL(error, "out of host memory"), error) &&
                    joint_file_open(&file, path, (int64_t)(start + size), false, error) &&
-                   world_agree(write_own_tensors(e, &file, start, source_path, error), error) &&
-                   world_agree(world_rank() > 0 || (joint_file_write(&file, 0, header, start, error) &&
-                                                    draft_commit(&file.draft, error)),
-                               error);
+                   world_agree((world_rank() > 0 || joint_file_write(&file, 0, header, start, error)) &&
+                                   write_own_tensors(e, &file, start, source_path, error),
+                               error) &&
+                   world_agree(world_rank() > 0 || draft_commit(&file.draft, error), error);
     joint_file_close(&file);
     free(header);
     return written;

@@ -49,7 +49,7 @@ static void await_background(void) {
 
 // Writing
 
-// The ranks begin with different files, since a local file system lets one process write to a file at a time.
+// The ranks begin with different files, since short runs go through the page cache, one writer at a time.
 static bool write_slices(Save *save, Error *error) {
     Adapter *adapter = save->adapter;
     for (int i = 0; i < save->count; i++) {

@@ -10,6 +10,8 @@
 #include "host/base/memory.h"
 #include "host/dist/world.h"
 
+enum { BLOCK_BYTES = 4096, RUN_BYTES = 8 << 20, LEAST_DIRECT_BYTES = 128 << 10 };
+
 static uint32_t term_of(uLong range_checksum, int64_t bytes_after) {
     return (uint32_t)crc32_combine(range_checksum, 0, bytes_after);
 }
@@ -40,26 +42,60 @@ bool joint_file_open(JointFile *file, const char *path, int64_t size, bool is_su
     const char *own = file->draft.draft_path;
     char *draft_path = world_gather(own, own ? strlen(own) + 1 : 0, NULL);
     bool opened = world_rank() == 0 || join(file, path, draft_path, error);
+    file->run = aligned_alloc(BLOCK_BYTES, RUN_BYTES);
+    file->direct = file->run ? open(draft_path, O_WRONLY | O_CLOEXEC | O_DIRECT) : -1;
+    opened = opened && (file->run || FAIL(error, "out of host memory"));
     free(draft_path);
     return world_agree(opened, error);
 }
 
+static bool write_range(const JointFile *file, int descriptor, size_t start, size_t end) {
+    while (start < end) {
+        ssize_t written = pwrite(descriptor, file->run + start, end - start, file->run_base + (int64_t)start);
+        if (written < 0 && errno != EINTR) return false;
+        if (written > 0) start += written;
+    }
+    return true;
+}
+
+// Through the page cache, a file takes one writer at a time, and a second copy of it fills the memory. So a
+// long run's whole blocks go past the cache, where the file system allows that.
+static bool write_run(JointFile *file, Error *error) {
+    size_t start = file->run_start, end = file->run_end;
+    size_t first = round_up(start, BLOCK_BYTES), last = end - end % BLOCK_BYTES;
+    int cached = fileno(file->draft.stream);
+    if (file->is_summed)
+        file->term ^= term_of(crc32_z(0, (Bytef *)file->run + start, end - start),
+                              file->size - file->run_base - (int64_t)end);
+    if (last < first + LEAST_DIRECT_BYTES || !write_range(file, file->direct, first, last))
+        first = last = end;
+    file->run_start = end;
+    return (write_range(file, cached, start, first) && write_range(file, cached, last, end)) ||
+           fail_to_write(file, error);
+}
+
 bool joint_file_write(JointFile *file, int64_t offset, const void *bytes, size_t size, Error *error) {
-    if (file->is_summed) file->term ^= term_of(crc32_z(0, bytes, size), file->size - offset - (int64_t)size);
-    for (size_t done = 0; done < size;) {
-        ssize_t written = pwrite(fileno(file->draft.stream), (const char *)bytes + done, size - done,
-                                 offset + (int64_t)done);
-        if (written < 0 && errno != EINTR) return fail_to_write(file, error);
-        if (written > 0) done += written;
+    for (size_t done = 0, count; done < size; done += count, offset += (int64_t)count) {
+        if (file->run_end == RUN_BYTES || offset != file->run_base + (int64_t)file->run_end) {
+            if (!write_run(file, error)) return false;
+            file->run_start = file->run_end = offset % BLOCK_BYTES;
+            file->run_base = offset - offset % BLOCK_BYTES;
+        }
+        count = MIN(size - done, RUN_BYTES - file->run_end);
+        memcpy(file->run + file->run_end, (const char *)bytes + done, count);
+        file->run_end += count;
     }
     return true;
 }
 
 bool joint_file_sync(JointFile *file, Error *error) {
-    return fsync(fileno(file->draft.stream)) == 0 || fail_to_write(file, error);
+    return write_run(file, error) && (fsync(fileno(file->draft.stream)) == 0 || fail_to_write(file, error));
 }
 
 void joint_file_close(JointFile *file) {
+    if (file->run && file->direct >= 0) close(file->direct);
+    free(file->run);
+    file->run = NULL;
     if (file->draft.stream && !file->draft.draft_path) {
         fclose(file->draft.stream);
         file->draft.stream = NULL;

@@ -14,12 +14,19 @@ typedef struct {
     int64_t size;
     bool is_summed;
     uint32_t term; // of the ranges that this rank has written
+
+    // Writes that follow each other are gathered into a run. Byte i of `run` belongs at `run_base` + i.
+    char *run;
+    int64_t run_base;
+    size_t run_start, run_end;
+    int direct; // the file opened past the page cache, or -1
 } JointFile;
 
 // Every rank makes this call. What nobody writes is zeros, which `is_summed` doesn't allow for.
 bool joint_file_open(JointFile *file, const char *path, int64_t size, bool is_summed, Error *error);
 
-// These two wait for no other rank. Once every rank has synced, rank 0 commits the draft.
+// These two wait for no other rank, and a failed write may show only at the sync. Once every rank has synced,
+// rank 0 commits the draft.
 bool joint_file_write(JointFile *file, int64_t offset, const void *bytes, size_t size, Error *error);
 bool joint_file_sync(JointFile *file, Error *error);
 

@@ -303,3 +303,17 @@ def test_a_rehearsal_times_its_shapes_and_counts_the_experts(run_qhost):
 def test_a_bad_rehearsal_is_refused(run_qhost, settings, message):
     result = run_qhost("plan", "builtin:glm-mini", *settings)
     assert result.returncode != 0 and message in result.stderr
+
+
+@needs_mpi
+def test_a_large_state_has_the_same_bytes_under_any_layout(run_qhost, tmp_path):
+    """Its slices are long enough to be written past the page cache."""
+    start = 'local policy = q.load("builtin:glm-mini"):lora { rank = 777, targets = "all" } '
+    assert run_qhost("--device", "cpu", "-e", start + 'policy:save_state "alone"').returncode == 0
+    again = start + 'policy:load_state "alone" policy:save_state "shared"'
+    done = run_qhost("--device", "cpu", "--ranks", "4", "--parallel", "tp=2,ep=2", "-e", again)
+    assert done.returncode == 0, done.stderr
+    written = (tmp_path / "alone/adapter_model.safetensors").read_bytes()
+    assert len(written) > 2**24 and written == (tmp_path / "shared/adapter_model.safetensors").read_bytes()
+    for folder in "alone", "shared":
+        assert (tmp_path / folder / "tensors.sfv").read_text().split()[1] == f"{zlib.crc32(written):08X}"
