@@ -63,7 +63,7 @@ for text, message in pairs {
   [changed "m.blocks = {}"] = "blocks must list 1 to 4096 blocks",
   [changed "m.blocks[2] = nil"] = "must be a list",
   [changed "m.blocks[2] = 'mlp'"] = "block 2: it must be a table",
-  [changed "m.blocks[2].kind = 'conv'"] = "block 2: unknown kind 'conv'; the kinds are gqa, mla, mlp, moe",
+  [changed "m.blocks[2].kind = 'conv'"] = "block 2: unknown kind 'conv'; the kinds are gqa, mla, delta_net, mlp, moe",
   [changed "m.blocks[3].qnorm = 'x'"] = "block 3: unknown field 'qnorm'",
   [changed "m.blocks[1].q_proj.baias = true"] = "block 1: unknown field 'baias'",
   [changed "m.logit_scaling = 2"] = "unknown field 'logit_scaling'",

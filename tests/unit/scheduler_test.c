@@ -1,5 +1,5 @@
 // Runs the scheduler against a cache of integers. A row's key is its token and its variant, so a page that is
-// shared, copied or reused wrongly changes what a sequence reads.
+// shared, copied or reused wrongly changes what a sequence reads. A recurrent state is a hash of its keys.
 #include <string.h>
 
 #include "host/sample/scheduler.h"
@@ -28,25 +28,31 @@ typedef struct {
     Scheduler scheduler;
     int pages;
     int32_t *cache; // [homes, pages * PAGE_ROWS]
-    bool is_pipelined;
+    bool is_pipelined, never_drafts;
     ARRAY(Sequence *) unread; // the picks of the step in flight
     size_t rows_run;
+    int states;       // of a home
+    uint64_t *hashes; // [homes, states]
 } Bench;
 
-static void bench_open(Bench *bench, int homes, int pages) {
+static void bench_open(Bench *bench, int homes, int pages, int states) {
     *bench =
         (Bench){{.limits = {.prefill_rows = draw(1, 80), .running = draw(1, 12)}, .is_shared = draw(0, 1)},
                 pages,
                 NEW(int32_t, (size_t)homes * pages * PAGE_ROWS),
                 draw(0, 1)};
-    scheduler_reset(&bench->scheduler, homes, (CacheSize){pages});
+    bench->states = states;
+    bench->hashes = NEW(uint64_t, (size_t)homes * states);
+    scheduler_reset(&bench->scheduler, homes, (CacheSize){pages, states});
 }
 
 static void bench_close(Bench *bench) {
     for (int i = 0; i < bench->scheduler.home_count; i++)
-        CHECK(bench->scheduler.homes[i].pool.free_count == bench->pages);
+        CHECK(bench->scheduler.homes[i].pool.free_count == bench->pages &&
+              bench->scheduler.homes[i].states.free_count == bench->states);
     scheduler_free(&bench->scheduler);
     free(bench->cache);
+    free(bench->hashes);
     free(bench->unread.items);
 }
 
@@ -131,10 +137,36 @@ static void write_keys(Bench *bench, const Step *step) {
     }
 }
 
+// Whether a chunk writes a state that another reads or writes. They may run in any order.
+static bool has_race(const Chunk *writer, const Chunk *other) {
+    const States *own = &writer->sequence->states, *others = &other->sequence->states;
+    bool meets = false;
+    for (int i = 0; writer != other && i <= writer->drafts; i++)
+        for (int j = 0; j <= other->drafts; j++)
+            meets |= own->written[i] == others->present || own->written[i] == others->written[j];
+    return meets && writer->sequence->home == other->sequence->home;
+}
+
+static void advance_states(Bench *bench, const Step *step) {
+    const Chunk *first = step->chunks.items, *last = first + step->chunks.count;
+    for (const Chunk *chunk = first; chunk < last; chunk++) {
+        for (const Chunk *other = first; other < last; other++) CHECK(!has_race(chunk, other));
+        const Sequence *sequence = chunk->sequence;
+        uint64_t *hashes = bench->hashes + (size_t)sequence->home * bench->states, hash = 0;
+        for (int at = 0, end = chunk->first + chunk->count; at < end + chunk->drafts; at++) {
+            if (at == chunk->first)
+                CHECK(hash == (sequence->states.present < 0 ? 0 : hashes[sequence->states.present]));
+            hash = 1000003 * hash + 1 +
+                   key_of(at < end ? true_token(sequence, at) : sequence->drafts[at - end], sequence);
+            if (at >= end - 1) hashes[sequence->states.written[at - (end - 1)]] = hash;
+        }
+    }
+}
+
 // Returns false if the variant has no step.
 static bool run_step(Bench *bench, uint64_t variant) {
     const Step *step = &bench->scheduler.step;
-    bool has_drafts = draw(0, 5) == 0, had_step = bench->unread.count;
+    bool has_drafts = draw(0, 5) == 0 && !bench->never_drafts, had_step = bench->unread.count;
     if (has_drafts) make_drafts(bench, variant);
     if (!scheduler_next(&bench->scheduler, variant)) {
         CHECK(step->copies.count == 0 && !bench->scheduler.too_long); // they would be lost
@@ -143,6 +175,7 @@ static bool run_step(Bench *bench, uint64_t variant) {
     }
     for (int home = 0; home < bench->scheduler.home_count; home++) check_sizes(&bench->scheduler, home);
     write_keys(bench, step);
+    if (bench->states) advance_states(bench, step);
     for (const Pick *pick = step->picks.items; pick < step->picks.items + step->picks.count; pick++) {
         const Chunk *chunk = &step->chunks.items[pick->chunk];
         CHECK(sequence_length(pick->sequence) == chunk->first + chunk->count + 1);
@@ -192,21 +225,28 @@ static void group_end(Group *group) {
 
 // Each turn's prompt is the last one, its first completion and an observation. With room, no full page of a
 // prompt is computed twice.
-static void test_episodes(bool roomy) {
+static void test_episodes(bool roomy, bool is_recurrent) {
     Group groups[MOST_PROMPTS] = {0};
     int count = draw(1, MOST_PROMPTS);
     Bench bench;
-    bench_open(&bench, roomy ? 1 : draw(1, MOST_HOMES), roomy ? 2000 : pages_for(MOST_TOKENS) + draw(0, 20));
+    bench_open(&bench, roomy ? 1 : draw(1, MOST_HOMES), roomy ? 2000 : pages_for(MOST_TOKENS) + draw(0, 20),
+               !is_recurrent ? 0
+               : roomy       ? 1000
+                             : draw(2, 20));
+    // Drafts may pass a page's end without a snapshot, and a sequence may withdraw that of its double.
+    bench.never_drafts = roomy && is_recurrent;
     for (size_t turn = 0, reusable = 0; turn < TURNS; turn++) {
         for (Group *group = groups; group < groups + count; group++) {
             group_start(group, 0);
+            if (bench.never_drafts) group->outcomes[0][0] = 2000000 + (int32_t)(group - groups);
             scheduler_add(&bench.scheduler, &group->prompt, 1);
         }
         size_t most_rows = bench.rows_run - reusable;
         while (run_step(&bench, 0)) continue;
         reusable = 0;
         for (Group *group = groups; group < groups + count; group++) {
-            most_rows += group->prompt.length + (group->prompt.sequences.count - 1) * (PAGE_ROWS - 1);
+            most_rows +=
+                group->prompt.length + (group->prompt.sequences.count - 1) * (PAGE_ROWS - !is_recurrent);
             for (size_t i = 0; i < group->prompt.sequences.count; i++)
                 most_rows += group->sequences[i].tokens.count - !bench.is_pipelined;
             for (size_t i = 0; i < group->sequences->tokens.count; i++)
@@ -223,7 +263,8 @@ static void lose_cache(Bench *bench, Group *const *live, int count) {
     for (; bench->unread.count; bench->unread.count--)
         bench->unread.items[bench->unread.count - 1]->pending--;
     int homes = bench->scheduler.home_count;
-    scheduler_reset(&bench->scheduler, homes, (CacheSize){bench->pages});
+    scheduler_reset(&bench->scheduler, homes, (CacheSize){bench->pages, bench->states});
+    memset(bench->hashes, -1, sizeof(uint64_t) * homes * bench->states);
     memset(bench->cache, -1, sizeof(int32_t) * homes * bench->pages * PAGE_ROWS);
     for (int i = 0; i < count; i++) scheduler_add(&bench->scheduler, &live[i]->prompt, 1);
 }
@@ -245,11 +286,12 @@ static int end_finished(Bench *bench, Group **live, int count) {
 
 // Prompts of several variants arrive, are aborted and lose the cache at any step, in homes that barely fit
 // one.
-static void test_traffic(void) {
+static void test_traffic(bool is_recurrent) {
     static Group groups[ARRIVALS];
     Group *live[ARRIVALS];
     Bench bench;
-    bench_open(&bench, draw(1, MOST_HOMES), pages_for(2 * LONGEST_PART) + draw(0, 1) * draw(0, 40));
+    bench_open(&bench, draw(1, MOST_HOMES), pages_for(2 * LONGEST_PART) + draw(0, 1) * draw(0, 40),
+               is_recurrent ? draw(2, 30) : 0);
     for (int arrived = 0, count = 0, pace = draw(0, 12); arrived < ARRIVALS || count;) {
         if (arrived < ARRIVALS && draw(0, pace) == 0) {
             Group *group = live[count++] = &groups[arrived++];
@@ -276,7 +318,7 @@ static void test_traffic(void) {
 static size_t rows_until_short_ends(int length, int groups, StepLimits limits, int pages) {
     static Group others[MOST_PROMPTS], short_one;
     Bench bench;
-    bench_open(&bench, 1, pages);
+    bench_open(&bench, 1, pages, 0);
     bench.scheduler.limits = limits;
     bench.scheduler.is_shared = true;
     for (int i = 0; i < groups; i++) {
@@ -307,7 +349,7 @@ static void test_short_requests_pass(void) {
 static void test_pages_are_taken_late(void) {
     static Group group;
     Bench bench;
-    bench_open(&bench, 1, 2 * MOST_SAMPLES);
+    bench_open(&bench, 1, 2 * MOST_SAMPLES, 0);
     bench.scheduler = (Scheduler){{16, 16}, false, bench.scheduler.homes, 1};
     group_fill(&group, 2, MOST_SAMPLES, LONGEST_PART, 0);
     scheduler_add(&bench.scheduler, &group.prompt, 1);
@@ -319,8 +361,8 @@ static void test_pages_are_taken_late(void) {
 }
 
 int main(void) {
-    for (int i = 0; i < 400; i++) test_episodes(i % 2);
-    for (int i = 0; i < 300; i++) test_traffic();
+    for (int i = 0; i < 800; i++) test_episodes(i % 2, i >= 400);
+    for (int i = 0; i < 600; i++) test_traffic(i >= 300);
     for (int i = 0; i < 10; i++) test_short_requests_pass();
     test_pages_are_taken_late();
     return check_status();

@@ -57,6 +57,11 @@ ADAPTERS: dict[str, tuple[str, dict[str, Any]]] = {
 # These are checked, and not kept.
 OTHERS: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen2": ("qwen2", dict(target_modules=["k_proj", "o_proj", *MLP])),
+    "qwen3_5": ("qwen3_5", dict(target_modules="all-linear")),
+    "qwen3_5_moe": (
+        "qwen3_5_moe",
+        dict(target_modules=["in_proj_qkv", "in_proj_a", "out_proj", "q_proj"], target_parameters=BOTH),
+    ),
     **{
         case: (case, dict(target_modules=["o_proj"], target_parameters=BOTH))
         for case in ("glm4_moe", "glm4_moe_lite", "deepseek_v32", "glm_mixed")

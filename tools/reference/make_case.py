@@ -121,10 +121,20 @@ QWEN3_5 = dict(
     linear_value_head_dim=128,
 )
 QWEN3_5_MOE = dict(
-    QWEN3_5, num_experts=16, num_experts_per_tok=4, moe_intermediate_size=128, shared_expert_intermediate_size=128
+    QWEN3_5,
+    num_experts=16,
+    num_experts_per_tok=4,
+    moe_intermediate_size=128,
+    shared_expert_intermediate_size=128,
 )
 QWEN3_5_VISION = dict(
-    depth=1, hidden_size=8, intermediate_size=8, num_heads=1, patch_size=2, out_hidden_size=8, num_position_embeddings=4
+    depth=1,
+    hidden_size=8,
+    intermediate_size=8,
+    num_heads=1,
+    patch_size=2,
+    out_hidden_size=8,
+    num_position_embeddings=4,
 )
 VISION = dict(
     model_type="clip_vision_model",
@@ -344,7 +354,9 @@ def parse_arguments() -> argparse.Namespace:
         metavar=("FORMAT", "REGEX"),
         help=f"in place of the family's choice; one of {FORMATS}",
     )
-    parser.add_argument("--wrapped", action="store_true", help="as the text model of its own wrapper, or of a LLaVA")
+    parser.add_argument(
+        "--wrapped", action="store_true", help="as the text model of its own wrapper, or of a LLaVA"
+    )
     parser.add_argument("--replay", action="store_true", help="give glm_moe_dsa's sequences routes to replay")
     parser.add_argument(
         "--w4a4", choices=["checkpoint", "dynamic"], help="quantize inputs too, under these scales"

@@ -20,7 +20,8 @@ return function(config, mlp)
   mlp.norm = norm "post_attention_layernorm"
 
   -- Text has one position on all three of M-RoPE's axes, which makes it plain RoPE.
-  local rope, every = family.rope(config, attention.head_dim, true), config:integer("full_attention_interval", 4)
+  local rope, every =
+    family.rope(config, attention.head_dim, true), config:integer("full_attention_interval", 4)
   local model = family.decoder(config, rope, function(layer)
     local is_full = (layer + 1) % every == 0
     if config.layer_types then

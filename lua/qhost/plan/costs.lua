@@ -13,6 +13,7 @@ local BF16, NVFP4 = 2, 9 / 16 -- bytes a value
 ---@field top_k integer
 ---@field most_keys number that a row attends to
 ---@field cache_bytes number for each token
+---@field state_bytes number for each sequence
 ---@field bytes { always: number, expert: number } read in a step; `expert` is for one in every layer
 ---@field multiplications { always: number, expert: number, key: number, ranked_key: number } in training
 local Costs = {}
@@ -57,8 +58,9 @@ function Costs:add_module(module, share, weight_bytes, rank)
   end
   local part = share.divided and 1 or 1 / self.tp -- of the rows, were no work repeated
   self:add("always", weights * weight_bytes + factors * BF16, part * weights, part * factors)
-  if module.leaf == "q_proj" or module.leaf == "q_b_proj" then per_key.key = per_key.key + 3 * share.rows end
-  if module.leaf == "o_proj" then per_key.key = per_key.key + 3 * share.cols end
+  -- GQA's queries are as wide as its values, whereas its q_proj may hold gates too.
+  if module.leaf == "q_b_proj" then per_key.key = per_key.key + 3 * share.rows end
+  if module.leaf == "o_proj" then per_key.key = per_key.key + (self.latents and 3 or 6) * share.cols end
   if module.leaf == "wq_b" then per_key.ranked_key = per_key.ranked_key + part * share.rows end
   if module.leaf == "wk" then
     self.indexers, self.index_cols = self.indexers + 1, share.rows
@@ -87,6 +89,7 @@ function Costs.new(handle, config, quantized, ranks, settings)
     top_k = tonumber(config.num_experts_per_tok) or 0,
     most_keys = tonumber(config.index_topk) or math.huge,
     cache_bytes = facts.cache_bytes_per_token,
+    state_bytes = facts.state_bytes,
     indexers = 0,
     index_cols = 0,
     bytes = { always = 0, expert = 0 },
@@ -131,7 +134,8 @@ function Costs:decoding(prompts, samples, length, new, experts_hit, homes)
   local attended = math.min(cached, samples * self.most_keys)
   local index_bytes = self.indexers * self.index_cols * BF16
   local cache = prompts / homes * (attended * (self.cache_bytes - index_bytes) + ranked * index_bytes)
-  return self:reading(self.bytes.always + experts_hit * self.bytes.expert + cache)
+  local states = 2 * prompts * samples * self.state_bytes -- read, and written
+  return self:reading(self.bytes.always + experts_hit * self.bytes.expert + cache + states)
 end
 
 ---Training on the tokens at positions `first` to `last` of a sequence, with no recomputation, and MLA as if
