@@ -1,4 +1,6 @@
 // The router: a warp picks each token's experts, and a counting sort orders the picks by expert.
+#include <algorithm>
+
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx.cuh"
 #include "kernels/cuda/threshold.cuh"
@@ -17,26 +19,28 @@ struct Tally {
 
 // One token's scores. Its whole warp makes them.
 struct Scores {
-    const Router &router;
     const float *logits;
+    bool softmax;
     float log_sum = 0;
 
-    __device__ Scores(const Router &router, const Tensor &all, int token)
-        : router(router), logits(element<float>(all, token)) {
+    Scores() = default;
+    __device__ Scores(const Router &router, const float *logits) : logits(logits), softmax(router.softmax) {
         if (!router.softmax) return;
         float largest = -INFINITY, sum = 0;
+#pragma unroll 4
         for (int e = threadIdx.x % 32; e < router.experts; e += 32) largest = fmaxf(largest, logits[e]);
         largest = warp_reduce(largest, Max());
+#pragma unroll 4
         for (int e = threadIdx.x % 32; e < router.experts; e += 32) sum += expf(logits[e] - largest);
         log_sum = largest + logf(warp_reduce(sum, Sum()));
     }
 
-    __device__ float operator[](int expert) const {
-        return router.softmax ? expf(logits[expert] - log_sum) : 1 / (1 + expf(-logits[expert]));
+    __device__ float of(float logit) const {
+        return softmax ? expf(logit - log_sum) : 1 / (1 + expf(-logit));
     }
 
-    __device__ float biased(int expert) const {
-        return (*this)[expert] + (router.bias ? router.bias[expert] : 0);
+    __device__ float operator[](int expert) const {
+        return of(logits[expert]);
     }
 };
 
@@ -45,84 +49,52 @@ __device__ uint32_t live_rank(float score) {
     return max(rank_of(score), 1u);
 }
 
-// The warp finds the highest of `count` ranks, the first if several tie, and takes it out of the running.
-__device__ int take_best(uint32_t *ranks, int count) {
-    uint32_t best = 0, index = 0;
-    for (int i = threadIdx.x % 32; i < count; i += 32)
-        if (ranks[i] > best) best = ranks[index = i];
-    index = __reduce_min_sync(ALL_LANES, best == __reduce_max_sync(ALL_LANES, best) ? index : ~0u);
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) ranks[index] = 0;
-    __syncwarp();
+// Item 32 i + lane has ranks[i] of that lane. The warp finds the highest, the first if several tie, and takes
+// it out of the running.
+template <int PER_LANE>
+__device__ int take_best(uint32_t (&ranks)[PER_LANE]) {
+    uint32_t own = 0, index = ~0u, lane = threadIdx.x % 32;
+#pragma unroll
+    for (uint32_t rank : ranks) own = max(own, rank);
+    uint32_t best = __reduce_max_sync(ALL_LANES, own);
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++) index = min(index, ranks[i] == best ? 32 * i + lane : ~0u);
+    index = __reduce_min_sync(ALL_LANES, index);
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++) ranks[i] = 32 * i + lane == index ? 0 : ranks[i];
     return index;
 }
 
-// Leaves rank 0 for the groups that the token may pick from.
-__device__ void choose_groups(uint32_t *group_ranks, const Scores &scores, const Router &router) {
-    int size = router.experts / router.groups;
-    for (int group = threadIdx.x % 32; group < router.groups; group += 32) {
-        float first = -INFINITY, second = -INFINITY;
-        for (int e = group * size; e < (group + 1) * size; e++) {
-            float score = scores.biased(e);
-            second = fmaxf(second, fminf(first, score));
-            first = fmaxf(first, score);
-        }
-        group_ranks[group] = live_rank(size > 1 ? first + second : first);
-    }
+// Takes the experts outside the best groups out of the running. `room` has a float for each expert.
+template <int PER_LANE>
+__device__ void keep_best_groups(uint32_t (&ranks)[PER_LANE], const float (&biased)[PER_LANE], const Router &router,
+                                 float *room) {
+    int size = router.experts / router.groups, lane = threadIdx.x % 32;
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++)
+        if (32 * i + lane < router.experts) room[32 * i + lane] = biased[i];
     __syncwarp();
-    for (int i = 0; i < router.top_groups; i++) take_best(group_ranks, router.groups);
-}
-
-// The block's `batch` tokens pick. Thread e gets expert e's word of Tally::pickers.
-__device__ uint32_t pick_experts(const Routing &routing, const Tensor &logits, const Router &router,
-                                 int batch) {
-    __shared__ uint32_t pickers[MAX_EXPERTS];
-    extern __shared__ uint32_t all_ranks[]; // [batch, experts + groups]
-    int warp = threadIdx.x / 32, lane = threadIdx.x % 32, token = blockIdx.x * batch + warp;
-    pickers[threadIdx.x] = 0;
-    __syncthreads();
-
-    if (warp < batch && token < logits.rows) {
-        Scores scores(router, logits, token);
-        uint32_t *ranks = all_ranks + warp * (router.experts + router.groups),
-                 *group_ranks = ranks + router.experts;
-        if (router.groups > 1) choose_groups(group_ranks, scores, router);
-#pragma unroll 4
-        for (int e = lane; e < router.experts; e += 32) {
-            bool barred = router.groups > 1 && group_ranks[e / (router.experts / router.groups)];
-            ranks[e] = barred ? 0 : live_rank(scores.biased(e));
+    uint32_t group_ranks[PER_LANE], kept = 0;
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++) {
+        int group = 32 * i + lane;
+        float first = -INFINITY, second = -INFINITY;
+#pragma unroll 1
+        for (int e = group * size; group < router.groups && e < (group + 1) * size; e++) {
+            second = fmaxf(second, fminf(first, room[e]));
+            first = fmaxf(first, room[e]);
         }
-        int64_t first_pick = (int64_t)token * router.top_k;
-        bool is_forced = router.forced && router.forced[first_pick] >= 0;
-        for (int k = 0, own = 0; k < router.top_k; k++) { // each lane keeps a pick, and they store together
-            int best = take_best(ranks, router.experts);
-            if (lane == k % 32) own = best;
-            if ((k % 32 < 31 && k + 1 < router.top_k) || lane > k % 32) continue;
-            int64_t pick = first_pick + k - k % 32 + lane;
-            int expert = routing.experts[pick] = is_forced ? router.forced[pick] : own;
-            atomicOr(&pickers[expert], 1u << warp);
-        }
+        group_ranks[i] = group < router.groups ? live_rank(size > 1 ? first + second : first) : 0;
     }
-    __syncthreads();
-    return pickers[threadIdx.x];
-}
-
-__global__ __launch_bounds__(THREADS) void pick_experts_kernel(Routing routing, Tensor logits, Router router,
-                                                               Tally tally) {
-    uint32_t pickers = pick_experts(routing, logits, router, BATCH);
-    if (threadIdx.x < router.experts) tally.pickers[blockIdx.x * router.experts + threadIdx.x] = pickers;
-}
-
-// One warp for each expert.
-__global__ void count_picks_kernel(Tally tally, int batches) {
-    int expert = blockIdx.x, experts = gridDim.x, total = 0;
-    for (int first = 0; first <= batches; first += 32) {
-        int batch = first + threadIdx.x;
-        int picks = batch < batches ? __popc(tally.pickers[batch * experts + expert]) : 0;
-        int running = warp_running_sum(picks);
-        if (batch <= batches) tally.earlier[batch * experts + expert] = total + running - picks;
-        total += __shfl_sync(ALL_LANES, running, 31);
+#pragma unroll 1
+    for (int k = 0; k < router.top_groups; k++) {
+        unsigned first = take_best(group_ranks) * size;
+#pragma unroll
+        for (int i = 0; i < PER_LANE; i++) kept |= uint32_t(32 * i + lane - first < size) << i;
     }
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++) ranks[i] = kept >> i & 1 ? ranks[i] : 0;
+    __syncwarp();
 }
 
 // A token's picks, seen by its warp.
@@ -147,53 +119,133 @@ struct Picks {
     }
 };
 
+// A warp picks for its token, and sets its bit in the block's `pickers`. The result is in shared memory.
+// The work is one warp's chain of instructions, so each lane's experts stay in its registers.
+template <int PER_LANE>
+__device__ Picks pick_experts(uint32_t *pickers, const Routing &routing, const Tensor &all_logits,
+                              const Router &router, int token) {
+    extern __shared__ float memory[]; // for each warp: [experts], and [top_k] picks
+    int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    float *room = memory + warp * (router.experts + router.top_k);
+    int32_t *experts = reinterpret_cast<int32_t *>(room + router.experts);
+    int64_t first_pick = (int64_t)token * router.top_k;
+    bool is_forced = router.forced && router.forced[first_pick] >= 0;
+
+    float logits[PER_LANE], biased[PER_LANE];
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++) {
+        int e = min(32 * i + lane, router.experts - 1);
+        logits[i] = element<float>(all_logits, token)[e], biased[i] = router.bias ? router.bias[e] : 0;
+    }
+    auto keep_logits = [&] {
+#pragma unroll
+        for (int i = 0; i < PER_LANE; i++)
+            if (32 * i + lane < router.experts) room[32 * i + lane] = logits[i];
+        __syncwarp();
+    };
+    keep_logits();
+    Scores scores(router, room);
+    uint32_t ranks[PER_LANE];
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++) {
+        biased[i] += scores.of(logits[i]);
+        ranks[i] = 32 * i + lane < router.experts ? live_rank(biased[i]) : 0;
+    }
+    if (router.groups > 1) {
+        __syncwarp();
+        keep_best_groups(ranks, biased, router, room);
+        keep_logits();
+    }
+#pragma unroll 1
+    for (int k = 0; k < router.top_k; k++) {
+        int best = take_best(ranks);
+        if (lane == k % 32) experts[k] = best;
+    }
+    for (int k = lane; k < router.top_k; k += 32) {
+        if (is_forced) experts[k] = router.forced[first_pick + k];
+        routing.experts[first_pick + k] = experts[k];
+        atomicOr(&pickers[experts[k]], 1u << warp);
+    }
+    return {scores, experts, router.top_k};
+}
+
+template <int PER_LANE>
+__global__ __launch_bounds__(THREADS, 1) void pick_experts_kernel(Routing routing, Tensor logits, Router router,
+                                                               Tally tally) {
+    __shared__ uint32_t pickers[MAX_EXPERTS];
+    int token = blockIdx.x * BATCH + threadIdx.x / 32;
+    pickers[threadIdx.x] = 0;
+    __syncthreads();
+    if (token < logits.rows) pick_experts<PER_LANE>(pickers, routing, logits, router, token);
+    __syncthreads();
+    if (threadIdx.x < router.experts) tally.pickers[blockIdx.x * router.experts + threadIdx.x] = pickers[threadIdx.x];
+}
+
+// One warp for each expert.
+__global__ void count_picks_kernel(Tally tally, int batches) {
+    int expert = blockIdx.x, experts = gridDim.x, total = 0;
+    for (int first = 0; first <= batches; first += 32) {
+        int batch = first + threadIdx.x;
+        int picks = batch < batches ? __popc(tally.pickers[batch * experts + expert]) : 0;
+        int running = warp_running_sum(picks);
+        if (batch <= batches) tally.earlier[batch * experts + expert] = total + running - picks;
+        total += __shfl_sync(ALL_LANES, running, 31);
+    }
+}
+
 // One expert's picks: in this block's batch, in earlier ones, and in all.
 struct Count {
     uint32_t pickers, earlier, total;
 };
 
-// Thread e passes expert e's count.
-__device__ void place_picks(const Routing &routing, const Tensor &logits, const Router &router, int batch,
-                            Count count) {
-    __shared__ Count counts[MAX_EXPERTS];
-    __shared__ int32_t first_rows[MAX_EXPERTS]; // of this batch's picks
-    counts[threadIdx.x] = count;
-    __syncthreads();
-    int place = threadIdx.x,
-        expert = (place + router.first_held) % router.experts; // the held ones come first
-    uint32_t total = place < router.experts ? counts[expert].total : 0;
-    uint32_t running = warp_running_sum(total);
-    uint32_t end = sum_of_earlier_warps(__shfl_sync(ALL_LANES, running, 31)) + running;
-    if (place < router.experts) {
-        first_rows[expert] = end - total + counts[expert].earlier;
-        if (blockIdx.x == 0) routing.row_starts[place + 1] = end;
-        if (blockIdx.x == 0 && place + 1 == router.held) routing.held_rows[1] = end;
-    }
-    if (blockIdx.x == 0 && place == 0) routing.row_starts[0] = routing.held_rows[0] = 0;
-    __syncthreads();
+// Where the rows of a block's picks go.
+struct Places {
+    Count counts[MAX_EXPERTS];
+    int32_t first_rows[MAX_EXPERTS];
 
-    int warp = threadIdx.x / 32, token = blockIdx.x * batch + warp;
-    if (warp >= batch || token >= logits.rows) return;
-    int64_t first_pick = (int64_t)token * router.top_k;
-    Picks picks = {Scores(router, logits, token), routing.experts + first_pick, router.top_k};
-    float divisor = picks.divisor(router);
-    for (int k = threadIdx.x % 32; k < router.top_k; k += 32) {
-        int e = picks.experts[k], row = first_rows[e] + __popc(counts[e].pickers & ((1u << warp) - 1));
-        bool held = e >= router.first_held && e < router.first_held + router.held;
-        routing.row_of_pick[first_pick + k] = held ? row : -1;
-        routing.token_of_row[row] = held ? token : -1;
-        routing.row_weights[row] = held ? router.scale * picks.score(k) / divisor : -1;
+    // Thread e passes expert e's count.
+    __device__ void find(const Routing &routing, const Router &router, Count count) {
+        counts[threadIdx.x] = count;
+        __syncthreads();
+        int place = threadIdx.x, expert = place + router.first_held; // the held ones come first
+        if (expert >= router.experts) expert -= router.experts;
+        uint32_t total = place < router.experts ? counts[expert].total : 0;
+        uint32_t running = warp_running_sum(total);
+        uint32_t end = sum_of_earlier_warps(__shfl_sync(ALL_LANES, running, 31)) + running;
+        if (place < router.experts) {
+            first_rows[expert] = end - total + counts[expert].earlier;
+            if (blockIdx.x == 0) routing.row_starts[place + 1] = end;
+            if (blockIdx.x == 0 && place + 1 == router.held) routing.held_rows[1] = end;
+        }
+        if (blockIdx.x == 0 && place == 0) routing.row_starts[0] = routing.held_rows[0] = 0;
+        __syncthreads();
     }
+
+    __device__ void write(const Routing &routing, const Router &router, const Picks &picks, int token) const {
+        float divisor = picks.divisor(router);
+        for (int k = threadIdx.x % 32; k < router.top_k; k += 32) {
+            int e = picks.experts[k], row = first_rows[e] + __popc(counts[e].pickers & ((1u << threadIdx.x / 32) - 1));
+            bool held = e >= router.first_held && e < router.first_held + router.held;
+            routing.row_of_pick[(int64_t)token * router.top_k + k] = held ? row : -1;
+            routing.token_of_row[row] = held ? token : -1;
+            routing.row_weights[row] = held ? router.scale * picks.score(k) / divisor : -1;
+        }
+    }
+};
+
+__device__ Picks stored_picks(const Routing &routing, const Tensor &logits, const Router &router, int token) {
+    return {Scores(router, element<float>(logits, token)), routing.experts + (int64_t)token * router.top_k, router.top_k};
 }
 
 __global__ __launch_bounds__(THREADS) void place_picks_kernel(Routing routing, Tensor logits, Router router,
                                                               Tally tally) {
+    __shared__ Places places;
     Count count = {};
-    int at = blockIdx.x * router.experts + threadIdx.x;
+    int at = blockIdx.x * router.experts + threadIdx.x, token = blockIdx.x * BATCH + threadIdx.x / 32;
     if (threadIdx.x < router.experts)
-        count = {tally.pickers[at], tally.earlier[at],
-                 tally.earlier[gridDim.x * router.experts + threadIdx.x]};
-    place_picks(routing, logits, router, BATCH, count);
+        count = {tally.pickers[at], tally.earlier[at], tally.earlier[gridDim.x * router.experts + threadIdx.x]};
+    places.find(routing, router, count);
+    if (token < logits.rows) places.write(routing, router, stored_picks(routing, logits, router, token), token);
 }
 
 // The grid is small enough to be resident at once.
@@ -201,22 +253,28 @@ __device__ void wait_for_other_blocks(Counters &counters) {
     __syncthreads();
     if (threadIdx.x == 0) {
         add_release(&counters.routers_arrived, 1);
-        while (load_acquire(&counters.routers_arrived) < gridDim.x) {
-        }
+        while (load_acquire(&counters.routers_arrived) < gridDim.x) {}
     }
     __syncthreads();
-    if (threadIdx.x == blockDim.x - 1 && atomicInc(&counters.routers_left, gridDim.x - 1) == gridDim.x - 1)
-        counters.routers_arrived = 0;
 }
 
 // All three steps, for few tokens. Each block counts for itself.
-__global__ __launch_bounds__(THREADS) void route_few_kernel(Routing routing, Tensor logits, Router router,
+template <int PER_LANE>
+__global__ __launch_bounds__(32 * std::max(PER_LANE, SHORT_BATCH), 1) void route_few_kernel(Routing routing, Tensor logits, Router router,
                                                             Tally tally, Counters *counters) {
-    bool has_expert = threadIdx.x < router.experts;
+    __shared__ Places places;
+    __shared__ uint32_t pickers[MAX_EXPERTS];
+    int warp = threadIdx.x / 32, token = blockIdx.x * SHORT_BATCH + warp;
+    bool has_expert = threadIdx.x < router.experts, has_token = warp < SHORT_BATCH && token < logits.rows;
     if (has_expert && router.bias) prefetch(router.bias + threadIdx.x);
+    if (has_token && router.forced) prefetch(router.forced + token * router.top_k);
+    pickers[threadIdx.x] = 0;
+    __syncthreads();
     overlap_launch();
-    Count count = {pick_experts(routing, logits, router, SHORT_BATCH)};
-    count.total = __popc(count.pickers);
+    Picks picks;
+    if (has_token) picks = pick_experts<PER_LANE>(pickers, routing, logits, router, token);
+    __syncthreads();
+    Count count = {pickers[threadIdx.x], 0, uint32_t(__popc(pickers[threadIdx.x]))};
     if (gridDim.x > 1) {
         if (has_expert) tally.pickers[blockIdx.x * router.experts + threadIdx.x] = count.pickers;
         wait_for_other_blocks(*counters);
@@ -227,27 +285,35 @@ __global__ __launch_bounds__(THREADS) void route_few_kernel(Routing routing, Ten
             count.total += __popc(__ldcg(&tally.pickers[batch * router.experts + threadIdx.x]));
         }
     }
-    place_picks(routing, logits, router, SHORT_BATCH, count);
+    bool is_last = gridDim.x > 1 && threadIdx.x == 0 && atomicInc(&counters->routers_left, gridDim.x - 1) == gridDim.x - 1;
+    places.find(routing, router, count);
+    if (has_token) places.write(routing, router, picks, token);
+    if (is_last) counters->routers_arrived = 0;
+}
+
+template <int PER_LANE>
+void launch_route(CudaBackend &gpu, const Routing &routing, const Tensor &logits, const Router &router) {
+    bool is_few = logits.rows <= SHORT_BATCH * gpu.multiprocessors / 2;
+    int batch = is_few ? SHORT_BATCH : BATCH, batches = ceil_div(logits.rows, batch);
+    size_t words = (size_t)(batches + 1) * router.experts;
+    auto *scratch = static_cast<uint32_t *>(gpu.scratch(2 * words * sizeof(uint32_t)));
+    if (!scratch) return;
+    Tally tally = {scratch, scratch + words};
+    size_t shared_bytes = batch * (router.experts + router.top_k) * sizeof(float);
+    if (is_few)
+        return launch_overlapped(gpu, "route", route_few_kernel<PER_LANE>, batches,
+                                 32 * max(min(logits.rows, SHORT_BATCH), ceil_div(router.experts, 32)), shared_bytes, routing, logits,
+                                 router, tally, gpu.counters);
+    launch(gpu, "route", pick_experts_kernel<PER_LANE>, batches, THREADS, shared_bytes, routing, logits, router, tally);
+    launch(gpu, "route's count", count_picks_kernel, router.experts, 32, 0, tally, batches);
+    launch(gpu, "route's sort", place_picks_kernel, batches, THREADS, 0, routing, logits, router, tally);
 }
 
 void route(Backend *backend, const Routing *routing, Tensor logits, const Router *router) {
     CudaBackend &gpu = cuda(backend);
     if (router->experts > MAX_EXPERTS)
         return gpu.fail("route: %d experts are too many (at most %d)", router->experts, MAX_EXPERTS);
-    bool is_few = logits.rows <= SHORT_BATCH * gpu.multiprocessors / 2;
-    int batch = is_few ? SHORT_BATCH : BATCH, batches = ceil_div(logits.rows, batch);
-    size_t words = (size_t)(batches + 1) * router->experts;
-    auto *scratch = static_cast<uint32_t *>(gpu.scratch(2 * words * sizeof(uint32_t)));
-    if (!scratch) return;
-    Tally tally = {scratch, scratch + words};
-    size_t rank_bytes = batch * (router->experts + router->groups) * sizeof(uint32_t);
-    if (is_few)
-        return launch_overlapped(gpu, "route", route_few_kernel, batches,
-                                 32 * max(SHORT_BATCH, ceil_div(router->experts, 32)), rank_bytes, *routing,
-                                 logits, *router, tally, gpu.counters);
-    launch(gpu, "route", pick_experts_kernel, batches, THREADS, rank_bytes, *routing, logits, *router, tally);
-    launch(gpu, "route's count", count_picks_kernel, router->experts, 32, 0, tally, batches);
-    launch(gpu, "route's sort", place_picks_kernel, batches, THREADS, 0, *routing, logits, *router, tally);
+    (router->experts <= 8 * 32 ? launch_route<8> : launch_route<MAX_EXPERTS / 32>)(gpu, *routing, logits, *router);
 }
 
 __global__ __launch_bounds__(THREADS) void route_backward_kernel(Tensor d_logits, const float *d_row_weights,
@@ -256,7 +322,7 @@ __global__ __launch_bounds__(THREADS) void route_backward_kernel(Tensor d_logits
     int token = blockIdx.x * BATCH + threadIdx.x / 32, lane = threadIdx.x % 32;
     if (token >= logits.rows) return;
     int64_t first_pick = (int64_t)token * router.top_k;
-    Picks picks = {Scores(router, logits, token), routing.experts + first_pick, router.top_k};
+    Picks picks = stored_picks(routing, logits, router, token);
     auto d_weight = [&](int k) {
         int row = routing.row_of_pick[first_pick + k];
         return row >= 0 ? d_row_weights[row] : 0;

@@ -243,7 +243,7 @@ static Tensor add_mlp(Run *run, MatmulChain *chain, const ChainShape *c, Tensor 
 static void chain_case(Run *run, const void *parameters) {
     ChainShape experts = *(const ChainShape *)parameters, shared = experts;
     shared.shape =
-        (Shape){PLAIN, 1, (experts.shape.rows + 3) / 4, 72, experts.shape.weight_cols, 8, DTYPE_BF16};
+        (Shape){PLAIN, 1, (experts.shape.rows + 3) / 4, 40, experts.shape.weight_cols, 8, DTYPE_BF16};
     run->backend->exact = true;
     MatmulChain chain = {0};
     Tensor tokens = random_tensor(run, shared.shape.rows, 1, shared.shape.weight_cols, 1);
@@ -267,11 +267,11 @@ static void chain_case(Run *run, const void *parameters) {
 
 void chain_cases(void) {
     static const ChainShape cases[] = {
-        {{GROUPED, 8, 1, 48, 80, 8, DTYPE_NVFP4}},
+        {{GROUPED, 8, 1, 48, 128, 8, DTYPE_NVFP4}},
         {{GROUPED, 32, 8, 512, 2048, 64, DTYPE_NVFP4}},
-        {{GROUPED, 128, 500, 192, 720, 32, DTYPE_NVFP4}},
-        {{GROUPED, 20, 400, 144, 336, 24, DTYPE_NVFP4}, .shared_outer = true},
-        {{GROUPED, 7, 90, 72, 136, 0, DTYPE_BF16}},
+        {{GROUPED, 128, 500, 192, 704, 32, DTYPE_NVFP4}},
+        {{GROUPED, 20, 400, 320, 448, 24, DTYPE_NVFP4}, .shared_outer = true},
+        {{GROUPED, 7, 90, 56, 192, 0, DTYPE_BF16}},
         {{GROUPED, 4, 900, 64, 128, 16, DTYPE_NVFP4}},
     };
     for (const ChainShape *c = cases; c < cases + COUNT_OF(cases); c++)

@@ -1,11 +1,12 @@
 // Plans a chain of matmuls over few rows, and launches it. chain_plan.cuh has the design.
 #include <algorithm>
-#include <numeric>
+#include <array>
+#include <cstdio>
+#include <vector>
 
-#include "kernels/cuda/both/this_path.cuh"
 #include "kernels/cuda/hopper/chain_loader.cuh"
 #include "kernels/cuda/hopper/chain_multiplier.cuh"
-#include "kernels/cuda/hopper/tensor_map.cuh"
+#include "kernels/cuda/path.cuh"
 
 using namespace chained;
 
@@ -16,7 +17,37 @@ int knob(const char *name, int otherwise) { // KNOB
     return text && *text ? atoi(text) : otherwise;
 }
 
-constexpr int THREADS = WARPGROUP + WARP, MOST_RESIDENT = 4;
+unsigned long long *trace; // KNOB
+void dump() {
+    unsetenv("X_DUMP");
+    cudaDeviceSynchronize();
+    std::vector<unsigned long long> t(8192 * 16);
+    if (!trace) cudaMalloc(&trace, t.size() * 8), cudaMemset(trace, 0, t.size() * 8);
+    cudaMemcpy(t.data(), trace, t.size() * 8, cudaMemcpyDeviceToHost);
+    cudaMemset(trace, 0, t.size() * 8);
+    unsigned long long last = 0, zero = ~0ull;
+    for (int i = 0; i < 8192; i++) last = std::max(last, t[i * 16 + 8]);
+    int end = 0; // the runs of the last launch
+    while (end < 8192 && t[end * 16 + 15] && (end == 0 || t[end * 16 + 15] >= t[end * 16 - 1]) && last - t[end * 16 + 8] < 400000) end++;
+    for (int i = 0; i < end; i++) zero = std::min(zero, t[i * 16 + 1]);
+    if (end) printf("link runs | median(max) us: found ready0 ready1 issued0 issued1 first term0 term1 written signalled | mean found->written\n");
+    for (int l = 1; l <= 12; l++) {
+        std::vector<double> e[10];
+        double span = 0;
+        for (int i = 0; i < end; i++) {
+            if (t[i * 16 + 15] != l) continue;
+            span += (long long)(t[i * 16 + 8] - t[i * 16]) / 1e3;
+            for (int k = 0; k < 10; k++) { double v = (long long)(t[i * 16 + k] - zero) / 1e3; if (v > -60 && v < 1000) e[k].push_back(v); }
+        }
+        if (e[0].empty()) continue;
+        printf("%2d %4zu |", l - 1, e[0].size());
+        for (auto &v : e) { std::sort(v.begin(), v.end()); v.empty() ? printf("      -     ") : printf(" %5.1f(%5.1f)", v[v.size() / 2], v.back()); }
+        printf(" | %.1f\n", span / e[0].size());
+    }
+    fflush(stdout);
+}
+
+constexpr int THREADS = WARPGROUP + WARP, MOST_RESIDENT = 3;
 
 __global__ __launch_bounds__(THREADS, MOST_RESIDENT) void chain_kernel(const __grid_constant__ Plan plan) {
     extern __shared__ __align__(1024) uint8_t ring[];
@@ -24,8 +55,8 @@ __global__ __launch_bounds__(THREADS, MOST_RESIDENT) void chain_kernel(const __g
     Cursor cursor = {ring, reinterpret_cast<Tables *>(ring + schedule.slots * schedule.slot_bytes),
                      schedule.slots, schedule.slot_bytes};
     let_next_kernel_start();
-    int first_tile = 0;
-    if (threadIdx.x == WARPGROUP) first_tile = atomicAdd(&schedule.claims->taken, 1);
+    int first_run = 0;
+    if (threadIdx.x == WARPGROUP) first_run = atomicAdd(&schedule.claims->taken, 1);
 
     // Each miss of the constant cache would add to a tile's latency.
     int chunks = (offsetof(Schedule, links) + schedule.count * sizeof(Link)) / sizeof(uint4);
@@ -33,17 +64,15 @@ __global__ __launch_bounds__(THREADS, MOST_RESIDENT) void chain_kernel(const __g
         reinterpret_cast<uint4 *>(&cursor.tables->schedule)[i] =
             load_generic(reinterpret_cast<const uint4 *>(&schedule) + i);
     if (threadIdx.x < MAX_SLOTS) {
-        mbarrier_init(shared_address(&cursor.tables->filled[threadIdx.x]), WARP + 1);
+        mbarrier_init(shared_address(&cursor.tables->filled[threadIdx.x]), 1);
         mbarrier_init(shared_address(&cursor.tables->emptied[threadIdx.x]), WARPGROUP);
         fence_async_proxy();
     }
     __syncthreads();
-    if (warp_uniform(threadIdx.x / WARPGROUP)) return Loader(plan, cursor).run(first_tile);
-    if (threadIdx.x < 2 * schedule.count) {
-        const Term &term = cursor.tables->schedule.links[threadIdx.x / 2].terms[threadIdx.x % 2];
-        if (term.steps && !term.tiles) prefetch_tensor_map(plan.weights[threadIdx.x / 2][threadIdx.x % 2]);
-    }
-    multiply_tiles(cursor);
+    int warp = warp_uniform(threadIdx.x / WARP);
+    if (warp == WARPGROUP / WARP) return Loader(plan, cursor).run(first_run);
+    if (threadIdx.x < schedule.maps) prefetch_tensor_map(plan.maps[threadIdx.x]);
+    multiply_tiles(cursor, warp);
 }
 
 bool overlap(const Tensor &a, const Tensor &b) {
@@ -61,8 +90,10 @@ class Planner {
     const ChainLink *links[MAX_LINKS]; // in the order of their tiles
     Plan plan = {};
     Schedule &schedule = plan.schedule;
-    int most_bands = 0, usual_bands = 0; // of the groups
-    int64_t most_tiles = 0, usual_tiles = 0;
+    int most_bands = 0, group_rows = 0; // of the groups; the latter as it usually is
+    int usual_rounds = 0;               // their tiles for each multiprocessor
+    int resident;                       // blocks on a multiprocessor
+    int64_t most_runs = 0;
 
     static const Tensor &input(const ChainLink &link) {
         return link.source_rows ? link.source : link.matmul.in;
@@ -102,24 +133,42 @@ class Planner {
     // A factor that all groups share meets them one by one too.
     bool plan_groups() {
         schedule.groups = 1;
+        int usual_bands = 0, tiles_across = 0;
         for (int i = 0; i < chain.count; i++) {
             const Matmul &m = links[i]->matmul;
-            if (!m.row_starts || (schedule.row_starts && m.weight.count <= schedule.groups)) continue;
+            if (!m.row_starts) continue;
+            tiles_across += ceil_div(m.out.cols, MAX_WIDTH);
+            if (schedule.row_starts && m.weight.count <= schedule.groups) continue;
             schedule.row_starts = m.row_starts, schedule.groups = m.weight.count;
             int usual_rows = chain.usual_rows ? chain.usual_rows : m.out.rows;
             most_bands = std::min(m.out.rows, m.weight.count + m.out.rows / MAX_NVFP4_ROWS);
             usual_bands = std::min(usual_rows, m.weight.count);
             group_rows = ceil_div(usual_rows, m.weight.count);
         }
+        usual_rounds = usual_bands * tiles_across / gpu.multiprocessors;
         return schedule.groups <= Counters::CHAIN_GROUPS && most_bands <= MAX_BANDS &&
                group_rows <= knob("X_GROUP_ROWS", 24);
     }
-    int group_rows = 0; // usually
 
-    // Links with one input run side by side. A step of a tile takes the tensor cores' latency, or the time
-    // for its bytes to reach one multiprocessor.
+    // Few tiles each want a deep ring. Many want more blocks, to keep up with decoding NVFP4.
+    void plan_ring() {
+        constexpr int SHARED_BYTES = 228 << 10, RESERVED_BYTES = 1 << 10;
+        resident = knob("X_RESIDENT", usual_rounds >= 3 ? MOST_RESIDENT : 2);
+        schedule.slots = knob("X_SLOTS", 3);
+        int ring_bytes = SHARED_BYTES / resident - RESERVED_BYTES - sizeof(Tables);
+        schedule.slot_bytes = ring_bytes / schedule.slots / 1024 * 1024;
+    }
+
+    // Clocks for a step of a tile: the latency of its sum, or its bytes' way into shared memory and out again.
+    static int step_clocks(int width, int rows, int weight_bytes) {
+        constexpr int LATENCY = 128, ARRIVING_BYTES = 48, SHARED_BYTES = 128; // the last two in a clock
+        int bytes = weight_bytes + rows * ROW_BYTES;
+        int read_bytes = std::min(MAX_WIDTH / width, ceil_div(rows, 8)) * weight_bytes + width / 16 * rows * ROW_BYTES;
+        return std::max({LATENCY, bytes / ARRIVING_BYTES, (bytes + read_bytes) / SHARED_BYTES});
+    }
+
+    // Takes the tile that finishes soonest, given that links with one input run side by side.
     bool cut_plain(Link &link, const ChainLink &own) const {
-        constexpr int STEP_CLOCKS = 96, BYTES_A_CLOCK = 48;
         const Matmul &m = own.matmul;
         int processors = schedule.row_starts ? gpu.multiprocessors / 2 : gpu.multiprocessors, cols = 0;
         for (int i = 0; i < chain.count; i++)
@@ -127,34 +176,60 @@ class Planner {
                 cols += links[i]->matmul.out.cols;
         bool is_nvfp4 = m.weight.type == DTYPE_NVFP4;
         int64_t least_clocks = INT64_MAX, tiles = 0;
-        for (int width = tiled::PANEL;
-             width >= (is_nvfp4 || m.transposed ? tiled::PANEL : knob("X_MIN_WIDTH", 16)); width /= 2) {
-            for (int height = is_nvfp4 ? MAX_NVFP4_ROWS : MAX_ROWS; height >= 16; height -= 8) {
-                int rows = std::min(height, m.out.rows);
+        for (int width = MAX_WIDTH; width >= (is_nvfp4 || m.transposed ? MAX_WIDTH : knob("X_MIN_WIDTH", 16)); width /= 2) {
+            for (int height = is_nvfp4 ? MAX_NVFP4_ROWS : MAX_ROWS; height >= 16; height /= 2) {
+                int rows = std::min(height, ceil_div(m.out.rows, 8) * 8);
                 int64_t count = int64_t(ceil_div(cols, width)) * ceil_div(m.out.rows, rows) * m.out.heads;
-                int bytes = rows * ROW_BYTES + (is_nvfp4 ? nvfp4::TILE_BYTES : width * ROW_BYTES);
-                int64_t clocks =
-                    ceil_div<int64_t>(count, processors) * std::max(STEP_CLOCKS, bytes / BYTES_A_CLOCK);
+                int64_t clocks = ceil_div<int64_t>(count, processors) *
+                                 step_clocks(width, rows, is_nvfp4 ? nvfp4::TILE_BYTES : width * ROW_BYTES);
                 if (clocks >= least_clocks) continue;
                 least_clocks = clocks, tiles = count, link.width = width, link.band_rows = rows;
             }
         }
         link.bands = ceil_div(m.out.rows, link.band_rows);
         // With more, tile_matmul's larger tiles read less.
-        return m.out.rows <= MAX_NVFP4_ROWS || tiles <= knob("X_WAVES", 3) * gpu.multiprocessors;
+        return m.out.rows <= MAX_NVFP4_ROWS || tiles <= knob("X_WAVES", 6) * gpu.multiprocessors;
+    }
+
+    // An array [sizes[3], sizes[2], sizes[1], sizes[0]], in boxes of 1 x steps x rows x STEP.
+    bool add_map(int &index, const void *data, std::array<cuuint64_t, 4> sizes, std::array<cuuint64_t, 3> strides,
+                 cuuint32_t rows, cuuint32_t steps) {
+        const cuuint32_t box[4] = {STEP, rows, steps, 1}, every_element[4] = {1, 1, 1, 1};
+        for (cuuint64_t &stride : strides) stride *= sizeof(bf16);
+        index = schedule.maps++;
+        return index < MAX_MAPS &&
+               gpu.encode_tensor_map(&plan.maps[index], CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 4, const_cast<void *>(data),
+                                     sizes.data(), strides.data(), box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                     CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
     }
 
     bool plan_term(int index, int t, const Tensor &in, const Weight &weight) {
         Link &link = schedule.links[index];
         Term &term = link.terms[t];
+        term.in = element(in, 0), term.cols = in.cols, term.row_stride = in.row_stride;
+        term.steps = ceil_div(in.cols, STEP), term.shared = weight.count == 1;
+        if (weight.type == DTYPE_NVFP4) term.tiles = static_cast<const uint8_t *>(weight.data);
+        term.weight_bytes = term.tiles ? nvfp4::TILE_BYTES : link.width * ROW_BYTES;
+        int most_rows = link.grouped ? MAX_NVFP4_ROWS : link.band_rows, padding = link.grouped ? 2048 : 0;
+        int fitting = (schedule.slot_bytes - padding) / (term.weight_bytes + most_rows * ROW_BYTES);
+        term.box_steps = link.grouped && term.tiles ? 1 : std::clamp(term.steps, 1, fitting);
+        if (!await(link.awaited[t], index, in)) return false;
         if (!tensor_present(in)) return true;
-        term.in = element(in, 0), term.cols = in.cols, term.steps = ceil_div(in.cols, STEP);
-        term.row_stride = in.row_stride, term.head_stride = in.head_stride;
-        term.shared = weight.count == 1;
-        if (!in_chunks(in) || !await(term.awaited, index, in)) return false;
-        if (weight.type == DTYPE_BF16) return map_weight(gpu, plan.weights[index][t], weight, link.width);
-        term.tiles = static_cast<const uint8_t *>(weight.data);
-        return !link.transposed;
+        if (!in_chunks(in) || in.row_stride == 0 || (in.cols > STEP && in.cols % STEP)) return false;
+
+        using Wide = cuuint64_t;
+        Wide step = std::min(in.cols, STEP), steps = term.steps, rows = weight.rows, cols = weight.cols;
+        if (!link.grouped && !add_map(term.in_map, in.data, {step, Wide(in.rows), steps, Wide(in.heads)},
+                                      {Wide(in.row_stride), STEP, Wide(in.heads > 1 ? in.head_stride : STEP)},
+                                      link.band_rows, term.box_steps))
+            return false;
+        if (term.tiles) return !link.transposed;
+        if (link.transposed)
+            return add_map(term.weight_map, weight.data, {cols, step, steps, Wide(weight.count)},
+                           {cols, STEP * cols, rows * cols}, STEP, term.box_steps);
+        return add_map(term.weight_map, weight.data, {step, rows, steps, Wide(weight.count)}, {cols, STEP, rows * cols},
+                       link.width, term.box_steps);
     }
 
     bool plan_link(int index) {
@@ -162,7 +237,7 @@ class Planner {
         const Matmul &m = own.matmul;
         Link &link = schedule.links[index];
         if (m.accumulate || m.is_gradient || tensor_present(own.w4a4_room)) return false;
-        if (m.out.type == DTYPE_BF16 && !in_chunks(m.out)) return false;
+        if ((m.out.type == DTYPE_BF16 && !in_chunks(m.out)) || (own.source_rows && !m.row_starts)) return false;
         link.out = m.out, link.scale = m.scale, link.tensor_scales = m.weight.tensor_scales;
         link.grouped = m.row_starts, link.transposed = m.transposed;
         link.bias = element(own.bias, 0), link.row_weights = own.row_weights;
@@ -170,16 +245,18 @@ class Planner {
         link.hidden = element(own.hidden, 0), link.hidden_stride = own.hidden.row_stride;
         link.terms[0].source_rows = own.source_rows;
 
-        // An adapter's first factor is cut so that its tiles take no longer than the matmul's that wait for
-        // them.
-        bool is_narrow = m.weight.type == DTYPE_BF16 && !m.transposed && m.out.cols <= 2 * tiled::PANEL;
-        link.width = !is_narrow ? tiled::PANEL : knob("X_LORA_WIDTH", group_rows > 8 ? 32 : 16);
+        // An adapter's first factor is cut so that its tiles take no longer than those that wait for them.
+        bool is_narrow = m.weight.type == DTYPE_BF16 && !m.transposed && m.out.cols <= 2 * MAX_WIDTH;
+        link.width = !is_narrow ? MAX_WIDTH : knob("X_LORA_WIDTH", group_rows > 2 ? 32 : 16);
         if (!link.grouped && !cut_plain(link, own)) return false;
         link.across = ceil_div(m.out.cols, link.width);
-        most_tiles += int64_t(link.across) * (link.grouped ? most_bands : link.bands * m.out.heads);
-        usual_tiles += int64_t(link.across) * (link.grouped ? usual_bands : link.bands * m.out.heads);
+        // Where there are many, short tiles are claimed together.
+        bool is_plenty = link.grouped && !is_narrow && usual_rounds >= knob("X_RUN_ROUNDS", 16);
+        link.run = is_plenty ? std::max(knob("X_RUN_STEPS", 32) / ceil_div(m.in.cols, STEP), 1) : 1;
+        link.runs = ceil_div(link.across, link.run);
+        most_runs += int64_t(link.runs) * (link.grouped ? most_bands : link.bands * m.out.heads);
         return plan_term(index, 0, input(own), m.weight) && plan_term(index, 1, m.low, m.low_weight) &&
-               await(link.awaited_gate, index, own.gate);
+               await(link.awaited[GATE], index, own.gate);
     }
 
   public:
@@ -188,35 +265,32 @@ class Planner {
     bool suits() {
         order_links();
         if (!plan_groups()) return false;
+        plan_ring();
         for (schedule.count = 0; schedule.count < chain.count; schedule.count++)
             if (!plan_link(schedule.count)) return false;
         return true;
     }
 
-    // Few tiles each want a deep ring. Many want more blocks, to keep up with decoding NVFP4.
     void launch() {
-        constexpr int SHARED_BYTES = 228 << 10, RESERVED_BYTES = 1 << 10;
-        constexpr int LARGEST_STEP_BYTES = (MAX_ROWS + tiled::PANEL) * ROW_BYTES;
-        bool streams = schedule.row_starts && usual_tiles > 3 * gpu.multiprocessors;
-        int resident = knob("X_RESIDENT", streams ? 3 : 2);
-        int ring_bytes = SHARED_BYTES / resident - RESERVED_BYTES - TABLE_BYTES;
-        schedule.slots = std::min(knob("X_SLOTS", 4), ring_bytes / LARGEST_STEP_BYTES);
-        schedule.slot_bytes = ring_bytes / schedule.slots / 1024 * 1024;
         schedule.claims = &gpu.counters->chain_tiles[gpu.chains_launched++ % Counters::CHAIN_TURNS];
         schedule.finished_rows = gpu.counters->chain_rows;
-        schedule.variant = knob("X_VARIANT", 0);
+        if (knob("X_TRACE", 0) && (schedule.row_starts ? 1 : links[0]->matmul.out.type == DTYPE_F32 ? (links[0]->matmul.out.cols < 1000 ? 2 : 0) : 2 + chain.count) == knob("X_TRACE", 0)) schedule.trace = trace; // KNOB
         launch_overlapped(gpu, "matmul chain", chain_kernel,
-                          std::min<int64_t>(most_tiles, resident * gpu.multiprocessors), THREADS,
-                          schedule.slots * schedule.slot_bytes + TABLE_BYTES, plan);
+                          std::min<int64_t>(most_runs, resident * gpu.multiprocessors), THREADS,
+                          schedule.slots * schedule.slot_bytes + sizeof(Tables), plan);
     }
 };
 
 } // namespace
 
-bool hopper::fused_chain(CudaBackend &gpu, const MatmulChain &chain) {
-    if (knob("X_OFF", 0)) return false;
+namespace hopper {
+
+bool fused_chain(CudaBackend &gpu, const MatmulChain &chain) {
+    if (knob("X_DUMP", 0)) dump(); // KNOB
     Planner planner(gpu, chain);
     if (!planner.suits()) return false;
     planner.launch();
     return true;
 }
+
+} // namespace hopper

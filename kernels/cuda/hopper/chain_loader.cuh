@@ -7,6 +7,19 @@
 
 namespace chained {
 
+// One box of a four-dimensional tensor map.
+__device__ inline void tma_load(uint32_t to, const CUtensorMap &map, int x, int y, int z, int w, uint32_t barrier) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+                 "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier)
+                 : "memory");
+}
+
+// Orders the stores to global memory that this thread has seen before its bulk copies.
+__device__ inline void fence_global_async_proxy() {
+    asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
 class Loader {
     const Plan &plan;
     Tables &tables;
@@ -15,9 +28,13 @@ class Loader {
     int lane = threadIdx.x % WARP;
     bool has_waited = false; // for earlier kernels
     int band_count = 0;      // of the groups
-    int link = 0, tiles_before = 0;
+    int link = 0, runs_before = 0;
     Tile tile;
-    int group_rows;
+    int end_col;      // of the run of tiles
+    int source_row;   // for the tile's row `lane`, if it is grouped
+    unsigned wanted;  // lane k < AWAITED_KINDS: the count that it waits for,
+    unsigned *count;  // and where, or null
+    unsigned missing; // bit k: it isn't known to be there yet
 
     // Each lane cuts a run of groups into bands.
     __device__ void list_bands() {
@@ -48,131 +65,138 @@ class Loader {
     }
 
     __device__ SlotLayout lay_out(const Link &l, const Term &term) const {
-        int input_bytes = (tile.rows + 7) / 8 * 8 * ROW_BYTES;
-        int weight_bytes = term.tiles ? nvfp4::TILE_BYTES : l.width * ROW_BYTES;
-        return {cursor.slot_bytes / (input_bytes + weight_bytes), input_bytes, weight_bytes};
+        if (!l.grouped) {
+            int step_pitch = l.band_rows * ROW_BYTES;
+            return {term.box_steps, ROW_BYTES, step_pitch, term.box_steps * step_pitch};
+        }
+        constexpr int PADDING = 16, ALIGNMENT = 1024;
+        int box_bytes = term.box_steps * (tile.rows * ROW_BYTES + term.weight_bytes);
+        int boxes = __fdividef(cursor.slot_bytes - ALIGNMENT - tile.rows * PADDING + 0.5f, box_bytes);
+        int steps = boxes * term.box_steps, row_pitch = steps * ROW_BYTES + PADDING;
+        return {steps, row_pitch, ROW_BYTES, (tile.rows * row_pitch + ALIGNMENT - 1) & -ALIGNMENT};
     }
 
-    // Tiles are numbered by link, then by band, then by column. False past the last.
+    // Runs of tiles are numbered by link, then by band, then by column. False past the last.
     __device__ bool find(int number) {
         for (;; link++) {
             if (link == schedule.count) return false;
             const Link &l = schedule.links[link];
             if (l.grouped) wait_for_kernels();
-            int tiles = l.across * (l.grouped ? band_count : l.bands * l.out.heads);
-            if (number < tiles_before + tiles) break;
-            tiles_before += tiles;
+            int runs = l.runs * (l.grouped ? band_count : l.bands * l.out.heads);
+            if (number < runs_before + runs) break;
+            runs_before += runs;
         }
         const Link &l = schedule.links[link];
-        int band = (number - tiles_before) / l.across;
+        int band = unsigned(number - runs_before) / l.runs, group_rows = l.out.rows * l.out.heads;
         tile.link = link;
-        tile.first_col = (number - tiles_before - band * l.across) * l.width;
+        tile.number = number; // KNOB
+        tile.first_col = (number - runs_before - band * l.runs) * l.run * l.width;
+        end_col = min(tile.first_col + l.run * l.width, l.out.cols);
         if (l.grouped) {
             Band b = tables.bands[band];
             tile.group = b.group, tile.first_row = b.first_row, tile.rows = b.rows, group_rows = b.group_rows;
+            source_row = tile.first_row + lane;
+            if (l.terms[0].source_rows && lane < tile.rows) source_row = l.terms[0].source_rows[source_row];
         } else {
-            tile.group = band / l.bands, tile.first_row = band % l.bands * l.band_rows;
+            tile.group = unsigned(band) / l.bands;
+            tile.first_row = (band - tile.group * l.bands) * l.band_rows;
             tile.rows = min(l.band_rows, l.out.rows - tile.first_row);
         }
         for (int t = 0; t < 2; t++) tile.layouts[t] = lay_out(l, l.terms[t]);
+
+        int awaited = lane < AWAITED_KINDS ? l.awaited[lane] : NO_LINK;
+        count = nullptr;
+        if (awaited != NO_LINK) {
+            const Link &other = schedule.links[awaited];
+            count = schedule.done(awaited, tile.group);
+            wanted = other.across * (l.grouped ? group_rows : other.out.rows * other.out.heads);
+        }
+        missing = __ballot_sync(ALL_LANES, count != nullptr);
+        if (lane == 0 && schedule.trace && number < 8192) schedule.trace[number * 16 + 15] = link + 1; // KNOB
+        schedule.note(number, 0);
         return true;
     }
 
-    // Whether another link has written the rows that this tile reads.
-    __device__ bool has_finished(int other) const {
-        if (other == NO_LINK) return true;
-        const Link &l = schedule.links[other];
-        return load_acquire(schedule.done(other, tile.group)) ==
-               l.across * (l.grouped ? group_rows : l.out.rows * l.out.heads);
+    // Whether another link has written what the tile reads as `kind`. One look serves all the kinds.
+    __device__ bool is_written(int kind) {
+        if (!has_waited) return false;
+        if (!(missing >> kind & 1)) return true;
+        unsigned before = missing;
+        missing = __ballot_sync(ALL_LANES, count && load_acquire(count) != wanted);
+        if (missing != before) fence_global_async_proxy();
+        return !(missing >> kind & 1);
     }
 
-    __device__ void load_weights(Cursor &at, int t, const SlotLayout &layout, int step) const {
+    __device__ void load_weights(const Cursor &at, const Term &term, const SlotLayout &layout, int step,
+                                bool starts_tile) const {
         const Link &l = schedule.links[link];
-        const Term &term = l.terms[t];
         int steps = min(layout.steps, term.steps - step), matrix = term.shared ? 0 : tile.group;
-        uint32_t to = shared_address(at.memory()) + layout.weights_offset();
+        uint32_t to = shared_address(at.memory()) + layout.weights_offset;
         mbarrier_wait(at.emptied(), at.lap ^ 1);
-        if (elect_one()) {
-            if (t == 0 && step == 0) tables.tiles[at.slot] = tile;
-            mbarrier_expect(at.filled(), steps * layout.weight_bytes);
-            if (term.tiles) {
-                int64_t first = (int64_t(matrix) * l.across + tile.first_col / PANEL) * term.steps + step;
-                bulk_load(to, term.tiles + first * nvfp4::TILE_BYTES, steps * nvfp4::TILE_BYTES, at.filled());
-            } else {
-#pragma unroll 1
-                for (int summed = step * STEP; steps > 0; steps--, summed += STEP, to += layout.weight_bytes)
-                    tma_load(to, plan.weights[link][t], l.transposed ? tile.first_col : summed,
-                             l.transposed ? summed : tile.first_col, matrix, at.filled());
-            }
+        if (!elect_one()) return;
+        if (starts_tile) tables.tiles[at.slot] = tile;
+        if (term.tiles) {
+            int64_t first = (int64_t(matrix) * l.across + tile.first_col / MAX_WIDTH) * term.steps + step;
+            mbarrier_expect(at.filled(), steps * nvfp4::TILE_BYTES);
+            return bulk_load(to, term.tiles + first * nvfp4::TILE_BYTES, steps * nvfp4::TILE_BYTES, at.filled());
         }
-        __syncwarp();
-        at.advance();
+        int box_bytes = term.box_steps * term.weight_bytes;
+#pragma unroll 1
+        for (int end = step + steps; step < end; step += term.box_steps, to += box_bytes) {
+            mbarrier_expect(at.filled(), box_bytes);
+            tma_load(to, plan.maps[term.weight_map], l.transposed ? tile.first_col : 0,
+                     l.transposed ? 0 : tile.first_col, step, matrix, at.filled());
+        }
     }
 
-    // Eight lanes copy a row's step. `starts` has this lane's rows, in chunks of 16 bytes from the term's
-    // input.
-    __device__ void load_rows(const Term &term, const SlotLayout &layout, const int (&starts)[MAX_ROWS / 4],
-                              int step) const {
-        int own = fresh_lane(), rows = tile.rows - own / 8;
-        uint32_t to = shared_address(cursor.memory()) + swizzled(own / 8, own % 8);
-        int end = min((step + layout.steps), term.steps) * STEP, cols = term.cols;
-        const bf16 *in = term.in;
-#pragma unroll 1
-        for (int col = step * STEP + own % 8 * 8; col < end; col += STEP, to += layout.input_bytes) {
-            const uint4 *from = reinterpret_cast<const uint4 *>(in + col);
-#pragma unroll
-            for (int i = 0; i < MAX_ROWS / 4; i++) {
-                if ((i == 1 || i == 2 || i % 4 == 0) && 4 * i >= tile.rows) break;
-                // Four rows on, the swizzle swaps a row's halves.
-                if (4 * i < rows)
-                    copy_async((to ^ i % 2 * 64) + 4 * i * ROW_BYTES, from + starts[i], col < cols);
-            }
+    // Returns the bytes that the slot's barrier must expect.
+    __device__ int load_input(const Term &term, const SlotLayout &layout, int row, int step) const {
+        uint32_t to = shared_address(cursor.memory());
+        if (!schedule.links[link].grouped) {
+            if (elect_one()) tma_load(to, plan.maps[term.in_map], 0, tile.first_row, step, tile.group, cursor.filled());
+            return layout.weights_offset;
         }
-        mbarrier_arrive_after_copies(cursor.filled());
+        int bytes = min(layout.steps * STEP, term.cols - step * STEP) * sizeof(bf16);
+        if (lane < tile.rows)
+            bulk_load(to + lane * layout.row_pitch, term.in + int64_t(row) * term.row_stride + step * STEP, bytes,
+                      cursor.filled());
+        return tile.rows * bytes;
     }
 
-    __device__ void load_term(int t, const SlotLayout layout) {
+    // The weights run ahead while the input isn't ready. Near the end of a run, the next is claimed.
+    __device__ void load_term(int t, const SlotLayout layout, int &next_number) {
         const Link &l = schedule.links[link];
-        const Term &term = l.terms[t];
-        int steps = term.steps, loaded = 0; // of the weights, which run ahead while the rows aren't ready
+        const Term term = l.terms[t];
         Cursor ahead = cursor;
-        for (bool is_ready = false; !is_ready; is_ready = has_waited && has_finished(term.awaited)) {
-            if (loaded < min(steps, cursor.slots * layout.steps)) {
-                load_weights(ahead, t, layout, loaded);
+        bool is_ready = false, is_last_term = t == 1 || l.terms[1].steps == 0;
+        bool claims = t == 0 && tile.first_col + l.width >= end_col;
+#pragma unroll 1
+        for (int step = 0, loaded = 0; step < term.steps;) {
+            if (loaded < min(term.steps, step + (is_ready ? 1 : cursor.slots * layout.steps))) {
+                load_weights(ahead, term, layout, loaded, t == 0 && loaded == 0);
+                ahead.advance();
                 loaded += layout.steps;
             } else {
                 wait_for_kernels();
             }
+            if (!is_ready && !(is_ready = is_written(t))) continue;
+            if (step == 0) schedule.note(tile.number, 1 + t);
+            int bytes = load_input(term, layout, t ? tile.first_row + lane : source_row, step);
+            step += layout.steps;
+            if (claims && step >= term.steps && lane == 0) next_number = atomicAdd(&schedule.claims->taken, 1);
+            if (is_last_term && step >= term.steps)
+                while (!is_written(GATE)) {}
+            __syncwarp();
+            if (elect_one()) mbarrier_arrive_expecting(cursor.filled(), bytes);
+            cursor.advance();
         }
-
-        int starts[MAX_ROWS / 4], first = tile.first_row + fresh_lane() / 8, end = tile.first_row + tile.rows;
-        const int32_t *source_rows = term.source_rows;
-#pragma unroll
-        for (int i = 0; i < MAX_ROWS / 4; i++)
-            starts[i] = source_rows && first + 4 * i < end ? source_rows[first + 4 * i] : first + 4 * i;
-        int head_start = l.grouped ? 0 : tile.group * (term.head_stride / 8),
-            row_chunks = term.row_stride / 8;
-#pragma unroll
-        for (int &start : starts) start = start * row_chunks + head_start;
-
-        bool is_last_term = t == 1 || l.terms[1].steps == 0;
-#pragma unroll 1
-        for (int step = 0; step < steps; step += layout.steps, cursor.advance()) {
-            if (step >= loaded) load_weights(ahead, t, layout, step);
-            load_rows(term, layout, starts, step);
-            if (is_last_term && step + layout.steps >= steps)
-                while (!has_finished(l.awaited_gate)) {
-                }
-            if (elect_one()) mbarrier_arrive(cursor.filled());
-        }
+        schedule.note(tile.number, 3 + t);
     }
 
     __device__ void announce_end() {
         mbarrier_wait(cursor.emptied(), cursor.lap ^ 1);
-        if (lane == 0) {
-            tables.tiles[cursor.slot].rows = 0;
-            mbarrier_arrive(cursor.filled());
-        }
+        if (!elect_one()) return;
+        tables.tiles[cursor.slot].rows = 0;
         mbarrier_arrive(cursor.filled());
     }
 
@@ -188,19 +212,18 @@ class Loader {
     __device__ Loader(const Plan &plan, Cursor cursor)
         : plan(plan), tables(*cursor.tables), schedule(tables.schedule), cursor(cursor) {}
 
-    // The first tile's number is in lane 0.
+    // The first run's number is in lane 0.
     __device__ void run(int number) {
-        Counters::Claims &claims = *schedule.claims;
         while (find(__shfl_sync(ALL_LANES, number, 0))) {
+            const Link &l = schedule.links[link];
 #pragma unroll 1
-            for (int t = 0; t < 2 && schedule.links[link].terms[t].steps; t++)
-                load_term(t, t ? tile.layouts[1] : tile.layouts[0]);
-            if (lane == 0) number = atomicAdd(&claims.taken, 1);
+            for (; tile.first_col < end_col; tile.first_col += l.width)
+#pragma unroll 1
+                for (int t = 0; t < 2 && l.terms[t].steps; t++) load_term(t, t ? tile.layouts[1] : tile.layouts[0], number);
         }
         wait_for_kernels();
         announce_end();
-        clear_counters(claims);
-        copy_async_wait_all();
+        clear_counters(*schedule.claims);
     }
 };
 

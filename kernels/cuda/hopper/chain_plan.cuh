@@ -1,31 +1,38 @@
 // A chain of matmuls over few rows, as one launch: what its loader and its multipliers agree on.
 //
-// Such matmuls are bound by reading their weights, or by the latency of one tile's sum, so tiles are narrow,
-// and several small blocks share a multiprocessor. Blocks claim tiles in order, and a tile waits only for
-// earlier ones. The sums are tile_matmul's, bit for bit.
+// Such matmuls are bound by reading their weights, or by the latency of one tile's sum. So tiles are narrow,
+// several small blocks share a multiprocessor, and they use mma.sync, which follows on from its own result
+// sooner than wgmma and rounds just as it does: the sums are tile_matmul's, bit for bit.
+// Blocks claim tiles in order, and a tile waits only for earlier ones.
 #pragma once
 
-#include "kernels/cuda/hopper/wgmma.cuh"
+#include "kernels/cuda/hopper/ptx.cuh"
 #include "kernels/cuda/tiles.cuh"
 
 namespace chained {
 
-using tiled::PANEL, tiled::SLICES, tiled::STEP;
+using tiled::SLICES, tiled::STEP;
 
-constexpr int MAX_LINKS = MAX_CHAIN_LINKS, MAX_BANDS = 320, MAX_SLOTS = 8;
-constexpr int MAX_ROWS = 64, MAX_NVFP4_ROWS = 32; // of a tile; bands of a group have at most the latter
-constexpr int ROW_BYTES = STEP * sizeof(bf16);    // of the input or of bf16 weights, in one step
+constexpr int MAX_LINKS = MAX_CHAIN_LINKS, MAX_MAPS = 30, MAX_BANDS = 400, MAX_SLOTS = 8;
+constexpr int MAX_WIDTH = tiled::PANEL, MAX_ROWS = 64; // of a tile
+constexpr int MAX_NVFP4_ROWS = 32;                     // and of a group's band
+constexpr int ROW_BYTES = STEP * sizeof(bf16);         // of the input or of bf16 weights, in one step
 constexpr int NO_LINK = -1;
 
+// A term's width is a multiple of STEP, or less than one.
 struct Term {
-    const bf16 *in;
-    const int32_t *source_rows; // if `in` is to be gathered
+    const bf16 *in;             // a grouped link copies it row by row,
+    const int32_t *source_rows; // and these rows of it if there are any
     const uint8_t *tiles;       // NVFP4, or else null
-    int row_stride, head_stride, cols;
-    int steps;   // 0 if the term is absent
-    int awaited; // the link that writes `in`
-    bool shared; // every head or group meets matrix 0
+    int row_stride, cols;
+    int steps;                // 0 if the term is absent
+    int in_map, weight_map;   // of Plan::maps, for an input that isn't grouped and for bf16 weights
+    int box_steps;            // that one copy through those brings
+    int weight_bytes;         // of a step
+    bool shared;              // every head or group meets matrix 0
 };
+
+enum { INPUT, LOW_INPUT, GATE, AWAITED_KINDS };
 
 struct alignas(16) Link {
     Term terms[2];
@@ -33,10 +40,12 @@ struct alignas(16) Link {
     const bf16 *bias, *gate;
     bf16 *hidden;
     const float *row_weights, *tensor_scales;
-    int gate_stride, hidden_stride, awaited_gate;
+    int gate_stride, hidden_stride;
     float scale;
-    int width, across;    // a tile's columns, and the tiles in a band
-    int band_rows, bands; // of each head, unless grouped
+    int awaited[AWAITED_KINDS]; // the links that write them
+    int width, across;          // a tile's columns, and the tiles in a band
+    int run, runs;              // tiles that are claimed together, and such runs in a band
+    int band_rows, bands;       // of each head, unless grouped
     bool grouped, transposed, is_awaited;
 };
 
@@ -44,48 +53,51 @@ struct alignas(16) Schedule {
     RowStarts row_starts;
     Counters::Claims *claims;
     unsigned *finished_rows;
-    int count, groups;
-    int slots, slot_bytes, variant;
+    unsigned long long *trace; // KNOB
+    int count, groups, maps;
+    int slots, slot_bytes;
     Link links[MAX_LINKS];
 
     __device__ unsigned *done(int link, int group) const {
         return &finished_rows[link * groups + (links[link].grouped ? group : 0)];
     }
+    __device__ void note(int number, int event) const { // KNOB
+        if (!trace || number >= 8192) return;
+        unsigned long long now;
+        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+        trace[number * 16 + event] = now;
+    }
 };
 
 struct Plan {
     Schedule schedule;
-    CUtensorMap weights[MAX_LINKS][2]; // of each bf16 term: [count, rows, cols]
+    CUtensorMap maps[MAX_MAPS]; // [heads or matrices, steps, rows, STEP]
 };
 
-// A slot of the ring holds `steps` steps of one term: their input rows, swizzled, and then their weights.
+// A slot of the ring holds `steps` steps of one term: their input, and then their weights. A group's input is
+// whole rows, padded to spare bank conflicts. Any other is swizzled, step after step.
 struct SlotLayout {
-    int steps, input_bytes, weight_bytes; // the bytes are one step's
-
-    __device__ int weights_offset() const {
-        return steps * input_bytes;
-    }
+    int steps, row_pitch, step_pitch, weights_offset;
 };
 
-struct Tile {
+struct alignas(16) Tile {
     int link, group, first_row, first_col; // the group may be a head
     int rows;                              // 0 once there are no more tiles
-    SlotLayout layouts[2];
+    int number;                            // KNOB
+    alignas(16) SlotLayout layouts[2];
 };
 
 struct Band {
     uint16_t group, first_row, rows, group_rows;
 };
 
-// It follows the ring. wgmma always reads 64 rows of weights, so for a narrow tile it reads on into here.
+// It follows the ring.
 struct Tables {
     Schedule schedule;
     Band bands[MAX_BANDS];
     Tile tiles[MAX_SLOTS];                          // the tile that starts in this slot, if one does
     uint64_t filled[MAX_SLOTS], emptied[MAX_SLOTS]; // barriers
 };
-constexpr int TABLE_BYTES = 7 << 10;
-static_assert(sizeof(Tables) <= TABLE_BYTES && (PANEL - 8) * ROW_BYTES <= TABLE_BYTES);
 
 // A place in the ring of slots.
 struct Cursor {
