@@ -143,6 +143,7 @@ void matmul_cases(void) {
         {PLAIN, 1, 1, 8, 16},
         {PLAIN, 1, 37, 40, 48, 8},
         {PLAIN, 1, 300, 1536, 576},
+        {PLAIN, 1, 250, 4096, 512, 16},
         {PLAIN, 1, 4099, 576, 1536, 64},
         {PLAIN, 1, 21000, 64, 64, 8, .accumulate = true},
         {PLAIN, 1, 77, 328, 208, .f32_out = true},

@@ -29,13 +29,13 @@ void dump() {
     for (int i = 0; i < 8192; i++) last = std::max(last, t[i * 16 + 8]);
     int end = 0; // the runs of the last launch
     while (end < 8192 && t[end * 16 + 15] && (end == 0 || t[end * 16 + 15] >= t[end * 16 - 1]) && last - t[end * 16 + 8] < 400000) end++;
-    for (int i = 0; i < end; i++) zero = std::min(zero, t[i * 16 + 1]);
+    for (int i = 0; i < end; i++) if (i < 2) zero = std::min(zero, t[i * 16 + 1]);
     if (end) printf("link runs | median(max) us: found ready0 ready1 issued0 issued1 first term0 term1 written signalled | mean found->written\n");
     for (int l = 1; l <= 12; l++) {
         std::vector<double> e[10];
         double span = 0;
         for (int i = 0; i < end; i++) {
-            if (t[i * 16 + 15] != l) continue;
+            if ((int)t[i * 16 + 15] != l) continue;
             span += (long long)(t[i * 16 + 8] - t[i * 16]) / 1e3;
             for (int k = 0; k < 10; k++) { double v = (long long)(t[i * 16 + k] - zero) / 1e3; if (v > -60 && v < 1000) e[k].push_back(v); }
         }
@@ -154,6 +154,8 @@ class Planner {
     void plan_ring() {
         constexpr int SHARED_BYTES = 228 << 10, RESERVED_BYTES = 1 << 10;
         resident = knob("X_RESIDENT", usual_rounds >= 3 ? MOST_RESIDENT : 2);
+        for (int i = 0; i < chain.count && !schedule.row_starts; i++)
+            if (links[i]->matmul.out.rows > knob("X_ALONE_ROWS", MAX_ROWS / 2)) resident = 1;
         schedule.slots = knob("X_SLOTS", 3);
         int ring_bytes = SHARED_BYTES / resident - RESERVED_BYTES - sizeof(Tables);
         schedule.slot_bytes = ring_bytes / schedule.slots / 1024 * 1024;
@@ -161,9 +163,10 @@ class Planner {
 
     // Clocks for a step of a tile: the latency of its sum, or its bytes' way into shared memory and out again.
     static int step_clocks(int width, int rows, int weight_bytes) {
-        constexpr int LATENCY = 128, ARRIVING_BYTES = 48, SHARED_BYTES = 128; // the last two in a clock
+        constexpr int LATENCY = 160, ARRIVING_BYTES = 48, SHARED_BYTES = 128; // the last two in a clock
         int bytes = weight_bytes + rows * ROW_BYTES;
         int read_bytes = std::min(MAX_WIDTH / width, ceil_div(rows, 8)) * weight_bytes + width / 16 * rows * ROW_BYTES;
+        if (width == MAX_WIDTH && rows > MAX_NVFP4_ROWS) read_bytes = bytes; // by wgmma
         return std::max({LATENCY, bytes / ARRIVING_BYTES, (bytes + read_bytes) / SHARED_BYTES});
     }
 
@@ -177,7 +180,7 @@ class Planner {
         bool is_nvfp4 = m.weight.type == DTYPE_NVFP4;
         int64_t least_clocks = INT64_MAX, tiles = 0;
         for (int width = MAX_WIDTH; width >= (is_nvfp4 || m.transposed ? MAX_WIDTH : knob("X_MIN_WIDTH", 16)); width /= 2) {
-            for (int height = is_nvfp4 ? MAX_NVFP4_ROWS : MAX_ROWS; height >= 16; height /= 2) {
+            for (int height = is_nvfp4 ? MAX_NVFP4_ROWS : width < MAX_WIDTH || resident > 1 ? MAX_ROWS / 2 : MAX_ROWS; height >= 16; height /= 2) {
                 int rows = std::min(height, ceil_div(m.out.rows, 8) * 8);
                 int64_t count = int64_t(ceil_div(cols, width)) * ceil_div(m.out.rows, rows) * m.out.heads;
                 int64_t clocks = ceil_div<int64_t>(count, processors) *
@@ -188,7 +191,7 @@ class Planner {
         }
         link.bands = ceil_div(m.out.rows, link.band_rows);
         // With more, tile_matmul's larger tiles read less.
-        return m.out.rows <= MAX_NVFP4_ROWS || tiles <= knob("X_WAVES", 6) * gpu.multiprocessors;
+        return m.out.rows <= MAX_NVFP4_ROWS || tiles <= knob("X_WAVES", 3) * gpu.multiprocessors;
     }
 
     // An array [sizes[3], sizes[2], sizes[1], sizes[0]], in boxes of 1 x steps x rows x STEP.
@@ -275,6 +278,8 @@ class Planner {
         schedule.claims = &gpu.counters->chain_tiles[gpu.chains_launched++ % Counters::CHAIN_TURNS];
         schedule.finished_rows = gpu.counters->chain_rows;
         if (knob("X_TRACE", 0) && (schedule.row_starts ? 1 : links[0]->matmul.out.type == DTYPE_F32 ? (links[0]->matmul.out.cols < 1000 ? 2 : 0) : 2 + chain.count) == knob("X_TRACE", 0)) schedule.trace = trace; // KNOB
+        schedule.claims_once = !schedule.row_starts && most_runs <= resident * gpu.multiprocessors;
+        schedule.prefetches = knob("X_PREFETCH", 1) && usual_rounds < 8;
         launch_overlapped(gpu, "matmul chain", chain_kernel,
                           std::min<int64_t>(most_runs, resident * gpu.multiprocessors), THREADS,
                           schedule.slots * schedule.slot_bytes + sizeof(Tables), plan);

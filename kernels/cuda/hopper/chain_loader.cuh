@@ -1,6 +1,8 @@
 // The loading warp of a chain: it claims tiles, waits for the tiles that they read, and fills the ring.
 #pragma once
 
+#include <climits>
+
 #include "kernels/cuda/hopper/chain_plan.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/threshold.cuh"
@@ -13,6 +15,17 @@ __device__ inline void tma_load(uint32_t to, const CUtensorMap &map, int x, int 
                  " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
                  "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier)
                  : "memory");
+}
+
+// These two fetch into L2.
+
+__device__ inline void tma_prefetch(const CUtensorMap &map, int x, int y, int z, int w) {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(x), "r"(y),
+                 "r"(z), "r"(w));
+}
+
+__device__ inline void bulk_prefetch(const void *from, uint32_t bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 // Orders the stores to global memory that this thread has seen before its bulk copies.
@@ -127,6 +140,11 @@ class Loader {
         return !(missing >> kind & 1);
     }
 
+    __device__ const uint8_t *tiles_from(const Term &term, int step) const {
+        int64_t panel = int64_t(term.shared ? 0 : tile.group) * schedule.links[link].across + tile.first_col / MAX_WIDTH;
+        return term.tiles + (panel * term.steps + step) * nvfp4::TILE_BYTES;
+    }
+
     __device__ void load_weights(const Cursor &at, const Term &term, const SlotLayout &layout, int step,
                                 bool starts_tile) const {
         const Link &l = schedule.links[link];
@@ -136,9 +154,8 @@ class Loader {
         if (!elect_one()) return;
         if (starts_tile) tables.tiles[at.slot] = tile;
         if (term.tiles) {
-            int64_t first = (int64_t(matrix) * l.across + tile.first_col / MAX_WIDTH) * term.steps + step;
             mbarrier_expect(at.filled(), steps * nvfp4::TILE_BYTES);
-            return bulk_load(to, term.tiles + first * nvfp4::TILE_BYTES, steps * nvfp4::TILE_BYTES, at.filled());
+            return bulk_load(to, tiles_from(term, step), steps * nvfp4::TILE_BYTES, at.filled());
         }
         int box_bytes = term.box_steps * term.weight_bytes;
 #pragma unroll 1
@@ -147,6 +164,18 @@ class Loader {
             tma_load(to, plan.maps[term.weight_map], l.transposed ? tile.first_col : 0,
                      l.transposed ? 0 : tile.first_col, step, matrix, at.filled());
         }
+    }
+
+    // While the input is awaited, the memory may well be idle.
+    __device__ void prefetch_weights(const Term &term, int step) const {
+        const Link &l = schedule.links[link];
+        int matrix = term.shared ? 0 : tile.group;
+        if (step >= term.steps || !elect_one()) return;
+        if (term.tiles) return bulk_prefetch(tiles_from(term, step), (term.steps - step) * nvfp4::TILE_BYTES);
+#pragma unroll 1
+        for (; step < term.steps; step += term.box_steps)
+            tma_prefetch(plan.maps[term.weight_map], l.transposed ? tile.first_col : 0,
+                         l.transposed ? 0 : tile.first_col, step, matrix);
     }
 
     // Returns the bytes that the slot's barrier must expect.
@@ -168,15 +197,17 @@ class Loader {
         const Link &l = schedule.links[link];
         const Term term = l.terms[t];
         Cursor ahead = cursor;
-        bool is_ready = false, is_last_term = t == 1 || l.terms[1].steps == 0;
-        bool claims = t == 0 && tile.first_col + l.width >= end_col;
+        bool is_ready = false, prefetches = schedule.prefetches, is_last_term = t == 1 || l.terms[1].steps == 0;
+        bool claims = !schedule.claims_once && t == 0 && tile.first_col + l.width >= end_col;
 #pragma unroll 1
         for (int step = 0, loaded = 0; step < term.steps;) {
             if (loaded < min(term.steps, step + (is_ready ? 1 : cursor.slots * layout.steps))) {
                 load_weights(ahead, term, layout, loaded, t == 0 && loaded == 0);
                 ahead.advance();
                 loaded += layout.steps;
-            } else {
+            } else if (!is_ready) {
+                if (prefetches) prefetch_weights(term, loaded);
+                prefetches = false;
                 wait_for_kernels();
             }
             if (!is_ready && !(is_ready = is_written(t))) continue;
@@ -216,6 +247,7 @@ class Loader {
     __device__ void run(int number) {
         while (find(__shfl_sync(ALL_LANES, number, 0))) {
             const Link &l = schedule.links[link];
+            number = INT_MAX;
 #pragma unroll 1
             for (; tile.first_col < end_col; tile.first_col += l.width)
 #pragma unroll 1

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/cuda/hopper/chain_plan.cuh"
+#include "kernels/cuda/hopper/wgmma.cuh"
 #include "kernels/cuda/swiglu.cuh"
 
 namespace chained {
@@ -20,14 +21,23 @@ struct Part {
     int block, first_row, rows; // its columns are block `block` of 16
 };
 
-// A warp's weights for one step.
+// A warp's weights. `open` turns to a step, and `read` then gives each slice's operand.
 
-struct Nvfp4Weights : tiled::Nvfp4Blocks<false, 1> {
-    __device__ Nvfp4Weights(const Link &, int block) : Nvfp4Blocks{fresh_lane(), block} {}
+struct Nvfp4Weights {
+    tiled::Nvfp4Blocks<false, 1> blocks;
+
+    __device__ Nvfp4Weights(const Link &, int block) : blocks{fresh_lane(), block} {}
+
+    __device__ void open(const uint8_t *step) {
+        blocks.read(step);
+    }
+    __device__ void read(uint32_t (&a)[4], int slice) const {
+        blocks.fragment(a, 0, slice);
+    }
 };
 
 struct Bf16Weights {
-    uint32_t offset, a[SLICES][4];
+    uint32_t offset, at;
     bool transposed;
 
     __device__ Bf16Weights(const Link &link, int block) : transposed(link.transposed) {
@@ -35,16 +45,11 @@ struct Bf16Weights {
         offset = transposed ? swizzled(8 * summed + lane % 8, col) : swizzled(8 * col + lane % 8, summed);
     }
 
-    __device__ void read(const uint8_t *step) {
-        uint32_t at = shared_address(step) + offset;
-#pragma unroll
-        for (int slice = 0; slice < SLICES; slice++)
-            transposed ? load_matrices<true>(a[slice], at + swizzled(16 * slice, 0))
-                       : load_matrices(a[slice], at ^ 32 * slice);
+    __device__ void open(const uint8_t *step) {
+        at = shared_address(step) + offset;
     }
-
-    __device__ void fragment(uint32_t (&out)[4], int, int slice) const {
-        for (int i = 0; i < 4; i++) out[i] = a[slice][i];
+    __device__ void read(uint32_t (&a)[4], int slice) const {
+        transposed ? load_matrices<true>(a, at + swizzled(16 * slice, 0)) : load_matrices(a, at ^ 32 * slice);
     }
 };
 
@@ -59,36 +64,27 @@ struct InputPlaces {
     }
 };
 
-// A step's operands. With few rows all are read a step ahead, since nothing else hides their latency.
+// One step's operands. Each mma waits for the one before, so the next step's are read in between.
 template <int EIGHTS, typename Weights>
-struct Step {
-    static constexpr bool READS_AHEAD = EIGHTS <= 2;
+struct Operands {
     Weights weights;
-    uint32_t b[2][EIGHTS][4];
+    InputPlaces places;
+    uint32_t a[SLICES][4], b[2][EIGHTS][4];
 
-    __device__ void read_half(const InputPlaces &places, uint32_t input, int half) {
+    __device__ void read(uint32_t input, int slice) {
+        weights.read(a[slice], slice);
+        if (slice % 2 == 0) return;
 #pragma unroll
-        for (int j = 0; j < EIGHTS; j++) load_matrices(b[half][j], input + places.halves[half] + j * places.eight_pitch);
-    }
-
-    __device__ void read(const InputPlaces &places, uint32_t input, const uint8_t *step) {
-        weights.read(step);
-        if constexpr (READS_AHEAD)
-            for (int half = 0; half < 2; half++) read_half(places, input, half);
+        for (int j = 0; j < EIGHTS; j++)
+            load_matrices(b[slice / 2][j], input + places.halves[slice / 2] + j * places.eight_pitch);
     }
 
     // Past `cols` columns, the input in the slot is stale.
-    __device__ void multiply(float (&sums)[4 * EIGHTS], const InputPlaces &places, uint32_t input, int cols = STEP) {
+    __device__ void multiply(float (&sums)[4 * EIGHTS], int slice, int cols = STEP) const {
 #pragma unroll
-        for (int slice = 0; slice < SLICES; slice++) {
-            if (!READS_AHEAD && slice % 2 == 0) read_half(places, input, slice / 2);
-            uint32_t a[4];
-            weights.fragment(a, 0, slice);
-#pragma unroll
-            for (int j = 0; j < EIGHTS; j++) {
-                const uint32_t *pair = &b[slice / 2][j][slice % 2 * 2];
-                mma_eight(sums + 4 * j, a, 16 * slice < cols ? pair[0] : 0, 16 * slice + 8 < cols ? pair[1] : 0);
-            }
+        for (int j = 0; j < EIGHTS; j++) {
+            const uint32_t *pair = &b[slice / 2][j][slice % 2 * 2];
+            mma_eight(sums + 4 * j, a[slice], 16 * slice < cols ? pair[0] : 0, 16 * slice + 8 < cols ? pair[1] : 0);
         }
     }
 };
@@ -96,28 +92,58 @@ struct Step {
 template <int EIGHTS, typename Weights>
 __device__ __forceinline__ void add_term(float (&sums)[4 * EIGHTS], Cursor &cursor, const Link &link,
                                          const Term &term, const SlotLayout layout, const Part &part) {
-    InputPlaces places(layout, part);
-    Step<EIGHTS, Weights> even = {{link, part.block}}, odd = even;
-    int weight_bytes = term.weight_bytes, cols = term.cols;
-#pragma unroll 1
-    for (int left = term.steps; left > 0; left -= layout.steps, cursor.advance()) {
-        uint32_t input = shared_address(cursor.memory());
-        const uint8_t *weights = cursor.memory() + layout.weights_offset;
-        int steps = min(left, layout.steps);
-        mbarrier_wait(cursor.filled(), cursor.lap);
-        if (part.rows > 0) {
-            even.read(places, input, weights);
-#pragma unroll 1
-            for (; steps > 1; steps -= 2) {
-                uint32_t odd_input = input + layout.step_pitch;
-                odd.read(places, odd_input, weights += weight_bytes);
-                even.multiply(sums, places, input);
-                input = odd_input + layout.step_pitch, weights += weight_bytes;
-                if (steps > 2) even.read(places, input, weights);
-                odd.multiply(sums, places, odd_input);
-            }
-            if (steps) even.multiply(sums, places, input, cols);
+    Operands<EIGHTS, Weights> operands = {{link, part.block}, {layout, part}};
+    int weight_bytes = term.weight_bytes, cols = term.cols, left = term.steps;
+    uint32_t input = shared_address(cursor.memory());
+    const uint8_t *weights = cursor.memory() + layout.weights_offset;
+    mbarrier_wait(cursor.filled(), cursor.lap);
+    operands.weights.open(weights);
+#pragma unroll
+    for (int slice = 0; slice < SLICES; slice++) operands.read(input, slice);
+
+    for (int steps = min(left, layout.steps) - 1;; steps = min(left, layout.steps)) {
+#pragma unroll 2
+        for (; steps > 0; steps--) {
+            operands.weights.open(weights += weight_bytes);
+            input += layout.step_pitch;
+#pragma unroll
+            for (int slice = 0; slice < SLICES; slice++) operands.multiply(sums, slice), operands.read(input, slice);
         }
+        mbarrier_arrive(cursor.emptied());
+        cursor.advance();
+        if ((left -= layout.steps) <= 0) break;
+        input = shared_address(cursor.memory()) - layout.step_pitch;
+        weights = cursor.memory() + layout.weights_offset - weight_bytes;
+        mbarrier_wait(cursor.filled(), cursor.lap);
+    }
+#pragma unroll
+    for (int slice = 0; slice < SLICES; slice++) operands.multiply(sums, slice, cols);
+}
+
+// For a tile of many rows, which is bound by the tensor cores' rate: the four warps multiply as one.
+template <int N, Major major>
+__device__ __forceinline__ void add_tall_term(float (&sums)[N / 2], Cursor &cursor, const Term &term,
+                                              const SlotLayout layout) {
+    constexpr int SLICE_BYTES = major == Major::K ? 32 : 16 * ROW_BYTES;
+#pragma unroll 1
+    for (int left = warp_uniform(term.steps); left > 0; cursor.advance()) {
+        uint32_t input = shared_address(cursor.memory()), weights = input + layout.weights_offset;
+        int steps = warp_uniform(min(left, layout.steps));
+        left -= steps;
+        mbarrier_wait(cursor.filled(), cursor.lap);
+        wgmma_pin(sums);
+#pragma unroll 1
+        do {
+            uint64_t a = wgmma_descriptor(warp_uniform(weights)), b = wgmma_descriptor(warp_uniform(input));
+            wgmma_fence();
+#pragma unroll
+            for (int slice = 0; slice < SLICES; slice++)
+                Wgmma<N>::template multiply<major>(sums, a + slice * SLICE_BYTES / 16, b + slice * 32 / 16);
+            wgmma_commit();
+            weights += MAX_WIDTH * ROW_BYTES, input += layout.step_pitch;
+        } while (--steps > 0);
+        wgmma_wait<0>();
+        wgmma_pin(sums);
         mbarrier_arrive(cursor.emptied());
     }
 }
@@ -149,8 +175,16 @@ __device__ __forceinline__ void write_bf16(const float (&sums)[4 * EIGHTS], cons
     int second = cols > 8 ? 8 : 0; // if there is no second pair, the first is handled twice
     auto load = [&](const bf16 *from, int h) { return unpack_bf16(__ldcg(reinterpret_cast<const uint32_t *>(from + h * second))); };
     auto store = [&](bf16 *to, int h, uint32_t pair) { __stcg(reinterpret_cast<uint32_t *>(to + h * second), pair); };
+    int row = first_row + lane / 4, stride = link.out.row_stride;
+    bf16 *to = element(link.out, row, link.grouped ? 0 : tile.group, col);
+    if (!link.bias && !link.hidden) {
+#pragma unroll
+        for (int j = 0; j < EIGHTS && row + 8 * j < end_row; j++, to += 8 * stride)
+            store(to, 0, pairs[2 * j]), store(to, 1, second ? pairs[2 * j + 1] : pairs[2 * j]);
+        return;
+    }
 #pragma unroll 1
-    for (int row = first_row + lane / 4; row < end_row; row += 8) {
+    for (; row < end_row; row += 8, to += 8 * stride) {
         uint32_t own[2] = {pairs[0], second ? pairs[1] : pairs[0]};
 #pragma unroll
         for (int i = 0; i + 2 < 2 * EIGHTS; i++) pairs[i] = pairs[i + 2];
@@ -160,7 +194,7 @@ __device__ __forceinline__ void write_bf16(const float (&sums)[4 * EIGHTS], cons
                 own[h] = pack_bf16(x.x + bias.x, x.y + bias.y);
             }
         }
-        for (int h = 0; h < 2; h++) store(element(link.out, row, link.grouped ? 0 : tile.group, col), h, own[h]);
+        for (int h = 0; h < 2; h++) store(to, h, own[h]);
         if (!link.hidden) continue;
         float weight = link.row_weights ? __ldcg(link.row_weights + row) : 1;
         float2 gates[2];
@@ -181,9 +215,14 @@ __device__ __forceinline__ void multiply_part(Cursor &cursor, const Link &link, 
         const Term &term = link.terms[t];
         SlotLayout layout = t ? tile.layouts[1] : tile.layouts[0];
         float scale = t ? 1 : link.scale;
-        if (!term.tiles) {
+        if constexpr (8 * EIGHTS > MAX_NVFP4_ROWS) {
+            if (warp_uniform(link.transposed))
+                add_tall_term<8 * EIGHTS, Major::MN>(sums, cursor, term, layout);
+            else
+                add_tall_term<8 * EIGHTS, Major::K>(sums, cursor, term, layout);
+        } else if (!term.tiles) {
             add_term<EIGHTS, Bf16Weights>(sums, cursor, link, term, layout, part);
-        } else if constexpr (8 * EIGHTS <= MAX_NVFP4_ROWS) {
+        } else {
             float tensor_scale = __ldg(link.tensor_scales + (term.shared ? 0 : tile.group));
             add_term<EIGHTS, Nvfp4Weights>(sums, cursor, link, term, layout, part);
             scale *= tensor_scale * nvfp4::SHORTFALL;
@@ -193,6 +232,16 @@ __device__ __forceinline__ void multiply_part(Cursor &cursor, const Link &link, 
         if (threadIdx.x == 0) cursor.tables->schedule.note(tile.number, 6 + t);
     }
     link.out.type == DTYPE_F32 ? write_f32<EIGHTS>(sums, link, tile, part) : write_bf16<EIGHTS>(sums, link, tile, part);
+}
+
+// For a warp that has none of the tile's rows.
+__device__ inline void skip_tile(Cursor &cursor, const Link &link, const Tile &tile) {
+    for (int t = 0; t < 2; t++) {
+        for (int left = link.terms[t].steps; left > 0; left -= tile.layouts[t].steps, cursor.advance()) {
+            mbarrier_wait(cursor.filled(), cursor.lap);
+            mbarrier_arrive(cursor.emptied());
+        }
+    }
 }
 
 __device__ __forceinline__ void multiply_tiles(Cursor cursor, int warp) {
@@ -206,14 +255,19 @@ __device__ __forceinline__ void multiply_tiles(Cursor cursor, int warp) {
         int log_blocks = link.width / 32; // of 1, 2 or 4
         int eights = ((ceil_div(tile.rows, 8) << log_blocks) + 3) / 4, first_row = 8 * eights * (warp >> log_blocks);
         Part part = {warp & ((1 << log_blocks) - 1), first_row, min(8 * eights, tile.rows - first_row)};
-        if (eights == 1)
+        eights = warp_uniform(eights);
+        if (part.rows <= 0)
+            skip_tile(cursor, link, tile);
+        else if (eights == 1)
             multiply_part<1>(cursor, link, tile, part);
         else if (eights == 2)
             multiply_part<2>(cursor, link, tile, part);
         else if (eights <= 4)
             multiply_part<4>(cursor, link, tile, part);
-        else
+        else if (eights <= 8)
             multiply_part<8>(cursor, link, tile, part);
+        else
+            multiply_part<MAX_ROWS / 8>(cursor, link, tile, part);
         if (threadIdx.x == 0) schedule.note(tile.number, 8);
         if (!link.is_awaited) continue;
         sync_threads(1, WARPGROUP);

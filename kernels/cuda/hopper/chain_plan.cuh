@@ -1,8 +1,8 @@
 // A chain of matmuls over few rows, as one launch: what its loader and its multipliers agree on.
 //
 // Such matmuls are bound by reading their weights, or by the latency of one tile's sum. So tiles are narrow,
-// several small blocks share a multiprocessor, and they use mma.sync, which follows on from its own result
-// sooner than wgmma and rounds just as it does: the sums are tile_matmul's, bit for bit.
+// several small blocks share a multiprocessor, and all but the tallest use mma.sync, which
+// rounds just as wgmma does: the sums are tile_matmul's, bit for bit.
 // Blocks claim tiles in order, and a tile waits only for earlier ones.
 #pragma once
 
@@ -14,7 +14,7 @@ namespace chained {
 using tiled::SLICES, tiled::STEP;
 
 constexpr int MAX_LINKS = MAX_CHAIN_LINKS, MAX_MAPS = 30, MAX_BANDS = 400, MAX_SLOTS = 8;
-constexpr int MAX_WIDTH = tiled::PANEL, MAX_ROWS = 64; // of a tile
+constexpr int MAX_WIDTH = tiled::PANEL, MAX_ROWS = 128; // of a tile
 constexpr int MAX_NVFP4_ROWS = 32;                     // and of a group's band
 constexpr int ROW_BYTES = STEP * sizeof(bf16);         // of the input or of bf16 weights, in one step
 constexpr int NO_LINK = -1;
@@ -56,6 +56,8 @@ struct alignas(16) Schedule {
     unsigned long long *trace; // KNOB
     int count, groups, maps;
     int slots, slot_bytes;
+    bool prefetches;
+    bool claims_once; // there is a block for each run
     Link links[MAX_LINKS];
 
     __device__ unsigned *done(int link, int group) const {
