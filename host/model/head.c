@@ -53,11 +53,12 @@ static LinearTape project(const Pass *pass, Tensor logits, Tensor normed) {
     Tensor own = workspace_tensor(pass->device, TEMPORARY, DTYPE_F32, logits.rows, 1, stride);
     LinearTape tape = linear_forward(pass, tensor_cols(own, 0, head->weight.rows), head, normed);
     Tensor parts = exchange_gather(pass, GROUP_TENSOR, TEMPORARY, own);
-    for (int rank = 0; rank < tp; rank++) {
-        int count = MIN(stride, logits.cols - rank * stride);
-        Tensor part = tensor_rows(parts, rank * logits.rows, logits.rows);
-        RUN(pass->device, copy, tensor_cols(logits, rank * stride, count), tensor_cols(part, 0, count));
-    }
+    int whole = logits.cols / stride, rest = logits.cols - whole * stride; // the last part may be short
+    Tensor wholes = parts_as_heads(tensor_rows(parts, 0, whole * logits.rows), whole);
+    RUN(pass->device, copy, tensor_split(tensor_cols(logits, 0, whole * stride), whole), wholes);
+    if (rest)
+        RUN(pass->device, copy, tensor_cols(logits, whole * stride, rest),
+            tensor_cols(tensor_rows(parts, whole * logits.rows, logits.rows), 0, rest));
     workspace_return(pass->device, TEMPORARY, mark);
     return tape;
 }

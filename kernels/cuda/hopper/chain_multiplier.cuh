@@ -21,15 +21,24 @@ struct Part {
     int block, first_row, rows; // its columns are block `block` of 16
 };
 
-// A warp's weights. `open` turns to a step, and `read` then gives each slice's operand.
+// A warp's weights. `open` names the next step, `advance` turns to it, and `read` then gives each slice's operand.
 
 struct Nvfp4Weights {
-    tiled::Nvfp4Blocks<false, 1> blocks;
+    tiled::Nvfp4Blocks<false, 1> blocks, next;
+    uint32_t units_offset, scales_offset;
 
-    __device__ Nvfp4Weights(const Link &, int block) : blocks{fresh_lane(), block} {}
+    __device__ Nvfp4Weights(const Link &, int block) : next{fresh_lane(), block} {
+        units_offset = nvfp4::unit_row_offset(block, next.lane / 8, next.lane % 8);
+        scales_offset = nvfp4::scale_word_offset(block, 0, next.lane / 8);
+    }
 
     __device__ void open(const uint8_t *step) {
-        blocks.read(step);
+        load_matrices(next.units[0], shared_address(step) + units_offset);
+        uint4 words = *reinterpret_cast<const uint4 *>(step + scales_offset);
+        next.scales[0][0] = words.x, next.scales[0][1] = words.y, next.scales[0][2] = words.z, next.scales[0][3] = words.w;
+    }
+    __device__ void advance() {
+        blocks = next;
     }
     __device__ void read(uint32_t (&a)[4], int slice) const {
         blocks.fragment(a, 0, slice);
@@ -37,7 +46,7 @@ struct Nvfp4Weights {
 };
 
 struct Bf16Weights {
-    uint32_t offset, at;
+    uint32_t offset, at, next;
     bool transposed;
 
     __device__ Bf16Weights(const Link &link, int block) : transposed(link.transposed) {
@@ -46,7 +55,10 @@ struct Bf16Weights {
     }
 
     __device__ void open(const uint8_t *step) {
-        at = shared_address(step) + offset;
+        next = shared_address(step) + offset;
+    }
+    __device__ void advance() {
+        at = next;
     }
     __device__ void read(uint32_t (&a)[4], int slice) const {
         transposed ? load_matrices<true>(a, at + swizzled(16 * slice, 0)) : load_matrices(a, at ^ 32 * slice);
@@ -93,28 +105,30 @@ template <int EIGHTS, typename Weights>
 __device__ __forceinline__ void add_term(float (&sums)[4 * EIGHTS], Cursor &cursor, const Link &link,
                                          const Term &term, const SlotLayout layout, const Part &part) {
     Operands<EIGHTS, Weights> operands = {{link, part.block}, {layout, part}};
-    int weight_bytes = term.weight_bytes, cols = term.cols, left = term.steps;
-    uint32_t input = shared_address(cursor.memory());
-    const uint8_t *weights = cursor.memory() + layout.weights_offset;
-    mbarrier_wait(cursor.filled(), cursor.lap);
-    operands.weights.open(weights);
+    int weight_bytes = term.weight_bytes, cols = term.cols;
+    bool is_first = true;
+#pragma unroll 1
+    for (int left = term.steps; left > 0; left -= layout.steps, cursor.advance()) {
+        int steps = min(left, layout.steps);
+        uint32_t input = shared_address(cursor.memory());
+        const uint8_t *weights = cursor.memory() + layout.weights_offset;
+        auto take_step = [&](bool multiplies) {
+            operands.weights.advance();
+            operands.weights.open(weights += --steps ? weight_bytes : 0);
 #pragma unroll
-    for (int slice = 0; slice < SLICES; slice++) operands.read(input, slice);
-
-    for (int steps = min(left, layout.steps) - 1;; steps = min(left, layout.steps)) {
-#pragma unroll 2
-        for (; steps > 0; steps--) {
-            operands.weights.open(weights += weight_bytes);
+            for (int slice = 0; slice < SLICES; slice++) {
+                if (multiplies) operands.multiply(sums, slice);
+                operands.read(input, slice);
+            }
             input += layout.step_pitch;
-#pragma unroll
-            for (int slice = 0; slice < SLICES; slice++) operands.multiply(sums, slice), operands.read(input, slice);
-        }
-        mbarrier_arrive(cursor.emptied());
-        cursor.advance();
-        if ((left -= layout.steps) <= 0) break;
-        input = shared_address(cursor.memory()) - layout.step_pitch;
-        weights = cursor.memory() + layout.weights_offset - weight_bytes;
+        };
         mbarrier_wait(cursor.filled(), cursor.lap);
+        operands.weights.open(weights);
+        if (is_first) take_step(false);
+        is_first = false;
+#pragma unroll 1
+        while (steps > 0) take_step(true);
+        mbarrier_arrive(cursor.emptied());
     }
 #pragma unroll
     for (int slice = 0; slice < SLICES; slice++) operands.multiply(sums, slice, cols);
