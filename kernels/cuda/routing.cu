@@ -67,8 +67,8 @@ __device__ int take_best(uint32_t (&ranks)[PER_LANE]) {
 
 // Takes the experts outside the best groups out of the running. `room` has a float for each expert.
 template <int PER_LANE>
-__device__ void keep_best_groups(uint32_t (&ranks)[PER_LANE], const float (&biased)[PER_LANE], const Router &router,
-                                 float *room) {
+__device__ void keep_best_groups(uint32_t (&ranks)[PER_LANE], const float (&biased)[PER_LANE],
+                                 const Router &router, float *room) {
     int size = router.experts / router.groups, lane = threadIdx.x % 32;
 #pragma unroll
     for (int i = 0; i < PER_LANE; i++)
@@ -170,15 +170,16 @@ __device__ Picks pick_experts(uint32_t *pickers, const Routing &routing, const T
 }
 
 template <int PER_LANE>
-__global__ __launch_bounds__(THREADS, 1) void pick_experts_kernel(Routing routing, Tensor logits, Router router,
-                                                               Tally tally) {
+__global__ __launch_bounds__(THREADS, 1) void pick_experts_kernel(Routing routing, Tensor logits,
+                                                                  Router router, Tally tally) {
     __shared__ uint32_t pickers[MAX_EXPERTS];
     int token = blockIdx.x * BATCH + threadIdx.x / 32;
     pickers[threadIdx.x] = 0;
     __syncthreads();
     if (token < logits.rows) pick_experts<PER_LANE>(pickers, routing, logits, router, token);
     __syncthreads();
-    if (threadIdx.x < router.experts) tally.pickers[blockIdx.x * router.experts + threadIdx.x] = pickers[threadIdx.x];
+    if (threadIdx.x < router.experts)
+        tally.pickers[blockIdx.x * router.experts + threadIdx.x] = pickers[threadIdx.x];
 }
 
 // One warp for each expert.
@@ -224,7 +225,8 @@ struct Places {
     __device__ void write(const Routing &routing, const Router &router, const Picks &picks, int token) const {
         float divisor = picks.divisor(router);
         for (int k = threadIdx.x % 32; k < router.top_k; k += 32) {
-            int e = picks.experts[k], row = first_rows[e] + __popc(counts[e].pickers & ((1u << threadIdx.x / 32) - 1));
+            int e = picks.experts[k],
+                row = first_rows[e] + __popc(counts[e].pickers & ((1u << threadIdx.x / 32) - 1));
             bool held = e >= router.first_held && e < router.first_held + router.held;
             routing.row_of_pick[(int64_t)token * router.top_k + k] = held ? row : -1;
             routing.token_of_row[row] = held ? token : -1;
@@ -234,7 +236,8 @@ struct Places {
 };
 
 __device__ Picks stored_picks(const Routing &routing, const Tensor &logits, const Router &router, int token) {
-    return {Scores(router, element<float>(logits, token)), routing.experts + (int64_t)token * router.top_k, router.top_k};
+    return {Scores(router, element<float>(logits, token)), routing.experts + (int64_t)token * router.top_k,
+            router.top_k};
 }
 
 __global__ __launch_bounds__(THREADS) void place_picks_kernel(Routing routing, Tensor logits, Router router,
@@ -243,9 +246,11 @@ __global__ __launch_bounds__(THREADS) void place_picks_kernel(Routing routing, T
     Count count = {};
     int at = blockIdx.x * router.experts + threadIdx.x, token = blockIdx.x * BATCH + threadIdx.x / 32;
     if (threadIdx.x < router.experts)
-        count = {tally.pickers[at], tally.earlier[at], tally.earlier[gridDim.x * router.experts + threadIdx.x]};
+        count = {tally.pickers[at], tally.earlier[at],
+                 tally.earlier[gridDim.x * router.experts + threadIdx.x]};
     places.find(routing, router, count);
-    if (token < logits.rows) places.write(routing, router, stored_picks(routing, logits, router, token), token);
+    if (token < logits.rows)
+        places.write(routing, router, stored_picks(routing, logits, router, token), token);
 }
 
 // The grid is small enough to be resident at once.
@@ -253,15 +258,17 @@ __device__ void wait_for_other_blocks(Counters &counters) {
     __syncthreads();
     if (threadIdx.x == 0) {
         add_release(&counters.routers_arrived, 1);
-        while (load_acquire(&counters.routers_arrived) < gridDim.x) {}
+        while (load_acquire(&counters.routers_arrived) < gridDim.x) {
+        }
     }
     __syncthreads();
 }
 
 // All three steps, for few tokens. Each block counts for itself.
 template <int PER_LANE>
-__global__ __launch_bounds__(32 * std::max(PER_LANE, SHORT_BATCH), 1) void route_few_kernel(Routing routing, Tensor logits, Router router,
-                                                            Tally tally, Counters *counters) {
+__global__ __launch_bounds__(32 * std::max(PER_LANE, SHORT_BATCH),
+                             1) void route_few_kernel(Routing routing, Tensor logits, Router router,
+                                                      Tally tally, Counters *counters) {
     __shared__ Places places;
     __shared__ uint32_t pickers[MAX_EXPERTS];
     int warp = threadIdx.x / 32, token = blockIdx.x * SHORT_BATCH + warp;
@@ -285,7 +292,8 @@ __global__ __launch_bounds__(32 * std::max(PER_LANE, SHORT_BATCH), 1) void route
             count.total += __popc(__ldcg(&tally.pickers[batch * router.experts + threadIdx.x]));
         }
     }
-    bool is_last = gridDim.x > 1 && threadIdx.x == 0 && atomicInc(&counters->routers_left, gridDim.x - 1) == gridDim.x - 1;
+    bool is_last = gridDim.x > 1 && threadIdx.x == 0 &&
+                   atomicInc(&counters->routers_left, gridDim.x - 1) == gridDim.x - 1;
     places.find(routing, router, count);
     if (has_token) places.write(routing, router, picks, token);
     if (is_last) counters->routers_arrived = 0;
@@ -302,9 +310,10 @@ void launch_route(CudaBackend &gpu, const Routing &routing, const Tensor &logits
     size_t shared_bytes = batch * (router.experts + router.top_k) * sizeof(float);
     if (is_few)
         return launch_overlapped(gpu, "route", route_few_kernel<PER_LANE>, batches,
-                                 32 * max(min(logits.rows, SHORT_BATCH), ceil_div(router.experts, 32)), shared_bytes, routing, logits,
-                                 router, tally, gpu.counters);
-    launch(gpu, "route", pick_experts_kernel<PER_LANE>, batches, THREADS, shared_bytes, routing, logits, router, tally);
+                                 32 * max(min(logits.rows, SHORT_BATCH), ceil_div(router.experts, 32)),
+                                 shared_bytes, routing, logits, router, tally, gpu.counters);
+    launch(gpu, "route", pick_experts_kernel<PER_LANE>, batches, THREADS, shared_bytes, routing, logits,
+           router, tally);
     launch(gpu, "route's count", count_picks_kernel, router.experts, 32, 0, tally, batches);
     launch(gpu, "route's sort", place_picks_kernel, batches, THREADS, 0, routing, logits, router, tally);
 }
@@ -313,7 +322,8 @@ void route(Backend *backend, const Routing *routing, Tensor logits, const Router
     CudaBackend &gpu = cuda(backend);
     if (router->experts > MAX_EXPERTS)
         return gpu.fail("route: %d experts are too many (at most %d)", router->experts, MAX_EXPERTS);
-    (router->experts <= 8 * 32 ? launch_route<8> : launch_route<MAX_EXPERTS / 32>)(gpu, *routing, logits, *router);
+    (router->experts <= 8 * 32 ? launch_route<8> : launch_route<MAX_EXPERTS / 32>)(gpu, *routing, logits,
+                                                                                   *router);
 }
 
 __global__ __launch_bounds__(THREADS) void route_backward_kernel(Tensor d_logits, const float *d_row_weights,

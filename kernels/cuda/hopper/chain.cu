@@ -1,8 +1,6 @@
 // Plans a chain of matmuls over few rows, and launches it. chain_plan.cuh has the design.
 #include <algorithm>
 #include <array>
-#include <cstdio>
-#include <vector>
 
 #include "kernels/cuda/hopper/chain_loader.cuh"
 #include "kernels/cuda/hopper/chain_multiplier.cuh"
@@ -12,48 +10,21 @@ using namespace chained;
 
 namespace {
 
-int knob(const char *name, int otherwise) { // KNOB
-    const char *text = getenv(name);
-    return text && *text ? atoi(text) : otherwise;
-}
+constexpr int LOADING_WARP = WARPGROUP / WARP,
+              SIGNALLING_WARP = LOADING_WARP + 1; // after the multiplying ones
+constexpr int THREADS = WARPGROUP + 2 * WARP, MOST_RESIDENT = 3;
 
-unsigned long long *trace; // KNOB
-void dump() {
-    unsetenv("X_DUMP");
-    cudaDeviceSynchronize();
-    std::vector<unsigned long long> t(8192 * 16);
-    if (!trace) cudaMalloc(&trace, t.size() * 8), cudaMemset(trace, 0, t.size() * 8);
-    cudaMemcpy(t.data(), trace, t.size() * 8, cudaMemcpyDeviceToHost);
-    cudaMemset(trace, 0, t.size() * 8);
-    unsigned long long last = 0, zero = ~0ull;
-    for (int i = 0; i < 8192; i++) last = std::max(last, t[i * 16 + 8]);
-    int end = 0; // the runs of the last launch
-    while (end < 8192 && t[end * 16 + 15] && (end == 0 || t[end * 16 + 15] >= t[end * 16 - 1]) && last - t[end * 16 + 8] < 400000) end++;
-    for (int i = 0; i < end; i++) if (i < 2) zero = std::min(zero, t[i * 16 + 1]);
-    if (end) printf("link runs | median(max) us: found ready0 ready1 issued0 issued1 first term0 term1 written signalled | mean found->written\n");
-    for (int l = 1; l <= 12; l++) {
-        std::vector<double> e[10];
-        double span = 0;
-        for (int i = 0; i < end; i++) {
-            if ((int)t[i * 16 + 15] != l) continue;
-            span += (long long)(t[i * 16 + 8] - t[i * 16]) / 1e3;
-            for (int k = 0; k < 10; k++) { double v = (long long)(t[i * 16 + k] - zero) / 1e3; if (v > -60 && v < 1000) e[k].push_back(v); }
-        }
-        if (e[0].empty()) continue;
-        printf("%2d %4zu |", l - 1, e[0].size());
-        for (auto &v : e) { std::sort(v.begin(), v.end()); v.empty() ? printf("      -     ") : printf(" %5.1f(%5.1f)", v[v.size() / 2], v.back()); }
-        printf(" | %.1f\n", span / e[0].size());
-    }
-    fflush(stdout);
-}
-
-constexpr int THREADS = WARPGROUP + WARP, MOST_RESIDENT = 3;
+// A round is a tile for each multiprocessor. Past either of the first two, tile_matmul's larger tiles read
+// less.
+constexpr int MOST_GROUP_ROWS = 24, MOST_ROUNDS = 3;
+// With plenty of rounds of groups' tiles, short ones are claimed in runs of about this many steps.
+constexpr int PLENTY_OF_ROUNDS = 16, RUN_STEPS = 32;
 
 __global__ __launch_bounds__(THREADS, MOST_RESIDENT) void chain_kernel(const __grid_constant__ Plan plan) {
     extern __shared__ __align__(1024) uint8_t ring[];
     const Schedule &schedule = plan.schedule;
-    Cursor cursor = {ring, reinterpret_cast<Tables *>(ring + schedule.slots * schedule.slot_bytes),
-                     schedule.slots, schedule.slot_bytes};
+    Cursor cursor = {ring, reinterpret_cast<Tables *>(ring + SLOTS * schedule.slot_bytes),
+                     schedule.slot_bytes};
     let_next_kernel_start();
     int first_run = 0;
     if (threadIdx.x == WARPGROUP) first_run = atomicAdd(&schedule.claims->taken, 1);
@@ -63,14 +34,15 @@ __global__ __launch_bounds__(THREADS, MOST_RESIDENT) void chain_kernel(const __g
     for (int i = threadIdx.x; i < chunks; i += THREADS)
         reinterpret_cast<uint4 *>(&cursor.tables->schedule)[i] =
             load_generic(reinterpret_cast<const uint4 *>(&schedule) + i);
-    if (threadIdx.x < MAX_SLOTS) {
+    if (threadIdx.x < SLOTS) {
         mbarrier_init(shared_address(&cursor.tables->filled[threadIdx.x]), 1);
         mbarrier_init(shared_address(&cursor.tables->emptied[threadIdx.x]), WARPGROUP);
         fence_async_proxy();
     }
     __syncthreads();
     int warp = warp_uniform(threadIdx.x / WARP);
-    if (warp == WARPGROUP / WARP) return Loader(plan, cursor).run(first_run);
+    if (warp == LOADING_WARP) return Loader(plan, cursor).run(first_run);
+    if (warp == SIGNALLING_WARP) return send_signals(*cursor.tables);
     if (threadIdx.x < schedule.maps) prefetch_tensor_map(plan.maps[threadIdx.x]);
     multiply_tiles(cursor, warp);
 }
@@ -147,25 +119,27 @@ class Planner {
         }
         usual_rounds = usual_bands * tiles_across / gpu.multiprocessors;
         return schedule.groups <= Counters::CHAIN_GROUPS && most_bands <= MAX_BANDS &&
-               group_rows <= knob("X_GROUP_ROWS", 24);
+               group_rows <= MOST_GROUP_ROWS;
     }
 
-    // Few tiles each want a deep ring. Many want more blocks, to keep up with decoding NVFP4.
+    // Few tiles each want a deep ring, and tall ones a whole multiprocessor's. Many want more blocks, to keep
+    // up with decoding NVFP4.
     void plan_ring() {
         constexpr int SHARED_BYTES = 228 << 10, RESERVED_BYTES = 1 << 10;
-        resident = knob("X_RESIDENT", usual_rounds >= 3 ? MOST_RESIDENT : 2);
+        resident = usual_rounds >= MOST_RESIDENT ? MOST_RESIDENT : 2;
         for (int i = 0; i < chain.count && !schedule.row_starts; i++)
-            if (links[i]->matmul.out.rows > knob("X_ALONE_ROWS", MAX_ROWS / 2)) resident = 1;
-        schedule.slots = knob("X_SLOTS", 3);
+            if (links[i]->matmul.out.rows > MAX_ROWS / 2) resident = 1;
         int ring_bytes = SHARED_BYTES / resident - RESERVED_BYTES - sizeof(Tables);
-        schedule.slot_bytes = ring_bytes / schedule.slots / 1024 * 1024;
+        schedule.slot_bytes = ring_bytes / SLOTS / 1024 * 1024;
     }
 
-    // Clocks for a step of a tile: the latency of its sum, or its bytes' way into shared memory and out again.
+    // Clocks for a step of a tile: the latency of its sum, or its bytes' way into shared memory and out
+    // again.
     static int step_clocks(int width, int rows, int weight_bytes) {
         constexpr int LATENCY = 160, ARRIVING_BYTES = 48, SHARED_BYTES = 128; // the last two in a clock
         int bytes = weight_bytes + rows * ROW_BYTES;
-        int read_bytes = std::min(MAX_WIDTH / width, ceil_div(rows, 8)) * weight_bytes + width / 16 * rows * ROW_BYTES;
+        int read_bytes =
+            std::min(MAX_WIDTH / width, ceil_div(rows, 8)) * weight_bytes + width / 16 * rows * ROW_BYTES;
         if (width == MAX_WIDTH && rows > MAX_NVFP4_ROWS) read_bytes = bytes; // by wgmma
         return std::max({LATENCY, bytes / ARRIVING_BYTES, (bytes + read_bytes) / SHARED_BYTES});
     }
@@ -179,8 +153,11 @@ class Planner {
                 cols += links[i]->matmul.out.cols;
         bool is_nvfp4 = m.weight.type == DTYPE_NVFP4;
         int64_t least_clocks = INT64_MAX, tiles = 0;
-        for (int width = MAX_WIDTH; width >= (is_nvfp4 || m.transposed ? MAX_WIDTH : knob("X_MIN_WIDTH", 16)); width /= 2) {
-            for (int height = is_nvfp4 ? MAX_NVFP4_ROWS : width < MAX_WIDTH || resident > 1 ? MAX_ROWS / 2 : MAX_ROWS; height >= 16; height /= 2) {
+        for (int width = MAX_WIDTH; width >= (is_nvfp4 || m.transposed ? MAX_WIDTH : 16); width /= 2) {
+            for (int height = is_nvfp4                            ? MAX_NVFP4_ROWS
+                              : width < MAX_WIDTH || resident > 1 ? MAX_ROWS / 2
+                                                                  : MAX_ROWS;
+                 height >= 16; height /= 2) {
                 int rows = std::min(height, ceil_div(m.out.rows, 8) * 8);
                 int64_t count = int64_t(ceil_div(cols, width)) * ceil_div(m.out.rows, rows) * m.out.heads;
                 int64_t clocks = ceil_div<int64_t>(count, processors) *
@@ -190,20 +167,20 @@ class Planner {
             }
         }
         link.bands = ceil_div(m.out.rows, link.band_rows);
-        // With more, tile_matmul's larger tiles read less.
-        return m.out.rows <= MAX_NVFP4_ROWS || tiles <= knob("X_WAVES", 3) * gpu.multiprocessors;
+        return m.out.rows <= MAX_NVFP4_ROWS || tiles <= MOST_ROUNDS * gpu.multiprocessors;
     }
 
     // An array [sizes[3], sizes[2], sizes[1], sizes[0]], in boxes of 1 x steps x rows x STEP.
-    bool add_map(int &index, const void *data, std::array<cuuint64_t, 4> sizes, std::array<cuuint64_t, 3> strides,
-                 cuuint32_t rows, cuuint32_t steps) {
+    bool add_map(int &index, const void *data, std::array<cuuint64_t, 4> sizes,
+                 std::array<cuuint64_t, 3> strides, cuuint32_t rows, cuuint32_t steps) {
         const cuuint32_t box[4] = {STEP, rows, steps, 1}, every_element[4] = {1, 1, 1, 1};
         for (cuuint64_t &stride : strides) stride *= sizeof(bf16);
         index = schedule.maps++;
         return index < MAX_MAPS &&
-               gpu.encode_tensor_map(&plan.maps[index], CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 4, const_cast<void *>(data),
-                                     sizes.data(), strides.data(), box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                     CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+               gpu.encode_tensor_map(&plan.maps[index], CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 4,
+                                     const_cast<void *>(data), sizes.data(), strides.data(), box,
+                                     every_element, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                     CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                                      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
     }
 
@@ -231,8 +208,8 @@ class Planner {
         if (link.transposed)
             return add_map(term.weight_map, weight.data, {cols, step, steps, Wide(weight.count)},
                            {cols, STEP * cols, rows * cols}, STEP, term.box_steps);
-        return add_map(term.weight_map, weight.data, {step, rows, steps, Wide(weight.count)}, {cols, STEP, rows * cols},
-                       link.width, term.box_steps);
+        return add_map(term.weight_map, weight.data, {step, rows, steps, Wide(weight.count)},
+                       {cols, STEP, rows * cols}, link.width, term.box_steps);
     }
 
     bool plan_link(int index) {
@@ -240,7 +217,8 @@ class Planner {
         const Matmul &m = own.matmul;
         Link &link = schedule.links[index];
         if (m.accumulate || m.is_gradient || tensor_present(own.w4a4_room)) return false;
-        if ((m.out.type == DTYPE_BF16 && !in_chunks(m.out)) || (own.source_rows && !m.row_starts)) return false;
+        if ((m.out.type == DTYPE_BF16 && !in_chunks(m.out)) || (own.source_rows && !m.row_starts))
+            return false;
         link.out = m.out, link.scale = m.scale, link.tensor_scales = m.weight.tensor_scales;
         link.grouped = m.row_starts, link.transposed = m.transposed;
         link.bias = element(own.bias, 0), link.row_weights = own.row_weights;
@@ -250,12 +228,11 @@ class Planner {
 
         // An adapter's first factor is cut so that its tiles take no longer than those that wait for them.
         bool is_narrow = m.weight.type == DTYPE_BF16 && !m.transposed && m.out.cols <= 2 * MAX_WIDTH;
-        link.width = !is_narrow ? MAX_WIDTH : knob("X_LORA_WIDTH", group_rows > 2 ? 32 : 16);
+        link.width = !is_narrow ? MAX_WIDTH : group_rows > 2 ? 32 : 16;
         if (!link.grouped && !cut_plain(link, own)) return false;
         link.across = ceil_div(m.out.cols, link.width);
-        // Where there are many, short tiles are claimed together.
-        bool is_plenty = link.grouped && !is_narrow && usual_rounds >= knob("X_RUN_ROUNDS", 16);
-        link.run = is_plenty ? std::max(knob("X_RUN_STEPS", 32) / ceil_div(m.in.cols, STEP), 1) : 1;
+        bool is_plenty = link.grouped && !is_narrow && usual_rounds >= PLENTY_OF_ROUNDS;
+        link.run = is_plenty ? std::max(RUN_STEPS / ceil_div(m.in.cols, STEP), 1) : 1;
         link.runs = ceil_div(link.across, link.run);
         most_runs += int64_t(link.runs) * (link.grouped ? most_bands : link.bands * m.out.heads);
         return plan_term(index, 0, input(own), m.weight) && plan_term(index, 1, m.low, m.low_weight) &&
@@ -277,12 +254,10 @@ class Planner {
     void launch() {
         schedule.claims = &gpu.counters->chain_tiles[gpu.chains_launched++ % Counters::CHAIN_TURNS];
         schedule.finished_rows = gpu.counters->chain_rows;
-        if (knob("X_TRACE", 0) && (schedule.row_starts ? 1 : links[0]->matmul.out.type == DTYPE_F32 ? (links[0]->matmul.out.cols < 1000 ? 2 : 0) : 2 + chain.count) == knob("X_TRACE", 0)) schedule.trace = trace; // KNOB
         schedule.claims_once = !schedule.row_starts && most_runs <= resident * gpu.multiprocessors;
-        schedule.prefetches = knob("X_PREFETCH", 1) && usual_rounds < 8;
         launch_overlapped(gpu, "matmul chain", chain_kernel,
                           std::min<int64_t>(most_runs, resident * gpu.multiprocessors), THREADS,
-                          schedule.slots * schedule.slot_bytes + sizeof(Tables), plan);
+                          SLOTS * schedule.slot_bytes + sizeof(Tables), plan);
     }
 };
 
@@ -291,7 +266,6 @@ class Planner {
 namespace hopper {
 
 bool fused_chain(CudaBackend &gpu, const MatmulChain &chain) {
-    if (knob("X_DUMP", 0)) dump(); // KNOB
     Planner planner(gpu, chain);
     if (!planner.suits()) return false;
     planner.launch();

@@ -10,22 +10,12 @@
 namespace chained {
 
 // One box of a four-dimensional tensor map.
-__device__ inline void tma_load(uint32_t to, const CUtensorMap &map, int x, int y, int z, int w, uint32_t barrier) {
+__device__ inline void tma_load(uint32_t to, const CUtensorMap &map, int x, int y, int z, int w,
+                                uint32_t barrier) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
                  "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier)
                  : "memory");
-}
-
-// These two fetch into L2.
-
-__device__ inline void tma_prefetch(const CUtensorMap &map, int x, int y, int z, int w) {
-    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(x), "r"(y),
-                 "r"(z), "r"(w));
-}
-
-__device__ inline void bulk_prefetch(const void *from, uint32_t bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 // Orders the stores to global memory that this thread has seen before its bulk copies.
@@ -102,7 +92,6 @@ class Loader {
         const Link &l = schedule.links[link];
         int band = unsigned(number - runs_before) / l.runs, group_rows = l.out.rows * l.out.heads;
         tile.link = link;
-        tile.number = number; // KNOB
         tile.first_col = (number - runs_before - band * l.runs) * l.run * l.width;
         end_col = min(tile.first_col + l.run * l.width, l.out.cols);
         if (l.grouped) {
@@ -125,8 +114,6 @@ class Loader {
             wanted = other.across * (l.grouped ? group_rows : other.out.rows * other.out.heads);
         }
         missing = __ballot_sync(ALL_LANES, count != nullptr);
-        if (lane == 0 && schedule.trace && number < 8192) schedule.trace[number * 16 + 15] = link + 1; // KNOB
-        schedule.note(number, 0);
         return true;
     }
 
@@ -140,13 +127,8 @@ class Loader {
         return !(missing >> kind & 1);
     }
 
-    __device__ const uint8_t *tiles_from(const Term &term, int step) const {
-        int64_t panel = int64_t(term.shared ? 0 : tile.group) * schedule.links[link].across + tile.first_col / MAX_WIDTH;
-        return term.tiles + (panel * term.steps + step) * nvfp4::TILE_BYTES;
-    }
-
     __device__ void load_weights(const Cursor &at, const Term &term, const SlotLayout &layout, int step,
-                                bool starts_tile) const {
+                                 bool starts_tile) const {
         const Link &l = schedule.links[link];
         int steps = min(layout.steps, term.steps - step), matrix = term.shared ? 0 : tile.group;
         uint32_t to = shared_address(at.memory()) + layout.weights_offset;
@@ -154,8 +136,10 @@ class Loader {
         if (!elect_one()) return;
         if (starts_tile) tables.tiles[at.slot] = tile;
         if (term.tiles) {
+            int64_t first = (int64_t(matrix) * l.across + tile.first_col / MAX_WIDTH) * term.steps + step;
             mbarrier_expect(at.filled(), steps * nvfp4::TILE_BYTES);
-            return bulk_load(to, tiles_from(term, step), steps * nvfp4::TILE_BYTES, at.filled());
+            return bulk_load(to, term.tiles + first * nvfp4::TILE_BYTES, steps * nvfp4::TILE_BYTES,
+                             at.filled());
         }
         int box_bytes = term.box_steps * term.weight_bytes;
 #pragma unroll 1
@@ -166,29 +150,18 @@ class Loader {
         }
     }
 
-    // While the input is awaited, the memory may well be idle.
-    __device__ void prefetch_weights(const Term &term, int step) const {
-        const Link &l = schedule.links[link];
-        int matrix = term.shared ? 0 : tile.group;
-        if (step >= term.steps || !elect_one()) return;
-        if (term.tiles) return bulk_prefetch(tiles_from(term, step), (term.steps - step) * nvfp4::TILE_BYTES);
-#pragma unroll 1
-        for (; step < term.steps; step += term.box_steps)
-            tma_prefetch(plan.maps[term.weight_map], l.transposed ? tile.first_col : 0,
-                         l.transposed ? 0 : tile.first_col, step, matrix);
-    }
-
     // Returns the bytes that the slot's barrier must expect.
     __device__ int load_input(const Term &term, const SlotLayout &layout, int row, int step) const {
         uint32_t to = shared_address(cursor.memory());
         if (!schedule.links[link].grouped) {
-            if (elect_one()) tma_load(to, plan.maps[term.in_map], 0, tile.first_row, step, tile.group, cursor.filled());
+            if (elect_one())
+                tma_load(to, plan.maps[term.in_map], 0, tile.first_row, step, tile.group, cursor.filled());
             return layout.weights_offset;
         }
         int bytes = min(layout.steps * STEP, term.cols - step * STEP) * sizeof(bf16);
         if (lane < tile.rows)
-            bulk_load(to + lane * layout.row_pitch, term.in + int64_t(row) * term.row_stride + step * STEP, bytes,
-                      cursor.filled());
+            bulk_load(to + lane * layout.row_pitch, term.in + int64_t(row) * term.row_stride + step * STEP,
+                      bytes, cursor.filled());
         return tile.rows * bytes;
     }
 
@@ -197,31 +170,29 @@ class Loader {
         const Link &l = schedule.links[link];
         const Term term = l.terms[t];
         Cursor ahead = cursor;
-        bool is_ready = false, prefetches = schedule.prefetches, is_last_term = t == 1 || l.terms[1].steps == 0;
+        bool is_ready = false, is_last_term = t == 1 || l.terms[1].steps == 0;
         bool claims = !schedule.claims_once && t == 0 && tile.first_col + l.width >= end_col;
 #pragma unroll 1
         for (int step = 0, loaded = 0; step < term.steps;) {
-            if (loaded < min(term.steps, step + (is_ready ? 1 : cursor.slots * layout.steps))) {
+            if (loaded < min(term.steps, step + (is_ready ? 1 : SLOTS * layout.steps))) {
                 load_weights(ahead, term, layout, loaded, t == 0 && loaded == 0);
                 ahead.advance();
                 loaded += layout.steps;
             } else if (!is_ready) {
-                if (prefetches) prefetch_weights(term, loaded);
-                prefetches = false;
                 wait_for_kernels();
             }
             if (!is_ready && !(is_ready = is_written(t))) continue;
-            if (step == 0) schedule.note(tile.number, 1 + t);
             int bytes = load_input(term, layout, t ? tile.first_row + lane : source_row, step);
             step += layout.steps;
-            if (claims && step >= term.steps && lane == 0) next_number = atomicAdd(&schedule.claims->taken, 1);
+            if (claims && step >= term.steps && lane == 0)
+                next_number = atomicAdd(&schedule.claims->taken, 1);
             if (is_last_term && step >= term.steps)
-                while (!is_written(GATE)) {}
+                while (!is_written(GATE)) {
+                }
             __syncwarp();
             if (elect_one()) mbarrier_arrive_expecting(cursor.filled(), bytes);
             cursor.advance();
         }
-        schedule.note(tile.number, 3 + t);
     }
 
     __device__ void announce_end() {
@@ -251,7 +222,8 @@ class Loader {
 #pragma unroll 1
             for (; tile.first_col < end_col; tile.first_col += l.width)
 #pragma unroll 1
-                for (int t = 0; t < 2 && l.terms[t].steps; t++) load_term(t, t ? tile.layouts[1] : tile.layouts[0], number);
+                for (int t = 0; t < 2 && l.terms[t].steps; t++)
+                    load_term(t, t ? tile.layouts[1] : tile.layouts[0], number);
         }
         wait_for_kernels();
         announce_end();

@@ -21,7 +21,8 @@ struct Part {
     int block, first_row, rows; // its columns are block `block` of 16
 };
 
-// A warp's weights. `open` names the next step, `advance` turns to it, and `read` then gives each slice's operand.
+// A warp's weights. `open` names the next step, `advance` turns to it, and `read` then gives each slice's
+// operand.
 
 struct Nvfp4Weights {
     tiled::Nvfp4Blocks<false, 1> blocks, next;
@@ -35,7 +36,8 @@ struct Nvfp4Weights {
     __device__ void open(const uint8_t *step) {
         load_matrices(next.units[0], shared_address(step) + units_offset);
         uint4 words = *reinterpret_cast<const uint4 *>(step + scales_offset);
-        next.scales[0][0] = words.x, next.scales[0][1] = words.y, next.scales[0][2] = words.z, next.scales[0][3] = words.w;
+        next.scales[0][0] = words.x, next.scales[0][1] = words.y, next.scales[0][2] = words.z,
+        next.scales[0][3] = words.w;
     }
     __device__ void advance() {
         blocks = next;
@@ -72,7 +74,8 @@ struct InputPlaces {
     __device__ InputPlaces(const SlotLayout &layout, const Part &part) : eight_pitch(8 * layout.row_pitch) {
         int lane = fresh_lane(), swizzle = layout.row_pitch == ROW_BYTES ? lane % 8 : 0;
         for (int half = 0; half < 2; half++)
-            halves[half] = (part.first_row + lane % 8) * layout.row_pitch + 16 * ((4 * half + lane / 8) ^ swizzle);
+            halves[half] =
+                (part.first_row + lane % 8) * layout.row_pitch + 16 * ((4 * half + lane / 8) ^ swizzle);
     }
 };
 
@@ -96,7 +99,8 @@ struct Operands {
 #pragma unroll
         for (int j = 0; j < EIGHTS; j++) {
             const uint32_t *pair = &b[slice / 2][j][slice % 2 * 2];
-            mma_eight(sums + 4 * j, a[slice], 16 * slice < cols ? pair[0] : 0, 16 * slice + 8 < cols ? pair[1] : 0);
+            mma_eight(sums + 4 * j, a[slice], 16 * slice < cols ? pair[0] : 0,
+                      16 * slice + 8 < cols ? pair[1] : 0);
         }
     }
 };
@@ -168,18 +172,20 @@ __device__ __forceinline__ void write_f32(const float (&sums)[4 * EIGHTS], const
                                           const Part &part) {
     int lane = fresh_lane(), row = lane % 4 * 2, col = tile.first_col + 16 * part.block + lane / 4;
     int rows = part.rows - row, cols = link.out.cols - col, stride = link.out.row_stride;
-    float *to = element<float>(link.out, tile.first_row + part.first_row + row, link.grouped ? 0 : tile.group, col);
+    float *to =
+        element<float>(link.out, tile.first_row + part.first_row + row, link.grouped ? 0 : tile.group, col);
 #pragma unroll
     for (int j = 0; j < EIGHTS; j++, to += 8 * stride)
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            store_if((8 * j + i % 2 < rows) & (i / 2 * 8 < cols), to + i % 2 * stride + i / 2 * 8, sums[4 * j + i]);
+            store_if((8 * j + i % 2 < rows) & (i / 2 * 8 < cols), to + i % 2 * stride + i / 2 * 8,
+                     sums[4 * j + i]);
 }
 
 // Blocks of 8 x 8 are transposed, so that a lane has two pairs of adjacent columns in one row.
 template <int EIGHTS>
-__device__ __forceinline__ void write_bf16(const float (&sums)[4 * EIGHTS], const Link &link, const Tile &tile,
-                                           const Part &part) {
+__device__ __forceinline__ void write_bf16(const float (&sums)[4 * EIGHTS], const Link &link,
+                                           const Tile &tile, const Part &part) {
     int lane = fresh_lane(), first_row = tile.first_row + part.first_row, end_row = first_row + part.rows;
     int col = tile.first_col + 16 * part.block + lane % 4 * 2, cols = link.out.cols - col;
     uint32_t pairs[2 * EIGHTS];
@@ -187,8 +193,12 @@ __device__ __forceinline__ void write_bf16(const float (&sums)[4 * EIGHTS], cons
     for (int i = 0; i < 2 * EIGHTS; i++) pairs[i] = transpose_matrix(pack_bf16(sums[2 * i], sums[2 * i + 1]));
     if (cols <= 0) return;
     int second = cols > 8 ? 8 : 0; // if there is no second pair, the first is handled twice
-    auto load = [&](const bf16 *from, int h) { return unpack_bf16(__ldcg(reinterpret_cast<const uint32_t *>(from + h * second))); };
-    auto store = [&](bf16 *to, int h, uint32_t pair) { __stcg(reinterpret_cast<uint32_t *>(to + h * second), pair); };
+    auto load = [&](const bf16 *from, int h) {
+        return unpack_bf16(__ldcg(reinterpret_cast<const uint32_t *>(from + h * second)));
+    };
+    auto store = [&](bf16 *to, int h, uint32_t pair) {
+        __stcg(reinterpret_cast<uint32_t *>(to + h * second), pair);
+    };
     int row = first_row + lane / 4, stride = link.out.row_stride;
     bf16 *to = element(link.out, row, link.grouped ? 0 : tile.group, col);
     if (!link.bias && !link.hidden) {
@@ -222,7 +232,8 @@ __device__ __forceinline__ void write_bf16(const float (&sums)[4 * EIGHTS], cons
 }
 
 template <int EIGHTS>
-__device__ __forceinline__ void multiply_part(Cursor &cursor, const Link &link, const Tile &tile, const Part &part) {
+__device__ __forceinline__ void multiply_part(Cursor &cursor, const Link &link, const Tile &tile,
+                                              const Part &part) {
     float sums[4 * EIGHTS] = {};
 #pragma unroll 1
     for (int t = 0; t < 2 && link.terms[t].steps; t++) {
@@ -243,9 +254,9 @@ __device__ __forceinline__ void multiply_part(Cursor &cursor, const Link &link, 
         }
 #pragma unroll
         for (float &sum : sums) sum *= scale;
-        if (threadIdx.x == 0) cursor.tables->schedule.note(tile.number, 6 + t);
     }
-    link.out.type == DTYPE_F32 ? write_f32<EIGHTS>(sums, link, tile, part) : write_bf16<EIGHTS>(sums, link, tile, part);
+    link.out.type == DTYPE_F32 ? write_f32<EIGHTS>(sums, link, tile, part)
+                               : write_bf16<EIGHTS>(sums, link, tile, part);
 }
 
 // For a warp that has none of the tile's rows.
@@ -258,16 +269,40 @@ __device__ inline void skip_tile(Cursor &cursor, const Link &link, const Tile &t
     }
 }
 
+// A count may rise only once the tile's stores have reached L2. That takes microseconds while the memory is
+// busy, so a warp of its own waits for it.
+
+__device__ inline void meet_signaller() {
+    sync_threads(1, WARPGROUP + WARP);
+}
+
+__device__ inline void send_signals(const Tables &tables) {
+    for (int turn = 0;; turn ^= 1) {
+        meet_signaller();
+        Signal signal = tables.signals[turn];
+        if (!signal.count) return;
+        if (threadIdx.x % WARP == 0) add_release(signal.count, signal.rows);
+        __syncwarp();
+    }
+}
+
 __device__ __forceinline__ void multiply_tiles(Cursor cursor, int warp) {
     const Schedule &schedule = cursor.tables->schedule;
+    int turn = 0;
+    auto signal = [&](unsigned *count, int rows) {
+        if (threadIdx.x == 0) cursor.tables->signals[turn] = {count, rows};
+        turn ^= 1;
+        __syncwarp();
+        meet_signaller();
+    };
     for (;;) {
         mbarrier_wait(cursor.filled(), cursor.lap);
         const Tile tile = cursor.tables->tiles[cursor.slot];
-        if (tile.rows == 0) return;
-        if (threadIdx.x == 0) schedule.note(tile.number, 5);
+        if (tile.rows == 0) return signal(nullptr, 0);
         const Link &link = schedule.links[tile.link];
         int log_blocks = link.width / 32; // of 1, 2 or 4
-        int eights = ((ceil_div(tile.rows, 8) << log_blocks) + 3) / 4, first_row = 8 * eights * (warp >> log_blocks);
+        int eights = ((ceil_div(tile.rows, 8) << log_blocks) + 3) / 4,
+            first_row = 8 * eights * (warp >> log_blocks);
         Part part = {warp & ((1 << log_blocks) - 1), first_row, min(8 * eights, tile.rows - first_row)};
         eights = warp_uniform(eights);
         if (part.rows <= 0)
@@ -282,11 +317,7 @@ __device__ __forceinline__ void multiply_tiles(Cursor cursor, int warp) {
             multiply_part<8>(cursor, link, tile, part);
         else
             multiply_part<MAX_ROWS / 8>(cursor, link, tile, part);
-        if (threadIdx.x == 0) schedule.note(tile.number, 8);
-        if (!link.is_awaited) continue;
-        sync_threads(1, WARPGROUP);
-        if (threadIdx.x == 0) add_release(schedule.done(tile.link, tile.group), tile.rows);
-        if (threadIdx.x == 0) schedule.note(tile.number, 9);
+        if (link.is_awaited) signal(schedule.done(tile.link, tile.group), tile.rows);
     }
 }
 

@@ -13,10 +13,10 @@ namespace chained {
 
 using tiled::SLICES, tiled::STEP;
 
-constexpr int MAX_LINKS = MAX_CHAIN_LINKS, MAX_MAPS = 30, MAX_BANDS = 400, MAX_SLOTS = 8;
+constexpr int MAX_LINKS = MAX_CHAIN_LINKS, MAX_MAPS = 30, MAX_BANDS = 400, SLOTS = 3;
 constexpr int MAX_WIDTH = tiled::PANEL, MAX_ROWS = 128; // of a tile
-constexpr int MAX_NVFP4_ROWS = 32;                     // and of a group's band
-constexpr int ROW_BYTES = STEP * sizeof(bf16);         // of the input or of bf16 weights, in one step
+constexpr int MAX_NVFP4_ROWS = 32;                      // and of a group's band
+constexpr int ROW_BYTES = STEP * sizeof(bf16);          // of the input or of bf16 weights, in one step
 constexpr int NO_LINK = -1;
 
 // A term's width is a multiple of STEP, or less than one.
@@ -25,11 +25,11 @@ struct Term {
     const int32_t *source_rows; // and these rows of it if there are any
     const uint8_t *tiles;       // NVFP4, or else null
     int row_stride, cols;
-    int steps;                // 0 if the term is absent
-    int in_map, weight_map;   // of Plan::maps, for an input that isn't grouped and for bf16 weights
-    int box_steps;            // that one copy through those brings
-    int weight_bytes;         // of a step
-    bool shared;              // every head or group meets matrix 0
+    int steps;              // 0 if the term is absent
+    int in_map, weight_map; // of Plan::maps, for an input that isn't grouped and for bf16 weights
+    int box_steps;          // that one copy through those brings
+    int weight_bytes;       // of a step
+    bool shared;            // every head or group meets matrix 0
 };
 
 enum { INPUT, LOW_INPUT, GATE, AWAITED_KINDS };
@@ -53,21 +53,13 @@ struct alignas(16) Schedule {
     RowStarts row_starts;
     Counters::Claims *claims;
     unsigned *finished_rows;
-    unsigned long long *trace; // KNOB
     int count, groups, maps;
-    int slots, slot_bytes;
-    bool prefetches;
+    int slot_bytes;
     bool claims_once; // there is a block for each run
     Link links[MAX_LINKS];
 
     __device__ unsigned *done(int link, int group) const {
         return &finished_rows[link * groups + (links[link].grouped ? group : 0)];
-    }
-    __device__ void note(int number, int event) const { // KNOB
-        if (!trace || number >= 8192) return;
-        unsigned long long now;
-        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-        trace[number * 16 + event] = now;
     }
 };
 
@@ -85,7 +77,6 @@ struct SlotLayout {
 struct alignas(16) Tile {
     int link, group, first_row, first_col; // the group may be a head
     int rows;                              // 0 once there are no more tiles
-    int number;                            // KNOB
     alignas(16) SlotLayout layouts[2];
 };
 
@@ -93,23 +84,30 @@ struct Band {
     uint16_t group, first_row, rows, group_rows;
 };
 
+// A finished tile that another link waits for.
+struct Signal {
+    unsigned *count; // null once there are no more
+    int rows;
+};
+
 // It follows the ring.
 struct Tables {
     Schedule schedule;
     Band bands[MAX_BANDS];
-    Tile tiles[MAX_SLOTS];                          // the tile that starts in this slot, if one does
-    uint64_t filled[MAX_SLOTS], emptied[MAX_SLOTS]; // barriers
+    Tile tiles[SLOTS];                      // the tile that starts in this slot, if one does
+    Signal signals[2];                      // taken in turn
+    uint64_t filled[SLOTS], emptied[SLOTS]; // barriers
 };
 
 // A place in the ring of slots.
 struct Cursor {
     uint8_t *ring;
     Tables *tables;
-    int slots, slot_bytes, slot = 0;
+    int slot_bytes, slot = 0;
     uint32_t lap = 0; // its parity
 
     __device__ void advance() {
-        bool last = slot == slots - 1;
+        bool last = slot == SLOTS - 1;
         slot = last ? 0 : slot + 1;
         lap ^= last;
     }
