@@ -116,10 +116,12 @@ static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor
     tape->output = linear_forward(pass, out, delta->output, tensor_join(net->out));
 }
 
-// The gradient of a projection that every rank holds whole. It is zero for the other ranks' heads.
+// The gradient of a projection that every rank holds whole. It is zero for the other ranks' heads, and
+// without any it takes the projection's place, since the operation writes it after its last look at that.
 static Tensor take_gradient(const Pass *pass, Tensor projected) {
+    if (pass->model->mesh.sizes.tp == 1) return projected;
     Tensor gradient = pass_like(pass, TEMPORARY, projected);
-    if (pass->model->mesh.sizes.tp > 1) pass_zero(pass, gradient);
+    pass_zero(pass, gradient);
     return gradient;
 }
 
@@ -133,8 +135,11 @@ static void backward(const Pass *pass, const Block *block, const void *own_tape,
     g.d_qkv = take_gradient(pass, net.qkv);
     g.d_a = take_gradient(pass, net.a);
     g.d_b = take_gradient(pass, net.b);
-    g.d_queries = pass_tensor(pass, TEMPORARY, rows, heads, net.key_cols);
-    g.d_written_keys = pass_like(pass, TEMPORARY, g.d_queries);
+    g.d_queries = g.d_written_keys = pass_tensor(pass, TEMPORARY, rows, heads, net.key_cols);
+    if (net.key_cols <= net.out.cols)
+        g.d_queries.data = net.read.data; // which is done with by then
+    else
+        g.d_queries = pass_like(pass, TEMPORARY, g.d_queries);
     g.sums =
         workspace_tensor(pass->device, TEMPORARY, DTYPE_F32, rows, heads, MAX(net.key_cols, net.out.cols));
     g.decay_terms = workspace_take(pass->device, TEMPORARY, sizeof(double) * heads * (rows + 1));
