@@ -95,11 +95,28 @@ static size_t measure(Budget *budget, Model *model, const Load *load) {
     return budget->bytes = world_max((int64_t)bytes);
 }
 
+// Where not everything fits, states and pages each get the same part of what they would likely use.
+static int states_in_room(const Model *model, const Load *load, size_t room) {
+    if (!load->states) return 0;
+    double state = (double)model_state_bytes(model, STATE_PER_SEQUENCE),
+           page = (double)model_state_bytes(model, STATE_PER_TOKEN) * PAGE_ROWS;
+    double left = (double)room * (STEP_SHARE - 1) / STEP_SHARE - page * load->least_pages;
+    double part = MIN(1, left / (state * load->states + page * (double)load->likely_pages));
+    return (int)MAX(2, part * load->states);
+}
+
+// A budget that has all the memory is worth making again only if it would then divide it very differently.
+static bool lacks_states(const Budget *budget, Model *model, const Load *load) {
+    if (budget->size.states >= load->states) return false;
+    return !budget->is_all ||
+           2 * budget->size.states < states_in_room(model, load, workspace_room(&model->device));
+}
+
 bool budget_keep(Budget *budget, Model *model, const Load *load) {
     Budget kept = *budget;
     if (kept.homes != load->homes ||
         kept.size.pages < MAX(load->least_pages, kept.is_all ? 0 : load->most_pages) ||
-        (!kept.is_all && kept.size.states < load->states))
+        lacks_states(budget, model, load))
         return false;
     if (!kept.is_all) kept.limits = limits_for(&model->device, load);
     if (world_max(measure(&kept, model, load) > model->device.workspace_bytes)) return false;
@@ -111,16 +128,6 @@ static Budget measured(Model *model, const Load *load, StepLimits limits, int pa
     Budget budget = {limits, load->homes, {pages, states}};
     measure(&budget, model, load);
     return budget;
-}
-
-// Where not everything fits, states and pages each get the same part of what they would likely use.
-static int states_in_room(const Model *model, const Load *load, size_t room) {
-    if (!load->states) return 0;
-    double state = (double)model_state_bytes(model, STATE_PER_SEQUENCE),
-           page = (double)model_state_bytes(model, STATE_PER_TOKEN) * PAGE_ROWS;
-    double left = (double)room * (STEP_SHARE - 1) / STEP_SHARE - page * load->least_pages;
-    double part = MIN(1, left / (state * load->states + page * (double)load->likely_pages));
-    return (int)MAX(2, part * load->states);
 }
 
 // Shrinks the steps until they leave most of the room to the cache, then gives the cache what it can use.

@@ -54,7 +54,7 @@ static void mix_head(const DeltaNet *d, int row, DeltaHead head) {
 // The oldest row moves first, and the last run first, since a chain may overwrite the tail that it reads.
 static void keep_tails(const DeltaNet *d, const ScanRun *chain, DeltaHead head) {
     for (const ScanRun *run = chain + chain->chained; run-- > chain;) {
-        const float *rows[MAX_TAPS];
+        const float *rows[MAX_TAPS] = {0};
         DeltaWindow window = {run->first_row + run->rows - 1};
         for (int age = 0; age < d->taps - 1; age++) rows[age] = delta_window_next(&window, d, head);
         for (int age = d->taps - 2; run->to != NO_STATE && age >= 0; age--) {

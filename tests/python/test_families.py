@@ -121,6 +121,11 @@ FAULTS = [
         lambda t: t.update({f"{O_PROJ}.weight_scale": ["F32", [3], bytes(12)]}),
         "must have one scale, or",
     ),
+    (
+        "qwen3_5",
+        lambda t: next(v for k, v in t.items() if "conv1d" in k).__setitem__(1, [4, 1, 160]),
+        "conv1d.weight must have shape [160, 1, 4]",
+    ),
     ("granitemoe", lambda t: t.pop(STACK), f"{STACK} is missing"),
     ("granitemoe", lambda t: t[STACK].__setitem__(1, [2, 128, 64]), "must have shape [4, 64, 64]"),
     ("llava", lambda t: t.update({"lm_head.weight": t["language_model.lm_head.weight"]}), "under two names"),

@@ -100,9 +100,8 @@ static void training_case(Run *run, const void *shape) {
 
 // Runs the rows from `first` on, as many as the plan has.
 static void run_step(Run *run, DeltaNet d, ScanPlan *plan, int first) {
-    Tensor *by_row[] = {&d.out, &d.z, &d.qkv, &d.a, &d.b, &d.mixed, &d.read};
-    for (size_t i = 0; i < COUNT_OF(by_row); i++)
-        *by_row[i] = tensor_rows(*by_row[i], first, (int)plan->previous.count);
+    Tensor *by_row[] = {&d.out, &d.z, &d.qkv, &d.a, &d.b, &d.mixed, &d.read, NULL};
+    for (size_t i = 0; by_row[i]; i++) *by_row[i] = tensor_rows(*by_row[i], first, (int)plan->previous.count);
     d.scan = uploaded_scan(run, plan);
     run->ops->delta_net(run->backend, &d);
 }
