@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 TOKENS = [2 + i * i % 59 for i in range(20)]
 MLP = ["gate_proj", "up_proj", "down_proj"]
@@ -81,9 +81,13 @@ policy:save(cfg.to .. "/after", { dtype = "f32" })
 
 
 def load(folder: Path) -> Any:
-    is_wrapper = "text_config" in json.loads((folder / "config.json").read_text())
+    fields = json.loads((folder / "config.json").read_text())
+    if "index_topk" in fields:  # each version of transformers has its own word for it, and refuses the others
+        fields.pop("layer_types", None)
+    is_wrapper = "text_config" in fields
     model, report = (AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM).from_pretrained(
         folder,
+        config=AutoConfig.for_model(**fields),
         dtype=torch.float32,
         attn_implementation="eager",
         experts_implementation="eager",
