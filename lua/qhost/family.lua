@@ -98,7 +98,9 @@ function family.decoder(config, rope, blocks_of)
   config:expect("hidden_act", "silu")
   local blocks = {}
   for layer = 0, config:integer("num_hidden_layers", nil, 1, MAX_LAYERS) - 1 do
-    for _, block in ipairs { blocks_of(layer) } do
+    local given = { blocks_of(layer) }
+    for index = 1, math.max(table.maxn(given), 1) do
+      local block = given[index]
       if type(block) ~= "table" then error("a layer's blocks must be tables, got " .. type(block), 0) end
       blocks[#blocks + 1] = placed(block, layer)
     end
@@ -190,6 +192,9 @@ end
 ---@param indexer? table|"shared"
 ---@return qhost.Block
 function family.mla(config, indexer)
+  if not config.q_lora_rank then
+    error("q_lora_rank is missing or null; MLA without it isn't supported", 0)
+  end
   local bias = config:flag("attention_bias", false)
   return {
     kind = "mla",

@@ -60,6 +60,8 @@ for text, message in pairs {
   ["return function(c) return { c:integer 'n_embd' } end"] = "n_embd is missing",
   ["return function() error { 1 } end"] = "with the family",
   ["return function() return { 1, 2 } end"] = "a table with named fields",
+  [changed "require('qhost.family').decoder(c, m.rope, function() return nil, {} end)"] = "must be tables, got nil",
+  [changed "require('qhost.family').mla(c)"] = "MLA without it isn't supported",
   [changed "m.blocks = {}"] = "blocks must list 1 to 4096 blocks",
   [changed "m.blocks[2] = nil"] = "must be a list",
   [changed "m.blocks[2] = 'mlp'"] = "block 2: it must be a table",

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -56,6 +57,42 @@ def test_a_family_file_reaches_each_command(unknown, run_qhost, succeed, score):
     )
     succeed("merge", "model", CASES / "granitemoe/adapter", "merged", "--family", "own.lua")
     succeed("-e", 'require("qhost").config {} require("qhost").load "merged"', "family=own.lua")
+
+
+def test_a_plan_follows_the_description_and_not_the_config(unknown, succeed, tmp_path):
+    def floors():
+        text = succeed("plan", "model", "--family", "own.lua", "--rehearse", "--json", "tokens=8")
+        return re.findall(r'"\w*floor\w*": *([^,}]+)', text)
+
+    usual, family = floors(), tmp_path / "own.lua"
+    family.write_text(family.read_text().replace('"num_experts_per_tok"', '"moe_k"'))
+    edit_config(tmp_path / "model", num_experts_per_tok=None, moe_k=2, kv_lora_rank=16)
+    assert usual and floors() == usual
+
+
+def test_a_dense_model_can_be_rehearsed(succeed):
+    assert "its floor" in succeed("plan", CASES / "llama/model", "--rehearse", "tokens=8", "decode=1x2x8")
+
+
+TRAIN = """
+local q = require "qhost"
+local cfg = q.config { out = "run", steps = 1 }
+for _ in q.run(q.load("model"):lora { rank = 1 }, cfg):steps(cfg.steps) do end
+"""
+
+
+def test_a_resume_notices_an_edited_family_file(unknown, run_qhost, tmp_path):
+    def warns(steps, family):
+        result = run_qhost("--device", "cpu", "train.lua", f"steps={steps}", f"family={family}")
+        assert result.returncode == 0, result.stderr
+        return "the family file has changed" in result.stderr
+
+    (tmp_path / "train.lua").write_text(TRAIN)
+    assert not warns(1, "own.lua")
+    moved = (tmp_path / "own.lua").rename(tmp_path / "moved.lua")
+    assert not warns(2, "moved.lua")
+    moved.write_text(moved.read_text().replace("norm_topk_prob = true", "norm_topk_prob = false"))
+    assert warns(3, "moved.lua")
 
 
 @pytest.mark.parametrize("modules", ["experts", "up_proj", "down_proj"])

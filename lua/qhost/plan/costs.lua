@@ -67,13 +67,24 @@ function Costs:add_module(module, share, weight_bytes, rank)
   end
 end
 
+---@param block qhost.Block
+---@param rope_cols integer
+function Costs:add_block(block, rope_cols)
+  if block.kind == "moe" then self.top_k = block.num_experts_per_tok end
+  if block.kind ~= "mla" then return end
+  local heads, key_cols = block.num_attention_heads / self.tp, block.kv_lora_rank + rope_cols
+  self.latents, self.queries, self.attended =
+    block.q_lora_rank + key_cols, heads * key_cols, heads * block.kv_lora_rank
+  if type(block.indexer) == "table" then self.most_keys = block.indexer.index_topk end
+end
+
 ---@param handle qhost.ModelHandle
----@param config table config.json
+---@param description qhost.Description
 ---@param quantized integer[] module numbers
 ---@param ranks integer
 ---@param settings qhost.PlanSettings
 ---@return qhost.Costs
-function Costs.new(handle, config, quantized, ranks, settings)
+function Costs.new(handle, description, quantized, ranks, settings)
   local facts, all, shares = handle:describe(), handle:modules(), stand_in.shares(handle)
   local self = setmetatable({
     settings = settings,
@@ -86,8 +97,8 @@ function Costs.new(handle, config, quantized, ranks, settings)
     expert_layers = {},
     experts = 0,
     held_experts = 0,
-    top_k = tonumber(config.num_experts_per_tok) or 0,
-    most_keys = tonumber(config.index_topk) or math.huge,
+    top_k = 0,
+    most_keys = math.huge,
     cache_bytes = facts.cache_bytes_per_token,
     state_bytes = facts.state_bytes,
     indexers = 0,
@@ -95,16 +106,13 @@ function Costs.new(handle, config, quantized, ranks, settings)
     bytes = { always = 0, expert = 0 },
     multiplications = { always = 0, expert = 0, key = 0, ranked_key = 0 },
   }, Costs)
-  if config.kv_lora_rank then
-    local heads, key_cols =
-      config.num_attention_heads / self.tp, config.kv_lora_rank + config.qk_rope_head_dim
-    self.latents, self.queries, self.attended =
-      config.q_lora_rank + key_cols, heads * key_cols, heads * config.kv_lora_rank
+  for _, block in ipairs(description.blocks) do
+    self:add_block(block, description.rope.dim)
   end
   local is_quantized, is_target = set_of(quantized), set_of(modules.choose("targets", all, settings.targets))
   for number, module in ipairs(all) do
     self.layers = math.max(self.layers, shares[number].layer + 1)
-    if module.role ~= "embedding" or config.tie_word_embeddings then
+    if module.role ~= "embedding" or description.tie_word_embeddings then
       local rank = is_target[number] and settings.rank or 0
       self:add_module(module, shares[number], is_quantized[number] and NVFP4 or BF16, rank)
     end

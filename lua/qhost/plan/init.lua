@@ -137,7 +137,7 @@ local function exercise(job, parallel, venue)
     result.cached_tokens = job.ranks / facts.tp * cache_capacity(handle, s.tokens)
   end
   if venue.work then
-    local costs = Costs.new(handle, declared.config, quantized, job.ranks, s)
+    local costs = Costs.new(handle, declared.description, quantized, job.ranks, s)
     result.rehearsal = rehearsal.run(policy, handle, costs, venue.work)
     result.rehearsal.measured_gib = facts.taken_bytes / GIB
   end

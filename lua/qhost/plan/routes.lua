@@ -51,6 +51,7 @@ end
 function routes.draw(costs, rows, capacity)
   local top_k, held, layers = costs.top_k, costs.held_experts, #costs.expert_layers
   local rng, tickets = random.new(rows), tickets_for(costs.experts, costs.settings.skew)
+  if layers == 0 then return "", { hit = 0, picks = 0 }, { hit = 0, picks = 0 } end
   local picks = ffi.new("int32_t[?]", costs.layers * capacity * top_k, -1)
   local drawn = math.min(rows, PERIOD)
   local own, busiest = { hit = 0, picks = 0 }, { hit = 0, picks = 0 }

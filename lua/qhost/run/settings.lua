@@ -34,6 +34,7 @@ end
 ---What a run reads, by content, so that its files may move.
 ---@class qhost.Inputs
 ---@field model? qhost.Base
+---@field family? string the checksum of the user's own family file
 ---@field data? string a checksum
 ---@field eval_data? string
 ---@field from? string the checksum of the adapter that the run started from
@@ -72,6 +73,7 @@ function settings.inputs(policy, config)
   local model = policy.model
   return {
     model = type(model) == "table" and model.folder and describe_base(model) or nil,
+    family = type(model) == "table" and digest(model.family) or nil,
     data = data_set.digest(config.data),
     eval_data = data_set.digest(config.eval_data),
     from = type(config.from) == "string" and digest(config.from .. peft.TENSORS) or nil,
@@ -114,6 +116,9 @@ local function compare_inputs(out, saved, config, now)
   if difference then
     local name = type(saved.config.model) == "string" and (", %s"):format(saved.config.model) or ""
     folder.refuse("%s holds a run on another base model%s, %s", out, name, difference)
+  end
+  if before.family ~= now.family then
+    progress.say "warning: the family file has changed since the checkpoint, so the model may be another"
   end
   if before.input_scale ~= now.input_scale then
     progress.say(
