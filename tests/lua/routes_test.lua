@@ -77,7 +77,7 @@ t.test("among eight experts, each repeated pair and each that is out of range is
   local config = json.read(CASE .. "/model/config.json")
   config.n_routed_experts, config.num_experts_per_tok, config.n_group, config.topk_group = 16, 8, 1, 1
   json.write(folder .. "/config.json", config)
-  local shape = require("qhost.native.model").declare(folder .. "/config.json")
+  local shape = require "qhost.model.declare"(folder)
   local function split(picks)
     return require("qhost.native.routes").split(shape, pack({ picks }):rep(config.num_hidden_layers), 2)
   end
