@@ -170,4 +170,9 @@ t.test("a fallback is announced and counted", function()
   assert(said:find "'value' failed on sample 2.*1 of 4 samples", said)
 end)
 
+t.test("an empty box leaves the closing statement to count", function()
+  local completion = "So they have 28 pets.\n\n\\boxed{}"
+  t.equal({ q.rl.gives_answer(completion, "28"), q.rl.gives_answer(completion, "27") }, { true, false })
+end)
+
 t.finish()

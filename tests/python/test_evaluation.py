@@ -112,6 +112,11 @@ def test_the_best_evaluation_is_saved_between_scheduled_saves(succeed, tmp_path)
     assert "of step 3, with eval/loss 0" in succeed("r.lua", "save_every=5", "keep_checkpoints=1").stderr
 
 
+def test_the_last_evaluation_competes_when_nothing_else_is_saved(succeed):
+    sft = [ROOT / "recipes/sft.lua", "data=q.jsonl", "held_out=2", "rank=2", "lr=0.01", "steps=2"]
+    assert "of step 2, with eval/loss" in succeed(*sft, "save_every=0", "eval_every=2").stderr
+
+
 def test_an_adapter_brings_its_bases_quantization(succeed, tmp_path):
     sft = [ROOT / "recipes/sft.lua", f"model={BF16}", "data=q.jsonl", "held_out=2", "batch_size=2", "lr=0.01"]
     succeed(*sft, "quantize=nvfp4", "rank=2", "steps=2", "out=first")

@@ -32,6 +32,7 @@ end
 ---@return string phrase the words that the text closes with
 ---@return boolean? is_whole whether all of `phrase` is the answer
 local function find(text, wanted)
+  text = text:gsub("\\boxed{%s*}", "") -- a model may echo the empty box of its prompt
   text = final.after_reasoning(text)
   local marked, is_whole = final.marked(text)
   if is_whole then

@@ -254,7 +254,7 @@ end
 ---Saves the last step as a checkpoint, and as adapter/.
 ---@param self qhost.Run
 local function export(self)
-  self.saver:save_if_new()
+  self.saver:save_last()
   if self.exported_step ~= self.state.step then folder.export_adapter(self.folder, self.policy) end
   self.exported_step = self.state.step
 end

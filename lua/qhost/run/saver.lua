@@ -199,6 +199,14 @@ function Saver:save_ranked(once)
 end
 
 ---Returns once the steps that are done are durable.
+---Saves the loop's last step, which competes if it was evaluated.
+function Saver:save_last()
+  self:settle()
+  local is_evaluated = ranking.is_evaluation(self.state.ranked_by) and (self.state.recent or {})[1]
+  if is_evaluated and self.saved_step ~= self.state.step then self:save_ranked() end
+  self:save_if_new()
+end
+
 function Saver:save_if_new()
   self:settle()
   if self.saved_step == self.state.step then return tidy(self) end -- which a kill may have cut off
