@@ -1,6 +1,7 @@
 local files = require "qhost.files"
 local fixtures = require "tests.lua.fixtures"
 local json = require "qhost.json"
+local launch = require "qhost.launch"
 local q = require "qhost"
 local t = require "tests.lua.testing"
 
@@ -62,16 +63,30 @@ t.test("micro-batches follow the memory limit", function()
   assert(calls > 1 and tight:memory().peak_gib <= limit)
 end)
 
-t.test("a sequence that doesn't fit is recomputed", function()
+local function recomputes_to_fit()
   local long = fixtures.batch { 1000 }
   local function peak(limit, recompute)
     local base = q.load("builtin:glm-mini", { max_memory_gib = limit })
     base:lora({ rank = 8 }):backward(long, cross_entropy, { recompute = recompute })
     return base:memory().peak_gib
   end
-  local limit = 0.8 * peak(0, false)
+  -- Recomputation saves less on a GPU, where attention's scratch space is most of so small a model's memory.
+  -- So the room is halfway between the two needs. A step may take three quarters of a small limit.
+  local most, least = peak(0, false), peak(0, true)
+  local limit = (most + least) / 2 / 0.75
   t.raises("memory: sequence 1, of 1000 tokens, needs", peak, limit, false)
-  assert(peak(limit, true) < peak(limit, nil)) -- left to choose, it recomputes only what it must
+  local chosen = peak(limit, nil) -- left to choose, it recomputes only what it must
+  assert(peak(limit, true) < chosen and chosen < math.min(most, limit))
+end
+
+t.test("a sequence that doesn't fit is recomputed", recomputes_to_fit)
+
+t.test("the same holds for a GPU's sizes, in a dry run", function()
+  local device = launch.device
+  launch.device = "paper"
+  local passed, failure = pcall(recomputes_to_fit)
+  launch.device = device
+  assert(passed, failure)
 end)
 
 t.test("a loss may use the model", function()
