@@ -86,6 +86,29 @@ def test_a_python_function_is_a_tool(run_qhost, tools):
     assert "Traceback" in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("body", "seen"),
+    [
+        ("raise ValueError('no such city\\n  try: Oslo')", "Error: ValueError: no such city\n  try: Oslo"),
+        ("time.sleep(600)", "Error: it gave no answer in 1 s"),
+        (
+            "os.abort()",
+            "Error: its Python process ended by signal 6 (Aborted)\nFatal Python error: Aborted",
+        ),
+        ("return -float('inf')", "-inf"),
+    ],
+)
+def test_the_model_sees_what_went_wrong_and_no_path(run_qhost, tmp_path, body, seen):
+    (tmp_path / "tool.py").write_text(f"import os, time\ndef f():\n    {body}\n")
+    code = f"""
+    local q = require "qhost"
+    local tools = {{ q.python.func("tool.py:f", {{ timeout = {1 if "sleep" in body else 60} }}) }}
+    local episode = q.agent(q.load "builtin:glm-mini", {{ tools = tools }}):replay("?", {{ [[{call("f")}]], "." }})
+    io.write(episode.messages[2].content)
+    """
+    assert run_qhost("-e", code, env=ENV).stdout == seen
+
+
 def test_the_tools_of_128_episodes_run_at_once(qhost, run_qhost, tmp_path, tools):
     script = {"<|assistant|>": [call("meet")], "!": [call("meet")], call("meet"): ["<|end|>"]}
     write_scripted_model(qhost, tmp_path / "model", script)

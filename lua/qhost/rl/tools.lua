@@ -145,7 +145,18 @@ end
 local function result_of(run, ...)
   local result, failure = run(...)
   if result == nil and failure ~= nil then error(failure, 0) end
+  if type(result) == "number" and result - result ~= 0 then return tostring(result) end -- JSON would say null
   return type(result) == "string" and result or json.encode(result)
+end
+
+---An error as the model sees it, with no traceback and no path, which would differ between machines.
+---@param failure string
+---@return string
+local function without_frames(failure)
+  local cause = failure:gsub("\n[^\n]*%(most recent call first%):.*", "") -- where it hung or crashed
+  cause = cause:match "Traceback %(most recent call last%):.-\n(%S.*)"
+    or cause:gsub("^%S-%.lua:%d+: ", ""):gsub("^%S-%.py:[%w_.]+: ", "")
+  return reply.trimmed(cause)
 end
 
 ---@param call qhost.ToolCall
@@ -168,9 +179,7 @@ function Toolbox:call(call, problem, episode)
     )
     self.has_failed[call.name] = true
   end
-  -- The model sees no traceback and no path, which would differ between machines.
-  local last_line = tostring(result):match(".*\n(.*%S)") or tostring(result)
-  return "Error: " .. last_line:gsub("^%S-%.lua:%d+: ", ""):gsub("^%S-%.py:[%w_.]+: ", ""), true
+  return "Error: " .. without_frames(tostring(result)), true
 end
 
 return tools
