@@ -64,6 +64,16 @@ def test_a_reply_has_reasoning_content_and_calls(client):
     assert whole.content == "<think>hm</think> So:"
 
 
+def test_a_plain_chat_keeps_its_reasoning_in_the_content(server):
+    def message(**fields):
+        _, reply = server.post("/v1/chat/completions", **chat(tools=[], max_tokens=3, **fields))
+        return reply["choices"][0]["message"]
+
+    assert message() == {"role": "assistant", "content": "<think>hm</think> So: <tool"}
+    for asked in (message(separate_reasoning=True), message(reasoning_effort="low")):
+        assert (asked["reasoning_content"], asked["content"]) == ("hm", "So: <tool")
+
+
 def test_a_stream_adds_up_to_the_same(client):
     choices = [chunk.choices[0] for chunk in client.chat.completions.create(**chat(stream=True))]
     assert "".join(getattr(choice.delta, "reasoning_content", "") for choice in choices) == "hm"

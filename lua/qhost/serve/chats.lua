@@ -110,6 +110,8 @@ function chats.read(o, served)
   end
   tool_calls.fit(tokenizer, messages, true)
   local tools = tools_of(o.tools)
+  -- Clients that send neither field expect the whole reply in `content`.
+  if o.separate_reasoning == nil then o.separate_reasoning = (tools or o.reasoning_effort) ~= nil end
   if o.tool_choice == "none" then tools = nil end
 
   local variables = fields.merge({ reasoning_effort = o.reasoning_effort }, o.chat_template_kwargs)

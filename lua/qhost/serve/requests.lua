@@ -201,7 +201,7 @@ local CHAT = fields.merge(OPENAI, {
     type = "string",
     choices = { "none", "minimal", "low", "medium", "high", "xhigh", "max" },
   },
-  separate_reasoning = ON,
+  separate_reasoning = { type = "boolean" },
 })
 local UNSUPPORTED_CHAT = fields.merge(UNSUPPORTED_OPENAI, {
   echo = false,
