@@ -93,6 +93,7 @@ bool spawn_through_mpirun(const Ticket *ticket, int size, Error *error) {
         {"PRTE_MCA_state_base_error_non_zero_exit",
          "0"}, // or it kills ranks before they can say why they stop
     };
+    setenv("PATH", "/usr/bin:/bin", false); // with none, it finds no agent even by its full name
     for (size_t i = 0; i < COUNT_OF(settings); i++) setenv(settings[i][0], settings[i][1], true);
     int failure = start(arguments, ticket);
     for (size_t i = 0; i < COUNT_OF(settings); i++) unsetenv(settings[i][0]);
