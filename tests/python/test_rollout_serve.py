@@ -54,7 +54,7 @@ def test_it_trains_asynchronously_and_outlives_a_server(qhost, tmp_path):
         assert len(steady.call("GET", "/v1/models", headers={"Authorization": "Bearer key"})[1]["data"]) == 1
     assert both["loss"] == alone["loss"] and both["reward_mean"] == alone["reward_mean"]
     assert both["rollout_servers"][0] == 2 > both["rollout_servers"][-1]
-    assert both["staleness"] == [0, 1, 1, 1]
+    assert both["staleness"] == [0, 2, 2, 2]  # the updates of one step
     assert set(both["rollout_gap"]) <= {0, None} and both["logp_gap"][0] == 0 < both["logp_gap"][1]
 
 

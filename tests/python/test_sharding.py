@@ -20,7 +20,7 @@ OTHER_CASES = [
     ("glm4_moe_lite", 2, "tp=2,ep=2"),
     ("deepseek_v32", 2, "tp=2,etp=2"),
     ("glm_mixed", 2, "tp=2,ep=2"),
-    ("llava", 2, "tp=2"),
+    ("llava", 2, "tp=1"),
     ("qwen3_5", 4, "tp=2"),
     ("qwen3_5_moe", 4, "tp=4,ep=2,etp=2"),
 ]

@@ -310,7 +310,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(qhost, resumes, tmp_pa
         ("model:lora { rank = 4096 }", "lower the rank"),
         ("model:lora { rank = 256 }", "lower the rank"),
         ("policy:backward({ { tokens = long } }, loss)", "shorter sequences"),
-        ("policy:sample({ { 1 } }, { max_tokens = 100000 })", "lower max_tokens"),
+        ("policy:sample({ { 1 } }, { max_tokens = 100000, ignore_eos = true })", "lower max_tokens"),
     ],
 )
 def test_the_repl_survives_running_out_of_memory(run_qhost, code, advice):
