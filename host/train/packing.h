@@ -14,8 +14,8 @@ typedef struct {
     Choice *choices; // [length]: how to score each token; `token` is -1 where it isn't a target
     // NULL, or [length]: each token's experts, [layers, top_k], or NULL where the router chooses.
     const uint16_t **routes;
-    int route_size;            // layers * top_k
     uint16_t *received_routes; // what they point into, on ranks other than 0
+    int route_size;            // layers * top_k
     // packing_sort sets these.
     int targets;
     int inputs; // the tokens before its last target
