@@ -312,16 +312,22 @@ static bool can_look_ahead(Sampler *sampler) {
                                adapter_variant(present_turn(sampler)->adapter));
 }
 
+static bool refuse_too_long(const Sampler *sampler, Error *error) {
+    const Model *model = sampler->runner.model;
+    int tokens = sampler->budget.size.pages * PAGE_ROWS;
+    return FAIL(
+        error,
+        "out of %s memory: sampling needs a cache of over %d tokens (%.3g GiB) for one sequence; lower "
+        "max_tokens or shorten the prompts",
+        model->device.backend->name, tokens, GIB(tokens * model_state_bytes(model, STATE_PER_TOKEN)));
+}
+
 static bool run_slice(Sampler *sampler, Error *error) {
     if (!sampler->unread_count) sampler->step_began = clock_seconds();
     for (bool is_over = false; !is_over;) {
         const Request *request =
             !sampler->unread_count || can_look_ahead(sampler) ? schedule_step(sampler) : NULL;
-        if (sampler->scheduler.too_long)
-            return FAIL(error,
-                        "out of %s memory: sampling needs a cache of over %d tokens for one sequence; lower "
-                        "max_tokens or shorten the prompts",
-                        sampler->runner.model->device.backend->name, sampler->budget.size.pages * PAGE_ROWS);
+        if (sampler->scheduler.too_long) return refuse_too_long(sampler, error);
         if (!request)
             is_over = !sampler->unread_count || read_step(sampler, error);
         else if (!queue_step(sampler, request->adapter, error))
