@@ -24,6 +24,9 @@ char *string_format(const char *format, ...) PRINTF_LIKE(1) __attribute__((retur
 
 #define ARRAY_ITEM_SIZE(array) (sizeof *(array).items) // NOLINT(bugprone-sizeof-expression): may be a pointer
 
+// An empty array may have no items, and C allows no arithmetic on a null pointer.
+#define ARRAY_END(array) ((array).count ? (array).items + (array).count : (array).items)
+
 #define ARRAY_PUSH(array, ...)                                                                               \
     do {                                                                                                     \
         if (!(array).items || (array).count == (array).capacity) {                                           \

@@ -43,7 +43,7 @@ static StepShape shape_of(Batch *batch, const Step *step, Homes homes, Padding p
                        row_shape_of(step->chunks.items, step->chunks.count, homes, padding),
                        .allowed_sets = batch->allowed.count};
     int *draws = NEW(int, homes.mesh->sequences.count);
-    for (const Pick *pick = step->picks.items; pick < step->picks.items + step->picks.count; pick++) {
+    for (const Pick *pick = step->picks.items; pick < ARRAY_END(step->picks); pick++) {
         int replica = replica_of(homes, chunk_of(step, pick)->sequence->home);
         draws[replica] += 1 + chunk_of(step, pick)->drafts;
         shape.draws = MAX(shape.draws, draws[replica]);
@@ -53,7 +53,7 @@ static StepShape shape_of(Batch *batch, const Step *step, Homes homes, Padding p
     if (padding == PAD_STEADY) shape.draws = shape.rows.rows;
 
     batch->drafting.count = 0;
-    for (const Chunk *chunk = step->chunks.items; chunk < step->chunks.items + step->chunks.count; chunk++) {
+    for (const Chunk *chunk = step->chunks.items; chunk < ARRAY_END(step->chunks); chunk++) {
         shape.with_mtp |= chunk->sequence->prompt->with_mtp;
         shape.mtp_drafts = MAX(shape.mtp_drafts, mtp_drafts_of(chunk));
         if (mtp_drafts_of(chunk)) ARRAY_PUSH(batch->drafting, (Chunk){chunk->sequence, chunk->first - 1, 1});
@@ -82,7 +82,7 @@ static void assign_draft_slots(const Batch *batch, Homes homes) {
 
 static void assign_draw_slots(const Step *step, Homes homes, StepShape shape) {
     int *draws = NEW(int, homes.mesh->sequences.count);
-    for (const Pick *pick = step->picks.items; pick < step->picks.items + step->picks.count; pick++) {
+    for (const Pick *pick = step->picks.items; pick < ARRAY_END(step->picks); pick++) {
         const Chunk *chunk = chunk_of(step, pick);
         int *drawn = &draws[replica_of(homes, chunk->sequence->home)];
         pick->sequence->slot = report_of(homes, chunk->sequence->home, shape) + 1 + *drawn;
@@ -163,7 +163,7 @@ static void fill_trunk(Batch *batch, const Step *step, Homes homes) {
 
 static void fill_copies(Batch *batch, const Step *step, Homes homes) {
     batch->copy_from.count = batch->copy_to.count = 0;
-    for (const Copy *copy = step->copies.items; copy < step->copies.items + step->copies.count; copy++) {
+    for (const Copy *copy = step->copies.items; copy < ARRAY_END(step->copies); copy++) {
         if (!is_held_home(homes, copy->home)) continue;
         ARRAY_PUSH(batch->copy_from, copy->from);
         ARRAY_PUSH(batch->copy_to, copy->to);

@@ -149,7 +149,7 @@ static bool read_step(Sampler *sampler, Error *error) {
     sampler->unread[0] = sampler->unread[1];
     sampler->unread[1] = step;
     sampler->unread_count--;
-    for (const Awaited *a = step.awaited.items; a < step.awaited.items + step.awaited.count; a++) {
+    for (const Awaited *a = step.awaited.items; a < ARRAY_END(step.awaited); a++) {
         if (!a->sequence) continue;
         a->sequence->pending--;
         record_draws(sampler, a->sequence, &step.flight, a->slot);
@@ -284,7 +284,7 @@ static void note_picks(Sampler *sampler, Unread *unread) {
     unread->timing =
         (Timing){(int)step->picks.count, .drafter = shape.mtp_drafts ? DRAFTER_MTP : DRAFTER_SIBLINGS};
     unread->is_timed = step->picks.count == step->chunks.count;
-    for (const Pick *pick = step->picks.items; pick < step->picks.items + step->picks.count; pick++) {
+    for (const Pick *pick = step->picks.items; pick < ARRAY_END(step->picks); pick++) {
         const Chunk *chunk = &step->chunks.items[pick->chunk];
         ARRAY_PUSH(unread->awaited, (Awaited){pick->sequence, pick->sequence->slot});
         if (pick->sequence == chunk->sequence) pick->sequence->state_step = sampler->speculation.mtp_step;

@@ -215,7 +215,7 @@ static Plan plan_siblings(Speculation *s, const Scheduler *scheduler, int sequen
     if (was_idle && ++s->idle_steps < IDLE_STEPS + SCOUTS) return (Plan){0};
     float cost = draft_cost(s, DRAFTER_SIBLINGS, sequences);
     int followed = 0;
-    for (Candidate *c = s->candidates.items; c < s->candidates.items + s->candidates.count; c++) {
+    for (Candidate *c = s->candidates.items; c < ARRAY_END(s->candidates); c++) {
         if (mode_of(c->sequence) != SPECULATE_AUTO || !is_followed(s, scheduler, c->sequence)) continue;
         c->drafts[DRAFTER_SIBLINGS] = drafts_of(s, c->sequence, DRAFTER_SIBLINGS, MOST_DRAFTS, cost);
         followed++;
@@ -226,7 +226,7 @@ static Plan plan_siblings(Speculation *s, const Scheduler *scheduler, int sequen
 }
 
 static Plan plan_mtp(Speculation *s, int sequences) {
-    for (Candidate *c = s->candidates.items; c < s->candidates.items + s->candidates.count; c++)
+    for (Candidate *c = s->candidates.items; c < ARRAY_END(s->candidates); c++)
         if (mode_of(c->sequence) == SPECULATE_AUTO)
             c->drafts[DRAFTER_MTP] = drafts_of(s, c->sequence, DRAFTER_MTP, MOST_DRAFTS, 0);
     return best_plan(s, DRAFTER_MTP, draft_cost(s, DRAFTER_MTP, sequences), sequences);
@@ -264,7 +264,7 @@ static void give_named_drafts(const Speculation *s, Sequence *sequence) {
 
 void speculation_draft(Speculation *s, const Scheduler *scheduler, uint64_t variant) {
     Plan plan = plan_auto(s, scheduler, list_candidates(s, scheduler, variant));
-    for (const Candidate *c = s->candidates.items; c < s->candidates.items + s->candidates.count; c++) {
+    for (const Candidate *c = s->candidates.items; c < ARRAY_END(s->candidates); c++) {
         if (mode_of(c->sequence) != SPECULATE_AUTO)
             give_named_drafts(s, c->sequence);
         else if (plan.speedup > 0)

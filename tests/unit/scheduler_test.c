@@ -105,8 +105,7 @@ static void make_drafts(Bench *bench, uint64_t variant) {
 // These are the bounds that the sampler's dry run relies on.
 static void check_sizes(const Scheduler *s, int home) {
     int chunks = 0, rows = 0, drafts = 0, picks = 0, copies = 0;
-    for (const Chunk *chunk = s->step.chunks.items; chunk < s->step.chunks.items + s->step.chunks.count;
-         chunk++) {
+    for (const Chunk *chunk = s->step.chunks.items; chunk < ARRAY_END(s->step.chunks); chunk++) {
         if (chunk->sequence->home != home) continue;
         chunks++;
         rows += chunk->count;
@@ -127,7 +126,7 @@ static void write_keys(Bench *bench, const Step *step) {
         copied[i] = *key_at(bench, copies[i].home, copies[i].from);
     for (size_t i = 0; i < step->copies.count; i++) *key_at(bench, copies[i].home, copies[i].to) = copied[i];
     free(copied);
-    for (const Chunk *chunk = step->chunks.items; chunk < step->chunks.items + step->chunks.count; chunk++) {
+    for (const Chunk *chunk = step->chunks.items; chunk < ARRAY_END(step->chunks); chunk++) {
         const Sequence *sequence = chunk->sequence;
         int end = chunk->first + chunk->count;
         for (int at = chunk->first; at < end + sequence->draft_count; at++)
@@ -176,7 +175,7 @@ static bool run_step(Bench *bench, uint64_t variant) {
     for (int home = 0; home < bench->scheduler.home_count; home++) check_sizes(&bench->scheduler, home);
     write_keys(bench, step);
     if (bench->states) advance_states(bench, step);
-    for (const Pick *pick = step->picks.items; pick < step->picks.items + step->picks.count; pick++) {
+    for (const Pick *pick = step->picks.items; pick < ARRAY_END(step->picks); pick++) {
         const Chunk *chunk = &step->chunks.items[pick->chunk];
         CHECK(sequence_length(pick->sequence) == chunk->first + chunk->count + 1);
         CHECK(sequence_left(pick->sequence) >= 0 && pick->sequence->prompt->variant == variant);
