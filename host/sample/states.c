@@ -12,7 +12,7 @@ void states_open(Sequence *sequence, PagePool *states, PagePool *pages) {
         latest = sequence->prefix;
         kept = sequence->published;
     }
-    pages_return(pages, sequence->pages.items + kept, found - kept);
+    if (found > kept) pages_return(pages, sequence->pages.items + kept, found - kept);
     sequence->pages.count = sequence->published = kept;
     sequence->cached = kept * PAGE_ROWS;
     sequence->prefix = latest;
