@@ -1,16 +1,18 @@
--- A checkpoint, resumed: run.json, policy.json, adapter_config.json, the adapter's header and data, and SHA256SUMS.
--- The true checksums go before the last, so that an input gets past them.
+-- A checkpoint, resumed: run.json, policy.json, adapter_config.json, the adapter's header and data, tensors.sfv and
+-- SHA256SUMS. The true checksums go before the last two, so that an input gets past them.
 local checkpoint = require "qhost.run.checkpoint"
 local files = require "qhost.files"
 local model = require "qhost.model"
 local moment = require "qhost.run.moment"
 local plain = require "qhost.run.plain"
+local policies = require "qhost.model.policy"
 local saver = require "qhost.run.saver"
 local settings = require "qhost.run.settings"
 local t = require "tests.lua.testing"
 local tiny = require "tests.fuzz.tiny"
 
-local NAMES = { "run.json", "policy.json", "adapter_config.json", "adapter_model.safetensors" }
+local NAMES = { "run.json", "policy.json", "adapter_config.json" }
+local ADAPTER = "adapter_model.safetensors"
 
 local function config() return { model = "tiny", steps = 9, lr = 0.1, rank = 1 } end
 
@@ -30,18 +32,22 @@ return function(scratch)
   checkpoint.settle()
 
   local seed = { t.read(path .. NAMES[1]), t.read(path .. NAMES[2]), t.read(path .. NAMES[3]) }
-  seed[4], seed[5] = tiny.split_tensors(path .. NAMES[4])
-  seed[6] = t.read(path .. "SHA256SUMS"):match "^[^\n]*\n"
+  seed[4], seed[5] = tiny.split_tensors(path .. ADAPTER)
+  seed[6] = t.read(path .. policies.CHECKSUMS):gsub(ADAPTER .. " %x+\n", "")
+  t.write(path .. "empty", "")
+  seed[7] = files.digest(path .. "empty", "sha256") .. "  empty\n"
 
   local function run(...)
     local parts, sums = { ... }, {}
     os.rename(folder .. "/000001.damaged", path)
-    parts[4] = tiny.join_tensors(parts[4], parts[5])
+    t.write(path .. ADAPTER, tiny.join_tensors(parts[4], parts[5]))
+    local crc = ("%s %08X\n"):format(ADAPTER, policies.checksum(path .. ADAPTER))
+    t.write(path .. policies.CHECKSUMS, crc .. (parts[6] or ""))
     for i, name in ipairs(NAMES) do
       t.write(path .. name, parts[i] or "")
       sums[i] = ("%s  %s\n"):format(files.digest(path .. name, "sha256"), name)
     end
-    t.write(path .. "SHA256SUMS", table.concat(sums) .. (parts[6] or ""))
+    t.write(path .. "SHA256SUMS", table.concat(sums) .. (parts[7] or ""))
 
     local checkpoints = checkpoint.open(folder)
     local saved = checkpoints:latest()
