@@ -3,23 +3,45 @@
 #include "host/sample/sampler.h"
 #include "kernels/numbers.h"
 
-enum { SAMPLER = 1, ADAPTER, PROMPTS, OPTIONS }; // the arguments of submit
+enum { SAMPLER = 1, ADAPTER, PROMPTS, OPTIONS, EPISODES }; // the arguments of submit
 enum { MAX_SEQUENCES = 1 << 24 };
 
 static const HandleKind sampler_handle;
 
+// The history that prompt `i` goes on from. `seen` is a table of those that the request has named.
+static History *read_history(lua_State *L, Scheduler *scheduler, int i, int seen) {
+    lua_rawgeti(L, EPISODES, 2 * i + 1);
+    lua_rawgeti(L, EPISODES, 2 * i + 2);
+    int number = (int)bind_integer(L, -2, "an episode", 1, (int64_t)scheduler->histories.count + 1);
+    History *history = scheduler_history(scheduler, number - 1);
+    size_t known = bind_integer(L, -1, "an episode's tokens", 0, INT32_MAX);
+    lua_rawgeti(L, seen, number);
+    if (history->is_in_use || !lua_isnil(L, -1)) bind_raisef(L, "episode %d is in a turn already", number);
+    if (!known) history_clear(history);
+    if (known != history->tokens.count)
+        bind_raisef(L, "episode %d has %zu tokens, not %zu", number, history->tokens.count, known);
+    lua_pop(L, 2);
+    lua_rawseti(L, seen, number);
+    return history;
+}
+
 // What the bind_buffers hold lives as long as a table that stays on the stack refers to them.
-static const PromptTokens *read_prompts(lua_State *L, const ModelConfig *config, int count) {
+static const PromptTokens *read_prompts(lua_State *L, Sampler *sampler, int count) {
+    const ModelConfig *config = &sampler->runner.model->config;
     PromptTokens *prompts = bind_buffer(L, count, sizeof *prompts);
+    lua_newtable(L);
+    int seen = lua_gettop(L);
     lua_createtable(L, count, 0);
     for (int i = 0; i < count; i++) {
+        if (lua_istable(L, EPISODES)) prompts[i].history = read_history(L, &sampler->scheduler, i, seen);
         const char *name = lua_pushfstring(L, "prompts[%d]", i + 1);
         lua_rawgeti(L, PROMPTS, i + 1);
         prompts[i].tokens = bind_token_ids(L, -1, name, config->vocabulary, &prompts[i].length);
-        if (prompts[i].length < 1 || prompts[i].length >= config->max_positions)
+        int length = prompts[i].length + (prompts[i].history ? (int)prompts[i].history->tokens.count : 0);
+        if (length < 1 || length >= config->max_positions)
             bind_raisef(L,
                         "%s has %d token ids, but a prompt takes from 1 to %d (max_position_embeddings - 1)",
-                        name, prompts[i].length, config->max_positions - 1);
+                        name, length, config->max_positions - 1);
         lua_rawseti(L, -4, i + 1);
         lua_pop(L, 2);
     }
@@ -77,9 +99,11 @@ static int submit(lua_State *L) {
     const Model *model = sampler->runner.model;
     Adapter *adapter = bind_optional_adapter(L, ADAPTER, model);
     luaL_checktype(L, PROMPTS, LUA_TTABLE);
+    if (!lua_isnoneornil(L, EPISODES)) luaL_checktype(L, EPISODES, LUA_TTABLE);
+    lua_settop(L, EPISODES);
     int count = (int)lua_objlen(L, PROMPTS);
     SampleOptions options = read_options(L, model->config.vocabulary, count);
-    const PromptTokens *prompts = read_prompts(L, &model->config, count);
+    const PromptTokens *prompts = read_prompts(L, sampler, count);
     Error error;
     int64_t id = sampler_submit(sampler, adapter, prompts, count, &options, &error);
     if (!id) bind_raise(L, &error);
@@ -138,6 +162,15 @@ static int abort_request(lua_State *L) {
     return 0;
 }
 
+static int forget(lua_State *L) {
+    Scheduler *scheduler = &((Sampler *)bind_handle(L, SAMPLER, &sampler_handle))->scheduler;
+    int number = (int)bind_integer(L, 2, "an episode", 1, (int64_t)scheduler->histories.count);
+    if (scheduler_history(scheduler, number - 1)->is_in_use)
+        bind_raisef(L, "episode %d is in a turn", number);
+    scheduler_forget(scheduler, number - 1);
+    return 0;
+}
+
 static int reserve(lua_State *L) {
     Sampler *sampler = bind_handle(L, SAMPLER, &sampler_handle);
     Reservation reservation = {
@@ -161,6 +194,8 @@ static int counts(lua_State *L) {
     bind_set_number(L, "steps", (double)sampler->runner.steps);
     bind_set_number(L, "graph_steps", (double)sampler->runner.graph_steps);
     bind_set_number(L, "preemptions", (double)sampler->scheduler.preemptions);
+    bind_set_number(L, "prompt_tokens", (double)sampler->prompt_tokens);
+    bind_set_number(L, "rows", (double)sampler->rows);
     bind_set_number(L, "homes", sampler->budget.homes);
     bind_set_number(L, "home_tokens", (double)sampler->budget.size.pages * PAGE_ROWS);
     return 1;
@@ -190,9 +225,9 @@ static void destroy(void *sampler) {
     sampler_free(sampler);
 }
 
-static const luaL_Reg methods[] = {
-    {"submit", submit}, {"advance", advance}, {"abort", abort_request},   {"reserve", reserve},
-    {"flush", flush},   {"counts", counts},   {"mtp_drafts", mtp_drafts}, {0}};
+static const luaL_Reg methods[] = {{"submit", submit},   {"advance", advance},       {"abort", abort_request},
+                                   {"reserve", reserve}, {"flush", flush},           {"forget", forget},
+                                   {"counts", counts},   {"mtp_drafts", mtp_drafts}, {0}};
 static const HandleKind sampler_handle = {"model or policy", destroy, methods};
 
 int bind_sampler_module(lua_State *L) {

@@ -77,6 +77,17 @@ static Load load_of_requests(const Model *model, int homes, Request *const *requ
     return load;
 }
 
+void load_add_waiting_episodes(Load *load, const Model *model, History *const *histories, size_t count) {
+    int64_t pages = 0, episodes = 0, all_homes = (int64_t)model->mesh.sequences.count * load->homes;
+    for (size_t i = 0; i < count; i++) {
+        if (!histories[i] || histories[i]->is_in_use) continue;
+        pages += pages_for((int)histories[i]->tokens.count);
+        episodes++;
+    }
+    load->most_pages = (int)MIN(load->most_pages + pages / all_homes, INT32_MAX);
+    if (load->states) load->states += (int)(MIN(episodes / all_homes, model->device.head_rows) * 2);
+}
+
 static void add_adapter(Load *load, Adapter *adapter) {
     for (size_t i = 0; i < load->adapters.count; i++)
         if (load->adapters.items[i] == adapter) return;

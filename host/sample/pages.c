@@ -61,10 +61,10 @@ int32_t page_find(const PagePool *pool, Prefix prefix) {
 
 void page_publish(PagePool *pool, int32_t page, Prefix prefix) {
     int32_t *link = link_to(pool, prefix);
+    pool->pages[page].prefix = prefix;
     if (*link >= 0) return;
     *link = page;
     pool->pages[page].published = true;
-    pool->pages[page].prefix = prefix;
     pool->pages[page].next_in_bucket = -1;
 }
 
@@ -88,12 +88,14 @@ int32_t page_take(PagePool *pool) {
 }
 
 void pages_share(PagePool *pool, const int32_t *pages, int count) {
+    pool->moves += count;
     for (int i = 0; i < count; i++)
         if (pool->pages[pages[i]].owners++ == 0) ring_remove(pool, pages[i]);
 }
 
 // Last page first, so that a prefix loses its end before its start.
 void pages_return(PagePool *pool, const int32_t *pages, int count) {
+    if (count) pool->moves += count;
     for (int i = count - 1; i >= 0; i--) {
         Page *page = &pool->pages[pages[i]];
         if (--page->owners == 0)

@@ -21,7 +21,7 @@ typedef struct {
     int32_t owners;
     int32_t before, after; // in the ring of free pages
     bool published;
-    Prefix prefix;
+    Prefix prefix; // that it ends, also if another page was published under that first
     int32_t next_in_bucket;
 } Page;
 
@@ -29,6 +29,7 @@ typedef struct {
     int count, free_count;
     Page *pages;      // and one more, which heads the ring: first the unpublished, then the oldest
     int32_t *buckets; // [count] chains of published pages
+    int64_t moves;    // shares taken and returned so far, for tests
 } PagePool;
 
 // What a home's cache holds.

@@ -32,24 +32,47 @@ static Speculate speculate_of(const Model *model, const SampleOptions *options) 
     return is_unsafe || options->max_tokens < 3 ? SPECULATE_NEVER : options->speculate;
 }
 
+// An episode's prompt borrows its history's tokens.
+static Prompt prompt_of(Request *request, PromptTokens given, int max_tokens, int positions) {
+    const History *history = given.history;
+    int length = history ? (int)history->tokens.count : given.length;
+    return (Prompt){history ? history->tokens.items : copy_of(given.tokens, length, sizeof(int32_t)),
+                    length,
+                    MIN(max_tokens, positions - length),
+                    adapter_variant(request->adapter),
+                    history ? history->hash : hash_of(given),
+                    request,
+                    .learned = history ? history->learned : 0};
+}
+
+static void start_turn(PromptTokens given) {
+    if (!given.history->tokens.count) given.history->hash = hash_of(given);
+    history_extend(given.history, given.tokens, given.length);
+    given.history->is_in_use = true;
+}
+
+static void end_turn(const Sequence *sequence) {
+    const Prompt *prompt = sequence->prompt;
+    sequence->history->learned = prompt->learned + (prompt->learned == prompt->length) * sequence->learned;
+    sequence->history->is_in_use = false;
+}
+
 static void merge_equal_prompts(Request *request, const PromptTokens *given, int count,
                                 const SampleOptions *options, int positions) {
     NameMap seen = {0};
     Sequence *sequence = request->sequences;
     for (int i = 0; i < count; i++) {
-        const char *key = (const char *)given[i].tokens;
-        size_t size = given[i].length * sizeof(int32_t);
+        History *history = given[i].history;
+        if (history) start_turn(given[i]);
+        const char *key = history ? (const char *)&history->digest : (const char *)given[i].tokens;
+        size_t size = history ? sizeof history->digest : given[i].length * sizeof(int32_t);
         int index = i ? name_map_get(&seen, key, size) : -1;
         if (index < 0) {
             index = request->prompt_count++;
             if (i < count - 1) name_map_put(&seen, key, size, index);
-            request->prompts[index] = (Prompt){copy_of(key, size, 1),
-                                               given[i].length,
-                                               MIN(options->max_tokens, positions - given[i].length),
-                                               adapter_variant(request->adapter),
-                                               hash_of(given[i]),
-                                               request};
+            request->prompts[index] = prompt_of(request, given[i], options->max_tokens, positions);
         }
+        sequence->history = history;
         for (int sample = 0; sample < options->n; sample++, sequence++) {
             sequence->prompt = &request->prompts[index];
             ARRAY_PUSH(sequence->prompt->sequences, sequence);
@@ -83,10 +106,13 @@ Request *request_create(const Model *model, Adapter *adapter, const PromptTokens
 }
 
 void request_free(Request *request) {
-    for (int i = 0; i < request->sequence_count; i++) free(request->sequences[i].tokens.items);
+    for (int i = 0; i < request->sequence_count; i++) {
+        if (request->sequences[i].history) end_turn(&request->sequences[i]);
+        free(request->sequences[i].tokens.items);
+    }
     for (int i = 0; i < request->prompt_count; i++) {
         Prompt *prompt = &request->prompts[i];
-        free((void *)prompt->tokens);
+        if (!prompt->sequences.items[0]->history) free((void *)prompt->tokens);
         free(prompt->sequences.items);
         free(prompt->running.items);
         free(prompt->waiting.items);

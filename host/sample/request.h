@@ -1,4 +1,4 @@
-// A request: prompts to complete with one adapter and one set of options. It owns copies of all it was given.
+// A request: prompts to complete with one adapter and one set of options. It copies all but the histories.
 #pragma once
 
 #include "host/adapter/adapter.h"
@@ -21,8 +21,9 @@ typedef struct {
 } SampleOptions;
 
 typedef struct {
-    const int32_t *tokens; // at least one, and fewer than the model's positions
+    const int32_t *tokens; // with the history's, at least one, and fewer than the model's positions
     int length;
+    History *history; // that these tokens follow, or NULL. If one prompt of a request has one, all do.
 } PromptTokens;
 
 struct Request {

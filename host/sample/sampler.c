@@ -48,6 +48,7 @@ int64_t sampler_submit(Sampler *sampler, Adapter *adapter, const PromptTokens *p
     bool with_mtp = request->speculate == SPECULATE_MTP || (request->speculate == SPECULATE_AUTO && has_mtp &&
                                                             speculation_trusts_mtp(&sampler->speculation));
     for (int i = 0; i < request->prompt_count; i++) request->prompts[i].with_mtp = with_mtp;
+    for (int i = 0; i < prompt_count; i++) sampler->prompt_tokens += prompts[i].length;
     request->id = ++sampler->last_id;
     request->last_turn = sampler->turns;
     ARRAY_PUSH(sampler->requests, request);
@@ -98,6 +99,7 @@ void sampler_abort(Sampler *sampler, int64_t id) {
 void sampler_abort_all(Sampler *sampler) {
     for (size_t i = 0; i < sampler->requests.count; i++) stop_request(sampler->requests.items[i]);
     free_ended_requests(sampler);
+    scheduler_forget_all(&sampler->scheduler);
 }
 
 static void record_draw(Sampler *sampler, Sequence *sequence, Score drawn, Score likeliest) {
@@ -194,6 +196,8 @@ static bool fit_memory(Sampler *sampler, bool is_cached, Error *error) {
     Budget *budget = &sampler->budget;
     int homes = is_cached ? budget->homes : 1; // a divided cache stays so while it lasts
     Load load = load_of(model, homes, sampler->reservation, sampler->requests.items, sampler->requests.count);
+    load_add_waiting_episodes(&load, model, sampler->scheduler.histories.items,
+                              sampler->scheduler.histories.count);
     budget->is_all &= is_cached; // there may be more by now
     bool is_kept = budget_keep(budget, model, &load),
          ok = is_kept || budget_make(budget, model, &load, error);
@@ -300,6 +304,7 @@ static bool queue_step(Sampler *sampler, const Adapter *adapter, Error *error) {
     Unread *unread = &sampler->unread[sampler->unread_count++];
     batch_fill(&sampler->batch, &sampler->scheduler.step, runner->model, homes, runner->is_pipelined);
     note_picks(sampler, unread);
+    sampler->rows += sampler->batch.shape.rows.rows;
     bool ok = runner_launch(runner, &unread->flight, &sampler->batch, adapter, sampler->slice, error);
     if (!unread->flight.is_typical) sampler->unread[0].is_timed = unread->is_timed = false;
     return ok;

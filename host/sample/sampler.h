@@ -46,7 +46,8 @@ typedef struct {
 
     ARRAY(Request *) requests; // by rising id
     int64_t last_id;
-    int64_t turns, turn; // how many have ended, and a request whose adapter has the present one
+    int64_t prompt_tokens, rows; // that it has been given, and has run; for tests
+    int64_t turns, turn;         // how many have ended, and a request whose adapter has the present one
     int turn_steps;
 
     Unread unread[2]; // the older first; one may stay in flight between slices
@@ -70,8 +71,8 @@ int64_t sampler_submit(Sampler *sampler, Adapter *adapter, const PromptTokens *p
                        const SampleOptions *options, Error *error);
 
 void sampler_abort(Sampler *sampler, int64_t id); // it may be gone already
-void sampler_abort_all(Sampler *sampler);
-void sampler_flush(Sampler *sampler); // forgets the cache
+void sampler_abort_all(Sampler *sampler);         // and forgets every history
+void sampler_flush(Sampler *sampler);             // forgets the cache
 
 // Runs steps for about that long, or until none is left, and leaves what they drew in `draws`. A
 // failure aborts every request.

@@ -23,6 +23,39 @@ static void close_on(Home *home, Sequence *sequence) {
     sequence_close(sequence, &home->pool);
 }
 
+History *scheduler_history(Scheduler *s, int number) {
+    while ((int)s->histories.count <= number) ARRAY_PUSH(s->histories, NULL);
+    if (!s->histories.items[number]) s->histories.items[number] = NEW(History, 1);
+    return s->histories.items[number];
+}
+
+void scheduler_forget(Scheduler *s, int number) {
+    History **history = &s->histories.items[number];
+    if (*history) history_clear(*history);
+    free(*history);
+    *history = NULL;
+}
+
+void scheduler_forget_all(Scheduler *s) {
+    for (; s->histories.count; s->histories.count--) scheduler_forget(s, (int)s->histories.count - 1);
+}
+
+static void reclaim_pages(const Scheduler *s, const Home *home) {
+    for (size_t i = 0; i < s->histories.count; i++) {
+        History *history = s->histories.items[i];
+        if (history && history->pool == &home->pool) history_return_pages(history);
+    }
+}
+
+static bool has_pages(const Scheduler *s, const Home *home, int count) {
+    if (count > home->pool.free_count) reclaim_pages(s, home);
+    return count <= home->pool.free_count;
+}
+
+static int missing_pages(const Sequence *sequence) {
+    return pages_for(sequence_length(sequence)) - (int)sequence->pages.count;
+}
+
 static void remove_running(Scheduler *s, Prompt *prompt, size_t index) {
     Sequence **place = &prompt->running.items[index];
     Home *home = &s->homes[(*place)->home];
@@ -54,6 +87,7 @@ void scheduler_reset(Scheduler *s, int homes, CacheSize size) {
             remove_running(s, prompt, prompt->running.count - 1);
     s->prompts.count = s->paused = s->too_long = 0;
     for (int i = 0; i < s->home_count; i++) {
+        reclaim_pages(s, &s->homes[i]);
         page_pool_free(&s->homes[i].pool);
         page_pool_free(&s->homes[i].states);
     }
@@ -66,6 +100,8 @@ void scheduler_reset(Scheduler *s, int homes, CacheSize size) {
 
 void scheduler_free(Scheduler *s) {
     scheduler_reset(s, 0, (CacheSize){0});
+    scheduler_forget_all(s);
+    free(s->histories.items);
     free(s->homes);
     free(s->prompts.items);
     free(s->step.chunks.items);
@@ -108,10 +144,13 @@ static bool preempt(Scheduler *s, int home, size_t spared) {
 static void grow_running(Scheduler *s, Prompt *prompt) {
     for (size_t i = 0; i < prompt->running.count;) {
         Sequence *sequence = prompt->running.items[i];
-        if (sequence_grow(sequence, &s->homes[sequence->home].pool, sequence_length(sequence)))
+        Home *home = &s->homes[sequence->home];
+        if (has_pages(s, home, missing_pages(sequence))) {
+            sequence_grow(sequence, &home->pool, sequence_length(sequence));
             i++;
-        else if (!s->is_shared || !preempt(s, sequence->home, 1))
+        } else if (!s->is_shared || !preempt(s, sequence->home, 1)) {
             preempt(s, sequence->home, 0);
+        }
     }
 }
 
@@ -211,9 +250,9 @@ static bool can_hold(const Scheduler *s, const Home *home, const Sequence *seque
     if (states->count &&
         (!states->free_count || home->running >= states->count - states->count / SNAPSHOT_SHARE))
         return false;
-    int pages = pages_for(sequence_length(sequence)) - (int)sequence->pages.count;
+    int pages = missing_pages(sequence);
     int headroom = home->running ? MIN(home->headroom + growth_of(sequence), 4 * pages) : 0;
-    return pages + headroom <= home->pool.free_count;
+    return has_pages(s, home, pages + headroom);
 }
 
 // Starts the next waiting sequence, which forks from `sibling` unless that is NULL.
@@ -230,6 +269,7 @@ static Outcome start_on(Scheduler *s, int home_index, Prompt *prompt, const Sequ
         close_on(home, sequence);
         return outcome;
     }
+    if (sequence->history) history_return_pages(sequence->history); // those of another home or variant
     sequence_grow(sequence, &home->pool, length);
     for (; sibling && sequence->cached < copied_to; sequence->cached++)
         ARRAY_PUSH(s->step.copies, (Copy){home_index, sequence_cache_row(sibling, sequence->cached),

@@ -2,8 +2,9 @@
 //
 // A prompt's first sequence prefills it, in chunks, and its last row gives the first token of them all. The
 // others then fork: they share the prompt's full pages, and copy the last one if that is partly filled. Full
-// pages are published, so a sequence skips whatever prefix the pool still holds: an episode's earlier turns,
-// or a system prompt.
+// pages are published, so a sequence skips whatever prefix the pool still holds, such as a system prompt. An
+// episode's History holds on to its earlier turns' pages, and gives them up as soon as any sequence lacks
+// one.
 //
 // A recurrent model's sequences can only start from a snapshot of its state; see states.h.
 //
@@ -68,6 +69,8 @@ typedef struct {
     Home *homes;
     int home_count;
 
+    ARRAY(History *) histories; // by the caller's number; NULL where there is none
+
     ARRAY(Prompt *) prompts; // by ticket
     int64_t ticket;          // the highest that has started
     int paused;              // steps since a long prefill had one
@@ -79,6 +82,10 @@ typedef struct {
 // Lets go of every prompt, and starts again with an empty cache of that size in each home.
 void scheduler_reset(Scheduler *scheduler, int homes, CacheSize size);
 void scheduler_free(Scheduler *scheduler);
+
+History *scheduler_history(Scheduler *scheduler, int number); // a new one is empty
+void scheduler_forget(Scheduler *scheduler, int number);      // that history, which no sequence may have
+void scheduler_forget_all(Scheduler *scheduler);
 
 // Adds a request's prompts, which take turns with those of the other requests. A sequence that has tokens
 // already goes on after them.

@@ -1,8 +1,7 @@
 // A prompt, its samples, and the pages of the KV cache that a sample holds. It touches no device.
 #pragma once
 
-#include "host/base/memory.h"
-#include "host/sample/pages.h"
+#include "host/sample/history.h"
 #include "host/sample/tally.h"
 
 enum { MOST_DRAFTS = 7, MOST_MTP_DRAFTS = 5 }; // of a sequence, in one step
@@ -24,6 +23,7 @@ typedef struct {
 // A position counts through the prompt and on into the completion.
 typedef struct {
     Prompt *prompt;
+    History *history;      // of its episode, or NULL
     ARRAY(int32_t) tokens; // the completion, as far as the host has read it
     int pending;           // further tokens that queued steps are drawing
     int32_t slot;          // of the last of those, among the scores on the device
@@ -42,7 +42,7 @@ typedef struct {
 
     // While it runs:
     int home;
-    ARRAY(int32_t) pages;
+    PageList pages;
     int cached;    // positions whose keys are in those, once the queued steps have run
     int published; // pages
     Prefix prefix; // of those
@@ -97,18 +97,19 @@ static inline int32_t sequence_cache_row(const Sequence *sequence, int position)
     return sequence->pages.items[position / PAGE_ROWS] * PAGE_ROWS + position % PAGE_ROWS;
 }
 
-Prefix sequence_root(const Sequence *sequence);
-Prefix sequence_next_prefix(const Sequence *sequence); // which its next unpublished page ends
+// The prefix that its first `pages` end. It must have published them.
+Prefix sequence_prefix(const Sequence *sequence, const PagePool *pool, int pages);
 
-// Shares the full pages that are there already: the prompt's from `sibling`, unless that is NULL, and then
-// any that are published. The last position is never among them, since its row must run to give logits.
+// Takes the full pages that are there already: its history's, the prompt's from `sibling` unless that is
+// NULL, and then any that are published. The last position is never among them, since its row must run to
+// give logits.
 void sequence_open(Sequence *sequence, PagePool *pool, const Sequence *sibling);
 
-// Takes the pages for that many positions, or none if too few are free.
-bool sequence_grow(Sequence *sequence, PagePool *pool, int positions);
+// Takes the pages for that many positions. Enough must be free.
+void sequence_grow(Sequence *sequence, PagePool *pool, int positions);
 
 // Lets other sequences find the pages that have filled up.
 void sequence_publish(Sequence *sequence, PagePool *pool);
 
-// Publishes its pages, and returns them.
+// Publishes its pages, and returns them. Its history takes over the prompt's, unless it holds others.
 void sequence_close(Sequence *sequence, PagePool *pool);

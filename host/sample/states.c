@@ -2,23 +2,14 @@
 
 void states_open(Sequence *sequence, PagePool *states, PagePool *pages) {
     if (!states->count) return;
-    int found = sequence->published, kept = 0;
-    Prefix latest = sequence->prefix = sequence_root(sequence);
-    sequence->states = (States){.present = -1};
-    for (sequence->published = 0; sequence->published < found;) {
-        sequence->prefix = sequence_next_prefix(sequence);
-        sequence->published++;
-        if (page_find(states, sequence->prefix) < 0) continue;
-        latest = sequence->prefix;
-        kept = sequence->published;
-    }
+    int found = sequence->published, kept = found;
+    while (kept && page_find(states, sequence_prefix(sequence, pages, kept)) < 0) kept--;
     if (found > kept) pages_return(pages, sequence->pages.items + kept, found - kept);
     sequence->pages.count = sequence->published = kept;
     sequence->cached = kept * PAGE_ROWS;
-    sequence->prefix = latest;
-    if (!kept) return;
-    sequence->states.present = page_find(states, latest);
-    pages_share(states, &sequence->states.present, 1);
+    sequence->prefix = sequence_prefix(sequence, pages, kept);
+    sequence->states = (States){.present = kept ? page_find(states, sequence->prefix) : -1};
+    if (kept) pages_share(states, &sequence->states.present, 1);
 }
 
 // The prompt's last row must run again to give logits, so it comes after.

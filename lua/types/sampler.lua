@@ -11,8 +11,13 @@ function Handle:reserve(reservation) end
 ---@param adapter? qhost.AdapterHandle
 ---@param prompts integer[][]
 ---@param options table n, max_tokens, temperature, top_k, top_p, seed, stream, allowed, stop_ids, stop_strings, tokenizer, with_likeliest, speculate, most_drafts
+---@param episodes? integer[] two for each prompt: its episode, numbered from 1, and how many tokens of that episode's
+---last prompt come before it, all or 0
 ---@return integer request
-function Handle:submit(adapter, prompts, options) end
+function Handle:submit(adapter, prompts, options, episodes) end
+
+---@param episode integer which has ended
+function Handle:forget(episode) end
 
 ---Runs steps for about that long, and appends what they draw to `lists`. Seven numbers describe each token that ended
 ---its completion, was a draft, or comes with the likeliest: its request, its completion's place there, its own place,
@@ -23,13 +28,13 @@ function Handle:submit(adapter, prompts, options) end
 ---@return integer drawn
 function Handle:advance(seconds, lists) end
 
----@param request? integer nil for all
+---@param request? integer nil for all, which forgets the episodes too
 function Handle:abort(request) end
 
 ---Forgets the cached prefixes.
 function Handle:flush() end
 
----@return { steps: integer, graph_steps: integer, preemptions: integer, homes: integer, home_tokens: integer } counts so far, and the parts of a replica's cache
+---@return { steps: integer, graph_steps: integer, preemptions: integer, prompt_tokens: integer, rows: integer, homes: integer, home_tokens: integer } counts so far, and the parts of a replica's cache
 function Handle:counts() end
 
 ---What the MTP layer drafted for the first sequence, in the last step that was read.

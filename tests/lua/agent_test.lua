@@ -120,6 +120,34 @@ local function play(policy, pause)
   return episodes
 end
 
+-- Plays eight episodes, which add 20 tokens a turn. If `staggered`, each turn waits for the one before it.
+local function work_of_episodes(turn_count, staggered)
+  local policy, played, episodes = model:lora { rank = 2 }, 0, {}
+  turns.play(policy, { max_tokens = 2, ignore_eos = true }, 8, function(index, generate)
+    local sequence = { tokens = {} }
+    for turn = 1, turn_count do
+      if staggered then wait_until(function() return played == 8 * (turn - 1) + index - 1 end) end
+      table.move(fixtures.tokens(100 * index + turn, 18), 1, 18, #sequence.tokens + 1, sequence.tokens)
+      generate(sequence)
+      played = played + 1
+    end
+    episodes[index] = sequence
+  end)
+  t.near(policy:backward(episodes, fixtures.cross_entropy).logp_gap, 0, fixtures.tolerance(model))
+  return policy._sampler.engine.handle:counts()
+end
+
+t.test("an episode's work is linear in its turns, also while the others wait for tools", function()
+  local TURNS = 24
+  local tokens = 8 * TURNS * 20
+  for _, staggered in ipairs { false, true } do
+    local work = work_of_episodes(TURNS, staggered)
+    t.equal(work.prompt_tokens, tokens - 8 * 2)
+    -- A turn runs a partly filled page again, and a cache that doubles is filled again. Whole prompts are 12 times.
+    assert(work.rows < 4 * tokens, work.rows)
+  end
+end)
+
 t.test("a slow episode holds up no other, and timing changes no token", function()
   local at_once = play(model:lora { rank = 2 }, function() end)
   assert(not pcall(t.equal, at_once[1].tokens, at_once[2].tokens))

@@ -193,7 +193,15 @@ return function(folder)
     return sampler, policy, options.tokenizer
   end
   add("sampler.create", model)
-  add("model or policy:submit", order)
+  add("model or policy:submit", function()
+    local sampler, policy, prompts, options = order()
+    return sampler, policy, prompts, options, { 1, 0 }
+  end)
+  add("model or policy:forget", function()
+    local sampler, policy, prompts, options = order()
+    sampler:abort(sampler:submit(policy, prompts, options, { 1, 0 }))
+    return sampler, 1
+  end)
   add("model or policy:advance", function() return busy_sampler(), 1 end)
   add("model or policy:abort", function() return busy_sampler(), 1 end)
   add("model or policy:counts", function() return (busy_sampler()) end)

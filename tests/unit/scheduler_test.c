@@ -21,6 +21,7 @@ typedef struct {
     Sequence sequences[MOST_SAMPLES];
     int32_t tokens[MOST_TOKENS];
     int32_t outcomes[MOST_SAMPLES][LONGEST_PART]; // what each sequence will draw
+    History *history;                             // of its first sequence
     int lengths[MOST_SAMPLES];                    // after which it stops
 } Group;
 
@@ -47,6 +48,7 @@ static void bench_open(Bench *bench, int homes, int pages, int states) {
 }
 
 static void bench_close(Bench *bench) {
+    scheduler_forget_all(&bench->scheduler);
     for (int i = 0; i < bench->scheduler.home_count; i++)
         CHECK(bench->scheduler.homes[i].pool.free_count == bench->pages &&
               bench->scheduler.homes[i].states.free_count == bench->states);
@@ -192,7 +194,7 @@ static bool run_step(Bench *bench, uint64_t variant) {
 static void group_fill(Group *group, int length, int samples, int max_tokens, uint64_t variant) {
     group->prompt = (Prompt){group->tokens, length, max_tokens, variant};
     for (int i = 0; i < samples; i++) {
-        group->sequences[i] = (Sequence){&group->prompt};
+        group->sequences[i] = (Sequence){&group->prompt, i ? NULL : group->history};
         group->lengths[i] = max_tokens;
         for (int at = 0; at < max_tokens; at++) group->outcomes[i][at] = draw(0, 3) ? 0 : draw(0, 1000000);
         ARRAY_PUSH(group->prompt.sequences, &group->sequences[i]);
@@ -234,6 +236,8 @@ static void test_episodes(bool roomy, bool is_recurrent) {
                              : draw(2, 20));
     // Drafts may pass a page's end without a snapshot, and a sequence may withdraw that of its double.
     bench.never_drafts = roomy && is_recurrent;
+    for (int i = 0; i < count; i++)
+        groups[i].history = draw(0, 2) ? scheduler_history(&bench.scheduler, i) : NULL;
     for (size_t turn = 0, reusable = 0; turn < TURNS; turn++) {
         for (Group *group = groups; group < groups + count; group++) {
             group_start(group, 0);
@@ -256,6 +260,34 @@ static void test_episodes(bool roomy, bool is_recurrent) {
         CHECK(!roomy || bench.rows_run <= most_rows);
     }
     bench_close(&bench);
+}
+
+// Returns how often a page changed hands in an episode that adds 20 tokens a turn.
+static int64_t page_moves_of_episode(int turns, int homes, int states) {
+    enum { OBSERVED = 17, DRAWN = 3 };
+    static Group group;
+    Bench bench;
+    bench_open(&bench, homes, 100, states);
+    bench.never_drafts = true;
+    group.history = scheduler_history(&bench.scheduler, 0);
+    for (int turn = 0, length = 0; turn < turns; turn++, length += DRAWN) {
+        for (int i = 0; i < OBSERVED; i++) group.tokens[length++] = draw(0, 1000);
+        group_fill(&group, length, 1, DRAWN, 0);
+        scheduler_add(&bench.scheduler, &group.prompt, 1);
+        while (run_step(&bench, 0)) continue;
+        memcpy(group.tokens + length, group.outcomes[0], DRAWN * sizeof *group.tokens);
+        group_end(&group);
+    }
+    int64_t moves = 0;
+    for (int i = 0; i < homes; i++) moves += bench.scheduler.homes[i].pool.moves;
+    bench_close(&bench);
+    return moves;
+}
+
+// Every four turns fill five pages, and later ones cost what earlier ones did.
+static void test_turns_cost_the_same(int homes, int states) {
+    int64_t four = page_moves_of_episode(4, homes, states), eight = page_moves_of_episode(8, homes, states);
+    CHECK(eight > four && page_moves_of_episode(12, homes, states) - eight == eight - four);
 }
 
 static void lose_cache(Bench *bench, Group *const *live, int count) {
@@ -295,6 +327,7 @@ static void test_traffic(bool is_recurrent) {
         if (arrived < ARRIVALS && draw(0, pace) == 0) {
             Group *group = live[count++] = &groups[arrived++];
             group->prompt.length = 0;
+            group->history = draw(0, 1) ? scheduler_history(&bench.scheduler, arrived) : NULL;
             group_start(group, draw(0, VARIANTS - 1));
             scheduler_add(&bench.scheduler, &group->prompt, 1);
         }
@@ -364,5 +397,9 @@ int main(void) {
     for (int i = 0; i < 600; i++) test_traffic(i >= 300);
     for (int i = 0; i < 10; i++) test_short_requests_pass();
     test_pages_are_taken_late();
+    for (int homes = 1; homes <= MOST_HOMES; homes++) {
+        test_turns_cost_the_same(homes, 0);
+        test_turns_cost_the_same(homes, 10);
+    }
     return check_status();
 }

@@ -40,6 +40,8 @@ end
 ---@field handle qhost.SamplerHandle
 ---@field requests table<integer, qhost.SampleRequest> the unfinished ones, by id
 ---@field package lists table<integer, number[][]> of those: each completion's `tokens`, and then its `logp`
+---@field package episodes table<table, { number: integer, tokens?: integer[], sent: integer }> by the caller's key
+---@field package episode_count integer
 local Engine = {}
 Engine.__index = Engine
 
@@ -47,15 +49,46 @@ Engine.__index = Engine
 ---@param is_pipelined? boolean as a GPU's steps always are; for tests
 ---@return qhost.Engine
 function engine.new(model, is_pipelined)
-  return setmetatable({ handle = native.create(model, is_pipelined), requests = {}, lists = {} }, Engine)
+  local handle = native.create(model, is_pipelined)
+  return setmetatable(
+    { handle = handle, requests = {}, lists = {}, episodes = {}, episode_count = 0 },
+    Engine
+  )
+end
+
+---@param self qhost.Engine
+---@param prompts integer[][]
+---@param keys table[]
+---@return integer[][] unsent the end of each prompt that the sampler lacks
+---@return integer[] episodes as the handle takes them
+local function continue_episodes(self, prompts, keys)
+  local unsent, episodes = {}, {}
+  for i, tokens in ipairs(prompts) do
+    if not self.episodes[keys[i]] then
+      self.episode_count = self.episode_count + 1
+      self.episodes[keys[i]] = { number = self.episode_count, sent = 0 }
+    end
+    local episode = self.episodes[keys[i]]
+    local sent = episode.tokens == tokens and episode.sent or 0
+    unsent[i] = table.move(tokens, sent + 1, #tokens, 1, {})
+    episodes[2 * i - 1], episodes[2 * i] = episode.number, sent
+    episode.tokens, episode.sent = tokens, #tokens
+  end
+  return unsent, episodes
 end
 
 ---@param adapter? qhost.AdapterHandle
 ---@param prompts integer[][]
 ---@param o table from inference.engine_options, with a seed
+---@param keys? table[] each prompt's episode. If it is the list that this gave last, it may only have grown, by
+---the completion and more, and then only its new tokens are read.
 ---@return qhost.SampleRequest request which `advance` fills in
-function Engine:submit(adapter, prompts, o)
-  local id, completions, lists = self.handle:submit(adapter, prompts, o), {}, {}
+function Engine:submit(adapter, prompts, o, keys)
+  local episodes
+  if keys then
+    prompts, episodes = continue_episodes(self, prompts, keys)
+  end
+  local id, completions, lists = self.handle:submit(adapter, prompts, o, episodes), {}, {}
   for i = 1, #prompts * o.n do
     completions[i] =
       { tokens = {}, logp = {}, accepted_drafts = 0, likeliest = o.with_likeliest and {} or nil }
@@ -106,9 +139,15 @@ function Engine:abort(request)
   self.requests[request.id], self.lists[request.id] = nil, nil
 end
 
+---@param key table of an episode that has ended
+function Engine:forget(key)
+  if self.episodes[key] then self.handle:forget(self.episodes[key].number) end
+  self.episodes[key] = nil
+end
+
 function Engine:abort_all()
   self.handle:abort()
-  self.requests, self.lists = {}, {}
+  self.requests, self.lists, self.episodes, self.episode_count = {}, {}, {}, 0
 end
 
 function Engine:close() self.handle:close() end

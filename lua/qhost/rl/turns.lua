@@ -13,12 +13,13 @@ local turns = {}
 local SLICE_SECONDS = 0.01 -- of sampling, between looks at the tools
 local TURNS_PER_EPISODE = 2 ^ 24 -- streams of random numbers
 
----Appends a turn to the sequence, and sets its `text` and `finish` to that turn's.
+---Appends a turn to the sequence, and sets its `text` and `finish` to that turn's. Between calls, the
+---caller may only append to its tokens.
 ---@alias qhost.Generate fun(sequence: qhost.Sequence)
 
 ---@class qhost.Turn: qhost.Pending
 ---@field sequence qhost.Sequence
----@field episode integer
+---@field episode { number: integer } the engine's key
 ---@field stream integer
 ---@field request? qhost.SampleRequest
 ---@field is_sampled? boolean
@@ -74,7 +75,7 @@ local function by_calls(policy, opts)
   end
 end
 
----Drives the policy's engine, so that a turn costs Lua only its own tokens.
+---Drives the policy's engine, so that a turn costs only its own tokens.
 ---@param policy table a policy, a model or a snapshot
 ---@param opts qhost.SampleOptions
 ---@param in_lockstep boolean
@@ -91,16 +92,16 @@ local function by_engine(policy, opts, in_lockstep)
   ---@param list qhost.Turn[]
   ---@return qhost.SampleRequest
   local function submit(list)
-    local prompts = {}
+    local prompts, episodes = {}, {}
     for i, turn in ipairs(list) do
-      prompts[i] = turn.sequence.tokens
+      prompts[i], episodes[i] = turn.sequence.tokens, turn.episode
     end
     o.stream = list[1].stream
     if in_lockstep and not opts.seed then -- the seeds of policy:sample
       sampler.calls = sampler.calls + 1
       o.seed, o.stream = sampler.seed, sampler.calls
     end
-    return engine:submit(sampler.adapter, prompts, o)
+    return engine:submit(sampler.adapter, prompts, o, episodes)
   end
 
   ---@param turn qhost.Turn
@@ -147,21 +148,22 @@ function turns.play(policy, opts, count, play, in_lockstep)
   in_lockstep = in_lockstep or not is_local
   local step, ready = is_local and by_engine(policy, opts, in_lockstep) or by_calls(policy, opts), {}
 
-  local function run_episode(episode)
-    local stream = episode * TURNS_PER_EPISODE
-    play(episode, function(sequence)
+  local function run_episode(number)
+    local episode, stream = { number = number }, number * TURNS_PER_EPISODE
+    play(number, function(sequence)
       stream = stream + 1
       local turn = setmetatable({ sequence = sequence, episode = episode, stream = stream }, Turn)
       ready[#ready + 1] = turn
       tasks.await(turn)
     end)
+    if is_local then internals.sampler(policy).engine:forget(episode) end
   end
 
   tasks.run(count, run_episode, function(unfinished)
     local starting = {}
     if not in_lockstep or #ready == unfinished then
       starting, ready = ready, {}
-      table.sort(starting, function(a, b) return a.episode < b.episode end)
+      table.sort(starting, function(a, b) return a.episode.number < b.episode.number end)
     end
     return step(starting)
   end)
