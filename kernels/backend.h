@@ -369,6 +369,7 @@ struct Backend {
     const char *kernels;   // on a GPU, "hopper" or "portable"; or else NULL
     DType activation_type;
     int width_multiple;
+    bool is_host;       // its memory is the host's, and an NVFP4 matrix is its codes and then its scales
     int cublas_version; // or 0
     bool exact;         // sums in one order whatever the batch, here and across ranks; its owner may set it
 

@@ -298,13 +298,16 @@ static bool read_block(int descriptor, char *out, const StoredTensor *block, Err
     return read;
 }
 
-void *tensor_files_read(const TensorFiles *files, const StoredTensor *tensor, Error *error) {
+bool tensor_files_read_into(void *out, const TensorFiles *files, const StoredTensor *tensor, Error *error) {
     const TensorFile *file = &files->files.items[tensor->file];
+    return (tensor->row_pitch ? read_block(file->descriptor, out, tensor, error)
+                              : read_at(file->descriptor, out, tensor->bytes, tensor->offset, error)) ||
+           FAIL_IN(error, "can't read %s from %s", tensor->name, file->path);
+}
+
+void *tensor_files_read(const TensorFiles *files, const StoredTensor *tensor, Error *error) {
     void *bytes = memory_resize(NULL, tensor->bytes, 1);
-    if (tensor->row_pitch ? read_block(file->descriptor, bytes, tensor, error)
-                          : read_at(file->descriptor, bytes, tensor->bytes, tensor->offset, error))
-        return bytes;
-    error_prefix(error, "can't read %s from %s", tensor->name, file->path);
+    if (tensor_files_read_into(bytes, files, tensor, error)) return bytes;
     free(bytes);
     return NULL;
 }

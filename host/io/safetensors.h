@@ -50,6 +50,7 @@ const StoredTensor *tensor_files_take(TensorFiles *files, const char *name, int 
 // else.
 StoredTensor stored_block(const StoredTensor *tensor, int64_t first_row, int rows, int first_col, int cols);
 
+bool tensor_files_read_into(void *out, const TensorFiles *files, const StoredTensor *tensor, Error *error);
 // The stored bytes, to be freed.
 void *tensor_files_read(const TensorFiles *files, const StoredTensor *tensor, Error *error);
 // The values of an F32, F16 or BF16 tensor, to be freed. They must be finite.

@@ -28,6 +28,19 @@ static StoredTensor block_of(const StoredMatrix *m, const StoredTensor *tensor, 
                         slice.cols / packed);
 }
 
+// Reads the values, and the scales if there are any, as they are stored.
+static bool read_as_stored(HostMatrix *host, const TensorFiles *files, const StoredTensor *values,
+                           const StoredTensor *scales, Error *error) {
+    host->values = host->place.values;
+    host->scales = host->place.scales;
+    if (!host->values) {
+        host->values = memory_resize(NULL, values->bytes, 1);
+        host->scales = scales ? memory_resize(NULL, scales->bytes, 1) : NULL;
+    }
+    return tensor_files_read_into(host->values, files, values, error) &&
+           (!scales || tensor_files_read_into(host->scales, files, scales, error));
+}
+
 // BF16, F16 and F32
 
 static bool holds_bf16(const StoredMatrix *m) {
@@ -46,8 +59,8 @@ static bool read_plain(const Format *format, HostMatrix *host, const StoredMatri
         host->values = tensor_files_read_floats(m->files, &block, error);
         return host->values != NULL;
     }
-    const int16_t *halves = host->values = tensor_files_read(m->files, &block, error);
-    if (!halves) return false;
+    if (!read_as_stored(host, m->files, &block, NULL, error)) return false;
+    const int16_t *halves = host->values;
     int16_t most = 0;
 #pragma omp simd reduction(max : most)
     for (size_t i = 0; i < block.bytes / sizeof *halves; i++) most = (int16_t)MAX(most, halves[i] & 0x7FFF);
@@ -85,9 +98,7 @@ static bool read_nvfp4(const Format *format, HostMatrix *host, const StoredMatri
     const TensorFiles *files = m->files;
     StoredTensor codes = block_of(m, stored_part(m, format->values), slice, 2);
     StoredTensor scales = block_of(m, stored_part(m, format->scales), slice, NVFP4_BLOCK);
-    host->values = tensor_files_read(files, &codes, error);
-    host->scales = host->values ? tensor_files_read(files, &scales, error) : NULL;
-    if (!host->scales) return false;
+    if (!read_as_stored(host, files, &codes, &scales, error)) return false;
     float *tensor_scale = tensor_files_read_floats(files, stored_part(m, format->tensor_scale), error);
     if (!tensor_scale) return false;
     host->tensor_scale = format->divides ? 1 / *tensor_scale : *tensor_scale;
@@ -201,17 +212,18 @@ const Format *format_of(const StoredMatrix *matrix) {
 
 bool stored_read(HostMatrix *host, const StoredMatrix *matrix, Slice slice, Error *error) {
     const Format *format = format_of(matrix);
-    *host = (HostMatrix){format->type};
+    host->type = format->type;
     return format->read(format, host, matrix, slice, error);
 }
 
 void host_matrix_free(HostMatrix *host) {
+    if (host_matrix_is_in_place(host)) return;
     free(host->values);
     free(host->scales);
 }
 
 float *stored_decode(const StoredMatrix *matrix, Slice slice, Error *error) {
-    HostMatrix host;
+    HostMatrix host = {0};
     bool read = stored_read(&host, matrix, slice, error);
     if (read && host.type == DTYPE_F32) return host.values;
     size_t count = (size_t)slice.rows * slice.cols;

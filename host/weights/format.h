@@ -15,12 +15,19 @@ typedef struct {
     int64_t first_row;
 } StoredMatrix;
 
+// Memory of the caller's, which a format reads into if it takes the values and scales as they are stored.
+typedef struct {
+    void *values;
+    uint8_t *scales;
+} Place;
+
 // A slice of one, in host memory.
 typedef struct {
     DType type;
     void *values;    // for NVFP4, the codes
     uint8_t *scales; // NVFP4 only, as is the next
     float tensor_scale;
+    Place place; // optional
 } HostMatrix;
 
 typedef struct Format Format;
@@ -43,7 +50,12 @@ const Format *format_of(const StoredMatrix *matrix);
 StoredTensor *stored_part(const StoredMatrix *matrix, const char *suffix); // NULL if absent
 Name stored_name(const StoredMatrix *matrix, const char *suffix);
 
-// These two follow the format's check. Call host_matrix_free whether or not the first succeeds.
+// These two follow the format's check. Call host_matrix_free whether or not the first succeeds. It takes a
+// `host` that is zeroed but for its place.
 bool stored_read(HostMatrix *host, const StoredMatrix *matrix, Slice slice, Error *error);
 float *stored_decode(const StoredMatrix *matrix, Slice slice, Error *error); // to be freed
 void host_matrix_free(HostMatrix *host);
+
+static inline bool host_matrix_is_in_place(const HostMatrix *host) {
+    return host->values && host->values == host->place.values;
+}

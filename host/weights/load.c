@@ -101,6 +101,20 @@ static bool load_input_scale(Device *device, const WeightSource *source, const M
     return true;
 }
 
+static bool load_matrix(Device *device, const WeightSource *source, const Module *module, int matrix,
+                        const HostMatrix *host, Error *error) {
+    if (host_matrix_is_in_place(host)) {
+        if (host->type == DTYPE_NVFP4) module->parts[0].weight.tensor_scales[matrix] = host->tensor_scale;
+        return true;
+    }
+    StagedMatrix staged;
+    if (!source_stage(&staged, source, device, module, module->held.first_matrix + matrix, host, error))
+        return false;
+    for (int part = 0; part < module->part_count; part++)
+        store_matrix(device, &module->parts[part], matrix, &staged);
+    return true;
+}
+
 static bool load_matrices(Model *model, const WeightSource *source, Error *error) {
     double done = 0;
     Progress progress = progress_begin("loading", model_parameter_count(model));
@@ -109,15 +123,11 @@ static bool load_matrices(Model *model, const WeightSource *source, Error *error
     for (size_t i = 0; loaded && i < model->modules.count; i++) {
         const Module *module = model->modules.items[i];
         for (int matrix = 0; loaded && matrix < module->held.matrices; matrix++) {
-            StagedMatrix staged;
             HostMatrix host = {0};
             loaded = (!reader || read_ahead_take(reader, &host, error)) &&
-                     source_stage(&staged, source, &model->device, module, module->held.first_matrix + matrix,
-                                  &host, error) &&
+                     load_matrix(&model->device, source, module, matrix, &host, error) &&
                      load_input_scale(&model->device, source, module, matrix, error);
             host_matrix_free(&host);
-            for (int part = 0; loaded && part < module->part_count; part++)
-                store_matrix(&model->device, &module->parts[part], matrix, &staged);
             done += (double)module->held.rows * module->held.cols;
             progress_update(&progress, done, NULL);
         }

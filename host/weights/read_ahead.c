@@ -32,16 +32,31 @@ static size_t held_values(const Module *module) {
     return (size_t)module->held.rows * module->held.cols;
 }
 
+// On the CPU, a matrix that is held as it is stored can be read straight into the weights.
+static Place place_of(const ReadAhead *reader, const Module *module, int index) {
+    const Backend *backend = reader->model->device.backend;
+    Weight w = module->parts[0].weight;
+    size_t count = held_values(module);
+    if (!backend->is_host || module->part_count > 1 || w.count != module->held.matrices ||
+        w.type != source_stored_type(reader->source, module))
+        return (Place){0};
+    if (w.type == DTYPE_BF16) return (Place){(uint16_t *)w.data + index * count};
+    if (w.type != DTYPE_NVFP4) return (Place){0};
+    uint8_t *codes = (uint8_t *)w.data + index * backend->ops->nvfp4_bytes(w.rows, w.cols);
+    return (Place){codes, codes + count / 2};
+}
+
 // The caller holds the lock, which this gives up while it reads.
 static void read_next(ReadAhead *reader) {
     const Module *module = reader->model->modules.items[reader->next_module];
     int matrix = module->held.first_matrix + reader->next_matrix;
+    Place place = place_of(reader, module, reader->next_matrix);
     if (++reader->next_matrix == module->held.matrices) {
         reader->next_module++;
         reader->next_matrix = 0;
     }
     Slot *slot = &reader->slots[reader->begun++ % WINDOW];
-    *slot = (Slot){module};
+    *slot = (Slot){module, .host.place = place};
     reader->values += held_values(module);
     pthread_mutex_unlock(&reader->lock);
     slot->is_read = source_read(&slot->host, reader->source, module, matrix, &slot->error);

@@ -174,7 +174,7 @@ static bool choose_tensor_scale(float *tensor_scale, float largest, const Weight
         if (!is_read && fused->quantize && source_stored_type(source, fused) != DTYPE_NVFP4) {
             StoredMatrix stored = source_matrix(source, fused, matrix);
             Slice whole = {.rows = fused->rows, .cols = fused->cols};
-            HostMatrix host;
+            HostMatrix host = {0};
             bool read = stored_read(&host, &stored, whole, error);
             if (read) largest = fmaxf(largest, largest_magnitude(&host, whole));
             host_matrix_free(&host);

@@ -34,7 +34,7 @@ DType source_stored_type(const WeightSource *source, const Module *module);
 DType source_staged_type(const WeightSource *source, const Module *module);
 
 // The held slice of a matrix from the files, with the tensor scale for quantizing it if the module asks. Any
-// thread may call it. The caller frees `host`, even on failure.
+// thread may call it. `host` is as for stored_read.
 bool source_read(HostMatrix *host, const WeightSource *source, const Module *module, int matrix,
                  Error *error);
 

@@ -144,8 +144,12 @@ Backend *cpu_backend_open(void) {
     cpu_add_attention_ops(ops);
     cpu_add_head_ops(ops);
     cpu_add_optimizer_ops(ops);
-    cpu->backend = (Backend){
-        .ops = ops, .name = "cpu", .activation_type = DTYPE_F32, .width_multiple = 1, .exact = true};
+    cpu->backend = (Backend){.ops = ops,
+                             .name = "cpu",
+                             .activation_type = DTYPE_F32,
+                             .width_multiple = 1,
+                             .is_host = true,
+                             .exact = true};
     int threads = omp_get_max_threads();
     snprintf(cpu->backend.description, sizeof cpu->backend.description, "CPU, %d thread%s", threads,
              threads == 1 ? "" : "s");
