@@ -91,7 +91,7 @@ function json.keys(object)
   return keys
 end
 
----A shallow copy of an object, with its keys in the same order.
+---A shallow copy of an object, with its keys in the same order and its numbers as they were written.
 ---@param object table
 ---@return table
 function json.copy(object)
@@ -99,7 +99,7 @@ function json.copy(object)
   for key, value in pairs(object) do
     copy[key] = value
   end
-  key_orders[copy] = key_orders[object]
+  key_orders[copy], literals[copy] = key_orders[object], literals[object]
   return copy
 end
 

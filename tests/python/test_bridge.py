@@ -262,3 +262,18 @@ def test_wandb_continues_a_resumed_run(run_qhost, tmp_path, env):
     logs = sorted((tmp_path / "run/wandb").glob("offline-run-*/*.wandb"))
     assert [log.stem for log in logs] == 2 * ["run-" + (tmp_path / "run/wandb_run_id").read_text()]
     assert b"nested/step" in logs[1].read_bytes()
+
+
+def test_an_integer_beyond_2_to_the_53_is_named_once_each_way(run_qhost, env):
+    code = """
+    local power = require("qhost").python.func "builtins:pow"
+    print(type(power(2, 53)), type(power(0.5, 0.1)), power(1e300, 0))
+    io.stderr:write "so far, so good\\n"
+    print(power(3, 35), power(3, 36), power(2 ^ 60, 0), power(2 ^ 61, 0))
+    """
+    result = run_qhost("-e", code, env=env)
+    assert result.stdout.split() == ["number", "number", "1", str(3**35), str(3**36), "1", "1"]
+    quiet, returned, given = result.stderr.splitlines()
+    assert quiet == "so far, so good"
+    assert f"builtins:pow returned the integer {3**35}" in returned and "arrives as text" in returned
+    assert f"builtins:pow is given {2**60}, which is beyond 2^53" in given

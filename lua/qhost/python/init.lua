@@ -3,6 +3,7 @@ local Pool = require "qhost.python.pool"
 local clock = require("qhost.native.system").clock
 local json = require "qhost.json"
 local options = require "qhost.options"
+local progress = require "qhost.progress"
 local tasks = require "qhost.tasks"
 
 local python = {}
@@ -69,6 +70,42 @@ local function with_floats(value)
   return value
 end
 
+local LONG_NUMBER = "%f[%d.]" .. ("%d"):rep(16) -- 2^53 has 16 digits
+local warned = {} ---@type table<string, true>
+
+---Names the first value in `container` that `is_large` picks, once for each function.
+---@param container table
+---@param is_large fun(container: table, key: any): boolean
+---@param name string the function's
+---@param format string of the message, with the name and the value
+local function warn_of_large(container, is_large, name, format)
+  for key, value in pairs(container) do
+    if type(value) == "table" then
+      warn_of_large(value, is_large, name, format)
+    elseif is_large(container, key) and not warned[name .. format] then
+      progress.say(format:format(name, type(value) == "number" and ("%.0f"):format(value) or value))
+      warned[name .. format] = true
+    end
+  end
+end
+
+local RETURNED =
+  "warning: %s returned the integer %s. Lua's numbers are exact only up to 2^53, so it arrives as text"
+local GIVEN = "warning: %s is given %s, which is beyond 2^53, so Lua may have rounded it and Python gets a float;"
+  .. " pass such an integer as text"
+
+---@type fun(container: table, key: any): boolean
+local function is_digits(container, key)
+  return type(container[key]) == "string" and json.literal(container, key) ~= nil
+end
+
+---Larger numbers than 64-bit integers are taken to be meant as floats.
+---@type fun(container: table, key: any): boolean
+local function is_inexact(container, key)
+  local size = type(container[key]) == "number" and math.abs(container[key]) or 0
+  return size > 2 ^ 53 and size <= 2 ^ 64
+end
+
 ---Waits for the call, and returns true and its value, or false and what went wrong.
 ---@return boolean ok, any value
 function Call:outcome()
@@ -76,6 +113,9 @@ function Call:outcome()
   python.wait_any { self }
   if self.failure then return false, self.failure end
   local ok, value = pcall(json.decode, self.payload)
+  if ok and self.payload:find(LONG_NUMBER) then
+    warn_of_large(json.decode(("[%s]"):format(self.payload)), is_digits, self.name, RETURNED)
+  end
   if self.kind == "floats" then value = with_floats(value) end
   if value == json.null then value = nil end
   return ok and self.kind ~= "error", value
@@ -140,6 +180,7 @@ function Function:start(...)
   local message = { last_id, self.target, arguments, keywords, self.pool.limits.threads > 1 }
   local request = json.encode(message) .. "\n"
   if request:find("null", 1, true) then check_finite(message) end
+  warn_of_large(message, is_inexact, self.name, GIVEN)
   local call =
     setmetatable({ id = last_id, name = self.name, request = request, pool = self.pool, losses = 0 }, Call)
   self.pool:add(call)

@@ -63,6 +63,7 @@ end
 ---@field list table[] as templates take them
 ---@field schemas table<string, table> each tool's parameters
 ---@field package functions table<string, function>
+---@field package is_python table<string, boolean>
 ---@field package has_failed table<string, true>
 local Toolbox = {}
 Toolbox.__index = Toolbox
@@ -71,7 +72,7 @@ Toolbox.__index = Toolbox
 ---@return qhost.Toolbox
 function tools.new(given)
   if #given == 0 then error("q.agent: 'tools' must be a list of one or more", 0) end
-  local list, functions = {}, {}
+  local list, functions, is_python = {}, {}, {}
   for index, each in ipairs(given) do
     local caller = ("q.agent: tool %d"):format(index)
     local tool =
@@ -79,7 +80,8 @@ function tools.new(given)
     if type(tool.run) == "table" and not tool.run.sibling then
       error(caller .. ": 'run' must be a function", 0)
     end
-    if type(tool.run) ~= "function" then from_python(tool) end
+    local runs_python = type(tool.run) ~= "function"
+    if runs_python then from_python(tool) end
     if not (tool.name or ""):find "^[%w_.-]+$" then
       error(caller .. " needs a 'name' of letters, digits and _ . -", 0)
     end
@@ -88,12 +90,15 @@ function tools.new(given)
     described.parameters = schema_of(caller, tool.parameters or {})
     described = json.object(described, { "name", "description" })
     list[index] = json.object({ type = "function", ["function"] = described }, { "type" })
-    functions[tool.name] = tool.run
+    functions[tool.name], is_python[tool.name] = tool.run, runs_python
   end
-  return setmetatable(
-    { list = list, schemas = reply.schemas(list), functions = functions, has_failed = {} },
-    Toolbox
-  )
+  return setmetatable({
+    list = list,
+    schemas = reply.schemas(list),
+    functions = functions,
+    is_python = is_python,
+    has_failed = {},
+  }, Toolbox)
 end
 
 ---What an argument must be, if `value` isn't that.
@@ -134,7 +139,14 @@ local function check(self, call)
     if not (schema.properties[name] or schema.additionalProperties) then
       return ("%s has no argument '%s'"):format(call.name, name)
     end
-    local expected = expectation(arguments[name], schema.properties[name])
+    local value = arguments[name]
+    if type(value) == "string" and json.literal(arguments, name) then -- the digits of a large integer
+      if not self.is_python[call.name] then
+        return ("the argument '%s' is an integer beyond 2^53, which this tool can't hold"):format(name)
+      end
+      value = tonumber(value)
+    end
+    local expected = expectation(value, schema.properties[name])
     if expected then return ("the argument '%s' must be %s"):format(name, expected) end
   end
   return nil
