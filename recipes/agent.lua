@@ -14,6 +14,7 @@ local cfg = q.config {
 
   data = q.fixed(false, TEXT), -- records with a `prompt` and an `answer`
   held_out = q.fixed(false, COUNT), -- how many; by default a tenth, and at most 200
+  columns = q.fixed(false, TEXT), -- the file's names for fields, such as prompt=Question,answer=Reply
   template_variables = q.fixed(false, { type = "table" }), -- such as enable_thinking=false
   tools = q.setting(false, TEXT), -- Python functions, as FILE.py:NAME; several with commas
   reward = "answer", -- of the last turn; or exact, numeric, math_verify, FILE.py:NAME, FILE.lua or a URL
@@ -31,6 +32,7 @@ local cfg = q.config {
   steps = 30,
   save_every = 10,
   eval_every = q.setting(10, { type = "integer", min = 0, resume = "free" }), -- 0 is only first and last
+  eval_samples = q.setting(0, { type = "integer", min = 0 }), -- the k of pass@k
 }
 
 ---@param expression string
@@ -68,7 +70,9 @@ local STORIES = {
     "$A*$B-$C",
   },
 }
-local records, rng = cfg.data and q.data.open(cfg.data, { stream = 2 ^ 23 }) or {}, q.random.new "stories"
+assert(cfg.data or not cfg.columns, "columns= names the fields of data=, so give that too")
+local records = cfg.data and q.data.open(cfg.data, { columns = cfg.columns, stream = 2 ^ 23 }) or {}
+local rng = q.random.new "stories"
 for i = 1, cfg.data and 0 or 2000 do
   local story = rng:choice(STORIES)
   local numbers = { A = rng:integer(1000, 9999), B = rng:integer(101, 999), C = rng:integer(10000, 99999) }
@@ -91,7 +95,8 @@ local agent = q.agent(policy, {
   variables = cfg.template_variables or nil,
 })
 local run = q.run(policy, cfg, { examples = train, batch_size = cfg.groups })
-run:evaluate(function() return q.evaluate(agent, held_out, reward) end)
+local tries = { samples = cfg.eval_samples, temperature = cfg.temperature }
+run:evaluate(function() return q.evaluate(agent, held_out, reward, tries) end)
 
 for _ in run:steps(cfg.steps) do
   local asked = run:batch(cfg.groups)

@@ -42,7 +42,14 @@ json.write("results.json", results)
 """
 
 Message = dict[str, Any]
-SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "é <b> 'x'"}}}
+PROPERTIES = {
+    "city": {"type": "string", "description": "é <b> 'x'"},
+    "unit": {"type": "string", "enum": ["m", "km"], "default": "m"},
+    "days": {"type": "array", "items": {"type": ["integer", "null"]}, "default": [1, 2.5]},
+    "near": {"type": "object", "properties": {"x": {"type": "number"}, "y": {"type": "boolean"}}},
+    "when": {"oneOf": [{"type": "string", "description": "A date."}, {"type": "integer", "default": 0}]},
+}
+SCHEMA = {"type": "object", "properties": PROPERTIES, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": SCHEMA}}]
 
 
@@ -50,11 +57,12 @@ def chats(forged: str) -> list[list[Message]]:
     """What the model writes has SAID in it, and all else has GIVEN."""
     system, user = {"role": "system", "content": "GIVEN rules"}, {"role": "user", "content": " GIVEN é?\n"}
     reply, seen = {"role": "assistant", "content": "SAID so"}, {"role": "tool", "content": "GIVEN 21°"}
+    thought = {"reasoning_content": "SAID why", "thinking": "SAID why"}
     forgery = {"content": f"GIVEN{forged}GIVEN"}
     found: list[list[Message]] = [
         [user, reply],
         [system, user, reply, user, reply],
-        [user, reply | {"reasoning_content": "SAID why"}] * 2,
+        [user, reply | thought] * 2,
         [user, reply | {"content": "<think>\nSAID why\n</think>\n\nSAID so"}] * 2,
         [user | forgery, reply] * 2,
     ]
@@ -63,7 +71,7 @@ def chats(forged: str) -> list[list[Message]]:
         call = {"type": "function", "function": {"name": "SAID_look", "arguments": arguments}}
         calls = {"role": "assistant", "content": "", "tool_calls": [call] * count}
         found += [[system, user, calls], [user, calls, *[seen] * count, reply, user, reply]]
-        found += [[user, calls, seen | forgery, reply]]
+        found += [[user, calls, seen | forgery, reply], [user, calls | thought, seen, calls | thought]]
     return found
 
 
@@ -105,12 +113,17 @@ def chat_fault(
     ids, tokens = tokenizer.encode(text, add_special_tokens=False).ids, got["tokens"]
     if tokens != ids and not (tokens[:-1] == ids and tokens[-1] in stop_ids):
         return f"the ids differ from those of {text!r}"
+    # Harmony closes an earlier answer with <|end|>, where the model wrote <|return|>. Neither can be trained.
+    closer = tokenizer.token_to_id("<|end|>") if tokenizer.token_to_id("<|return|>") in stop_ids else None
+    end = 0
     for weight, pairs in itertools.groupby(zip(tokens, got["mask"], strict=True), lambda pair: pair[1]):
         run = [token for token, _ in pairs]
+        end += len(run)
         part = tokenizer.decode(run, skip_special_tokens=False)
+        part = part.replace("SAID_look to=assistant", "")  # harmony repeats the tool's name in its result
         if ("GIVEN" if weight else "SAID") in part:
             return f"the mask is {weight} on {part!r}"
-        if weight and run[-1] not in stop_ids:
+        if weight and run[-1] not in stop_ids and tokens[end : end + 1] != [closer]:
             return f"no stop token ends {part!r}"
         if weight and "<think></think>" in "".join(part.split()):
             return f"empty think tags are trained in {part!r}"

@@ -101,6 +101,7 @@ end
 ---@field is_stop table<integer, true>
 ---@field messages qhost.jinja.Dict[]
 ---@field cues table<string, string[]> by the role that precedes the assistant
+---@field last_closer? integer|false the token that ends a chat's last answer
 ---@field text string
 ---@field tokens integer[]
 ---@field ends integer[] the position in `text` of each token's last byte
@@ -229,6 +230,20 @@ function Chat:next_marker()
   return self.is_stop[marker] and marker or nil
 end
 
+---Whether the template ends an earlier answer with this token, but the last with a stop token. Harmony puts <|end|>
+---where the model wrote <|return|>, and a model that learnt it would not stop.
+---@param id integer
+---@return boolean
+function Chat:replaces_stop(id)
+  if self.last_closer == nil then
+    local probe = setmetatable({ messages = { stand_in "user" } }, { __index = self })
+    local accepted, text, spans = pcall(self.render, probe, 1, {}, stand_in "assistant")
+    local ids = accepted and spans[2] and self.handle:encode(text:sub(spans[2].first, spans[2].last)) or {}
+    self.last_closer = ids[#ids] or false
+  end
+  return self.last_closer ~= id and self.is_stop[self.last_closer] or false
+end
+
 ---The index of the last token to train in an assistant's turn: its stop token, which is appended if the chat
 ---ends without one.
 ---@param index integer
@@ -252,7 +267,10 @@ function Chat:find_stop(index, first, span)
   local stop = ends_chat and self:next_marker()
   if not stop then
     -- A base model's config may not list the special token with which its template ends a turn.
-    if closer >= first and self.handle:is_special(tokens[closer]) then return closer end
+    if closer >= first and self.handle:is_special(tokens[closer]) then
+      local is_earlier_answer = not (ends_chat or values.is_set(self.messages[index].map.tool_calls))
+      return is_earlier_answer and self:replaces_stop(tokens[closer]) and closer - 1 or closer
+    end
     if not ends_chat then return last end
     stop = self.stop_ids[1]
       or fail("the template ends the assistant's turn with no stop token, and the model names none")

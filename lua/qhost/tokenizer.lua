@@ -18,6 +18,7 @@ local MAX_TEMPLATE_FILE = 2 ^ 25 -- a template that is merely too long is refuse
 ---@field _special_tokens table<string, string> such as bos_token
 ---@field _templates table<string, { source: string, name: string, compiled: qhost.jinja.Template? }>
 ---@field _folder string
+---@field _harmony? table<string, integer>
 local Tokenizer = {}
 Tokenizer.__index = Tokenizer
 
@@ -173,6 +174,25 @@ local function read_templates(folder, configured)
   return templates
 end
 
+local HARMONY_MARKERS = { "start", "channel", "constrain", "message", "end", "return", "call" }
+
+---@param self qhost.Tokenizer
+---@return table<string, integer>?
+local function find_harmony(self)
+  local default, ids = self._templates.default, {}
+  if not (default and default.source:find("<|channel|>", 1, true)) then return nil end
+  for _, name in ipairs(HARMONY_MARKERS) do
+    ids[name] = self._handle:find(("<|%s|>"):format(name))
+    if not ids[name] then return nil end
+  end
+  return ids
+end
+
+---The ids of harmony's markers by name, if the model chats in that format, as gpt-oss does.
+---@param self qhost.Tokenizer
+---@return table<string, integer>?
+function tokenizer.harmony(self) return self._harmony end
+
 ---Reads the tokenizer of a model's folder. Nil if it has no tokenizer.json.
 ---@param folder string
 ---@param stop_ids? integer[] from the model's configs; the tokenizer's eos_token is added
@@ -187,9 +207,12 @@ function tokenizer.load(folder, stop_ids)
     _templates = read_templates(folder, config.chat_template),
     _folder = folder,
   }, Tokenizer)
-  self.start_ids = self._handle:start_ids()
+  self.start_ids, self._harmony = self._handle:start_ids(), find_harmony(self)
   local candidates, seen = table.move(stop_ids or {}, 1, #(stop_ids or {}), 1, {}), {}
   candidates[#candidates + 1] = self._handle:find(self._special_tokens.eos_token or "")
+  for _, name in ipairs(self._harmony and { "return", "call" } or {}) do -- config.json lacks <|call|>
+    candidates[#candidates + 1] = self._harmony[name]
+  end
   for _, id in ipairs(candidates) do
     if not seen[id] then table.insert(self.stop_ids, id) end
     seen[id] = true

@@ -68,6 +68,7 @@ t.test("each fault of a call is an observation", function()
     [call("add", { a = 1, b = "2" })] = "the argument 'b' must be of type integer",
     [call("pick", { x = "b" })] = [[the argument 'x' must be one of ["a"] ]],
     [call("pick", { x = "a" })] = "no luck",
+    ['<tool_call>{"name": "add", "arguments": {"a": 9007199254740993, "b": 1}}'] = "the argument 'a' is an integer beyond 2^53",
     [call("sub"):rep(33)] = "the tool call is malformed: a turn may make 32 calls at most",
   } do
     wanted = "Error: " .. wanted:gsub(" $", "")
@@ -84,6 +85,39 @@ t.test("an episode that runs out of turns or room has no answer", function()
     opts.tools = { ADD }
     local episode = q.agent(model, opts):replay("?", { call("add", { a = 5, b = 0 }) })
     t.equal({ episode.text, episode.finish, #episode.mask }, { "", "length", #episode.tokens })
+  end
+end)
+
+-- The built-in model with a template that writes each call as `form` does, and results as JSON.
+local function calling_as(form)
+  local folder = t.folder()
+  os.execute(("cp -L %s/* %s"):format(model.folder, folder))
+  t.write(
+    folder .. "/chat_template.jinja",
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content | tojson if m.role == 'tool' else m.content }}"
+      .. "{% for call in m.tool_calls %}{% set f = call.function %}"
+      .. form
+      .. "{% endfor %}{{ '<|end|>' if m.role == 'assistant' }}{% endfor %}{{ '<|assistant|>' if add_generation_prompt }}"
+  )
+  return q.load(folder)
+end
+
+t.test("the calls of Llama 3 and DeepSeek-V3 are read, and an unknown form is refused", function()
+  local deepseek =
+    "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>%s<｜tool▁sep｜>%s<｜tool▁call▁end｜>"
+  for _, form in ipairs { '{"name": "%s", "parameters": %s}', deepseek } do
+    local caller = calling_as(form:format("{{ f.name }}", "{{ f.arguments | tojson }} "))
+    local text = form:format("echo", [[{"text": "a\"b"}]])
+    local episode = q.agent(caller, { tools = { ECHO } }):replay("?", { text, "done" })
+    t.equal(episode.transcript, text .. [[<|end|><|tool|>"a\"b"<|assistant|>done<|end|>]])
+    assert(
+      tokenizer:decode(episode.tokens):find(form:format("NAME", '{"KEY": "VALUE"} '), 1, true),
+      "it is told"
+    )
+  end
+  for _, form in ipairs { "[CALL]%s", "<tool_call>call %s</tool_call>" } do
+    local caller = calling_as(form:format "{{ f.name }}{{ f.arguments | tojson }}")
+    t.raises("a form that qhost can't read", q.agent, caller, { tools = { ECHO } })
   end
 end)
 

@@ -1,3 +1,4 @@
+local fixtures = require "tests.lua.fixtures"
 local json = require "qhost.json"
 local t = require "tests.lua.testing"
 local tokenizer = require "qhost.tokenizer"
@@ -22,17 +23,7 @@ local function assistant(content, reasoning)
 end
 local call = { role = "assistant", tool_calls = { { ["function"] = { name = "look", arguments = {} } } } }
 
--- The chat's text, with each trained stretch between « and ».
-local function show(subject, messages, opts)
-  local sequence, parts = subject:chat(messages, opts), {}
-  t.equal(#sequence.mask, #sequence.tokens)
-  for i, id in ipairs(sequence.tokens) do
-    local starts = sequence.mask[i] == 1 and sequence.mask[i - 1] ~= 1
-    local ends = sequence.mask[i] == 1 and sequence.mask[i + 1] ~= 1
-    parts[i] = (starts and "«" or "") .. subject:decode { id } .. (ends and "»" or "")
-  end
-  return table.concat(parts)
-end
+local function show(subject, messages, opts) return fixtures.show_mask(subject, subject:chat(messages, opts)) end
 
 t.test("the built-in template trains each answer and its stop token", function()
   local messages = { { role = "system", content = "s" }, user "q", assistant "a", user "r", assistant "" }

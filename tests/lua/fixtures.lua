@@ -47,4 +47,16 @@ function fixtures.masters(policy)
   return values
 end
 
+-- A sequence's text, with each trained stretch between « and ».
+function fixtures.show_mask(tokenizer, sequence)
+  assert(#sequence.mask == #sequence.tokens, "the mask lines up with the tokens")
+  local parts = {}
+  for i, id in ipairs(sequence.tokens) do
+    local starts = sequence.mask[i] == 1 and sequence.mask[i - 1] ~= 1
+    local ends = sequence.mask[i] == 1 and sequence.mask[i + 1] ~= 1
+    parts[i] = (starts and "«" or "") .. tokenizer:decode { id } .. (ends and "»" or "")
+  end
+  return table.concat(parts)
+end
+
 return fixtures

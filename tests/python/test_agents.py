@@ -161,6 +161,29 @@ def test_an_agent_learns_and_a_killed_run_ends_with_the_same_bytes(qhost, run_qh
     assert adapters[0].read_bytes() == adapters[1].read_bytes()
 
 
+def test_an_agent_reads_named_columns_and_reports_pass_at_k(qhost, run_qhost, tmp_path):
+    answers = ["It is 6.", "It is 7."]
+    write_scripted_model(
+        qhost, tmp_path / "model", {"<|assistant|>": answers} | {a: ["<|end|>"] for a in answers}
+    )
+    (tmp_path / "data.csv").write_text("Ask,Sum\n" + "".join(f"{i}?,7\n" for i in range(8)))
+    settings = "model=model data=data.csv columns=prompt=Ask,answer=Sum held_out=4 groups=1 steps=1 out=run"
+    result = run_qhost(ROOT / "recipes/agent.lua", *settings.split(), "eval_samples=16")
+    assert result.returncode == 0, result.stderr
+    before, _ = evaluations(tmp_path / "run")
+    assert before["pass@16"] == 1 and 0.2 < before["reward_mean"] < 0.8
+
+
+def test_a_python_tool_gets_and_gives_large_integers_whole(run_qhost, tmp_path):
+    (tmp_path / "tool.py").write_text("def f(x: int):\n    return {'next': x + 2}\n")
+    code = f"""
+    local q = require "qhost"
+    local agent = q.agent(q.load "builtin:glm-mini", {{ tools = {{ "tool.py:f" }} }})
+    io.write(agent:replay("?", {{ [[{call("f", x=2**53 + 1)}]], "." }}).messages[2].content)
+    """
+    assert json.loads(run_qhost("-e", code, env=ENV).stdout) == {"next": 2**53 + 3}
+
+
 def test_a_student_nears_its_teacher(qhost, run_qhost, tmp_path):
     pieces = ["yes", "no"]
     endings = {piece: ["<|end|>"] for piece in pieces}

@@ -43,6 +43,14 @@ def words(digits):
     )
 
 
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+O200K = (
+    "".join(  # gpt-oss's split, which ends a word where its case changes
+        rf"[^\r\n\p{{L}}\p{{N}}]?{letters}(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
+        for letters in (f"{UPPER}*{LOWER}+", f"{UPPER}+{LOWER}*")
+    )
+    + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
 GPT2 = pre_tokenizers.ByteLevel(add_prefix_space=False)
 STYLES = {
@@ -51,6 +59,7 @@ STYLES = {
     "missing bytes": {"steps": [pre_tokenizers.Digits(individual_digits=True), GPT2], "limit_alphabet": 120},
     "unknown token": {"steps": [GPT2], "limit_alphabet": 120, "model": {"unk_token": "e", "fuse_unk": True}},
     "glm": {"steps": [split(words(r"\p{N}{1,3}")), BYTES], "model": {"ignore_merges": True}},
+    "o200k": {"steps": [split(O200K), BYTES], "model": {"ignore_merges": True}},
     "qwen3": {"steps": [split(words(r"\p{N}")), BYTES], "normalizer": normalizers.NFC()},
     "inverted": {"steps": [split(words(r"\p{N}"), "removed", invert=True), BYTES]},
     "empty matches": {"steps": [pre_tokenizers.Split(".", "removed"), split(r"\d*"), BYTES]},

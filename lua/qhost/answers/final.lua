@@ -21,6 +21,10 @@ end
 ---@param text string
 ---@return string
 function final.after_reasoning(text)
+  if text:find("<|channel|>", 1, true) then -- a whole reply in harmony
+    text = text:match "^.*<|channel|>final<|message|>(.*)" or ""
+    text = text:gsub("<|return|>.*", ""):gsub("<|end|>.*", "")
+  end
   for _, tag in ipairs { "think>", "thinking>", "reasoning>" } do
     local ends = positions(text, "</" .. tag)
     if ends[1] then text = text:sub(ends[#ends] + #tag + 2) end

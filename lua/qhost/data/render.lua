@@ -60,7 +60,7 @@ function render.chat(encoding, record, chat, add_generation_prompt)
     end
   end
   local opts = {
-    tools = messages.tools(record),
+    tools = tool_calls.fit_tools(encoding.tokenizer, messages.tools(record)),
     add_generation_prompt = add_generation_prompt,
     enable_thinking = variables.enable_thinking,
     variables = variables,
@@ -119,7 +119,7 @@ function render.taught(encoding, record, chat, given)
     if chat[index].role == "assistant" then chat[index].weight = 0 end
   end
   local sequence, text = render.chat(encoding, record, chat), nil
-  for index = given + 1, #chat do
+  for index = 1, #chat do
     local reasoning = chat[index].role == "assistant"
       and chat[index].weight ~= 0
       and reasoning_of(chat[index])

@@ -2,6 +2,7 @@
 local array = require "qhost.native.array"
 local common_settings = require "qhost.common_settings"
 local engine = require "qhost.model.engine"
+local harmony = require "qhost.reply.harmony"
 local launch = require "qhost.launch"
 local native_tokenizer = require("qhost.tokenizer").handle
 local new_table = require "table.new"
@@ -31,7 +32,8 @@ local QUIET_SECONDS = 1.5 -- a shorter call leaves the terminal to its caller's 
 ---@field routes? (string|false)[] the experts that a policy must use for each token
 ---@field sample_logp? number[]
 ---@field sampled_by? string the model's name
----@field text? string
+---@field text? string in a harmony chat, the final channel alone
+---@field transcript? string then, all channels
 ---@field finish? "stop"|"length"
 ---@field accepted_drafts? integer its tokens that speculation guessed, each of which saved it a step
 ---@field [string] any
@@ -169,15 +171,16 @@ end
 ---@param tokenizer qhost.Tokenizer
 ---@param tokens integer[]
 ---@param o table
+---@param decode? fun(tokenizer: qhost.Tokenizer, ids: integer[]): string
 ---@return string
-local function completion_text(tokenizer, tokens, o)
+local function completion_text(tokenizer, tokens, o, decode)
   for _, id in ipairs(o.stop_ids) do
     if tokens[#tokens] == id then
       tokens = table.move(tokens, 1, #tokens - 1, 1, {})
       break
     end
   end
-  local text = tokenizer:decode(tokens)
+  local text = (decode or tokenizer.decode)(tokenizer, tokens)
   local ending = #text
   for _, stop in ipairs(o.stop_strings) do
     ending = math.min(ending, (text:find(stop, 1, true) or math.huge) - 1)
@@ -214,6 +217,13 @@ function inference.describe(model, sequence, completion, o)
   sequence.finish = completion.finish --[[@as "stop"|"length"]]
   sequence.sampled_by = vocabulary.note(model)
   sequence.text = model.tokenizer and completion_text(model.tokenizer, completion.tokens, o)
+  local header = sequence.text
+    and not o.allowed
+    and harmony.open_header(model.tokenizer, sequence.tokens, #sequence.tokens - #completion.tokens)
+  if header then
+    local marked = header .. completion_text(model.tokenizer, completion.tokens, o, harmony.decode)
+    sequence.transcript, sequence.text = sequence.text, harmony.answer(marked)
+  end
   sequence.accepted_drafts = (sequence.accepted_drafts or 0) + (completion.accepted_drafts or 0)
 end
 
@@ -301,28 +311,26 @@ function inference.sample(model, sampler, prompts, opts, remote)
   return stop_timing(groups)
 end
 
----Samples one completion, and hands over its text piece by piece.
+---Samples one completion, and hands over its text as it grows.
 ---@param model qhost.Model
 ---@param owner table the model itself, or a policy on it
 ---@param prompt integer[]
 ---@param opts qhost.SampleOptions with a seed, and no stop strings
----@param write fun(piece: string)
----@return string text
+---@param show fun(text: string, is_whole: boolean) the text is as qhost.reply reads it
 ---@return string finish
-function inference.stream(model, owner, prompt, opts, write)
-  local sampler, o, written = owner._sampler, inference.engine_options(model, opts), ""
+function inference.stream(model, owner, prompt, opts, show)
+  local sampler, o = owner._sampler, inference.engine_options(model, opts)
   local request = sampler.engine:submit(sampler.adapter, { prompt }, o)
   local completion = request.completions[1]
   while request.unfinished > 0 do
     sampler.engine:advance(SLICE_SECONDS)
     if request.failure then error(request.failure, 0) end
-    local text = completion_text(model.tokenizer, completion.tokens, o)
+    local text = completion_text(model.tokenizer, completion.tokens, o, harmony.decode)
     if completion.finish or not text:find "\239\191\189$" then -- else its last character is unfinished
-      write(text:sub(#written + 1))
-      written = text
+      show(text, completion.finish ~= nil)
     end
   end
-  return written, completion.finish
+  return completion.finish
 end
 
 return inference

@@ -4,6 +4,8 @@ local json = require "qhost.json"
 local options = require "qhost.options"
 local phases = require "qhost.phases"
 local reply = require "qhost.reply"
+local tokenizers = require "qhost.tokenizer"
+local tool_calls = require "qhost.data.tool_calls"
 local tools = require "qhost.rl.tools"
 local transcript = require "qhost.rl.transcript"
 local turns = require "qhost.rl.turns"
@@ -28,7 +30,8 @@ local OPTIONS = {
 }
 local MOST_CALLS = 32 -- of a turn
 
----One sequence, masked to what the model wrote. Its `text` is the last turn, or "" if that was a call.
+---One sequence, masked to what the model wrote. Its `text` is the last turn (in harmony, its final channel), or "" if
+---that was a call.
 ---@class qhost.AgentEpisode: qhost.Sequence
 ---@field messages qhost.Message[] those after the prompt
 ---@field transcript string all that follows the prompt
@@ -40,6 +43,7 @@ local MOST_CALLS = 32 -- of a turn
 ---@field package policy table
 ---@field package toolbox qhost.Toolbox
 ---@field package transcript qhost.Transcript
+---@field package style qhost.CallStyle
 ---@field package o table
 local Agent = {}
 Agent.__index = Agent
@@ -56,7 +60,8 @@ function agent.new(policy, opts)
   local tokenizer = model.tokenizer or error("q.agent: the model has no tokenizer", 0)
   local toolbox = tools.new(o.tools)
   o.max_length = math.min(o.max_length or math.huge, internals.facts(model).max_positions)
-  local self = { model = model, policy = policy, toolbox = toolbox, o = o }
+  local self =
+    { model = model, policy = policy, toolbox = toolbox, style = tool_calls.style(tokenizer), o = o }
   self.transcript = transcript.new(tokenizer, toolbox.list, o.variables)
   return setmetatable(self, Agent)
 end
@@ -78,12 +83,10 @@ local function opening(self, problem, index)
 end
 
 ---@param parsed qhost.Reply
----@param text string
 ---@return qhost.Message
-local function message_of(parsed, text)
+local function message_of(parsed)
   local calls = {}
-  for i, call in ipairs(parsed.calls) do
-    if call.fault then return { role = "assistant", content = text } end
+  for i, call in ipairs(parsed.is_malformed and {} or parsed.calls) do
     calls[i] = { type = "function", ["function"] = call }
   end
   return {
@@ -101,8 +104,9 @@ end
 ---@param episode qhost.AgentEpisode
 ---@return qhost.Message[]
 local function observe(self, calls, problem, episode)
-  if #calls > MOST_CALLS then
-    calls = { { fault = ("a turn may make %d calls at most"):format(MOST_CALLS) } }
+  local most = self.style.is_parallel and MOST_CALLS or 1
+  if #calls > most then
+    calls = { { fault = ("a turn may make %d call%s at most"):format(most, most > 1 and "s" or "") } }
   end
   local results, limit = {}, self.o.max_result_bytes
   for i, call in ipairs(calls) do
@@ -128,10 +132,12 @@ local function play(self, prompt, problem, generate)
   local tokenizer, tokens = assert(self.model.tokenizer), table.move(prompt, 1, #prompt, 1, {})
   local episode = { tokens = tokens, messages = {}, tool_calls = 0, tool_failures = 0 }
   for turn = 1, self.o.max_turns do
-    local is_reasoning = reply.opens_reasoning(tokenizer, tokens)
+    local form, first = reply.form(tokenizer, tokens, self.toolbox.schemas, self.style.form), #tokens + 1
     generate(episode)
-    local parsed = reply.parse(episode.text, is_reasoning, self.toolbox.schemas)
-    table.insert(episode.messages, message_of(parsed, episode.text))
+    local text = reply.decode_turn(tokenizer, table.move(tokens, first, #tokens, 1, {}))
+    local parsed = reply.read(text, form, true)
+    table.insert(episode.messages, message_of(parsed))
+    episode.text = parsed.answer or episode.text
     if #parsed.calls == 0 then break end
     local was_cut = episode.finish == "length"
     episode.text, episode.finish = "", "length" -- unless an answer follows
@@ -188,10 +194,11 @@ function Agent:replay(problem, texts)
   local function generate(sequence)
     written = written + 1
     local text = texts[written] or error("replay: the last turn calls a tool, so an answer must follow", 0)
-    local follows =
-      { role = written < #texts and "tool" or "user", name = written < #texts and "unknown" or nil }
+    if tokenizers.harmony(tokenizer) and not text:find("<|message|>", 1, true) then
+      error("replay: this model's turns need their headers, as in <|channel|>final<|message|>5", 0)
+    end
     local tokens = tokenizer:encode(text)
-    tokens[#tokens + 1] = self.transcript:bridge({ follows }).stop
+    tokens[#tokens + 1] = self.transcript:stop(written < #texts)
     turns.append(sequence, tokens)
     sequence.text, sequence.finish = text, "stop"
   end

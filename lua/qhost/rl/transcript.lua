@@ -1,16 +1,15 @@
 -- How an episode becomes tokens. Each observation is encoded once, and what the model wrote never is.
 local json = require "qhost.json"
-local tokenizer_module = require "qhost.tokenizer"
+local observations = require "qhost.data.observations"
+local tokenizers = require "qhost.tokenizer"
 local tool_calls = require "qhost.data.tool_calls"
 
 local transcript = {}
 
-local HOLE = "qhost0observation" -- stands for an observation while the template is rendered
-
 ---What a template writes from the end of an assistant's turn to its next cue.
 ---@class qhost.Bridge
 ---@field stop integer the token that ends the turn
----@field parts (integer|string)[] added tokens, and the text between them, with a hole for each observation
+---@field parts qhost.Parts with a hole for each observation
 
 ---@class qhost.Transcript
 ---@field package tokenizer qhost.Tokenizer
@@ -24,7 +23,6 @@ Transcript.__index = Transcript
 ---@param variables? table<string, any>
 ---@return qhost.Transcript
 function transcript.new(tokenizer, tools, variables)
-  if tools then tool_calls.opening(tokenizer) end -- which refuses a form that no reply could be read in
   variables = json.copy(variables or {})
   local template = { add_generation_prompt = true, tools = tools, variables = variables }
   template.enable_thinking, variables.enable_thinking = variables.enable_thinking, nil
@@ -35,75 +33,93 @@ end
 ---@param messages qhost.Message[]
 ---@return integer[]
 function Transcript:opening(messages)
-  if self.template.tools then messages = tool_calls.offer(self.tokenizer, messages, self.template.tools) end
-  return tokenizer_module.render_chat(self.tokenizer, messages, self.template, true).tokens
+  local chat = {}
+  for i, message in ipairs(messages) do
+    chat[i] = type(message) == "table" and json.copy(message)
+      or error("a prompt's messages must be tables", 0)
+  end
+  tool_calls.fit(self.tokenizer, chat, true)
+  if self.template.tools then chat = tool_calls.offer(self.tokenizer, chat, self.template.tools) end
+  return observations.prompt(self.tokenizer, chat, self.template)
+end
+
+---@param self qhost.Transcript
+---@param chat qhost.Message[]
+---@param opts qhost.ChatOptions
+---@return integer[] tokens
+---@return integer last the index of the assistant's last
+local function render(self, chat, opts)
+  tool_calls.fit(self.tokenizer, chat, true)
+  local rendered = self.tokenizer:chat(chat, opts)
+  local last = #rendered.tokens
+  while last > 1 and rendered.mask[last] == 0 do
+    last = last - 1
+  end
+  return rendered.tokens, last
+end
+
+---@return qhost.Message[]
+local function exchange()
+  return { { role = "user", content = "..." }, { role = "assistant", content = "..." } }
 end
 
 ---It comes from a chat of stand-ins, since a template may rewrite earlier turns.
 ---@param self qhost.Transcript
----@param observations qhost.Message[]
+---@param messages qhost.Message[] the observations
 ---@return qhost.Bridge
-local function make_bridge(self, observations)
-  local chat, calls = { { role = "user", content = "..." }, { role = "assistant", content = "..." } }, {}
-  for i, message in ipairs(observations) do
+local function make_bridge(self, messages)
+  local chat, calls = exchange(), {}
+  for i, message in ipairs(messages) do
     local id = message.role == "tool" and ("call%05d"):format(i) or nil
     local called = { name = message.name, arguments = json.object() }
     calls[#calls + 1] = id and { id = id, type = "function", ["function"] = called }
-    chat[i + 2] = { role = message.role, name = message.name, tool_call_id = id, content = HOLE }
+    chat[i + 2] =
+      { role = message.role, name = message.name, tool_call_id = id, content = observations.hole(i) }
   end
   chat[2].tool_calls = calls[1] and calls
-  tool_calls.fit(self.tokenizer, chat, true)
-  local rendered, handle = self.tokenizer:chat(chat, self.template), tokenizer_module.handle(self.tokenizer)
-  local stop = #rendered.tokens
-  while stop > 1 and rendered.mask[stop] == 0 do
-    stop = stop - 1
+  local tokens, last = render(self, chat, self.template)
+  local harmony = tokenizers.harmony(self.tokenizer)
+  if harmony and tokens[last + 1] == harmony["end"] then last = last + 1 end -- which no mask includes
+  local parts, holes = observations.parts(self.tokenizer, tokens, last + 1)
+  if holes ~= #messages then
+    error(("the model's chat template doesn't write %s messages"):format(messages[1].role), 0)
   end
-  local parts = {}
-  for i = stop + 1, #rendered.tokens do
-    local id, last = rendered.tokens[i], parts[#parts]
-    if handle:is_added(id) then
-      parts[#parts + 1] = id
-    else
-      parts[type(last) == "string" and #parts or #parts + 1] = (type(last) == "string" and last or "")
-        .. handle:token_bytes(id)
-    end
-  end
-  if select(2, table.concat(parts, " "):gsub(HOLE, "")) ~= #observations then
-    error(("the model's chat template doesn't write %s messages"):format(observations[1].role), 0)
-  end
-  return { stop = rendered.tokens[stop], parts = parts }
+  return { stop = tokens[last], parts = parts }
 end
 
----@param observations qhost.Message[]
+---@param self qhost.Transcript
+---@param messages qhost.Message[] the observations
 ---@return qhost.Bridge
-function Transcript:bridge(observations)
+local function bridge_to(self, messages)
   local names = {}
-  for i, message in ipairs(observations) do
+  for i, message in ipairs(messages) do
     names[i] = message.name or message.role
   end
   local key = table.concat(names, " ")
-  self.bridges[key] = self.bridges[key] or make_bridge(self, observations)
+  self.bridges[key] = self.bridges[key] or make_bridge(self, messages)
   return self.bridges[key]
 end
 
----The tokens that follow a turn, up to the next cue. An observation is only ever text: if it spells out a token
----such as <|im_end|>, the model sees those characters.
+---The token with which the model ends a call, or else an answer.
+---@param is_call boolean
+---@return integer
+function Transcript:stop(is_call)
+  if is_call then return bridge_to(self, { { role = "tool", name = "unknown" } }).stop end
+  local opts = json.copy(self.template)
+  opts.add_generation_prompt = false
+  local tokens, last = render(self, exchange(), opts)
+  return tokens[last]
+end
+
+---The tokens that follow a turn, up to the next cue.
 ---@param last integer the turn's last token
----@param observations qhost.Message[]
+---@param messages qhost.Message[] the observations
 ---@return integer[]
-function Transcript:continuation(last, observations)
-  local bridge, filled = self:bridge(observations), 0
-  local function fill()
-    filled = filled + 1
-    return observations[filled].content
-  end
-  local tokens = { last ~= bridge.stop and bridge.stop or nil } -- the model may not have ended its turn
-  for _, part in ipairs(bridge.parts) do
-    local ids = type(part) == "string"
-        and tokenizer_module.handle(self.tokenizer):encode_plain((part:gsub(HOLE, fill)))
-      or { part }
-    table.move(ids, 1, #ids, #tokens + 1, tokens)
-  end
+function Transcript:continuation(last, messages)
+  local bridge, harmony = bridge_to(self, messages), tokenizers.harmony(self.tokenizer)
+  local tokens = observations.fill(self.tokenizer, bridge.parts, messages)
+  local has_ended = last == bridge.stop or harmony and (last == harmony["return"] or last == harmony.call)
+  if not has_ended then table.insert(tokens, 1, bridge.stop) end
   return tokens
 end
 

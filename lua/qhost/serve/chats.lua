@@ -1,5 +1,6 @@
 -- Turns the messages and tools of a chat request into a prompt, and into the form of its replies.
 local fields = require "qhost.serve.fields"
+local observations = require "qhost.data.observations"
 local reply = require "qhost.reply"
 local tokenizers = require "qhost.tokenizer"
 local tool_calls = require "qhost.data.tool_calls"
@@ -79,10 +80,9 @@ end
 ---@param tokenizer qhost.Tokenizer
 ---@param choice string|table
 ---@param schemas? table<string, any>
----@return string
+---@return string?
 local function forced_start(tokenizer, choice, schemas)
-  local start = schemas and tool_calls.opening(tokenizer)
-  if choice == "auto" or choice == "none" then return "" end
+  if choice == "auto" or choice == "none" then return nil end
   if not schemas then fields.fail "tool_choice needs tools" end
   local name = choice == "required" and ""
     or fields.check(
@@ -93,8 +93,10 @@ local function forced_start(tokenizer, choice, schemas)
   if choice ~= "required" and not assert(schemas)[name] then
     fields.fail("tool_choice: there is no tool '%s'", name)
   end
-  return start .. name
+  return tool_calls.style(tokenizer).opening .. name
 end
+
+local HARMONY_EFFORTS = { low = true, medium = true, high = true }
 
 ---@param o table the request's checked fields
 ---@param served qhost.Served
@@ -109,9 +111,15 @@ function chats.read(o, served)
     messages[i] = message_of(("messages[%d]"):format(i - 1), message)
   end
   tool_calls.fit(tokenizer, messages, true)
-  local tools = tools_of(o.tools)
-  -- Clients that send neither field expect the whole reply in `content`.
-  if o.separate_reasoning == nil then o.separate_reasoning = (tools or o.reasoning_effort) ~= nil end
+  local tools = tool_calls.fit_tools(tokenizer, tools_of(o.tools))
+  local is_harmony = tokenizers.harmony(tokenizer)
+  if is_harmony and not HARMONY_EFFORTS[o.reasoning_effort or "low"] then
+    fields.fail "this model's reasoning_effort is low, medium or high"
+  end
+  -- Clients that send neither field expect any <think> in `content`.
+  if o.separate_reasoning == nil then
+    o.separate_reasoning = (tools or o.reasoning_effort or is_harmony) ~= nil
+  end
   if o.tool_choice == "none" then tools = nil end
 
   local variables = fields.merge({ reasoning_effort = o.reasoning_effort }, o.chat_template_kwargs)
@@ -121,19 +129,13 @@ function chats.read(o, served)
     opts.enable_thinking = o.reasoning_effort ~= "none"
   end
   if tools then messages = tool_calls.offer(tokenizer, messages, tools) end
-  local tokens = tokenizers.render_chat(tokenizer, messages, opts, true).tokens
+  local tokens, schemas = observations.prompt(tokenizer, messages, opts), tools and reply.schemas(tools)
 
-  local form = {
-    separates_reasoning = o.separate_reasoning,
-    is_reasoning = reply.opens_reasoning(tokenizer, tokens),
-    schemas = tools and reply.schemas(tools),
-    one_call = not o.parallel_tool_calls or type(o.tool_choice) == "table",
-  }
-  form.start = forced_start(tokenizer, o.tool_choice, form.schemas)
-  if form.start ~= "" then
-    local ids = tokenizer:encode((form.is_reasoning and reply.END_THINK or "") .. form.start)
-    tokens, form.is_reasoning = table.move(ids, 1, #ids, #tokens + 1, tokens), false
-  end
+  local form = reply.form(tokenizer, tokens, schemas, tools and tool_calls.style(tokenizer).form)
+  form.separates_reasoning = o.separate_reasoning
+  form.one_call = not o.parallel_tool_calls or type(o.tool_choice) == "table"
+  local start = forced_start(tokenizer, o.tool_choice, schemas)
+  if start then reply.prefill(tokenizer, tokens, form, start) end
   return tokens, form
 end
 

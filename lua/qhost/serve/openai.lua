@@ -1,9 +1,10 @@
 -- The routes of OpenAI's API. Each adapter is a model.
 local exchange = require "qhost.serve.exchange"
 local json = require "qhost.json"
-local message = require "qhost.serve.message"
 local native_tokenizer = require("qhost.tokenizer").handle
+local reply = require "qhost.reply"
 local strings = require "qhost.native.tokenizer"
+local tool_calls = require "qhost.data.tool_calls"
 
 local openai = {}
 
@@ -107,6 +108,25 @@ local COMPLETION = {
   end,
 }
 
+---@param read qhost.Reply
+---@param form qhost.ReplyForm
+---@param id string of the output
+---@param is_chunk boolean
+---@return table[]? calls nil if there is none, or one is malformed
+local function worded_calls(read, form, id, is_chunk)
+  if read.is_malformed or not read.calls[1] then return nil end
+  local worded = {}
+  for i, call in ipairs(form.one_call and { read.calls[1] } or read.calls) do
+    worded[i] = {
+      index = is_chunk and i - 1 or nil,
+      id = ("call_%s_%d"):format(id, i - 1),
+      type = "function",
+      ["function"] = { name = call.name, arguments = tool_calls.to_json(call.arguments) },
+    }
+  end
+  return worded
+end
+
 ---@type qhost.Dialect
 local CHAT = {
   prefix = "chatcmpl-",
@@ -115,21 +135,20 @@ local CHAT = {
   fill = function(choice, output, is_chunk)
     output.reader:read()
     local given, finish = output.given or { content = "" }, output.completion.finish
-    local now = message.read(output.reader.text, assert(output.ask.reply_form), output.id, finish ~= nil)
+    local form = assert(output.ask.reply_form)
+    local now = reply.read(output.reader.text, form, finish ~= nil)
+    local calls = worded_calls(now, form, output.id, is_chunk)
     local reasoning = now.reasoning and now.reasoning:sub(#(given.reasoning or "") + 1)
     reasoning = reasoning ~= "" and reasoning or nil
-    for i, call in ipairs(is_chunk and now.calls or {}) do
-      call.index = i - 1
-    end
     output.given, choice[is_chunk and "delta" or "message"] =
       now, {
         role = (not is_chunk or output.reported == 0) and "assistant" or nil,
-        content = now.calls and now.content == "" and json.null or now.content:sub(#given.content + 1),
+        content = calls and now.content == "" and json.null or now.content:sub(#given.content + 1),
         reasoning = reasoning, -- vLLM's name, and then SGLang's
         reasoning_content = reasoning,
-        tool_calls = now.calls,
+        tool_calls = calls,
       }
-    if now.calls and finish == "stop" then choice.finish_reason = "tool_calls" end
+    if calls and finish == "stop" then choice.finish_reason = "tool_calls" end
   end,
   logprobs = function(tokenizer, output, first)
     local function entry(id, logp)

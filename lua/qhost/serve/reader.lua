@@ -61,10 +61,7 @@ end
 function Reader:shows(id)
   local handle, form = native_tokenizer(self.tokenizer), self.ask.reply_form
   if self.ask.keeps_special or not handle:is_special(id) then return true end
-  if not form then return false end
-  local text = handle:token_bytes(id)
-  if text == reply.THINK or text == reply.END_THINK then return form.separates_reasoning end
-  return form.schemas ~= nil and (text:find "tool_call" or text:find "^</?arg_") ~= nil
+  return form ~= nil and reply.is_read(self.tokenizer, form, id)
 end
 
 ---@private
@@ -75,7 +72,7 @@ function Reader:decode_new()
   for i = self.decoded + 1, #tokens - (ends_in_stop_id and 1 or 0) do
     if self:shows(tokens[i]) then shown[#shown + 1] = tokens[i] end
   end
-  local text = self.tokenizer:decode(shown)
+  local text = self.ask.reply_form and reply.decode(self.tokenizer, shown) or self.tokenizer:decode(shown)
   if not self.completion.finish and text:sub(-#REPLACEMENT) == REPLACEMENT then return "" end
   self.decoded = #tokens
   return text

@@ -2,9 +2,11 @@ local editor = require "qhost.native.editor"
 local inference = require "qhost.model.inference"
 local inspect = require "qhost.inspect"
 local interrupt = require "qhost.native.interrupt"
+local json = require "qhost.json"
 local progress = require "qhost.progress"
 local ranks = require "qhost.ranks"
 local render = require "qhost.data.render"
+local reply = require "qhost.reply"
 local subject = require "qhost.cli.subject"
 
 ---@return fun(): string? next_line from a terminal, with editing, or from a pipe
@@ -20,10 +22,42 @@ local function open_input()
   end
 end
 
+---@param file file*
 ---@param text string
-local function show(text)
-  io.stdout:write(inspect.plain(text))
-  io.stdout:flush()
+local function show(file, text)
+  file:write(inspect.plain(text))
+  file:flush()
+end
+
+---Streams a reply's content to standard output, and its reasoning and calls to standard error.
+---@param model qhost.Model
+---@param sampler qhost.Policy|qhost.Model
+---@param prompt integer[]
+---@param sampling qhost.SampleOptions
+---@return qhost.Message
+local function answer(model, sampler, prompt, sampling)
+  local form, given, is_thinking =
+    reply.form(model.tokenizer, prompt, {}), { content = "", calls = {} }, false
+  local finish = inference.stream(model, sampler, prompt, sampling, function(text, is_whole)
+    local now = reply.read(text, form, is_whole)
+    local reasoning = (now.reasoning or ""):sub(#(given.reasoning or "") + 1)
+    local content = now.content:sub(#given.content + 1)
+    if reasoning ~= "" then show(io.stderr, (is_thinking and "" or "(thinking: ") .. reasoning) end
+    is_thinking = is_thinking or reasoning ~= ""
+    if is_thinking and (content ~= "" or is_whole) then
+      show(io.stderr, ")\n")
+      is_thinking = false
+    end
+    show(io.stdout, content .. (is_whole and "\n" or ""))
+    given = now
+  end)
+  for _, call in ipairs(given.is_malformed and {} or given.calls) do
+    progress.say(
+      ("(it calls %s with %s, but this chat has no tools)"):format(call.name, json.encode(call.arguments))
+    )
+  end
+  if finish == "length" then progress.say(("(cut off at max_tokens=%d)"):format(sampling.max_tokens)) end
+  return { role = "assistant", content = given.content, reasoning_content = given.reasoning }
 end
 
 ---@type qhost.Command
@@ -50,11 +84,8 @@ return {
           top_p = cfg.top_p,
           seed = cfg.seed + turns,
         }
-        local text, finish =
-          inference.stream(model, sampler, render.chat(encoding, {}, messages, true).tokens, sampling, show)
-        messages[#messages + 1] = { role = "assistant", content = text }
-        show "\n"
-        if finish == "length" then progress.say(("(cut off at max_tokens=%d)"):format(cfg.max_tokens)) end
+        local message = answer(model, sampler, render.chat(encoding, {}, messages, true).tokens, sampling)
+        messages[#messages + 1] = message
       end
     end
   end,
