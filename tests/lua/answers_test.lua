@@ -60,6 +60,9 @@ t.test(
       { "so 3</think>Paris", "Paris", false, "3" },
       { "<think>It is \\boxed{3}", false, "3" },
       { "<think>3</think>I can't tell.", false, "3" },
+      { "[THINK]\\boxed{3}[/THINK]4", "4", false, "3" },
+      { "<|begin_of_thought|>\\boxed{3}", false, "3" },
+      { "<|channel|>analysis<|message|>\\boxed{3}<|end|><|channel|>final<|message|>4", "4", false, "3" },
     }
   end
 )
@@ -149,6 +152,53 @@ t.test("part of an expression earns nothing", function()
     "|x| + 2",
     "1 1/2",
     "2 +",
+    "1 or maybe 2",
+    "2, or 3",
+    "2 eggs or 3 eggs",
+    "2 (or 3)",
+    "2; 3",
+    "1 to 2",
+    "2 or more",
+    "more than 2",
+    "negative 2",
+    "minus 2",
+    "2 plus 1",
+    "3 times 2",
+    "2 divided by 3",
+    "1 out of 2",
+    "the square root of 2",
+    "2 and a half",
+    "5 mod 2",
+    "2 xy",
+    "2 sin x",
+    "2/ab",
+    "ab + 2",
+    "2 a^2",
+    "2 (x + 1)",
+    "exp(2)",
+    "arctan 2",
+    "3 : 2",
+    "3! + 2",
+    "2α",
+    "2⅓",
+    "2⁴",
+    "2⁻¹",
+    "2₃",
+    "∛2",
+    "3 ⋅ 2",
+    "1⁄2",
+    "1＋2",
+    "‑2",
+    "x ⩽ 2",
+    "2万",
+    "负2",
+    "2M",
+    "2 millions",
+    "2.\\overline{3}",
+    "2 hours 30 minutes",
+    "2'3\"",
+    "x = 1; y = 2",
+    "3\\frac{-2}{2}",
   } do
     for _, frame in ipairs { "\\boxed{%s}", "#### %s", "The answer is %s.", "So we get $%s$", "%s" } do
       check { { frame:format(given), false, "2" } }
@@ -180,6 +230,175 @@ t.test(
   end
 )
 
+t.test(
+  "boxes that are listed are one answer",
+  function()
+    check {
+      { "$\\boxed{1}$ or $\\boxed{2}$", false, "1", "2" },
+      { "The roots are \\(\\boxed{1}\\) and \\(\\boxed{2}\\).", "2, 1", false, "2" },
+      { "\\boxed{2}", false, "The roots are $\\boxed{1}$ and $\\boxed{2}$." },
+      { "\\boxed{1+\\boxed{2}}", false, "2" },
+      { "\\boxed{\\boxed{2}}", "2", "So $x = \\boxed 2$, as in figure 3." },
+      { "<answer>1\n2</answer>", false, "2" },
+    }
+  end
+)
+
+t.test(
+  "an answer may be said twice, in forms that agree",
+  function()
+    check {
+      { "The answer is 1/2 (or 50%).", "0.5" },
+      { "It takes 120 minutes, or 2 hours.", "120", "2" },
+      { "It takes 100 minutes, or 2 hours.", false, "100", "2" },
+      { "\\boxed{\\frac{1}{3} \\approx 0.333}", "1/3", "0.333" },
+      { "\\boxed{\\frac{1}{3} = 0.9}", false, "1/3" },
+      { "It is 2.67, or about 3.", "3", false, "2.67" },
+      { "The answer is $18\\pi \\approx 56.5$.", "18\\pi" },
+    }
+  end
+)
+
+t.test(
+  "a sentence's answer is told from its other numbers",
+  function()
+    check {
+      { "She makes $18 (9 eggs at $2 each).", "18", false, "2" },
+      { "So she has **18** eggs after 3 days.", "18", false, "3" },
+      { "For **3** days she needs 18 eggs.", "18", false, "3" },
+      { "Answer: After 3 days, she has 18 eggs.", "18", false, "3" },
+      { "Answer: She sells 9 eggs at $2, so 9 * 2 = 18.", "18", false, "9" },
+      { "Answer:\n1. She has 9.\n2. She makes $18.", "18", false, "1" },
+      { "Answer: 16 - 7 = 9 eggs.\n9 * 2 = 18", "18", false, "9" },
+      { "#### 3.\n9 * 2 = 18", "18", false, "3" },
+      { "#### 18 dollars\nThat took 3 steps.", "18", false, "3" },
+      { "In 2006, 9*2=18 kids came.", "18" },
+      { "It rose from 9 to 18.", "18" },
+      { "Total profit - $18", "18", false, "-18" },
+      { "The answer is $18 over 2 weeks.", "18" },
+      { "\\[ 3 +\n18 \\]", false, "18" },
+    }
+  end
+)
+
+t.test("what decorates an answer is passed over", function()
+  for _, completion in ipairs {
+    '{"work": "9 * 2", "answer": "18"}',
+    "The answer is *18*.",
+    "The answer is [[18]]",
+    "<SOLUTION>18</SOLUTION>",
+    "#### 18<|im_end|>",
+    "\\boxed{\\color{red}{\\boldsymbol{18}}}",
+    "\\boxed{\\text{The answer is } 18}",
+    "\\boxed{US\\$18}",
+    "\\boxed{18\\,\\mathrm{m\\,s^{-1}}}",
+    "\\boxed{18 \\text{ N}}",
+    "\\boxed{18 \\text{ élèves}}",
+    "\\begin{aligned} x &= 9 \\times 2 \\\\ &= 18 \\end{aligned}",
+    "The area is 18 units².",
+    "He buys 18 T-shirts.",
+    "9×2＝18（个）",
+    "１.８ × 10¹",
+  } do
+    check { { completion, "18", false, "2" } }
+  end
+end)
+
+t.test(
+  "a unit's power, divisor and scale count",
+  function()
+    check {
+      { "\\boxed{18 cm^3}", "18 cm", false, "18 cm^2" },
+      { "It is 18 km/s", "18 km", false, "18 km per hour" },
+      { "It is 18℉", "18°", false, "18 °C" },
+      { "\\boxed{18\\pi \\text{ cm}^2}", "18\\pi", false, "18\\pi m^2", "18" },
+    }
+  end
+)
+
+t.test(
+  "tuples keep their order and brackets, and sets don't",
+  function()
+    check {
+      { "\\boxed{(0.5, 3)}", "(\\frac{1}{2},3)", false, "(3, 0.5)", "[0.5, 3)", "0.5, 3" },
+      { "\\boxed{(1,200)}", "(1, 200)", false, "1200" },
+      { "\\boxed{x \\in (2, +\\infty)}", "(2,\\infty)" },
+      { "It is (−∞, 2) ∪ (3, ∞).", "(-\\infty, 2) \\cup (3, \\infty)", false, "(3, \\infty)" },
+      { "The answer is 3, 5, and 7.", "\\{7,5,3\\}", false, "3, 5", "3, 3, 7" },
+      { "\\boxed{y=2, x=1}", "x=1, y=2", false, "x=2, y=1" },
+      {
+        "\\boxed{\\begin{bmatrix}12&3\\\\4&5\\end{bmatrix}}",
+        "\\begin{pmatrix} 12 & 3 \\\\ 4 & 5 \\end{pmatrix}",
+      },
+      { "\\boxed{\\begin{pmatrix}12&3\\end{pmatrix}}", false, "\\begin{pmatrix}1&23\\end{pmatrix}" },
+    }
+  end
+)
+
+t.test(
+  "a formula is compared whole, however it is typed",
+  function()
+    check {
+      { "The answer is sqrt(3)/2.", "\\frac{\\sqrt{3}}{2}" },
+      { "\\boxed{1/2x}", false, "\\frac{1}{2x}" },
+      { "\\boxed{1+x/2}", false, "\\frac{1+x}{2}" },
+      { "\\boxed{2 \\cdot \\frac{x}{2}}", false, "2\\frac{x}{2}y" },
+      { "It is 2¹⁰.", "2^{10}", false, "2^{1}0", "2" },
+      { "\\boxed{2x}", "f(x) = 2x", false, "2X+1", "x" },
+      { "\\boxed{2r + R}", false, "2R + r" },
+      { "It is 1 + x", false, "x" },
+      { "It is \\sin x+y", false, "x+y" },
+      { "So the sum is $p - q$.", "p-q" },
+      { "\\boxed{1}", false, "\\sin x + \\cos x = 1", "xy + 2 = 1" },
+      { "The answer is $5!$.", "5!", false, "5" },
+      { "The answer is 8.33...", false, "8.33" },
+    }
+  end
+)
+
+t.test("a choice is one letter", function()
+  for _, completion in ipairs {
+    "\\boxed{\\textbf{(C)}\\ 12}",
+    "Answer: C - Paris",
+    "The answer is C because Paris is the capital.",
+    "A. wrong\nC. right\n\nThe correct option is (C) Paris.",
+    "Option C is correct.",
+    "C. Paris",
+  } do
+    check { { completion, "C", "(C)", "\\textbf{(C)}\\ 12", false, "A" } }
+  end
+  for _, completion in ipairs {
+    "The answer is A and C.",
+    "The answer is (C) or D.",
+    "The answer is (A) vitamin C.",
+    "A B C",
+    "C. 12\nD. 13",
+    "Option C is incorrect.",
+  } do
+    check { { completion, false, "C" } }
+  end
+  check {
+    { "\\boxed{12}", "\\textbf{(C)}\\ 12" },
+    { "\\boxed{\\textbf{(D)}\\ 12}", "12", false, "\\textbf{(C)}\\ 12" },
+    { "I think that it is a", false, "A" },
+  }
+end)
+
+t.test(
+  "words count unless they are denied or one of several",
+  function()
+    check {
+      { "The answer is yes, because 7 is prime.", "yes" },
+      { "Therefore, ZÜRICH", "Zürich" },
+      { "It is rock and roll.", "rock and roll", false, "roll" },
+      { "That isn't true.", false, "true" },
+      { "yes/no", false, "yes", "no" },
+      { "Rome, Berlin, Paris", false, "Paris" },
+      { "It is neither odd nor even.", false, "even" },
+    }
+  end
+)
+
 t.test("in an untrained model's noise, the last number counts", function()
   local noise = ("\239\191\189"):rep(2)
   check { { noise .. "k7Z[", "7" }, { noise .. "3/4", false, "4" } }
@@ -197,6 +416,7 @@ t.test("a reference may be a worked solution", function()
     t.equal(answers.read(reference), read)
   end
   t.equal(answers.read(("By induction the claim holds.\n"):rep(20)), nil)
+  t.equal({ answers.read "#DIV/0!" or false, answers.read "NaN" or false }, { false, false })
 end)
 
 -- At this size a quadratic search would take minutes for each case.
@@ -226,6 +446,16 @@ t.test("any completion is checked in linear time", function()
     "sqrt(",
     "1 or ",
     ".",
+    "\\boxed{1}, ",
+    "\\boxed{1}",
+    "²",
+    "(a) ",
+    "**1** ",
+    "1 m ",
+    "Round ",
+    "<a",
+    "_",
+    "x = ",
   } do
     local run = piece:rep(1e5 / #piece)
     for _, text in ipairs { run .. "7x", "\\boxed{7" .. run .. "7}" } do

@@ -1,5 +1,6 @@
 -- Where a text gives its final answer. Every search here takes linear time.
 local notation = require "qhost.answers.notation"
+local quantity = require "qhost.answers.quantity"
 
 local final = {}
 
@@ -17,20 +18,31 @@ local function positions(text, part)
   return found
 end
 
+---What opens and what closes reasoning, in lower case.
+local REASONING = {
+  { "<think>", "</think>" },
+  { "<thinking>", "</thinking>" },
+  { "<reasoning>", "</reasoning>" },
+  { "<seed:think>", "</seed:think>" },
+  { "[think]", "[/think]" },
+  { "◁think▷", "◁/think▷" },
+  { "<|begin_of_thought|>", "<|end_of_thought|>" },
+  { "<|channel|>", "<|channel|>final<|message|>" },
+}
+
 ---What follows the reasoning: "" if that never ends.
 ---@param text string
 ---@return string
 function final.after_reasoning(text)
-  if text:find("<|channel|>", 1, true) then -- a whole reply in harmony
-    text = text:match "^.*<|channel|>final<|message|>(.*)" or ""
-    text = text:gsub("<|return|>.*", ""):gsub("<|end|>.*", "")
+  local lower, from = text:lower(), 1
+  for _, tags in ipairs(REASONING) do
+    local last = table.remove(positions(lower, tags[2]))
+    if last then from = math.max(from, last + #tags[2]) end
   end
-  for _, tag in ipairs { "think>", "thinking>", "reasoning>" } do
-    local ends = positions(text, "</" .. tag)
-    if ends[1] then text = text:sub(ends[#ends] + #tag + 2) end
-    if text:find("<" .. tag, 1, true) then return "" end
+  for _, tags in ipairs(REASONING) do
+    if lower:find(tags[1], from, true) then return "" end
   end
-  return text
+  return (text:sub(from):gsub("<|return|>.*", ""):gsub("<|end|>.*", "")) -- which close a channel
 end
 
 ---@param text string
@@ -71,15 +83,64 @@ function final.last_between(text, open, close)
   return nil, 0
 end
 
----The rest of the last line with `####`, unless that is a Markdown heading, which has words and text below it.
+---The boxes that are closed, less those inside another.
+---@param text string
+---@return { first: integer, last: integer, inside: integer }[]
+local function boxes_in(text)
+  local starts = {}
+  for _, command in ipairs { "\\boxed{", "\\boxed {", "\\fbox{", "\\framebox{" } do
+    for _, at in ipairs(positions(text, command)) do
+      starts[at + #command - 1] = at
+    end
+  end
+  local boxes, open, at = {}, {}, next(starts) and text:find "[{}\\]"
+  while at do
+    local byte = text:sub(at, at)
+    local brace = byte == "}" and table.remove(open)
+    if byte == "{" then open[#open + 1] = at end
+    if starts[brace] then
+      while boxes[1] and boxes[#boxes].first > brace do
+        boxes[#boxes] = nil
+      end
+      boxes[#boxes + 1] = { first = starts[brace], last = at, inside = brace + 1 }
+    end
+    at = text:find("[{}\\]", at + (byte == "\\" and 2 or 1))
+  end
+  return boxes
+end
+
+local JOINERS = { [","] = ", ", ["and"] = ", ", [",and"] = ", ", ["or"] = " or ", [",or"] = " or " }
+
+---What the last box holds. Boxes that are joined by commas, "and" or "or" are one list.
+---@param text string
+---@return string? answer, integer position
+local function in_last_box(text)
+  local boxes, parts = boxes_in(text), {}
+  for i = #boxes, 1, -1 do
+    parts[#parts + 1] = text:sub(boxes[i].inside, boxes[i].last - 1)
+    local gap = i > 1 and notation.plain(text:sub(boxes[i - 1].last + 1, boxes[i].first - 1))
+    local joiner = gap and JOINERS[gap:gsub("%f[%a]%a ?=$", ""):gsub(" ", "")]
+    if not joiner then break end
+    parts[#parts + 1] = joiner
+  end
+  for i = 1, #parts / 2 do
+    parts[i], parts[#parts + 1 - i] = parts[#parts + 1 - i], parts[i]
+  end
+  if parts[1] then return table.concat(parts), boxes[#boxes].first end
+  local at, unbraced = text:match "^.*()\\boxed (%d+)" -- as some of MATH's solutions have it
+  return unbraced, at or 0
+end
+
+---The rest of the last line with `####`, unless that is a Markdown heading, which has text below it.
 ---@param text string
 ---@return string? answer, integer position
 local function after_hashes(text)
   local at = table.remove(positions(text, "####"))
   if not at then return nil, 0 end
   local line, after = text:match("^#+([^\n]*)()", at)
-  local is_heading = text:find("%S", after) and line:find "%a%a"
-  if is_heading or not line:find "%S" then return nil, 0 end
+  local is_titled = line:find "%a%a" and (line:find "%u%l" or not quantity.read(notation.plain(line)))
+  local is_numbered = line:find "^ *%d+%.%s*$" and text:find("%d", after)
+  if not line:find "%S" or is_numbered or (is_titled and text:find("%S", after)) then return nil, 0 end
   return line, at
 end
 
@@ -94,48 +155,61 @@ function final.marked(text)
       answer, position, is_whole = found, at, whole
     end
   end
-  for _, box in ipairs { "\\boxed{", "\\boxed {", "\\fbox{" } do
-    consider(true, final.last_between(text, box, "}"))
-  end
+  consider(true, in_last_box(text))
   consider(true, final.last_between(text, "<|begin_of_box|>", "<|end_of_box|>"))
   consider(false, final.last_between(text, "<answer>", "</answer>"))
   consider(false, after_hashes(text))
   return answer, is_whole
 end
 
----The sentence after the last "answer is" or "Answer:", in plain text. It doesn't count if it opens with words
----and more working follows.
+---What leads to an answer, matched where "answer" starts.
+local LEADS = {
+  '^answer[*_" ]*[:=]()',
+  "^answer[*_ ]* is%f[%A][*_]* ?:?()",
+  "^answer to [%a' ]- is%f[%A][*_]* ?:?()",
+  "^answer %a+ be%f[%A][*_]* ?:?()",
+  "^answer[*_]* %- ()",
+}
+
+---The sentence after the last "answer is" or "Answer:". It doesn't count if it only opens the working.
 ---@param text string
 ---@return string?
 function final.stated(text)
-  local lower = text:lower()
-  local from
+  local lower, from = text:lower(), nil
   for _, at in ipairs(positions(lower, "answer")) do
     local near = lower:sub(at, at + LONGEST_LEAD)
-    local after = near:match "^answer[* ]*[:=]()"
-      or near:match "^answer[* ]* is%f[%A][* ]*:?()"
-      or near:match "^answer to [%a' ]- is%f[%A][* ]*:?()"
-    from = after and at + after - 1 or from
+    for _, lead in ipairs(LEADS) do
+      local after = near:match(lead)
+      from = after and at + after - 1 or from
+    end
   end
-  local start = from and text:find("[^%s*]", from)
+  local start = from and text:find("%S", text:match("^[*_]+()%s", from) or from)
   if not start then return nil end
   local opened = text:match("^\\%[%s+()", start) or text:match("^%$%$%s+()", start) -- display math
   local line, after = text:match("^([^\n]*)()", opened or start)
-  line = notation.plain(line)
-  local stop = line:find "[.!?] "
+  local stop = line:find "[.!?]%**%s+[^%s+*/=-]"
+  local sentence = line:match '^"([^"]*)"%s*[,}]?%s*$'
+    or stop and not line:find "^%**%u%. " and line:sub(1, stop - 1)
+    or line
+  local words = notation.plain(sentence)
   local has_more = text:find("%d", after) or (stop and line:find("%d", stop))
-  if has_more and line:find "^%a+%A+%a+%A+%a" then return nil end
-  return line:sub(1, (stop or 0) - 1)
+  local is_working = words:find "^%a+%A+%a+%A+%a"
+    or (words:find "=" and words:find "%d ?[-+*/x] ?%d")
+    or line:find "^%**1%. "
+  return not (has_more and is_working) and sentence or nil
 end
 
----The last line in which `pattern`, a class of characters, is found.
+---The last line in which `pattern`, a class of characters, is found, after the one before if that ends in a sign.
 ---@param text string
 ---@param pattern string
 ---@return string
 function final.last_line(text, pattern)
   local at = text:match("^.*()" .. pattern)
   if not at then return "" end
-  return text:match("^[^\n]*", text:sub(1, at):match "^.*\n()" or 1)
+  local from = text:sub(1, at):match "^.*\n()" or 1
+  local line = text:match("^[^\n]*", from)
+  local ending = text:sub(math.max(from - 5, 1), from - 1):match "%S [-+*/] ?\n$"
+  return ending and ending .. line or line
 end
 
 return final

@@ -2,8 +2,10 @@
 -- Nothing is evaluated or simplified, so 2 + 3 is not 5.
 local expressions = require "qhost.answers.expressions"
 local final = require "qhost.answers.final"
+local formulas = require "qhost.answers.formulas"
 local notation = require "qhost.answers.notation"
 local quantity = require "qhost.answers.quantity"
+local words = require "qhost.answers.words"
 
 local answers =
   { after_reasoning = final.after_reasoning, last_between = final.last_between, trim = notation.trim }
@@ -14,39 +16,34 @@ local LONGEST_PHRASE = 200 -- bytes of a reference that marks no answer and is s
 ---@return string
 local function tidy(text) return notation.bare(notation.plain(text)) end
 
----What an equation comes to: `5` for `x = 2 + 3 = 5`. A list of equations stays whole.
----@param text string plain
----@return string
-local function right_side(text)
-  local left, right = text:match "^(.*)=(.*)$"
-  if not left then return text end
-  left = left:gsub("%f[%D],%d%d%d", ""):gsub("%([^()]*%)", "")
-  if left:find "," or left:find " or " or left:find " and " or left:find "^not " then return text end
-  return notation.trim(right)
-end
+---Where a completion answers, in plain text.
+---@class qhost.answers.Found
+---@field expression? string
+---@field phrase string the words that it closes with, or all of a box
+---@field kind "box"|"statement"|"closing"
 
----The final answer of a completion, in plain text.
 ---@param text string
 ---@param wanted string tells whether to look for digits, and how much of the ending matters
----@return string? expression
----@return string phrase the words that the text closes with
----@return boolean? is_whole whether all of `phrase` is the answer
+---@return qhost.answers.Found
 local function find(text, wanted)
   text = text:gsub("\\boxed{%s*}", "") -- a model may echo the empty box of its prompt
   text = final.after_reasoning(text)
   local marked, is_whole = final.marked(text)
-  if is_whole then
-    return tidy(marked --[[@as string]]), "", true
+  local whole = marked and tidy(marked)
+  if whole and (is_whole or not whole:find "%a%a" and not whole:find "=") then
+    local inside = (whole:find "^%a%a+ %a%a" or whole:find "^%a+:") and expressions.find(whole) -- a sentence
+    return { expression = inside and #inside == 1 and inside[1] or whole, phrase = whole, kind = "box" }
   end
   text = marked or text
   local stated = final.stated(text)
-  local phrase = stated or notation.plain(text:sub(-#wanted - LONGEST_PHRASE))
-  local expression = stated and expressions.find(stated)[1]
+  local expression = stated and expressions.answer_in(stated, true)
   if not expression then
     local line = final.last_line(text, wanted:find "%d" and "%d" or "%a")
-    expression = expressions.in_noise(line) or table.remove(expressions.find(notation.plain(line)))
+    line = line == "" and text:sub(-LONGEST_PHRASE) or line -- ½ has no digit
+    expression = expressions.in_noise(line) or expressions.answer_in(line)
   end
-  return expression, phrase
+  local phrase = notation.plain(stated or text:sub(-#wanted - LONGEST_PHRASE))
+  return { expression = expression, phrase = phrase, kind = stated and "statement" or "closing" }
 end
 
 ---The final answer that a reference gives, which may be a worked solution. Nil if it can't be told.
@@ -56,15 +53,20 @@ function answers.read(reference)
   local text = notation.trim(final.after_reasoning(reference))
   local marked = final.marked(text)
   local whole = tidy(marked or text)
-  if whole == "" then return nil end
-  local is_sentence = text:find "\n"
-    or (text:find "%.$" and whole:find "%a%a [^ ]+ ")
-    or whole:find "%a%a .*= ?%d"
+  if whole == "" or whole:lower() == "nan" or whole:find "^#%u[%u/0]+[!?]?$" then return nil end -- or #DIV/0!
   if marked or quantity.read(whole) then return whole end
   local stated = final.stated(text)
-  if stated then return notation.bare(stated) end
-  local closing = is_sentence and table.remove(expressions.find(notation.plain(final.last_line(text, "%w"))))
-  if closing then return right_side(closing) end
+  if stated then
+    local said, expression = tidy(stated), expressions.answer_in(stated, true)
+    local is_prose = said:find "%f[%a\\]%a%a+ %a%a+ %a" and not words.choice(said)
+    return is_prose and expression or said
+  end
+  local prose = whole:gsub("\\%a+", ""):gsub(" or ", " "):gsub(" and ", " ")
+  local is_sentence = (text:find "\n" and not text:find "^[$\\[%s]*\\begin{%amatrix}")
+    or (text:find "%.$" and prose:find "%a%a [^ ]+ ")
+    or (prose:find "= ?%d" and prose:find "%a%a%a ")
+  local closing = is_sentence and expressions.answer_in(final.last_line(text, "%w"))
+  if closing then return (formulas.right_side(closing)) end
   return #whole <= LONGEST_PHRASE and whole or nil
 end
 
@@ -86,40 +88,6 @@ function answers.submitted(completion)
   return notation.trim(final.marked(text) or text)
 end
 
----@param given string plain
----@param wanted string plain
----@return boolean
-local function same(given, wanted)
-  if notation.canonical(given) == notation.canonical(wanted) then return true end
-  local name, value = wanted:match "^(%a) ?= ?([^=]+)$"
-  if name and given:find "=" and not given:find("^" .. name .. " ?=") then return false end
-  given, wanted = right_side(given), value or wanted
-  local a, b = quantity.read(given), quantity.read(wanted)
-  if a and b then return quantity.equal(a, b) end
-  return notation.canonical(given) == notation.canonical(wanted)
-end
-
----The words of `text` in lower case, each after one space.
----@param text string
----@param keep_punctuation boolean
----@return string
-local function words_of(text, keep_punctuation)
-  text = text:lower():gsub("是", "%0 "):gsub("为", "%0 ") -- Chinese puts no space after "is"
-  return ((" " .. text):gsub(keep_punctuation and "%s+" or "[%s%p]+", " "):gsub("[.!]? ?$", ""))
-end
-
----Whether a phrase ends with the answer's words, and not as one of several or as what it denies.
----@param phrase string
----@param wanted string
----@return boolean
-local function ends_with(phrase, wanted)
-  local has_punctuation = wanted:find "%p" ~= nil -- as in "C++", where it matters
-  local words, ending = words_of(phrase, has_punctuation), words_of(wanted, has_punctuation)
-  if ending == "" or words:sub(-#ending) ~= ending then return false end
-  local before = words:sub(1, -#ending - 1):sub(-4)
-  return not (before:find " not$" or before:find " or$" or before:find "[-+*/^]$")
-end
-
 ---Whether a completion's final answer is the reference's. That is its last `\boxed{}` or `####` after any
 ---reasoning, or else its closing statement. The reference may be a worked solution.
 ---@param completion string
@@ -128,20 +96,28 @@ end
 function answers.gives_answer(completion, answer)
   local wanted = answers.read(answer) or tidy(answer)
   if wanted == "" then return false end
-  local expression, phrase, is_whole = find(completion, wanted)
-  if expression and same(expression, wanted) then return true end
-  if is_whole or quantity.read(wanted) then return false end
-  if notation.canonical(notation.bare(phrase)) == notation.canonical(wanted) then return true end
-  if wanted:find "^%a$" and phrase:find("^%(?" .. wanted .. "%) [^()]*$") then return true end -- (B) Paris
-  return expressions.find(wanted)[1] ~= wanted and ends_with(phrase, wanted)
+  local found = find(completion, wanted)
+  local phrase, letter, value = notation.bare(found.phrase), words.choice(wanted)
+  if letter and (value == "" or wanted:find "^%(") then -- B, or (B) 12
+    local chosen = (found.kind == "closing" and words.chosen or words.choice)(phrase)
+    if chosen or value == "" then return chosen == letter or notation.canonical(phrase) == letter:lower() end
+    wanted = value
+  end
+  letter, value = words.choice(phrase)
+  if letter and phrase:find "^%(" and formulas.same(value, wanted) then return true end
+  if found.expression and formulas.same(found.expression, wanted) then return true end
+  if quantity.read(wanted) then return false end
+  if found.kind == "statement" then phrase = words.head(phrase) end
+  if notation.canonical(phrase) == notation.canonical(wanted) then return true end
+  return found.kind ~= "box" and expressions.find(wanted)[1] ~= wanted and words.close(phrase, wanted)
 end
 
 ---The final answer of a completion, if that is an expression.
 ---@param completion string
 ---@return string?
 function answers.given(completion)
-  local expression = find(completion, "0")
-  return expression and right_side(expression)
+  local expression = find(completion, "0").expression
+  return expression and (formulas.right_side(expression))
 end
 
 ---The value of a final answer, if it is a number.

@@ -1,47 +1,19 @@
 -- A number with its unit, read from plain text (notation.plain) as a whole or not at all.
+local units = require "qhost.answers.units"
+
 local quantity = {}
 
 ---@class qhost.answers.Quantity
 ---@field value number
 ---@field digits? string of a decimal, with its sign and without zeros at either end; nil for a fraction
 ---@field exponent? integer the decimal is digits * 10 ^ exponent
----@field unit? string if it is a known one
+---@field top? number of a fraction, an integer
+---@field bottom? number
+---@field unit? qhost.answers.Unit if it is a known one
 
 local EXACT_DIGITS = 15 -- that a Lua number always holds
 
----Each known unit's spellings, by the first of them.
----@type table<string, string>
-local UNITS = {}
-for spellings in
-  ([[
-  % percent, degree deg, dollar usd, cent, euro, mm millimeter millimetre, cm centimeter centimetre, m meter metre,
-  km kilometer kilometre, inch inches, ft foot feet, yd yard, mi mile, mg milligram, g gram, kg kilogram, lb pound,
-  oz ounce, ml milliliter millilitre, l liter litre, gal gallon, s sec second, min minute, h hr hour, day, week,
-  month, yr year, mph, am, pm, th st nd rd]]):gmatch "[^,]+"
-do
-  for spelling in spellings:gmatch "%S+" do
-    UNITS[spelling] = spellings:match "%S+"
-    if #spelling > 1 then UNITS[spelling .. "s"] = UNITS[spelling] end
-  end
-end
-local SCALES = { hundred = 2, thousand = 3, million = 6, billion = 9, trillion = 12 }
-
----Words that change the number before them, so that they are no unit.
----@type table<string, true>
-local MODIFIERS = {}
-for word in
-  ([[pi sqrt squared cubed factorial half halves third thirds quarter fourths fifths tenths
-  hundredths hundred thousand million billion trillion]]):gmatch "%S+"
-do
-  MODIFIERS[word] = true
-end
-
----Whether `word` belongs to a number that it follows in a sentence.
----@param word string
----@return boolean
-function quantity.follows_number(word) return (UNITS[word:lower()] or MODIFIERS[word:lower()]) ~= nil end
-
----The unsigned decimal at `at`, such as 1,234.50 or 1 000.
+---The unsigned decimal at `at`, such as 1,234.50, 1 000, 1'000 or India's 1,00,000.
 ---@param text string
 ---@param at integer
 ---@return string? digits
@@ -49,8 +21,10 @@ function quantity.follows_number(word) return (UNITS[word:lower()] or MODIFIERS[
 ---@return integer after
 local function read_decimal(text, at)
   local whole, after = text:match("^(%d*)()", at)
-  local mark = whole:find "^[1-9]%d?%d?$" and text:match("^[, ]", after)
+  local mark = whole:find "^[1-9]%d?%d?$" and text:match("^[, ']", after)
   if mark then
+    after = #whole < 3 and (text:match("^,%d%d(),%d%d%d", after) or text:match("^,%d%d,%d%d(),%d%d%d", after))
+      or after
     while text:find("^" .. mark .. "%d%d%d%f[^%d/]", after) do
       after = after + 4
     end
@@ -77,10 +51,10 @@ local FRACTIONS = {
   "^(%d*) ?\\frac ?{([^{}]*)} ?(%d)()", "^(%d*) ?\\frac ?(%d) ?(%d)()", "^(%d+) (%d+)/(%d+)()",
 }
 
----The fraction or mixed number at `at`. One division of exact integers rounds equal fractions alike.
+---The fraction or mixed number at `at`, as two integers.
 ---@param text string
 ---@param at integer
----@return number? value, integer after
+---@return number? top, number bottom, integer after
 local function read_fraction(text, at)
   local top, bottom, after = text:match("^([%d,.]+) ?/ ?(%-?[%d,.]+)()", at)
   local whole = ""
@@ -90,12 +64,13 @@ local function read_fraction(text, at)
       whole, top, bottom, after = unpack(found)
     end
   end
-  if not top then return nil, at end
+  if not top then return nil, 0, at end
   local numerator, up = small_decimal(top)
   local denominator, down = small_decimal(bottom)
-  if not numerator or not denominator or denominator == 0 or #whole > EXACT_DIGITS then return nil, at end
+  if not numerator or not denominator or denominator == 0 or #whole > EXACT_DIGITS then return nil, 0, at end
   numerator, denominator = numerator * 10 ^ -down, denominator * 10 ^ -up
-  return ((tonumber(whole) or 0) * denominator + numerator) / denominator, after
+  if whole ~= "" and not (0 <= numerator and numerator < denominator) then return nil, 0, at end -- a product
+  return (tonumber(whole) or 0) * denominator + numerator, denominator, after
 end
 
 local EXPONENTS =
@@ -114,30 +89,18 @@ local function decimal(sign, digits, exponent)
   return { value = value or math.huge, digits = sign .. kept, exponent = exponent }
 end
 
----What follows a number must be words, as in "km per hour" or "cm^2". A letter alone is a variable, and so are
----letters that touch the number, unless they are a known unit.
----@param tail string
----@return boolean is_unit, string? unit
-local function read_unit(tail)
-  tail = tail:lower():gsub("(%a) ?%^{?[23]}?", "%1"):gsub("([ap])%.m%.?", "%1m")
-  local first = tail:match "^ ?([%a%%]+)"
-  if tail == "" or tail:find "^ ?[\128-\255]+$" then return true end
-  if not first or tail:find "[^%a%% /.'-]" or tail:find " %-" then return false end
-  for word in tail:gmatch "%a+" do
-    if MODIFIERS[word] or word == "or" then return false end
-  end
-  return UNITS[first] ~= nil or (#first > 1 and tail:find "^ " ~= nil), UNITS[first]
-end
-
 ---@param text string plain
 ---@return qhost.answers.Quantity?
 function quantity.read(text)
-  text = text:match "^%((.*)%)$" or text:match "^{([^{}]*)}$" or text
+  for _ = 1, 2 do
+    text = text:match "^%(([^,]*)%)$" or text:match "^%[([^,]*)%]$" or text:match "^{([^{}]*)}$" or text
+  end
   local sign, at = text:match "^ ?([+-]?) ?()"
   local read ---@type qhost.answers.Quantity
-  local fraction, after = read_fraction(text, at)
-  if fraction then
-    read = { value = sign == "-" and -fraction or fraction }
+  local top, bottom, after = read_fraction(text, at)
+  if top then
+    top = sign == "-" and -top or top
+    read = { value = top / bottom, top = top, bottom = bottom } -- one division rounds equal fractions alike
   else
     local digits, exponent
     digits, exponent, after = read_decimal(text, at)
@@ -147,12 +110,12 @@ function quantity.read(text)
       exponent, after = exponent + (tonumber(power) or 0), stop or after
     end
     local scale, stop = text:lower():match("^ (%a+)()", after)
-    if SCALES[scale] then
-      exponent, after = exponent + SCALES[scale], stop
+    if units.SCALES[scale] then
+      exponent, after = exponent + units.SCALES[scale], stop
     end
     read = decimal(sign == "-" and "-" or "", digits, exponent)
   end
-  local is_unit, unit = read_unit(text:sub(after))
+  local is_unit, unit = units.read(text:sub(after))
   read.unit = unit
   return is_unit and read or nil
 end
@@ -169,7 +132,7 @@ end
 ---@return qhost.answers.Quantity
 local function share(percent)
   local digits = percent.digits
-  if not digits then return { value = percent.value / 100 } end
+  if not digits then return { value = percent.top / (100 * percent.bottom) } end
   return decimal(digits:match "^%-?", digits:match "%d+", percent.exponent - 2)
 end
 
@@ -178,11 +141,24 @@ end
 ---@param b qhost.answers.Quantity
 ---@return boolean
 function quantity.equal(a, b)
-  if a.unit and b.unit then return a.unit == b.unit and same_number(a, b) end
+  if a.unit and b.unit then return units.agree(a.unit, b.unit) and same_number(a, b) end
   if b.unit then
     a, b = b, a
   end
-  return same_number(a, b) or (a.unit == "%" and same_number(share(a), b))
+  return same_number(a, b) or (a.unit ~= nil and a.unit.name == "%" and same_number(share(a), b))
+end
+
+---Whether one only says the other again, in another unit or rounded: 90 minutes and 1.5 hours, 1/3 and 0.33.
+---@param a qhost.answers.Quantity
+---@param b qhost.answers.Quantity
+---@return boolean
+function quantity.restates(a, b)
+  local from, to = a.unit or units.find "dollar", b.unit or units.find "dollar"
+  ---@cast from qhost.answers.Unit
+  ---@cast to qhost.answers.Unit
+  local value = from.kind == to.kind and a.value * from.size / to.size or a.value
+  local rounding = a.top and b.exponent and b.exponent < 0 and 10 ^ b.exponent or 1e-12 * math.abs(value)
+  return quantity.equal(a, b) or math.abs(value - b.value) < rounding
 end
 
 return quantity
