@@ -26,7 +26,7 @@ static inline void advance(Scanner *scanner) {
     if (passed == EOF) return;
     scanner->next = getc_unlocked(scanner->text);
     scanner->line += passed == '\n' || (passed == '\r' && scanner->next != '\n');
-    if (passed == 0) stop(scanner, "this is not UTF-8 or UTF-16 with a byte-order mark: it has a zero byte");
+    if (passed == 0) stop(scanner, "this is not UTF-8 or UTF-16 text: it has a zero byte");
     if (++scanner->offset - scanner->record.offset > MAX_RECORD_MIB << 20)
         stop(scanner, "the record is longer than 64 MiB");
 }

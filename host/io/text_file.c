@@ -41,8 +41,20 @@ static bool gunzip(FILE *to, int from, Error *error) {
     return ok;
 }
 
+// iconv's name for the file's encoding, or NULL if it isn't UTF-16. Without a byte-order mark, the first
+// character is ASCII beside a zero byte, which no UTF-8 text has.
+static const char *utf16_encoding(int file) {
+    unsigned char start[2];
+    if (pread(file, start, 2, 0) != 2) return NULL;
+    int pair = start[0] << 8 | start[1];
+    if (pair == 0xfffe || pair == 0xfeff) return "UTF-16";
+    if (pair == 0 || (pair & 0x8080)) return NULL;
+    return start[1] == 0 ? "UTF-16LE" : start[0] == 0 ? "UTF-16BE" : NULL;
+}
+
 static bool from_utf16(FILE *to, int from, Error *error) {
-    iconv_t converter = iconv_open("UTF-8", "UTF-16");
+    const char *encoding = utf16_encoding(from);
+    iconv_t converter = iconv_open("UTF-8", encoding ? encoding : "UTF-16");
     if ((intptr_t)converter == -1) return FAIL(error, "can't read UTF-16: %s", strerror(errno));
     char input[CHUNK], output[2 * CHUNK];
     off_t offset = 0;
@@ -91,7 +103,6 @@ static bool starts_with(FILE *stream, const char magic[2]) {
 FILE *text_file_open(FILE *stream, Error *error) {
     bool is_pipe = lseek(fileno(stream), 0, SEEK_SET) != 0;
     if (is_pipe || starts_with(stream, "\x1f\x8b")) stream = convert(stream, gunzip, error);
-    if (stream && (starts_with(stream, "\xff\xfe") || starts_with(stream, "\xfe\xff")))
-        stream = convert(stream, from_utf16, error);
+    if (stream && utf16_encoding(fileno(stream))) stream = convert(stream, from_utf16, error);
     return stream;
 }

@@ -1,4 +1,4 @@
-// A user's text file as seekable UTF-8, whether it came gzipped, as UTF-16 with its mark or through a pipe.
+// A user's text file as seekable UTF-8, whether it came gzipped, as UTF-16 or through a pipe.
 #pragma once
 
 #include <stdio.h>

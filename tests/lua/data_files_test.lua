@@ -66,6 +66,8 @@ t.test("every format, under any name, plain, gzipped or in UTF-16, reads as the 
     if not text:find "\239" then
       t.equal(read("a", "\255\254" .. text:gsub(".", "%0\0")), WANT)
       t.equal(read("a", "\254\255" .. text:gsub(".", "\0%0")), WANT)
+      t.equal(read("a", (text:gsub(".", "%0\0"))), WANT)
+      t.equal(read("a", (text:gsub(".", "\0%0"))), WANT)
     end
     t.equal(read("a.gz", gzip(text:sub(1, 9)) .. gzip(text:sub(10))), WANT)
   end
@@ -89,7 +91,7 @@ t.test("what is ambiguous or damaged is refused with its file and line", functio
     [CSV .. '"f" g,h\n'] = "a:5: cell 1 has text after its closing quote",
     [CSV .. CSV] = "a:5: the row repeats the header",
     [CSV .. "caf\233,x\n"] = "a:5: this is not UTF-8 text",
-    [CSV .. "f\0,x\n"] = "a:5: this is not UTF-8 or UTF-16 with a byte-order mark",
+    [CSV .. "f\0,x\n"] = "a:5: this is not UTF-8 or UTF-16 text",
     ["prompt,Prompt\na,b\n"] = "a:1: two columns are named 'prompt'",
     ["a,b;c\n1,2;3\n"] = 'a:1: the separator could be "," or ";"',
     ["prompt;answer\nx;1,250\n"] = "a:2: the answer 1,250 could be 1250 or 1.250",
