@@ -164,6 +164,20 @@ t.test("the engine and policy:sample give the same episodes", function()
   t.equal(play(model:lora { rank = 2 }), play(proxy))
 end)
 
+t.test("environments that share a world all step before any is observed again", function()
+  local moves = 0
+  local function side()
+    local function step()
+      moves = moves + 1
+      return 0, moves > 2
+    end
+    return { observe = function() return tostring(moves) end, step = step }
+  end
+  for _, episode in ipairs(q.env.player(policy, { buttons = { "a" } }):play { side(), side() }) do
+    t.equal({ episode.frames[1].text, episode.frames[2].text }, { "0", "2" })
+  end
+end)
+
 t.test("mistakes are named", function()
   local player = q.env.player(policy, { buttons = { "a" }, max_turns = 4 })
   t.equal(player:play({ countdown(-1) })[1].finish, "length")

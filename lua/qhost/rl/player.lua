@@ -198,6 +198,10 @@ local function carry_out(self, episode, observation, turn, first)
   return done
 end
 
+---A task that awaits this goes on once each of the others has had its turn.
+---@type qhost.Pending
+local THE_OTHERS = { done = function() return true end }
+
 ---@param self qhost.Player
 ---@param episode qhost.Episode
 ---@param openings table<string, integer[]> those that any episode has seen
@@ -220,6 +224,8 @@ local function play(self, episode, openings, generate)
     local first = #table.move(added, 1, #added, #turn.tokens + 1, turn.tokens) + 1
     generate(turn)
     count, done = count + 1, carry_out(self, episode, observation, turn, first)
+    -- Environments may share a world, so all of them step before any is observed again.
+    if not done and episode.environment.concurrent ~= true then tasks.await(THE_OTHERS) end
   end
   episode.finish = done and "stop" or "length"
 end
