@@ -161,6 +161,15 @@ t.test("a failure names its term and sample, and leaves no reward", function()
   t.raises("terms by name", q.reward.new, { print })
 end)
 
+t.test("a sample's other fields are the recipe's own", function()
+  local group =
+    { { text = "3", reference = { 0, -1 }, tool_failures = 1 }, { text = "4", tool_failures = 0 } }
+  local strict = setmetatable({ answer = "3" }, { __index = function(_, key) error("no " .. key) end })
+  local stats = q.rl.reward_stats(q.reward.new({ right = q.reward.exact() }):score({ group }, { strict }))
+  t.equal({ group[1].reference, group[2].reference }, { { 0, -1 } })
+  t.equal({ stats.reward_mean, stats.tool_calls }, { 0.5 })
+end)
+
 t.test("a fallback is announced and counted", function()
   local said
   rawset(progress, "say", function(text) said = text end)

@@ -5,6 +5,7 @@ local options = require "qhost.options"
 local phases = require "qhost.phases"
 local progress = require "qhost.progress"
 local python = require "qhost.reward.python"
+local references = require("qhost.rl.groups").references
 
 ---@alias qhost.Scorer fun(sample: any, problem: any): number|boolean
 
@@ -136,7 +137,9 @@ function Reward:score(groups, problems)
   for i, item in ipairs(items) do
     local sample, result = item.sample, results[i]
     sample.reward, sample.reward_terms, sample.reward_failures = result.reward, result.terms, result.failures
-    if type(item.problem) == "table" then sample.reference = item.problem.reference or item.problem.answer end
+    local problem = type(item.problem) == "table" and item.problem or {}
+    local reference = rawget(problem, "reference") or rawget(problem, "answer")
+    references[sample] = type(reference) == "string" and reference or nil
   end
   return groups
 end

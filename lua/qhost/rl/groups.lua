@@ -103,6 +103,11 @@ local function means_by_name(members, field)
   return next(sums) and sums or nil
 end
 
+---The answer that each scored member was held against, for the report. It is no field of the member, whose
+---names are the recipe's to choose.
+---@type table<qhost.Rollout, string>
+groups.references = setmetatable({}, { __mode = "k" })
+
 local MAX_DESCRIBED = 8
 
 ---The latest results of reward_stats, newest first.
@@ -131,7 +136,7 @@ function groups.forget_described() described = {} end
 local function add_tool_use(stats, members)
   local calls, failures = 0, 0
   for _, member in ipairs(members) do
-    if type(member.tool_failures) ~= "number" then return end
+    if type(member.tool_failures) ~= "number" or type(member.tool_calls) ~= "number" then return end
     calls, failures = calls + member.tool_calls, failures + member.tool_failures
   end
   if #members > 0 then

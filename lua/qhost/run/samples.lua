@@ -5,6 +5,7 @@ local internals = require "qhost.model.internals"
 local json = require "qhost.json"
 local log = require "qhost.log"
 local loss = require "qhost.loss"
+local references = require("qhost.rl.groups").references
 local regroup = require("qhost.run.monitor.samples").regroup
 
 local STEPS_A_DOUBLING, MAX_COMPLETIONS, MAX_BYTES, MAX_TRANSCRIPT_BYTES = 16, 4, 2000, 16000
@@ -86,10 +87,9 @@ local function describe(tokenizer, group)
   local first = group[1]
   local prompt = first.frames and first.frames[1] and tostring(first.frames[1].text)
     or decoded(tokenizer, first.turns and first.turns[1] or first, "prompt")
-  local reference = type(first.reference) == "string" and shortened(first.reference) or nil
   return {
     prompt = shortened(prompt),
-    reference = reference,
+    reference = references[first] and shortened(references[first]),
     completions = chosen,
     attempts = #group,
     distinct = #distinct,
