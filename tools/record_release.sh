@@ -14,12 +14,14 @@ done >questions.jsonl
 cut_off='local q = require "qhost"
 local open = q.run
 function q.run(...)
-  local run, steps = open(...), 0
-  local log = run.log
-  function run.log(...)
-    steps = steps + 1
-    if steps == 5 then os.exit(9) end
-    return log(...)
+  local run = open(...)
+  local steps = run.steps
+  function run.steps(...)
+    local next_step = steps(...)
+    return function()
+      local step = next_step()
+      return step == 5 and os.exit(9) or step
+    end
   end
   return run
 end'

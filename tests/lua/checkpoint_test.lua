@@ -247,8 +247,8 @@ end)
 t.test("a newer format, or damage to every checkpoint, is refused and changes nothing", function()
   local cfg = { out = t.folder(), steps = 2, save_every = 1 }
   train(cfg)
-  json.write(cfg.out .. "/checkpoints/000002/run.json", { version = 3 })
-  t.raises("in format 3, from a newer qhost", train, cfg)
+  json.write(cfg.out .. "/checkpoints/000002/run.json", { version = 4 })
+  t.raises("in format 4, from a newer qhost", train, cfg)
   for _, name in ipairs(checkpoints(cfg.out)) do
     json.write(("%s/checkpoints/%s/run.json"):format(cfg.out, name), { version = 1 })
   end

@@ -10,7 +10,9 @@ local ranking = require "qhost.run.ranking"
 
 local checkpoint = {}
 
-local VERSION = 2 -- 1 has no checksums, no score, and only the required fields of a qhost.Checkpoint
+-- 1 has no checksums, no score, and only the required fields of a qhost.Checkpoint. 2 has every file in SHA256SUMS,
+-- so its reader would take the tensors of a 3 unchecked.
+local VERSION = 3
 local STATE, DRAFT, TRASH = "run.json", "partial", "removed.partial"
 
 ---@class qhost.Checkpoint

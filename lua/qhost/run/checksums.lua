@@ -1,5 +1,5 @@
 -- A checkpoint's checksums. SHA256SUMS has those of its small files. The ranks write the tensors together, and
--- SHA-256 can't be made in parts, so tensors.sfv has their CRC-32. Earlier releases put all in SHA256SUMS.
+-- SHA-256 can't be made in parts, so tensors.sfv has their CRC-32. Format 2 has all in SHA256SUMS.
 local files = require "qhost.files"
 local policy = require "qhost.model.policy"
 
