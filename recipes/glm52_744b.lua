@@ -16,8 +16,9 @@ q.based_on("grpo_text.lua", {
   groups = 8,
   group_size = 16,
   max_length = 512,
-  max_tokens = 20480, -- DAPO's budget for reasoning: 16,384 tokens are free
-  overlong = 0.2,
+  -- DAPO's budget for reasoning: 16,384 tokens are free
+  max_tokens = q.setting(20480, { type = "integer", min = 1, was = 1536 }),
+  overlong = q.setting(0.2, { min = 0, max = 1, was = 0 }),
   lr = 1e-5,
   adam_beta2 = 0.98,
   weight_decay = 0.1,

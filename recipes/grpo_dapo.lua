@@ -20,10 +20,11 @@ local cfg = q.config {
   levels = 0, -- how many different levels to train on; 0 draws new ones without end
   group_size = 16, -- episodes a level
   max_rounds = 3, -- of dynamic sampling
-  minibatches = q.setting(2, { type = "integer", min = 1 }), -- updates a step; the clip acts from the second
+  -- updates a step; the clip acts from the second
+  minibatches = q.setting(2, { type = "integer", min = 1, was = 1 }),
   clip_low = 0.2,
   clip_high = 0.28,
-  lr = 3e-4,
+  lr = q.setting(3e-4, { schedule = true, was = 6e-4 }),
   lr_scale = "linear:from=1,to=0.1,steps=150", -- a schedule that multiplies lr
   entropy_bonus = false, -- a number or a schedule, such as linear:from=0.01,to=0,steps=20
   shuffle_rewards = false, -- the control: rewards go to the wrong episodes of a group

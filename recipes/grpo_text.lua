@@ -23,6 +23,7 @@ local cfg = q.config {
   system = q.fixed(false, TEXT), -- a system message, for the records that have none
   template_variables = q.fixed(false, { type = "table" }), -- such as enable_thinking=false
   max_length = q.fixed(2048, COUNT), -- longer prompts are left out
+  stream_mib = q.setting(8, { min = 0, was = 32 }), -- larger data is read as it is needed
   preview = false, -- N prints record N's tokens and reference, and trains nothing
 
   reward = "answer", -- or exact, numeric, math_verify, FILE.py:NAME, FILE.lua or a URL; several with commas
@@ -34,7 +35,8 @@ local cfg = q.config {
   temperature = q.setting(1, { min = 0 }),
   top_p = q.setting(1, { min = 0, max = 1 }),
 
-  minibatches = q.setting(2, COUNT), -- updates a step; the clip acts from the second
+  -- updates a step; the clip acts from the second
+  minibatches = q.setting(2, { type = "integer", min = 1, was = 1 }),
   clip_low = 0.2,
   clip_high = 0.28,
   kl_coef = q.setting(false, SCHEDULE), -- of the KL to `from`, or to the base; a number or a schedule
@@ -49,13 +51,13 @@ local cfg = q.config {
   steps = 20,
   epochs = q.setting(false, { type = "number", resume = "free" }), -- passes over the data, in place of steps
   save_every = 10,
-  eval_every = q.setting(10, { type = "integer", min = 0, resume = "free" }), -- 0 is only first and last
+  eval_every = q.setting(10, { type = "integer", min = 0, resume = "free", was = 0 }), -- 0: first and last
   eval_samples = q.setting(4, { type = "integer", min = 0 }), -- the k of pass@k
 }
 assert(cfg.data, 'give data=FILE, with lines such as {"prompt": "What is 2 + 3?", "answer": 5}')
 assert(not (cfg.eval_data and cfg.held_out), "with eval_data=, nothing is held out: give held_out=false")
 
-local records = q.data.open(cfg.data, { columns = cfg.columns, stream = 2 ^ 23 })
+local records = q.data.open(cfg.data, { columns = cfg.columns, stream = cfg.stream_mib * 2 ^ 20 })
 local eval_records = cfg.eval_data and q.data.read(cfg.eval_data, { columns = cfg.columns })
 local encoding = { chat = cfg.chat, system = cfg.system, variables = cfg.template_variables or nil }
 if cfg.preview then

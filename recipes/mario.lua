@@ -25,7 +25,8 @@ local cfg = q.config {
   max_turns = 200,
   patience = 5, -- an episode ends after this many turns without progress
   evaluation_episodes = 32,
-  minibatches = q.setting(2, { type = "integer", min = 1 }), -- updates a step; the clip acts from the second
+  -- updates a step; the clip acts from the second
+  minibatches = q.setting(2, { type = "integer", min = 1, was = 1 }),
   clip_low = 0.2,
   clip_high = 0.28,
   lr = 6e-4,

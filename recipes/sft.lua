@@ -19,6 +19,7 @@ local cfg = q.config {
   system = q.fixed(false, TEXT), -- a system message, for the records that have none
   template_variables = q.fixed(false, { type = "table" }), -- such as enable_thinking=false
   max_length = q.fixed(2048, COUNT), -- longer examples are left out
+  stream_mib = q.setting(8, { min = 0, was = 32 }), -- larger data is read as it is needed
   preview = false, -- N prints record N's tokens beside its loss mask, and trains nothing
 
   batch_size = q.setting(8, COUNT),
@@ -30,11 +31,12 @@ local cfg = q.config {
   steps = 60,
   epochs = q.setting(false, { type = "number", resume = "free" }), -- passes over the data, in place of steps
   save_every = 20,
-  eval_every = q.setting(20, { type = "integer", min = 0, resume = "free" }), -- 0 is only first and last
+  eval_every = q.setting(20, { type = "integer", min = 0, resume = "free", was = 0 }), -- 0: first and last
 }
 assert(not (cfg.eval_data and cfg.held_out), "with eval_data=, nothing is held out: give held_out=false")
 
-local records = cfg.data and q.data.open(cfg.data, { columns = cfg.columns, stream = 2 ^ 23 })
+local records = cfg.data
+    and q.data.open(cfg.data, { columns = cfg.columns, stream = cfg.stream_mib * 2 ^ 20 })
   or q.game.demonstrations(q.random.new(cfg.seed), 2000)
 local eval_records = cfg.eval_data and q.data.read(cfg.eval_data, { columns = cfg.columns })
 local encoding = { chat = cfg.chat, system = cfg.system, variables = cfg.template_variables or nil }

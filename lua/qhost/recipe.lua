@@ -96,7 +96,7 @@ end
 
 ---Runs another recipe as this one, with other defaults. The command line still overrides them.
 ---@param file string beside this recipe, or one of those that are installed
----@param defaults table<string, any>
+---@param defaults table<string, any> each a plain value, or a new declaration
 function recipe.based_on(file, defaults)
   if type(file) ~= "string" or type(defaults) ~= "table" then
     error('q.based_on: expected a recipe and its defaults, as in ("sft.lua", { steps = 9 })', 2)

@@ -13,6 +13,7 @@ local setting = {}
 ---@field choices? string[]
 ---@field schedule? boolean whether it takes a schedule's text, for run:value
 ---@field resume? "free"|"remarked"|"fixed" a change between two starts of a run passes, is noted, or is refused
+---@field was? number|string|boolean the default in the recipe's earlier version, which a run that began under it keeps
 ---@field help? string by default the comment beside it
 
 ---A default of false or nil means that it is unset, and key=false unsets it again.
@@ -29,6 +30,7 @@ local OPTIONS = {
   choices = { type = "table" },
   schedule = { type = "boolean" },
   resume = { type = "string", choices = { "free", "remarked", "fixed" }, default = "remarked" },
+  was = { type = "number|string|boolean" },
   help = { type = "string" },
 }
 local TYPES = { integer = true, number = true, string = true, boolean = true, table = true }

@@ -40,6 +40,26 @@ local function run_recipe(path, arguments)
   collectgarbage() -- frees its model
 end
 
+---Whether the trial finished before its experiment moved to experiments/. That move changed the recipe's path,
+---and spelt out settings that the run had by default, or didn't have.
+---@param out string
+---@param recipe string
+---@param arguments table<string, string>
+---@return boolean
+local function finished_before_the_move(out, recipe, arguments)
+  local ok, receipt = pcall(json.read, out .. "/trial.json")
+  if not (ok and json.is_object(receipt) and recipe == ("../%s"):format(receipt.recipe)) then return false end
+  local config = json.read(out .. "/config.json")
+  for key, text in pairs(arguments) do
+    local had = receipt.settings[key] or config[key]
+    if had ~= nil and tostring(had) ~= text then return false end
+  end
+  for key in pairs(receipt.settings) do
+    if not arguments[key] then return false end
+  end
+  return true
+end
+
 ---Runs a recipe with these settings, unless it has already finished with them.
 ---@param recipe string a path, which starts from the running recipe's folder
 ---@param settings table<string, any> text, numbers and booleans, with `out` among them
@@ -50,7 +70,8 @@ return function(recipe, settings)
   end
   local arguments, out = as_arguments(settings), settings.out
   local receipt_path, receipt = out .. "/trial.json", json.encode { recipe = recipe, settings = arguments }
-  if not (files.exists(receipt_path) and files.read(receipt_path) == receipt) then
+  local is_finished = files.exists(receipt_path) and files.read(receipt_path) == receipt
+  if not (is_finished or finished_before_the_move(out, recipe, arguments)) then
     local beside = not recipe:find "^/" and (launch.recipe or ""):match "^.*/" or ""
     progress.say(("trial %s"):format(out))
     files.remove(receipt_path)

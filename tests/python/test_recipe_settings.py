@@ -101,6 +101,7 @@ BESIDE_TRAINING = {"eval_every", "eval_samples", "evaluation_episodes", "save_ev
 CANT = {
     "importance": "its weights are 1 while the sampler is the trainer; tests/lua/ holds them to a reference",
     "on_warning": "it waits for a collapse; tests/lua/monitor_test.lua brings one about",
+    "stream_mib": "it matters to a file of megabytes; test_released.py has one",
     "core": "there is one core here",
     "rom": "there is one cartridge here",
     "patience": "the test cartridge's runner doesn't stand still",

@@ -22,6 +22,14 @@ def adapter(path):
     return json.loads(raw[8:start]), list(array("f", words.tobytes()))
 
 
+def assert_same_adapter(run, recorded):
+    header, values = adapter(run / "adapter/adapter_model.safetensors")
+    recorded_header, recorded_values = adapter(recorded / "adapter_model.safetensors")
+    assert header == recorded_header
+    # Another compiler may round a master to the next bf16.
+    assert values == pytest.approx(recorded_values, rel=2**-7, abs=1e-7)
+
+
 @pytest.mark.parametrize("resumed", [True, False], ids=["resumed", "afresh"])
 @pytest.mark.parametrize("recorded", RUNS, ids=lambda path: f"{path.parent.name}-{path.name}")
 def test_a_released_recipe_ends_as_it_did(run_qhost, tmp_path, recorded, resumed):
@@ -33,11 +41,7 @@ def test_a_released_recipe_ends_as_it_did(run_qhost, tmp_path, recorded, resumed
     assert done.returncode == 0, done.stderr
     assert ("resuming run after step 3" in done.stderr) == resumed
 
-    header, values = adapter(tmp_path / "run/adapter/adapter_model.safetensors")
-    recorded_header, recorded_values = adapter(recorded / "adapter_model.safetensors")
-    assert header == recorded_header
-    # Another compiler may round a master to the next bf16.
-    assert values == pytest.approx(recorded_values, rel=2**-7, abs=1e-7)
+    assert_same_adapter(tmp_path / "run", recorded)
     summary, recorded_summary = (
         json.loads((folder / "summary.json").read_text()) for folder in (tmp_path / "run", recorded)
     )
@@ -60,5 +64,88 @@ def test_a_released_run_resumes_under_todays_recipe(run_qhost, tmp_path, recorde
     )
     assert summary["steps"] == 6 and summary["before"] == recorded_summary["before"]
     assert summary["after"].keys() >= summary["before"].keys()
-    if recorded.name == "sft":  # whose algorithm is the same
-        assert summary["after"]["loss"] == pytest.approx(recorded_summary["after"]["loss"], rel=1e-4)
+    if recorded.name != "grpo_text":  # which drew its questions at random, and now goes by epochs
+        assert_same_adapter(tmp_path / "run", recorded)
+        assert summary["after"] == pytest.approx(recorded_summary["after"], rel=1e-4)
+
+
+def test_a_file_that_was_read_whole_keeps_its_order_and_split(run_qhost, tmp_path):
+    """Today's recipe streams 9 MiB, and a stream deals with over-long examples in another way."""
+    with open(tmp_path / "data.jsonl", "w") as file:
+        for n in range(36):
+            record = {
+                "prompt": f"Say {n}" + " now" * 20 * (n % 3 == 0),
+                "completion": n,
+                "notes": "x" * 2**18,
+            }
+            print(json.dumps(record), file=file)
+
+    def train(recipes, out, steps):
+        settings = f"data=data.jsonl max_length=30 rank=1 batch_size=2 steps={steps} out={out}"
+        done = run_qhost("--device", "cpu", recipes / "sft.lua", *settings.split())
+        assert done.returncode == 0, done.stderr
+        return [
+            (tmp_path / out / name).read_bytes()
+            for name in ("adapter/adapter_model.safetensors", "summary.json")
+        ]
+
+    released, todays = RELEASED / "format2/recipes", RELEASED.parents[1] / "recipes"
+    unbroken = train(released, "unbroken", 3)
+    train(released, "run", 1)
+    train(todays, "run", 2)
+    assert train(todays, "run", 3) == unbroken != train(todays, "new", 3)
+
+
+def test_streaming_a_run_of_format_1_is_warned_of(run_qhost, tmp_path):
+    shutil.copy(RELEASED / "format1/questions.jsonl", tmp_path)
+    shutil.copytree(RELEASED / "format1/grpo_text/run", tmp_path / "run")
+    recipe, *settings = (RELEASED / "format1/grpo_text/arguments").read_text().split()
+    command = ["--device", "cpu", RELEASED.parents[1] / recipe, *settings, "out=run", "steps=3"]
+    assert "read its data whole" in run_qhost(*command, "stream_mib=0").stderr
+    done = run_qhost(*command, "stream_mib=inf", "steps=4")
+    assert done.returncode == 0 and "read its data whole" not in done.stderr
+
+
+def test_the_full_size_recipe_keeps_a_released_runs_lengths(run_qhost, tmp_path):
+    (tmp_path / "run/checkpoints").mkdir(parents=True)
+    (tmp_path / "run/config.json").write_text('{"max_tokens": 1536}')
+
+    def kept(*settings):
+        said = run_qhost(RELEASED.parents[1] / "recipes/glm52_744b.lua", *settings).stderr
+        return set(said.partition("earlier defaults: ")[2].split("\n")[0].split())
+
+    assert kept("out=run") >= {"max_tokens=1536", "overlong=0", "minibatches=1"}
+    assert kept("out=run") - kept("out=run", "overlong=0.5") == {"overlong=0"}
+    assert not kept("out=new")
+
+
+def test_a_released_experiments_results_stand(run_qhost, tmp_path):
+    """Its trials now name their recipe as ../NAME, and more of its settings."""
+    shutil.copytree(RELEASED / "format2/recipes", tmp_path / "recipes")
+    (tmp_path / "recipes/experiments").mkdir()
+
+    def is_run(folder, recipe, more=""):
+        trial = f"require('qhost').trial('{recipe}', {{ out = 'run', rank = 1, held_out = 1, {more} }})"
+        (tmp_path / folder / "experiment.lua").write_text(trial)
+        done = run_qhost("--device", "cpu", f"{folder}/experiment.lua")
+        assert done.returncode == 0, done.stderr
+        return "trial run" in done.stderr
+
+    assert is_run("recipes", "sft.lua", "steps = 1")
+    assert not is_run("recipes/experiments", "../sft.lua", "steps = 1, lr = 3e-4, minibatches = 1")
+    assert is_run("recipes/experiments", "../sft.lua", "steps = 2")
+
+
+def test_todays_checkpoints_are_laid_out_as_their_formats_record(run_qhost, tmp_path):
+    """Another layout needs another number, or earlier releases would misread it rather than refuse it."""
+
+    def layout(run):
+        folder = max(run.glob("checkpoints/*"))
+        summed = [line.split()[1] for line in (folder / "SHA256SUMS").read_text().splitlines()]
+        names = sorted(path.name for path in folder.iterdir())
+        return json.loads((folder / "run.json").read_text())["version"], names, summed
+
+    sft = RELEASED.parents[1] / "recipes/sft.lua"
+    assert run_qhost("--device", "cpu", sft, "steps=1", "rank=1", "held_out=1", "out=run").returncode == 0
+    todays = layout(tmp_path / "run")
+    assert todays == layout(RELEASED / f"format{todays[0]}/sft/run")

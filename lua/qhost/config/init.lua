@@ -1,9 +1,12 @@
 -- q.config: a recipe's settings, with the command line's key=value arguments applied.
 local common_settings = require "qhost.common_settings"
+local files = require "qhost.files"
 local help = require "qhost.config.help"
 local inspect = require "qhost.inspect"
+local json = require "qhost.json"
 local launch = require "qhost.launch"
 local options = require "qhost.options"
+local progress = require "qhost.progress"
 local setting = require "qhost.setting"
 local today = require "qhost.today"
 local usage = require "qhost.usage"
@@ -72,12 +75,32 @@ local function declare(defaults)
     if not declared[key] then
       error(("q.based_on: the recipe has no setting '%s'%s"):format(key, options.suggest(key, declared)), 0)
     end
+    if setting.of(key, value) == value then
+      declared[key], value = value, value.default
+    end
     local fault = setting.fault(declared[key], value)
     if fault then error(("q.based_on: %s%s"):format(key, fault), 0) end
     values[key], declared[key].default = value, declared[key].default and value
   end
   launch.preset = nil
   return declared, values
+end
+
+---A run that began under an earlier version of its recipe goes on with that version's defaults. The run's
+---config.json then records them, so every later start finds the same.
+---@param declared table<string, qhost.Setting>
+---@param values table<string, any>
+local function keep_earlier_defaults(declared, values)
+  local ok, started = pcall(json.read, values.out .. "/config.json")
+  if not (ok and json.is_object(started) and files.is_folder(values.out .. "/checkpoints")) then return end
+  local kept = {}
+  for _, key in ipairs(inspect.sorted_keys(declared)) do
+    local was = declared[key].was
+    if was ~= nil and not launch.overrides[key] and (started[key] == nil or started[key] == was) then
+      values[key], kept[#kept + 1] = was, ("%s=%s"):format(key, was)
+    end
+  end
+  if kept[1] then progress.say("the run keeps its recipe's earlier defaults: " .. table.concat(kept, " ")) end
 end
 
 ---Returns the defaults with the overrides applied. Using a key that they lack is an error.
@@ -99,8 +122,11 @@ local function config(defaults)
     end
     launch.consumed[key] = true
   end
+  if type(values.out) == "string" then
+    keep_earlier_defaults(declared, values)
+    today.freeze(values.out)
+  end
   common_settings.share(values)
-  if type(values.out) == "string" then today.freeze(values.out) end
   setting.declared[values] = declared
   return setmetatable(values, Config)
 end

@@ -16,6 +16,7 @@ local ranks = require "qhost.ranks"
 local saver = require "qhost.run.saver"
 local scheduled = require "qhost.run.scheduled"
 local settings = require "qhost.run.settings"
+local stream = require "qhost.data.stream"
 
 local run = {}
 
@@ -88,6 +89,12 @@ function run.open(policy, config, opts)
   local self = setmetatable({ policy = policy, config = config, folder = out, lock = folder.claim(out) }, Run)
   local checkpoints, inputs = checkpoint.open(out .. "/checkpoints"), settings.inputs(policy, stored)
   local saved = resume(out, checkpoints, policy, config, inputs)
+  if saved and not saved.inputs and stream.of(o.examples) then
+    progress.say(
+      "warning: this run, of format 1, read its data whole. If any example is over max_length, streaming"
+        .. " changes the order and the held-out split; stream_mib=inf keeps them"
+    )
+  end
   folder.describe(out, stored)
   self.saver =
     saver.new { folder = out, lock = self.lock, checkpoints = checkpoints, policy = policy, config = config }
