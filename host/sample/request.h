@@ -6,6 +6,7 @@
 #include "host/sample/sequence.h"
 #include "host/sample/stops.h"
 
+// The named drafters come last.
 typedef enum { SPECULATE_NEVER, SPECULATE_AUTO, SPECULATE_SIBLINGS, SPECULATE_MTP } Speculate;
 
 typedef struct {

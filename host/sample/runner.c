@@ -58,9 +58,9 @@ size_t runner_dry_run(Model *model, CacheSize size, int slots, const Batch *batc
     return workspace_rehearsed(&model->device);
 }
 
-// The note's token is the number of the slice, once this rank wants it to end.
-static void write_note(const Runner *runner, TimeSlice slice) {
-    Score note = {.token = clock_seconds() >= slice.deadline ? slice.number : 0};
+// The note's token is the number of the slice, once this rank wants it to end. Two floats carry the lap.
+static void write_note(const Runner *runner, TimeSlice slice, Lap lap) {
+    Score note = {clock_seconds() >= slice.deadline ? slice.number : 0, lap.seconds, lap.upkeep};
     if (all_ranks(runner)) RUN(&runner->model->device, upload, runner->memory.report, &note, sizeof note);
 }
 
@@ -114,11 +114,11 @@ bool runner_launch(Runner *runner, Flight *flight, const Batch *batch, const Ada
     flight->shape = batch->shape;
     bool ok = find_graph(runner, &graph, flight, &passes, error);
     if (graph) {
-        write_note(runner, slice);
+        write_note(runner, slice, flight->lap);
         RUN(device, launch_graph, graph);
     } else if (ok) {
         passes_run(&passes, &runner->memory);
-        write_note(runner, slice);
+        write_note(runner, slice, flight->lap);
         all_gather_reports(runner, batch->shape);
     }
     runner->steps++;
@@ -130,9 +130,12 @@ bool runner_launch(Runner *runner, Flight *flight, const Batch *batch, const Ada
 
 bool runner_land(Runner *runner, Flight *flight, Error *error) {
     Backend *backend = runner->model->device.backend;
-    if (!flight->download) return device_wait(&runner->model->device, error);
-    const char *failure = backend->ops->finish_download(backend, flight->reports, flight->download);
+    const char *failure = flight->download
+                              ? backend->ops->finish_download(backend, flight->reports, flight->download)
+                              : backend->ops->wait(backend);
     flight->download = NULL;
+    if (all_ranks(runner) && flight->reports)
+        flight->lap = (Lap){flight->reports->logp, flight->reports->entropy};
     return !failure || FAIL(error, "%s: %s", backend->name, failure);
 }
 

@@ -4,6 +4,7 @@
 // the next step takes its tokens from there before the host has seen them.
 #pragma once
 
+#include "host/sample/draft_costs.h"
 #include "host/sample/graphs.h"
 #include "host/sample/passes.h"
 
@@ -34,6 +35,7 @@ typedef struct {
 typedef struct {
     StepShape shape;
     bool is_typical; // in its time: it replays an earlier graph, if the back end has any
+    Lap lap;         // of an earlier step: the caller's at the launch, and rank 0's once it has landed
     Download *download;
     Score *reports; // in host memory, once it has landed
 } Flight;

@@ -10,6 +10,8 @@ enum { TURN_STEPS = 16 }; // of one adapter while others wait
 Sampler *sampler_create(Model *model, bool is_pipelined) {
     Sampler *sampler = NEW(Sampler, 1);
     sampler->runner = runner_create(model, is_pipelined || model->device.backend->ops->start_download);
+    sampler->speculation.costs.mtp_layer =
+        (float)model->mtp.stack.count / (float)(model->trunk.count + model->mtp.stack.count);
     return sampler;
 }
 
@@ -24,6 +26,7 @@ void sampler_free(Sampler *sampler) {
         free(sampler->unread[i].flight.reports);
         free(sampler->unread[i].awaited.items);
     }
+    free(sampler->uncarried.items);
     free(sampler->requests.items);
     free(sampler->draws.items);
     free(sampler);
@@ -46,7 +49,7 @@ int64_t sampler_submit(Sampler *sampler, Adapter *adapter, const PromptTokens *p
         return 0;
     }
     bool with_mtp = request->speculate == SPECULATE_MTP || (request->speculate == SPECULATE_AUTO && has_mtp &&
-                                                            speculation_trusts_mtp(&sampler->speculation));
+                                                            !sampler->speculation.costs.is_mtp_off);
     for (int i = 0; i < request->prompt_count; i++) request->prompts[i].with_mtp = with_mtp;
     for (int i = 0; i < prompt_count; i++) sampler->prompt_tokens += prompts[i].length;
     request->id = ++sampler->last_id;
@@ -121,7 +124,8 @@ static void record_draw(Sampler *sampler, Sequence *sequence, Score drawn, Score
 
 // Keeps the draws up to the first that isn't its draft. Later rows' keys are left for other rows to
 // overwrite.
-static void record_draws(Sampler *sampler, Sequence *sequence, const Flight *flight, int32_t slot) {
+static void record_draws(Sampler *sampler, Sequence *sequence, Unread *step, int32_t slot) {
+    const Flight *flight = &step->flight;
     const Score *scores = flight->reports + slot;
     for (int i = 0; sequence->drafter == DRAFTER_MTP && i < sequence->draft_count; i++)
         sequence->drafts[i] = flight->reports[sequence->draft_slot + i * flight->shape.drafting.rows].token;
@@ -134,8 +138,26 @@ static void record_draws(Sampler *sampler, Sequence *sequence, const Flight *fli
         sequence->cached++;
     }
     sequence->state_row = slot % report_slots(flight->shape) - 1 + count - 1;
-    speculation_note(&sampler->speculation, &sampler->scheduler, sequence, count);
+    speculation_note(&sampler->speculation, &step->timing, sequence, count);
     sequence->draft_count = 0;
+}
+
+// A step's time counts once a later step has carried rank 0's to every rank.
+static void time_step(Sampler *sampler, Unread *step) {
+    step->carried.lap = step->flight.lap;
+    if (step->carried.sequences) draft_costs_add(&sampler->speculation.costs, step->carried);
+    speculation_learn(&sampler->speculation, &step->timing, &sampler->scheduler);
+    double now = clock_seconds();
+    sampler->step_seconds = step->timing.lap.seconds = (float)(now - sampler->read_at);
+    sampler->read_at = now;
+    ARRAY_PUSH(sampler->uncarried, step->timing);
+}
+
+static void carry_timing(Sampler *sampler, Unread *step) {
+    Timing *oldest = sampler->uncarried.items;
+    step->carried = sampler->uncarried.count ? *oldest : (Timing){0};
+    step->flight.lap = step->carried.lap;
+    if (sampler->uncarried.count) memmove(oldest, oldest + 1, --sampler->uncarried.count * sizeof *oldest);
 }
 
 // Reads the oldest step in flight, and returns whether the slice is over. A rank that fails keeps in step
@@ -154,17 +176,13 @@ static bool read_step(Sampler *sampler, Error *error) {
     for (const Awaited *a = step.awaited.items; a < ARRAY_END(step.awaited); a++) {
         if (!a->sequence) continue;
         a->sequence->pending--;
-        record_draws(sampler, a->sequence, &step.flight, a->slot);
+        record_draws(sampler, a->sequence, &step, a->slot);
     }
     StepShape shape = step.flight.shape;
     for (int i = 0; i < shape.mtp_drafts; i++)
         sampler->mtp_drafts[i] = step.flight.reports[first_draft_slot(shape) + i * shape.drafting.rows];
     sampler->mtp_draft_count = shape.mtp_drafts;
-    speculation_learn(&sampler->speculation);
-    double now = clock_seconds();
-    step.timing.seconds = now - sampler->step_began;
-    sampler->step_began = now;
-    if (step.is_timed) speculation_time(&sampler->speculation, step.timing);
+    time_step(sampler, &step);
     return runner_is_late(&sampler->runner, &step.flight, sampler->slice);
 }
 
@@ -285,15 +303,24 @@ static void note_picks(Sampler *sampler, Unread *unread) {
     StepShape shape = sampler->batch.shape;
     sampler->speculation.mtp_step += shape.with_mtp;
     unread->awaited.count = 0;
-    unread->timing =
-        (Timing){(int)step->picks.count, .drafter = shape.mtp_drafts ? DRAFTER_MTP : DRAFTER_SIBLINGS};
-    unread->is_timed = step->picks.count == step->chunks.count;
+    Timing *timing = &unread->timing;
+    *timing = (Timing){shape.variant,
+                       (int)step->chunks.count,
+                       .drafter = shape.mtp_drafts ? DRAFTER_MTP : DRAFTER_SIBLINGS,
+                       .is_decoding = step->picks.count == step->chunks.count,
+                       .is_stalled = sampler->runner.is_pipelined && sampler->unread_count == 1,
+                       .with_mtp = shape.with_mtp};
+    Speculate keenest = SPECULATE_NEVER;
+    for (const Chunk *chunk = step->chunks.items; chunk < ARRAY_END(step->chunks); chunk++) {
+        keenest = MAX(keenest, chunk->sequence->prompt->request->speculate);
+        timing->drafts += chunk->drafts;
+        timing->is_decoding &= chunk->count == 1;
+    }
+    timing->is_auto = keenest == SPECULATE_AUTO;
     for (const Pick *pick = step->picks.items; pick < ARRAY_END(step->picks); pick++) {
         const Chunk *chunk = &step->chunks.items[pick->chunk];
         ARRAY_PUSH(unread->awaited, (Awaited){pick->sequence, pick->sequence->slot});
         if (pick->sequence == chunk->sequence) pick->sequence->state_step = sampler->speculation.mtp_step;
-        unread->timing.drafts += chunk->drafts;
-        unread->is_timed &= chunk->count == 1;
     }
 }
 
@@ -305,8 +332,10 @@ static bool queue_step(Sampler *sampler, const Adapter *adapter, Error *error) {
     batch_fill(&sampler->batch, &sampler->scheduler.step, runner->model, homes, runner->is_pipelined);
     note_picks(sampler, unread);
     sampler->rows += sampler->batch.shape.rows.rows;
+    carry_timing(sampler, unread);
     bool ok = runner_launch(runner, &unread->flight, &sampler->batch, adapter, sampler->slice, error);
-    if (!unread->flight.is_typical) sampler->unread[0].is_timed = unread->is_timed = false;
+    unread->timing.is_typical = unread->flight.is_typical;
+    sampler->unread[0].timing.is_typical &= unread->flight.is_typical; // which is read the later for it
     return ok;
 }
 
@@ -327,8 +356,14 @@ static bool refuse_too_long(const Sampler *sampler, Error *error) {
         model->device.backend->name, tokens, GIB(tokens * model_state_bytes(model, STATE_PER_TOKEN)));
 }
 
+// The caller's time between slices counts as far as a step in flight could have hidden it.
+static void resume_clock(Sampler *sampler) {
+    double away = clock_seconds() - sampler->left_at;
+    sampler->read_at += away - (sampler->runner.is_pipelined ? MIN(away, sampler->step_seconds) : 0);
+}
+
 static bool run_slice(Sampler *sampler, Error *error) {
-    if (!sampler->unread_count) sampler->step_began = clock_seconds();
+    resume_clock(sampler);
     for (bool is_over = false; !is_over;) {
         const Request *request =
             !sampler->unread_count || can_look_ahead(sampler) ? schedule_step(sampler) : NULL;
@@ -338,7 +373,7 @@ static bool run_slice(Sampler *sampler, Error *error) {
         else if (!queue_step(sampler, request->adapter, error))
             return false;
     }
-    speculation_all_update_costs(&sampler->speculation);
+    sampler->left_at = clock_seconds();
     return world_agree(!sampler->has_failed, error);
 }
 

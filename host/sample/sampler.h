@@ -32,7 +32,7 @@ typedef struct {
     Flight flight;
     ARRAY(Awaited) awaited;
     Timing timing;
-    bool is_timed;
+    Timing carried; // an earlier step's, whose lap travels with this one, or zeroes
 } Unread;
 
 typedef struct {
@@ -52,7 +52,9 @@ typedef struct {
 
     Unread unread[2]; // the older first; one may stay in flight between slices
     int unread_count;
-    double step_began;                 // for the oldest of those
+    ARRAY(Timing) uncarried;           // of the steps that have been read: two at most
+    double read_at, left_at;           // when the last step was read, and when the last slice ended
+    float step_seconds;                // that the last step took
     Score mtp_drafts[MOST_MTP_DRAFTS]; // the first drafting row's in the last step that was read, for tests
     int mtp_draft_count;
     TimeSlice slice;

@@ -39,6 +39,8 @@ typedef struct {
     int32_t state_row;  // among that step's draws
     Tally mtp;          // of its drafts from that layer
     int learned;        // of its tokens, by the table of n-grams
+    int latest_tokens;  // that the last step to be read gave it
+    int accepted;       // drafts, so far
 
     // While it runs:
     int home;

@@ -58,21 +58,22 @@ t.test("a prompt's earlier samples are drafts, for that prompt alone", function(
   assert(first < 6 and other < 6 and again > 40, ("%d, %d, %d"):format(first, other, again))
 end)
 
-t.test("auto drafts what is sure, and nothing where drafts are useless", function()
+-- What "auto" chooses depends on the clock, so tests/unit/speculation_test.c judges that with one of its own.
+t.test("auto tries drafts that are sure, and they are counted", function()
   local model = fixtures.open("llama", { exact = true })
+  local opts =
+    inference.engine_options(model, { allowed = { 9 }, max_tokens = 60, seed = 1, ignore_eos = true })
   for _, is_pipelined in ipairs { false, true } do
-    local sampler = engine.new(model._handle, is_pipelined)
-    local function run(opts)
-      opts.max_tokens, opts.seed, opts.ignore_eos = 200, 1, true
-      local tokens_per_decode = engine.watch_speculation()
-      local request = sampler:submit(nil, { { 5 } }, inference.engine_options(model, opts))
-      sampler:advance(1e9) -- in one slice, so the clock has no say
-      t.equal(request.unfinished, 0)
-      return tokens_per_decode()
+    local tokens_per_decode, calls, accepted = engine.watch_speculation(), 0, 0
+    while accepted == 0 do -- a busy machine may use up a sampler's allowance
+      calls = calls + 1
+      assert(calls < 20)
+      local sampler = engine.new(model._handle, is_pipelined)
+      local request = sampler:submit(nil, { { 5 } }, opts)
+      sampler:advance(1e9)
+      accepted = request.completions[1].accepted_drafts
     end
-    assert(run { allowed = { 9 } } > 4)
-    sampler = engine.new(model._handle, is_pipelined)
-    assert(run { temperature = 100 } < 1.02)
+    t.equal(tokens_per_decode(), 60 * calls / (60 * calls - accepted))
   end
 end)
 

@@ -42,3 +42,26 @@ def test_the_gap_is_zero_while_requests_join_and_leave(run_qhost, ranks, layout)
     assert found["largest_gap"] == 0 and found["tokens"] > 300
     assert found["preemptions"] > 0 and found["accepted_drafts"] > 0
     assert found["homes"] == (2 if "kv=2" in layout else 1)
+
+
+@needs_mpi
+def test_ranks_choose_the_same_drafts_under_auto(run_qhost, tmp_path):
+    (tmp_path / "auto.lua").write_text(f"""
+        local q = require "qhost"
+        local model, accepted = q.load "{ROOT}/tests/mtp_case", 0
+        for seed = 1, 100 do -- whether it drafts depends on the clock
+          local o = {{ n = 3, max_tokens = 40, allowed = {{ 3, 4 }}, temperature = 0.2, seed = seed }}
+          local drafted = model:sample({{ {{ 5 }}, {{ 6, 7 }} }}, o)
+          o.speculate = false
+          for i, group in ipairs(model:sample({{ {{ 5 }}, {{ 6, 7 }} }}, o)) do
+            for j, plain in ipairs(group) do
+              assert(table.concat(plain.sample_logp, " ") == table.concat(drafted[i][j].sample_logp, " "))
+              accepted = accepted + drafted[i][j].accepted_drafts
+            end
+          end
+          if seed >= 4 and accepted > 0 then break end
+        end
+        print(accepted)
+    """)
+    result = run_qhost("--ranks", "2", "--parallel", "ep=2", tmp_path / "auto.lua")
+    assert result.returncode == 0 and int(result.stdout) > 0, result.stderr
