@@ -114,6 +114,7 @@ def test_bad_starts_are_named(run_qhost, server):
         (["--port", "65536"], 2, "--port takes"),
         (["--adapters", "missing"], 2, "no folder 'missing'"),
         (["max_queue=0"], 2, "at least 1"),
+        (["--port", "0", "speculate=mtp"], 1, "needs a model with an MTP layer"),
         (["rollout_async=true"], 2, "not of qhost serve"),
     ]:
         result = run_qhost("serve", MODEL, *arguments, env={**os.environ, "QHOST_API_KEY": ""})

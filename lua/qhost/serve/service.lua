@@ -1,5 +1,6 @@
 -- The model behind the routes: it admits requests to the engine, and lets their handlers follow them.
 local adapters = require "qhost.serve.adapters"
+local common_settings = require "qhost.common_settings"
 local engine = require "qhost.model.engine"
 local exchange = require "qhost.serve.exchange"
 local fields = require "qhost.serve.fields"
@@ -56,6 +57,9 @@ end
 ---@param settings qhost.ServeSettings
 ---@return qhost.Service
 function service.new(model, folder, settings)
+  if common_settings.get "speculate" == "mtp" and not internals.facts(model).has_mtp then
+    error("speculate=mtp needs a model with an MTP layer, and this one has none", 0)
+  end
   local positions = internals.facts(model).max_positions
   local self = setmetatable({
     model = model,
