@@ -44,6 +44,10 @@ size_t attention_backward_scratch_bytes(const Attention *a) {
     return key_rows * key_bytes + span_bytes + least(bands * band_bytes, 640 * MIB + band_bytes);
 }
 
+size_t window_backward_scratch_bytes(const Attention *a) {
+    return a->queries.type == DTYPE_F32 ? 0 : sizeof(float) * a->queries.rows * a->queries.heads;
+}
+
 size_t select_keys_scratch_bytes(Tensor queries, const Layout *layout) {
     size_t row_bytes = padded(layout->max_keys) * sizeof(float);
     return queries.type == DTYPE_F32 ? 0 : least(queries.rows * row_bytes, 256 * MIB);

@@ -32,6 +32,7 @@ HOST_DEVICE Attention attention_by_batch_row(Attention a) {
 
 size_t attention_scratch_bytes(const Attention *);
 size_t attention_backward_scratch_bytes(const Attention *);
+size_t window_backward_scratch_bytes(const Attention *);
 size_t select_keys_scratch_bytes(Tensor queries, const Layout *);
 
 enum { ATTENTION_CHUNK = 512 }; // keys that decoding reads as one task, for heads of up to 128 columns

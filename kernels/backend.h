@@ -38,6 +38,11 @@ typedef struct {
     bool is_gradient; // then a row may depend on its batch, even if the back end is exact
 } Matmul;
 
+// gpt-oss's SwiGLU: g * sigmoid(alpha * g) * (u + 1), with the gate g cut off above `limit` and u at +-limit.
+typedef struct {
+    float limit, alpha; // a limit of 0 stands for the plain SwiGLU
+} Clamp;
+
 // A matmul with the steps around it, each of which is optional.
 typedef struct {
     Matmul matmul;
@@ -47,10 +52,11 @@ typedef struct {
     // It is a w4a4_matmul.
     Tensor w4a4_room;
     const float *input_scales;
-    Tensor bias; // one row, which is added to each of `matmul.out`
-    // hidden = swiglu(gate, matmul.out, row_weights)
+    Tensor bias; // one row, which is added to each of `matmul.out`, or one for each group
+    // hidden = swiglu(gate, matmul.out, row_weights), or clamped_swiglu(gate, matmul.out, clamp)
     Tensor hidden, gate;
     const float *row_weights;
+    Clamp clamp;
 } ChainLink;
 
 enum { MAX_CHAIN_LINKS = 12 };
@@ -287,6 +293,9 @@ typedef struct {
     // Rows
     void (*copy)(Backend *, Tensor out, Tensor in);         // between any two types
     void (*add)(Backend *, Tensor out, Tensor a, Tensor b); // `out` may be `a`
+    // Adds row g of `biases` to each row of group g, or without groups its one row to all. `out` has one
+    // head, and may be F32 with any width.
+    void (*add_bias)(Backend *, Tensor out, Tensor biases, RowStarts);
     // These three take one head. They pass over a negative entry of `rows`.
     // out[r] = in[rows[r]]; `in` may be BF16, or both F32.
     void (*gather_rows)(Backend *, Tensor out, Tensor in, const int32_t *rows);
@@ -322,6 +331,9 @@ typedef struct {
     // `d_gate` may be `gate`, and `d_up` may be `up`.
     void (*swiglu_backward)(Backend *, Tensor d_gate, Tensor d_up, float *d_row_weights, Tensor d_out,
                             Tensor gate, Tensor up, const float *row_weights);
+    void (*clamped_swiglu)(Backend *, Tensor out, Tensor gate, Tensor up, Clamp);
+    // Overwrites `gate` and `up` with their gradients.
+    void (*clamped_swiglu_backward)(Backend *, Tensor d_out, Tensor gate, Tensor up, Clamp);
 
     // out = in * sigmoid(gate). `gate` is like `in`, or F32 with one column; `d_gate` has the activation
     // type. `out` may be `in`, and `d_in` may be `d_out`.
@@ -348,6 +360,14 @@ typedef struct {
     // A key that no query sees gets a gradient of zero.
     void (*attention_backward)(Backend *, Tensor d_queries, Tensor d_keys, Tensor d_values, Tensor d_out,
                                const Attention *);
+    // The same, where a row sees only the last `window` positions, its own included. They read nothing of
+    // earlier ones, not even their pages' numbers. There is no selection, and values are as wide as keys.
+    void (*window_attention)(Backend *, const Attention *, int window);
+    void (*window_attention_backward)(Backend *, Tensor d_queries, Tensor d_keys, Tensor d_values,
+                                      Tensor d_out, const Attention *, int window);
+    // Turns attention's results into those with one more key for each head, which has the score sinks[head]
+    // and a value of zero. Either backward pass is then right as it is.
+    void (*attention_sinks)(Backend *, Tensor out, float *log_sum, const float *sinks);
 
     // The output head. logits: F32 [rows, vocabulary]. `sample` scores its pick exactly as `log_softmax`
     // would.

@@ -9,6 +9,7 @@ typedef struct {
     PeftFolder *adapter;
     LoraShape *shapes; // by module
     DType type;
+    size_t rounded;
 } Merge;
 
 // weights += scale * B A
@@ -34,14 +35,20 @@ static bool add_update(Merge *m, float *weights, int index, int matrix, Error *e
     return added;
 }
 
-// Writes the matrix, with its update if it has one, to `out`.
+// Writes the matrix, with its update if it has one, to its place among the modules that it is stacked with.
 static bool merge_matrix(Merge *m, float *out, int index, int matrix, Error *error) {
     const Module *module = m->export.model->modules.items[index];
-    float *weights = source_decode(m->export.source, module, matrix, module->held, error);
-    if (!weights) return false;
-    memcpy(out, weights, sizeof *out * module->rows * module->cols);
+    StoredMatrix stored = source_matrix(m->export.source, module, matrix);
+    float *weights = stored_decode(&stored, module->held, &m->rounded, error);
+    bool merged = weights && (!m->shapes[index].rank || add_update(m, weights, index, matrix, error));
+    size_t cols = module->cols, row_stride = module->stack.is_transposed ? 1 : cols,
+           col_stride = module->stack.is_transposed ? (size_t)module->stack.parts * module->rows : 1;
+    for (int row = 0; merged && row < module->rows; row++) {
+        float *to = out + (module->stack.name ? stacked_row(module, row) : row) * row_stride;
+        for (size_t col = 0; col < cols; col++) to[col * col_stride] = weights[row * cols + col];
+    }
     free(weights);
-    return !m->shapes[index].rank || add_update(m, out, index, matrix, error);
+    return merged;
 }
 
 // One tensor, for `matrices` matrices from `first` on of each of `parts` modules from `index` on.
@@ -56,7 +63,7 @@ static bool put_tensor(Merge *m, const char *name, int index, int parts, int fir
             source_matrix(e->source, e->model->modules.items[index + i % parts], first + i / parts);
         const Format *format = format_of(&stored);
         changes |= format->is_quantized || m->shapes[index + i % parts].rank ||
-                   (module->stack_name && !stored.stack);
+                   (module->stack.name && !stored.stack);
         if (format->type == DTYPE_F32 && !format->is_quantized) type = DTYPE_F32;
     }
     if (!changes) return true;
@@ -68,10 +75,13 @@ static bool put_tensor(Merge *m, const char *name, int index, int parts, int fir
         StoredMatrix stored =
             source_matrix(e->source, e->model->modules.items[index + i % parts], first + i / parts);
         export_drop(e, &stored);
-        written = !values || merge_matrix(m, values + i * size, index + i % parts, first + i / parts, error);
+        written = !values || merge_matrix(m, values + (i - i % parts) * size, index + i % parts,
+                                          first + i / parts, error);
     }
-    const int64_t shape[] = {matrices, (int64_t)parts * module->rows, module->cols};
-    int dims = module->stack_name ? 3 : 2;
+    int64_t rows = (int64_t)parts * module->rows, cols = module->cols;
+    const int64_t shape[] = {matrices, module->stack.is_transposed ? cols : rows,
+                             module->stack.is_transposed ? rows : cols};
+    int dims = module->stack.name ? 3 : 2;
     written = written && export_put_floats(e, name, type, dims, shape + 3 - dims, values, error);
     free(values);
     return written;
@@ -85,10 +95,10 @@ static bool put_merged(Export *e, int index, int matrix, Error *error) {
     StoredMatrix stored = source_matrix(e->source, module, matrix);
     for (size_t i = 0; i < COUNT_OF(unused_scales); i++)
         export_drop_tensor(e, stored_part(&stored, unused_scales[i]));
-    if (!module->stack_name)
+    if (!module->stack.name)
         return put_tensor(m, stored_name(&stored, ".weight").text, index, 1, matrix, 1, error);
     return matrix || module->fused_index ||
-           put_tensor(m, module->stack_name, index, module->stack_parts, 0, module->matrices, error);
+           put_tensor(m, module->stack.name, index, module->stack.parts, 0, module->matrices, error);
 }
 
 bool merge_adapter(const Model *model, const WeightSource *source, const char *adapter_path, DType type,
@@ -99,6 +109,7 @@ bool merge_adapter(const Model *model, const WeightSource *source, const char *a
                type};
     bool merged = m.adapter && peft_folder_survey(m.shapes, m.adapter, model, error) &&
                   export_run(&m.export, put_merged, "merging", error);
+    if (merged) source_report_rounding(m.rounded);
     peft_folder_close(m.adapter);
     free(m.shapes);
     return merged;

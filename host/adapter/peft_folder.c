@@ -88,13 +88,15 @@ static bool view_fused(View *view, PeftFolder *folder, Factor factor, const char
         wide = factor.is_b ? fused_outputs(module) : module->cols;
     if ((int64_t)experts * rank > INT32_MAX)
         return FAIL(error, "%s: the rank of %s is too large", folder->files->path, name.text);
-    bool in_b = factor.is_b != peft_config_swaps_fused(folder->config);
+    // Early PEFT took every stack for a transposed one.
+    bool in_b = factor.is_b != (peft_config_swaps_fused(folder->config) && !module->stack.is_transposed);
     view->tensor = tensor_files_take(folder->files, stack_key(module, middle, in_b).text,
                                      in_b ? wide : experts * rank, in_b ? experts * rank : wide, error);
     view->offset = in_b ? (size_t)factor.matrix : (size_t)factor.matrix * rank * wide;
     view->rank_stride = in_b ? experts : wide;
     view->wide_stride = in_b ? (size_t)experts * rank : 1;
-    if (factor.is_b) view->offset += (size_t)module->fused_index * module->rows * view->wide_stride;
+    if (factor.is_b) view->offset += stacked_row(module, 0) * view->wide_stride;
+    if (factor.is_b) view->wide_stride *= stacked_row(module, 1) - stacked_row(module, 0);
     return view->tensor != NULL;
 }
 

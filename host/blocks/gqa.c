@@ -1,4 +1,4 @@
-// Grouped-query attention, as in Llama and Qwen3. Its state is each token's keys, then its values.
+// Grouped-query attention, as in Llama, Qwen3 and gpt-oss. Its state is each token's keys, then its values.
 #include <math.h>
 
 #include "host/blocks/attend.h"
@@ -10,8 +10,9 @@ typedef struct {
     bool rope_interleaved;
     bool is_gated; // q_proj gives each head's query, and then a gate for its output
     float scale;
+    int window; // the latest positions that a row sees, or 0 for all
     const Linear *query, *key, *value, *output;
-    const Vector *query_norm, *key_norm; // optional
+    const Vector *query_norm, *key_norm, *sinks; // optional
 } Gqa;
 
 static int query_cols(const Gqa *gqa) {
@@ -34,6 +35,8 @@ static void declare(Block *block, Scope scope) {
     gqa->rope_interleaved = spec_flag(spec, "rope_interleave", false);
     gqa->is_gated = spec_flag(spec, "output_gate", false);
     gqa->scale = spec_positive(spec, "attention_multiplier", 1 / sqrtf((float)cols));
+    if (spec_field(spec, "sliding_window"))
+        gqa->window = spec_integer(spec, "sliding_window", REQUIRED, 1, MAX_WIDTH);
 
     scope.role = ROLE_ATTENTION;
     gqa->query = declare_linear(scope, "q_proj", heads * query_cols(gqa), c->hidden, SPLIT_ROWS, heads);
@@ -43,6 +46,7 @@ static void declare(Block *block, Scope scope) {
     gqa->output = declare_output(scope, "o_proj", heads * cols);
     if (spec_field(spec, "q_norm")) gqa->query_norm = declare_norm(scope, "q_norm", cols);
     if (spec_field(spec, "k_norm")) gqa->key_norm = declare_norm(scope, "k_norm", cols);
+    if (spec_field(spec, "sinks")) gqa->sinks = declare_per_head(scope, "sinks", gqa->query);
 }
 
 static void add_states(const Block *block, Model *model) {
@@ -118,7 +122,12 @@ static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor
         .layout = pass->layout,
         .scale = gqa->scale,
     };
-    attend(pass, tape->attention);
+    if (gqa->window)
+        RUN(pass->device, window_attention, &tape->attention, gqa->window);
+    else
+        attend(pass, tape->attention);
+    if (gqa->sinks)
+        RUN(pass->device, attention_sinks, attended, tape->attention.log_sum, vector_floats(gqa->sinks));
     Tensor gated = gqa->is_gated && pass->taping ? pass_like(pass, pass_input_of(pass, gqa->output), attended)
                                                  : attended;
     if (gqa->is_gated) RUN(pass->device, sigmoid_gate, gated, attended, tape->gates);
@@ -140,7 +149,14 @@ static void backward(const Pass *pass, const Block *block, const void *own_tape,
             tape->gates);
     Tensor d_keys = pass_like(pass, TEMPORARY, attention->keys);
     Tensor d_values = pass_like(pass, TEMPORARY, attention->values);
-    attend_backward(pass, d_queries, d_keys, d_values, d_attended, *attention);
+    if (gqa->window) {
+        Attention a = *attention;
+        a.scratch = borrow_scratch(pass, window_backward_scratch_bytes(&a));
+        RUN(pass->device, window_attention_backward, d_queries, d_keys, d_values, d_attended, &a,
+            gqa->window);
+    } else {
+        attend_backward(pass, d_queries, d_keys, d_values, d_attended, *attention);
+    }
 
     linear_backward(pass, &tape->value, d_x, OVERWRITE, tensor_join(d_values));
     heads_backward(pass, gqa, d_keys, tape->raw_keys, gqa->key_norm);

@@ -5,13 +5,17 @@
 Mlp declare_mlp(Scope scope) {
     int hidden = scope.model->config.hidden, cols = declare_width(scope, "intermediate_size", 1, MAX_WIDTH);
     bool is_stacked = scope.role == ROLE_EXPERT && spec_field(scope.spec, "stacked");
-    Mlp mlp;
+    Mlp mlp = {0};
+    if (spec_field(scope.spec, "swiglu_limit"))
+        mlp.clamp = (Clamp){spec_positive(scope.spec, "swiglu_limit", REQUIRED),
+                            spec_positive(scope.spec, "swiglu_alpha", REQUIRED)};
     mlp.gate = declare_linear(scope, "gate_proj", cols, hidden, SPLIT_ROWS, 0);
     mlp.up = declare_linear(scope, "up_proj", cols, hidden, SPLIT_ROWS, 0);
     declare_fused(scope, 2);
     if (is_stacked) declare_stacked(scope_within(scope, "stacked", scope.role), "gate_up_proj", 2);
     mlp.down = declare_output(scope, "down_proj", cols);
     if (is_stacked) declare_stacked(scope_within(scope, "stacked", scope.role), "down_proj", 1);
+    mlp.is_plain = !mlp.clamp.limit && !mlp.down->bias;
     return mlp;
 }
 
@@ -31,6 +35,7 @@ void swiglu_link(const Pass *pass, MatmulChain *chain, MlpTape *tape, Tensor out
         .up = input,
         .down = {mlp->down, hidden, input.routing},
         .row_weights = input.routing && !weighs_outputs(mlp) ? input.routing->row_weights : NULL,
+        .clamp = mlp->clamp,
     };
     tape->gate.linear = mlp->gate;
     tape->up.linear = mlp->up;
@@ -42,6 +47,7 @@ void swiglu_link(const Pass *pass, MatmulChain *chain, MlpTape *tape, Tensor out
     up->hidden = hidden;
     up->gate = tape->gates;
     up->row_weights = tape->row_weights;
+    up->clamp = mlp->clamp;
     linear_link(pass, chain, &tape->down, out);
 }
 
@@ -49,8 +55,11 @@ void swiglu_backward(const Pass *pass, const MlpTape *tape, Tensor d_x, float *d
     Mark mark = pass->device->top;
     Tensor d_hidden = pass_like(pass, TEMPORARY, tape->gates);
     linear_backward(pass, &tape->down, d_hidden, OVERWRITE, d_out);
-    RUN(pass->device, swiglu_backward, tape->gates, tape->ups, d_row_weights, d_hidden, tape->gates,
-        tape->ups, tape->row_weights);
+    if (tape->clamp.limit > 0)
+        RUN(pass->device, clamped_swiglu_backward, d_hidden, tape->gates, tape->ups, tape->clamp);
+    else
+        RUN(pass->device, swiglu_backward, tape->gates, tape->ups, d_row_weights, d_hidden, tape->gates,
+            tape->ups, tape->row_weights);
     linear_backward(pass, &tape->gate, d_x, OVERWRITE, tape->gates);
     linear_backward(pass, &tape->up, d_x, ADD, tape->ups);
     workspace_return(pass->device, TEMPORARY, mark);

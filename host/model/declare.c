@@ -50,6 +50,12 @@ const Vector *declare_vector(Scope scope, const char *key, int size) {
     return add_vector(scope, spec_name(scope.spec, key), "", size);
 }
 
+const Vector *declare_per_head(Scope scope, const char *key, const Linear *heads_of) {
+    Vector *vector = add_vector(scope, spec_name(scope.spec, key), "", heads_of->module->heads);
+    vector->cut_as = heads_of->module;
+    return vector;
+}
+
 const Vector *declare_filters(Scope scope, const char *key, int channels, int taps) {
     Vector *filters = add_vector(scope, spec_name(scope.spec, key), ".weight", channels * taps);
     filters->taps = taps;
@@ -103,16 +109,23 @@ static Linear *add_part(Model *model, Module *module, int count, int first_row, 
     return linear;
 }
 
+static void add_bias(Scope scope, Linear *linear, const char *name, const char *suffix) {
+    linear->bias = add_vector(scope, name, suffix, linear->module->rows);
+    linear->bias->bias_of = linear->bias->cut_as = linear->module;
+    linear->bias->values.rows = linear->module->matrices;
+}
+
 Linear *declare_linear(Scope scope, const char *key, int rows, int cols, Split split, int heads) {
     Spec options;
     const char *name = read_name(scope, key, &options);
     Module *module = add_module(scope, name, rows, cols, split, heads);
     Linear *linear = add_part(scope.model, module, module->matrices, 0, rows);
     if (!spec_flag(options, "bias", false)) return linear;
-    if (!role_takes_adapter(scope.role) || scope.role == ROLE_EXPERT)
-        REFUSE(scope.spec, "%s can't have a bias: only attention and dense MLPs can", key);
-    linear->bias = add_vector(scope, name, ".bias", rows);
-    linear->bias->is_linear_bias = true;
+    if (scope.role == ROLE_EXPERT)
+        REFUSE(scope.spec, "%s can't have a bias of its own: experts' biases are named under stacked", key);
+    if (!role_takes_adapter(scope.role) && scope.role != ROLE_ROUTER)
+        REFUSE(scope.spec, "%s can't have a bias: only attention, MLPs and routers can", key);
+    add_bias(scope, linear, name, ".bias");
     return linear;
 }
 
@@ -145,10 +158,15 @@ void declare_fused(Scope scope, int count) {
 
 void declare_stacked(Scope scope, const char *key, int count) {
     const char *name = spec_name(scope.spec, key);
+    Name bias;
+    snprintf(bias.text, sizeof bias.text, "%s_bias", key);
     Module **latest = latest_modules(scope.model, count);
     for (int i = 0; i < count; i++) {
-        latest[i]->stack_name = string_format("%s%s", scope.path.text, name);
-        latest[i]->stack_parts = count;
+        latest[i]->stack = (Stacking){string_format("%s%s", scope.path.text, name), count,
+                                      spec_flag(scope.spec, "interleaved", false),
+                                      spec_flag(scope.spec, "transposed", false)};
+        if (spec_field(scope.spec, bias.text))
+            add_bias(scope, latest[i]->parts, spec_name(scope.spec, bias.text), "");
     }
 }
 
@@ -232,10 +250,12 @@ static void refuse_repeated_names(Scope scope) {
     NameMap seen = {0};
     for (size_t i = 0; i < count; i++) {
         char *name = names[i].text;
-        if (i < modules)
-            names[i] = module_name(model->modules.items[i], 0, "", ".weight");
+        const Vector *vector = i < modules ? NULL : model->vectors.items[i - modules];
+        if (vector && is_stacked_bias(vector) && vector->bias_of->fused_index) continue;
+        if (vector)
+            snprintf(name, sizeof names[i].text, "%s", vector->name);
         else
-            snprintf(name, sizeof names[i].text, "%s", model->vectors.items[i - modules]->name);
+            names[i] = module_name(model->modules.items[i], 0, "", ".weight");
         if (name_map_get(&seen, name, strlen(name)) >= 0) REFUSE(scope.spec, "%s is declared twice", name);
         name_map_put(&seen, name, strlen(name), 0);
     }

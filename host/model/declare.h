@@ -27,6 +27,8 @@ int declare_width(Scope scope, const char *key, int low, int high);
 const Vector *declare_vector(Scope scope, const char *key, int size); // by its whole name
 const Vector *declare_norm(Scope scope, const char *key, int size);   // NAME, or { name, offset }
 const Vector *declare_filters(Scope scope, const char *key, int channels, int taps); // NAME
+// A vector by its whole name, with a value for each head, which the ranks cut as they do `heads_of`.
+const Vector *declare_per_head(Scope scope, const char *key, const Linear *heads_of);
 // NAME, or { name, bias }. The ranks cut it between its `heads`, or anywhere if that is 0.
 Linear *declare_linear(Scope scope, const char *key, int rows, int cols, Split split, int heads);
 // A block's last matrix, [hidden, cols], which gives this rank's term of the block's output.
@@ -38,6 +40,6 @@ const Module *declare_by_head(Scope scope, const char *key, int heads, int first
 // Says that servers run the latest `count` modules as one matrix.
 void declare_fused(Scope scope, int count);
 
-// Says that a checkpoint may hold the latest `count` modules' experts in one tensor, named under `key`:
-// [experts, the rows of each module in turn, cols].
+// Says that a checkpoint may hold the latest `count` modules' experts in one tensor, named under `key`, and
+// that it holds their biases in one, if one is named under KEY_bias.
 void declare_stacked(Scope scope, const char *key, int count);

@@ -12,7 +12,7 @@ static void free_last_tensors(Model *model, size_t modules, size_t vectors) {
         Module *module = model->modules.items[--model->modules.count];
         free(module->parent);
         free(module->leaf);
-        free(module->stack_name);
+        free(module->stack.name);
         free(module);
     }
     for (; vectors > 0; vectors--) {

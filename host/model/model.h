@@ -21,18 +21,19 @@ static inline bool role_takes_adapter(Role role) {
     return role >= ROLE_ATTENTION;
 }
 
-// A one-dimensional tensor of the checkpoint.
+typedef struct Module Module;
+
+// A one-dimensional tensor of the checkpoint, or the biases of a module's experts.
 typedef struct {
     char *name;
     int size, first; // this rank holds `values.cols` of them, from `first` on
-    Tensor values;   // one row; F32, except that a linear layer's bias has the activation type
-    bool is_linear_bias;
+    Tensor values;   // a row, or one for each held expert; F32, except that a bias has the activation type
+    const Module *bias_of; // or NULL. Experts' are stored together, [experts, Stacking.parts * size].
+    const Module *cut_as;  // or NULL if every rank holds it whole
     int taps; // or 0: it is a depthwise convolution's weight, stored as [channels, 1, taps] and held by tap
     float seeded_value;
     float offset, scale; // the model uses (offset + stored) * scale
 } Vector;
-
-typedef struct Module Module;
 
 // How the ranks cut a matrix. A block's first matrices are cut by rows and its last by columns, so that each
 // rank ends with a term of the block's output. Key heads are cut as rows are, but where there are fewer of
@@ -55,6 +56,14 @@ typedef struct {
     float *input_scales;  // then [weight.count], or NULL if each row takes its own
 } Linear;
 
+// A tensor that may hold every expert of `parts` fused modules: [experts, parts * rows, cols].
+typedef struct {
+    char *name; // or NULL
+    int parts;
+    bool is_interleaved; // the modules take turns row by row, as they then do in a fused adapter
+    bool is_transposed;  // [experts, cols, parts * rows], unless it is quantized
+} Stacking;
+
 // A matrix [rows, cols] of the checkpoint, "PARENT.LEAF.weight", or one for each expert,
 // "PARENT.E.LEAF.weight". It is what LoRA targets and quantization choose among.
 struct Module {
@@ -71,8 +80,7 @@ struct Module {
     bool quantize;           // make it NVFP4 if it isn't stored so
     Module *next_fused;      // a ring of the modules that servers fuse, which need equal tensor scales
     int fused_index;         // its place among those
-    char *stack_name; // NULL, or a tensor that may hold every expert: [experts, stack_parts * rows, cols]
-    int stack_parts;  // of which this is number `fused_index`
+    Stacking stack;
     int part_count;
     Linear parts[2];
 };
@@ -197,9 +205,19 @@ typedef struct {
 // The module's name for one of its matrices, between `prefix` and `suffix`.
 Name module_name(const Module *module, int matrix, const char *prefix, const char *suffix);
 
+// Where a module's row lies among those of the modules that are stacked with it.
+static inline int stacked_row(const Module *module, int row) {
+    return module->stack.is_interleaved ? row * module->stack.parts + module->fused_index
+                                        : module->fused_index * module->rows + row;
+}
+
 // The matrices of a Linear's stack that come from each matrix of its module: its heads, or 1.
 static inline int linear_slices(const Linear *linear) {
     return linear->weight.count / linear->module->held.matrices;
+}
+
+static inline bool is_stacked_bias(const Vector *vector) {
+    return vector->bias_of && vector->bias_of->stack.name;
 }
 
 static inline const float *vector_floats(const Vector *vector) {

@@ -117,11 +117,14 @@ static void shard_linear(Linear *linear, Share tensor) {
     w->count = by_head ? w->count / tensor.count : held.matrices;
     w->rows = by_head ? w->rows : held.rows;
     w->cols = held.cols;
-    if (!linear->bias) return;
-    linear->bias->first = held.first_row;
-    linear->bias->values.cols = held.rows;
-    if (module->split == SPLIT_COLS && tensor.index > 0)
-        linear->bias = NULL; // the ranks' outputs are added up
+    if (held.first_col > 0) linear->bias = NULL; // the ranks' outputs are added up
+}
+
+static void shard_vector(Vector *vector) {
+    Slice held = vector->cut_as->held;
+    int rows_each = vector->cut_as->rows / vector->size, cols = held.rows / rows_each;
+    vector->first = held.first_row / rows_each;
+    vector->values = tensor_matrix(NULL, DTYPE_F32, held.matrices, cols);
 }
 
 static void add_states(Model *model, const Stack *stack) {
@@ -140,6 +143,8 @@ void model_shard(Model *model, Mesh mesh) {
         for (int part = 0; part < module->part_count; part++)
             shard_linear(&module->parts[part], mesh.groups[GROUP_TENSOR].place);
     }
+    for (size_t i = 0; i < model->vectors.count; i++)
+        if (model->vectors.items[i]->cut_as) shard_vector(model->vectors.items[i]);
     add_states(model, &model->trunk);
     add_states(model, &model->mtp.stack);
 }

@@ -54,7 +54,8 @@ static bool matches_file(const float *found, Device *device, const WeightSource 
     row.first_row +=
         linear->first_row + index % linear_slices(linear) * linear->row_step + probed_row(linear, index);
     row.rows = 1;
-    float *stored = source_decode(source, module, matrix, row, error);
+    StoredMatrix whole = source_matrix(source, module, matrix);
+    float *stored = stored_decode(&whole, row, NULL, error);
     if (!stored) return false;
     if (module->quantize && source_stored_type(source, module) != DTYPE_NVFP4)
         round_to_nvfp4(stored, row.cols, device, linear->weight.tensor_scales + index);

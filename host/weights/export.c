@@ -42,12 +42,13 @@ bool export_put_floats(Export *e, const char *name, DType type, int dims, const 
 static bool put_decoded(Export *e, const StoredMatrix *matrix, Error *error) {
     const Format *format = format_of(matrix);
     float *values =
-        e->writing ? stored_decode(matrix, (Slice){.rows = matrix->rows, .cols = matrix->cols}, error) : NULL;
+        e->writing ? stored_decode(matrix, (Slice){.rows = matrix->rows, .cols = matrix->cols}, NULL, error)
+                   : NULL;
     export_drop(e, matrix);
-    bool written =
-        (values || !e->writing) && export_put_floats(e, stored_name(matrix, ".weight").text,
-                                                     format->is_quantized ? DTYPE_BF16 : format->type, 2,
-                                                     (int64_t[]){matrix->rows, matrix->cols}, values, error);
+    Name name = stored_name(&(StoredMatrix){.stem = matrix->stem}, ".weight"); // and not its stack's
+    bool written = (values || !e->writing) &&
+                   export_put_floats(e, name.text, format->is_quantized ? DTYPE_BF16 : format->type, 2,
+                                     (int64_t[]){matrix->rows, matrix->cols}, values, error);
     free(values);
     return written;
 }
@@ -105,7 +106,19 @@ static bool put_widened(Export *e, const StoredTensor *tensor, Error *error) {
     return format->check(format, &matrix, error) && put_decoded(e, &matrix, error);
 }
 
+// Seeded biases are zeros.
+static bool put_stacked_biases(Export *e, const Vector *vector, Error *error) {
+    const Module *module = vector->bias_of;
+    int cols = module->stack.parts * vector->size;
+    float *zeros = NEW(float, (size_t)module->matrices *cols);
+    bool written = module->fused_index ||
+                   put(e, vector->name, "F32", 2, (int64_t[]){module->matrices, cols}, zeros, error);
+    free(zeros);
+    return written;
+}
+
 static bool put_seeded_vector(Export *e, const Vector *vector, Error *error) {
+    if (is_stacked_bias(vector)) return put_stacked_biases(e, vector, error);
     float *values = source_vector(e->source, vector, error);
     const int64_t shape[] = {vector->values.cols / MAX(vector->taps, 1), 1, vector->taps};
     bool written = values && put(e, vector->name, "F32", vector->taps ? 3 : 1, shape, values, error);

@@ -11,8 +11,10 @@ typedef struct {
     Name stem; // its tensors are STEM.weight, STEM.weight_scale and so on
     int rows, cols;
     BlockSize fp8_block;
-    StoredTensor *stack; // or else it is rows of this tensor, from `first_row` on
-    int64_t first_row;
+    // Or else it is expert `matrix` of this module's stack, whose values are in this tensor.
+    const Module *module;
+    int matrix;
+    StoredTensor *stack;
 } StoredMatrix;
 
 // Memory of the caller's, which a format reads into if it takes the values and scales as they are stored.
@@ -27,7 +29,8 @@ typedef struct {
     void *values;    // for NVFP4, the codes
     uint8_t *scales; // NVFP4 only, as is the next
     float tensor_scale;
-    Place place; // optional
+    size_t rounded; // weights that NVFP4 can't hold as they are stored
+    Place place;    // optional
 } HostMatrix;
 
 typedef struct Format Format;
@@ -40,12 +43,15 @@ struct Format {
     bool (*check)(const Format *, const StoredMatrix *, Error *); // takes its tensors
     bool (*read)(const Format *, HostMatrix *, const StoredMatrix *, Slice, Error *);
 
-    // What follows the stem in its tensors' names, or NULL.
+    // What follows the stem in its tensors' names, or a stack's name; or NULL.
     const char *values, *scales, *tensor_scale, *input_scale;
 };
 
 // Never NULL: what no format holds gets the last, whose check says what is wrong.
 const Format *format_of(const StoredMatrix *matrix);
+
+// The tensor that holds the values of all the module's experts, or NULL.
+StoredTensor *stored_stack(const TensorFiles *files, const Module *module);
 
 StoredTensor *stored_part(const StoredMatrix *matrix, const char *suffix); // NULL if absent
 Name stored_name(const StoredMatrix *matrix, const char *suffix);
@@ -53,7 +59,8 @@ Name stored_name(const StoredMatrix *matrix, const char *suffix);
 // These two follow the format's check. Call host_matrix_free whether or not the first succeeds. It takes a
 // `host` that is zeroed but for its place.
 bool stored_read(HostMatrix *host, const StoredMatrix *matrix, Slice slice, Error *error);
-float *stored_decode(const StoredMatrix *matrix, Slice slice, Error *error); // to be freed
+// Its result is to be freed. It adds HostMatrix.rounded to `rounded`, unless that is NULL.
+float *stored_decode(const StoredMatrix *matrix, Slice slice, size_t *rounded, Error *error);
 void host_matrix_free(HostMatrix *host);
 
 static inline bool host_matrix_is_in_place(const HostMatrix *host) {

@@ -32,7 +32,7 @@ static bool quantizes_input(const Model *model, const WeightSource *source, cons
 
 static bool reads_input_scales(const Model *model, const WeightSource *source, const Module *module) {
     return quantizes_input(model, source, module) && model->inputs != INPUT_SCALES_DYNAMIC &&
-           (model->inputs == INPUT_SCALES_STORED || source_stored_type(source, module) == DTYPE_NVFP4);
+           (model->inputs == INPUT_SCALES_STORED || source_has_input_scales(source, module));
 }
 
 // Every rank checks every scale, before anything takes long.
@@ -68,8 +68,8 @@ static size_t lay_out_weights(Model *model, const WeightSource *source) {
     }
     for (size_t i = 0; i < model->vectors.count; i++) {
         Vector *vector = model->vectors.items[i];
-        if (vector->is_linear_bias) vector->values.type = backend->activation_type;
-        vector->values.data = slice(model, &used, vector->values.cols * sizeof(float));
+        if (vector->bias_of) vector->values.type = backend->activation_type;
+        vector->values.data = slice(model, &used, sizeof(float) * vector->values.rows * vector->values.cols);
     }
     model->rope_frequencies = slice(model, &used, sizeof model->config.rope_frequencies);
     return used;
@@ -117,6 +117,7 @@ static bool load_matrix(Device *device, const WeightSource *source, const Module
 
 static bool load_matrices(Model *model, const WeightSource *source, Error *error) {
     double done = 0;
+    size_t rounded = 0;
     Progress progress = progress_begin("loading", model_parameter_count(model));
     ReadAhead *reader = source->files ? read_ahead_start(source, model) : NULL;
     bool loaded = true;
@@ -127,6 +128,7 @@ static bool load_matrices(Model *model, const WeightSource *source, Error *error
             loaded = (!reader || read_ahead_take(reader, &host, error)) &&
                      load_matrix(&model->device, source, module, matrix, &host, error) &&
                      load_input_scale(&model->device, source, module, matrix, error);
+            rounded += host.rounded;
             host_matrix_free(&host);
             done += (double)module->held.rows * module->held.cols;
             progress_update(&progress, done, NULL);
@@ -136,6 +138,7 @@ static bool load_matrices(Model *model, const WeightSource *source, Error *error
     }
     read_ahead_stop(reader);
     progress_end(&progress);
+    if (loaded) source_report_rounding(rounded);
     return loaded;
 }
 
@@ -152,13 +155,14 @@ static bool load_vector(Device *device, const Vector *vector, const WeightSource
     if (!values) return false;
     if (vector->taps) values = order_by_tap(values, vector->size / vector->taps, vector->taps);
     Tensor out = vector->values;
-    uint16_t *halves = NEW(uint16_t, out.cols);
-    for (int i = 0; i < out.cols; i++) {
+    size_t count = (size_t)out.rows * out.cols;
+    uint16_t *halves = NEW(uint16_t, count);
+    for (size_t i = 0; i < count; i++) {
         values[i] = (vector->offset + values[i]) * vector->scale;
         halves[i] = bf16_encode(values[i]);
     }
     RUN(device, upload, out.data, out.type == DTYPE_F32 ? (void *)values : halves,
-        out.cols * dtype_size(out.type));
+        count * dtype_size(out.type));
     free(halves);
     free(values);
     return true;

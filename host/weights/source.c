@@ -47,12 +47,14 @@ bool source_has_own_head(const Model *model, const char *folder, const char *hea
 }
 
 StoredMatrix source_matrix(const WeightSource *source, const Module *module, int matrix) {
-    StoredMatrix stored = {source->files, module_name(module, matrix, "", ""), module->rows, module->cols,
-                           source->fp8_block};
-    stored.stack = module->stack_name ? tensor_files_find(source->files, module->stack_name) : NULL;
-    if (stored.stack)
-        stored.first_row = ((int64_t)matrix * module->stack_parts + module->fused_index) * module->rows;
-    return stored;
+    return (StoredMatrix){source->files,
+                          module_name(module, matrix, "", ""),
+                          module->rows,
+                          module->cols,
+                          source->fp8_block,
+                          module,
+                          matrix,
+                          stored_stack(source->files, module)};
 }
 
 DType source_stored_type(const WeightSource *source, const Module *module) {
@@ -65,20 +67,12 @@ DType source_staged_type(const WeightSource *source, const Module *module) {
     return module->quantize ? DTYPE_NVFP4 : source_stored_type(source, module);
 }
 
-static bool check_stack(const StoredMatrix *stored, const Module *module, Error *error) {
-    const int64_t shape[] = {module->matrices, (int64_t)module->stack_parts * module->rows, module->cols};
-    stored->stack->used = true;
-    return (stored->stack->dims == 3 && memcmp(stored->stack->shape, shape, sizeof shape) == 0) ||
-           FAIL(error, "%s: tensor %s must have shape [%d, %d, %d]", stored->files->path, module->stack_name,
-                module->matrices, (int)shape[1], module->cols);
-}
-
 static bool check_matrix(const WeightSource *source, const Module *module, int matrix, Error *error) {
     StoredMatrix stored = source_matrix(source, module, matrix);
     const Format *format = format_of(&stored);
-    if (stored.stack) return check_stack(&stored, module, error);
-    if (module->stack_name && matrix == 0 && !stored_part(&stored, format->values))
-        return FAIL(error, "%s: tensor %s is missing", source->files->path, module->stack_name);
+    if (stored.stack) return format->check(format, &stored, error);
+    if (module->stack.name && matrix == 0 && !stored_part(&stored, format->values))
+        return FAIL(error, "%s: tensor %s is missing", source->files->path, module->stack.name);
     return format->check(format, &stored, error) &&
            (format->type == source_stored_type(source, module) ||
             FAIL(error, "%s: %s is stored in another precision than expert 0's; a layer's experts must agree",
@@ -119,6 +113,10 @@ static bool is_unneeded(const char *name, const Model *model) {
 }
 
 static bool check_vector(TensorFiles *files, const Vector *vector, Error *error) {
+    const Module *module = vector->bias_of;
+    if (is_stacked_bias(vector))
+        return tensor_files_take(files, vector->name, module->matrices, module->stack.parts * vector->size,
+                                 error);
     StoredTensor *tensor = tensor_files_find(files, vector->name);
     if (!tensor || !vector->taps) return tensor_files_take(files, vector->name, 0, vector->size, error);
     const int64_t shape[] = {vector->size / vector->taps, 1, vector->taps};
@@ -253,18 +251,28 @@ bool source_stage(StagedMatrix *staged, const WeightSource *source, Device *devi
     return true;
 }
 
-float *source_decode(const WeightSource *source, const Module *module, int matrix, Slice slice,
-                     Error *error) {
-    StoredMatrix stored = source_matrix(source, module, matrix);
-    return stored_decode(&stored, slice, error);
+void source_report_rounding(size_t rounded) {
+    if (rounded)
+        fprintf(
+            stderr,
+            "qhost: rounded %zu MXFP4 weights whose scales are over 2^17 below their matrix's largest, each "
+            "by at most 2^-19 of that scale\n",
+            rounded);
+}
+
+bool source_has_input_scales(const WeightSource *source, const Module *module) {
+    if (source_stored_type(source, module) != DTYPE_NVFP4) return false;
+    StoredMatrix first = source_matrix(source, module, 0);
+    return format_of(&first)->input_scale != NULL;
 }
 
 bool source_input_scale(float *scale, const WeightSource *source, const Module *module, int matrix,
                         Error *error) {
     static const char remedy[] = "input_scale = \"dynamic\" does without it";
-    if (source_stored_type(source, module) != DTYPE_NVFP4)
-        return FAIL(error, "%s is quantized while loading, so it has no input_scale; %s",
-                    module_name(module, matrix, "", "").text, remedy);
+    if (!source_has_input_scales(source, module))
+        return FAIL(error, "%s is %s, so it has no input_scale; %s", module_name(module, matrix, "", "").text,
+                    source_stored_type(source, module) == DTYPE_NVFP4 ? "MXFP4" : "quantized while loading",
+                    remedy);
     StoredMatrix own = source_matrix(source, module, matrix);
     const Format *format = format_of(&own);
     Name name = stored_name(&own, format->input_scale);
@@ -280,13 +288,26 @@ bool source_input_scale(float *scale, const WeightSource *source, const Module *
                                                     source->files->path, name.text, value, remedy);
 }
 
+static float *read_stacked_biases(const TensorFiles *files, const Vector *vector, Error *error) {
+    const Module *module = vector->bias_of;
+    int width = module->stack.parts * module->rows, rows = vector->values.rows, cols = vector->values.cols;
+    StoredTensor block =
+        stored_block(tensor_files_find(files, vector->name), module->held.first_matrix, rows, 0, width);
+    float *values = tensor_files_read_floats(files, &block, error);
+    for (size_t i = 0; values && i < (size_t)rows * cols; i++) // in place, since no value moves up
+        values[i] = values[i / cols * width + stacked_row(module, vector->first + (int)(i % cols))];
+    return values;
+}
+
 float *source_vector(const WeightSource *source, const Vector *vector, Error *error) {
+    if (source->files && is_stacked_bias(vector)) return read_stacked_biases(source->files, vector, error);
     if (source->files) {
         StoredTensor range = stored_block(tensor_files_find(source->files, vector->name), 0, 1, vector->first,
                                           vector->values.cols);
         return tensor_files_read_floats(source->files, &range, error);
     }
-    float *values = NEW(float, vector->values.cols);
-    for (int i = 0; i < vector->values.cols; i++) values[i] = vector->seeded_value;
+    size_t count = (size_t)vector->values.rows * vector->values.cols;
+    float *values = NEW(float, count);
+    for (size_t i = 0; i < count; i++) values[i] = vector->seeded_value;
     return values;
 }

@@ -43,8 +43,11 @@ bool source_read(HostMatrix *host, const WeightSource *source, const Module *mod
 bool source_stage(StagedMatrix *staged, const WeightSource *source, Device *device, const Module *module,
                   int matrix, const HostMatrix *host, Error *error);
 
-// A slice of a matrix, decoded from the files, to be freed.
-float *source_decode(const WeightSource *source, const Module *module, int matrix, Slice slice, Error *error);
+// Warns that reading has rounded that many weights, unless there are none.
+void source_report_rounding(size_t rounded);
+
+// Whether the format of the module's matrices has a place for the next.
+bool source_has_input_scales(const WeightSource *source, const Module *module);
 
 // The tensor scale that calibration chose for a matrix's input.
 bool source_input_scale(float *scale, const WeightSource *source, const Module *module, int matrix,

@@ -1,6 +1,8 @@
 // Causal attention over paged keys, as matrix products. A block is a few consecutive rows of one sequence,
 // with all the heads that read one key head. It meets the keys of its last row, and an earlier row gives the
-// later ones a weight of zero. A row that selects its keys is a block alone.
+// later ones a weight of zero. A row that selects its keys, or whose window has moved, is a block alone.
+#include <limits.h>
+
 #include "kernels/cpu/keys.h"
 #include "kernels/cpu/multiply.h"
 
@@ -18,6 +20,7 @@ typedef struct {
 
 typedef struct {
     const Attention *a;
+    int window;
     int group;           // the heads that read one key head
     int tasks;           // a block for each key head
     int32_t *first_rows; // of each block, and the end of the last
@@ -33,6 +36,13 @@ typedef struct {
     int queries, keys;
 } Block;
 
+static KeyList keys_in_window(const Plan *plan, int row) {
+    KeyList keys = keys_of(&plan->a->layout, plan->a->selection, row);
+    keys.skipped = keys.count - smaller(keys.count, plan->window);
+    keys.count -= keys.skipped;
+    return keys;
+}
+
 static float *take(float *memory, size_t *used, size_t count) {
     *used += count = (count + 15) / 16 * 16;
     return memory ? memory + *used - count : NULL;
@@ -42,7 +52,7 @@ static float *take(float *memory, size_t *used, size_t count) {
 static Room lay_out_room(const Plan *plan, float *memory, size_t *used) {
     const Attention *a = plan->a;
     size_t queries = plan->group > BLOCK_QUERIES ? plan->group : BLOCK_QUERIES;
-    size_t keys = a->selection.count ? smaller(a->selection.count, a->layout.max_keys) : a->layout.max_keys;
+    size_t keys = smaller(a->selection.count ? a->selection.count : plan->window, a->layout.max_keys);
     Room room = {.stride =
                      (int64_t)((keys + 15) / 16 | 1) * 16}; // odd cache lines, so a column uses every set
     room.panel = (Panel *)take(memory, used, sizeof(Panel) / sizeof(float));
@@ -58,8 +68,8 @@ static Room lay_out_room(const Plan *plan, float *memory, size_t *used) {
 }
 
 // No tasks, and a failure, if the memory is lacking.
-static Plan make_plan(Backend *backend, const Attention *a, bool backward) {
-    Plan plan = {a, a->queries.heads / a->keys.heads, .backward = backward};
+static Plan make_plan(Backend *backend, const Attention *a, int window, bool backward) {
+    Plan plan = {a, window, a->queries.heads / a->keys.heads, .backward = backward};
     lay_out_room(&plan, NULL, &plan.room_size);
     size_t rooms_size = omp_get_max_threads() * plan.room_size;
     plan.rooms = cpu_scratch(backend, rooms_size + a->queries.rows + 1);
@@ -67,9 +77,9 @@ static Plan make_plan(Backend *backend, const Attention *a, bool backward) {
     plan.first_rows = (int32_t *)(plan.rooms + rooms_size);
     int blocks = 0;
     for (int row = a->layout.first_query, first = row; row < a->queries.rows; row++) {
+        KeyList keys = keys_in_window(&plan, row);
         bool joins = blocks > 0 && a->layout.segment_of_row[row] == a->layout.segment_of_row[first] &&
-                     (row - first + 1) * plan.group <= BLOCK_QUERIES &&
-                     !keys_of(&a->layout, a->selection, row).selected;
+                     (row - first + 1) * plan.group <= BLOCK_QUERIES && !keys.selected && !keys.skipped;
         if (!joins) plan.first_rows[blocks++] = first = row;
     }
     plan.first_rows[blocks] = a->queries.rows;
@@ -104,7 +114,7 @@ static void scatter_queries(const Block *b, Tensor t, const float *from) {
 static Block open_block(const Plan *plan, int task) {
     const Attention *a = plan->a;
     const int32_t *rows = plan->first_rows + task / a->keys.heads;
-    KeyList keys = keys_of(&a->layout, a->selection, rows[1] - 1);
+    KeyList keys = keys_in_window(plan, rows[1] - 1);
     size_t used = omp_get_thread_num() * plan->room_size;
     Block b = {
         a,           lay_out_room(plan, plan->rooms, &used),       rows[0],           task % a->keys.heads,
@@ -166,9 +176,9 @@ static float softmax(float *scores, int seen, int count) {
     return top + logf(sum);
 }
 
-static void attention(Backend *backend, const Attention *given) {
+static void window_attention(Backend *backend, const Attention *given, int window) {
     const Attention whole = attention_by_batch_row(*given), *a = &whole;
-    Plan plan = make_plan(backend, a, false);
+    Plan plan = make_plan(backend, a, window, false);
     PARALLEL_TASKS(elements(a->queries) * a->layout.max_keys / 8)
     for (int task = 0; task < plan.tasks; task++) {
         Block b = open_block(&plan, task);
@@ -221,12 +231,12 @@ static void clear(Tensor t) {
 }
 
 // Blocks share keys, so they add to those gradients in turn, in the same order on any number of threads.
-static void attention_backward(Backend *backend, Tensor d_queries, Tensor d_keys, Tensor d_values,
-                               Tensor d_out, const Attention *given) {
+static void window_attention_backward(Backend *backend, Tensor d_queries, Tensor d_keys, Tensor d_values,
+                                      Tensor d_out, const Attention *given, int window) {
     const Attention whole = attention_by_batch_row(*given), *a = &whole;
     d_queries = by_batch_row(d_queries, &a->layout);
     d_out = by_batch_row(d_out, &a->layout);
-    Plan plan = make_plan(backend, a, true);
+    Plan plan = make_plan(backend, a, window, true);
     clear(d_keys);
     clear(d_values);
     PARALLEL_ORDERED_TASKS(elements(a->queries) * a->layout.max_keys / 4)
@@ -240,7 +250,32 @@ static void attention_backward(Backend *backend, Tensor d_queries, Tensor d_keys
     }
 }
 
+static void attention(Backend *backend, const Attention *a) {
+    window_attention(backend, a, INT_MAX);
+}
+
+static void attention_backward(Backend *backend, Tensor d_queries, Tensor d_keys, Tensor d_values,
+                               Tensor d_out, const Attention *a) {
+    window_attention_backward(backend, d_queries, d_keys, d_values, d_out, a, INT_MAX);
+}
+
+static void attention_sinks(Backend *backend, Tensor out, float *log_sum, const float *sinks) {
+    (void)backend;
+    PARALLEL_FOR(elements(out))
+    for (int64_t row = 0; row < out.rows; row++) {
+        for (int head = 0; head < out.heads; head++) {
+            float *line = floats_at(out, row, head), *own = log_sum + row * out.heads + head;
+            float lead = *own - sinks[head], share = 1 / (1 + expf(-lead));
+            for (int i = 0; i < out.cols; i++) line[i] *= share;
+            *own = fmaxf(*own, sinks[head]) + log1pf(expf(-fabsf(lead)));
+        }
+    }
+}
+
 void cpu_add_attention_ops(BackendOps *ops) {
+    ops->window_attention = window_attention;
+    ops->window_attention_backward = window_attention_backward;
+    ops->attention_sinks = attention_sinks;
     ops->attention = attention;
     ops->attention_backward = attention_backward;
 }

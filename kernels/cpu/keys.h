@@ -8,6 +8,7 @@ typedef struct {
     const Layout *layout;
     const int32_t *selected; // NULL for all
     int first_page, count;
+    int skipped; // positions before its window
 } KeyList;
 
 INLINE KeyList keys_of(const Layout *layout, Selection selection, int row) {
@@ -21,5 +22,6 @@ INLINE KeyList keys_of(const Layout *layout, Selection selection, int row) {
 }
 
 INLINE int key_row(KeyList keys, int index) {
-    return layout_key_row(keys.layout, keys.first_page, keys.selected ? keys.selected[index] : index);
+    return layout_key_row(keys.layout, keys.first_page,
+                          keys.selected ? keys.selected[index] : keys.skipped + index);
 }

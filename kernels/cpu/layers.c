@@ -151,6 +151,42 @@ static void swiglu_backward(Backend *backend, Tensor d_gate, Tensor d_up, float 
     }
 }
 
+INLINE Floats clamped_gate(Floats gate, Clamp clamp) {
+    return where(gate > clamp.limit, splat(clamp.limit), gate);
+}
+
+INLINE Floats clamped_up(Floats up, Clamp clamp) {
+    return where(up < -clamp.limit, splat(-clamp.limit), clamped_gate(up, clamp)) + 1.0f;
+}
+
+static void clamped_swiglu(Backend *backend, Tensor out, Tensor gate, Tensor up, Clamp clamp) {
+    (void)backend;
+    PARALLEL_FOR(2 * elements(out))
+    for (int row = 0; row < out.rows; row++) {
+        for (int i = 0, rest = out.cols; rest > 0; i += LANES, rest -= LANES) {
+            Floats g = clamped_gate(load(floats_at(gate, row, 0) + i, rest), clamp);
+            Floats u = clamped_up(load(floats_at(up, row, 0) + i, rest), clamp);
+            store(floats_at(out, row, 0) + i, rest, g * sigmoid(clamp.alpha * g) * u);
+        }
+    }
+}
+
+static void clamped_swiglu_backward(Backend *backend, Tensor d_out, Tensor gate, Tensor up, Clamp clamp) {
+    (void)backend;
+    PARALLEL_FOR(3 * elements(gate))
+    for (int row = 0; row < gate.rows; row++) {
+        float *gates = floats_at(gate, row, 0), *ups = floats_at(up, row, 0);
+        for (int i = 0, rest = gate.cols; rest > 0; i += LANES, rest -= LANES) {
+            Floats x = load(gates + i, rest), u = load(ups + i, rest);
+            Floats d = load(floats_at(d_out, row, 0) + i, rest);
+            Floats g = clamped_gate(x, clamp), s = sigmoid(clamp.alpha * g), glu = g * s;
+            Floats d_gate = d * clamped_up(u, clamp) * (s + clamp.alpha * glu * (1.0f - s));
+            store(gates + i, rest, where(x > clamp.limit, splat(0), d_gate));
+            store(ups + i, rest, where(larger(u, -u) > clamp.limit, splat(0), d * glu));
+        }
+    }
+}
+
 void cpu_add_layer_ops(BackendOps *ops) {
     ops->rms_norm = rms_norm;
     ops->add_norm = add_norm;
@@ -159,4 +195,6 @@ void cpu_add_layer_ops(BackendOps *ops) {
     ops->rope_angles = rope_angles;
     ops->swiglu = swiglu;
     ops->swiglu_backward = swiglu_backward;
+    ops->clamped_swiglu = clamped_swiglu;
+    ops->clamped_swiglu_backward = clamped_swiglu_backward;
 }

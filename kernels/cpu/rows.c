@@ -31,6 +31,16 @@ static void copy(Backend *backend, Tensor out, Tensor in) {
     for (int row = 0; row < out.rows; row++) copy_row(out, row, in, row);
 }
 
+static void add_bias(Backend *backend, Tensor out, Tensor biases, RowStarts starts) {
+    (void)backend;
+    for (int group = 0; group < biases.rows; group++) {
+        int first = starts ? starts[group] : 0, end = starts ? starts[group + 1] : out.rows;
+        PARALLEL_FOR((int64_t)(end - first) * out.cols / 2)
+        for (int row = first; row < end; row++)
+            add_scaled(floats_at(out, row, 0), 1, floats_at(biases, group, 0), out.cols);
+    }
+}
+
 static void gather_rows(Backend *backend, Tensor out, Tensor in, const int32_t *rows) {
     (void)backend;
     PARALLEL_FOR(elements(out) / 2)
@@ -89,6 +99,7 @@ static void weigh_rows_backward(Backend *backend, Tensor d_rows, float *d_weight
 void cpu_add_row_ops(BackendOps *ops) {
     ops->copy = copy;
     ops->add = add;
+    ops->add_bias = add_bias;
     ops->gather_rows = gather_rows;
     ops->scatter_rows = scatter_rows;
     ops->sum_rows = sum_rows;

@@ -142,8 +142,9 @@ function family.add_mtp(description, config, attention)
 end
 
 ---Grouped-query attention. It may also have `q_norm` and `k_norm` (of each head), `rope_interleave`,
----`output_gate` (q_proj gives each head's query and then its gate), and
----`attention_multiplier` (in place of 1 / sqrt(head_dim)).
+---`output_gate` (q_proj gives each head's query and then its gate), `attention_multiplier` (in place of
+---1 / sqrt(head_dim)), `sliding_window` (the positions that a row sees, its own included) and `sinks` (a tensor
+---with a score for each head, which joins its softmax).
 ---@param config qhost.ModelConfig
 ---@return qhost.Block
 function family.gqa(config)
@@ -237,6 +238,9 @@ end
 
 ---The three matrices of a SwiGLU MLP under `path`, or of each expert's under `path`.N. Experts may also have
 ---`stacked = { gate_up_proj = TENSOR, down_proj = TENSOR }`, for a checkpoint that holds them all in two tensors.
+---Those are [experts, outputs, inputs], with gate before up, unless `stacked` says `transposed` or `interleaved`.
+---It may name `gate_up_proj_bias` and `down_proj_bias` too. With `swiglu_limit` and `swiglu_alpha`, the activation is
+---gpt-oss's.
 ---@param path string
 ---@param intermediate_size integer
 ---@param bias? boolean

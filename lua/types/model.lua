@@ -8,6 +8,7 @@ local model = {}
 ---@field role "embedding"|"head"|"router"|"indexer"|"attention"|"mlp"|"shared_expert"|"expert"
 ---@field matrices integer
 ---@field is_output boolean the last of its block, as o_proj and down_proj are
+---@field is_interleaved boolean one of experts whose gate and up take turns, as gpt-oss's do
 
 ---@class qhost.ModelFacts
 ---@field device "cpu"|"cuda"

@@ -107,7 +107,7 @@ local function train_and_sample(handle)
   policy:close()
 end
 
-for _, case in ipairs { "glm_mixed", "granitemoe" } do
+for _, case in ipairs { "glm_mixed", "granitemoe", "gpt_oss" } do
   t.test(case .. ": with any one field changed, a description is refused or runs", function()
     local _, declared = declare(("tests/cases/%s/model"):format(case))
     local description, refused, ran = json.decode(json.encode(declared.description)), 0, 0
@@ -157,7 +157,8 @@ for _, case in ipairs(files.list "tests/cases") do
     local handle, declared = declare(folder)
     local dtypes, stored = stored_dtypes(folder), {}
     for number, module in ipairs(handle:modules()) do
-      if dtypes[modules.full_name(module, 0)] == "U8" then stored[#stored + 1] = number end
+      local dtype = dtypes[modules.full_name(module, 0)] or dtypes[module.parent .. "down_proj_blocks"]
+      if dtype == "U8" then stored[#stored + 1] = number end
     end
     t.equal(quantization.nvfp4_modules(declared.quantization, handle:modules(), {}), stored)
   end)

@@ -10,7 +10,7 @@ local function completion_scores(policy, sequence)
   return logp
 end
 
-for _, case in ipairs { "glm_moe_dsa", "glm_everything", "llama", "qwen3", "qwen3_5_moe" } do
+for _, case in ipairs { "glm_moe_dsa", "glm_everything", "llama", "qwen3", "qwen3_5_moe", "gpt_oss" } do
   t.test(case .. ": the sampler's log-probs are the trainer's", function()
     local _, policy = fixtures.open(case, { exact = true })
     local prompts = { fixtures.tokens(1, 1), fixtures.tokens(2, 16), fixtures.tokens(3, 37) }

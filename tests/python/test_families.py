@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import struct
 
 import pytest
 from conftest import ROOT
@@ -95,9 +96,10 @@ def test_a_resume_notices_an_edited_family_file(unknown, run_qhost, tmp_path):
     assert warns(3, "moved.lua")
 
 
+@pytest.mark.parametrize("case", ["granitemoe", "gpt_oss_bf16"])
 @pytest.mark.parametrize("modules", ["experts", "up_proj", "down_proj"])
-def test_stacked_experts_are_quantized_and_stacked_again(copy_case, succeed, score, tmp_path, modules):
-    source = read_tensors(copy_case("granitemoe"))
+def test_stacked_experts_are_quantized_and_stacked_again(copy_case, succeed, score, tmp_path, modules, case):
+    source = read_tensors(copy_case(case))
     succeed("quantize", "model", "small", "--modules", modules)
     assert (
         score('"small"')
@@ -111,7 +113,9 @@ def test_stacked_experts_are_quantized_and_stacked_again(copy_case, succeed, sco
     assert score('"merged"') == pytest.approx(score('"small"'), abs=1e-4)
 
 
-@pytest.mark.parametrize("case", ["granitemoe", "deepseek_v32", "glm_mixed", "llava", "qwen3_5_moe"])
+@pytest.mark.parametrize(
+    "case", ["granitemoe", "deepseek_v32", "glm_mixed", "llava", "qwen3_5_moe", "gpt_oss"]
+)
 def test_a_merge_has_the_references_log_probs(succeed, tmp_path, case):
     succeed("merge", CASES / case / "model", CASES / case / "adapter", "merged", "--dtype", "f32")
     assert {dtype for dtype, _, _ in read_tensors(tmp_path / "merged").values()} <= {"F32", "BF16"}
@@ -149,6 +153,64 @@ def test_the_plan_says_that_fp8_is_widened(copy_case, succeed):
     )
 
 
+DOWN = "model.layers.0.mlp.experts.down_proj"
+
+
+@pytest.mark.parametrize(("span", "code", "rounded"), [(17, 1, 0), (19, 4, 0), (19, 3, 32), (120, 7, 32)])
+def test_mxfp4_is_exact_or_says_what_it_rounds(run_qhost, copy_case, tmp_path, span, code, rounded):
+    def change(tensors):  # the first block's scale, beside the largest
+        set_first(f"{DOWN}_scales", bytes([127 - span, 127]))(tensors)
+        set_first(f"{DOWN}_blocks", bytes([code * 17] * 16))(tensors)
+
+    edit_tensors(copy_case("gpt_oss"), change)
+    save = 'require("qhost").load("model"):lora({ rank = 1, targets = "o_proj" }):save "zeros"'
+    for result in (
+        run_qhost("--device", "cpu", "-e", save),
+        run_qhost("merge", "model", "zeros", "merged", "--dtype", "f32"),
+    ):
+        assert result.returncode == 0, result.stderr
+        assert re.findall(r"rounded (\d+) MXFP4 weights", result.stderr) == [str(rounded)][:rounded]
+    (got,) = struct.unpack_from("<f", read_tensors(tmp_path / "merged")[DOWN][2])
+    assert abs(got - [0, 0.5, 1, 1.5, 2, 3, 4, 6][code] * 2**-span) <= (2**-19 if rounded else 0)
+
+
+def test_mxfp4_counts_as_quantized(copy_case, succeed, score, run_qhost):
+    folder = copy_case("gpt_oss")
+    assert "quantized already" in run_qhost("quantize", "model", "small").stderr
+    assert score('"model", { activations = "nvfp4" }') == score(
+        '"model", { activations = "nvfp4", input_scale = "dynamic" }'
+    )
+    packed = json.loads(succeed("plan", "model", "tokens=8", "--json"))["base_gib_per_rank"]
+    edit_config(folder, quantization_config=None)
+    assert (
+        packed
+        == json.loads(succeed("plan", "model", "tokens=8", "--json", "quantize=nvfp4"))["base_gib_per_rank"]
+    )
+
+
+def test_gpt_oss_defaults_are_those_of_transformers(copy_case, score):
+    folder = copy_case("gpt_oss")
+    given = score('"model"')
+    edit_config(
+        folder,
+        **dict.fromkeys(["layer_types", "rope_parameters", "attention_bias", "swiglu_alpha", "rms_norm_eps"]),
+    )
+    assert score('"model"') == given
+
+
+def test_a_gpt_oss_adapter_is_fused_unless_asked_otherwise(succeed, tmp_path):
+    code = f"""local policy = require("qhost").load("{CASES}/gpt_oss/model"):lora {{ rank = 2, targets = "down_proj" }}
+    policy:save "usual"
+    policy:save("apart", {{ layout = "per_expert" }})
+    require("qhost.model.policy").save_reshaped(policy, "served", require("qhost.rollout.portable").shape)"""
+    succeed("-e", code)
+    experts = "base_model.model.model.layers.0.mlp.experts"
+    usual, apart, served = (read_tensors(tmp_path / name) for name in ("usual", "apart", "served"))
+    assert usual[f"{experts}.lora_A.weight"] == served[f"{experts}.lora_A.weight"]
+    assert f"{experts}.3.down_proj.lora_A.weight" in apart
+    assert served[f"{experts}.base_layer.lora_B.weight"][1:] == [[192, 16], bytes(2 * 192 * 16)]
+
+
 O_PROJ, STACK = "model.layers.0.self_attn.o_proj", "model.layers.1.block_sparse_moe.input_linear.weight"
 FAULTS = [
     ("deepseek_v32", lambda t: t.pop(f"{O_PROJ}.weight_scale_inv"), f"{O_PROJ}.weight_scale is missing"),
@@ -165,6 +227,12 @@ FAULTS = [
     ),
     ("granitemoe", lambda t: t.pop(STACK), f"{STACK} is missing"),
     ("granitemoe", lambda t: t[STACK].__setitem__(1, [2, 128, 64]), "must have shape [4, 64, 64]"),
+    ("gpt_oss", lambda t: t.pop(f"{DOWN}_scales"), f"{DOWN}_scales is missing"),
+    ("gpt_oss", lambda t: t.pop(f"{DOWN}_bias"), f"{DOWN}_bias is missing"),
+    ("gpt_oss", lambda t: t[f"{DOWN}_blocks"].__setitem__(1, [4, 64, 48]), "must have shape [4, 64, 3, 16]"),
+    ("gpt_oss", lambda t: t[f"{DOWN}_scales"].__setitem__(0, "I8"), "but MXFP4 needs U8"),
+    ("gpt_oss", set_first(f"{DOWN}_scales", b"\xff"), "holds a scale that is NaN"),
+    ("gpt_oss", lambda t: t.update({DOWN: ["BF16", [4, 96, 64], bytes(49152)]}), "has no place in the model"),
     ("llava", lambda t: t.update({"lm_head.weight": t["language_model.lm_head.weight"]}), "under two names"),
 ]
 

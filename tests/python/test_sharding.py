@@ -23,6 +23,9 @@ OTHER_CASES = [
     ("llava", 2, "tp=1"),
     ("qwen3_5", 4, "tp=2"),
     ("qwen3_5_moe", 4, "tp=4,ep=2,etp=2"),
+    ("gpt_oss", 4, "tp=4,ep=2,etp=2"),
+    ("gpt_oss", 4, "tp=2,ep=4"),
+    ("gpt_oss_bf16", 2, "tp=1,etp=2"),
 ]
 
 

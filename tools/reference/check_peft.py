@@ -52,6 +52,7 @@ ADAPTERS: dict[str, tuple[str, dict[str, Any]]] = {
             target_parameters=["experts.gate_up_proj", "experts.down_proj"],
         ),
     ),
+    "gpt_oss": ("gpt_oss_bf16", dict(target_modules=["q_proj", "o_proj"], target_parameters=BOTH)),
     "wrapped": ("llava", dict(target_modules=r".*language_model.*\.(q|v|up)_proj")),
 }
 # These are checked, and not kept.
@@ -66,6 +67,7 @@ OTHERS: dict[str, tuple[str, dict[str, Any]]] = {
         case: (case, dict(target_modules=["o_proj"], target_parameters=BOTH))
         for case in ("glm4_moe", "glm4_moe_lite", "deepseek_v32", "glm_mixed")
     },
+    "gpt_oss_mxfp4": ("gpt_oss", dict(target_modules=["v_proj"], target_parameters=BOTH)),
 }
 SCORE = """
 local q, json = require "qhost", require "qhost.json"
@@ -73,10 +75,10 @@ local cfg = q.config { model = "", from = "", to = "", tokens = "" }
 local policy = q.load(cfg.model):lora { from = cfg.from }
 print(json.encode(policy:score({ { tokens = json.decode(cfg.tokens) } })[1].logp))
 policy:save(cfg.to .. "/fused", { layout = "fused", dtype = "f32" })
-policy:save(cfg.to .. "/before", { dtype = "f32" })
+policy:save(cfg.to .. "/before", { layout = "per_expert", dtype = "f32" })
 policy:backward({ { tokens = json.decode(cfg.tokens) } }, function(t) return t.logp:sum() end)
 policy:step { optimizer = "sgd", lr = 1, max_grad_norm = math.huge }
-policy:save(cfg.to .. "/after", { dtype = "f32" })
+policy:save(cfg.to .. "/after", { layout = "per_expert", dtype = "f32" })
 """
 
 
@@ -110,19 +112,21 @@ def score(model: Any) -> list[float]:
     return [0.0, *log_probs(model).tolist()]
 
 
-def as_fused(gradients: dict[str, torch.Tensor], key: str, is_down: bool) -> torch.Tensor:
+def as_fused(gradients: dict[str, torch.Tensor], key: str, wrapper: Any) -> torch.Tensor:
     """PEFT's gradient for a layer's experts, from qhost's for each. PEFT's gate and up share one A."""
     path, _, side = key.replace(".base_layer", "").rpartition(".lora_")
     experts = sum(
         name.startswith(path) and name.endswith(f"down_proj.lora_{side}") for name in gradients
     ) or sum(name.startswith(path) and name.endswith(f"up_proj.lora_{side}") for name in gradients)
-    leaves = MLP[2:] if is_down else MLP[:2]
+    leaves = MLP[2:] if wrapper.parameter_name == "down_proj" else MLP[:2]
     parts = [
         torch.stack([gradients[f"{path}.{e}.{leaf}.lora_{side}"] for e in range(experts)]) for leaf in leaves
     ]
     if side == "A.weight":
         return torch.stack(parts).sum(0).flatten(0, 1)
-    return torch.cat(parts, 1).permute(1, 2, 0).flatten(1)
+    is_concatenated = getattr(wrapper.get_base_layer(), "is_concatenated", True)
+    joined = torch.cat(parts, 1) if is_concatenated else torch.stack(parts, 2).flatten(1, 2)
+    return joined.permute(1, 2, 0).flatten(1)
 
 
 def gradient_error(model: Any, scratch: Path) -> float:
@@ -133,7 +137,7 @@ def gradient_error(model: Any, scratch: Path) -> float:
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             key, wrapper = name.replace(".default", ""), model.get_submodule(name.rpartition(".lora_")[0])
-            got = ours[key] if key in ours else as_fused(ours, key, wrapper.parameter_name == "down_proj")
+            got = ours[key] if key in ours else as_fused(ours, key, wrapper)
             errors.append(((got - parameter.grad).norm() / parameter.grad.norm()).item())
     return float(max(errors))
 
@@ -182,14 +186,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--qhost", default="build/qhost")
     parser.add_argument("--keep", type=Path)
+    parser.add_argument("--only", default="", help="the cases whose names start with this")
     args = parser.parse_args()
+    adapters = {name: pair for name, pair in (ADAPTERS | OTHERS).items() if pair[0].startswith(args.only)}
+    alone = {case for case in ("qwen3", "deepseek_v3") if case.startswith(args.only)}
     with tempfile.TemporaryDirectory() as folder:
         check, bases = Check(args.qhost, Path(folder)), {}
-        for family in sorted({"qwen3", "deepseek_v3"} | {case for case, _ in (ADAPTERS | OTHERS).values()}):
+        for family in sorted(alone | {case for case, _ in adapters.values()}):
             case = Path("tests/cases", family)
             bases[family] = check.plain_base(case)
             check.round_trip(family, case, case / "adapter", bases[family], None)
-        for name, (family, fields) in (ADAPTERS | OTHERS).items():
+        for name, (family, fields) in adapters.items():
             torch.manual_seed(0)
             model = get_peft_model(load(bases[family]), LoraConfig(r=2, lora_alpha=3, **fields))
             for key, parameter in model.named_parameters():

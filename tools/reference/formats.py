@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 FP8_BLOCK = (32, 24)  # published checkpoints have 128 x 128; this leaves small matrices ragged
 FORMATS = ["nvfp4", "fp8", "fp8-row", "fp8-block"]
-LAYOUTS = ["modelopt", "modelopt-file", "compressed-tensors", "fp8"]
+LAYOUTS = ["modelopt", "modelopt-file", "compressed-tensors", "fp8", "mxfp4"]
 
 
 @dataclass
@@ -18,16 +19,20 @@ class Encoded:
     decoded: Tensor
 
 
+def pack(values: Tensor) -> Tensor:
+    """The nearest E2M1 codes, two to a byte."""
+    distance = (values.abs()[..., None] - E2M1).abs()
+    even_first = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])  # a tie goes to the even code
+    codes = (even_first[distance[..., even_first].argmin(-1)] + 8 * (values < 0)).to(torch.uint8)
+    return codes[..., 0::2] | codes[..., 1::2] << 4
+
+
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return packed codes [out, in/2], E4M3 block scales [out, in/16] and the tensor scale."""
     tensor_scale = weight.abs().max() / (6 * 448)
     blocks = weight.view(len(weight), -1, 16)
     scales = (blocks.abs().amax(-1) / 6 / tensor_scale).clamp(2**-9, 448).to(torch.float8_e4m3fn)
-    values = (blocks / (scales.float() * tensor_scale)[..., None]).flatten(1)
-    distance = (values.abs()[..., None] - E2M1).abs()
-    even_first = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])  # a tie goes to the even code
-    codes = (even_first[distance[..., even_first].argmin(-1)] + 8 * (values < 0)).to(torch.uint8)
-    return codes[:, 0::2] | codes[:, 1::2] << 4, scales, tensor_scale
+    return pack((blocks / (scales.float() * tensor_scale)[..., None]).flatten(1)), scales, tensor_scale
 
 
 def decode(packed: Tensor, scales: Tensor, tensor_scale: Tensor) -> Tensor:
@@ -63,6 +68,14 @@ def encode_fp8(weight: Tensor, kind: str, layout: str, input_scale: Tensor) -> E
     return Encoded(parts | dict(weight=codes), codes.float() * each)
 
 
+def encode_mxfp4(stack: Tensor) -> Encoded:
+    """`stack` is [experts, inputs, outputs], and transformers decodes it."""
+    blocks = stack.float().mT.unflatten(-1, (-1, 32))
+    exponents = (blocks.abs().amax(-1) / 6).log2().ceil()
+    codes, scales = pack(blocks / 2 ** exponents[..., None]), (exponents + 127).to(torch.uint8)
+    return Encoded(dict(blocks=codes, scales=scales), convert_moe_packed_tensors(codes, scales).float())
+
+
 def encode(weight: Tensor, kind: str, layout: str, input_scale: Tensor) -> Encoded:
     if kind == "nvfp4":
         return encode_nvfp4(weight, layout, input_scale)
@@ -71,6 +84,9 @@ def encode(weight: Tensor, kind: str, layout: str, input_scale: Tensor) -> Encod
 
 def quantization_config(layout: str, kinds: dict[str, str], plain: list[str]) -> dict[str, Any]:
     """`kinds` has the format of each quantized module, and `plain` names the others."""
+    if layout == "mxfp4":
+        kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+        return dict(quant_method="mxfp4", modules_to_not_convert=kept)
     if layout == "fp8":
         return dict(
             quant_method="fp8",

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from formats import FORMATS, LAYOUTS, encode, quantization_config
+from formats import FORMATS, LAYOUTS, encode, encode_mxfp4, quantization_config
 from routes import Picks, Replay, SameChoices
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -127,6 +127,14 @@ QWEN3_5_MOE = dict(
     moe_intermediate_size=128,
     shared_expert_intermediate_size=128,
 )
+GPT_OSS = dict(
+    GQA,
+    head_dim=64,
+    num_local_experts=16,
+    sliding_window=24,
+    max_position_embeddings=131072,
+    swiglu_limit=1.5,
+)  # a limit that these weights often reach
 QWEN3_5_VISION = dict(
     depth=1,
     hidden_size=8,
@@ -159,6 +167,7 @@ FAMILIES: dict[str, tuple[dict[str, Any], str, str]] = {
     "glm4_moe_lite": (MLA | dict(num_hidden_layers=3), NOTHING, EVERY_PROJECTION),
     "qwen3_5_text": (QWEN3_5, NOTHING, EVERY_PROJECTION),
     "qwen3_5_moe_text": (QWEN3_5_MOE, MLP, EVERY_PROJECTION),
+    "gpt_oss": (GPT_OSS, NOTHING, EVERY_PROJECTION),
     "deepseek_v32": (DEEPSEEK | dict(index_topk=24, index_n_heads=32), EXPERTS, EVERY_PROJECTION),
 }
 
@@ -167,19 +176,35 @@ def bf16(x: Tensor) -> Tensor:
     return x.to(torch.bfloat16).float()
 
 
+def is_stack(name: str) -> bool:
+    return name.endswith((".experts.gate_up_proj", ".experts.down_proj"))
+
+
+def expert_names(name: str, expert: int) -> list[str]:
+    stem, _, leaf = name.rpartition(".")
+    return [
+        f"{stem}.{expert}.{p}.weight"
+        for p in (("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,))
+    ]
+
+
+def unstacked(name: str, stack: Tensor, model: Any) -> Weights:
+    """Each expert's [outputs, inputs]. gpt-oss has them transposed, with gate and up in turns."""
+    weights: Weights = {}
+    for expert, matrix in enumerate(stack):
+        names = expert_names(name, expert)
+        is_turned = model.config.model_type == "gpt_oss"
+        parts = matrix.T.unflatten(0, (-1, len(names))).unbind(1) if is_turned else matrix.chunk(len(names))
+        weights |= dict(zip(names, parts, strict=True))
+    return weights
+
+
 def random_weights(model: Any) -> Weights:
     """Weights under their on-disk names: one tensor per expert and projection."""
-    shapes = {}
+    shapes: dict[str, torch.Size] = {}
     for name, tensor in model.state_dict().items():
-        stem, _, leaf = name.rpartition(".")
-        if not stem.endswith(".experts"):
-            shapes[name] = tensor.shape
-            continue
-        parts = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
-        for expert in range(len(tensor)):
-            shapes |= {
-                f"{stem}.{expert}.{p}.weight": (tensor.shape[1] // len(parts), tensor.shape[2]) for p in parts
-            }
+        parts = unstacked(name, tensor, model) if is_stack(name) else {name: tensor}
+        shapes |= {key: part.shape for key, part in parts.items()}
     if model.config.tie_word_embeddings:
         del shapes["lm_head.weight"]
     weights = {}
@@ -189,6 +214,12 @@ def random_weights(model: Any) -> Weights:
             weights[name] = bf16(torch.linspace(-7, 1.5, shape[0])[noise.argsort()])
         elif name.endswith("conv1d.weight"):
             weights[name] = bf16(0.5 * noise)
+        elif name.endswith(
+            "sinks"
+        ):  # from those that take most of a head's attention to those that take little
+            weights[name] = bf16(2 * noise + 1)
+        elif name.endswith("_proj_bias"):
+            weights[name] = bf16(0.3 * noise)
         elif len(shape) == 1:
             has_offset = model.config.model_type.startswith("qwen3_5") and "linear_attn" not in name
             weights[name] = bf16(0.1 * noise + ("bias" not in name and not has_offset))
@@ -203,11 +234,14 @@ def fused(weights: Weights, model: Any) -> Weights:
     """The same weights under the names that transformers uses in memory."""
     state = {}
     for name, tensor in model.state_dict().items():
-        stem, _, leaf = name.rpartition(".")
-        if stem.endswith(".experts"):
-            parts = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
+        if is_stack(name):
+            experts = [[weights[key] for key in expert_names(name, e)] for e in range(len(tensor))]
+            is_turned = model.config.model_type == "gpt_oss"
             state[name] = torch.stack(
-                [torch.cat([weights[f"{stem}.{e}.{p}.weight"] for p in parts]) for e in range(len(tensor))]
+                [
+                    torch.stack(parts, 1).flatten(0, 1).T if is_turned else torch.cat(parts)
+                    for parts in experts
+                ]
             )
         else:
             state[name] = weights[name if name in weights else "model.embed_tokens.weight"]
@@ -240,6 +274,10 @@ def write_model(
         kinds[stem], decoded[name] = kind, encoded.decoded
         del tensors[name]
         tensors |= {f"{stem}.{leaf}": part for leaf, part in encoded.parts.items()}
+    for name in [name for name in tensors if layout == "mxfp4" and is_stack(name)]:
+        encoded, kinds[name] = encode_mxfp4(tensors.pop(name)), "mxfp4"
+        decoded |= unstacked(name, encoded.decoded, model)
+        tensors |= {f"{name}_{leaf}": part for leaf, part in encoded.parts.items()}
     fields = config.to_dict() | dict(dtype="bfloat16")
     if (
         config.model_type == "glm_moe_dsa"

@@ -71,3 +71,9 @@ make qwen3_5 qwen3_5_text 2 "" "${hybrid[@]}" linear_num_key_heads=2 linear_key_
 make qwen3_5_moe qwen3_5_moe_text 2 "--wrapped --store nvfp4 expert.*_proj|lm_head --store fp8 _attn.*(proj|qkv|z).weight" \
   "${hybrid[@]}" linear_num_key_heads=4 linear_key_head_dim=8 linear_value_head_dim=16 num_experts=4 \
   num_experts_per_tok=2 moe_intermediate_size=32 shared_expert_intermediate_size=64
+# gpt-oss, as published and in bf16. The first's window ends where a sequence does, and two ranks cut its MXFP4
+# blocks in half. The second's window starts to move just after a shared prompt, and its experts are square.
+gpt_oss=(num_hidden_layers=2 num_attention_heads=4 num_key_value_heads=2 head_dim=16 num_local_experts=4
+  num_experts_per_tok=2 vocab_size=125)
+make gpt_oss gpt_oss 2 "--layout mxfp4" "${gpt_oss[@]}" hidden_size=64 intermediate_size=96 sliding_window=18
+make gpt_oss_bf16 gpt_oss 2 "" "${gpt_oss[@]}" hidden_size=32 intermediate_size=32 sliding_window=41

@@ -153,6 +153,8 @@ typedef struct {
     int latent; // values are this many of the keys' columns, or their own if 0
     int selected;
     Shape shape;
+    int window;
+    bool has_sinks;
 } AttentionCase;
 
 // Entries that a row doesn't use are far out of range.
@@ -169,22 +171,38 @@ static int32_t *draw_selection(Run *run, const Batch *trie, int count) {
     return selection;
 }
 
-static void attend(Run *run, Attention *a) {
+// From sinks that take nothing to those that take nearly all.
+static const float *sinks_of(Run *run, int heads) {
+    float *sinks = host_array(run, heads * sizeof *sinks);
+    for (int head = 0; head < heads; head++) sinks[head] = head == 1 ? -200 : (float)(head * 5 % 9);
+    return uploaded_array(run, sinks, heads * sizeof *sinks);
+}
+
+static void attend(Run *run, const AttentionCase *c, Attention *a) {
     a->out = poisoned_tensor(run, a->queries.rows, a->queries.heads, a->values.cols);
     a->log_sum = poisoned_array(run, (size_t)a->queries.rows * a->queries.heads * sizeof(float));
     a->scratch = scratch_of(run, attention_scratch_bytes(a));
-    run->ops->attention(run->backend, a);
+    if (c->window)
+        run->ops->window_attention(run->backend, a, c->window);
+    else
+        run->ops->attention(run->backend, a);
+    if (c->has_sinks) run->ops->attention_sinks(run->backend, a->out, a->log_sum, sinks_of(run, c->heads));
 }
 
 static void check_backward(Run *run, const AttentionCase *c, Attention *a) {
-    a->scratch = scratch_of(run, attention_backward_scratch_bytes(a));
+    a->scratch =
+        scratch_of(run, c->window ? window_backward_scratch_bytes(a) : attention_backward_scratch_bytes(a));
     int rows = a->queries.rows, key_rows = a->keys.rows;
     Tensor d_out = random_tensor(run, rows, c->heads, a->values.cols, 1);
     Tensor d_queries = poisoned_tensor(run, rows, c->heads, c->key_cols), d_keys[2], d_values = {0};
     if (!c->latent) d_values = poisoned_tensor(run, key_rows, c->key_heads, c->key_cols);
     for (int i = 0; i < 2; i++) {
         d_keys[i] = poisoned_tensor(run, key_rows, c->key_heads, c->key_cols);
-        run->ops->attention_backward(run->backend, d_queries, d_keys[i], d_values, d_out, a);
+        if (c->window)
+            run->ops->window_attention_backward(run->backend, d_queries, d_keys[i], d_values, d_out, a,
+                                                c->window);
+        else
+            run->ops->attention_backward(run->backend, d_queries, d_keys[i], d_values, d_out, a);
     }
     expect_close(run, "d_queries", d_queries, GRADIENT);
     expect_close(run, "d_keys", d_keys[0], GRADIENT);
@@ -195,6 +213,10 @@ static void check_backward(Run *run, const AttentionCase *c, Attention *a) {
 static void check_replay(Run *run, const AttentionCase *c, const Attention *trained, const int32_t *selection,
                          Replay replay) {
     int rows = replay.batch.rows;
+    for (const Segment *s = replay.batch.segments;
+         c->window && s < replay.batch.segments + replay.batch.segment_count; s++)
+        for (int page = 0; (page + 1) << replay.batch.page_shift <= s->first_position + 1 - c->window; page++)
+            replay.batch.pages[s->first_page + page] = 1 << 26; // freed, and far out of range
     Attention a = {.layout = upload_layout(run, &replay.batch), .scale = trained->scale};
     a.queries = picked_tensor(run, trained->queries, replay.trie_row, rows);
     a.keys = picked_tensor(run, trained->keys, replay.trie_row_of_key, replay.key_rows);
@@ -205,7 +227,7 @@ static void check_replay(Run *run, const AttentionCase *c, const Attention *trai
         a.selection = (Selection){uploaded_array(run, picked, (size_t)rows * c->selected * sizeof(int32_t)),
                                   c->selected};
     }
-    attend(run, &a);
+    attend(run, c, &a);
     expect_identical(run, "out from a cache", a.out, picked_tensor(run, trained->out, replay.trie_row, rows));
 }
 
@@ -215,16 +237,17 @@ static void check_part(Run *run, const AttentionCase *c, const Attention *whole)
     int first = a.layout.first_query = a.queries.rows / 5, rows = a.queries.rows * 2 / 3;
     a.queries = tensor_rows(a.queries, first, rows);
     if (c->selected) a.selection.positions += (size_t)first * c->selected;
-    attend(run, &a);
+    attend(run, c, &a);
     expect_identical(run, "out for a part of the rows", a.out, tensor_rows(whole->out, first, rows));
     check_backward(run, c, &a);
 }
 
-static void check_full_selection(Run *run, const Attention *selective, int first_segment_rows) {
+static void check_full_selection(Run *run, const AttentionCase *c, const Attention *selective,
+                                 int first_segment_rows) {
     Attention a = *selective;
     int rows = a.selection.count < first_segment_rows ? a.selection.count : first_segment_rows;
     a.selection = (Selection){0};
-    attend(run, &a);
+    attend(run, c, &a);
     expect_identical(run, "rows that select every key", tensor_rows(selective->out, 0, rows),
                      tensor_rows(a.out, 0, rows));
 }
@@ -242,7 +265,7 @@ static void attention_case(Run *run, const void *parameters) {
         a.selection = (Selection){
             uploaded_array(run, selection, (size_t)trie.rows * c->selected * sizeof(int32_t)), c->selected};
 
-    attend(run, &a);
+    attend(run, c, &a);
     expect_close(run, "out", a.out, OUTPUT);
     expect_floats(run, "log_sum", a.log_sum, (size_t)trie.rows * c->heads, FP32_ROUNDING);
     check_backward(run, c, &a);
@@ -250,7 +273,7 @@ static void attention_case(Run *run, const void *parameters) {
     check_replay(run, c, &a, selection, draw_replay(run, &trie, 1));
     check_replay(run, c, &a, selection, draw_replay(run, &trie, 3));
     check_replay(run, c, &a, selection, draw_replay(run, &trie, 70));
-    if (selection) check_full_selection(run, &a, trie.segments[0].rows);
+    if (selection) check_full_selection(run, c, &a, trie.segments[0].rows);
 }
 
 static void too_wide_case(Run *run, const void *parameters) {
@@ -258,7 +281,7 @@ static void too_wide_case(Run *run, const void *parameters) {
     Attention a = {.layout = upload_layout(run, &trie), .scale = 1};
     a.queries = a.keys = random_tensor(run, trie.rows, 1, 264, 1);
     a.values = random_tensor(run, trie.rows, 1, 264, 1);
-    attend(run, &a);
+    attend(run, &(AttentionCase){0}, &a);
     const char *failure = run->ops->wait(run->backend);
     expect_true(run, "only the GPU refuses the width, and names it",
                 strcmp(run->backend->name, "cuda") ? !failure : failure && strstr(failure, "264 columns"));
@@ -268,18 +291,32 @@ static const Shape SHORT = {"short", 1, 9, 9}, FEW = {"separate", 3, 60, 200},
                    TRIE = {"trie", 7, 1, 150, true}, TWIGS = {"twigs", 300, 1, 12, true};
 
 static void add_attention_case(AttentionCase c) {
-    twin_case(attention_case, &c, "attention %s %d/%d heads, %d/%d cols, %d selected, %s",
+    twin_case(attention_case, &c, "attention %s %d/%d heads, %d/%d cols, %d selected, window %d%s, %s",
               c.latent ? "latent" : "grouped", c.heads, c.key_heads, c.key_cols, c.latent, c.selected,
-              c.shape.name);
+              c.window, c.has_sinks ? ", sinks" : "", c.shape.name);
 }
 
 void attention_cases(void) {
     const AttentionCase widths[] = {
-        {9, 3, 64},           {8, 4, 128},           {2, 2, 48},
-        {5, 1, 80},           {4, 2, 256},           {3, 3, 136},
-        {72, 1, 8},           {4, 1, 48, 32},        {6, 1, 48, 32, 5},
-        {8, 1, 96, 64, 24},   {16, 1, 160, 128, 70}, {6, 1, 328, 264},
-        {8, 1, 576, 512, 24}, {80, 1, 24, 16, 24},
+        {9, 3, 64},
+        {8, 4, 128},
+        {2, 2, 48},
+        {5, 1, 80},
+        {4, 2, 256},
+        {3, 3, 136},
+        {72, 1, 8},
+        {4, 1, 48, 32},
+        {6, 1, 48, 32, 5},
+        {8, 1, 96, 64, 24},
+        {16, 1, 160, 128, 70},
+        {6, 1, 328, 264},
+        {8, 1, 576, 512, 24},
+        {80, 1, 24, 16, 24},
+        {8, 1, 64, .has_sinks = true},
+        {16, 2, 64, .window = 128, true},
+        {6, 2, 40, .window = 5},
+        {3, 3, 8, .window = 2},
+        {2, 1, 256, .window = 33, true},
     };
     const Shape shapes[] = {SHORT, FEW, TRIE, TWIGS};
     for (size_t w = 0; w < COUNT_OF(widths); w++)
@@ -295,6 +332,8 @@ void attention_cases(void) {
         {8, 1, 128, 0, 0, {"large, with shared prompts", 40, 1, 12, false, 1030, 21}},
         {6, 2, 64, 0, 0, {"large, with shared prompts", 150, 1, 9, false, 1020, 70}},
         {8, 1, 576, 512, 200, {"large, with shared prompts", 20, 1, 9, false, 300, 20}},
+        {8, 1, 64, 0, 0, {"large, with shared prompts", 40, 1, 12, false, 1030, 21}, 0, true},
+        {8, 1, 64, 0, 0, {"large, with shared prompts", 16, 100, 200, false, 300, 8}, 128, true},
         {1, 1, 8, 0, 0, {"large, of 70,000 segments", 70000, 1, 2}},
         {64, 1, 16, 8, 0, {"large, in several passes", 700, 1, 24, true, 600}},
         {64, 1, 16, 8, 520, {"large, in several passes", 500, 1, 24, true, 600}},

@@ -191,6 +191,7 @@ void matmul_cases(void) {
 typedef struct {
     Shape shape;
     bool shared_outer;
+    bool is_clamped; // and each expert has biases of its own
 } ChainShape;
 
 // Its inner rows are rounded too, which the CPU's are not.
@@ -237,7 +238,13 @@ static Tensor add_mlp(Run *run, MatmulChain *chain, const ChainShape *c, Tensor 
     for (int row = 0; row < s->rows; row++) weights[row] = 0.25f * (float)(1 + row % 4);
     up->row_weights = uploaded_array(run, weights, s->rows * sizeof *weights);
     ChainLink hidden = {{.in = up->hidden, .row_starts = in.matmul.row_starts, .scale = 1}};
-    return add_projection(run, chain, c, hidden, true)->matmul.out;
+    ChainLink *down = add_projection(run, chain, c, hidden, true);
+    if (!c->is_clamped) return down->matmul.out;
+    up->clamp = (Clamp){1.5f, 1.702f};
+    up->row_weights = NULL;
+    up->bias = random_tensor(run, matrices_of(s), 1, s->weight_rows, 1);
+    down->bias = random_tensor(run, matrices_of(s), 1, tokens.cols, 0.1f);
+    return down->matmul.out;
 }
 
 // Experts beside a shared one. The chain gives the bits of its links, run after run.
@@ -274,6 +281,7 @@ void chain_cases(void) {
         {{GROUPED, 20, 400, 320, 448, 24, DTYPE_NVFP4}, .shared_outer = true},
         {{GROUPED, 7, 90, 56, 192, 0, DTYPE_BF16}},
         {{GROUPED, 4, 900, 64, 128, 16, DTYPE_NVFP4}},
+        {{GROUPED, 4, 24, 2880, 2880, 32, DTYPE_NVFP4}, .is_clamped = true},
     };
     for (const ChainShape *c = cases; c < cases + COUNT_OF(cases); c++)
         twin_case(chain_case, c, "chain/%d-experts/%dx%dx%d/rank%d", c->shape.count, c->shape.rows,

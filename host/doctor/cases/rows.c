@@ -45,6 +45,22 @@ static void add_case(Run *run, const void *shape) {
     expect_identical(run, "in place", a, out);
 }
 
+// Some groups are empty, and the last rows are in none.
+static void bias_case(Run *run, const void *shape) {
+    enum { GROUPS = 7 };
+    const Shape *s = shape;
+    int32_t starts[GROUPS + 1] = {0};
+    for (int i = 0; i < GROUPS; i++)
+        starts[i + 1] = MIN(starts[i] + (i % 3 ? 1 + random_below(run, s->rows / 4 + 1) : 0), s->rows);
+    Tensor out = random_of(run, s), logits = typed_tensor(run, DTYPE_F32, s->rows, 1, s->cols - 3);
+    fill_random(run, logits, 1);
+    run->ops->add_bias(run->backend, out, random_tensor(run, GROUPS, 1, s->cols, 1),
+                       uploaded_array(run, starts, sizeof starts));
+    run->ops->add_bias(run->backend, logits, random_tensor(run, 1, 1, logits.cols, 1), NULL);
+    expect_close(run, "by group", out, BF16_ROUNDING);
+    expect_close(run, "in fp32", logits, FP32_ROUNDING);
+}
+
 static void gather_case(Run *run, const void *shape) {
     const Shape *s = shape;
     Tensor table = typed_tensor(run, DTYPE_BF16, 19, 1, s->cols),
@@ -181,16 +197,35 @@ static void swiglu_case(Run *run, const void *shape) {
     }
 }
 
+static void clamped_swiglu_case(Run *run, const void *shape) {
+    Tensor gate = random_of(run, shape), up = random_of(run, shape), out = poisoned_like(run, gate);
+    Clamp clamp = {1.5f, 1.702f};
+    run->ops->clamped_swiglu(run->backend, out, gate, up, clamp);
+    run->ops->clamped_swiglu_backward(run->backend, random_of(run, shape), gate, up, clamp);
+    expect_close(run, "out", out, BF16_ROUNDING);
+    expect_close(run, "d_gate", gate, BF16_ROUNDING);
+    expect_close(run, "d_up", up, BF16_ROUNDING);
+}
+
 void row_cases(void) {
     static const struct {
         const char *name;
         Case *body;
         bool takes_heads;
     } cases[] = {
-        {"copy", copy_case, true},         {"add", add_case, true},     {"gather", gather_case},
-        {"scatter", scatter_case},         {"sum", sum_rows_case},      {"weigh", weigh_case},
-        {"rms_norm", rms_norm_case, true}, {"add_norm", add_norm_case}, {"norm_rope", norm_rope_case, true},
-        {"rope_angles", angles_case},      {"swiglu", swiglu_case},
+        {"copy", copy_case, true},
+        {"add", add_case, true},
+        {"gather", gather_case},
+        {"scatter", scatter_case},
+        {"sum", sum_rows_case},
+        {"weigh", weigh_case},
+        {"rms_norm", rms_norm_case, true},
+        {"add_norm", add_norm_case},
+        {"norm_rope", norm_rope_case, true},
+        {"rope_angles", angles_case},
+        {"swiglu", swiglu_case},
+        {"clamped_swiglu", clamped_swiglu_case},
+        {"add_bias", bias_case},
     };
     static const Shape shapes[] = {{301, 1, 8}, {67, 3, 40}, {35, 5, 128},
                                    {9, 1, 512}, {1, 2, 576}, {13, 1, 6144}};

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 
+#include "kernels/chain.h"
 #include "kernels/cuda/hopper/chain_loader.cuh"
 #include "kernels/cuda/hopper/chain_multiplier.cuh"
 #include "kernels/cuda/path.cuh"
@@ -217,6 +218,7 @@ class Planner {
         const Matmul &m = own.matmul;
         Link &link = schedule.links[index];
         if (m.accumulate || m.is_gradient || tensor_present(own.w4a4_room)) return false;
+        if (own.clamp.limit > 0 || (tensor_present(own.bias) && !has_plain_bias(&own))) return false;
         if ((m.out.type == DTYPE_BF16 && !in_chunks(m.out)) || (own.source_rows && !m.row_starts))
             return false;
         link.out = m.out, link.scale = m.scale, link.tensor_scales = m.weight.tensor_scales;

@@ -139,6 +139,15 @@ function METHODS.fp8(given)
   }
 end
 
+---Only stacked experts are MXFP4, and they load as NVFP4.
+function METHODS.mxfp4(given)
+  local is_ignored = matcher(given:list "modules_to_not_convert")
+  return {
+    has_nvfp4 = true,
+    format_of = function(name) return name:find "%.experts%." and not is_ignored(name) and "nvfp4" or nil end,
+  }
+end
+
 local PACKINGS = { ["nvfp4-pack-quantized"] = "nvfp4", ["float-quantized"] = "fp8" }
 
 ---@param weights qhost.ModelConfig
@@ -197,7 +206,9 @@ function quantization.read(folder, config)
   local method = given:text("quant_method", "modelopt"):gsub("^modelopt_.*", "modelopt")
   if not METHODS[method] then
     error(
-      ("quant_method '%s' isn't supported, only 'modelopt', 'compressed-tensors' and 'fp8'"):format(method),
+      ("quant_method '%s' isn't supported, only 'modelopt', 'compressed-tensors', 'fp8' and 'mxfp4'"):format(
+        method
+      ),
       0
     )
   end
