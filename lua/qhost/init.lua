@@ -1,6 +1,7 @@
 -- What `require "qhost"` gives a recipe.
 local json = require "qhost.json"
 local options = require "qhost.options"
+local python = require "qhost.python"
 
 require("qhost.model.policy").open_rollouts = require("qhost.rollout").open
 
@@ -29,7 +30,7 @@ local q = {
   },
   load = require("qhost.model").load,
   plot = require "qhost.plot",
-  python = require "qhost.python",
+  python = { func = python.func, kwargs = python.kwargs },
   random = require "qhost.random",
   reward = require "qhost.reward",
   rl = require "qhost.rl",

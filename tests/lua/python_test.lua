@@ -3,6 +3,7 @@ local json = require "qhost.json"
 local q = require "qhost"
 local system = require "qhost.native.system"
 local t = require "tests.lua.testing"
+local wait_any = require("qhost.python").wait_any
 local tasks = require "qhost.tasks"
 
 system.setenv("PYTHONDONTWRITEBYTECODE", "1")
@@ -48,7 +49,7 @@ t.test("a call that hangs times out with its traceback, and the others go on", f
   for _, threads in ipairs { 1, 2 } do
     local f = func("act", { timeout = 1, threads = threads })
     local hung, next_call = f:start "hang", f:start "a"
-    t.equal({ hung:done(), q.python.wait_any({ hung }, 0) }, { false })
+    t.equal({ hung:done(), wait_any({ hung }, 0) }, { false })
     t.raises("gave no answer in 1 s\n", hung.result, hung)
     t.raises(" in act", hung.result, hung)
     t.equal({ next_call:result(), f "b" }, { "a", "b" })
@@ -61,7 +62,7 @@ t.test("calls run at once, on threads or in processes", function()
   t.equal({ #got, got[1], got[16] }, { 16, 1, 16 })
   local f = func("act", { workers = 2 })
   local hung = f:start "hang"
-  t.equal(q.python.wait_any { hung, f:start "a" }, 2)
+  t.equal(wait_any { hung, f:start "a" }, 2)
   f:close()
   t.raises("the function was closed", hung.result, hung)
 end)

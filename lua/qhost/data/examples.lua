@@ -79,6 +79,7 @@ end
 ---@field answer? string as the record has it
 ---@field reference? string the final answer that the checker reads in `answer`
 ---@field record table
+---@internal
 ---@field origin? string the record's file and line
 
 ---@type qhost.data.Encoder

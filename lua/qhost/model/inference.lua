@@ -31,12 +31,13 @@ local QUIET_SECONDS = 1.5 -- a shorter call leaves the terminal to its caller's 
 ---@field allowed? integer[] the ids that a masked token is chosen among
 ---@field routes? (string|false)[] the experts that a policy must use for each token
 ---@field sample_logp? number[]
----@field sampled_by? string the model's name
 ---@field text? string in a harmony chat, the final channel alone
 ---@field transcript? string then, all channels
 ---@field finish? "stop"|"length"
 ---@field accepted_drafts? integer its tokens that speculation guessed, each of which saved it a step
 ---@field [string] any
+---@internal
+---@field sampled_by? string the model's name
 
 ---@class qhost.Score
 ---@field logp number[]

@@ -25,12 +25,13 @@ local GIB = 2 ^ 30
 ---@class qhost.Model
 ---@field name string as it was given to q.load
 ---@field folder string
----@field family? string the user's own family file, if it was loaded with one
 ---@field device "cpu"|"cuda"
 ---@field exact boolean whether sampled log-probs equal the trainer's bit for bit
 ---@field vocab_size integer
 ---@field parallel { tp: integer, ep: integer, etp: integer }
 ---@field tokenizer? qhost.Tokenizer
+---@internal
+---@field family? string the user's own family file, if it was loaded with one
 ---@field _handle qhost.ModelHandle
 ---@field _shared_tokenizer? qhost.TokenizerHandle one that every rank has
 ---@field _quantized? integer the modules that were quantized as it loaded

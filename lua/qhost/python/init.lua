@@ -11,7 +11,8 @@ local python = {}
 local WAIT_SLICE = 0.05 -- seconds between looks at time-outs and at Ctrl-C
 
 ---A call that may still be under way.
----@class qhost.PythonCall: qhost.Pending
+---@class qhost.PythonCall
+---@internal
 ---@field id integer
 ---@field name string
 ---@field request string
@@ -55,6 +56,8 @@ function python.wait_any(calls, seconds)
   end
 end
 jit.off(python.wait_any) -- Ctrl-C's hook runs only in the interpreter
+
+---@internal
 Call.wait_any = python.wait_any
 
 local FLOATS = { nan = 0 / 0, inf = math.huge, ["-inf"] = -math.huge }
@@ -108,8 +111,11 @@ end
 
 ---Waits for the call, and returns true and its value, or false and what went wrong.
 ---@return boolean ok, any value
+---@internal
 function Call:outcome()
-  if not self:done() then tasks.await(self) end
+  if not self:done() then
+    tasks.await(self --[[@as qhost.Pending]])
+  end
   python.wait_any { self }
   if self.failure then return false, self.failure end
   local ok, value = pcall(json.decode, self.payload)
@@ -129,8 +135,9 @@ function Call:result()
   return value
 end
 
+---What q.python.kwargs gives.
 ---@class qhost.PythonKeywords
----@field values table<string, any>
+---@field package values table<string, any>
 local Keywords = {}
 
 ---Keyword arguments, to give after the others.
@@ -154,6 +161,7 @@ end
 
 ---A Python function. Calling it waits for its value.
 ---@class qhost.PythonFunction
+---@internal
 ---@field target string
 ---@field name string for messages
 ---@field package pool qhost.python.Pool
@@ -205,6 +213,7 @@ end
 ---Another function that runs in the same processes, and so sees the same globals.
 ---@param target string
 ---@return qhost.PythonFunction
+---@internal
 function Function:sibling(target)
   return new_function(
     target,
@@ -221,6 +230,7 @@ function Function:close() self.pool:close() end
 ---@field threads? integer calls at once in each, for a function that mostly waits
 ---@field timeout? number seconds for one call
 ---@field retries? integer further tries after a time-out or a crash
+---@internal
 ---@field name? string for messages
 
 local OPTIONS = {

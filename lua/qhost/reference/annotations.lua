@@ -55,7 +55,7 @@ TAGS["return"] = function(definition, rest)
 end
 
 function TAGS.field(definition, rest)
-  if rest:find "^_" or rest:find "^package " or rest:find "^private " then return end
+  if definition.is_private or rest:find "^_" or rest:find "^package " or rest:find "^private " then return end
   table.insert(definition.fields, read_slot(rest:match "^(%S*)%s*(.*)"))
 end
 
@@ -73,6 +73,9 @@ function TAGS.type(definition, rest) definition.type = read_slot("", rest).type 
 function TAGS.package(definition) definition.is_private = true end
 
 TAGS.private = TAGS.package
+
+-- For what the library's other files use, which `package` would forbid them. In a class, it hides the fields below it.
+TAGS.internal = TAGS.package
 
 ---@param source string
 ---@return qhost.Definition[] definitions each line that follows a "---" comment, or starts at the margin

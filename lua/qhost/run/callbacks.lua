@@ -11,12 +11,12 @@ local options = require "qhost.options"
 ---Every hook is optional.
 ---@class qhost.Callback
 ---@field between_steps? fun(done: integer, last: integer) before each step, and after the last
----@field step_beginning? fun() its time counts from here
 ---@field sampled? fun(groups: qhost.Group[]) those whose reward_stats the step has just logged
 ---@field step_ending? fun(metrics: table<string, any>) it may add to them
 ---@field step_recorded? fun(metrics: table<string, any>) they are in metrics.jsonl; no checkpoint holds the step yet
 ---@field finished? fun() the loop has ended or the summary is written, so it may come twice
 ---@field failed? fun() an error has cut off the loop
+---@field package step_beginning? fun() its time counts from here
 ---@field package configure_monitor? fun(opts: qhost.MonitorOptions) with what run:monitor is given
 
 local HOOK = { type = "function" }
