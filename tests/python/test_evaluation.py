@@ -117,6 +117,32 @@ def test_the_last_evaluation_competes_when_nothing_else_is_saved(succeed):
     assert "of step 2, with eval/loss" in succeed(*sft, "save_every=0", "eval_every=2").stderr
 
 
+@pytest.mark.parametrize("length", ["steps=3", "epochs=1"])
+@pytest.mark.parametrize("ranking", ["eval_every=2", "save_every=1", "eval_every=0 best_by=-eval/loss"])
+def test_the_last_step_competes_though_no_evaluation_is_due(succeed, tmp_path, length, ranking):
+    sft = [ROOT / "recipes/sft.lua", "data=q.jsonl", "held_out=2", "rank=2", "lr=0.001", "batch_size=2"]
+    assert "of step 3, with eval/loss" in succeed(*sft, length, *ranking.split(), "out=a").stderr
+    assert (
+        read(tmp_path / "a/best_checkpoint.json")["value"]
+        == read(tmp_path / "a/summary.json")["after"]["loss"]
+    )
+    assert "eval" not in read_lines(tmp_path / "a/metrics.jsonl")[-1]
+
+
+def test_eval_and_chat_name_what_they_cant_use(succeed, run_qhost, tmp_path):
+    succeed(*GRPO, "held_out=1", "steps=0", "chat=false", "out=a")
+    asked, before = ["data=q.jsonl", "max_tokens=1"], (tmp_path / "q.jsonl").read_text()
+    for arguments, message in [
+        (["builtin:glm-mini", "completions=./q.jsonl"], "would overwrite data="),
+        (["builtin:glm-mini", "completions=a"], "is a folder"),
+        (["builtin:glm-mini", "temperature=0.5"], "temperature=0.5 has no effect without samples=K"),
+        (["a/adapter"], "as in builtin:glm-mini adapter=a/adapter"),
+    ]:
+        assert message in run_qhost("--device", "cpu", "eval", *arguments, *asked).stderr
+    assert (tmp_path / "q.jsonl").read_text() == before
+    assert "had chat=false" in succeed("chat", "builtin:glm-mini", "adapter=a/adapter").stderr
+
+
 def test_an_adapter_brings_its_bases_quantization(succeed, tmp_path):
     sft = [ROOT / "recipes/sft.lua", f"model={BF16}", "data=q.jsonl", "held_out=2", "batch_size=2", "lr=0.01"]
     succeed(*sft, "quantize=nvfp4", "rank=2", "steps=2", "out=first")

@@ -6,6 +6,7 @@ local model = require "qhost.model"
 local progress = require "qhost.progress"
 local setting = require "qhost.setting"
 local today = require "qhost.today"
+local usage = require "qhost.usage"
 
 local subject = {}
 
@@ -39,6 +40,9 @@ local function follow_run(cfg)
           progress.say(("%s=%s, as in the adapter's run"):format(key, json.encode(cfg[key])))
         end
       end
+      if trained.chat == false and rawget(cfg, "chat") == nil then
+        progress.say "warning: the adapter's run had chat=false, so it wasn't trained on the chat template"
+      end
       return today.freeze(folder)
     end
   end
@@ -49,6 +53,15 @@ end
 ---@return qhost.Policy|qhost.Model sampler
 ---@return qhost.Model base which has a tokenizer
 function subject.load(name, cfg)
+  if files.exists(name .. "/adapter_config.json") and not files.exists(name .. "/config.json") then
+    local trained_on = json.read(name .. "/adapter_config.json").base_model_name_or_path
+    usage.fail(
+      "%s is an adapter; give its model first, as in %s adapter=%s",
+      name,
+      type(trained_on) == "string" and trained_on or "MODEL",
+      name
+    )
+  end
   if cfg.adapter then follow_run(cfg) end
   local base = model.load(name, { quantize = cfg.quantize, adapter = cfg.adapter })
   if not base.tokenizer then error(name .. " has no tokenizer", 0) end

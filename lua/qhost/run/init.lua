@@ -7,6 +7,7 @@ local epochs = require "qhost.run.epochs"
 local folder = require "qhost.run.folder"
 local groups = require "qhost.rl.groups"
 local inspect = require "qhost.inspect"
+local interrupt = require "qhost.native.interrupt"
 local json = require "qhost.json"
 local options = require "qhost.options"
 local plain = require "qhost.run.plain"
@@ -236,9 +237,35 @@ local function evaluate_if_due(self, metrics)
   if type(metrics.phase_seconds) == "table" then metrics.phase_seconds.evaluation = clock() - began end
 end
 
+---@param self qhost.Run
+---@param last integer
+---@return boolean
+local function has_more(self, last)
+  return self.state.step < last and not self.stopping and not (self.epochs and self.epochs:is_over())
+end
+
+---The step's metrics as they rank its checkpoint. Where evaluations rank, the last step competes even if it isn't
+---due for one. That one isn't logged, so a run that is continued has the metrics of an unbroken one.
+---@param self qhost.Run
+---@param metrics table<string, any>
+---@param last? integer the loop's last step
+---@return table<string, any>
+local function for_ranking(self, metrics, last)
+  local evaluation = self.evaluation
+  local competes = evaluation and ranking.is_evaluation(self.state.ranked_by) and not interrupt.pending_stop()
+  if not (evaluation and competes) or evaluation.latest or (last and has_more(self, last)) then
+    return metrics
+  end
+  evaluation.latest = evaluation.measure()
+  local ranked = json.copy(metrics)
+  ranked.eval = evaluation.latest
+  return ranked
+end
+
 ---Records the step under way, if there is one.
 ---@param self qhost.Run
-local function end_step(self)
+---@param last? integer the loop's last step; nil once the loop is over
+local function end_step(self, last)
   if self.current and self.saver:is_step_void() then self.current = nil end
   local current = self.current
   if not current then return end
@@ -254,7 +281,7 @@ local function end_step(self)
   self.saver:record_step()
   self.callbacks:call("step_recorded", metrics)
   groups.forget_described()
-  self.saver:end_step(metrics)
+  self.saver:end_step(for_ranking(self, metrics, last))
   common_settings.name_unused()
 end
 
@@ -274,11 +301,11 @@ function Run:steps(last)
   local wind_up = self.saver.wind_up
   return function()
     self.saver:enter_loop(last)
-    end_step(self)
+    end_step(self, last)
     self.saver:stop_if_asked(wind_up)
     self.callbacks:call("between_steps", self.state.step, last)
     self.saver:stop_if_asked(wind_up)
-    if self.state.step < last and not self.stopping and not (self.epochs and self.epochs:is_over()) then
+    if has_more(self, last) then
       self.saver:begin_step()
       self.callbacks:call "step_beginning"
       self.current = { metrics = {}, started = clock() }

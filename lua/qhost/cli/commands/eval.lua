@@ -1,7 +1,9 @@
 local data = require "qhost.data"
+local data_set = require "qhost.data.set"
 local evaluation = require "qhost.evaluation"
 local files = require "qhost.files"
 local json = require "qhost.json"
+local progress = require "qhost.progress"
 local ranks = require "qhost.ranks"
 local reward = require "qhost.reward"
 local setting = require "qhost.setting"
@@ -23,6 +25,18 @@ local SETTINGS = subject.settings {
   ),
   completions = optional_text "a JSONL file to write the greedy completions to",
 }
+
+---Fails before the sampling, not after it.
+---@param path string
+---@param data_name string
+local function prepare_output(path, data_name)
+  if files.is_folder(path) then usage.fail("completions=%s is a folder; give a file's name", path) end
+  local digest = data_set.digest(path)
+  if digest and (data_set.digest(data_name) or ""):find(digest, 1, true) then
+    usage.fail "completions= would overwrite data="
+  end
+  files.make_folder(path:match "^(.+)/" or ".")
+end
 
 ---@param path string
 ---@param questions table[]
@@ -63,8 +77,12 @@ return {
   flags = { ["--json"] = true },
   run = function(operands, parsed, cfg)
     if not cfg.data then usage.fail "give data=FILE, with a `prompt` and an `answer` in each record" end
-    if cfg.completions == cfg.data then usage.fail "completions= would overwrite data=" end
-    if cfg.completions then files.make_folder(cfg.completions:match "^(.+)/" or ".") end
+    if cfg.completions then prepare_output(cfg.completions, cfg.data) end
+    for _, key in ipairs(cfg.samples == 0 and { "temperature", "top_p", "seed" } or {}) do
+      if parsed.overrides[key] then
+        progress.say(("warning: %s=%s has no effect without samples=K"):format(key, cfg[key]))
+      end
+    end
     if parsed.ranks then ranks.launch(parsed.ranks, parsed.device) end
     local records, scorer =
       data.read(cfg.data, { columns = cfg.columns }), reward.new(reward.terms(cfg.reward))
