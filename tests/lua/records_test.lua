@@ -49,6 +49,11 @@ t.test("a question's prompt never holds its solution", function()
     { conversations = { { from = "human", value = "q" }, { from = "gpt", value = "#### 42" } } },
     { prompt = { user "q" }, reward_model = { ground_truth = "42", style = "rule" }, data_source = "x" },
     { question = "q", ground_truth = { 42 } },
+    { prompt = "q", response = "\\boxed{41}", ground_truth = "42" },
+    { problem = "q", answer = " ", solution = "\\boxed{42}" },
+    { prompt = "q", completion = { assistant "\\boxed{42}" } },
+    { input = "q", target = 42 },
+    { prompt = "q", label = "42" },
     "prompt,reward_model\n\"[{'role': 'user', 'content': 'q'}]\",{'ground_truth': '42'}\n",
   } do
     local question = encode("questions", record)
@@ -57,6 +62,95 @@ t.test("a question's prompt never holds its solution", function()
   local nested =
     encode("questions", { A = { b = { c = "q" } }, d = { e = 1 } }, nil, nil, "prompt=a.b.c,answer=d.e")
   t.equal({ nested.prompt, nested.answer }, { "q", "1" })
+end)
+
+t.test("an answer keeps the digits that a Lua number would lose", function()
+  for _, number in ipairs { "1e25", "12345678901234567891" } do
+    t.equal(encode("questions", ('{"prompt": "q", "answer": %s}'):format(number)).answer, number)
+    t.equal(
+      encode("questions", ('{"prompt": "q", "v": %s}'):format(number), nil, nil, "answer=v").answer,
+      number
+    )
+  end
+end)
+
+t.test("columns that leave no trace in the tokens are named", function()
+  said = ""
+  encode(
+    "questions",
+    { Q = "q", choices = { "a" }, meta = { gold = "A" } },
+    nil,
+    nil,
+    "prompt=q,answer=meta.gold"
+  )
+  taught { question = "q", Complex_CoT = "t", response = "a", label = false }
+  taught { prompt = "q", completion = "a", tools = "search" }
+  encode("questions", "prompt;answer\nq;12.000\n")
+  assert(said:find "only a reward can read them: choices\n.*aren't used: Complex_CoT, label\n", said)
+  assert(said:find "'tools' is ignored.*12.000 is read as 12", said)
+end)
+
+t.test("empty documents are left out, and counted", function()
+  said = ""
+  t.equal(taught '{"text": ""}\n{"text": "ab"}', "a«b<|end|>»")
+  assert(said:find "1 of 2 examples are empty", said)
+  t.raises("1 of 1 examples are empty", taught, '{"text": ""}')
+end)
+
+t.test("a chat may be spread over several columns", function()
+  local want = "<|system|>s<|user|>q<|assistant|>«a<|end|>»"
+  t.equal(taught { system_message = "s", messages = { user "q" }, response = "a" }, want)
+  t.equal(taught { system = { { type = "text", text = "s" } }, input = "q", output = "a" }, want)
+  t.equal(
+    taught { history = { user "p", assistant "b" }, query = "q", response = "a" },
+    "<|user|>p<|assistant|>b<|end|><|user|>q<|assistant|>«a<|end|>»"
+  )
+end)
+
+t.test("calls and tools are read in their other forms", function()
+  local tokenizer =
+    with_template "{{ tools[0].function.name if loop.first }}{{ m.content }}{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
+  local call, tool = { name = "f", arguments = { x = 1 } }, { name = "T" }
+  for _, case in ipairs {
+    { "function_call", call, "functions", { tool } },
+    { "tool_calls", { call }, "tools", tool },
+    { "tool_calls", json.encode { { ["function"] = call } }, "tools", { json.encode(tool) } },
+  } do
+    local chat =
+      { user "q", { role = "assistant", [case[1]] = case[2] }, { role = "function", content = "4" } }
+    t.equal(
+      taught({ messages = chat, [case[3]] = case[4] }, nil, tokenizer),
+      '<|user|>Tq<|assistant|>«f{"x": 1}<|end|>»<|tool|>4'
+    )
+  end
+end)
+
+t.test("a pair's prompt is whole, appears once, and isn't taught", function()
+  local system, earlier = { role = "system", content = "s" }, "<|user|>p<|assistant|>x<|end|>"
+  local call = { role = "assistant", content = "x", tool_calls = { { name = "f", arguments = "{}" } } }
+  local function after(...) return { chosen = { ... }, rejected = { ... } } end
+  for _, case in ipairs {
+    { "<|system|>s", "prompt", { system, user "q" } },
+    { earlier, "prompt", { user "p", assistant "x" } },
+    { earlier, "prompt", { user "p", assistant "x", user "q" } },
+    { "", "prompt", "q" },
+    { earlier, "id", 1, after(user "p", call) },
+  } do
+    local record = case[4] or after()
+    for side, reply in pairs { chosen = "a", rejected = "b" } do
+      table.insert(record[side], user "q")
+      table.insert(record[side], assistant(reply))
+    end
+    record[case[2]] = case[3]
+    t.equal(show(encode("preferences", record).chosen), case[1] .. "<|user|>q<|assistant|>«a<|end|>»")
+  end
+  for _, record in ipairs {
+    { input = "q", chosen = "The a", rejected = "The b" },
+    { messages = { user "q", assistant "The a" }, chosen = "The a", rejected = "The b" },
+    { prompt = "q", chosen = "Human: q\n\nAssistant: The a", rejected = "Human: q\n\nAssistant: The b" },
+  } do
+    t.equal(show(encode("preferences", record).rejected), "<|user|>q<|assistant|>«The b<|end|>»")
+  end
 end)
 
 t.test("missing and unreadable references are counted", function()
@@ -94,6 +188,15 @@ end)
 t.test("text parts are joined, and other parts refused", function()
   local parts = { { type = "text", text = "a" }, { type = "output_text", text = "b" }, "c" }
   t.equal(taught { messages = { user(parts), assistant(parts) } }, "<|user|>abc<|assistant|>«abc<|end|>»")
+  local thoughts = { { type = "thinking", thinking = "x" }, { type = "thinking", thinking = "y" }, "a" }
+  t.equal(
+    taught(
+      { messages = { user "q", assistant(thoughts) } },
+      nil,
+      with_template "{{ m.reasoning_content }}{{ m.content }}" or nil
+    ),
+    "<|user|>q<|assistant|>«x\nya<|end|>»"
+  )
   t.raises(
     "part 1 is of the type 'image'",
     taught,
@@ -102,7 +205,7 @@ t.test("text parts are joined, and other parts refused", function()
 end)
 
 t.test("a turn that is marked as context is not taught", function()
-  for name, value in pairs { weight = 0, train = false, loss = false } do
+  for name, value in pairs { weight = 0, train = false, loss = false, step_loss_mask = 0, masked = true } do
     local wrong = { role = "assistant", content = "a", [name] = value }
     t.equal(
       taught { messages = { user "q", wrong, user "r", assistant "b" } },

@@ -120,7 +120,7 @@ def test_the_last_evaluation_competes_when_nothing_else_is_saved(succeed):
 @pytest.mark.parametrize("length", ["steps=3", "epochs=1"])
 @pytest.mark.parametrize("ranking", ["eval_every=2", "save_every=1", "eval_every=0 best_by=-eval/loss"])
 def test_the_last_step_competes_though_no_evaluation_is_due(succeed, tmp_path, length, ranking):
-    sft = [ROOT / "recipes/sft.lua", "data=q.jsonl", "held_out=2", "rank=2", "lr=0.001", "batch_size=2"]
+    sft = [ROOT / "recipes/sft.lua", "data=q.jsonl", "eval_data=q.jsonl", "rank=2", "batch_size=3"]
     assert "of step 3, with eval/loss" in succeed(*sft, length, *ranking.split(), "out=a").stderr
     assert (
         read(tmp_path / "a/best_checkpoint.json")["value"]

@@ -143,6 +143,9 @@ local function with_decimal_point(answer)
     answer:gsub("\194\160", " "):gsub("\226\128\175", " "):match "^(%-?%d+[. ][%d. ]+),(%d+)$"
   if grouped then return grouped:gsub("[. ]", "") .. "." .. decimals end
   local whole, fraction = answer:match "^(%-?%d+),(%d+)$"
+  if answer:find "^%-?[1-9]%d?%d?%.%d%d%d$" then
+    fields.note "with ';' between cells, an answer such as 12.000 is read as 12; write twelve thousand as 12000"
+  end
   if not whole then return answer end
   if #fraction == 3 and whole:find "^%-?[1-9]%d?%d?$" then
     fields.fail(

@@ -1,6 +1,7 @@
 -- One record as tokens: a sequence for SFT, a question for RL, or a preference pair.
 local answers = require "qhost.answers"
 local fields = require "qhost.data.fields"
+local json = require "qhost.json"
 local messages = require "qhost.data.messages"
 local render = require "qhost.data.render"
 
@@ -42,6 +43,7 @@ function examples.sequences(encoding, record)
   local document, whole = document_key(record), messages.chat_key(record)
   local sequence
   if document then
+    if fields.text(record, document) == "" then return { tokens = {}, mask = {} }, 0 end
     if encoding.system then fields.note "system= is ignored for a record of plain 'text'" end
     sequence = render.plain(encoding.tokenizer, "", fields.text(record, document))
   elseif not encoding.chat then
@@ -49,7 +51,10 @@ function examples.sequences(encoding, record)
     sequence =
       render.plain(encoding.tokenizer, prompt, fields.text(record, fields.need(record, "completion")))
   elseif whole then
-    sequence = render.taught(encoding, record, messages.opening(record, whole, encoding.system), 0)
+    local chat = messages.opening(record, whole, encoding.system)
+    local reply = chat[#chat].role ~= "assistant" and fields.find(record, "completion")
+    if reply then messages.append(chat, record, reply, "assistant") end
+    sequence = render.taught(encoding, record, chat, 0)
   else
     local chat = messages.opening(record, fields.need(record, "prompt"), encoding.system)
     local given = #chat
@@ -63,12 +68,20 @@ end
 ---@param chat table[]
 ---@return string? reply
 local function take_reply(chat)
-  local reply = chat[#chat]
-  if reply.role ~= "assistant" then return nil end
-  while chat[1] and chat[#chat].role ~= "user" do
-    chat[#chat] = nil
+  local reply, last = chat[#chat], #chat
+  while last > 0 and chat[last].role ~= "user" do
+    last = last - 1
   end
-  if #chat == 0 then fields.fail "the prompt has no turn with the role 'user'" end
+  if last == 0 and reply.role == "assistant" then
+    fields.fail "the prompt has no turn with the role 'user'"
+  end
+  if last == 0 then
+    fields.note "a prompt has no turn with the role 'user'; columns=prompt=NAME picks another"
+  end
+  if reply.role ~= "assistant" then return nil end
+  for index = #chat, last + 1, -1 do
+    chat[index] = nil
+  end
   fields.note "what follows a chat's last user's message is left out of its prompt"
   return type(reply.content) == "string" and reply.content or nil
 end
@@ -104,19 +117,49 @@ function examples.questions(encoding, record)
   return question, #question.tokens
 end
 
+---@param a table
+---@param b table?
+---@return boolean
+local function same_message(a, b)
+  return b ~= nil
+    and a.role == b.role
+    and json.encode { a.content, a.tool_calls or {} } == json.encode { b.content, b.tool_calls or {} }
+end
+
 ---How many messages open both chats alike, leaving each at least its last.
 ---@param a table[]
 ---@param b table[]
 ---@return integer
 local function shared_messages(a, b)
   local count = 0
-  for i = 1, math.min(#a, #b) - 1 do
-    if a[i].role ~= b[i].role or a[i].content ~= b[i].content or a[i].tool_calls or b[i].tool_calls then
-      break
-    end
-    count = i
+  while count < math.min(#a, #b) - 1 and same_message(a[count + 1], b[count + 1]) do
+    count = count + 1
   end
   return count
+end
+
+---One side of a pair as a whole chat. The side is a reply, the turns that follow a prompt of messages, or a chat
+---that repeats the prompt, perhaps without its system message and earlier turns.
+---@param encoding qhost.data.Encoding
+---@param record table
+---@param prompt_key string?
+---@param key string
+---@return table[] chat
+---@return integer? given how many of its messages are the prompt, if that is known
+local function side_of(encoding, record, prompt_key, key)
+  local side = messages.from_transcript(record[key]) or messages.append({}, record, key, "assistant")
+  local is_reply = side[1].role == "assistant"
+  if not (is_reply or side[1].role ~= "system" and type(record[prompt_key]) == "table") then
+    messages.add_system(side, record, encoding.system)
+    return side
+  end
+  local chat = messages.opening(record, prompt_key or fields.need(record, "prompt"), encoding.system)
+  if is_reply then take_reply(chat) end
+  local given = #chat - (not is_reply and chat[#chat].role == "user" and 1 or 0)
+  for index = #chat, 1, -1 do
+    if not is_reply and same_message(chat[index], side[1]) then given = index - 1 end
+  end
+  return table.move(side, 1, #side, given + 1, table.move(chat, 1, given, 1, {})), is_reply and given or nil
 end
 
 ---@param encoding qhost.data.Encoding
@@ -124,22 +167,10 @@ end
 ---@param prompt_key string?
 ---@return table chosen, table rejected
 local function chat_pair(encoding, record, prompt_key)
-  local chats, given = {}, nil
-  for i, side in ipairs { "chosen", "rejected" } do
-    local key = fields.need(record, side)
-    local chat = not prompt_key and messages.from_transcript(record[key])
-      or messages.append({}, record, key, "assistant")
-    if chat[1].role == "assistant" then
-      chat = messages.opening(record, prompt_key or fields.need(record, "prompt"), encoding.system)
-      given = #chat
-      messages.append(chat, record, key, "assistant")
-    else -- a whole chat, which repeats the prompt
-      messages.add_system(chat, record, encoding.system)
-    end
-    chats[i] = chat
-  end
-  given = given or shared_messages(chats[1], chats[2])
-  return render.taught(encoding, record, chats[1], given), render.taught(encoding, record, chats[2], given)
+  local chosen, given = side_of(encoding, record, prompt_key, fields.need(record, "chosen"))
+  local rejected, also_given = side_of(encoding, record, prompt_key, fields.need(record, "rejected"))
+  given = given or also_given or shared_messages(chosen, rejected)
+  return render.taught(encoding, record, chosen, given), render.taught(encoding, record, rejected, given)
 end
 
 ---The words that open both texts alike.
@@ -174,7 +205,8 @@ end
 ---@type qhost.data.Encoder
 function examples.preferences(encoding, record)
   local prompt_key, text =
-    fields.find(record, "prompt") or messages.chat_key(record), record[fields.need(record, "chosen")]
+    fields.find(record, "prompt") or messages.chat_key(record) or fields.prompt(record),
+    record[fields.need(record, "chosen")]
   local is_plain = not prompt_key and type(text) == "string" and not messages.from_transcript(text)
   if is_plain and encoding.chat then
     fields.note "a pair of texts without a prompt is encoded without the chat template"

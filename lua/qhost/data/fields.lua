@@ -15,16 +15,18 @@ local OTHER_NAMES = {
   answer = { "output", "response", "completion" },
   input = { "context" },
   history = {},
-  system = { "system_prompt" },
-  tools = {},
+  system = { "system_prompt", "system_message" },
+  tools = { "functions" },
   chosen = {},
   rejected = {},
   text = {},
 }
 
----Where the answer is looked for, in order, in a record that has it under none of its names.
-local LAST_ANSWERS = { "ground_truth", "final_answer", "expected_answer", "gold_answer", "solution" }
-local VERL_ANSWER = "reward_model.ground_truth"
+---Where the answer is looked for, in order: before a reply, which may be a model's wrong one, and after it.
+local GOLD =
+  { "answer", "reward_model.ground_truth", "ground_truth", "final_answer", "expected_answer", "gold_answer" }
+local LAST_ANSWERS = { "solution", "target", "label" }
+local EXACT_DIGITS = 15 -- that a Lua number always holds
 
 ---@type table<string, true>
 fields.KNOWN = {}
@@ -119,6 +121,11 @@ function fields.find(record, name)
   return found
 end
 
+---The key of the prompt, which is the `input` of a record that has nothing else.
+---@param record table
+---@return string?
+function fields.prompt(record) return fields.find(record, "prompt") or fields.key(record, "input") end
+
 ---@param record table
 ---@param name string
 ---@return string
@@ -131,7 +138,8 @@ end
 ---@param name string
 ---@return string key
 function fields.need(record, name)
-  return fields.find(record, name)
+  return name == "prompt" and fields.prompt(record)
+    or fields.find(record, name)
     or error(("%s; name its column with columns=%s=NAME"):format(lacks(record, name), name), 0)
 end
 
@@ -158,30 +166,67 @@ function fields.text(record, key)
   return value
 end
 
+---An answer as text: a list of one is its item, and a message its content.
+---@param holder table
+---@param key string|integer
+---@return string?
+local function answer_text(holder, key)
+  local answer = holder[key]
+  if type(answer) == "table" then
+    return #answer == 1 and answer_text(answer, 1) or answer.role and answer_text(answer, "content") or nil
+  end
+  if type(answer) == "number" then
+    local text, literal = fields.decimal(answer), json.literal(holder, key)
+    return #text > EXACT_DIGITS and literal or text
+  end
+  if type(answer) == "boolean" then return tostring(answer) end
+  return type(answer) == "string" and answer:find "%S" and answer or nil
+end
+
+---The first of these columns that isn't blank.
 ---@param record table
 ---@param columns string[]
----@return table? holder, string? key
+---@return table? holder, string key
 local function first_of(record, columns)
   for _, column in ipairs(columns) do
     local holder, key = locate(record, column)
-    if holder then return holder, key end
+    if holder and tostring(holder[key]):find "%S" then return holder, key end
   end
-  return nil
+  return nil, ""
 end
 
 ---A question's answer. Nil if there is none, or none that is text: a reward may still read it in the record.
 ---@param record table
 ---@return string?
 function fields.answer(record)
-  local holder, key = first_of(record, { "answer", VERL_ANSWER })
-  if not holder then
+  local holder, key = first_of(record, fields.is_named(record, "answer") and { "answer" } or GOLD)
+  if not (holder or fields.is_named(record, "answer")) then
     holder, key = first_of(record, { fields.find(record, "answer") or "answer", unpack(LAST_ANSWERS) })
   end
-  local answer = holder and holder[key]
-  if type(answer) == "table" and #answer == 1 then answer = answer[1] end
-  if type(answer) == "number" then return fields.decimal(answer) end
-  if type(answer) == "boolean" then return tostring(answer) end
-  return type(answer) == "string" and answer:find "%S" and answer or nil
+  return holder and answer_text(holder, key)
+end
+
+---The record's columns that no field is read from.
+---@param record table
+---@param has_answer boolean whether one is looked for
+---@return string[]
+function fields.unread(record, has_answer)
+  local read, unread, source = { chat_template_kwargs = true }, {}, fields.sources[record]
+  for _, columns in ipairs { source and source.columns or {}, has_answer and GOLD or {} } do
+    for _, column in pairs(columns) do
+      read[fields.fold(column)], read[fields.fold(column):match "^[^.]*"] = true, true
+    end
+  end
+  local holder, last = first_of(record, LAST_ANSWERS)
+  if has_answer and holder and answer_text(holder, last) == fields.answer(record) then
+    read[fields.fold(last)] = true
+  end
+  for key in pairs(record) do
+    local name = fields.fold(tostring(key))
+    if not (read[name] or fields.KNOWN[name]) then unread[#unread + 1] = tostring(key) end
+  end
+  table.sort(unread)
+  return unread
 end
 
 ---@param columns? string|table<string, string>|false such as "prompt=Question,completion=Reply"
@@ -213,7 +258,9 @@ function fields.apply_columns(record, columns)
   for name, column in pairs(columns) do
     local holder, key = locate(record, column)
     if not holder and not MAY_BE_ABSENT[name] then error(lacks(record, column), 0) end
-    if holder then values[name] = name ~= "answer" and json.literal(holder, key) or holder[key] end
+    local value = holder and holder[key]
+    local is_exact = name == "answer" and type(value) == "number" and #fields.decimal(value) <= EXACT_DIGITS
+    values[name] = holder and not is_exact and json.literal(holder, key) or value
   end
   for name in pairs(columns) do
     record[name] = values[name]

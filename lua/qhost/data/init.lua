@@ -107,6 +107,16 @@ local function encode(kind, encoding, records, index)
   return example, length, origin
 end
 
+---Names the columns that leave no trace in the tokens, such as a question's `choices`.
+---@param kind qhost.data.Kind
+---@param record table
+local function note_unread(kind, record)
+  local unread = table.concat(fields.unread(record, kind == "questions"), ", "):sub(1, 500)
+  local fate = kind == "questions" and "aren't in the prompt, and only a reward can read them"
+    or "aren't used"
+  if unread ~= "" then fields.note(("these columns %s: %s"):format(fate, unread)) end
+end
+
 ---Counts the examples of which something is true, and says so: a stream's at the 1st, 4th, 16th and so on.
 ---@param what string
 ---@param is_stream boolean
@@ -147,15 +157,21 @@ local function encode_all(kind, tokenizer, records, opts)
   local long = tally(("have over max_length=%.0f tokens and are left out"):format(o.max_length), is_stream)
   local unanswered = tally("have no answer as text, which only a reward that needs none can score", is_stream)
   local unread = tally("have a reference in which the answer checker can't read a final answer", is_stream)
+  local empty = tally("are empty and are left out", is_stream)
+  local is_first = true
   local function make(index)
     local example, length, origin = encode(kind, encoding, records, index)
+    if is_first then note_unread(kind, records[index]) end
+    is_first = false
+    empty.count(length == 0 and origin)
     long.count(length > o.max_length and ("%s, with %d"):format(origin, length))
-    if length > o.max_length then return nil end
+    if length == 0 or length > o.max_length then return nil end
     unanswered.count(example.record and not example.answer and origin)
     unread.count(example.answer and not example.reference and origin)
     return example
   end
-  if is_stream then return stream.new { count = #records, make = make, report = long.report } end
+  local function report() return (long.found > 0 and long or empty).report() end
+  if is_stream then return stream.new { count = #records, make = make, report = report } end
 
   local kept, bar = {}, progress.new("tokenizing", #records)
   for index = 1, #records do
@@ -163,8 +179,8 @@ local function encode_all(kind, tokenizer, records, opts)
     bar:update(index)
   end
   bar:finish()
-  if long.found > 0 and #kept == 0 then error(long.report(), 0) end
-  for _, counted in ipairs { long, unanswered, unread } do
+  if #records > 0 and #kept == 0 then error(report(), 0) end
+  for _, counted in ipairs { long, empty, unanswered, unread } do
     if counted.found > 0 then progress.say(counted.report()) end
   end
   return kept
@@ -216,7 +232,10 @@ function data.preview(of, examples, opts)
   local example = list[index] or fields.fail("there is no example %d to preview, only %d", index, #list)
   local is_encoded = type(example.chosen) == "table" and example.chosen.tokens
     or type(example.tokens) == "table"
-  if not is_encoded then example = encode(o.as, encoding_of(tokenizer, o), list, index) end
+  if not is_encoded then
+    example = encode(o.as, encoding_of(tokenizer, o), list, index)
+    note_unread(o.as, list[index])
+  end
   if example.chosen and not example.tokens then
     print("chosen\n" .. preview.format(tokenizer, example.chosen))
     print("\nrejected\n" .. preview.format(tokenizer, example.rejected))

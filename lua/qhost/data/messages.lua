@@ -13,6 +13,7 @@ local ROLES = {
   assistant = "assistant",
   tool = "tool",
   ipython = "tool", -- Llama's
+  ["function"] = "tool", -- OpenAI's older name
   -- ShareGPT's
   human = "user",
   gpt = "assistant",
@@ -24,17 +25,26 @@ local ROLES = {
   function_response = "tool",
 }
 
----ShareGPT writes a call, or a list of them, as the text of a turn.
+---Calls as templates take them, from one or a list, with or without the `function` around each, or their text.
 ---@param content any
 ---@param label string
 ---@return table[]
 local function tool_calls_in(content, label)
   local given, calls = structured.value(content, label), {}
-  for i, call in ipairs(type(given) == "table" and given[1] and given or { given }) do
-    if type(call) ~= "table" or not call.name then fields.fail("%s must be a call, with a name", label) end
-    calls[i] = { type = "function", ["function"] = call }
+  for i, call in ipairs(type(given) == "table" and not json.is_object(given) and given or { given }) do
+    if type(call) ~= "table" or not (call.name or call["function"]) then
+      fields.fail("%s must be a call, with a name", label)
+    end
+    calls[i] = call["function"] and call or { type = "function", id = call.id, ["function"] = call }
   end
   return calls
+end
+
+---@param value any
+---@return any value nil for null and for empty text, as a table's exports have for what is absent
+local function present(value)
+  if value == json.null or value == "" then return nil end
+  return value
 end
 
 ---Joins a list of parts into the message's text, since many templates write nothing for a list.
@@ -42,39 +52,38 @@ end
 ---@param parts table[]
 ---@param label string
 local function join_parts(message, parts, label)
-  local texts = {}
-  for i, part in ipairs(json.is_object(parts) and { parts } or parts) do
-    local kind = type(part) == "table" and part.type or "text"
-    local text = type(part) == "table" and (part.text or part.thinking or part.content or part.value) or part
-    if kind == "thinking" or kind == "reasoning" then
-      message.reasoning_content = text
-    elseif type(text) == "string" and tostring(kind):find "text$" then
-      texts[#texts + 1] = text
-    else
-      fields.fail(
-        "%s: only text parts can be read, and part %d is of the type '%s'",
-        label,
-        i,
-        tostring(kind)
-      )
+  local texts, thoughts = {}, {}
+  for i, given in ipairs(json.is_object(parts) and { parts } or parts) do
+    local part = type(given) == "table" and given or { text = given }
+    local kind = tostring(present(part.type) or "text")
+    local text = present(part.text) or present(part.thinking) or present(part.content) or present(part.value)
+    local is_thought = kind == "thinking" or kind == "reasoning"
+    if not (is_thought or kind:find "text$") then
+      fields.fail("%s: only text parts can be read, and part %d is of the type '%s'", label, i, kind)
     end
+    if type(text or part.text or part.thinking) ~= "string" then
+      fields.fail("%s: part %d has no text", label, i)
+    end
+    table.insert(is_thought and thoughts or texts, text or "")
   end
   message.content = table.concat(texts)
+  if thoughts[1] then message.reasoning_content = table.concat(thoughts, "\n") end
 end
 
----Whether a turn is taught: OpenAI's `weight`, ms-swift's `loss` and axolotl's `train` or `training`.
+---Whether a turn is taught: OpenAI's `weight`, ms-swift's `loss`, axolotl's `train` or `training`, slime's
+---`step_loss_mask`, and the opposite of torchtune's `masked`.
 ---@param given table
 ---@param label string
 ---@return boolean
 local function is_taught(given, label)
-  for _, name in ipairs { "weight", "loss", "train", "training" } do
+  for _, name in ipairs { "weight", "loss", "train", "training", "loss_mask", "step_loss_mask" } do
     local value = given[name]
     if value == 0 or value == false then return false end
     if value ~= nil and value ~= json.null and value ~= 1 and value ~= true then
       fields.fail("%s: its '%s' must be 0 or 1", label, name)
     end
   end
-  return true
+  return given.masked ~= true
 end
 
 ---A template would pass over a misspelt role, or print a missing content, without a word.
@@ -92,9 +101,14 @@ local function tidy_message(given, label)
   local key = fields.key(given, "content") or fields.key(given, "value") or "content"
   local content = given[key]
   if content == json.null then content = nil end
-  if content == nil and not given.tool_calls then fields.fail("%s has no content", label) end
+  local calls = present(given.tool_calls) or present(given.function_call)
+  if content == nil and not calls then fields.fail("%s has no content", label) end
 
-  local message = json.copy(given)
+  -- A copy would have a template take a content of many digits for the integer that the file has.
+  local message = json.literal(given, key) and json.object({}, json.keys(given)) or json.copy(given)
+  for field, value in pairs(given) do
+    message[field] = value
+  end
   message.role, message.weight = ROLES[name], not is_taught(given, label) and 0 or nil
   if
     message.role == "tool"
@@ -107,6 +121,10 @@ local function tidy_message(given, label)
   else
     message.content = content == nil and "" or fields.text(given, key)
   end
+  if calls then
+    message.tool_calls, message.function_call = tool_calls_in(calls, label), nil
+  end
+  if given.tool_calls == "" then message.tool_calls = nil end
   if name == "function_call" then
     message.content, message.tool_calls = "", tool_calls_in(content, label)
   end
@@ -148,7 +166,7 @@ end
 ---@return string? key nil if it is absent or empty
 local function extra_key(record, name, main_key)
   local key = fields.find(record, name)
-  if not key or record[key] == "" then return nil end
+  if not key or key == main_key or record[key] == "" then return nil end
   local main = fields.fold(main_key)
   if fields.is_named(record, name) or (main ~= "messages" and main ~= "prompt") then return key end
   fields.note(("'%s' is ignored beside '%s'; columns=%s=%s uses it"):format(key, main, name, key))
@@ -170,7 +188,9 @@ end
 ---@param system? string
 function messages.add_system(chat, record, system)
   local key = fields.find(record, "system")
-  local own = key and record[key] ~= "" and fields.text(record, key) or nil
+  local given = { content = key and record[key] }
+  if type(given.content) == "table" then join_parts(given, given.content, ("'%s'"):format(key)) end
+  local own = present(type(given.content) == "string" and given.content or key and fields.text(record, key))
   if chat[1] and chat[1].role == "system" then
     if own and own ~= chat[1].content then
       fields.note(("'%s' is ignored beside a chat's own system message"):format(key))
@@ -223,9 +243,14 @@ function messages.opening(record, key, system)
   local history = extra_key(record, "history", key)
   local exchanges = history and structured.value(record[history], "'history'") or {}
   for _, pair in ipairs(type(exchanges) == "table" and exchanges or { exchanges }) do
-    if type(pair) ~= "table" or #pair ~= 2 then fields.fail "'history' must be a list of [prompt, reply]" end
-    chat[#chat + 1] = { role = "user", content = fields.text(pair, 1) }
-    chat[#chat + 1] = { role = "assistant", content = fields.text(pair, 2) }
+    if type(pair) == "table" and (pair.role or pair.from) then
+      chat[#chat + 1] = tidy_message(pair, "a message of 'history'")
+    elseif type(pair) == "table" and #pair == 2 then
+      chat[#chat + 1] = { role = "user", content = fields.text(pair, 1) }
+      chat[#chat + 1] = { role = "assistant", content = fields.text(pair, 2) }
+    else
+      fields.fail "'history' must be a list of [prompt, reply], or of messages"
+    end
   end
   if type(value) ~= "table" then
     local is_list = key == messages.chat_key(record) and tostring(value):find "^%s*%[%s*{"
@@ -240,9 +265,14 @@ end
 ---@param record table
 ---@return table[]?
 function messages.tools(record)
-  local given, tools = structured.value(record[fields.find(record, "tools")], "'tools'"), {}
-  for i, tool in ipairs(type(given) == "table" and given or {}) do
-    if type(tool) ~= "table" then return nil end
+  local key = fields.find(record, "tools")
+  local given, tools = structured.value(present(record[key]), "'tools'"), {}
+  if type(given) ~= "table" or given.name or given["function"] then given = { given } end
+  for i, each in ipairs(given) do
+    local tool = structured.value(each, "a tool")
+    if type(tool) ~= "table" then
+      return fields.note(("'%s' is ignored, since it holds no schemas"):format(key))
+    end
     if tool.name and not tool["function"] then
       local schema = tool
       tool = json.decode '{"type": "function", "function": null}' -- in this order
