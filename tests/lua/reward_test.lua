@@ -63,7 +63,19 @@ t.test("matchers", function()
 end)
 
 t.test("a regular expression is refused", function()
-  for _, regex in ipairs { "^<think>.*?</think>", "(\\d+)", "(?:a)", "(yes|no)", "\\\\boxed", "[0-9]{1,3}" } do
+  for _, regex in ipairs {
+    "^<think>.*?</think>",
+    "(\\d+)",
+    "(?:a)",
+    "(yes|no)",
+    "\\\\boxed",
+    "[0-9]{1,3}",
+    "[0-9]{4}",
+    "yes|no",
+    "boxed\\{(.*)\\}",
+    "\\bno\\b",
+    "[0-9]+\\.5",
+  } do
     t.raises("is a regular expression", q.reward.pattern, regex)
     t.raises("is a regular expression", q.reward.answer, { extract = regex })
   end

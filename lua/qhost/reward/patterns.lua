@@ -10,7 +10,12 @@ local REGEX_SIGNS = {
   { "\\\\%a", "one backslash" },
   { "%(%?[:=!<Pis]", "a plain group; there are no flags and no look-ahead" },
   { "%(%w+|%w[%w|]*%)", "a term for each choice, or a function" },
+  { "^%^?%w+|%w[%w|]*%$?$", "a term for each choice, or a function" },
   { "[%]+*]{%d+,%d*}", "the item out as often as it is needed" },
+  { "%]{%d+}", "the item out as often as it is needed" },
+  { "\\{%(?%.[*+]%)?\\}", "braces without a backslash, as in {(.-)}" },
+  { "\\b%w+\\b%f[%A]", "%f[%w] before a word and %f[%W] after it" },
+  { "[%w%]+]\\%.", "%. for a full stop" },
 }
 
 ---Refuses a regular expression, which as a pattern would match nothing and score 0 in silence.
