@@ -88,13 +88,18 @@ function answers.submitted(completion)
   return notation.trim(final.marked(text) or text)
 end
 
+local latest = {} -- a group's samples share a reference
+
 ---Whether a completion's final answer is the reference's. That is its last `\boxed{}` or `####` after any
 ---reasoning, or else its closing statement. The reference may be a worked solution.
 ---@param completion string
 ---@param answer string
 ---@return boolean
 function answers.gives_answer(completion, answer)
-  local wanted = answers.read(answer) or tidy(answer)
+  if answer ~= latest.answer then
+    latest = { answer = answer, wanted = answers.read(answer) or tidy(answer) }
+  end
+  local wanted = latest.wanted
   if wanted == "" then return false end
   local found = find(completion, wanted)
   local phrase, letter, value = notation.bare(found.phrase), words.choice(wanted)
