@@ -46,6 +46,7 @@ local function split(text)
   local items, depth, from, has_or = {}, 0, 1, false
   text = text:gsub(",? %(or ([^()]*)%)", " or %1"):gsub(", or ", " or "):gsub(",? and ", ", ")
   for at, mark in text:gmatch "()([][(){}, ])" do
+    ---@cast at integer
     depth = depth + (DEPTHS[mark] or 0)
     local is_or = text:find("^ or ", at)
     local is_comma = mark == "," and not text:find("^%d,%d%d%d%f[%D]", math.max(at - 1, 1))
@@ -108,8 +109,8 @@ local function forms_of(text)
   local right, left = formulas.right_side(text)
   local forms, has_or = split(right)
   if not has_or then
-    local exact, rounded = left and formulas.right_side(left), quantity.read(right)
-    local is_rounded = exact and rounded and rounded.exponent and rounded.exponent < 0
+    local exact, rounded = formulas.right_side(left or right), quantity.read(right)
+    local is_rounded = rounded and rounded.exponent and rounded.exponent < 0
     if is_rounded and not quantity.read(exact) then return { right, exact:find "\\" and exact or nil } end
     forms = { is_rounded and exact or right, right }
   end
