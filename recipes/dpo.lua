@@ -9,12 +9,15 @@ local cfg = q.config {
   quantize = q.fixed(false, { choices = { "nvfp4" } }), -- nvfp4 quantizes a bf16 model as it loads
   from = q.fixed(false, TEXT), -- an adapter to start from, and to be the reference; by default the base is
   rank = q.fixed(64, COUNT),
+  alpha = q.fixed(false, { type = "number", min = 0 }), -- the update is scaled by alpha / rank; by default by 1
 
   data = q.fixed(false, TEXT), -- records with a `prompt`, a `chosen` and a `rejected`
   eval_data = q.fixed(false, TEXT), -- by default, some of `data` is held out
   held_out = q.fixed(false, COUNT), -- how many; by default a tenth, and at most 200
   columns = q.fixed(false, TEXT), -- the file's names for fields, such as chosen=Better,rejected=Worse
   chat = q.fixed(true), -- false leaves out the chat template
+  system = q.fixed(false, TEXT), -- a system message, in place of the records' own
+  template_variables = q.fixed(false, { type = "table" }), -- such as enable_thinking=false
   max_length = q.fixed(2048, COUNT), -- longer pairs are left out
   stream_mib = q.setting(8, { min = 0, was = 32 }), -- larger data is read as it is needed
   preview = false, -- N prints record N's tokens beside its loss mask, and trains nothing
@@ -30,6 +33,7 @@ local cfg = q.config {
   save_every = 20,
   eval_every = q.setting(20, { type = "integer", min = 0, resume = "free", was = 0 }), -- 0: first and last
 }
+assert(cfg.data or cfg.eval_data or not cfg.columns, "columns= needs data=FILE")
 assert(not (cfg.eval_data and cfg.held_out), "with eval_data=, nothing is held out: give held_out=false")
 
 ---Moments of the game at which one button ends it and another doesn't.
@@ -52,20 +56,23 @@ local records = cfg.data
     and q.data.open(cfg.data, { columns = cfg.columns, stream = cfg.stream_mib * 2 ^ 20 })
   or game_preferences(500)
 local eval_records = cfg.eval_data and q.data.read(cfg.eval_data, { columns = cfg.columns })
+local encoding =
+  { chat = cfg.data and cfg.chat, system = cfg.system, variables = cfg.template_variables or nil }
 if cfg.preview then
-  local opts = { index = cfg.preview, as = "preferences", chat = cfg.data and cfg.chat }
-  return q.data.preview(cfg.model, records, opts)
+  encoding.index, encoding.as = cfg.preview, "preferences"
+  return q.data.preview(cfg.model, records, encoding)
 end
 
 local model = q.load(cfg.model, { quantize = cfg.quantize, adapter = cfg.from })
-local encoding = { chat = cfg.data and cfg.chat, max_length = cfg.max_length }
+encoding.max_length = cfg.max_length
 local train = q.data.preferences(model.tokenizer, records, encoding)
 local held_out = eval_records and q.data.preferences(model.tokenizer, eval_records, encoding)
 if not held_out then
   train, held_out = q.data.split(train, { seed = cfg.seed, held_out = cfg.held_out or nil })
 end
 
-local policy = model:lora { from = cfg.from or nil, rank = not cfg.from and cfg.rank or nil, seed = cfg.seed }
+local shape = { rank = cfg.rank, alpha = cfg.alpha or nil, seed = cfg.seed }
+local policy = model:lora(cfg.from and { from = cfg.from, seed = cfg.seed } or shape)
 local reference = cfg.from and policy:snapshot() or model -- before q.run takes the policy to a checkpoint
 local run = q.run(policy, cfg, { examples = train, batch_size = cfg.batch_size })
 

@@ -20,7 +20,7 @@ local cfg = q.config {
   held_out = q.fixed(false, COUNT), -- how many; by default a tenth, and at most 200
   columns = q.fixed(false, TEXT), -- the file's names for fields, such as prompt=Question,answer=Reply
   chat = q.fixed(true), -- false leaves out the chat template
-  system = q.fixed(false, TEXT), -- a system message, for the records that have none
+  system = q.fixed(false, TEXT), -- a system message, in place of the records' own
   template_variables = q.fixed(false, { type = "table" }), -- such as enable_thinking=false
   max_length = q.fixed(2048, COUNT), -- longer prompts are left out
   stream_mib = q.setting(8, { min = 0, was = 32 }), -- larger data is read as it is needed
@@ -39,7 +39,7 @@ local cfg = q.config {
   minibatches = q.setting(2, { type = "integer", min = 1, was = 1 }),
   clip_low = 0.2,
   clip_high = 0.28,
-  kl_coef = q.setting(false, SCHEDULE), -- of the KL to `from`, or to the base; a number or a schedule
+  kl_coef = q.setting(false, { schedule = true, min = 0 }), -- of the KL to `from`, or to the base; or a schedule
   entropy_bonus = q.setting(false, SCHEDULE), -- a number or a schedule, such as linear:from=0.01,to=0
   lr = 1e-4,
   lr_scale = q.setting("1", SCHEDULE), -- multiplies lr, such as cosine:from=1,warmup=10

@@ -9,6 +9,7 @@ local cfg = q.config {
   quantize = q.fixed(false, { choices = { "nvfp4" } }), -- nvfp4 quantizes a bf16 model as it loads
   from = q.fixed(false, TEXT), -- an adapter to start from
   rank = q.fixed(64, COUNT),
+  alpha = q.fixed(false, { type = "number", min = 0 }), -- the update is scaled by alpha / rank; by default by 1
   targets = q.fixed "mlp",
 
   data = q.fixed(false, TEXT), -- chats, texts, or prompts and completions; by default, the game's turns
@@ -16,7 +17,7 @@ local cfg = q.config {
   held_out = q.fixed(false, COUNT), -- how many; by default a tenth, and at most 200
   columns = q.fixed(false, TEXT), -- the file's names for fields, such as prompt=Question,completion=Reply
   chat = q.fixed(true), -- false leaves out the chat template
-  system = q.fixed(false, TEXT), -- a system message, for the records that have none
+  system = q.fixed(false, TEXT), -- a system message, in place of the records' own
   template_variables = q.fixed(false, { type = "table" }), -- such as enable_thinking=false
   max_length = q.fixed(2048, COUNT), -- longer examples are left out
   stream_mib = q.setting(8, { min = 0, was = 32 }), -- larger data is read as it is needed
@@ -33,6 +34,7 @@ local cfg = q.config {
   save_every = 20,
   eval_every = q.setting(20, { type = "integer", min = 0, resume = "free", was = 0 }), -- 0: first and last
 }
+assert(cfg.data or cfg.eval_data or not cfg.columns, "columns= needs data=FILE")
 assert(not (cfg.eval_data and cfg.held_out), "with eval_data=, nothing is held out: give held_out=false")
 
 local records = cfg.data
@@ -53,8 +55,8 @@ if not held_out then
   train, held_out = q.data.split(train, { seed = cfg.seed, held_out = cfg.held_out or nil })
 end
 
-local policy =
-  model:lora(cfg.from and { from = cfg.from } or { rank = cfg.rank, targets = cfg.targets, seed = cfg.seed })
+local shape = { rank = cfg.rank, alpha = cfg.alpha or nil, targets = cfg.targets, seed = cfg.seed }
+local policy = model:lora(cfg.from and { from = cfg.from } or shape)
 local run = q.run(policy, cfg, { examples = train, batch_size = cfg.batch_size })
 
 run:evaluate(function()

@@ -200,6 +200,18 @@ def test_a_full_size_recipe_is_grpo_text_with_other_defaults(qhost, workshop, re
     assert leavings(qhost, workshop, "grpo_text", spelt_out, *system) == own
 
 
+@pytest.mark.parametrize(
+    ("recipe", "setting", "message"),
+    [
+        ("sft", "columns=prompt=x", "columns= needs data="),
+        ("dpo", "columns=prompt=x", "columns= needs data="),
+        ("grpo_text", "kl_coef=-1", "kl_coef must be at least 0"),
+    ],
+)
+def test_a_setting_that_can_do_no_good_is_refused(run_qhost, recipe, setting, message):
+    assert message in run_qhost(ROOT / f"recipes/{recipe}.lua", setting).stderr
+
+
 def test_no_stock_recipe_is_left_out():
     """Those in experiments/ only hand their settings on to these."""
     assert {path.stem for path in ROOT.glob("recipes/*.lua")} == {*SMALL, "glm52_744b", "gsm8k"}
