@@ -40,6 +40,10 @@ add_library(qhost_host STATIC ${host_sources} ${PROJECT_BINARY_DIR}/modules.c)
 target_link_libraries(qhost_host PUBLIC qhost_kernels PkgConfig::LIBRARIES GIF::GIF ${CMAKE_DL_LIBS})
 target_include_directories(qhost_host SYSTEM PRIVATE ${LIBRETRO_HEADERS})
 
+# Their loops run over every token of a step, and -O2 leaves them scalar. No value changes.
+set_source_files_properties(host/train/route.c host/bind/array_module.c
+                            PROPERTIES COMPILE_OPTIONS "-ftree-vectorize;-fno-trapping-math")
+
 add_executable(qhost ${cli_sources})
 # host/cli/threads.c says why OpenMP's runtime is static.
 execute_process(COMMAND ${CMAKE_C_COMPILER} -print-file-name=libgomp.a
@@ -51,7 +55,8 @@ target_link_libraries(qhost PRIVATE qhost_host)
 
 # qhost over a device that computes nothing, for tools/bench/host.lua.
 add_executable(bench_host ${cli_sources} tools/bench/idle_device.c)
-target_link_libraries(bench_host PRIVATE qhost_host -Wl,--wrap=cpu_backend_open)
+target_link_libraries(bench_host PRIVATE qhost_host -Wl,--wrap=cpu_backend_open,--wrap=mpi_collectives
+                      -Wl,--export-dynamic-symbol=collective_seconds)
 
 include(cmake/package.cmake)
 

@@ -78,18 +78,10 @@ static int zeros(lua_State *L) {
     return 1;
 }
 
-// Entry `i` of a list, or NaN if that is no number.
-static double list_number(lua_State *L, int list, size_t i) {
-    lua_rawgeti(L, list, (int)i);
-    double value = lua_type(L, -1) == LUA_TNUMBER ? lua_tonumber(L, -1) : NAN;
-    lua_pop(L, 1);
-    return value;
-}
-
 static int from_list(lua_State *L) {
     luaL_checktype(L, 1, LUA_TTABLE);
     Array *array = bind_new_array(L, lua_objlen(L, 1));
-    for (size_t i = 0; i < array->count; i++) array->values[i] = list_number(L, 1, i + 1);
+    bind_read_numbers(L, 1, 1, (int)array->count, array->values);
     return 1;
 }
 
@@ -98,12 +90,17 @@ static int masked(lua_State *L) {
     bool is_list = lua_istable(L, VALUES), has_mask = lua_toboolean(L, MASK);
     double constant = is_list ? 0 : luaL_checknumber(L, VALUES);
     if (has_mask) luaL_checktype(L, MASK, LUA_TTABLE);
-    size_t tokens = bind_integer(L, LENGTH, "length", 0, 1 << 27);
+    int tokens = (int)bind_integer(L, LENGTH, "length", 0, 1 << 27);
     Array *array = bind_new_array(L, tokens);
     array->count = 0;
-    for (size_t i = 2; i <= tokens; i++)
-        if (!has_mask || list_number(L, MASK, i) == 1)
-            array->values[array->count++] = is_list ? list_number(L, VALUES, i) : constant;
+    for (int first = 2; first <= tokens; first += BIND_CHUNK) {
+        int count = MIN(BIND_CHUNK, tokens - first + 1);
+        double mask[BIND_CHUNK], values[BIND_CHUNK];
+        if (has_mask) bind_read_numbers(L, MASK, first, count, mask);
+        if (is_list) bind_read_numbers(L, VALUES, first, count, values);
+        for (int i = 0; i < count; i++)
+            if (!has_mask || mask[i] == 1) array->values[array->count++] = is_list ? values[i] : constant;
+    }
     return 1;
 }
 

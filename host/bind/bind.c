@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "host/base/memory.h"
+
 void bind_raise(lua_State *L, const Error *error) {
     lua_pushstring(L, error->message);
     lua_error(L);
@@ -82,19 +84,33 @@ void *bind_buffer(lua_State *L, size_t count, size_t size) {
     return memset(lua_newuserdata(L, count * size), 0, count * size);
 }
 
+void bind_read_numbers(lua_State *L, int list, int first, int count, double *values) {
+    enum { BATCH = 16 }; // popped at once, since each call into Lua costs as much as its work
+    luaL_checkstack(L, BATCH, "too many values");
+    for (int i = 0; i < count; i += BATCH) {
+        int size = MIN(BATCH, count - i);
+        for (int k = 0; k < size; k++) lua_rawgeti(L, list, first + i + k);
+        for (int k = 0; k < size; k++)
+            values[i + k] = lua_type(L, k - size) == LUA_TNUMBER ? lua_tonumber(L, k - size) : NAN;
+        lua_pop(L, size);
+    }
+}
+
 int32_t *bind_token_ids(lua_State *L, int index, const char *name, int vocabulary, int *count) {
     if (index < 0) index += lua_gettop(L) + 1;
     if (!lua_istable(L, index))
         bind_raisef(L, "%s must be a list of token ids, got %s", name, luaL_typename(L, index));
     *count = (int)lua_objlen(L, index);
     int32_t *ids = bind_buffer(L, *count, sizeof *ids);
+    double values[BIND_CHUNK];
     for (int i = 0; i < *count; i++) {
+        if (i % BIND_CHUNK == 0) bind_read_numbers(L, index, i + 1, MIN(BIND_CHUNK, *count - i), values);
+        double id = values[i % BIND_CHUNK];
+        ids[i] = id >= 0 && id < vocabulary ? (int32_t)id : 0;
+        if (ids[i] == id) continue;
         lua_rawgeti(L, index, i + 1);
-        if (!bind_is_integer(L, -1, 0, vocabulary - 1))
-            bind_raisef(L, "%s[%d] is %s, but token ids are integers in the range 0 to %d", name, i + 1,
-                        describe(L, -1), vocabulary - 1);
-        ids[i] = (int32_t)lua_tointeger(L, -1);
-        lua_pop(L, 1);
+        bind_raisef(L, "%s[%d] is %s, but token ids are integers in the range 0 to %d", name, i + 1,
+                    describe(L, -1), vocabulary - 1);
     }
     return ids;
 }

@@ -36,6 +36,11 @@ void bind_set_string(lua_State *L, const char *name, const char *value);
 // lives while it stays there.
 void *bind_buffer(lua_State *L, size_t count, size_t size);
 
+// Reads `count` entries of a list from entry `first` on, with NaN for one that is no number. `list` is above
+// 0.
+void bind_read_numbers(lua_State *L, int list, int first, int count, double *values);
+enum { BIND_CHUNK = 256 }; // a count for a buffer on the stack
+
 // Copies the list of token ids at `index` into a bind_buffer. Each must be below `vocabulary`.
 int32_t *bind_token_ids(lua_State *L, int index, const char *name, int vocabulary, int *count);
 

@@ -111,17 +111,37 @@ static int submit(lua_State *L) {
     return 1;
 }
 
-static void append_to(lua_State *L, int list, int at, double value) {
-    lua_rawgeti(L, -1, list);
+enum { SECONDS = 2, LISTS, NEWS, REQUEST, TOKENS, LOGP }; // the stack of advance
+
+static void push_list(lua_State *L, int table, double key) {
+    lua_pushnumber(L, key);
+    lua_rawget(L, table);
     luaL_checktype(L, -1, LUA_TTABLE);
-    lua_pushnumber(L, value);
-    lua_rawseti(L, -2, at);
-    lua_pop(L, 1);
 }
 
-// Most tokens go straight into their completion's lists, and cost Lua nothing.
+static void append(lua_State *L, int list, int at, double value) {
+    lua_pushnumber(L, value);
+    lua_rawseti(L, list, at);
+}
+
+// Most tokens go straight into their completion's lists, and cost Lua nothing. A sequence's go together,
+// while its lists are in the processor's cache.
+static void hand_over(lua_State *L, const Draw *draws, const Draw *draw, int *news) {
+    push_list(L, LISTS, (double)draw->request);
+    push_list(L, REQUEST, 2 * draw->sequence + 1);
+    push_list(L, REQUEST, 2 * draw->sequence + 2);
+    for (; draw; draw = draw->next ? draws + draw->next : NULL) {
+        append(L, TOKENS, draw->count, draw->token);
+        append(L, LOGP, draw->count, draw->logp);
+        if (draw->ending == GOES_ON && !draw->has_likeliest && !draw->was_drafted) continue;
+        const double fields[] = {(double)draw->request, draw->sequence + 1,   draw->count,      draw->ending,
+                                 draw->likeliest,       draw->likeliest_logp, draw->was_drafted};
+        for (size_t field = 0; field < COUNT_OF(fields); field++) append(L, NEWS, ++*news, fields[field]);
+    }
+    lua_settop(L, NEWS);
+}
+
 static int advance(lua_State *L) {
-    enum { SECONDS = 2, LISTS, NEWS };
     Sampler *sampler = bind_handle(L, SAMPLER, &sampler_handle);
     if (!lua_isnoneornil(L, LISTS)) luaL_checktype(L, LISTS, LUA_TTABLE);
     Error error;
@@ -129,26 +149,9 @@ static int advance(lua_State *L) {
     if (lua_isnoneornil(L, LISTS)) return 0;
     lua_settop(L, LISTS);
     lua_newtable(L);
-    int length = 0;
-    for (size_t i = 0; i < sampler->draws.count; i++) {
-        const Draw *draw = &sampler->draws.items[i];
-        if (!i || draw->request != draw[-1].request) {
-            lua_settop(L, NEWS);
-            lua_pushnumber(L, (double)draw->request);
-            lua_rawget(L, LISTS);
-            luaL_checktype(L, -1, LUA_TTABLE);
-        }
-        append_to(L, 2 * draw->sequence + 1, draw->count, draw->token);
-        append_to(L, 2 * draw->sequence + 2, draw->count, draw->logp);
-        if (draw->ending == GOES_ON && !draw->has_likeliest && !draw->was_drafted) continue;
-        const double fields[] = {(double)draw->request, draw->sequence + 1,   draw->count,      draw->ending,
-                                 draw->likeliest,       draw->likeliest_logp, draw->was_drafted};
-        for (size_t field = 0; field < COUNT_OF(fields); field++) {
-            lua_pushnumber(L, fields[field]);
-            lua_rawseti(L, NEWS, ++length);
-        }
-    }
-    lua_settop(L, NEWS);
+    int news = 0;
+    for (const Draw *draw = sampler->draws.items; draw < ARRAY_END(sampler->draws); draw++)
+        if (!draw->follows) hand_over(L, sampler->draws.items, draw, &news);
     lua_pushinteger(L, (lua_Integer)sampler->draws.count);
     return 2;
 }

@@ -34,6 +34,12 @@ static Ngram *place_of(const Ngrams *ngrams, uint32_t key) {
     return &ngrams->table[key & (ngrams->size - 1)];
 }
 
+// Each entry is a miss of the processor's cache, and this lets them overlap.
+static Keys fetched(const Ngrams *ngrams, Keys keys) {
+    for (int i = 0; ngrams->size && i < keys.count; i++) __builtin_prefetch(place_of(ngrams, keys.of[i]));
+    return keys;
+}
+
 static Ngram *find(const Ngrams *ngrams, uint32_t key) {
     Ngram *entry = ngrams->size ? place_of(ngrams, key) : NULL;
     return entry && entry->votes && entry->key == key ? entry : NULL;
@@ -58,7 +64,7 @@ static void grow(Ngrams *ngrams) {
 }
 
 void ngrams_test(Ngrams *ngrams, const Sequence *sequence, int position) {
-    Keys keys = keys_before(sequence, position, NULL);
+    Keys keys = fetched(ngrams, keys_before(sequence, position, NULL));
     for (int i = 0; i < keys.count; i++) {
         const Ngram *entry = find(ngrams, keys.of[i]);
         if (entry)
@@ -70,7 +76,7 @@ void ngrams_test(Ngrams *ngrams, const Sequence *sequence, int position) {
 // A majority vote, as Boyer and Moore's.
 void ngrams_learn(Ngrams *ngrams, const Sequence *sequence, int position) {
     if (4 * ngrams->filled >= ngrams->size && ngrams->size < MOST_SIZE) grow(ngrams);
-    Keys keys = keys_before(sequence, position, NULL);
+    Keys keys = fetched(ngrams, keys_before(sequence, position, NULL));
     int32_t token = sequence_token(sequence, position);
     for (int i = 0; i < keys.count; i++) {
         Ngram *entry = find(ngrams, keys.of[i]);

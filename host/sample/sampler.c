@@ -117,9 +117,13 @@ static void record_draw(Sampler *sampler, Sequence *sequence, Score drawn, Score
                                                                                     : GOES_ON;
     sequence->stopped = ending != GOES_ON;
     request->unfinished -= sequence->stopped;
-    ARRAY_PUSH(sampler->draws, (Draw){request->id, (int32_t)(sequence - request->sequences), ending,
-                                      drawn.token, likeliest.token, drawn.logp, likeliest.logp,
-                                      (int32_t)sequence->tokens.count, request->with_likeliest});
+    int32_t index = (int32_t)(sequence - request->sequences), place = (int32_t)sampler->draws.count;
+    Draw *last = sequence->last_draw < place ? &sampler->draws.items[sequence->last_draw] : NULL;
+    bool follows = last && last->request == request->id && last->sequence == index;
+    if (follows) last->next = place;
+    sequence->last_draw = place;
+    ARRAY_PUSH(sampler->draws, (Draw){request->id, index, ending, drawn.token, likeliest.token, drawn.logp,
+                                      likeliest.logp, count, 0, follows, request->with_likeliest});
 }
 
 // Keeps the draws up to the first that isn't its draft. Later rows' keys are left for other rows to
@@ -174,6 +178,8 @@ static bool read_step(Sampler *sampler, Error *error) {
     sampler->unread[1] = step;
     sampler->unread_count--;
     for (const Awaited *a = step.awaited.items; a < ARRAY_END(step.awaited); a++) {
+        const Sequence *later = ARRAY_END(step.awaited) - a > 8 ? a[8].sequence : NULL;
+        if (later) __builtin_prefetch(ARRAY_END(later->tokens), 1); // each list is in a page of its own
         if (!a->sequence) continue;
         a->sequence->pending--;
         record_draws(sampler, a->sequence, &step, a->slot);

@@ -18,6 +18,8 @@ typedef struct {
     int32_t token, likeliest;
     float logp, likeliest_logp;
     int32_t count; // of the completion's tokens, with this one
+    int32_t next;  // the place among the draws of its sequence's next, or 0
+    bool follows;  // another of its sequence
     bool has_likeliest;
     bool was_drafted; // so the same step drew the next token too
 } Draw;

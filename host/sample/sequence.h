@@ -27,6 +27,7 @@ typedef struct {
     ARRAY(int32_t) tokens; // the completion, as far as the host has read it
     int pending;           // further tokens that queued steps are drawing
     int32_t slot;          // of the last of those, among the scores on the device
+    int32_t last_draw;     // its place among the sampler's draws, if it is of this slice
     bool stopped;
 
     // Guesses at the tokens after the last, which the next step checks. The MTP layer's are made in that

@@ -3,6 +3,7 @@
 --   ninja -C build bench_host
 --   build/bench_host --device cpu tools/bench/host.lua sequences=8000
 --   build/bench_host --device cpu --ranks 2 tools/bench/host.lua routes=true
+local ffi = require "ffi"
 local files = require "qhost.files"
 local json = require "qhost.json"
 local q = require "qhost"
@@ -78,18 +79,24 @@ local function draw()
   return player:play_groups(endless, GROUP_SIZE, { seeds = prompts })
 end
 
-local times, tokens, since = {}, 0, 0
+ffi.cdef "extern double collective_seconds;" -- of idle_device.c
+local times, tokens, since = { collectives = 0 }, 0, { clock = 0, collectives = 0 }
 
----@param part? string to which the time since the last call goes
+---@param part? string to which the time since the last call goes, less that in collectives
 local function lap(part)
-  if part then times[part] = (times[part] or 0) + os.clock() - since end
-  since = os.clock()
+  local now = { clock = os.clock(), collectives = ffi.C.collective_seconds }
+  if part then
+    local collectives = now.collectives - since.collectives
+    times[part] = (times[part] or 0) + now.clock - since.clock - collectives
+    times.collectives = times.collectives + collectives
+  end
+  since = now
 end
 
 for _ in run:steps(cfg.steps) do
   lap(tokens > 0 and "logging" or nil)
   local groups = draw()
-  lap "sampling"
+  lap(not cfg.routes and "sampling" or nil) -- with routes it stands in for a server
   local batch = {}
   for _, group in ipairs(groups) do
     for _, sample in ipairs(group) do
@@ -116,8 +123,8 @@ lap "logging"
 
 local total = 0
 for _, part in ipairs { "sampling", "training", "logging" } do
-  print(("%-9s %.3f"):format(part, times[part] / tokens * 1e6))
-  total = total + times[part]
+  if times[part] then print(("%-9s %.3f"):format(part, times[part] / tokens * 1e6)) end
+  total = total + (times[part] or 0)
 end
 print(
   ("%-9s %.3f s per million tokens, at %.1f million a step"):format(
@@ -126,5 +133,6 @@ print(
     tokens / cfg.steps / 1e6
   )
 )
+print(("%-9s %.3f more in MPI's collectives"):format("and", times.collectives / tokens * 1e6))
 files.remove(folder)
 files.remove(cfg.out)

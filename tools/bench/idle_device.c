@@ -1,7 +1,9 @@
 // The linker puts this in place of the CPU back end, so that all the time that is left is the host's. It
 // keeps the CPU's memory and transfers, computes nothing, and makes up the tokens and their scores.
 #include <string.h>
+#include <time.h>
 
+#include "host/dist/collectives.h"
 #include "kernels/backend.h"
 #include "kernels/numbers.h"
 
@@ -49,12 +51,31 @@ static void go_idle(Backend *backend, const Attention *attention) {
     ops.sum_squares = sum_squares;
 }
 
-Backend *__real_cpu_backend_open(void); // NOLINT(bugprone-reserved-identifier): the linker's names
+// NOLINTBEGIN(bugprone-reserved-identifier): the linker's names
+Backend *__real_cpu_backend_open(void);
+extern const Collectives __real_mpi_collectives;
+Collectives __wrap_mpi_collectives;
 
-Backend *__wrap_cpu_backend_open(void) { // NOLINT(bugprone-reserved-identifier)
+// On GPUs, collectives are the device's work. MPI's poll for as long as the other ranks wait for a core, so
+// host.lua shows their processor time apart.
+double collective_seconds;
+
+static void run_collective(const Group *group, const Collective *collective, const Backend *backend) {
+    clock_t began = clock();
+    __real_mpi_collectives.run(group, collective, backend);
+    collective_seconds += (double)(clock() - began) / CLOCKS_PER_SEC;
+}
+
+__attribute__((constructor)) static void time_collectives(void) {
+    __wrap_mpi_collectives = __real_mpi_collectives;
+    __wrap_mpi_collectives.run = run_collective;
+}
+
+Backend *__wrap_cpu_backend_open(void) {
     Backend *backend = __real_cpu_backend_open();
     ops = *backend->ops;
     ops.attention = go_idle;
     backend->ops = &ops;
     return backend;
 }
+// NOLINTEND(bugprone-reserved-identifier)
