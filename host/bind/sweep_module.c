@@ -49,14 +49,13 @@ static const bool *read_mask(lua_State *L, int sequence, int number, int length)
     if (given && (!lua_istable(L, -1) || (int)lua_objlen(L, -1) != length))
         bind_raisef(L, "sequence %d: mask must be a list with an entry for each of its %d tokens", number,
                     length);
-    for (int i = 0; i < length; i++) {
-        mask[i] = i > 0;
-        if (!given) continue;
-        lua_rawgeti(L, -1, i + 1);
-        if (!bind_is_integer(L, -1, 0, 1))
-            bind_raisef(L, "sequence %d: mask[%d] must be 0 or 1", number, i + 1);
-        mask[i] &= lua_tointeger(L, -1) == 1;
-        lua_pop(L, 1);
+    double values[BIND_CHUNK];
+    for (int i = 0, list = lua_gettop(L); i < length; i++) {
+        if (given && i % BIND_CHUNK == 0)
+            bind_read_numbers(L, list, i + 1, MIN(BIND_CHUNK, length - i), values);
+        double value = given ? values[i % BIND_CHUNK] : 1;
+        if (value != 0 && value != 1) bind_raisef(L, "sequence %d: mask[%d] must be 0 or 1", number, i + 1);
+        mask[i] = i > 0 && value == 1;
     }
     return mask;
 }
@@ -101,14 +100,17 @@ static void read_sequence(lua_State *L, Sweep *sweep, int number) {
     int allowed_set = read_allowed_set(L, sweep, table, number);
 
     Sequence *sequence = sweep_add_sequence(sweep, length);
+    sequence->temperature = temperature;
+    sequence->allowed_set = allowed_set;
     for (int i = 0; i < length; i++) {
-        int32_t target = mask[i] || !sweep->options.training ? tokens[i] : -1,
-                set = mask[i] ? allowed_set : -1;
-        if (set >= 0 && !allowed_sets_hold(&sweep->allowed, config->vocabulary, set, tokens[i]))
+        bool is_restricted = mask[i] && allowed_set >= 0;
+        if (is_restricted && !allowed_sets_hold(&sweep->allowed, config->vocabulary, allowed_set, tokens[i]))
             bind_raisef(L, "sequence %d: tokens[%d] is %d, which isn't among its allowed ids", number, i + 1,
                         tokens[i]);
         sequence->tokens[i] = tokens[i];
-        sequence->choices[i] = (Choice){.token = target, .allowed_set = set, .temperature = temperature};
+        sequence->roles[i] = is_restricted                         ? RESTRICTED_TARGET
+                             : mask[i] || !sweep->options.training ? TARGET
+                                                                   : NOT_TARGET;
     }
     // Routes are a policy's. The base, as the KL reference, keeps to its own.
     if (sweep->adapter && has_field(L, table, "routes")) read_routes(L, sweep, sequence, number);
@@ -144,11 +146,6 @@ static int begin(lua_State *L) {
     return 1;
 }
 
-static int broadcast(lua_State *L) {
-    sweep_broadcast(bind_handle(L, 1, &sweep_handle));
-    return 0;
-}
-
 static void push_products(lua_State *L, const SlopeProducts *products, int count) {
     lua_createtable(L, 3, 0);
     Array *columns[3];
@@ -167,7 +164,7 @@ static int forward(lua_State *L) {
     Sweep *sweep = bind_handle(L, 1, &sweep_handle);
     Error error;
     if (!sweep_forward(sweep, &error)) bind_raise(L, &error);
-    if (!sweep->member_count) return 0;
+    if (!sweep->member_count || world_rank() > 0) return 0;
     lua_createtable(L, sweep->member_count, 0);
     for (int i = 0; i < sweep->member_count; i++) {
         lua_pushinteger(L, sweep->members[i] + 1);
@@ -222,12 +219,9 @@ static void destroy(void *sweep) {
     sweep_free(sweep);
 }
 
-static const HandleKind sweep_handle = {"sweep", destroy,
-                                        (const luaL_Reg[]){{"broadcast", broadcast},
-                                                           {"forward", forward},
-                                                           {"likeliest", likeliest},
-                                                           {"backward", backward},
-                                                           {0}}};
+static const HandleKind sweep_handle = {
+    "sweep", destroy,
+    (const luaL_Reg[]){{"forward", forward}, {"likeliest", likeliest}, {"backward", backward}, {0}}};
 
 int bind_sweep_module(lua_State *L) {
     lua_newtable(L);

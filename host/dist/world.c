@@ -7,7 +7,7 @@
 #include "host/dist/job.h"
 #include "host/dist/watch.h"
 
-typedef enum { CALL, EXCHANGE, END_OF_CALL } Purpose;
+typedef enum { CALL, EXCHANGE, REPORT, END_OF_CALL } Purpose; // a report gets no answer
 
 typedef struct {
     uint64_t purpose, size;
@@ -43,9 +43,20 @@ static void receive_from(int rank, void *bytes, size_t size) {
         watch_fail("rank %d lost its link to rank %d", job.rank, rank);
 }
 
+// A short body goes with its head, since a send costs far more than a copy.
+static void send_both(int rank, const void *head, size_t head_size, const void *body, size_t size) {
+    char both[4096];
+    if (size && head_size + size <= sizeof both) {
+        memcpy(mempcpy(both, head, head_size), body, size);
+        send_to(rank, both, head_size + size);
+        return;
+    }
+    send_to(rank, head, head_size);
+    send_to(rank, body, size);
+}
+
 static void send_message(int rank, Purpose purpose, const void *bytes, size_t size) {
-    send_to(rank, &(Header){purpose, size}, sizeof(Header));
-    send_to(rank, bytes, size);
+    send_both(rank, &(Header){purpose, size}, sizeof(Header), bytes, size);
 }
 
 static char *gather_as_first(Purpose purpose, const void *bytes, size_t size, size_t *sizes) {
@@ -63,15 +74,14 @@ static char *gather_as_first(Purpose purpose, const void *bytes, size_t size, si
         receive_from(rank, all + total, header.size);
         total += header.size;
     }
-    for (int rank = 1; rank < job.size; rank++) {
-        send_to(rank, sizes, job.size * sizeof *sizes);
-        send_to(rank, all, total);
-    }
+    for (int rank = 1; purpose != REPORT && rank < job.size; rank++)
+        send_both(rank, sizes, job.size * sizeof *sizes, all, total);
     return all;
 }
 
 static char *gather_as_other(Purpose purpose, const void *bytes, size_t size, size_t *sizes) {
     send_message(0, purpose, bytes, size);
+    if (purpose == REPORT) return NULL;
     receive_from(0, sizes, job.size * sizeof *sizes);
     size_t total = 0;
     for (int rank = 0; rank < job.size; rank++) total += sizes[rank];
@@ -94,6 +104,13 @@ void *world_gather(const void *bytes, size_t size, size_t *sizes) {
     return all;
 }
 
+void *world_gather_on_first(const void *bytes, size_t size) {
+    size_t *sizes = NEW(size_t, job.size);
+    void *all = gather(REPORT, bytes, size, sizes);
+    free(sizes);
+    return all;
+}
+
 bool world_gather_in_background(void *all, const void *own, size_t size) {
     if (job.rank > 0) return link_send(job.peers[0].links[CHANNEL_BACKGROUND], own, size);
     memcpy(all, own, size);
@@ -103,11 +120,15 @@ bool world_gather_in_background(void *all, const void *own, size_t size) {
     return true;
 }
 
-void world_broadcast(void *bytes, size_t size) {
+void world_pass(int rank, void *bytes, size_t size) {
     watch_wait(true);
-    if (job.rank > 0) receive_from(0, bytes, size);
-    for (int rank = 1; job.rank == 0 && rank < job.size; rank++) send_to(rank, bytes, size);
+    if (rank > 0 && job.rank == 0) send_to(rank, bytes, size);
+    if (rank > 0 && job.rank == rank) receive_from(0, bytes, size);
     watch_wait(false);
+}
+
+void world_broadcast(void *bytes, size_t size) {
+    for (int rank = 1; rank < job.size; rank++) world_pass(rank, bytes, size);
 }
 
 int64_t world_max(int64_t value) {

@@ -15,11 +15,14 @@ int world_local_size(void);
 // Every rank's bytes, in rank order, to be freed. `sizes`, [world_size], gets their sizes unless it is NULL.
 void *world_gather(const void *bytes, size_t size, size_t *sizes);
 
+void *world_gather_on_first(const void *bytes, size_t size); // the same, but the other ranks get NULL
+
 // For one background thread at a time, whatever the main threads are doing. Rank 0 gets every rank's bytes in
 // `all`, and the others don't wait. False if a rank is gone.
 bool world_gather_in_background(void *all, const void *own, size_t size);
 
-void world_broadcast(void *bytes, size_t size); // from rank 0, in place
+void world_broadcast(void *bytes, size_t size);      // from rank 0, in place
+void world_pass(int rank, void *bytes, size_t size); // likewise, to that rank alone
 
 int64_t world_max(int64_t value);
 

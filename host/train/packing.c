@@ -30,7 +30,7 @@ void packing_sort(Sequence *sequences, int count) {
     for (Sequence *s = sequences; s < sequences + count; s++) {
         s->targets = s->inputs = s->shared = 0;
         for (int i = 1; i < s->length; i++) {
-            if (s->choices[i].token < 0) continue;
+            if (s->roles[i] == NOT_TARGET) continue;
             s->targets++;
             s->inputs = i;
         }
@@ -95,9 +95,11 @@ static void add_targets(Packing *p, Member member) {
     ARRAY_PUSH(p->members, s->index);
     if (!p->rows.pages.items) return; // no sequence has a target
     for (int i = 1; i <= s->inputs; i++) {
-        if (s->choices[i].token < 0) continue;
+        if (s->roles[i] == NOT_TARGET) continue;
         ARRAY_PUSH(p->target_rows, p->rows.pages.items[member.first_page + i - 1]);
-        ARRAY_PUSH(p->choices, s->choices[i]);
+        ARRAY_PUSH(p->choices, (Choice){.token = s->tokens[i],
+                                        .allowed_set = s->roles[i] == RESTRICTED_TARGET ? s->allowed_set : -1,
+                                        .temperature = s->temperature});
     }
 }
 
@@ -123,34 +125,12 @@ Packing packing_build(const Sequence *sequences, int count, int rows) {
     return packing;
 }
 
-// Copies one layer's picks of some rows. A constant `top_k` lets the compiler use vectors.
-static inline void write_picks(int32_t *restrict picks, const uint16_t *const *routes, int rows, int layer,
-                               int top_k) {
-    for (int row = 0; row < rows; row++, picks += top_k) {
-        if (!routes[row])
-            memset(picks, -1, top_k * sizeof *picks);
-        else
-            for (int k = 0; k < top_k; k++) picks[k] = (routes[row] + (size_t)layer * top_k)[k];
-    }
-}
-
-void packing_write_routes(int32_t *routes, const Sequence *sequences, int count, int rows, int layers,
-                          int top_k) {
-    enum { BLOCK = 16 }; // rows, whose routes stay in the cache for all the layers
-    const uint16_t **of_row = NEW(const uint16_t *, rows), **next = of_row;
+void packing_list_routes(const uint16_t **routes, const Sequence *sequences, int count, int rows) {
+    int row = 0;
     for (const Sequence *s = sequences; s < sequences + count; s++)
         for (int position = s == sequences ? 0 : s->shared; position < s->inputs; position++)
-            *next++ = route_at(s, position);
-    for (int first = 0; first < rows; first += BLOCK) {
-        for (int layer = 0, size = MIN(BLOCK, rows - first); layer < layers; layer++) {
-            int32_t *picks = routes + ((size_t)layer * rows + first) * top_k;
-            if (top_k == 8)
-                write_picks(picks, of_row + first, size, layer, 8);
-            else
-                write_picks(picks, of_row + first, size, layer, top_k);
-        }
-    }
-    free(of_row);
+            routes[row++] = route_at(s, position);
+    while (row < rows) routes[row++] = NULL;
 }
 
 void packing_free(Packing *packing) {

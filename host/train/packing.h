@@ -7,15 +7,18 @@
 #include "host/model/head.h"
 #include "host/model/rows.h"
 
+typedef enum { NOT_TARGET, TARGET, RESTRICTED_TARGET } TokenRole; // the last is chosen among the allowed ids
+
 typedef struct {
     int index; // in the caller's batch
     int length;
     int32_t *tokens;
-    Choice *choices; // [length]: how to score each token; `token` is -1 where it isn't a target
+    uint8_t *roles; // [length] TokenRoles
+    float temperature;
+    int allowed_set;
     // NULL, or [length]: each token's experts, [layers, top_k], or NULL where the router chooses.
     const uint16_t **routes;
-    uint16_t *received_routes; // what they point into, on ranks other than 0
-    int route_size;            // layers * top_k
+    int route_size; // layers * top_k
     // packing_sort sets these.
     int targets;
     int inputs; // the tokens before its last target
@@ -46,7 +49,6 @@ typedef struct {
 
 // Packs sorted sequences, and pads them to `rows` with rows that have no target.
 Packing packing_build(const Sequence *sequences, int count, int rows);
-// Writes the same sequences' routes as Pass has them, [layers, rows, top_k]. Rows that have none get -1.
-void packing_write_routes(int32_t *routes, const Sequence *sequences, int count, int rows, int layers,
-                          int top_k);
+// Sets the route of each of the same sequences' rows, and NULL for the padding.
+void packing_list_routes(const uint16_t **routes, const Sequence *sequences, int count, int rows);
 void packing_free(Packing *packing); // and leaves it empty

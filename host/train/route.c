@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "host/base/memory.h"
+
 typedef uint16_t Eight __attribute__((vector_size(16)));
 
 // Whether eight experts are distinct and at most `last`. The largest models pick eight, and a step has
@@ -32,4 +34,56 @@ bool route_check(const uint16_t *route, const ModelConfig *config, Error *error)
         }
     }
     return true;
+}
+
+static int bytes_of_pick(const ModelConfig *config) {
+    return config->moe.experts > 256 ? 2 : 1;
+}
+
+size_t routes_packed_size(int rows, const ModelConfig *config) {
+    return rows * (1 + (size_t)bytes_of_pick(config) * config->layers * config->moe.top_k);
+}
+
+// One byte of each of some rows' picks in a layer.
+static inline void pack_rows(uint8_t *restrict bytes, const uint16_t *const *routes, int rows, int layer,
+                             int top_k, int shift) {
+    for (int row = 0; row < rows; row++, bytes += top_k) {
+        if (!routes[row]) continue;
+        const uint16_t *restrict picks = routes[row] + (size_t)layer * top_k;
+        for (int k = 0; k < top_k; k++) bytes[k] = (uint8_t)(picks[k] >> shift);
+    }
+}
+
+void routes_pack(uint8_t *packed, const uint16_t *const *routes, int rows, const ModelConfig *config) {
+    enum {
+        BLOCK = 16,
+        LINE = 32
+    }; // rows whose routes stay in the cache for all the layers; picks in its line
+    int layers = config->layers, top_k = config->moe.top_k;
+    for (int row = 0; row < rows; row++) packed[row] = routes[row] != NULL;
+    for (int first = 0; first < rows; first += BLOCK) {
+        int size = MIN(BLOCK, rows - first), ahead = MIN(BLOCK, rows - first - size);
+        for (int layer = 0; layer < layers; layer++) {
+            for (int row = first + size; layer * top_k % LINE < top_k && row < first + size + ahead; row++)
+                if (routes[row]) __builtin_prefetch(routes[row] + (size_t)layer * top_k);
+            uint8_t *low = packed + rows + ((size_t)layer * rows + first) * top_k;
+            if (top_k == 8) // a constant lets the compiler use vectors
+                pack_rows(low, routes + first, size, layer, 8, 0);
+            else
+                pack_rows(low, routes + first, size, layer, top_k, 0);
+            if (bytes_of_pick(config) > 1)
+                pack_rows(low + (size_t)layers * rows * top_k, routes + first, size, layer, top_k, 8);
+        }
+    }
+}
+
+void routes_unpack(int32_t *restrict picks, const uint8_t *restrict packed, int rows, int layer,
+                   const ModelConfig *config) {
+    size_t top_k = config->moe.top_k, count = rows * top_k;
+    const uint8_t *low = packed + rows + layer * count, *high = low + config->layers * count;
+    for (size_t i = 0; i < count; i++) picks[i] = low[i];
+    if (bytes_of_pick(config) > 1)
+        for (size_t i = 0; i < count; i++) picks[i] |= high[i] << 8;
+    for (const uint8_t *flag = packed; (flag = memchr(flag, 0, packed + rows - flag)); flag++)
+        memset(picks + (flag - packed) * top_k, -1, top_k * sizeof *picks);
 }

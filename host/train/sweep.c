@@ -4,6 +4,8 @@
 #include <string.h>
 
 #include "host/dist/world.h"
+#include "host/model/exchange.h"
+#include "host/train/route.h"
 
 // What a micro-batch costs whatever its rows, as a share of Device.batch_rows, and what recomputing every
 // block adds to a step. Both are rough, from GLM-5.2 on an H200.
@@ -12,6 +14,7 @@ static const double overhead_share = 0.08, recomputation_share = 0.35;
 Sweep *sweep_create(Model *model, Adapter *adapter, SweepOptions options) {
     Sweep *sweep = NEW(Sweep, 1);
     *sweep = (Sweep){model_retain(model), adapter ? adapter_retain(adapter) : NULL, options};
+    sweep->portions = NEW(Portion, model->mesh.sequences.count);
     if (!options.row_limit) sweep->options.row_limit = model->device.batch_rows;
     if (adapter && options.training) sweep->tape = stack_tape_create(&model->trunk, adapter->first_block);
     return sweep;
@@ -20,14 +23,14 @@ Sweep *sweep_create(Model *model, Adapter *adapter, SweepOptions options) {
 void sweep_free(Sweep *sweep) {
     for (size_t i = 0; i < sweep->sequences.count; i++) {
         free(sweep->sequences.items[i].tokens);
-        free(sweep->sequences.items[i].choices);
+        free(sweep->sequences.items[i].roles);
         free(sweep->sequences.items[i].routes);
-        free(sweep->sequences.items[i].received_routes);
     }
     free(sweep->sequences.items);
     free(sweep->allowed.words.items);
     packing_free(&sweep->packing);
-    free(sweep->routes.items);
+    free(sweep->portions);
+    free(sweep->routes);
     free(sweep->members);
     free(sweep->scores);
     free(sweep->products);
@@ -40,7 +43,7 @@ void sweep_free(Sweep *sweep) {
 
 Sequence *sweep_add_sequence(Sweep *sweep, int length) {
     int index = (int)sweep->sequences.count;
-    ARRAY_PUSH(sweep->sequences, (Sequence){index, length, NEW(int32_t, length), NEW(Choice, length)});
+    ARRAY_PUSH(sweep->sequences, (Sequence){index, length, NEW(int32_t, length), NEW(uint8_t, length)});
     return &sweep->sequences.items[index];
 }
 
@@ -51,42 +54,41 @@ void sweep_add_routes(Sweep *sweep, Sequence *sequence) {
     sweep->has_routes = true;
 }
 
-static void broadcast_routes(Sequence *s) {
-    size_t size = s->route_size;
-    bool *has_route = NEW(bool, s->length);
-    uint16_t *flat = memory_resize(NULL, s->length * size, sizeof *flat), *end = flat;
-    for (int i = 0; i < s->length; i++) has_route[i] = s->routes[i];
-    world_broadcast(has_route, s->length * sizeof *has_route);
-    for (int i = 0; i < s->length; end += has_route[i++] ? size : 0) {
-        if (has_route[i] && world_rank() == 0) memcpy(end, s->routes[i], size * sizeof *flat);
-        if (has_route[i] && world_rank() > 0) s->routes[i] = end;
+// Every sequence's tokens and roles go as one message.
+static void broadcast_tokens(Sweep *sweep) {
+    size_t bytes = 0;
+    for (const Sequence *s = sweep->sequences.items; s < ARRAY_END(sweep->sequences); s++)
+        bytes += s->length * (sizeof *s->tokens + 1);
+    char *flat = NEW(char, bytes), *at = flat;
+    for (const Sequence *s = sweep->sequences.items; world_rank() == 0 && s < ARRAY_END(sweep->sequences);
+         s++)
+        at = mempcpy(mempcpy(at, s->tokens, s->length * sizeof *s->tokens), s->roles, s->length);
+    world_broadcast(flat, bytes);
+    for (Sequence *s = sweep->sequences.items; world_rank() > 0 && s < ARRAY_END(sweep->sequences); s++) {
+        size_t size = s->length * sizeof *s->tokens;
+        s->tokens = memcpy(NEW(int32_t, s->length), at, size);
+        s->roles = memcpy(NEW(uint8_t, s->length), at + size, s->length);
+        s->routes = NULL;
+        at += size + s->length;
     }
-    world_broadcast(flat, (end - flat) * sizeof *flat);
-    if (world_rank() == 0)
-        free(flat);
-    else
-        s->received_routes = flat;
-    free(has_route);
+    free(flat);
 }
 
-void sweep_broadcast(Sweep *sweep) {
+// Rank 0 sorts the sequences, since their routes count, and gives them to the others with the allowed sets.
+static void share_batch(Sweep *sweep) {
+    sweep->is_shared = true;
+    packing_sort(sweep->sequences.items, (int)sweep->sequences.count);
     if (world_size() == 1) return;
     AllowedSets *allowed = &sweep->allowed;
-    size_t counts[] = {sweep->sequences.count, allowed->count, allowed->words.count};
-    world_broadcast(counts, sizeof counts);
-    allowed->count = (int)counts[1];
-    while (allowed->words.count < counts[2]) ARRAY_PUSH(allowed->words, 0);
-    world_broadcast(allowed->words.items, counts[2] * ARRAY_ITEM_SIZE(allowed->words));
-    for (size_t i = 0; i < counts[0]; i++) {
-        Sequence *s = world_rank() == 0 ? &sweep->sequences.items[i] : NULL;
-        int shape[] = {s ? s->length : 0, s && s->routes};
-        world_broadcast(shape, sizeof shape);
-        if (!s) s = sweep_add_sequence(sweep, shape[0]);
-        if (shape[1] && !s->routes) sweep_add_routes(sweep, s);
-        world_broadcast(s->tokens, s->length * sizeof *s->tokens);
-        world_broadcast(s->choices, s->length * sizeof *s->choices);
-        if (s->routes) broadcast_routes(s);
-    }
+    size_t sizes[] = {sweep->sequences.count, allowed->count, allowed->words.count, sweep->has_routes};
+    world_broadcast(sizes, sizeof sizes);
+    while (sweep->sequences.count < sizes[0]) ARRAY_PUSH(sweep->sequences, (Sequence){0});
+    allowed->count = (int)sizes[1];
+    while (allowed->words.count < sizes[2]) ARRAY_PUSH(allowed->words, 0);
+    sweep->has_routes = sizes[3];
+    world_broadcast(allowed->words.items, sizes[2] * ARRAY_ITEM_SIZE(allowed->words));
+    world_broadcast(sweep->sequences.items, sizes[0] * sizeof(Sequence)); // with rank 0's pointers, for now
+    broadcast_tokens(sweep);
 }
 
 // A target's gradient is its slope, d logp / d hidden, times a number that the loss gives later. So unless
@@ -145,6 +147,36 @@ static Scan upload_scan(const Pass *pass, const Packing *p) {
     return scan;
 }
 
+// A replica's ranks each get a part of its routes, so that rank 0 sends every route once. A stand-in is
+// alone.
+static Share routes_share(const Mesh *mesh) {
+    const MeshGroup *replica = &mesh->groups[GROUP_TENSOR];
+    return replica->communicator ? replica->place : (Share){0, 1};
+}
+
+// As Pass has them. A layer at a time stays in the processor's cache. Gathering only moves bytes, so they
+// travel as F32.
+static int32_t *upload_routes(Sweep *sweep) {
+    const Pass *pass = &sweep->pass;
+    const ModelConfig *config = &sweep->model->config;
+    Share share = routes_share(&sweep->model->mesh);
+    int top_k = config->moe.top_k, rows = pass->rows / share.count;
+    size_t stride = (size_t)pass->rows * top_k, count = (size_t)rows * top_k;
+    int32_t *routes = workspace_take(pass->device, KEPT, config->layers * stride * sizeof *routes);
+    if (pass->device->rehearsing) return routes;
+    int32_t *picks = NEW(int32_t, count);
+    for (int layer = 0; layer < config->layers; layer++) {
+        if (!config->moe.runs_in[layer]) continue;
+        Tensor all = tensor_matrix(routes + layer * stride, DTYPE_F32, pass->rows, top_k),
+               own = tensor_rows(all, share.index * rows, rows);
+        routes_unpack(picks, sweep->routes, rows, layer, config);
+        RUN(pass->device, upload, own.data, picks, count * sizeof *picks);
+        if (share.count > 1) exchange_gather_into(pass, GROUP_TENSOR, all, own);
+    }
+    free(picks);
+    return routes;
+}
+
 static void run_forward(Sweep *sweep) {
     Device *device = &sweep->model->device;
     const Packing *p = &sweep->packing;
@@ -154,7 +186,7 @@ static void run_forward(Sweep *sweep) {
     sweep->pass.layout.viewers_end =
         workspace_upload(device, KEPT, p->viewers_end, sweep->pass.rows * sizeof(int32_t));
     sweep->pass.scan = upload_scan(&sweep->pass, p);
-    if (sweep->has_routes) sweep->pass.routes = UPLOAD_ARRAY(device, sweep->routes);
+    if (sweep->has_routes) sweep->pass.routes = upload_routes(sweep);
     sweep->targets = targets_upload(device, (int)p->choices.count, p->target_rows.items, p->choices.items,
                                     &sweep->allowed);
     if (sweep->options.slope_products)
@@ -221,13 +253,32 @@ static bool choose_recomputation(Sweep *sweep) {
     return fits(sweep, enough);
 }
 
-// The buffer is kept between micro-batches, since fresh memory would cost more than filling it.
-static void pack_routes(Sweep *sweep) {
+// With its padding. A replica's ranks divide them.
+static int rows_of(const Sweep *sweep, Portion portion) {
+    return (int)round_up(MAX(portion.rows, sweep->padded_rows), sweep->model->mesh.sizes.tp);
+}
+
+// Rank 0 packs each rank's routes in turn, and its own last, in a buffer that is kept between micro-batches.
+static void deal_routes(Sweep *sweep) {
+    const Mesh *mesh = &sweep->model->mesh;
     const ModelConfig *config = &sweep->model->config;
-    const Packing *p = &sweep->packing;
-    sweep->routes.items = memory_resize(sweep->routes.items, sweep->routes.count, sizeof(int32_t));
-    packing_write_routes(sweep->routes.items, sweep->own_first, (int)p->members.count,
-                         (int)p->rows.tokens.count, config->layers, config->moe.top_k);
+    const Sequence *first = sweep->sequences.items + sweep->done + sweep->member_count;
+    int parts = routes_share(mesh).count, most_rows = 0;
+    for (int replica = 0; replica < mesh->sequences.count; replica++)
+        most_rows = MAX(most_rows, rows_of(sweep, sweep->portions[replica]));
+    sweep->routes = memory_resize(sweep->routes, routes_packed_size(most_rows / parts, config), 1);
+    const uint16_t **of_row = NEW(const uint16_t *, most_rows);
+    for (int replica = mesh->sequences.count - 1; replica >= 0; replica--) {
+        Portion portion = sweep->portions[replica];
+        int rows = rows_of(sweep, portion) / parts;
+        first -= portion.sequences;
+        if (world_rank() == 0) packing_list_routes(of_row, first, portion.sequences, parts * rows);
+        for (int part = parts - 1; part >= 0; part--) {
+            if (world_rank() == 0) routes_pack(sweep->routes, of_row + (size_t)part * rows, rows, config);
+            world_pass(replica * parts + part, sweep->routes, routes_packed_size(rows, config));
+        }
+    }
+    free(of_row);
 }
 
 // Deals the next sequences out among the replicas, and packs this one's. Returns the largest of each count.
@@ -235,15 +286,16 @@ static Portion deal_micro_batch(Sweep *sweep, int limit) {
     const Mesh *mesh = &sweep->model->mesh;
     const Sequence *first = sweep->sequences.items + sweep->done;
     int left = (int)(sweep->sequences.count - sweep->done);
-    Portion largest = {0}, own = {0};
+    const Sequence *own_first = first;
+    Portion largest = {0};
     sweep->member_count = sweep->target_count = 0;
     for (int replica = 0; replica < mesh->sequences.count; replica++) {
         int sharers = mesh->sequences.count - replica;
         Portion all = packing_portion(first, left, MIN((int64_t)sharers * limit, INT32_MAX / 2));
         Portion portion = packing_portion(first, left, (MAX(all.rows, all.targets) + sharers - 1) / sharers);
+        sweep->portions[replica] = portion;
         if (replica == mesh->sequences.index) {
-            own = portion;
-            sweep->own_first = first;
+            own_first = first;
             sweep->first_target = sweep->target_count;
         }
         largest = (Portion){MAX(largest.sequences, portion.sequences), MAX(largest.rows, portion.rows),
@@ -255,11 +307,9 @@ static Portion deal_micro_batch(Sweep *sweep, int limit) {
     }
     packing_free(&sweep->packing);
     bool in_step = mesh->groups[GROUP_FEED].place.count > 1; // replicas that share experts need equal rows
-    int rows =
-        (int)round_up(in_step ? largest.rows : own.rows, mesh->sizes.tp); // a replica's ranks divide them
-    sweep->packing = packing_build(sweep->own_first, own.sequences, rows);
-    const ModelConfig *config = &sweep->model->config;
-    sweep->routes.count = sweep->has_routes ? (size_t)config->layers * rows * config->moe.top_k : 0;
+    sweep->padded_rows = in_step ? largest.rows : 0;
+    Portion own = sweep->portions[mesh->sequences.index];
+    sweep->packing = packing_build(own_first, own.sequences, rows_of(sweep, own));
     return largest;
 }
 
@@ -326,7 +376,7 @@ static bool start_forward(Sweep *sweep, Error *error) {
 static void *gather_from_device(Device *device, const void *values, size_t bytes) {
     char *own = NEW(char, bytes);
     if (bytes) RUN(device, download, own, values, bytes);
-    void *all = world_gather(own, bytes, NULL);
+    void *all = world_gather_on_first(own, bytes);
     free(own);
     return all;
 }
@@ -341,7 +391,7 @@ static void gather_results(Sweep *sweep) {
     free(sweep->scores);
     free(sweep->products);
     free(sweep->likeliest);
-    sweep->members = world_gather(p->members.items, speaks ? p->members.count * sizeof(int32_t) : 0, NULL);
+    sweep->members = world_gather_on_first(p->members.items, speaks ? p->members.count * sizeof(int32_t) : 0);
     sweep->scores = gather_from_device(device, sweep->targets.scores, targets * sizeof(Score));
     sweep->likeliest = sweep->options.likeliest
                            ? gather_from_device(device, sweep->greedy.scores, targets * sizeof(Score))
@@ -352,10 +402,9 @@ static void gather_results(Sweep *sweep) {
 }
 
 static bool next_micro_batch(Sweep *sweep, Error *error) {
-    if (!sweep->done) packing_sort(sweep->sequences.items, (int)sweep->sequences.count);
     if (sweep->options.training && !adapter_require(sweep->adapter, GRADIENT, error)) return false;
     if (!plan_micro_batch(sweep, error)) return false;
-    if (sweep->has_routes) pack_routes(sweep);
+    if (sweep->has_routes) deal_routes(sweep);
     if (!start_forward(sweep, error)) return false;
     gather_results(sweep);
     sweep->done += sweep->member_count;
@@ -363,6 +412,7 @@ static bool next_micro_batch(Sweep *sweep, Error *error) {
 }
 
 bool sweep_forward(Sweep *sweep, Error *error) {
+    if (!sweep->is_shared) share_batch(sweep);
     bool over = sweep->done == sweep->sequences.count, ran = !over && next_micro_batch(sweep, error);
     if (!ran) sweep->member_count = sweep->target_count = 0;
     return over || ran;

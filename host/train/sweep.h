@@ -1,6 +1,6 @@
 // One sweep over a batch, a micro-batch at a time. The caller drives it: sweep_forward gives the scores of
-// the next micro-batch, and when training, sweep_backward takes their gradients. Every rank has the whole
-// batch and makes every call; each replica computes a portion of each micro-batch.
+// the next micro-batch, and when training, sweep_backward takes their gradients. Every rank makes every
+// call, and each replica computes a portion of each micro-batch. Only rank 0 has the routes and the results.
 #pragma once
 
 #include "host/adapter/adapter.h"
@@ -21,10 +21,11 @@ typedef struct {
     Model *model;
     Adapter *adapter; // NULL to score the base
     SweepOptions options;
-    // The caller fills these in before the first micro-batch.
+    // The caller on rank 0 fills these in before the first micro-batch.
     ARRAY(Sequence) sequences;
     AllowedSets allowed;
     bool has_routes; // some sequence has
+    bool is_shared;  // with the other ranks
 
     // The current micro-batch, in host memory. It has no members once the sweep is over.
     int member_count, target_count;
@@ -33,12 +34,13 @@ typedef struct {
     SlopeProducts *products; // likewise, if the options ask for them
     Score *likeliest;        // likewise
 
-    Packing packing;           // this replica's portion
-    ARRAY(int32_t) routes;     // of that portion, as Pass has them
-    const Sequence *own_first; // its sequences
-    int chunk_rows;            // as Pass has it
-    int first_target;          // of that portion
-    size_t done;               // sequences
+    Packing packing;   // this replica's portion
+    Portion *portions; // [replicas]
+    int padded_rows;   // of each, or 0 if they needn't be equal
+    uint8_t *routes;   // of this rank's part of its replica's rows, from routes_pack
+    int chunk_rows;    // as Pass has it
+    int first_target;  // of this replica's portion
+    size_t done;       // sequences
     size_t workspace_bytes;
     uint64_t epoch;
     Pass pass;
@@ -56,9 +58,6 @@ void sweep_free(Sweep *sweep);
 Sequence *sweep_add_sequence(Sweep *sweep, int length);
 void sweep_add_routes(Sweep *sweep,
                       Sequence *sequence); // all NULL; what they point to must outlast the sweep
-
-// Gives the other ranks the sequences and allowed sets that rank 0 has filled in.
-void sweep_broadcast(Sweep *sweep);
 
 bool sweep_forward(Sweep *sweep, Error *error);
 

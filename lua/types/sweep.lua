@@ -4,9 +4,6 @@ local sweep = {}
 ---@class qhost.SweepHandle
 local Handle = {}
 
----Gives the other ranks the batch that rank 0 has read. It comes before the first micro-batch.
-function Handle:broadcast() end
-
 ---Runs the next micro-batch, or returns nothing after the last. The scores are of its sequences in turn: the
 ---masked tokens when training, and otherwise all but the first.
 ---@return integer[]? members places in the batch

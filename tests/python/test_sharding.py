@@ -140,6 +140,49 @@ def test_a_long_sequence_is_divided_and_runs_in_chunks(run_qhost, tmp_path):
         assert errors[len(errors) * 9 // 10] < 2e-3  # rounding flips a few choices of keys
 
 
+# Equal prefixes with other routes, tokens without any, and a last micro-batch that leaves a replica no rows.
+ROUTED = """
+local q, json = require "qhost", require "qhost.json"
+local policy = q.load("builtin:glm-mini", { exact = true }):lora { rank = 4 }
+local batch = {}
+for s = 1, 5 do
+  batch[s] = { tokens = {}, routes = {}, temperature = 1 + s / 8 }
+  for i = 1, 9 * s + 2 do
+    local first = (i + (i > 4 and s or 0)) % 7
+    batch[s].tokens[i] = i < 8 and i or i * s % 101
+    batch[s].routes[i] = i % 5 > 0 and string.char(first, 0, first + 1, 0):rep(5)
+  end
+end
+policy:backward(batch, function(t) return -t.logp:mean() end, { micro_batch_tokens = 40 })
+local result = { norm = policy:step({ lr = 0 }).grad_norm, routed = policy:score(batch) }
+for _, sequence in ipairs(batch) do
+  sequence.routes = nil
+end
+result.free = policy:score(batch)
+print(json.encode(result))
+"""
+
+
+@needs_mpi
+def test_each_rank_gets_the_routes_of_its_rows(run_qhost, tmp_path):
+    (tmp_path / "routed.lua").write_text(ROUTED)
+
+    def run(*flags):
+        result = run_qhost("--device", "cpu", *flags, "routed.lua")
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    def logp(result, kind):
+        return [value for score in result[kind] for value in score["logp"]]
+
+    whole = run()
+    assert logp(whole, "free") != pytest.approx(logp(whole, "routed"), abs=1e-2)
+    for ranks, layout in (3, "tp=1,ep=1"), (4, "tp=2,ep=2"), (4, "tp=2,ep=4"):
+        got = run("--ranks", str(ranks), "--parallel", layout)
+        assert logp(got, "routed") == pytest.approx(logp(whole, "routed"), abs=1e-4)
+        assert got["norm"] == pytest.approx(whole["norm"], rel=1e-4)
+
+
 # Every pick goes to one rank's two experts, which is more than it keeps room for.
 CROWDED = """
 local q, json = require "qhost", require "qhost.json"

@@ -1,5 +1,6 @@
 // Random batches over three token ids, so that prefixes are often shared and sequences often equal.
 #include "host/train/packing.h"
+#include "host/train/route.h"
 #include "tests/unit/check.h"
 
 enum { MOST_SEQUENCES = 12, MOST_TOKENS = 9 };
@@ -14,7 +15,7 @@ static void check_targets(const Packing *p, const Sequence *by_index) {
         CHECK(member == 0 || p->members.items[member - 1] < p->members.items[member]);
         const Sequence *s = &by_index[p->members.items[member]];
         for (int i = 1; i < s->length; i++) {
-            if (s->choices[i].token < 0) continue;
+            if (s->roles[i] == NOT_TARGET) continue;
             int row = p->target_rows.items[target];
             CHECK(p->choices.items[target++].token == s->tokens[i] && p->rows.positions.items[row] == i - 1);
             for (int j = 0; j < i; j++) CHECK(p->rows.tokens.items[path_to(p, row)[j]] == s->tokens[j]);
@@ -42,14 +43,14 @@ static void check_rows(const Packing *p) {
 
 static void test_batch(void) {
     int32_t tokens[MOST_SEQUENCES][MOST_TOKENS];
-    Choice choices[MOST_SEQUENCES][MOST_TOKENS];
+    uint8_t roles[MOST_SEQUENCES][MOST_TOKENS];
     Sequence by_index[MOST_SEQUENCES], sorted[MOST_SEQUENCES];
     int count = draw(1, MOST_SEQUENCES), limit = draw(1, 40), seen = 0;
     for (int s = 0; s < count; s++) {
-        sorted[s] = by_index[s] = (Sequence){s, draw(1, MOST_TOKENS), tokens[s], choices[s]};
+        sorted[s] = by_index[s] = (Sequence){s, draw(1, MOST_TOKENS), tokens[s], roles[s]};
         for (int i = 0; i < MOST_TOKENS; i++) {
             tokens[s][i] = draw(0, i < 3 ? 1 : 2);
-            choices[s][i] = (Choice){.token = draw(0, 2) ? tokens[s][i] : -1};
+            roles[s][i] = draw(NOT_TARGET, RESTRICTED_TARGET);
         }
     }
     packing_sort(sorted, count);
@@ -68,7 +69,32 @@ static void test_batch(void) {
     CHECK(seen == (1 << count) - 1);
 }
 
+// Few experts take a byte each, and many take two.
+static void test_routes_survive_packing(void) {
+    enum { ROWS = 20, LAYERS = 3, MOST_PICKS = 9 };
+    ModelConfig config = {.layers = LAYERS, .moe = {.experts = draw(255, 258), .top_k = draw(7, MOST_PICKS)}};
+    if (draw(0, 3) == 0) config.moe.experts = 1024;
+    int rows = draw(0, ROWS), top_k = config.moe.top_k;
+    uint16_t experts[ROWS][LAYERS * MOST_PICKS];
+    const uint16_t *routes[ROWS];
+    for (int row = 0; row < rows; row++) {
+        for (int i = 0; i < LAYERS * top_k; i++) experts[row][i] = draw(0, config.moe.experts - 1);
+        routes[row] = draw(0, 3) ? experts[row] : NULL;
+    }
+    uint8_t *packed = NEW(uint8_t, routes_packed_size(rows, &config));
+    routes_pack(packed, routes, rows, &config);
+    for (int layer = 0; layer < LAYERS; layer++) {
+        int32_t picks[ROWS * MOST_PICKS];
+        routes_unpack(picks, packed, rows, layer, &config);
+        for (int row = 0; row < rows; row++)
+            for (int k = 0; k < top_k; k++)
+                CHECK(picks[row * top_k + k] == (routes[row] ? routes[row][layer * top_k + k] : -1));
+    }
+    free(packed);
+}
+
 int main(void) {
+    for (int i = 0; i < 200; i++) test_routes_survive_packing();
     for (int i = 0; i < 2000; i++) test_batch();
     return check_status();
 }

@@ -82,16 +82,14 @@ function inference.check_list(caller, list, expected)
   end
 end
 
----Reads a batch on rank 0, and sends the other ranks its flat buffers.
+---Reads a batch on rank 0, which later sends the other ranks its flat buffers.
 ---@param model qhost.Model
 ---@param adapter? qhost.AdapterHandle
 ---@param batch qhost.Sequence[]
 ---@param plan qhost.SweepOptions
 ---@return qhost.SweepHandle
 function inference.sweep(model, adapter, batch, plan)
-  local micro_batches = sweep.begin(model._handle, adapter, ranks.unsent(batch), plan)
-  micro_batches:broadcast()
-  return micro_batches
+  return sweep.begin(model._handle, adapter, ranks.unsent(batch), plan)
 end
 
 ---Iterates over a sweep's micro-batches, between which Ctrl-C can act. In the REPL, it shows a bar.
