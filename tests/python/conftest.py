@@ -45,16 +45,16 @@ def run_qhost(qhost, tmp_path):
     return run
 
 
-@pytest.fixture
-def interruptible():
-    """Lets children see Ctrl-C even when the tests run as a background job, which ignores it."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, previous)
+@pytest.fixture(scope="session", autouse=True)
+def signals_reach_children():
+    """A background job ignores SIGINT and nohup SIGHUP, and so would their children. Handlers aren't inherited."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture
-def terminal(qhost, tmp_path, interruptible):
+def terminal(qhost, tmp_path):
     opened = []
 
     def start(*arguments, **variables):

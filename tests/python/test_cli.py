@@ -216,7 +216,6 @@ def test_lost_output_is_an_error(qhost):
 
 
 @pytest.mark.parametrize("loop", ["while true do end", "while true do pcall(os.date) end"])
-@pytest.mark.usefixtures("interruptible")
 def test_ctrl_c(qhost, loop):
     with start(qhost, f"print 'ready' {loop}") as process:
         process.send_signal(signal.SIGINT)

@@ -148,7 +148,7 @@ def test_transfers_go_on_while_lua_is_busy(lua):
         print(ended)""") == ["5"]
 
 
-def test_ctrl_c_ends_a_wait(qhost, server, interruptible):
+def test_ctrl_c_ends_a_wait(qhost, server):
     code = server.prelude + "client:send { url = url .. '/hang', timeout = 1000 }"
     with subprocess.Popen([qhost, "-e", code], stderr=subprocess.PIPE, text=True) as process:
         assert server.is_hanging.wait(60)

@@ -139,6 +139,7 @@ def test_a_missing_rom_or_core_is_named(run_qhost, rom):
 
 
 @pytest.mark.skipif(not os.environ.get("QHOST_LONG_TESTS"), reason="takes minutes; set QHOST_LONG_TESTS=1")
+@pytest.mark.timeout(3600)
 def test_the_recipe_learns(qhost, rom, tmp_path):
     subprocess.run([qhost, RECIPE, f"rom={rom}", f"out={tmp_path}"], check=True)
     summary = json.loads((tmp_path / "summary.json").read_text())

@@ -88,7 +88,7 @@ class Job:
 
 
 @pytest.fixture
-def start(qhost, tmp_path, interruptible):
+def start(qhost, tmp_path):
     jobs = []
 
     def start_job(code, ranks=None, launcher=(), **variables):

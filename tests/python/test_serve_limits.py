@@ -131,7 +131,7 @@ def test_sigterm_tells_requests_in_progress(qhost):
         assert server.process.wait(timeout=120) == 0
 
 
-def test_ctrl_c_stops_a_long_sample_and_keeps_the_model(qhost, interruptible):
+def test_ctrl_c_stops_a_long_sample_and_keeps_the_model(qhost):
     start = f'model = require("qhost").load "{TINY}"; print "ready"; io.flush();'
     start += "model:sample({ { 1 } }, { n = 5000, max_tokens = 4000, ignore_eos = true })"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
