@@ -14,9 +14,11 @@ Layout by_rows_layout(const Pass *pass) {
     return layout;
 }
 
+// The index weights have any width, and so go with their padding.
 static Tensor gather(const Pass *pass, Lifetime lifetime, Tensor in, const int32_t *rows, int count) {
     Tensor out = workspace_tensor(pass->device, lifetime, in.type, count, 1, in.cols);
-    RUN(pass->device, gather_rows, out, in, rows);
+    int padded = (int)out.row_stride;
+    RUN(pass->device, gather_rows, tensor_cols(out, 0, padded), tensor_cols(in, 0, padded), rows);
     return out;
 }
 

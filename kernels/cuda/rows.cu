@@ -14,6 +14,13 @@ __device__ void copy_line(const Tensor &out, int out_row, const Tensor &in, int 
         to[chunk] = from[chunk];
 }
 
+// copy_line would leave out the rest of a row.
+bool check_chunks(Backend *backend, const char *name, const Tensor &t) {
+    bool is_whole = t.cols * dtype_size(t.type) % sizeof(uint4) == 0;
+    if (!is_whole) cuda(backend).fail("%s: rows of %d columns aren't a multiple of 16 bytes", name, t.cols);
+    return is_whole;
+}
+
 bool in_runs_of_8(const Tensor &t) {
     return (t.cols | t.row_stride | t.head_stride) % 8 == 0 && reinterpret_cast<uintptr_t>(t.data) % 16 == 0;
 }
@@ -41,12 +48,14 @@ void add(Backend *backend, Tensor out, Tensor a, Tensor b) {
 }
 
 void gather_rows(Backend *backend, Tensor out, Tensor in, const int32_t *rows) {
+    if (!check_chunks(backend, "gather_rows", out)) return;
     for_lines(backend, "gather_rows", out, [=] __device__(Line line) {
         if (rows[line.row] >= 0) copy_line(out, line.row, in, rows[line.row], line);
     });
 }
 
 void scatter_rows(Backend *backend, Tensor out, Tensor in, const int32_t *rows) {
+    if (!check_chunks(backend, "scatter_rows", out)) return;
     for_lines(backend, "scatter_rows", in, [=] __device__(Line line) {
         if (rows[line.row] >= 0) copy_line(out, rows[line.row], in, line.row, line);
     });
