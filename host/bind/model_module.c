@@ -86,6 +86,11 @@ static int describe(lua_State *L) {
     bind_set_number(L, "state_bytes", (double)model_state_bytes(model, STATE_PER_SEQUENCE));
     lua_pushboolean(L, model->mtp.stack.count);
     lua_setfield(L, -2, "has_mtp");
+    Sent tensor = communicator_sent(model->mesh.groups[GROUP_TENSOR].communicator),
+         feed = communicator_sent(model->mesh.groups[GROUP_FEED].communicator);
+    bind_set_number(L, "collectives", (double)(tensor.collectives + feed.collectives));
+    bind_set_number(L, "replica_bytes", (double)tensor.bytes);
+    bind_set_number(L, "feed_bytes", (double)feed.bytes);
     bind_set_number(L, "held_bytes", (double)model->device.held);
     bind_set_number(L, "peak_bytes", (double)model->device.peak);
     return 1;

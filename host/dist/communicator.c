@@ -12,6 +12,7 @@ struct Communicator {
     const Collectives *library;
     Backend *backend;
     Group group;
+    Sent sent;
 };
 
 // A division of the ranks into groups. It is kept for the next model, and never freed: a library may wait
@@ -75,9 +76,18 @@ void communicator_close(Communicator *communicator) {
     free(communicator);
 }
 
-static void run(const Communicator *communicator, Collective collective) {
-    if (collective.count)
-        communicator->library->run(&communicator->group, &collective, communicator->backend);
+Sent communicator_sent(const Communicator *communicator) {
+    return communicator ? communicator->sent : (Sent){0};
+}
+
+// An all-reduce is a reduce-scatter and then an all-gather.
+static void run(Communicator *communicator, Collective collective) {
+    if (!collective.count) return;
+    int64_t ranks = communicator->group.size;
+    int64_t bytes = (ranks - 1) * (int64_t)(collective.count * dtype_size(collective.type));
+    communicator->sent.collectives++;
+    communicator->sent.bytes += collective.kind == ALL_REDUCE ? 2 * bytes / ranks : bytes;
+    communicator->library->run(&communicator->group, &collective, communicator->backend);
 }
 
 void communicator_all_reduce(Communicator *communicator, void *values, size_t count, DType type) {

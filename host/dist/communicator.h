@@ -7,9 +7,16 @@
 
 typedef struct Communicator Communicator;
 
+// What this rank has sent to the others, if each byte takes the shortest way.
+typedef struct {
+    int64_t collectives, bytes;
+} Sent;
+
 // Joins the ranks that give the same `color`, in rank order. Every rank of the job calls it.
 Communicator *communicator_open(Backend *backend, int color, Error *error);
 void communicator_close(Communicator *communicator); // waits for no other rank; NULL is allowed
+
+Sent communicator_sent(const Communicator *communicator); // NULL is allowed; a graph's replays don't count
 
 // NCCL takes its buffers for all-to-all, which are gigabytes, at the first one. This makes that now, before
 // the workspace has taken the memory. Every rank of the job calls it.

@@ -24,6 +24,9 @@ local model = {}
 ---@field taken_bytes number by the device's own count
 ---@field cache_bytes_per_token number
 ---@field state_bytes number of one sequence's recurrent state
+---@field collectives integer so far, of these two kinds:
+---@field replica_bytes number that this rank has sent within its replica,
+---@field feed_bytes number and to the other replicas that share its experts
 ---@field held_bytes number
 ---@field peak_bytes number
 

@@ -62,6 +62,8 @@ function Costs:add_module(module, share, weight_bytes, rank)
   if module.leaf == "q_b_proj" then per_key.key = per_key.key + 3 * share.rows end
   if module.leaf == "o_proj" then per_key.key = per_key.key + (self.latents and 3 or 6) * share.cols end
   if module.leaf == "wq_b" then per_key.ranked_key = per_key.ranked_key + part * share.rows end
+  if module.leaf == "weights_proj" then self.index_heads = share.rows end
+  if rank > 0 and (module.leaf == "o_proj" or module.leaf == "kv_b_proj") then self.adapts_output = true end
   if module.leaf == "wk" then
     self.indexers, self.index_cols = self.indexers + 1, share.rows
   end
@@ -91,6 +93,7 @@ function Costs.new(handle, description, quantized, ranks, settings)
     tp = facts.tp,
     replicas = ranks / facts.tp,
     feeders = math.max(1, facts.ep * facts.etp / facts.tp),
+    splits_rows = facts.ep * facts.etp < facts.tp,
     hidden = shares[1].cols,
     vocabulary = facts.vocabulary,
     layers = 0,
@@ -103,6 +106,7 @@ function Costs.new(handle, description, quantized, ranks, settings)
     state_bytes = facts.state_bytes,
     indexers = 0,
     index_cols = 0,
+    index_heads = 0,
     bytes = { always = 0, expert = 0 },
     multiplications = { always = 0, expert = 0, key = 0, ranked_key = 0 },
   }, Costs)

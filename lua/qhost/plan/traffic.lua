@@ -11,6 +11,7 @@ local FEW_ROWS, NODE_GPUS = 32, 8
 ---@class qhost.Shape
 ---@field tp integer
 ---@field feeders integer the replicas in an expert-parallel group
+---@field splits_rows boolean several expert-parallel groups share a replica's rows
 ---@field hidden integer
 ---@field vocabulary integer
 ---@field layers integer
@@ -20,6 +21,8 @@ local FEW_ROWS, NODE_GPUS = 32, 8
 ---@field attended? integer likewise
 ---@field indexers integer
 ---@field index_cols integer
+---@field index_heads integer
+---@field adapts_output? boolean attention's, which must then be recomputed
 
 ---@class qhost.Traffic
 ---@field bytes number for each row, within a node
@@ -50,20 +53,31 @@ function traffic.of(shape, trip)
     total.collectives, total.bytes = total.collectives + times, total.bytes + times * bytes * (tp - 1) / tp
   end
 
+  ---A sum over a replica's ranks, in their order.
+  ---@param times number
+  ---@param replicas? integer whose rows it has, if not one's
+  local function sum_rows(times, replicas)
+    local is_few, bytes = trip.rows * (replicas or 1) <= FEW_ROWS, row * (replicas or 1)
+    within_replica(is_few and times or 2 * times, is_few and tp * bytes or bytes)
+  end
+
   if is_divided then
     within_replica(2 + 2 * layers * outs, row)
     within_replica(layers * ins, row)
     within_replica(layers * ins, (shape.latents or shape.hidden) * BF16)
-    within_replica(shape.indexers, shape.index_cols * BF16)
+    if trip.training and not shape.latents then within_replica(-1, row) end -- no gradient leaves the first block
+    if trip.is_sparse or not trip.training then within_replica(shape.indexers, shape.index_cols * BF16) end
+    if trip.is_sparse and trip.has_homes then within_replica(shape.indexers, shape.index_heads * F32) end
   else
-    within_replica(1 + 2 * layers, tp * row)
+    sum_rows(1 + 2 * layers)
   end
   if shape.queries and (trip.has_homes or is_divided and trip.is_sparse) then
     within_replica(layers * ins, shape.queries * BF16)
-    within_replica(layers * outs, shape.attended * BF16)
+    within_replica(layers * (shape.adapts_output and ins or outs), shape.attended * BF16)
   end
   within_replica(1, shape.vocabulary * F32)
-  within_replica(trip.training and 2 or 0, row) -- the head's gradient
+  if trip.training then sum_rows(1) end -- the head's gradient
+  if shape.splits_rows then sum_rows(#shape.expert_layers) end
 
   if feeders == 1 then return total end
   local feeds, spans_nodes = #shape.expert_layers * (ins + outs), tp * feeders > NODE_GPUS
@@ -74,7 +88,7 @@ function traffic.of(shape, trip)
     within_replica(feeds, feeders * row)
     within_replica(#shape.expert_layers, row)
   elseif spans_nodes then
-    within_replica(#shape.expert_layers, tp * feeders * row)
+    sum_rows(#shape.expert_layers, feeders)
   end
   return total
 end
