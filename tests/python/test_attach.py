@@ -258,6 +258,13 @@ def test_a_change_that_breaks_a_step_is_withdrawn(job, run_qhost, typed):
     assert results(during, last) == results(job.metrics(), last)
 
 
+def test_a_change_to_what_a_newer_recipe_lacks_is_warned_of(job):
+    job.start().change("function reward() return 7 end")
+    job.stop()
+    (job.folder / "r.lua").write_text(RECIPE.replace("reward(sequence)", "earned(sequence)"))
+    assert "the recipe no longer has 'reward'" in job.start().log()
+
+
 def test_a_term_of_a_composed_reward_is_replaced(job):
     composed = """local judge = q.reward.new { size = function() return 1 end }
     local function reward(sequence) return judge:score({ { sequence } })[1][1].reward end --"""

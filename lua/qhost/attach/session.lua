@@ -269,6 +269,13 @@ end
 ---@param entry qhost.JournalEntry
 ---@return qhost.Change[]
 function Session:replay(entry)
+  for _, change in ipairs(entry.changed) do
+    -- Assigning to a local that a newer recipe lacks would only make a variable of the session's.
+    local name = tostring(change):match "^([%w_]+) = "
+    if name and not self.scope.locals[name] and not self.adopted[name] then
+      error(("the recipe no longer has '%s'"):format(name), 0)
+    end
+  end
   local ok, raised, changes = self:isolate(function()
     for _, source in ipairs(entry.code) do
       self:compile(source, session.chunk_name(entry.id))()
