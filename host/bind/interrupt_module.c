@@ -14,7 +14,7 @@
 #include "host/bind/bind.h"
 #include "host/dist/watch.h"
 
-enum { GRACE_SECONDS = 1, LEAST_PATIENCE_SECONDS = 10 };
+enum { GRACE_SECONDS = 1, LEAST_PATIENCE_SECONDS = 10, STUCK_RINGS = 4 };
 enum { EXIT, RAISE, IGNORE };
 static const char *const action_names[] = {"exit", "raise", "ignore", NULL};
 
@@ -24,7 +24,7 @@ static volatile sig_atomic_t defers_stops, noted_signal, has_had_ctrl_c;
 
 // A deferred stop waits for a safe point until `due_at`, and then calls the registry's GIVE_UP.
 static const char GIVE_UP[] = "qhost.give_up";
-static volatile sig_atomic_t can_give_up, is_overdue;
+static volatile sig_atomic_t can_give_up, is_overdue, overdue_rings;
 static _Atomic double noted_at, due_at;
 
 void bind_hold_interrupt(bool is_held) {
@@ -99,6 +99,10 @@ static void ring_in(double seconds) {
 static void on_overdue(int number) {
     (void)number;
     if (is_overdue) end_children();
+    if (++overdue_rings == STUCK_RINGS)
+        say("qhost: still inside one native call, such as a pattern that backtracks, and nothing can be "
+            "saved "
+            "until it returns; Ctrl-C or SIGKILL loses the steps since the last checkpoint\n");
     is_overdue = true;
     lua_sethook(main_state, give_up, LUA_MASKCALL | LUA_MASKRET | LUA_MASKCOUNT, 1);
     ring_in(GRACE_SECONDS);

@@ -51,10 +51,7 @@ end
 function hints.compile(source, chunk_name)
   sources[chunk_name] = source
   local chunk, message = loadstring(source, chunk_name)
-  if chunk then
-    jit.off(chunk, true) -- Ctrl-C can't stop a compiled loop, and only a user's may be endless
-    return chunk
-  end
+  if chunk then return chunk end
   local line = code_at(source, tonumber(tostring(message):match ".*:(%d+): ") or 1)
   for _, habit in ipairs(SYNTAX) do
     if line:find(habit[1]) then error(("%s; %s"):format(message, habit[2]), 0) end

@@ -52,6 +52,13 @@ class Job:
         assert self.process.stdout.readline() == "ready\n", self.finish()
         return self
 
+    def await_work(self):
+        """Until it has computed for long enough to be inside the loop that follows its last words."""
+        before = cpu_seconds(self)
+        while cpu_seconds(self) < before + 0.03:
+            time.sleep(0.01)
+        return self
+
     def processes(self):
         """The environment of each, by process id."""
         found = {}

@@ -74,6 +74,7 @@ def test_a_signal_lets_the_step_end_and_saves_it(start, resumes, number):  # noq
 
 HANGS = {
     "loop": "while true do pcall(error) end",
+    "loaded loop": 'jit.on() loadstring "local i = 0 while i >= 0 do i = (i + 1) % 7 end"()',
     "read": "io.read()",
     "command": 'io.popen("exec sleep 99"):close()',
 }
@@ -83,10 +84,23 @@ HANGS = {
 def test_a_second_ctrl_c_saves_the_steps_before_the_one_that_hangs(start, resumes, hang):  # noqa: F811
     job = start(recipe(before_update=f'{AWAIT_SIGNAL} print "ready" {HANGS[hang]}')).ready()
     job.process.send_signal(signal.SIGINT)
-    job.ready().process.send_signal(signal.SIGINT)
+    job.ready()
+    if "loop" in hang:
+        job.await_work()
+    job.process.send_signal(signal.SIGINT)
     assert job.process.wait(30) == -signal.SIGINT
     assert "step 2 is saved" in job.finish()[2]
     resumes(2)
+
+
+def test_a_stop_that_a_native_call_holds_up_says_so(start):  # noqa: F811
+    hang = 'string.find(("a"):rep(200), ("a*"):rep(20) .. "b")'
+    job = start(recipe(before_update=f'{AWAIT_SIGNAL} print "ready" {hang}')).ready()
+    job.process.send_signal(signal.SIGINT)
+    job.ready().await_work().process.send_signal(signal.SIGINT)
+    assert any("still inside one native call" in line for line in job.process.stderr)
+    job.process.send_signal(signal.SIGINT)
+    assert job.finish()[0] == -signal.SIGINT
 
 
 def test_sigterm_gives_up_on_a_step_that_hangs(start, resumes):  # noqa: F811

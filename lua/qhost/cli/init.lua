@@ -7,6 +7,7 @@ local common_settings = require "qhost.common_settings"
 local config = require "qhost.config"
 local failure = require "qhost.script.failure"
 local files = require "qhost.files"
+local funcinfo = require("jit.util").funcinfo
 local globals = require "qhost.script.globals"
 local help = require "qhost.config.help"
 local hints = require "qhost.hints"
@@ -153,9 +154,17 @@ local function dispatch(parsed)
   return math.max(repl.run(recovery.guard), status)
 end
 
+---No signal can stop a compiled loop, and only a user's may be endless. LuaJIT calls this for every function
+---that it parses, however the code was loaded.
+---@param prototype function
+local function interpret_users_code(prototype)
+  if not funcinfo(prototype).source:find "^@lua/qhost/" then jit.off(prototype) end
+end
+
 ---@param given string[] the command line, without the program's name
 ---@return integer status
 function cli.main(given)
+  jit.attach(interpret_users_code, "bc")
   if (tonumber(jit.version:match "^LuaJIT 2%.1%.(%d+)$") or 0) >= SOUND_LUAJIT then jit.on() end
   if ranks.rank > 0 then return failure.guard(ranks.serve) end
   interrupt.set_action "exit"
