@@ -57,6 +57,7 @@ static int modules(lua_State *L) {
         bind_set_string(L, "leaf", module->leaf);
         bind_set_string(L, "role", roles[module->role]);
         bind_set_number(L, "matrices", module->matrices);
+        bind_set_number(L, "fused_index", module->fused_index);
         lua_pushboolean(L, module->split == SPLIT_COLS);
         lua_setfield(L, -2, "is_output");
         lua_pushboolean(L, module->stack.is_interleaved);

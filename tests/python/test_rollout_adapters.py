@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from conftest import ROOT
 from mock_rollout import ProcessedVllm, Refusal, SGLang
 from rollout_fixtures import client, scorers, start  # noqa: F401
 from test_checkpoints import read_tensors, write_tensors
@@ -75,3 +76,26 @@ def test_an_adapter_is_published_with_one_rank_and_scale_and_whole_experts(start
     assert all(
         any(data) == ("down_proj" in name) for name, (_, _, data) in experts.items() if "lora_A" in name
     )
+
+
+@pytest.mark.parametrize(
+    ("case", "targets", "published"),
+    [
+        ("qwen3_5", "in_proj_z,in_proj_b", "in_proj_qkv in_proj_z in_proj_b in_proj_a"),
+        ("qwen3", "v_proj,up_proj", "q_proj k_proj v_proj gate_proj up_proj"),
+        ("qwen3", "o_proj,down_proj", "o_proj down_proj"),
+        ("deepseek_v3", "q_a_proj,q_b_proj", "q_a_proj kv_a_proj_with_mqa q_b_proj"),
+    ],
+)
+def test_modules_that_servers_fuse_are_published_together(start, client, case, targets, published):  # noqa: F811
+    model, leaves = ROOT / f"tests/cases/{case}/model", set()
+
+    def look(path, body):
+        if path == "/v1/load_lora_adapter":
+            leaves.update(name.split(".")[-3] for name in read_tensors(Path(body["lora_path"])))
+
+    server = start(ProcessedVllm, model)
+    server.before = look
+    lua = f'policy = model:lora {{ rank = 2, targets = "{targets}" }} train() {SAMPLE}'
+    assert client([server], lua=lua, model=model).shown[0] < 0.02
+    assert leaves == set(published.split())

@@ -183,7 +183,9 @@ apis.vllm = {
   end,
   unwrap_routes = routes.unwrap_npy,
   may_be_raw = true,
-  load_hint = "vLLM needs --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and must " .. SHARED_FOLDER,
+  load_hint = "vLLM needs --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and must "
+    .. SHARED_FOLDER
+    .. ". If it expects `experts` as a module, add --enable-mixed-moe-lora-format",
   routes_hint = "start vLLM with --enable-return-routed-experts",
 }
 
