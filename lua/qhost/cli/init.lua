@@ -164,7 +164,7 @@ end
 ---@param given string[] the command line, without the program's name
 ---@return integer status
 function cli.main(given)
-  jit.attach(interpret_users_code, "bc")
+  jit.attach(interpret_users_code, "bc") ---@diagnostic disable-line: undefined-field
   if (tonumber(jit.version:match "^LuaJIT 2%.1%.(%d+)$") or 0) >= SOUND_LUAJIT then jit.on() end
   if ranks.rank > 0 then return failure.guard(ranks.serve) end
   interrupt.set_action "exit"
