@@ -4,7 +4,7 @@
     model     training and decoding five layers of GLM-5.2, beside transformers in bf16 (GPU)
     rank      one rank's share of all 78 layers of GLM-5.2, beside its floor (an H200)
     serving   decoding Qwen3-30B-A3B, beside vLLM with and without the same LoRA (GPU)
-    grpo      steps of recipes/gsm8k.lua, beside TRL's GRPOTrainer (GPU; needs trl, and GSM8K_TRAIN=FILE)
+    grpo      steps of recipes/gsm8k.lua, beside TRL's GRPOTrainer (GPU; needs trl and --data, and vllm for its fastest)
     cpu       training and sampling SmolLM2-135M on 2 threads, beside PyTorch in fp32 with PEFT
 
 It needs torch, transformers and peft. Humming is the PyPI package humming-kernels, and is optional.
@@ -17,22 +17,25 @@ import multiprocessing
 import sys
 from pathlib import Path
 
+import grpo
+from children import exit_with_parent
 from table import HEADING, Report
 
 PARTS = ["products", "model", "rank", "serving", "grpo", "cpu"]
 
 
-def run_part(name: str, build: Path) -> None:
+def run_part(name: str, options: argparse.Namespace) -> None:
+    exit_with_parent()
     report = Report()
     with report.attempt(f"the part '{name}'"):
-        importlib.import_module(name).run(report, build)
+        importlib.import_module(name).run(report, options if name == "grpo" else options.build)
     report.finish()
 
 
-def succeeds_alone(name: str, build: Path) -> bool:
+def succeeds_alone(name: str, options: argparse.Namespace) -> bool:
     """A process of its own returns the card's memory, and keeps a crash from the other parts."""
     print(f"\n### {name}\n\n{HEADING}", flush=True)
-    process = multiprocessing.get_context("fork").Process(target=run_part, args=(name, build))
+    process = multiprocessing.get_context("fork").Process(target=run_part, args=(name, options))
     process.start()
     process.join()
     return process.exitcode == 0
@@ -44,12 +47,16 @@ def main() -> None:
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help="by default all")
     parser.add_argument("--build", type=Path, default=Path(__file__).parents[2] / "build", metavar="DIR")
+    grpo.add_options(parser)
     options = parser.parse_args()
+    options.build = options.build.resolve()
     if unknown := [name for name in options.parts if name not in PARTS]:
         parser.error(f"there is no part '{unknown[0]}'; choose from {', '.join(PARTS)}")
     if not (options.build / "qhost").is_file():
         parser.error(f"{options.build} holds no qhost; build it, or give --build")
-    failed = [name for name in options.parts or PARTS if not succeeds_alone(name, options.build.resolve())]
+    if "grpo" in (options.parts or PARTS) and (fault := grpo.option_fault(options)):
+        parser.error(fault)
+    failed = [name for name in options.parts or PARTS if not succeeds_alone(name, options)]
     if failed:
         sys.exit(f"\nIncomplete: {', '.join(failed)}")
 

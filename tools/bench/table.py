@@ -44,6 +44,10 @@ class Report:
         if text not in self.notes:
             self.notes.append(text)
 
+    def fail(self, what: str) -> None:
+        self.note(f"FAILED: {what}.")
+        self.complete = False
+
     @contextmanager
     def attempt(self, what: str) -> Iterator[None]:
         """A failure inside prints its traceback, and the rest goes on."""
@@ -51,8 +55,7 @@ class Report:
             yield
         except Exception as error:
             traceback.print_exc()
-            self.note(f"FAILED: {what} ({type(error).__name__}).")
-            self.complete = False
+            self.fail(f"{what} ({type(error).__name__})")
 
     def finish(self) -> None:
         self.note(f"This part took {time.perf_counter() - self.start:.0f} s.")

@@ -1,41 +1,25 @@
-"""TRL's GRPOTrainer on the job of recipes/gsm8k.lua, sampling with transformers' `generate`, in bf16.
+"""TRL's GRPOTrainer on the job that grpo.py has written, in bf16: trl_peer.py JOB.json SAMPLER METRICS.jsonl
 
-    python3 tools/bench/trl_peer.py MODEL TRAIN.jsonl [--steps 2]
-
-It prints a line of JSON after each step: a batch of samples and all the updates on it. One more step goes
-first, with short completions, to warm up.
+A step is a batch of samples and all the updates on it. Each appends a line to METRICS.jsonl.
 """
 
-import argparse
 import json
+import random
 import re
-import tempfile
+import sys
 import time
-from dataclasses import dataclass, fields
+from contextlib import nullcontext
+from importlib.metadata import version
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import datasets
-import pandas
 import peft
 import torch
 import transformers
 import trl
 from timing import wait
-
-SYSTEM = "Solve the problem step by step, and give the final answer in \\boxed{}."
-
-
-@dataclass
-class Job:
-    """The recipe's settings, under its names. The samples are fewer and shorter, or a step takes minutes."""
-
-    steps: int = 1
-    rank: int = 16
-    groups: int = 64
-    group_size: int = 8
-    max_tokens: int = 128
-    minibatches: int = 4
-    micro_batch: int = 64  # sequences; TRL needs to be told
 
 
 def correct(completions: list[list[dict[str, str]]], answer: list[str], **_: Any) -> list[float]:
@@ -48,98 +32,104 @@ def correct(completions: list[list[dict[str, str]]], answer: list[str], **_: Any
     return [float(last_number(turns[0]["content"]) == last_number(worked)) for turns, worked in pairs]
 
 
-class TimedTrainer(trl.GRPOTrainer):
-    sampling_seconds = 0.0
-    tokens = 0
+def noise(completions: list[Any], **_: Any) -> list[float]:
+    return [random.random() for _ in completions]
 
+
+class TimedTrainer(trl.GRPOTrainer):
     def _generate(self, *arguments: Any, **named: Any) -> Any:
-        self.generation_config.max_new_tokens = self.args.max_completion_length if self.tokens else 4
+        """With vLLM, this includes sending it the new weights."""
         wait()
         start = time.perf_counter()
         generated = super()._generate(*arguments, **named)
         wait()
-        self.sampling_seconds, self.tokens = time.perf_counter() - start, sum(map(len, generated[1]))
-        print(f"sampled {self.tokens} tokens in {self.sampling_seconds:.1f} s", flush=True)
+        self.sampling = time.perf_counter() - start
+        self.prompt_tokens, self.tokens = (sum(map(len, lists)) for lists in generated[:2])
+        print(f"TRL sampled {self.tokens} tokens in {self.sampling:.2f} s", flush=True)
         return generated
 
 
 class Clock(transformers.TrainerCallback):
-    def __init__(self, trainer: TimedTrainer, updates: int) -> None:
-        self.trainer, self.updates, self.start = trainer, updates, 0.0
-        self.steps: list[dict[str, float]] = []
+    def __init__(self, trainer: TimedTrainer, job: SimpleNamespace, metrics: Path) -> None:
+        self.trainer, self.job, self.metrics = trainer, job, metrics
+        packages = ["trl", "transformers", "peft", "torch", *(["vllm"] if trainer.use_vllm else [])]
+        self.versions = ", ".join(f"{name} {version(name)}" for name in packages)
 
     def on_step_begin(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
-        if state.global_step % self.updates == 0:
+        if state.global_step % self.job.minibatches == 0:
             self.start = time.perf_counter()
 
     def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
-        if state.global_step % self.updates == 0:
-            wait()
-            seconds, trainer = time.perf_counter() - self.start, self.trainer
-            self.steps.append(
-                {"seconds": seconds, "sampling": trainer.sampling_seconds, "tokens": trainer.tokens}
-            )
-            print(json.dumps(self.steps[-1]), flush=True)
+        step, updates = divmod(state.global_step, self.job.minibatches)
+        if updates:
+            return
+        wait()
+        seconds, trainer, job = time.perf_counter() - self.start, self.trainer, self.job
+        line = {"seconds": seconds, "phase_seconds": {"sampling": trainer.sampling}, "tokens": trainer.tokens}
+        with self.metrics.open("a") as file:
+            print(json.dumps(line | {"versions": self.versions}), file=file)
+        questions = job.questions[(step - 1) * job.groups : step * job.groups]
+        expected = job.group_size * sum(question["tokens"] for question in questions)
+        print(f"TRL's prompts had {trainer.prompt_tokens} tokens, and qhost's {expected}", flush=True)
 
 
-def timed_steps(model: str, data: str, job: Job) -> list[dict[str, float]]:
-    records = pandas.read_json(data, lines=True, dtype=False).to_dict("records")
-    for record in records:
-        record["prompt"] = [
-            {"role": "system", "content": SYSTEM},
-            {"role": "user", "content": record["question"]},
-        ]
-    samples, on_gpu = job.groups * job.group_size, torch.cuda.is_available()
-    with tempfile.TemporaryDirectory() as folder:
-        config = trl.GRPOConfig(
-            output_dir=folder,
-            model_init_kwargs={"dtype": "bfloat16"},
-            max_steps=(1 + job.steps) * job.minibatches,
-            num_generations=job.group_size,
-            generation_batch_size=samples,
-            per_device_train_batch_size=job.micro_batch,
-            gradient_accumulation_steps=samples // job.minibatches // job.micro_batch,
-            max_completion_length=job.max_tokens,
-            epsilon_high=0.28,
-            learning_rate=1e-4,
-            router_aux_loss_coef=0,
-            use_cpu=not on_gpu,
-            save_strategy="no",
-            logging_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-        )
-        experts = ["experts.gate_up_proj", "experts.down_proj"]
-        trainer = TimedTrainer(
-            model,
-            correct,
-            config,
-            train_dataset=datasets.Dataset.from_list(records),
-            peft_config=peft.LoraConfig(
-                r=job.rank, lora_alpha=job.rank, target_modules=[], target_parameters=experts
-            ),
-        )
-        clock = Clock(trainer, job.minibatches)
-        trainer.add_callback(clock)
-        trainer.train()
-    return clock.steps[1:]
-
-
-def versions() -> str:
-    return ", ".join(
-        f"{package.__name__} {package.__version__}" for package in (trl, transformers, peft, torch)
+def make_config(job: SimpleNamespace, sampler: str, folder: Path) -> Any:
+    samples = job.groups * job.group_size
+    return trl.GRPOConfig(
+        output_dir=str(folder),
+        model_init_kwargs={"dtype": "bfloat16"},
+        max_steps=job.steps * job.minibatches,
+        shuffle_dataset=False,
+        num_generations=job.group_size,
+        generation_batch_size=samples,
+        per_device_train_batch_size=job.micro_batch,
+        gradient_accumulation_steps=samples // job.minibatches // job.micro_batch,
+        max_completion_length=job.max_tokens,
+        epsilon_high=job.clip_high,
+        learning_rate=job.lr,
+        lr_scheduler_type="constant",
+        adam_beta2=job.adam_beta2,
+        router_aux_loss_coef=0,
+        gradient_checkpointing=job.checkpointing,
+        pad_to_multiple_of=None,  # which only cuDNN's attention needs
+        use_vllm=sampler == "vllm",
+        vllm_mode="colocate",
+        vllm_max_model_length=max(question["tokens"] for question in job.questions) + job.max_tokens + 64,
+        use_cpu=job.device == "cpu",
+        save_strategy="no",
+        logging_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
     )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("data")
-    for field in fields(Job):
-        parser.add_argument(f"--{field.name}", type=int, default=field.default)
-    given = vars(parser.parse_args())
-    print(versions(), flush=True)
-    timed_steps(given.pop("model"), given.pop("data"), Job(**given))
+    job_file, sampler, metrics = Path(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
+    job = SimpleNamespace(**json.loads(job_file.read_text()))
+    if job.device == "cuda" and not torch.cuda.is_available():
+        sys.exit("torch finds no GPU")
+    # Two defaults that are slow at this size. cuDNN's attention makes a plan for each new length. And `generate`
+    # decodes with batched_mm, which copies an expert's weights for every row that picks it.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    transformers.GenerationMixin._optimize_model_for_decode = lambda _: nullcontext()
+
+    system = {"role": "system", "content": job.system}
+    records = [
+        {"prompt": [system, {"role": "user", "content": each["question"]}], "answer": each["answer"]}
+        for each in job.questions
+    ]
+    experts = ["experts.gate_up_proj", "experts.down_proj"]
+    trainer = TimedTrainer(
+        job.model,
+        [correct, noise],
+        make_config(job, sampler, job_file.with_name(sampler)),
+        train_dataset=datasets.Dataset.from_list(records),
+        peft_config=peft.LoraConfig(
+            r=job.rank, lora_alpha=job.rank, target_modules=[], target_parameters=experts
+        ),
+    )
+    trainer.add_callback(Clock(trainer, job, metrics))
+    trainer.train()
 
 
 if __name__ == "__main__":
