@@ -58,13 +58,14 @@ static void note_literal(lua_State *L, int container, const char *literal, size_
     lua_pop(L, 1);
 }
 
-// Notes the literal where the value alone loses it: 1.10, 2e3, or an integer that a double would round.
+// Notes the literal where the value alone loses it: 1.10, 2e3, or an integer beyond 2^53.
 static void push_number(Decoder *decoder, int container, double value) {
     const char *literal = strpbrk(decoder->cursor, "-0123456789");
     size_t length = strspn(literal, "-+.eE0123456789");
     decoder->cursor = literal + length;
     bool is_integer = strspn(literal, "-0123456789") == length, is_rounded = false;
-    if (is_integer && (value >= 0x1p53 || value <= -0x1p53)) {
+    bool is_large = is_integer && (value >= 0x1p53 || value <= -0x1p53);
+    if (is_large) {
         char digits[80];
         is_rounded = (size_t)snprintf(digits, sizeof digits, "%.0f", value) != length ||
                      strncmp(digits, literal, length) != 0;
@@ -75,7 +76,7 @@ static void push_number(Decoder *decoder, int container, double value) {
         lua_pushnumber(decoder->L, value);
     }
     bool is_styled = !is_integer && (literal[length - 1] == '0' || strspn(literal, "-.0123456789") < length);
-    if (container && (is_rounded || is_styled)) note_literal(decoder->L, container, literal, length);
+    if (container && (is_large || is_styled)) note_literal(decoder->L, container, literal, length);
 }
 
 // The value's key is on top of the stack, and `container` is the index of its table, or 0 for the root.

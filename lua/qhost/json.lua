@@ -28,14 +28,25 @@ function json.decode(text)
   return native.decode(text, json.null, key_orders, literals)
 end
 
----How the number at `container[key]` was written, if that was as 1.10, 2e3 or an integer too large to hold.
+---How the number at `container[key]` was written, if that was as 1.10, 2e3 or an integer beyond 2^53.
 ---@param container table
 ---@param key string|integer
 ---@return string?
 function json.literal(container, key)
   local literal = literals[container] and literals[container][key]
   if not literal then return nil end
-  return container[key] == (literal:find "[.eE]" and tonumber(literal) or literal) and literal or nil
+  local value = container[key]
+  local is_unchanged = value == tonumber(literal) or (value == literal and not literal:find "[.eE]")
+  return is_unchanged and literal or nil
+end
+
+---The digits of `container[key]`, if it was decoded from an integer beyond 2^53.
+---@param container table
+---@param key string|integer
+---@return string?
+function json.large_integer(container, key)
+  local literal = json.literal(container, key)
+  return literal and literal:match "^%-?%d+$"
 end
 
 ---Marks a table as an object, so that it is encoded as {} when empty.
@@ -147,8 +158,7 @@ local function encode(value, margin, open, depth)
   local keys = is_object and sorted_keys(value)
   for i = 1, #(keys or value) do
     local key = keys and keys[i] or i
-    local large_integer = type(value[key]) == "string" and json.literal(value, key)
-    items[i] = large_integer or encode(value[key], inner, open, depth + 1)
+    items[i] = json.large_integer(value, key) or encode(value[key], inner, open, depth + 1)
     if keys then items[i] = encode_string(keys[i]) .. (margin and ": " or ":") .. items[i] end
   end
   open[value] = nil

@@ -35,6 +35,14 @@ t.test("a number's literal is kept where its value loses it", function()
   t.equal(json.encode(object), '{"a":[7,1.5,2000],"id":9007199254740993,"text":"9007199254740993"}')
 end)
 
+t.test("a large integer that a double holds is written with its digits, until it is changed", function()
+  local list = json.decode "[1000000000000000000,1e18]"
+  t.equal(list, { 1e18, 1e18 })
+  t.equal(json.encode(list), "[1000000000000000000,1e+18]")
+  list[1] = 2e18
+  t.equal(json.encode(list), "[2e+18,1e+18]")
+end)
+
 t.test("numbers are short and exact", function()
   t.equal(
     json.encode { 0.1, 1 / 3, 0.1 + 0.2, 1e-5, 1e15, 1e300 },

@@ -174,14 +174,18 @@ def test_an_agent_reads_named_columns_and_reports_pass_at_k(qhost, run_qhost, tm
     assert before["pass@16"] == 1 and 0.2 < before["reward_mean"] < 0.8
 
 
-def test_a_python_tool_gets_and_gives_large_integers_whole(run_qhost, tmp_path):
-    (tmp_path / "tool.py").write_text("def f(x: int):\n    return {'next': x + 2}\n")
+@pytest.mark.parametrize("x", [2**53 + 1, 10**18, -(2**80)])  # a double holds the last two exactly
+@pytest.mark.parametrize("result", ["x", "{'x': [x]}", "repr(x)"])
+def test_a_python_tool_gets_and_gives_large_integers_whole(run_qhost, tmp_path, x, result):
+    (tmp_path / "tool.py").write_text(f"def f(x: int):\n    return {result}\n")
     code = f"""
     local q = require "qhost"
     local agent = q.agent(q.load "builtin:glm-mini", {{ tools = {{ "tool.py:f" }} }})
-    io.write(agent:replay("?", {{ [[{call("f", x=2**53 + 1)}]], "." }}).messages[2].content)
+    io.write(agent:replay("?", {{ [[{call("f", x=x)}]], "." }}).messages[2].content)
     """
-    assert json.loads(run_qhost("-e", code, env=ENV).stdout) == {"next": 2**53 + 3}
+    shown = run_qhost("-e", code, env=ENV)
+    assert shown.stdout == (f'{{"x":[{x}]}}' if "{" in result else str(x))
+    assert "gets a float" not in shown.stderr
 
 
 def test_a_student_nears_its_teacher(qhost, run_qhost, tmp_path):

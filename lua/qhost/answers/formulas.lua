@@ -46,7 +46,7 @@ local function split(text)
   local items, depth, from, has_or = {}, 0, 1, false
   text = text:gsub(",? %(or ([^()]*)%)", " or %1"):gsub(", or ", " or "):gsub(",? and ", ", ")
   for at, mark in text:gmatch "()([][(){}, ])" do
-    ---@cast at integer
+    ---@cast at -string, +integer
     depth = depth + (DEPTHS[mark] or 0)
     local is_or = text:find("^ or ", at)
     local is_comma = mark == "," and not text:find("^%d,%d%d%d%f[%D]", math.max(at - 1, 1))

@@ -130,7 +130,7 @@ end
 ---@return string formula, qhost.answers.Unit? unit
 function units.split(text)
   for at, word in text:gmatch "() (%a%a+)" do
-    ---@cast at integer
+    ---@cast at -string, +integer
     if at > 1 and (units.find(word) or word:find "^units?$" or word == "square" or word == "cubic") then
       local is_unit, unit = units.read(text:sub(at))
       return is_unit and text:find "[%d\\]" and text:sub(1, at - 1) or text, unit

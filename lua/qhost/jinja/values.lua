@@ -216,10 +216,9 @@ local DICT_FIELDS = { arguments = true, parameters = true, properties = true }
 ---@param key string|integer
 ---@return any
 local function import_literal(data, key)
-  local literal = json.literal(data, key)
-  if not literal then return nil end
-  if type(data[key]) == "number" then return values.float(data[key]) end
-  return { kind = "integer", number = tonumber(literal), digits = literal }
+  local digits = json.large_integer(data, key)
+  if digits then return { kind = "integer", number = tonumber(digits), digits = digits } end
+  return json.literal(data, key) and values.float(data[key])
 end
 
 ---A copy of plain Lua data, with its strings made valid UTF-8.

@@ -106,7 +106,7 @@ end
 ---@type fun(container: table, key: any): boolean
 local function is_inexact(container, key)
   local size = type(container[key]) == "number" and math.abs(container[key]) or 0
-  return size > 2 ^ 53 and size <= 2 ^ 64
+  return size > 2 ^ 53 and size <= 2 ^ 64 and not json.large_integer(container, key)
 end
 
 ---Waits for the call, and returns true and its value, or false and what went wrong.

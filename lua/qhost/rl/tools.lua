@@ -56,7 +56,11 @@ local function from_python(tool)
   for name, value in pairs(f:sibling "qhost.tools:describe"(f.target, tool.parameters ~= nil)) do
     tool[name] = tool[name] or value
   end
-  function tool.run(arguments) return f(python.kwargs(arguments)) end
+  function tool.run(arguments)
+    local call = f:start(python.kwargs(arguments))
+    local result = call:result()
+    return call.payload:match "^%-?%d+$" or result -- an integer keeps its digits, where Lua would write 1e+18
+  end
 end
 
 ---@class qhost.Toolbox
