@@ -1,16 +1,14 @@
--- The parts that most families are made of, under the names that Hugging Face checkpoints use.
---
--- A family file returns a function from a model's config to a plain table, a qhost.Description. These
--- functions return such tables too, so a family can change any field of what they give.
+-- `require "qhost.family"` gives the parts of most model families, under Hugging Face's tensor names.
+-- A family file returns a function from a ModelConfig to a Description. The parts are plain tables, so a
+-- family can change any field of them, and `print` shows their fields.
 local family = {}
 
 local MAX_LAYERS = 1024
 
----A matrix is "NAME", for the tensor NAME.weight. A block's names are relative to its layer.
----@alias qhost.MatrixName string|{ name: string, bias?: boolean }
 ---A norm scales by NAME.weight, plus the offset if it has one.
 ---@alias qhost.NormName string|{ name: string, offset?: number }
 
+---What a family file's function returns.
 ---@class qhost.Description
 ---@field vocab_size integer
 ---@field hidden_size integer
@@ -31,7 +29,8 @@ local MAX_LAYERS = 1024
 ---@field renamed? { from: string, to: string }[] a checkpoint's names that start with `from` count as starting with `to`
 ---@field fp8_block? { rows: integer, cols: integer } by default as the config says, or 128 x 128
 
----The functions of `qhost.family` show each kind's other fields.
+---Each kind's other fields are those that its function in `family` gives or names. A matrix is "NAME", for the
+---tensor NAME.weight, or `{ name = NAME, bias = true }`. Names are relative to the block's layer.
 ---@class qhost.Block
 ---@field kind "gqa"|"mla"|"delta_net"|"mlp"|"moe"
 ---@field layer? integer from 0; `family.decoder` sets it
@@ -141,10 +140,10 @@ function family.add_mtp(description, config, attention)
   return description
 end
 
----Grouped-query attention. It may also have `q_norm` and `k_norm` (of each head), `rope_interleave`,
----`output_gate` (q_proj gives each head's query and then its gate), `attention_multiplier` (in place of
----1 / sqrt(head_dim)), `sliding_window` (the positions that a row sees, its own included) and `sinks` (a tensor
----with a score for each head, which joins its softmax).
+---Grouped-query attention, with the matrices `q_proj`, `k_proj`, `v_proj` and `o_proj`. It may also have `q_norm`
+---and `k_norm` (of each head), `rope_interleave`, `output_gate` (q_proj gives each head's query and then its gate),
+---`attention_multiplier` (in place of 1 / sqrt(head_dim)), `sliding_window` (the positions that a row sees, its own
+---included) and `sinks` (a tensor with a score for each head, which joins its softmax).
 ---@param config qhost.ModelConfig
 ---@return qhost.Block
 function family.gqa(config)
@@ -265,6 +264,8 @@ function family.mlp(config, bias)
 end
 
 ---DeepSeek-V3's mixture of experts: a sigmoid router with a bias and groups, and shared experts.
+---`scoring_func` may also be "softmax", and `router_bias` and `shared_experts` nil. `shared_expert_gate` names a
+---matrix whose sigmoid scales the shared experts' output.
 ---@param config qhost.ModelConfig
 ---@return qhost.Block
 function family.moe(config)
@@ -273,7 +274,7 @@ function family.moe(config)
   return {
     kind = "moe",
     norm = "post_attention_layernorm",
-    scoring_func = "sigmoid", -- or "softmax"
+    scoring_func = "sigmoid",
     n_routed_experts = config:integer "n_routed_experts",
     num_experts_per_tok = config:integer "num_experts_per_tok",
     n_group = config:integer("n_group", 1),

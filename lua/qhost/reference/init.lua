@@ -161,7 +161,7 @@ local function summary_of(module)
   return ""
 end
 
----`q` and the modules in it.
+---`q`, the modules in it, and the parts of a family file.
 ---@type qhost.Topic[]
 reference.modules = {}
 
@@ -189,6 +189,7 @@ local function add_module(name, module)
   end
 end
 add_module("q", require "qhost")
+add_module("family", require "qhost.family")
 
 ---The types that some slots mention, in order.
 ---@param slots qhost.Slot[]
