@@ -1,4 +1,5 @@
 -- The library's packages form layers: no chain of requires leads from a package back to itself.
+-- They, and the C folders, also keep to the picture in docs/architecture.md.
 local files = require "qhost.files"
 local inspect = require "qhost.inspect"
 local t = require "tests.lua.testing"
@@ -52,6 +53,63 @@ t.test("a cycle would be found", function()
   local graph = read_graph "lua/qhost"
   graph.model.run = "new.lua"
   assert(find_cycle(graph):find("new.lua needs run", 1, true))
+end)
+
+-- The picture's line for each name that is indented under `folder`. "..." stands for those that it leaves out.
+local function read_picture(folder)
+  local picture, lines, count = t.read("docs/architecture.md"):match "```text\n(.-)```", {}, 0
+  for names in picture:match("\n" .. folder .. "/[^\n]*(.-\n)%S"):gmatch "\n  (.-)  " do
+    count = count + 1
+    for name in names:gmatch "[^, ]+" do
+      lines[name] = count
+    end
+  end
+  return lines
+end
+
+local function against_picture(graph, lines)
+  local faults = {}
+  for _, name in ipairs(inspect.sorted_keys(lines)) do
+    if name ~= "..." and not graph[name] then faults[#faults + 1] = name .. " doesn't exist" end
+  end
+  local function line(name) return assert(lines[name] or lines["..."], name .. " isn't in the picture") end
+  for _, name in ipairs(inspect.sorted_keys(graph)) do
+    local own = line(name)
+    for needed, path in pairs(graph[name]) do
+      if line(needed) < own then faults[#faults + 1] = ("%s needs %s"):format(path, needed) end
+    end
+  end
+  return table.concat(faults, ", ")
+end
+
+t.test("the requires keep to the picture", function()
+  local graph, lines = read_graph "lua/qhost", read_picture "lua/qhost"
+  t.equal(against_picture(graph, lines), "")
+  graph.files.data = "new.lua"
+  t.equal(against_picture(graph, lines), "new.lua needs data")
+end)
+
+-- Lua's headers count as host/bind's.
+local function add_includes(needs, path)
+  for _, name in ipairs(files.is_folder(path) and files.list(path) or {}) do
+    add_includes(needs, path .. "/" .. name)
+  end
+  for header in (files.is_folder(path) and "" or t.read(path)):gmatch '#include [<"](.-)[>"]' do
+    local needed = header:match "^host/(.-)/" or (header:find "^lua" or header == "lauxlib.h") and "bind"
+    if needed then needs[needed] = path end
+  end
+  return needs
+end
+
+t.test("the includes keep to the picture", function()
+  local graph, lines = {}, read_picture "host"
+  for _, name in ipairs(files.list "host") do
+    graph[name] = add_includes({}, "host/" .. name)
+  end
+  t.equal(against_picture(graph, lines), "")
+  t.equal(next(add_includes({}, "kernels")), nil)
+  add_includes(graph.model, "host/train")
+  assert(against_picture(graph, lines):find "needs adapter")
 end)
 
 local function read_sources(sources, path)
