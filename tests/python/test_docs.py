@@ -8,7 +8,7 @@ A page's code blocks run in order, in one empty folder that has `recipes/` and `
     ```LANG file=NAME  Written to that file, or applied to it if LANG is diff.
     ```LANG no-run     Needs a GPU, a download or more context. Its syntax and its paths are checked.
 
-Blocks in other languages are only shown.
+Blocks in other languages are only shown. The tutorial's $MODEL, $TRAIN and $TEST are small stand-ins.
 """
 
 import json
@@ -60,7 +60,7 @@ class Reader:
     def __init__(self, qhost, folder, servers):
         self.qhost, self.folder, self.servers = [str(qhost), "--device", "cpu"], folder, servers
         self.address = "127.0.0.1:30000"
-        self.in_full = set()  # the `out=` of runs that aren't shortened
+        self.short, self.variables = SHORT, {}
         for shared in "recipes", "tools":
             (folder / shared).symlink_to(ROOT / shared)
 
@@ -69,7 +69,7 @@ class Reader:
         done = subprocess.run(
             ["bash", "-e", "-o", "pipefail", "-c", function + script],
             cwd=self.folder,
-            env={**os.environ, "no_proxy": "127.0.0.1"},
+            env={**os.environ, **self.variables, "no_proxy": "127.0.0.1"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -79,13 +79,11 @@ class Reader:
         return done
 
     def shorten(self, command):
-        recipe = re.match(r"qhost (\S+\.lua) ?(?!.*--help)", command)
-        if not recipe or self.in_full & set(command.split()):
+        program = re.match(r"qhost (\S+\.lua|eval) ?(?!.*--help)", command)
+        if not program:
             return command
-        declared = self.shell(f"qhost {recipe[1]} --help").stdout
-        short = [
-            f"{key}={value}" for key, value in SHORT.items() if re.search(rf"^ +{key}\b", declared, re.M)
-        ]
+        declared = self.shell(f"qhost {program[1]} --help").stdout
+        short = [f"{key}={value}" for key, value in self.short.items() if f"\n  {key}=" in declared]
         return " ".join([command, *short])
 
     def serve(self, command):
@@ -98,10 +96,8 @@ class Reader:
         self.address = server.stdout.readline().split("http://")[1].strip()
 
     def follow(self, page):
-        """Returns what the last command printed to stderr."""
         blocks = FENCE.findall(page.read_text())
         script = [text for language, mark, text in blocks if (language, mark) == ("lua", "")]
-        done = None
         for language, mark, text in blocks:
             assert re.fullmatch(r"|no-run|server|file=\S+", mark), mark
             if mark.startswith("file="):
@@ -111,16 +107,15 @@ class Reader:
                 self.serve(text)
             elif (language, mark) == ("sh", ""):
                 for command in text.replace("\\\n", "").replace("127.0.0.1:30000", self.address).splitlines():
-                    done = self.shell(self.shorten(command.split(" #")[0]))
+                    self.shell(self.shorten(command.split(" #")[0]))
             elif (language, mark) == ("lua", "") and text is script[-1]:
                 (self.folder / "page.lua").write_text("".join(script))
-                done = self.shell("qhost page.lua")
+                self.shell("qhost page.lua")
             elif (language, mark) == ("lua", "no-run"):
                 (self.folder / "fragment.lua").write_text(text)
                 self.shell("""qhost -e 'assert(loadfile "fragment.lua")'""")
             elif (language, mark) == ("sh", "no-run"):
                 self.shell(f"bash -n -c {shlex.quote(text)}")
-        return done and done.stderr
 
 
 @pytest.fixture
@@ -156,15 +151,22 @@ def test_the_examples_run(reader, page):
 
 
 def test_the_tutorial_does_what_it_says(reader, tmp_path):
-    def last_step(run):
-        return json.loads((tmp_path / run / "metrics.jsonl").read_text().splitlines()[-1])
+    def first_step(run):
+        return json.loads((tmp_path / "runs" / run / "metrics.jsonl").read_text().splitlines()[0])
 
-    reader.in_full = {"out=runs/lock"}
-    assert "as high as it has been" in reader.follow(TUTORIAL)
-    step = last_step("runs/reward")
-    terms = step["reward_terms"]
-    assert terms["leaps"] > 0 and step["reward_mean"] == pytest.approx(terms["game"] - 2 * terms["leaps"])
-    step = last_step("runs/loss")
-    assert step["gradient_shares"]["kl"] > 0 and step["kl_coef"] < 0.01
-    lock = json.loads((tmp_path / "runs/lock/summary.json").read_text())
-    assert lock["before"]["reward_mean"] < 1 and lock["after"]["reward_mean"] > 3.5
+    problems = [{"question": f"What is {n} + 1?", "answer": f"#### {n + 1}"} for n in range(12)]
+    for file, part in ("train.jsonl", problems[:10]), ("test.jsonl", problems[10:]):
+        (tmp_path / file).write_text("".join(json.dumps(problem) + "\n" for problem in part))
+    reader.variables = {"MODEL": "builtin:glm-mini-bf16", "TRAIN": "train.jsonl", "TEST": "test.jsonl"}
+    reader.short = {**SHORT, "steps": 2, "held_out": 2, "groups": 2, "max_tokens": 12, "minibatches": 1}
+    reader.follow(TUTORIAL)
+
+    grpo, own = first_step("concise"), first_step("best")
+    terms = grpo["reward_terms"]
+    assert terms["concise"] < 0
+    assert grpo["reward_mean"] == pytest.approx(terms["correct"] + 0.1 * terms["concise"])
+    # On the same samples, and with every ratio at 1, the new loss has another gradient.
+    assert own["reward_terms"] == terms and own["logp_gap"] == 0
+    assert own["grad_norm"] > 0 and own["grad_norm"] != pytest.approx(grpo["grad_norm"], rel=0.05)
+    assert len((tmp_path / "answers.jsonl").read_text().splitlines()) == 2
+    assert (tmp_path / "merged/model.safetensors").exists()
