@@ -16,6 +16,15 @@ static int decode_base64(lua_State *L) {
     return 1;
 }
 
+// An expert beyond 16 bits becomes one that no model has.
+static inline void narrow(uint16_t *restrict route, const char *restrict bytes, size_t picks, size_t width) {
+    for (size_t i = 0; i < picks; i++) {
+        uint64_t expert = 0;
+        memcpy(&expert, bytes + i * width, width);
+        route[i] = (uint16_t)MIN(expert, UINT16_MAX);
+    }
+}
+
 static int split(lua_State *L) {
     const ModelConfig *config = &((const Model *)bind_handle(L, 1, &model_handle))->config;
     size_t size, picks = (size_t)config->layers * config->moe.top_k;
@@ -27,12 +36,15 @@ static int split(lua_State *L) {
                     config->moe.top_k);
     uint16_t *route = bind_buffer(L, picks, sizeof *route);
     lua_newtable(L);
-    for (int token = 1; size > 0; token++, size -= picks * width) {
-        for (size_t i = 0; i < picks; i++, bytes += width) {
-            uint64_t expert = 0;
-            memcpy(&expert, bytes, width);
-            route[i] = (uint16_t)MIN(expert, UINT16_MAX);
-        }
+    for (int token = 1; size > 0; token++, size -= picks * width, bytes += picks * width) {
+        if (width == 1) // the servers' usual widths are constants, so that no pick costs a call
+            narrow(route, bytes, picks, 1);
+        else if (width == 2)
+            narrow(route, bytes, picks, 2);
+        else if (width == 4)
+            narrow(route, bytes, picks, 4);
+        else
+            narrow(route, bytes, picks, width);
         Error error;
         if (!route_check(route, config, &error)) bind_raisef(L, "token %d: %s", token, error.message);
         lua_pushlstring(L, (const char *)route, picks * sizeof *route);

@@ -7,6 +7,7 @@ local ffi = require "ffi"
 local files = require "qhost.files"
 local json = require "qhost.json"
 local q = require "qhost"
+local routes = require "qhost.rollout.routes"
 local tokenizer = require "qhost.tokenizer"
 
 local cfg = q.config {
@@ -35,7 +36,8 @@ json.write(folder .. "/config.json", {
   num_experts_per_tok = TOP_K,
   max_position_embeddings = 2 ^ 20,
 })
-require "qhost.model.declare"(folder):export(1, {}, folder, 2 ^ 30)
+local shape = require "qhost.model.declare"(folder)
+shape:export(1, {}, folder, 2 ^ 30)
 local model = q.load(folder, { parallel = { tp = 1 } })
 local policy = model:lora { rank = 8, targets = "q_proj" }
 local run = q.run(policy, cfg)
@@ -48,22 +50,31 @@ for id = 1, allowed and model.vocab_size - 1 or 0 do
   allowed[id] = id
 end
 
----A route for each token. No two are equal, so that none is stored once for several tokens.
+ffi.cdef [[
+  extern double collective_seconds; // of idle_device.c
+  int EVP_EncodeBlock(char *text, const char *bytes, int size);
+]]
+
+---A route for each token as a server sends them, in base64 with a byte a pick. No two are equal, so that none is
+---stored once for several tokens.
 ---@param sequence qhost.Sequence
 ---@param number integer
-local function add_routes(sequence, number)
+---@return string
+local function sent_routes(sequence, number)
   local function layer(first)
     local bytes = {}
     for k = 1, TOP_K do
-      bytes[k] = string.char((first + 31 * k) % EXPERTS, 0)
+      bytes[k] = (first + 31 * k) % EXPERTS
     end
-    return table.concat(bytes)
+    return string.char(unpack(bytes))
   end
-  local middle = layer(number) .. layer(math.floor(number / EXPERTS)):rep(LAYERS - 3)
-  sequence.routes = {}
-  for i = 1, #sequence.tokens do
-    sequence.routes[i] = layer(i) .. middle .. layer(math.floor(i / EXPERTS))
+  local middle, parts = layer(number) .. layer(math.floor(number / EXPERTS)):rep(LAYERS - 3), {}
+  for i = 1, #sequence.tokens - 1 do
+    parts[3 * i - 2], parts[3 * i - 1], parts[3 * i] = layer(i), middle, layer(math.floor(i / EXPERTS))
   end
+  local bytes = table.concat(parts)
+  local text = ffi.new("char[?]", 2 * #bytes)
+  return ffi.string(text, ffi.C.EVP_EncodeBlock(text, bytes, #bytes))
 end
 
 ---@return qhost.Group[]
@@ -79,7 +90,6 @@ local function draw()
   return player:play_groups(endless, GROUP_SIZE, { seeds = prompts })
 end
 
-ffi.cdef "extern double collective_seconds;" -- of idle_device.c
 local times, tokens, since = { collectives = 0 }, 0, { clock = 0, collectives = 0 }
 
 ---@param part? string to which the time since the last call goes, less that in collectives
@@ -106,7 +116,10 @@ for _ in run:steps(cfg.steps) do
   end
   lap "training"
   for number, sequence in ipairs(cfg.routes and batch or {}) do
-    add_routes(sequence, number)
+    local text = sent_routes(sequence, number)
+    lap()
+    sequence.routes = routes.decode(shape, text, function(bytes) return bytes, 1 end, #sequence.tokens)
+    lap "decoding"
   end
   if cfg.routes then collectgarbage() end -- of what that left over
   lap()
@@ -134,5 +147,8 @@ print(
   )
 )
 print(("%-9s %.3f more in MPI's collectives"):format("and", times.collectives / tokens * 1e6))
+if cfg.routes then
+  print(("%-9s %.3f more to decode a server's routes"):format("and", times.decoding / tokens * 1e6))
+end
 files.remove(folder)
 files.remove(cfg.out)
