@@ -2,9 +2,9 @@
 --
 --   build/qhost tools/make_reference.lua
 local files = require "qhost.files"
-local inspect = require "qhost.inspect"
 local q = require "qhost"
 local reference = require "qhost.reference"
+local tables = require "qhost.tables"
 
 local cfg = q.config { out = "docs/reference.md" }
 
@@ -62,7 +62,7 @@ for _, module in ipairs(reference.modules) do
   add_section(module)
 end
 local types, plain = reference.public_types(), { "\n## Plain tables and functions\n" }
-for _, name in ipairs(inspect.sorted_keys(types)) do
+for _, name in ipairs(tables.sorted_keys(types)) do
   if #types[name].entries > 0 then
     add_section(types[name])
   else

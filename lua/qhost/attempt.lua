@@ -1,3 +1,5 @@
+local fail = require "qhost.fail"
+
 ---As pcall, but Ctrl-C in the REPL isn't caught.
 ---@param work function
 ---@param ... any
@@ -5,6 +7,6 @@
 ---@return any result the first, or the error
 return function(work, ...)
   local ok, result = pcall(work, ...)
-  if not ok and tostring(result):find "interrupted$" then error("interrupted", 0) end
+  if not ok and tostring(result):find "interrupted$" then fail "interrupted" end
   return ok, result
 end

@@ -2,24 +2,22 @@
 --
 -- The template is rendered once, noting what it writes for each message. So the mask never comes from
 -- searching the text, which a user's message could fool, or from assuming that earlier turns stay as they were.
+local common_prefix_size = require("qhost.text").common_prefix_size
 local json = require "qhost.json"
 local native = require "qhost.native.tokenizer"
 local options = require "qhost.options"
 local strings = require "qhost.jinja.strings"
+local tables = require "qhost.tables"
 local values = require "qhost.jinja.values"
 
 local chat = {}
 
 local ROLES = { system = true, developer = true, user = true, assistant = true, tool = true }
-local REASONING_FIELDS = { "reasoning_content", "thinking", "reasoning" } -- templates read the first two
+chat.REASONING_FIELDS = { "reasoning_content", "thinking", "reasoning" } -- templates read the first two
 
 ---@param format string
 ---@param ... any
 local function fail(format, ...) error("chat: " .. format:format(...), 0) end
-
----@param value any
----@return boolean
-local function is_list(value) return type(value) == "table" and not json.is_object(value) end
 
 ---@param message any
 ---@param path string
@@ -31,12 +29,12 @@ local function check_message(message, path)
     fail("%s.role must be a string, got %s", path, type(message.role))
   end
   local content, calls = message.content, message.tool_calls
-  if calls ~= nil and calls ~= json.null and not is_list(calls) then
+  if calls ~= nil and calls ~= json.null and not json.is_list(calls) then
     fail("%s.tool_calls must be a list", path)
   end
   if content == nil or content == json.null then
     if type(calls) ~= "table" then fail("%s has no content", path) end
-  elseif type(content) ~= "string" and not is_list(content) then
+  elseif type(content) ~= "string" and not json.is_list(content) then
     local got = type(content) == "table" and "an object" or type(content)
     fail("%s.content must be a string or a list of parts, got %s", path, got)
   end
@@ -66,7 +64,7 @@ local function import_message(message, path)
   for _, key in ipairs(given.keys) do
     if given.map[key] ~= values.none then values.put(imported, key, given.map[key]) end
   end
-  for _, field in ipairs(REASONING_FIELDS) do
+  for _, field in ipairs(chat.REASONING_FIELDS) do
     local reasoning = imported.map[field]
     if reasoning then
       values.put(imported, "reasoning_content", reasoning)
@@ -80,17 +78,6 @@ end
 ---@param role string
 ---@return qhost.jinja.Dict
 local function stand_in(role) return import_message({ role = role, content = "..." }, role) end
-
----@param a string
----@param b string
----@return integer
-local function common_prefix_size(a, b)
-  local size = 0
-  while size < #a and a:byte(size + 1) == b:byte(size + 1) do
-    size = size + 1
-  end
-  return size
-end
 
 ---One call's state.
 ---@class qhost.Chat
@@ -115,17 +102,10 @@ Chat.__index = Chat
 ---@return string text
 ---@return table<integer, qhost.jinja.Span> spans by message
 function Chat:render(count, overrides, extra)
-  local messages = values.list {}
-  for i = 1, count do
-    messages[i] = self.messages[i]
-  end
+  local messages = values.list(tables.slice(self.messages, 1, count))
   messages[count + 1] = extra
-  local variables = { messages = messages, add_generation_prompt = false }
-  for _, source in ipairs { self.variables, overrides } do
-    for name, value in pairs(source) do
-      variables[name] = value
-    end
-  end
+  local variables =
+    tables.merge({ messages = messages, add_generation_prompt = false }, self.variables, overrides)
   return self.template:render(variables, messages)
 end
 
@@ -236,7 +216,7 @@ end
 ---@return boolean
 function Chat:replaces_stop(id)
   if self.last_closer == nil then
-    local probe = setmetatable({ messages = { stand_in "user" } }, { __index = self })
+    local probe = tables.merge(self, { messages = { stand_in "user" } })
     local accepted, text, spans = pcall(self.render, probe, 1, {}, stand_in "assistant")
     local ids = accepted and spans[2] and self.handle:encode(text:sub(spans[2].first, spans[2].last)) or {}
     self.last_closer = ids[#ids] or false
@@ -338,21 +318,18 @@ end
 ---@param add_generation_prompt boolean
 ---@return { tokens: integer[], mask: integer[] }
 function chat.sequence(setup, messages, add_generation_prompt)
-  if not is_list(messages) or #messages == 0 then
+  if not json.is_list(messages) or #messages == 0 then
     fail("messages must be a list of one or more { role =, content = }")
   end
   local self = setmetatable({
     handle = setup.handle,
     template = setup.template,
     stop_ids = setup.stop_ids,
-    is_stop = {},
+    is_stop = tables.set(setup.stop_ids),
     variables = {},
     messages = {},
     cues = {},
   }, Chat)
-  for _, id in ipairs(setup.stop_ids) do
-    self.is_stop[id] = true
-  end
   for name, value in pairs(setup.variables) do
     self.variables[name] = values.import(value, name)
   end

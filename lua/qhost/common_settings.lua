@@ -1,9 +1,9 @@
 -- The settings that every recipe takes without declaring them. They say how a run is carried out, not what it
 -- is, so they stay out of the recipe's config, and may change between its starts.
-local inspect = require "qhost.inspect"
 local launch = require "qhost.launch"
 local progress = require "qhost.progress"
 local setting = require "qhost.setting"
+local tables = require "qhost.tables"
 
 local common_settings = {}
 
@@ -133,7 +133,7 @@ function common_settings.share(values)
       and not setting.fault(declared, value)
     then
       if used[key] and used[key].value ~= value and not launch.overrides[key] then
-        progress.say(("warning: %s=%s comes too late for what ran before q.config"):format(key, value))
+        progress.sayf("warning: %s=%s comes too late for what ran before q.config", key, value)
       end
       common_settings.given[key], used[key] = value, { value = value }
     end
@@ -142,23 +142,9 @@ end
 
 ---Warns of those that were given, and that nothing has asked for.
 function common_settings.name_unused()
-  for _, key in ipairs(inspect.sorted_keys(common_settings.given)) do
-    if not used[key] then
-      progress.say(("warning: %s=%s has had no effect"):format(key, common_settings.get(key)))
-    end
+  for _, key in ipairs(tables.sorted_keys(common_settings.given)) do
+    if not used[key] then progress.sayf("warning: %s=%s has had no effect", key, common_settings.get(key)) end
   end
-end
-
----@param own table<string, any> a recipe's settings
----@return table<string, true> names of those and of the common ones
-function common_settings.names_with(own)
-  local names = {}
-  for _, settings in ipairs { DECLARED, own } do
-    for key in pairs(settings) do
-      names[key] = true
-    end
-  end
-  return names
 end
 
 return common_settings

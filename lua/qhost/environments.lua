@@ -1,5 +1,6 @@
 -- Environments of the Python ecosystem. Each gives a `make(seed)` for player:play_groups.
 local answers = require "qhost.answers"
+local fail = require "qhost.fail"
 local json = require "qhost.json"
 local options = require "qhost.options"
 local python = require "qhost.python"
@@ -47,7 +48,7 @@ local OPENENV = {
 function environments.openenv(url, opts)
   local o = options.check("q.env.openenv", opts, OPENENV)
   if type(url) ~= "string" or not url:find "^https?://" then
-    error("q.env.openenv: expected the server's URL", 0)
+    fail "q.env.openenv: expected the server's URL"
   end
   local reset = python.func(
     "qhost.environments:reset",
@@ -66,10 +67,7 @@ function environments.openenv(url, opts)
       if result.refusal then return result.refusal end
       if type(o.observe) == "function" then return o.observe(result.observation) end
       return result.observation[o.observe]
-        or error(
-          ("q.env.openenv: there is no '%s' in %s"):format(o.observe, json.encode(result.observation)),
-          0
-        )
+        or fail("q.env.openenv: there is no '%s' in %s", o.observe, json.encode(result.observation))
     end
     function environment.step(_, text)
       latest:result()

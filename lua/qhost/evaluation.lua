@@ -1,4 +1,5 @@
 -- q.evaluate: how well a policy answers questions, greedily and in several tries.
+local fail = require "qhost.fail"
 local loss = require "qhost.loss"
 local options = require "qhost.options"
 
@@ -95,7 +96,7 @@ end
 ---@return qhost.Scored[][] greedy a list of one for each question
 function evaluation.answer_all(sampler, questions, reward, opts)
   local o = options.check("q.evaluate", opts, OPTIONS)
-  if #questions == 0 then error("q.evaluate: there are no questions", 0) end
+  if #questions == 0 then fail "q.evaluate: there are no questions" end
   local greedy =
     answer(sampler, questions, reward, { n = 1, max_tokens = o.max_tokens, temperature = 0, seed = 0 })
   local result = {

@@ -1,6 +1,9 @@
 -- `require "qhost.family"` gives the parts of most model families, under Hugging Face's tensor names.
 -- A family file returns a function from a ModelConfig to a Description. The parts are plain tables, so a
 -- family can change any field of them, and `print` shows their fields.
+local fail = require "qhost.fail"
+local tables = require "qhost.tables"
+
 local family = {}
 
 local MAX_LAYERS = 1024
@@ -79,14 +82,7 @@ end
 ---@param block qhost.Block
 ---@param layer integer
 ---@return qhost.Block
-local function placed(block, layer)
-  local copy = {}
-  for key, value in pairs(block) do
-    copy[key] = value
-  end
-  copy.layer = layer
-  return copy
-end
+local function placed(block, layer) return tables.merge(block, { layer = layer }) end
 
 ---A whole model.
 ---@param config qhost.ModelConfig
@@ -192,9 +188,7 @@ end
 ---@param indexer? table|"shared"
 ---@return qhost.Block
 function family.mla(config, indexer)
-  if not config.q_lora_rank then
-    error("q_lora_rank is missing or null; MLA without it isn't supported", 0)
-  end
+  if not config.q_lora_rank then fail "q_lora_rank is missing or null; MLA without it isn't supported" end
   local bias = config:flag("attention_bias", false)
   return {
     kind = "mla",

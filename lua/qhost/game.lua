@@ -1,5 +1,6 @@
 -- A side-scroller on seeded levels: get past the pits, pipes and enemies to the flag before time runs out.
 local random = require "qhost.random"
+local tables = require "qhost.tables"
 
 local game = {}
 
@@ -67,13 +68,7 @@ function Game:reset()
 end
 
 ---@return qhost.Game
-function Game:clone()
-  local copy = {}
-  for key, value in pairs(self) do
-    copy[key] = value
-  end
-  return setmetatable(copy, Game)
-end
+function Game:clone() return setmetatable(tables.merge(self), Game) end
 
 ---What is seen at `x` on this turn.
 ---@param self qhost.Game

@@ -1,4 +1,6 @@
 -- Recognises habits from Python in code that has failed, and says how Lua does the same.
+local fail = require "qhost.fail"
+
 local hints = {}
 
 local SEARCHED_LEVELS = 200
@@ -54,7 +56,7 @@ function hints.compile(source, chunk_name)
   if chunk then return chunk end
   local line = code_at(source, tonumber(tostring(message):match ".*:(%d+): ") or 1)
   for _, habit in ipairs(SYNTAX) do
-    if line:find(habit[1]) then error(("%s; %s"):format(message, habit[2]), 0) end
+    if line:find(habit[1]) then fail("%s; %s", message, habit[2]) end
   end
   error(message, 0)
 end

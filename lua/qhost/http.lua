@@ -6,9 +6,11 @@
 --     print(response.failure or response.body)
 --   end
 local clock = require("qhost.native.system").clock
+local fail = require "qhost.fail"
 local json = require "qhost.json"
 local native = require "qhost.native.http_pool"
 local options = require "qhost.options"
+local truncate = require("qhost.text").truncate
 
 local http = {}
 
@@ -71,9 +73,7 @@ function http.display(url) return (url:gsub("[?#].*", ""):gsub("//[^/]*@", "//")
 ---@return string
 function http.excerpt(text, token)
   if token and token ~= "" then text = text:gsub(token:gsub("%p", "%%%0"), "***") end
-  if #text > EXCERPT_BYTES then
-    text = text:sub(1, EXCERPT_BYTES):gsub("[\192-\255][\128-\191]*$", "") .. "..."
-  end
+  if #text > EXCERPT_BYTES then text = truncate(text, EXCERPT_BYTES) .. "..." end
   return (text:gsub("\194[\128-\159]", " "):gsub("[%c ]+", " "):gsub("^ ", ""):gsub(" $", ""))
 end
 
@@ -150,7 +150,7 @@ end
 function Client:start(request, on_end)
   local call = options.check("an HTTP request", request, REQUEST)
   if (call.body and 1 or 0) + (call.json ~= nil and 1 or 0) + (call.file and 1 or 0) > 1 then
-    error("an HTTP request takes only one of body, json and file", 0)
+    fail "an HTTP request takes only one of body, json and file"
   end
   if call.json ~= nil then
     call.body, call.json = json.encode(call.json), nil

@@ -1,5 +1,6 @@
 -- Lua values as text for people. Large tables are cut short, and strings can't drive the terminal.
-local repair_utf8 = require("qhost.native.tokenizer").repair
+local is_utf8 = require("qhost.text").is_utf8
+local tables = require "qhost.tables"
 
 local inspect = {}
 
@@ -14,30 +15,13 @@ local function escape(bytes) return ESCAPES[bytes] or ("\\%03d"):rep(#bytes):for
 ---@param text string
 ---@return string
 function inspect.plain(text)
-  local is_utf8 = repair_utf8(text) == text
-  local beyond_ascii = is_utf8 and "\194[\128-\159]" or "[\128-\255]" -- in UTF-8, the C1 controls
+  local beyond_ascii = is_utf8(text) and "\194[\128-\159]" or "[\128-\255]" -- in UTF-8, the C1 controls
   return (text:gsub("[%z\1-\8\11-\31\127]", escape):gsub(beyond_ascii, escape))
 end
 
 ---@param text string
 ---@return string
 local function quote(text) return '"' .. inspect.plain((text:gsub('[\n\t"\\]', escape))) .. '"' end
-
----A table's keys: numbers in order, then strings in order, then the rest.
----@param value table
----@return any[]
-function inspect.sorted_keys(value)
-  local keys, ranks = {}, { number = 1, string = 2 }
-  for key in pairs(value) do
-    keys[#keys + 1] = key
-  end
-  table.sort(keys, function(a, b)
-    local rank_a, rank_b = ranks[type(a)] or 3, ranks[type(b)] or 3
-    if rank_a ~= rank_b then return rank_a < rank_b end
-    return rank_a < 3 and a < b
-  end)
-  return keys
-end
 
 ---One line if it fits. Otherwise a list fills its lines, and anything else has an item on each.
 ---@param items string[]
@@ -64,7 +48,7 @@ end
 ---@return any[]
 local function shown_keys(value)
   local keys, is_object = {}, debug.getmetatable(value) ~= nil
-  for _, key in ipairs(inspect.sorted_keys(value)) do
+  for _, key in ipairs(tables.sorted_keys(value)) do
     if not (is_object and type(key) == "string" and key:find "^_") then keys[#keys + 1] = key end
   end
   return keys

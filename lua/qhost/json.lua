@@ -1,7 +1,10 @@
 -- JSON to and from Lua values.
+local fail = require "qhost.fail"
 local files = require "qhost.files"
+local is_finite = require "qhost.is_finite"
 local native = require "qhost.native.json"
 local repair_utf8 = require("qhost.native.tokenizer").repair
+local tables = require "qhost.tables"
 
 local json = {}
 
@@ -73,13 +76,17 @@ function json.is_object(value)
   return false
 end
 
+---@param value any
+---@return boolean
+function json.is_list(value) return type(value) == "table" and not json.is_object(value) end
+
 ---@param object table
 ---@return string[]
 local function sorted_keys(object)
   local keys = {}
   for key in pairs(object) do
     if type(key) ~= "string" then
-      error(("a table must be a list or have only string keys, but has the key %s"):format(tostring(key)), 0)
+      fail("a table must be a list or have only string keys, but has the key %s", tostring(key))
     end
     keys[#keys + 1] = key
   end
@@ -106,10 +113,7 @@ end
 ---@param object table
 ---@return table
 function json.copy(object)
-  local copy = {}
-  for key, value in pairs(object) do
-    copy[key] = value
-  end
+  local copy = tables.merge(object)
   key_orders[copy], literals[copy] = key_orders[object], literals[object]
   return copy
 end
@@ -127,7 +131,7 @@ local function encode_string(text) return '"' .. repair_utf8(text):gsub('[%c"\\]
 ---@param number number
 ---@return string
 local function encode_number(number)
-  if number ~= number or math.abs(number) == math.huge then return "null" end
+  if not is_finite(number) then return "null" end
   if number % 1 == 0 and math.abs(number) <= 2 ^ 53 then return ("%.0f"):format(number) end
   for digits = 15, 16 do
     local text = ("%." .. digits .. "g"):format(number)
@@ -147,11 +151,9 @@ local function encode(value, margin, open, depth)
   if kind == "boolean" then return tostring(value) end
   if kind == "number" then return encode_number(value) end
   if kind == "string" then return encode_string(value) end
-  if kind ~= "table" then error(("can't encode a %s as JSON"):format(kind), 0) end
-  if open[value] then error("can't encode a table that contains itself as JSON", 0) end
-  if depth > MAX_DEPTH then
-    error(("can't encode tables nested over %d deep as JSON"):format(MAX_DEPTH), 0)
-  end
+  if kind ~= "table" then fail("can't encode a %s as JSON", kind) end
+  if open[value] then fail "can't encode a table that contains itself as JSON" end
+  if depth > MAX_DEPTH then fail("can't encode tables nested over %d deep as JSON", MAX_DEPTH) end
 
   open[value] = true
   local is_object, inner, items = json.is_object(value), margin and margin .. "  ", {}
@@ -177,8 +179,18 @@ function json.encode(value) return encode(value, nil, {}, 1) end
 ---@return any
 function json.read(path)
   local ok, value = pcall(json.decode, files.read(path, native.max_file_bytes))
-  if not ok then error(("%s: %s"):format(path, value), 0) end
+  if not ok then fail("%s: %s", path, value) end
   return value
+end
+
+---The object in an optional file. A missing file gives an empty one.
+---@param path string
+---@return table
+function json.read_object(path)
+  if not files.exists(path) then return json.object() end
+  local object = json.read(path)
+  if not json.is_object(object) then fail("%s: expected a JSON object", path) end
+  return object
 end
 
 ---Writes indented JSON. The file appears whole or not at all.

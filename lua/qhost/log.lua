@@ -1,7 +1,9 @@
 -- A run's logs, which have a JSON object on each line and may be growing or torn.
 local attempt = require "qhost.attempt"
 local disk = require "qhost.disk"
+local fail = require "qhost.fail"
 local files = require "qhost.files"
+local is_finite = require "qhost.is_finite"
 local json = require "qhost.json"
 
 local log = {}
@@ -9,7 +11,7 @@ local log = {}
 ---@param line string
 ---@return table? object
 local function decode(line)
-  local ok, value = attempt(json.decode, (line:gsub("^\239\187\191", "")))
+  local ok, value = attempt(json.decode, line)
   return ok and json.is_object(value) and value or nil
 end
 
@@ -27,7 +29,7 @@ function log.read(path, take, offset)
   file:seek("set", at)
   while true do
     local line, read_problem = file:read "*L"
-    if read_problem then error(("can't read %s: %s"):format(path, read_problem), 0) end
+    if read_problem then fail("can't read %s: %s", path, read_problem) end
     local object = line and decode(line)
     if not (object or line and line:sub(-1) == "\n") then break end
     if line:find "%S" and not (object and take(object) ~= false) then unfit = unfit + 1 end
@@ -44,7 +46,7 @@ local function visit(metrics, take, prefix)
   for key, value in pairs(metrics) do
     if type(key) == "string" and type(value) == "table" then
       visit(value, take, prefix .. key .. "/")
-    elseif type(key) == "string" and type(value) == "number" and value - value == 0 then
+    elseif type(key) == "string" and is_finite(value) then
       if key ~= "step" or prefix ~= "" then take(prefix .. key, value) end
     end
   end
@@ -72,7 +74,7 @@ local function write(path, mode, bytes)
   local closed, close_problem = file:close()
   if not (written and closed) then
     pcall(files.truncate, path, size) -- half a line would spoil the next one too
-    error(("can't write %s: %s"):format(path, write_problem or close_problem), 0)
+    fail("can't write %s: %s", path, write_problem or close_problem)
   end
 end
 

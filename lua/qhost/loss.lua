@@ -1,6 +1,9 @@
 -- Runs a recipe's loss function on one micro-batch, and differentiates it.
 local array = require "qhost.native.array"
+local fail = require "qhost.fail"
+local is_finite = require "qhost.is_finite"
 local options = require "qhost.options"
+local tables = require "qhost.tables"
 local vector = require "qhost.vector"
 
 local loss = {}
@@ -31,10 +34,6 @@ local loss = {}
 ---@field clipped? qhost.Array 1 at each masked token that a clamp changed
 
 local ORIGINS = { advantage = vector.FROM_REWARD, reward = vector.FROM_REWARD }
-
----@param value any
----@return boolean
-local function is_finite(value) return type(value) == "number" and value - value == 0 end
 
 ---The values of a sequence at the tokens where the loss applies.
 ---@param sequence table
@@ -136,7 +135,7 @@ local function field_span(totals, name)
   local span = "field"
   for index, sequence in ipairs(totals.batch) do
     local fault = field_fault(totals, sequence, name)
-    if fault then error(("loss: field '%s' of sequence %d %s"):format(name, index, fault), 0) end
+    if fault then fail("loss: field '%s' of sequence %d %s", name, index, fault) end
     if type(sequence[name]) == "table" then span = "token" end
   end
   return span
@@ -160,17 +159,14 @@ end
 ---@param batch table[]
 ---@param name any
 local function require_field(t, batch, name)
-  local known = {}
-  for key in pairs(t) do
-    known[key] = true
-  end
+  local known = tables.merge(t)
   for _, sequence in ipairs(batch) do
     if sequence[name] ~= nil then return end
     for key in pairs(sequence) do
       known[key] = true
     end
   end
-  error(("loss: no sequence has a field '%s'%s"):format(tostring(name), options.suggest(name, known)), 0)
+  fail("loss: no sequence has a field '%s'%s", tostring(name), options.suggest(name, known))
 end
 
 ---@param tape qhost.Tape
@@ -202,15 +198,12 @@ end
 local function named_terms(result)
   if type(result) == "number" or vector.is(result) then result = { loss = result } end
   if type(result) ~= "table" or next(result) == nil then
-    error("loss: it must return a :sum(), or named ones, as in `return { policy = -t.logp:sum() }`", 0)
+    fail "loss: it must return a :sum(), or named ones, as in `return { policy = -t.logp:sum() }`"
   end
-  local names = {}
   for name in pairs(result) do
-    if type(name) ~= "string" then error("loss: each term needs a name, as in `{ policy = ... }`", 0) end
-    names[#names + 1] = name
+    if type(name) ~= "string" then fail "loss: each term needs a name, as in `{ policy = ... }`" end
   end
-  table.sort(names)
-  return result, names
+  return result, tables.sorted_keys(result)
 end
 
 ---@param tape qhost.Tape
@@ -219,16 +212,14 @@ end
 ---@return number, qhost.Gradients
 local function differentiate(tape, name, term)
   if type(term) == "number" then term = vector.share(tape, term) end
-  if not vector.is(term) then
-    error(("loss: term '%s' is a %s, not a :sum() or a number"):format(name, type(term)), 0)
-  end
+  if not vector.is(term) then fail("loss: term '%s' is a %s, not a :sum() or a number", name, type(term)) end
   local value, gradients = vector.differentiate(tape, term)
   if not (value and gradients) then
-    error(("loss: term '%s' is not a scalar of this call: end it with :sum() or :mean()"):format(name), 0)
+    fail("loss: term '%s' is not a scalar of this call: end it with :sum() or :mean()", name)
   end
   if not is_finite(value) then
     local cause = tape.totals.tokens == 0 and ": the batch has no masked tokens" or ""
-    error(("loss: term '%s' is %s%s"):format(name, value, cause), 0)
+    fail("loss: term '%s' is %s%s", name, value, cause)
   end
   return value, gradients
 end
@@ -242,10 +233,7 @@ local function accumulate(total, gradient, term, input)
   if not gradient then return total end
   local faulty = array.first_not_finite(gradient)
   if faulty then
-    error(
-      ("loss: the gradient of term '%s' with respect to t.%s is %s"):format(term, input, gradient[faulty]),
-      0
-    )
+    fail("loss: the gradient of term '%s' with respect to t.%s is %s", term, input, gradient[faulty])
   end
   return total and array.apply("add", total, gradient) or gradient
 end

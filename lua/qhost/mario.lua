@@ -1,5 +1,6 @@
 -- q.env.mario: Super Mario Bros. as its RAM shows it, with the built-in game's observations, buttons and reward.
 -- Distances are in pixels, 16 to a tile.
+local fail = require "qhost.fail"
 local open_nes = require "qhost.nes"
 local options = require "qhost.options"
 
@@ -94,7 +95,7 @@ end
 ---@param patience integer what progress restores
 ---@return qhost.MarioState
 local function advance(from, button, patience)
-  local move = MOVES[button] or error(("'%s' is not a button: use W, R, J or L"):format(button), 0)
+  local move = MOVES[button] or fail("'%s' is not a button: use W, R, J or L", button)
   local nes, gain = from.nes:clone(), 0
   for frame = 1, LONGEST_MOVE do
     local x = x_of(nes)

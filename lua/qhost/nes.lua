@@ -1,5 +1,6 @@
 -- q.env.nes: a NES that can be cloned. The clones take turns in the process's one emulator, through savestates.
 local bit = require "bit"
+local fail = require "qhost.fail"
 local files = require "qhost.files"
 local libretro = require "qhost.native.libretro"
 local options = require "qhost.options"
@@ -35,10 +36,7 @@ local function find_core()
     local path = folder .. "/libretro/nestopia_libretro.so"
     if files.exists(path) then return path end
   end
-  error(
-    "there is no NES core: install Debian's libretro-nestopia, or give a libretro core's path as core=",
-    0
-  )
+  fail "there is no NES core: install Debian's libretro-nestopia, or give a libretro core's path as core="
 end
 
 ---A core only says that it can't run a file, so this says why.
@@ -54,7 +52,7 @@ local function check_rom(path)
   local program_banks, picture_banks, flags = bytes:byte(5, 7)
   local size = 16 + (bit.band(flags, 4) ~= 0 and 512 or 0) + 16384 * program_banks + 8192 * picture_banks
   if program_banks == 0 then error(path .. " is not a NES ROM: its header gives it no program", 0) end
-  if #bytes < size then error(("%s is cut short: it has %d of %d bytes"):format(path, #bytes, size), 0) end
+  if #bytes < size then fail("%s is cut short: it has %d of %d bytes", path, #bytes, size) end
 end
 
 ---@param nes qhost.Nes
@@ -79,7 +77,7 @@ local function parse_buttons(names)
   local buttons = 0
   for name in names:gmatch "%S+" do
     local index = BUTTON_BITS[name]
-      or error(("press: the NES has no button '%s'%s"):format(name, options.suggest(name, BUTTON_BITS)), 0)
+      or fail("press: the NES has no button '%s'%s", name, options.suggest(name, BUTTON_BITS))
     buttons = bit.bor(buttons, bit.lshift(1, index))
   end
   return buttons
@@ -89,7 +87,7 @@ end
 ---@param names string such as "right A", or "" for none
 function Nes:press(names)
   options.check_self(self, Nes, "nes", "press")
-  if type(names) ~= "string" then error('press: expected the names of buttons, such as "right A"', 0) end
+  if type(names) ~= "string" then fail 'press: expected the names of buttons, such as "right A"' end
   local buttons, slot, last = parse_buttons(names), self.slot, self.inputs
   if slot.user ~= self then hand_over(slot, state_of(self), self) end
   slot.emulator:run(buttons)

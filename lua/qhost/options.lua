@@ -1,4 +1,6 @@
 -- Checks a table of options against a schema, so that a misspelt key is an error and never a default.
+local fail = require "qhost.fail"
+
 local options = {}
 
 ---@class qhost.Option
@@ -91,23 +93,21 @@ end
 ---@return table<string, any>
 function options.check(caller, given, schema)
   if given == nil then given = {} end
-  if type(given) ~= "table" then
-    error(("%s: options must be a table, got %s"):format(caller, type(given)), 0)
-  end
+  if type(given) ~= "table" then fail("%s: options must be a table, got %s", caller, type(given)) end
   for key in pairs(given) do
     if not schema[key] then
-      error(("%s: unknown option '%s'%s"):format(caller, tostring(key), options.suggest(key, schema)), 0)
+      fail("%s: unknown option '%s'%s", caller, tostring(key), options.suggest(key, schema))
     end
   end
   local checked = {}
   for key, option in pairs(schema) do
     local value = given[key]
     if value == nil then
-      if option.required then error(("%s: option '%s' is required"):format(caller, key), 0) end
+      if option.required then fail("%s: option '%s' is required", caller, key) end
       value = option.default
     else
       local fault = options.fault(value, option)
-      if fault then error(("%s: option '%s' %s"):format(caller, key, fault), 0) end
+      if fault then fail("%s: option '%s' %s", caller, key, fault) end
     end
     checked[key] = value
   end
@@ -120,7 +120,7 @@ end
 ---@param noun string
 ---@param method string
 function options.check_self(self, class, noun, method)
-  if getmetatable(self) ~= class then error(("call it with a colon: %s:%s(...)"):format(noun, method), 0) end
+  if getmetatable(self) ~= class then fail("call it with a colon: %s:%s(...)", noun, method) end
 end
 
 return options

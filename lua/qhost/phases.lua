@@ -1,5 +1,6 @@
 -- Where the time goes: a stopwatch for each kind of work that the library does.
 local clock = require("qhost.native.system").clock
+local tables = require "qhost.tables"
 
 local phases = {}
 
@@ -26,10 +27,7 @@ end
 
 ---@return fun(): table<string, number> since the seconds of each phase that has run from now until then
 function phases.watch()
-  local before = {}
-  for name, seconds in pairs(totals) do
-    before[name] = seconds
-  end
+  local before = tables.merge(totals)
   return function()
     local spent = {}
     for name, seconds in pairs(totals) do

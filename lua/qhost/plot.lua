@@ -1,5 +1,7 @@
 -- Line charts as SVG. A figure has no ids, styles or scripts, so any number of them can stand inline in a page.
+local fail = require "qhost.fail"
 local files = require "qhost.files"
+local is_finite = require "qhost.is_finite"
 local options = require "qhost.options"
 local palette = require "qhost.palette"
 local repair_utf8 = require("qhost.native.tokenizer").repair
@@ -85,7 +87,7 @@ end
 ---@param value any
 ---@return number?
 local function finite(value)
-  if type(value) ~= "number" or value - value ~= 0 then return nil end
+  if not is_finite(value) then return nil end
   return math.max(-LARGEST, math.min(LARGEST, value))
 end
 
@@ -390,7 +392,7 @@ end
 ---@param path string
 ---@param figure qhost.Figure|qhost.Panel
 function plot.save(path, figure)
-  if type(path) ~= "string" then error("q.plot.save: expected a path, then a figure", 0) end
+  if type(path) ~= "string" then fail "q.plot.save: expected a path, then a figure" end
   local svg, folder = plot.svg(figure), path:match "^(.+)/"
   if folder then files.make_folder(folder) end
   files.write(path, svg)

@@ -1,10 +1,11 @@
 -- Finds and loads a recipe's file, and the files beside it.
 local common_settings = require "qhost.common_settings"
+local fail = require "qhost.fail"
 local files = require "qhost.files"
 local hints = require "qhost.hints"
-local inspect = require "qhost.inspect"
 local launch = require "qhost.launch"
 local program = require "qhost.native.program"
+local tables = require "qhost.tables"
 local usage = require "qhost.usage"
 
 local recipe = {}
@@ -108,11 +109,11 @@ function recipe.based_on(file, defaults)
   launch.modules[name], launch.preset = { file = name, source = source }, defaults
   chunk = recompile_latest and recompile_latest(source, "@" .. path) or chunk
   chunk()
-  if launch.preset then error(("q.based_on: %s doesn't call q.config"):format(file), 0) end
+  if launch.preset then fail("q.based_on: %s doesn't call q.config", file) end
 end
 
 function recipe.reject_unused_overrides()
-  for _, key in ipairs(inspect.sorted_keys(launch.overrides)) do
+  for _, key in ipairs(tables.sorted_keys(launch.overrides)) do
     if not launch.consumed[key] then
       usage.fail(
         "%s=%s has no effect: %s doesn't call q.config",

@@ -1,4 +1,5 @@
 -- Numbers that change with the step. A schedule is any function from a step, counted from 1, to a number.
+local fail = require "qhost.fail"
 local options = require "qhost.options"
 
 local schedule = {}
@@ -50,13 +51,11 @@ local function through_points(name, ease)
     local steps, values = {}, {}
     for step, value in pairs(type(points) == "table" and points or {}) do
       if type(step) ~= "number" or type(value) ~= "number" or step ~= step or value ~= value then
-        error(("q.schedule.%s: each point is step=number, not %s=%s"):format(name, step, value), 0)
+        fail("q.schedule.%s: each point is step=number, not %s=%s", name, step, value)
       end
       steps[#steps + 1], values[step] = step, value
     end
-    if #steps == 0 then
-      error(("q.schedule.%s: expected points, as in { [1] = 0.1, [50] = 0 }"):format(name), 0)
-    end
+    if #steps == 0 then fail("q.schedule.%s: expected points, as in { [1] = 0.1, [50] = 0 }", name) end
     table.sort(steps)
     return function(step)
       if step <= steps[1] then return values[steps[1]] end
@@ -100,7 +99,7 @@ local function controller(name, metric, defaults, adjust)
       if previous and measured then
         value = adjust(previous, measured, o)
       elseif previous and latest.sequences ~= 0 then
-        error(("%s follows the metric '%s', which the last step didn't log"):format(caller, metric), 0)
+        fail("%s follows the metric '%s', which the last step didn't log", caller, metric)
       end
       return math.max(o.min, math.min(value, o.max))
     end
@@ -131,10 +130,7 @@ function schedule.parse(setting, steps)
   if type(setting) == "function" then return setting end
   if tonumber(setting) then return schedule.constant { value = tonumber(setting) or 0 } end
   local function refuse(reason)
-    error(
-      ("'%s' is not a number or a schedule such as linear:from=0.01,to=0,steps=20%s"):format(setting, reason),
-      0
-    )
+    fail("'%s' is not a number or a schedule such as linear:from=0.01,to=0,steps=20%s", setting, reason)
   end
   local kind, arguments = tostring(setting):match("^%s*([%a_]+)%s*:(.*)$")
   if not KINDS[kind] then refuse(kind and options.suggest(kind, KINDS) or "") end

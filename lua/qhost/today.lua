@@ -1,5 +1,4 @@
 -- The date that chat templates write. It stands still for a run, so that a resume tomorrow sees the same prompts.
-local files = require "qhost.files"
 local json = require "qhost.json"
 
 local today = {}
@@ -18,7 +17,7 @@ end
 ---Takes the date of the run in `folder`, or keeps this start's for a new one.
 ---@param folder string
 function today.freeze(folder)
-  local ok, marker = pcall(function() return json.decode(files.read(folder .. "/run.json")) end)
+  local ok, marker = pcall(json.read, folder .. "/run.json")
   local stored = ok and type(marker) == "table" and marker.template_time
   today.frozen = type(stored) == "number" and stored or today.frozen or local_time()
 end

@@ -1,10 +1,12 @@
 -- A checkpoint's tokenizer and chat template: `model.tokenizer`.
 local chat = require "qhost.chat"
+local fail = require "qhost.fail"
 local files = require "qhost.files"
 local json = require "qhost.json"
 local native = require "qhost.native.tokenizer"
 local options = require "qhost.options"
 local strings = require "qhost.jinja.strings"
+local tables = require "qhost.tables"
 local template = require "qhost.jinja.template"
 
 local tokenizer = {}
@@ -69,11 +71,9 @@ end
 local function choose_template(self, has_tools)
   local entry = has_tools and self._templates.tool_use or self._templates.default
   if not entry then
-    error(
-      ("chat: %s has no default chat template, in chat_template.jinja or tokenizer_config.json"):format(
-        self._folder
-      ),
-      0
+    fail(
+      "chat: %s has no default chat template, in chat_template.jinja or tokenizer_config.json",
+      self._folder
     )
   end
   entry.compiled = entry.compiled or template.compile(entry.source, entry.name)
@@ -92,15 +92,14 @@ function tokenizer.template_names(self) return choose_template(self, false).name
 ---@return { tokens: integer[], mask: integer[] }
 function tokenizer.render_chat(self, messages, opts, is_unmasked)
   local chosen = options.check("chat", opts, CHAT_OPTIONS)
-  if json.is_object(chosen.tools) then error("chat: option 'tools' must be a list of tools", 0) end
-  local variables =
-    { tools = chosen.tools or json.null, documents = json.null, enable_thinking = chosen.enable_thinking }
-  for name, text in pairs(self._special_tokens) do
-    variables[name] = text
-  end
+  if json.is_object(chosen.tools) then fail "chat: option 'tools' must be a list of tools" end
+  local variables = tables.merge(
+    { tools = chosen.tools or json.null, documents = json.null, enable_thinking = chosen.enable_thinking },
+    self._special_tokens
+  )
   for name, value in pairs(chosen.variables) do
     if type(name) ~= "string" or name == "messages" or (CHAT_OPTIONS[name] and name ~= "variables") then
-      error(("chat: '%s' can't be set through 'variables'"):format(tostring(name)), 0)
+      fail("chat: '%s' can't be set through 'variables'", tostring(name))
     end
     variables[name] = value
   end
@@ -121,15 +120,6 @@ end
 function Tokenizer:chat(messages, opts)
   check_self(self, "chat")
   return tokenizer.render_chat(self, messages, opts)
-end
-
----@param path string
----@return table
-local function read_config(path)
-  if not files.exists(path) then return {} end
-  local config = json.read(path)
-  if not json.is_object(config) then error(path .. ": expected a JSON object", 0) end
-  return config
 end
 
 ---The texts of bos_token, eos_token and their like. Each is written as a string or as { content = }.
@@ -199,16 +189,16 @@ function tokenizer.harmony(self) return self._harmony end
 ---@return qhost.Tokenizer?
 function tokenizer.load(folder, stop_ids)
   if not files.exists(folder .. "/tokenizer.json") then return nil end
-  local config = read_config(folder .. "/tokenizer_config.json")
+  local config = json.read_object(folder .. "/tokenizer_config.json")
   local self = setmetatable({
     stop_ids = {},
     _handle = native.load(folder .. "/tokenizer.json"),
-    _special_tokens = special_tokens { read_config(folder .. "/special_tokens_map.json"), config },
+    _special_tokens = special_tokens { json.read_object(folder .. "/special_tokens_map.json"), config },
     _templates = read_templates(folder, config.chat_template),
     _folder = folder,
   }, Tokenizer)
   self.start_ids, self._harmony = self._handle:start_ids(), find_harmony(self)
-  local candidates, seen = table.move(stop_ids or {}, 1, #(stop_ids or {}), 1, {}), {}
+  local candidates, seen = tables.slice(stop_ids or {}), {}
   candidates[#candidates + 1] = self._handle:find(self._special_tokens.eos_token or "")
   for _, name in ipairs(self._harmony and { "return", "call" } or {}) do -- config.json lacks <|call|>
     candidates[#candidates + 1] = self._harmony[name]

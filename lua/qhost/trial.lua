@@ -1,6 +1,7 @@
 -- q.trial: one recipe runs another, so that an experiment is a loop over settings.
 local common_settings = require "qhost.common_settings"
 local data = require "qhost.data"
+local fail = require "qhost.fail"
 local files = require "qhost.files"
 local json = require "qhost.json"
 local launch = require "qhost.launch"
@@ -17,7 +18,7 @@ local function as_arguments(settings)
   for key, value in pairs(settings) do
     local kind = type(value)
     if kind ~= "string" and kind ~= "number" and kind ~= "boolean" then
-      error(("q.trial: %s is a %s, which a command line couldn't give"):format(key, kind), 0)
+      fail("q.trial: %s is a %s, which a command line couldn't give", key, kind)
     end
     arguments[key] = tostring(value)
   end
@@ -66,18 +67,18 @@ end
 ---@return qhost.Trial
 return function(recipe, settings)
   if type(recipe) ~= "string" or type(settings) ~= "table" or type(settings.out) ~= "string" then
-    error('q.trial: expected a recipe and its settings, as in ("sft.lua", { out = "runs/a" })', 0)
+    fail 'q.trial: expected a recipe and its settings, as in ("sft.lua", { out = "runs/a" })'
   end
   local arguments, out = as_arguments(settings), settings.out
   local receipt_path, receipt = out .. "/trial.json", json.encode { recipe = recipe, settings = arguments }
   local is_finished = files.exists(receipt_path) and files.read(receipt_path) == receipt
   if not (is_finished or finished_before_the_move(out, recipe, arguments)) then
     local beside = not recipe:find "^/" and (launch.recipe or ""):match "^.*/" or ""
-    progress.say(("trial %s"):format(out))
+    progress.sayf("trial %s", out)
     files.remove(receipt_path)
     run_recipe(beside .. recipe, arguments)
     if not files.exists(out .. "/summary.json") then
-      error(("q.trial: %s left no summary in %s; it must end with run:finish"):format(recipe, out), 0)
+      fail("q.trial: %s left no summary in %s; it must end with run:finish", recipe, out)
     end
     files.write(receipt_path, receipt)
   end

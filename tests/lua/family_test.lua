@@ -93,7 +93,7 @@ t.test(
 
 -- Calls `visit(holder, key)` for each value at any depth.
 local function walk(holder, visit)
-  for _, key in ipairs(require("qhost.inspect").sorted_keys(holder)) do
+  for _, key in ipairs(require("qhost.tables").sorted_keys(holder)) do
     visit(holder, key)
     if type(holder[key]) == "table" then walk(holder[key], visit) end
   end

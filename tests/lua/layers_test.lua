@@ -1,8 +1,8 @@
 -- The library's packages form layers: no chain of requires leads from a package back to itself.
 -- They, and the C folders, also keep to the picture in docs/architecture.md.
 local files = require "qhost.files"
-local inspect = require "qhost.inspect"
 local t = require "tests.lua.testing"
+local tables = require "qhost.tables"
 
 -- A package is a file or a folder in lua/qhost/. `require "qhost"` is init.lua.
 local function add_requires(graph, package, path)
@@ -34,14 +34,14 @@ local function find_cycle(graph)
     if cleared[package] then return nil end
     if place[package] then return table.concat(path, ", ", place[package]) end
     place[package] = #path + 1
-    for _, needed in ipairs(inspect.sorted_keys(graph[package] or {})) do
+    for _, needed in ipairs(tables.sorted_keys(graph[package] or {})) do
       path[place[package]] = ("%s needs %s"):format(graph[package][needed], needed)
       local cycle = visit(needed)
       if cycle then return cycle end
     end
     path[place[package]], cleared[package] = nil, true
   end
-  for _, package in ipairs(inspect.sorted_keys(graph)) do
+  for _, package in ipairs(tables.sorted_keys(graph)) do
     local cycle = visit(package)
     if cycle then return cycle end
   end

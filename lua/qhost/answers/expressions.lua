@@ -11,6 +11,7 @@ local expressions = {}
 ---@field last integer
 ---@field spaced boolean whether a space precedes it
 
+local DEPTHS = notation.DEPTHS
 local NO_TOKEN = { kind = "other", text = "", spaced = true }
 
 ---@param line string
@@ -141,8 +142,6 @@ local function next_item(tokens, index, has_equals)
   if has_equals then return item.kind == "name" and following.text == "=" and place or nil end
   return (text == "and" or following.kind ~= "word") and not opens_equation(tokens, place) and place or nil
 end
-
-local DEPTHS = { ["{"] = 1, ["("] = 1, ["["] = 1, ["}"] = -1, [")"] = -1, ["]"] = -1 }
 
 ---The last token of the expression that starts at `first`.
 ---@param tokens qhost.answers.Token[]

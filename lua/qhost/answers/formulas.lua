@@ -1,13 +1,13 @@
 -- Whether two answers in plain text are the same: numbers, formulas, equations, and lists of them.
 local notation = require "qhost.answers.notation"
 local quantity = require "qhost.answers.quantity"
+local trim = require("qhost.text").trim
 local units = require "qhost.answers.units"
 
 local formulas = {}
 
 local MAX_ITEMS = 64 -- of a list that is compared item by item
 local SPARE_BYTES = 1000 -- by which an answer's spelling can be longer than another's
-local DEPTHS = { ["{"] = 1, ["("] = 1, ["["] = 1, ["}"] = -1, [")"] = -1, ["]"] = -1 }
 local RELATIONS =
   { "[,;<]", "[^=]>", "\\[lg]e%f[%A]", "\\ne%f[%A]", " or ", " and ", "^not ", "=.*[%d})] %a ?$" }
 
@@ -22,7 +22,7 @@ function formulas.right_side(text)
   for _, relation in ipairs(RELATIONS) do
     if outside:find(relation) then return text end
   end
-  return notation.trim((right:gsub("^>", ""))), notation.trim(left)
+  return trim((right:gsub("^>", ""))), trim(left)
 end
 
 ---Splits `x = 5`, `f(x) = 2x` or `x \in [1, 2]`, where the left side only names the answer.
@@ -35,7 +35,7 @@ local function named(text)
   end
   local stem = name and name:sub(1, 40):gsub(" ", ""):gsub("%([%w,]*%)$", ""):gsub("_{?%w+}?$", "")
   if not (stem and (stem:find "^%a?%u?%u?$" or stem:find "^\\%a+$")) then return text end
-  return notation.trim(value), notation.canonical(name)
+  return trim(value), notation.canonical(name)
 end
 
 ---The items of a list, split outside brackets.
@@ -47,15 +47,15 @@ local function split(text)
   text = text:gsub(",? %(or ([^()]*)%)", " or %1"):gsub(", or ", " or "):gsub(",? and ", ", ")
   for at, mark in text:gmatch "()([][(){}, ])" do
     ---@cast at -string, +integer
-    depth = depth + (DEPTHS[mark] or 0)
+    depth = depth + (notation.DEPTHS[mark] or 0)
     local is_or = text:find("^ or ", at)
     local is_comma = mark == "," and not text:find("^%d,%d%d%d%f[%D]", math.max(at - 1, 1))
     if depth == 0 and (is_or or is_comma) then
-      items[#items + 1], has_or = notation.trim(text:sub(from, at - 1)), has_or or is_or ~= nil
+      items[#items + 1], has_or = trim(text:sub(from, at - 1)), has_or or is_or ~= nil
       from = at + (is_or and 4 or 1)
     end
   end
-  items[#items + 1] = notation.trim(text:sub(from))
+  items[#items + 1] = trim(text:sub(from))
   return items, has_or
 end
 

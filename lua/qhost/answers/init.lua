@@ -5,10 +5,10 @@ local final = require "qhost.answers.final"
 local formulas = require "qhost.answers.formulas"
 local notation = require "qhost.answers.notation"
 local quantity = require "qhost.answers.quantity"
+local trim = require("qhost.text").trim
 local words = require "qhost.answers.words"
 
-local answers =
-  { after_reasoning = final.after_reasoning, last_between = final.last_between, trim = notation.trim }
+local answers = { after_reasoning = final.after_reasoning, last_between = final.last_between }
 
 local LONGEST_PHRASE = 200 -- bytes of a reference that marks no answer and is still taken as one
 
@@ -50,7 +50,7 @@ end
 ---@param reference string
 ---@return string?
 function answers.read(reference)
-  local text = notation.trim(final.after_reasoning(reference))
+  local text = trim(final.after_reasoning(reference))
   local marked = final.marked(text)
   local whole = tidy(marked or text)
   if whole == "" or whole:lower() == "nan" or whole:find "^#%u[%u/0]+[!?]?$" then return nil end -- or #DIV/0!
@@ -74,7 +74,7 @@ end
 ---@param reference string
 ---@return string? answer nil for prose, and for math between delimiters
 function answers.written(reference)
-  local text = notation.trim(final.marked(final.after_reasoning(reference)) or reference)
+  local text = trim(final.marked(final.after_reasoning(reference)) or reference)
   local is_prose = text:find "\n" or text:gsub("\\%a+%b{}", ""):gsub("\\%a+", ""):find "%a%a%a+ "
   local is_delimited = text:find "%$.*[^\\]%$" or text:find "\\[([]"
   return not is_prose and not is_delimited and text or nil
@@ -85,7 +85,7 @@ end
 ---@return string
 function answers.submitted(completion)
   local text = final.after_reasoning(completion)
-  return notation.trim(final.marked(text) or text)
+  return trim(final.marked(text) or text)
 end
 
 local latest = {} -- a group's samples share a reference

@@ -1,17 +1,10 @@
 -- The many spellings of one answer: LaTeX, Markdown and Unicode, brought to one form.
 local native = require "qhost.native.tokenizer"
+local trim = require("qhost.text").trim
 
 local notation = {}
 
 local WIDE = "[\194-\244][\128-\191]*" -- a character beyond ASCII
-
----Linear, which `match "^%s*(.-)%s*$"` isn't.
----@param text string
----@return string
-function notation.trim(text)
-  local first = text:find "%S"
-  return first and text:match(".*%S", first) or ""
-end
 
 ---@param words string
 ---@return table<string, true>
@@ -28,6 +21,9 @@ end
 function notation.lower(text)
   return text:find "[\128-\255]" and native.change_case(native.repair(text), false) or text:lower()
 end
+
+---What each bracket adds to the depth of nesting.
+notation.DEPTHS = { ["{"] = 1, ["("] = 1, ["["] = 1, ["}"] = -1, [")"] = -1, ["]"] = -1 }
 
 ---Words that are mathematics: functions, and the products that are often written without a sign.
 notation.NAMES = notation.set [[sqrt pi sin cos tan cot csc arcsin arccos arctan sinh cosh tanh log ln exp
@@ -143,7 +139,7 @@ function notation.plain(text)
     :gsub("[~%s]+", " ")
     :gsub("%f[%a]USD ?(%d)", "%1")
     :gsub("%f[%a]Rs%.? ?(%d)", "%1")
-  return notation.trim(text)
+  return trim(text)
 end
 
 ---Plain text without a final full stop, and without quotes or emphasis around it.
@@ -152,7 +148,7 @@ end
 function notation.bare(text)
   text = text:gsub(" ?%.$", "")
   local _, inner = text:match "^([\"'*_])(.+)%1$"
-  return inner and notation.trim((inner:gsub("%.$", ""))) or text
+  return inner and trim((inner:gsub("%.$", ""))) or text
 end
 
 ---A formula that is one simple fraction, written with a slash.

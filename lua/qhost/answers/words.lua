@@ -1,5 +1,6 @@
 -- Answers that are words, or the letter of a choice.
 local notation = require "qhost.answers.notation"
+local trim = require("qhost.text").trim
 
 local words = {}
 
@@ -37,7 +38,7 @@ function words.choice(text)
     if letter then break end
     letter, rest = text:match(pattern)
   end
-  rest = letter and notation.trim(rest) or ""
+  rest = letter and trim(rest) or ""
   return not (has_any(rest, OTHER_CHOICE) or has_any(rest, DENIED)) and letter or nil, rest
 end
 

@@ -53,7 +53,7 @@ function Changes:apply(entry)
   snapshot.apply(self.applied[entry.withdraws] or {}, "old")
   local ok, made = pcall(self.session.replay, self.session, entry)
   local remark = ok and "attach: again, %s" or "warning: attach: can't apply again what was changed %s (%s)"
-  progress.say(remark:format(changes.describe(entry), tostring(made)))
+  progress.sayf(remark, changes.describe(entry), tostring(made))
   self:note(entry, ok and made or {})
 end
 

@@ -1,11 +1,12 @@
 -- `qhost attach`: the REPL's keyboard and screen. The run itself evaluates what is typed.
 local channel = require "qhost.attach.channel"
 local clock = require("qhost.native.system").clock
+local fail = require "qhost.fail"
 local files = require "qhost.files"
 local input = require "qhost.repl.input"
 local inspect = require "qhost.inspect"
 local interrupt = require "qhost.native.interrupt"
-local progress = require "qhost.native.progress"
+local progress = require "qhost.progress"
 local socket = require "qhost.native.socket"
 
 local client = {}
@@ -103,7 +104,7 @@ function client.run(folder)
   local next_source, is_terminal = input.open(banner, function(path) return self:names_after(path) end)
   for source in next_source do
     self:evaluate(source, is_terminal)
-    if self.channel.is_broken and not self.state then error("the run has ended", 0) end
+    if self.channel.is_broken and not self.state then fail "the run has ended" end
   end
   self:leave()
   if self.is_paused then progress.say "the run stays paused until someone attaches and calls continue()" end

@@ -1,7 +1,9 @@
 -- What an attached session offers beside the recipe's own names.
 local changes = require "qhost.attach.changes"
+local fail = require "qhost.fail"
 local json = require "qhost.json"
 local rules = require "qhost.attach.rules"
+local tables = require "qhost.tables"
 local typed = require "qhost.repl.typed"
 
 local commands = {}
@@ -22,7 +24,7 @@ Where the recipe has a local of the same name, write attach.stop(). Ctrl-C stops
 ---@param step? integer
 ---@return table<string, any>?
 local function read_metrics(folder, step)
-  if step ~= nil and type(step) ~= "number" then error("metrics: expected a step's number", 0) end
+  if step ~= nil and type(step) ~= "number" then fail "metrics: expected a step's number" end
   local found
   for line in io.lines(folder .. "/metrics.jsonl") do
     if not step or (line:find(('"step":%d[,}]'):format(step)) and json.decode(line).step == step) then
@@ -55,10 +57,7 @@ function commands.offer(context, entries, wish)
   local offered = { attach = attach, q = require "qhost", cfg = context.config, run = context.run }
   offered.policy, offered.model = context.policy, context.policy.model
   offered.os = setmetatable({ exit = rules.refuse_exit }, { __index = os }) -- also for code that runs in a step
-  for name, command in pairs(attach) do
-    offered[name] = command
-  end
-  return offered
+  return tables.merge(offered, attach)
 end
 
 return commands

@@ -2,6 +2,7 @@
 local files = require "qhost.files"
 local json = require "qhost.json"
 local progress = require "qhost.progress"
+local without_bom = require("qhost.text").without_bom
 
 local journal = {}
 
@@ -52,13 +53,13 @@ end
 ---@return qhost.Journal
 function journal.open(folder)
   local self, number = setmetatable({ path = folder .. FILE, entries = {} }, Journal), 0
-  for line in self:text():gsub("^\239\187\191", ""):gmatch "(.-)\n" do
+  for line in without_bom(self:text()):gmatch "(.-)\n" do
     local ok, entry = pcall(json.decode, line)
     number = number + 1
     if ok and is_entry(entry) then
       self:insert(entry)
     elseif line:find "%S" then
-      progress.say(("warning: %s:%d is damaged, so that change is left out"):format(self.path, number))
+      progress.sayf("warning: %s:%d is damaged, so that change is left out", self.path, number)
     end
   end
   return self

@@ -1,4 +1,5 @@
 -- What attached code may do to a run.
+local fail = require "qhost.fail"
 local inspect = require "qhost.inspect"
 local saver = require "qhost.run.saver"
 local setting = require "qhost.setting"
@@ -28,7 +29,7 @@ function rules.overlays(context, run_methods)
     local class, stand_ins = getmetatable(object), noun == "run" and run_methods or {}
     for _, method in ipairs(FORBIDDEN[noun]) do
       local message = "%s:%s is the recipe's to call, since it couldn't be undone or journalled"
-      stand_ins[method] = function() error(message:format(noun, method), 0) end
+      stand_ins[method] = function() fail(message, noun, method) end
     end
     if class then overlays[class] = stand_ins end
     for method, stand_in in pairs(class and stand_ins or {}) do
@@ -38,7 +39,7 @@ function rules.overlays(context, run_methods)
   return overlays
 end
 
-function rules.refuse_exit() error("os.exit would end the run: Ctrl-D detaches, and stop() stops it", 0) end
+function rules.refuse_exit() fail "os.exit would end the run: Ctrl-D detaches, and stop() stops it" end
 
 ---Whether `source` assigns to a table's field. One that doesn't, and assigns no variable of the run's, only looks.
 ---@param source string

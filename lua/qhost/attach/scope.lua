@@ -1,5 +1,7 @@
 -- The names that attached code sees: the session's own variables, then the recipe's locals, then the rest.
+local fail = require "qhost.fail"
 local options = require "qhost.options"
+local tables = require "qhost.tables"
 
 local scope = {}
 
@@ -53,7 +55,7 @@ local function local_cell(code, index)
     return last
   end
   function cell.set(value)
-    debug.setlocal(find_level() or error("a coroutine can't assign to a recipe's local", 0), index, value)
+    debug.setlocal(find_level() or fail "a coroutine can't assign to a recipe's local", index, value)
     jit.flush() -- compiled code takes a local that the recipe never assigns for a constant
   end
   cell.get()
@@ -84,16 +86,11 @@ end
 
 ---@return table<string, any>
 function Scope:all()
-  local all, locals = {}, {}
+  local locals = {}
   for name, cell in pairs(self.locals) do
     locals[name] = cell.get()
   end
-  for _, names in ipairs { _G, self.offered, locals, self.own } do
-    for name, value in pairs(names) do
-      all[name] = value
-    end
-  end
-  return all
+  return tables.merge(_G, self.offered, locals, self.own)
 end
 
 ---@param name string
@@ -104,14 +101,12 @@ function Scope:get(name)
   local value = self.offered[name] or rawget(_G, name)
   if value ~= nil then return value end
   self:refuse_setting(name)
-  error(("unknown name '%s'%s"):format(name, options.suggest(name, self:all())), 0)
+  fail("unknown name '%s'%s", name, options.suggest(name, self:all()))
 end
 
 ---@param name string
 function Scope:refuse_setting(name)
-  if rawget(self.offered.cfg, name) ~= nil then
-    error(("%s is a setting: write cfg.%s"):format(name, name), 0)
-  end
+  if rawget(self.offered.cfg, name) ~= nil then fail("%s is a setting: write cfg.%s", name, name) end
 end
 
 ---@param name string

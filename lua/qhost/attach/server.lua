@@ -25,7 +25,7 @@ Server.__index = Server
 function server.open(folder)
   local ok, listener = pcall(socket.listen, folder, channel.SOCKET)
   if ok then return setmetatable({ listener = listener, clients = {} }, Server) end
-  progress.say(("%s, so qhost attach won't work for this run"):format(listener))
+  progress.sayf("%s, so qhost attach won't work for this run", listener)
   return nil
 end
 

@@ -1,4 +1,5 @@
 -- Evaluates attached code as a transaction: an input either changes the run and is journalled, or leaves no trace.
+local fail = require "qhost.fail"
 local inspect = require "qhost.inspect"
 local output = require "qhost.repl.output"
 local random = require "qhost.random"
@@ -6,6 +7,7 @@ local rules = require "qhost.attach.rules"
 local scope = require "qhost.attach.scope"
 local snapshot = require "qhost.attach.snapshot"
 local system = require "qhost.native.system"
+local tables = require "qhost.tables"
 local typed = require "qhost.repl.typed"
 
 local session = {}
@@ -57,7 +59,7 @@ local function standard_overlays(write)
     [_G] = { print = print },
     [io] = {
       write = io_write,
-      read = function() error("io.read would wait for the run's own keyboard", 0) end,
+      read = function() fail "io.read would wait for the run's own keyboard" end,
     },
     [os] = { exit = rules.refuse_exit },
   }
@@ -240,7 +242,7 @@ function Session:remark_on_look(put_back, write)
   if #put_back > 0 then
     write(("(put back %s: only an assignment changes the run)\n"):format(table.concat(put_back, ", ")))
   end
-  for _, name in ipairs(inspect.sorted_keys(self.scope.assigned)) do
+  for _, name in ipairs(tables.sorted_keys(self.scope.assigned)) do
     if type(self.scope.own[name]) == "function" then
       write(("(%s is this session's own: the recipe has no such function)\n"):format(name))
     end
@@ -273,7 +275,7 @@ function Session:replay(entry)
     -- Assigning to a local that a newer recipe lacks would only make a variable of the session's.
     local name = tostring(change):match "^([%w_]+) = "
     if name and not self.scope.locals[name] and not self.adopted[name] then
-      error(("the recipe no longer has '%s'"):format(name), 0)
+      fail("the recipe no longer has '%s'", name)
     end
   end
   local ok, raised, changes = self:isolate(function()

@@ -2,6 +2,7 @@
 local inspect = require "qhost.inspect"
 local random = require "qhost.random"
 local scope = require "qhost.attach.scope"
+local tables = require "qhost.tables"
 
 local snapshot = {}
 
@@ -92,7 +93,7 @@ function snapshot.take(cells, kept, skipped)
     table.insert(self.cells, { cell = cell, old = cell.get(), path = path })
     meet(cell.get(), path, nil, "data")
   end
-  for _, name in ipairs(inspect.sorted_keys(cells)) do
+  for _, name in ipairs(tables.sorted_keys(cells)) do
     watch(cells[name], name)
   end
   for value in pairs(kept) do
@@ -150,7 +151,7 @@ function StateCopy:changes()
         keys[key] = differ(watched.copy[key], rawget(owner, key)) or nil
       end
     end
-    for _, key in ipairs(next(keys) ~= nil and inspect.sorted_keys(keys) or {}) do
+    for _, key in ipairs(next(keys) ~= nil and tables.sorted_keys(keys) or {}) do
       add {
         path = path_to(watched.path, key),
         owner = owner,
@@ -187,7 +188,7 @@ function snapshot.literal(value, shared)
   if type(value) ~= "table" or shared[value] or debug.getmetatable(value) then return nil end
   shared[value] = true
   local fields = {}
-  for i, key in ipairs(inspect.sorted_keys(value)) do
+  for i, key in ipairs(tables.sorted_keys(value)) do
     local name, field = snapshot.literal(key, shared), snapshot.literal(value[key], shared)
     if not (name and field) then return nil end
     fields[i] = ("[%s] = %s"):format(name, field)

@@ -1,8 +1,8 @@
 -- Parses the command line. Flags may stand anywhere before a "--".
 local commands = require "qhost.cli.commands"
 local files = require "qhost.files"
-local inspect = require "qhost.inspect"
 local options = require "qhost.options"
+local tables = require "qhost.tables"
 local usage = require "qhost.usage"
 
 ---@class qhost.Arguments
@@ -72,26 +72,11 @@ local FLAGS = {
 
 ---@type table<string, string[]>
 local OWNERS = {} -- the commands that take each flag of their own
-for _, name in ipairs(inspect.sorted_keys(commands)) do
+for _, name in ipairs(tables.sorted_keys(commands)) do
   for flag in pairs(commands[name].flags or {}) do
     OWNERS[flag] = OWNERS[flag] or {}
     table.insert(OWNERS[flag], name)
   end
-end
-
----@param name string
-local function reject_flag(name)
-  local known = {}
-  for _, flags in ipairs { SWITCHES, FLAGS, OWNERS } do
-    for flag in pairs(flags) do
-      known[flag] = true
-    end
-  end
-  usage.fail(
-    "unknown flag '%s'%s; a recipe's settings are written key=value",
-    name,
-    options.suggest(name, known)
-  )
 end
 
 ---@param parsed qhost.Arguments
@@ -101,7 +86,10 @@ local function add_flag(parsed, flag, rest)
   local name, value = flag:match "^(%-%-[^=]+)=(.*)$"
   name = name or flag
   local own = OWNERS[name] and commands[OWNERS[name][1]].flags[name]
-  if not (own or SWITCHES[name] or FLAGS[name]) then reject_flag(name) end
+  if not (own or SWITCHES[name] or FLAGS[name]) then
+    local hint = options.suggest(name, tables.merge(SWITCHES, FLAGS, OWNERS))
+    usage.fail("unknown flag '%s'%s; a recipe's settings are written key=value", name, hint)
+  end
   if own == true or SWITCHES[name] then
     if value then usage.fail("%s takes no value", name) end
   else
@@ -119,7 +107,7 @@ end
 ---@param parsed qhost.Arguments
 local function reject_others_flags(parsed)
   local command = commands[parsed.words[1]]
-  for _, flag in ipairs(inspect.sorted_keys(parsed.flags)) do
+  for _, flag in ipairs(tables.sorted_keys(parsed.flags)) do
     if not (command and command.flags and command.flags[flag]) then
       usage.fail("%s belongs to qhost %s", flag, table.concat(OWNERS[flag], " and qhost "))
     end

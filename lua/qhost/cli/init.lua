@@ -14,12 +14,13 @@ local hints = require "qhost.hints"
 local inspect = require "qhost.inspect"
 local interrupt = require "qhost.native.interrupt"
 local launch = require "qhost.launch"
-local progress = require "qhost.native.progress"
+local progress = require "qhost.progress"
 local ranks = require "qhost.ranks"
 local recipe = require "qhost.recipe"
 local recovery = require "qhost.attach.recovery"
 local repl = require "qhost.repl"
 local system = require "qhost.native.system"
+local tables = require "qhost.tables"
 local usage = require "qhost.usage"
 
 local cli = {}
@@ -49,7 +50,7 @@ flags:
 
 local function print_help()
   local lines = {}
-  for _, name in ipairs(inspect.sorted_keys(commands)) do
+  for _, name in ipairs(tables.sorted_keys(commands)) do
     local call = ("  qhost %s %s"):format(name, commands[name].usage)
     local gap = #call < SUMMARY_COLUMN - 1 and (" "):rep(SUMMARY_COLUMN - #call)
       or "\n" .. (" "):rep(SUMMARY_COLUMN)

@@ -37,7 +37,7 @@ local function follow_run(cfg)
         local own = rawget(cfg, key)
         if own ~= nil and trained[key] ~= nil and trained[key] ~= own and not launch.overrides[key] then
           cfg[key] = trained[key]
-          progress.say(("%s=%s, as in the adapter's run"):format(key, json.encode(cfg[key])))
+          progress.sayf("%s=%s, as in the adapter's run", key, json.encode(cfg[key]))
         end
       end
       if trained.chat == false and rawget(cfg, "chat") == nil then

@@ -4,6 +4,8 @@ local files = require "qhost.files"
 local inspect = require "qhost.inspect"
 local launch = require "qhost.launch"
 local setting = require "qhost.setting"
+local tables = require "qhost.tables"
+local without_bom = require("qhost.text").without_bom
 
 local help = {}
 
@@ -12,7 +14,7 @@ local MAX_COLUMN = 44 -- at which the comments start
 ---@param source string
 ---@return string text ends with a blank line, unless it is empty
 local function opening_comment(source)
-  source = source:gsub("^\239\187\191", ""):gsub("^#![^\n]*\n", "")
+  source = without_bom(source):gsub("^#![^\n]*\n", "")
   local _, block = source:match "^%s*%-%-%[(=*)%[%s*(.-)%s*%]%1%]"
   local lines = { block }
   for line in (block and "" or source):gmatch "[^\n]*" do
@@ -70,7 +72,7 @@ end
 ---@param helps table<string, string>
 ---@return string
 local function listing(values, helps)
-  local keys, lines, column = inspect.sorted_keys(values), {}, 0
+  local keys, lines, column = tables.sorted_keys(values), {}, 0
   for i, key in ipairs(keys) do
     local value = values[key]
     lines[i] = ("  %s=%s"):format(key, type(value) == "string" and value or inspect.format(value))

@@ -1,13 +1,14 @@
 -- q.config: a recipe's settings, with the command line's key=value arguments applied.
 local common_settings = require "qhost.common_settings"
+local fail = require "qhost.fail"
 local files = require "qhost.files"
 local help = require "qhost.config.help"
-local inspect = require "qhost.inspect"
 local json = require "qhost.json"
 local launch = require "qhost.launch"
 local options = require "qhost.options"
 local progress = require "qhost.progress"
 local setting = require "qhost.setting"
+local tables = require "qhost.tables"
 local today = require "qhost.today"
 local usage = require "qhost.usage"
 
@@ -52,7 +53,7 @@ local Config = { __index = reject_key, __newindex = reject_key }
 ---@param key string
 ---@param declared table<string, qhost.Setting>
 local function reject_override(key, declared)
-  local names = common_settings.names_with(declared)
+  local names = tables.merge(common_settings.DECLARED, declared)
   local hint = options.suggest(names[ELSEWHERE[key]] and ELSEWHERE[key] or key, names)
   usage.fail("unknown config key '%s'%s", key, hint ~= "" and hint or "; --help lists the settings")
 end
@@ -66,20 +67,20 @@ local function declare(defaults)
   end
   local declared, values = {}, {}
   for key, entry in pairs(defaults) do
-    if type(key) ~= "string" then error("q.config: each default needs a name, as in { steps = 10 }", 0) end
+    if type(key) ~= "string" then fail "q.config: each default needs a name, as in { steps = 10 }" end
     declared[key] = setting.of(key, entry)
     values[key] = declared[key].default
   end
   for key, value in pairs(launch.preset or {}) do
     declared[key] = declared[key] or common_settings.DECLARED[key] and setting.of(key, value)
     if not declared[key] then
-      error(("q.based_on: the recipe has no setting '%s'%s"):format(key, options.suggest(key, declared)), 0)
+      fail("q.based_on: the recipe has no setting '%s'%s", key, options.suggest(key, declared))
     end
     if setting.of(key, value) == value then
       declared[key], value = value, value.default
     end
     local fault = setting.fault(declared[key], value)
-    if fault then error(("q.based_on: %s%s"):format(key, fault), 0) end
+    if fault then fail("q.based_on: %s%s", key, fault) end
     values[key], declared[key].default = value, declared[key].default and value
   end
   launch.preset = nil
@@ -94,7 +95,7 @@ local function keep_earlier_defaults(declared, values)
   local ok, started = pcall(json.read, values.out .. "/config.json")
   if not (ok and json.is_object(started) and files.is_folder(values.out .. "/checkpoints")) then return end
   local kept = {}
-  for _, key in ipairs(inspect.sorted_keys(declared)) do
+  for _, key in ipairs(tables.sorted_keys(declared)) do
     local was = declared[key].was
     if was ~= nil and not launch.overrides[key] and (started[key] == nil or started[key] == was) then
       values[key], kept[#kept + 1] = was, ("%s=%s"):format(key, was)
@@ -113,7 +114,7 @@ local function config(defaults)
     help.show(declared, values)
     os.exit(0, true)
   end
-  for _, key in ipairs(inspect.sorted_keys(launch.overrides)) do
+  for _, key in ipairs(tables.sorted_keys(launch.overrides)) do
     if declared[key] then
       values[key] = setting.parse(declared[key], key, launch.overrides[key])
     elseif not launch.consumed[key] then

@@ -1,4 +1,5 @@
 -- CSV and TSV as people and spreadsheets write them: finding the separator and the header, and reading a row.
+local fail = require "qhost.fail"
 local fields = require "qhost.data.fields"
 local json = require "qhost.json"
 local structured = require "qhost.data.structured"
@@ -41,11 +42,11 @@ local function split(row, separator, padded)
       cell = row:sub(start, stop - 1)
       -- Many TSV files quote nothing, and a cell may then start with a quotation.
       if quote and (separator ~= "\t" or cell:find "[\r\n]" or not row:sub(1, stop):find('"', quote + 1)) then
-        fields.fail('cell %d has text after its closing quote; inside quotes, write " as ""', #cells + 1)
+        fail('cell %d has text after its closing quote; inside quotes, write " as ""', #cells + 1)
       end
       if padded then cell = cell:match(".*[^ ]", cell:find "[^ ]" or #cell + 1) or "" end
     end
-    if #cells == MAX_COLUMNS then fields.fail("the row has over %d cells", MAX_COLUMNS) end
+    if #cells == MAX_COLUMNS then fail("the row has over %d cells", MAX_COLUMNS) end
     cells[#cells + 1], start = cell, stop + 1
   until stop > #row
   return cells
@@ -119,17 +120,17 @@ function csv.find_header(file, path, columns)
     end
   end
   if not best then
-    fields.fail("%s:1: expected JSON objects, or a row of column names such as prompt,completion", path)
+    fail("%s:1: expected JSON objects, or a row of column names such as prompt,completion", path)
   end
   ---@cast best qhost.data.Header
   if rival then
     local both = json.encode(best.separator) .. " or " .. json.encode(rival.separator)
-    fields.fail("%s:%d: the separator could be %s; quote the column names", path, best.line, both)
+    fail("%s:%d: the separator could be %s; quote the column names", path, best.line, both)
   end
   local seen = {}
   for i, cell in ipairs(best.names) do
     local name = fields.fold(cell)
-    if seen[name] then fields.fail("%s:%d: two columns are named '%s'", path, best.line, name) end
+    if seen[name] then fail("%s:%d: two columns are named '%s'", path, best.line, name) end
     best.names[i], seen[name] = name, name ~= ""
   end
   return best
@@ -148,14 +149,7 @@ local function with_decimal_point(answer)
   end
   if not whole then return answer end
   if #fraction == 3 and whole:find "^%-?[1-9]%d?%d?$" then
-    fields.fail(
-      "the answer %s could be %s%s or %s.%s; write one of those",
-      answer,
-      whole,
-      fraction,
-      whole,
-      fraction
-    )
+    fail("the answer %s could be %s%s or %s.%s; write one of those", answer, whole, fraction, whole, fraction)
   end
   return whole .. "." .. fraction
 end
@@ -184,20 +178,14 @@ function csv.record(header, row, columns)
     local name, cell = names[i], cells[i]
     if (not cell and name ~= "") or (not name and cell:find "%S") then
       local hint = name and "" or "; put quotes around a cell that holds the separator"
-      fields.fail(
-        "the row has %d cells, and the header on line %d has %d%s",
-        #cells,
-        header.line,
-        #names,
-        hint
-      )
+      fail("the row has %d cells, and the header on line %d has %d%s", #cells, header.line, #names, hint)
     end
     if name and name ~= "" then
       record[name] = cell ~= "" and cell or nil -- as null in JSON
       repeats = repeats and fields.fold(cell) == name
     end
   end
-  if repeats then fields.fail "the row repeats the header; remove it" end
+  if repeats then fail "the row repeats the header; remove it" end
 
   fields.apply_columns(record, columns)
   for name, cell in pairs(record) do

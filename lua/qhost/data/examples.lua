@@ -1,9 +1,13 @@
 -- One record as tokens: a sequence for SFT, a question for RL, or a preference pair.
 local answers = require "qhost.answers"
+local common_prefix_size = require("qhost.text").common_prefix_size
+local fail = require "qhost.fail"
 local fields = require "qhost.data.fields"
 local json = require "qhost.json"
 local messages = require "qhost.data.messages"
 local render = require "qhost.data.render"
+local tables = require "qhost.tables"
+local truncate = require("qhost.text").truncate
 
 local examples = {}
 
@@ -13,7 +17,7 @@ local function teaches(sequence)
   for i = 2, #sequence.tokens do
     if sequence.mask[i] == 1 then return sequence end
   end
-  error("there is nothing to learn: the record has no turn with the role 'assistant' and a weight of 1", 0)
+  fail "there is nothing to learn: the record has no turn with the role 'assistant' and a weight of 1"
 end
 
 ---The key of a document, in a record that has neither a chat nor a prompt.
@@ -25,12 +29,7 @@ local function document_key(record)
   local key = fields.find(record, "text")
   local reply = key and fields.find(record, "completion")
   if reply then
-    fields.fail(
-      "'%s' has no prompt; give columns=prompt=%s, or columns=text=%s for it alone",
-      reply,
-      key,
-      key
-    )
+    fail("'%s' has no prompt; give columns=prompt=%s, or columns=text=%s for it alone", reply, key, key)
   end
   return key
 end
@@ -72,9 +71,7 @@ local function take_reply(chat)
   while last > 0 and chat[last].role ~= "user" do
     last = last - 1
   end
-  if last == 0 and reply.role == "assistant" then
-    fields.fail "the prompt has no turn with the role 'user'"
-  end
+  if last == 0 and reply.role == "assistant" then fail "the prompt has no turn with the role 'user'" end
   if last == 0 then
     fields.note "a prompt has no turn with the role 'user'; columns=prompt=NAME picks another"
   end
@@ -109,7 +106,7 @@ function examples.questions(encoding, record)
     question.tokens = render.chat(encoding, record, chat, true).tokens
   else
     local text = messages.plain_prompt(record, key, encoding.system)
-    if text == "" then fields.fail "the prompt is empty" end
+    if text == "" then fail "the prompt is empty" end
     question.prompt, question.tokens = text, render.plain(encoding.tokenizer, text).tokens
   end
   question.answer = fields.answer(record) or reply
@@ -159,7 +156,7 @@ local function side_of(encoding, record, prompt_key, key)
   for index = #chat, 1, -1 do
     if not is_reply and same_message(chat[index], side[1]) then given = index - 1 end
   end
-  return table.move(side, 1, #side, given + 1, table.move(chat, 1, given, 1, {})), is_reply and given or nil
+  return table.move(side, 1, #side, given + 1, tables.slice(chat, 1, given)), is_reply and given or nil
 end
 
 ---@param encoding qhost.data.Encoding
@@ -178,14 +175,8 @@ end
 ---@param b string
 ---@return string
 local function shared_opening(a, b)
-  local size = 0
-  while size < #a and a:byte(size + 1) == b:byte(size + 1) do
-    size = size + 1
-  end
-  while size > 0 and a:find("^[\128-\191]", size + 1) do -- within a character
-    size = size - 1
-  end
-  return a:sub(1, size):match "^(.*)%s" or a:sub(1, size)
+  local shared = truncate(a, common_prefix_size(a, b))
+  return shared:match "^(.*)%s" or shared
 end
 
 ---@param encoding qhost.data.Encoding

@@ -1,8 +1,10 @@
 -- The fields of a record: the names that they go by, the caller's own names for them, and their text.
+local fail = require "qhost.fail"
 local json = require "qhost.json"
 local options = require "qhost.options"
 local progress = require "qhost.progress"
 local structured = require "qhost.data.structured"
+local trim = require("qhost.text").trim
 
 local fields = {}
 
@@ -40,10 +42,6 @@ end
 ---@type table<table, { origin: string, columns: table<string, string> }>
 fields.sources = setmetatable({}, { __mode = "k" })
 
----@param format string
----@param ... any
-function fields.fail(format, ...) error(format:format(...), 0) end
-
 local noted = {} ---@type table<string, true>
 
 ---Says something that holds for many records, once.
@@ -69,10 +67,7 @@ end
 ---A name as it is compared: in lower case, and without the space around it.
 ---@param name string
 ---@return string
-function fields.fold(name)
-  local first = name:find "%S"
-  return first and name:match(".*%S", first):lower() or ""
-end
+function fields.fold(name) return trim(name):lower() end
 
 ---The record's key that is `name` in any letter case.
 ---@param record table
@@ -83,7 +78,7 @@ function fields.key(record, name)
   local found
   for key in pairs(record) do
     if type(key) == "string" and fields.fold(key) == fields.fold(name) then
-      if found then fields.fail("the record has '%s' twice, in different letter cases", name) end
+      if found then fail("the record has '%s' twice, in different letter cases", name) end
       found = key
     end
   end
@@ -114,7 +109,7 @@ function fields.find(record, name)
   for _, other in ipairs(OTHER_NAMES[name]) do
     local key = fields.key(record, other)
     if key and found then
-      fields.fail("'%s' or '%s' could be the %s: choose, as in columns=%s=%s", found, key, name, name, found)
+      fail("'%s' or '%s' could be the %s: choose, as in columns=%s=%s", found, key, name, name, found)
     end
     found = found or key
   end
@@ -140,7 +135,7 @@ end
 function fields.need(record, name)
   return name == "prompt" and fields.prompt(record)
     or fields.find(record, name)
-    or error(("%s; name its column with columns=%s=NAME"):format(lacks(record, name), name), 0)
+    or fail("%s; name its column with columns=%s=NAME", lacks(record, name), name)
 end
 
 ---The shortest exact form of `number` without an exponent, as a person would write it.
@@ -162,7 +157,7 @@ function fields.text(record, key)
   local value = record[key]
   if type(value) == "number" then return json.literal(record, key) or fields.decimal(value) end
   if type(value) == "boolean" then return tostring(value) end
-  if type(value) ~= "string" then fields.fail("'%s' must be text", key) end
+  if type(value) ~= "string" then fail("'%s' must be text", key) end
   return value
 end
 
@@ -235,14 +230,14 @@ function fields.parse_columns(columns)
   local given, parsed = type(columns) == "table" and columns or {}, {}
   for pair in (type(columns) == "string" and columns or ""):gmatch "[^,]+" do
     local name, column = pair:match "^([^=]+)=(.+)$"
-    if not name then fields.fail("columns: expected FIELD=COLUMN, as in prompt=question, got '%s'", pair) end
+    if not name then fail("columns: expected FIELD=COLUMN, as in prompt=question, got '%s'", pair) end
     given[fields.fold(name)] = column
   end
   for name, column in pairs(given) do
     if not OTHER_NAMES[name] then
-      fields.fail("columns: unknown field '%s'%s", tostring(name), options.suggest(name, OTHER_NAMES))
+      fail("columns: unknown field '%s'%s", tostring(name), options.suggest(name, OTHER_NAMES))
     end
-    if type(column) ~= "string" then fields.fail("columns: the column of '%s' must be a name", name) end
+    if type(column) ~= "string" then fail("columns: the column of '%s' must be a name", name) end
     parsed[name] = column
   end
   return parsed

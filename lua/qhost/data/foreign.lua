@@ -1,5 +1,6 @@
 -- The data sets that Python reads: Parquet, Arrow, the hub's and reasoning-gym's. Each is unpacked as JSONL into a
 -- nameless file, as gzip is, since shuffled epochs read records in any order.
+local fail = require "qhost.fail"
 local files = require "qhost.files"
 local native = require "qhost.native.records"
 local progress = require "qhost.progress"
@@ -22,7 +23,7 @@ local function unpack_with(name, reader, ...)
   if not ok then
     read:close()
     local cause = unpacked:find "^Traceback" and unpacked:match "\n(%S.*)$" or unpacked -- of a library's frames
-    error(("can't read %s: %s"):format(name, cause), 0)
+    fail("can't read %s: %s", name, cause)
   end
   for _, note in ipairs(unpacked.notes) do
     progress.say(note)

@@ -1,12 +1,12 @@
 -- Gives an ordinary chat the shape that gpt-oss's template takes, where it would drop a part in silence or refuse it.
-local fields = require "qhost.data.fields"
+local REASONING_FIELDS = require("qhost.chat").REASONING_FIELDS
+local fail = require "qhost.fail"
 local json = require "qhost.json"
 local reply = require "qhost.reply"
 
 local harmony_chat = {}
 
 local INSTRUCTS = { system = true, developer = true }
-local REASONING_FIELDS = { "reasoning_content", "thinking", "reasoning" }
 
 ---Gathers all that belongs in the analysis channel: any <think> part, and the words beside a call.
 ---@param message table
@@ -36,7 +36,7 @@ function harmony_chat.fit(chat)
   end
   for index, message in ipairs(chat) do
     if index > 1 and INSTRUCTS[message.role] then
-      fields.fail("this model's chat template drops a %s message that doesn't open the chat", message.role)
+      fail("this model's chat template drops a %s message that doesn't open the chat", message.role)
     end
     if message.role == "assistant" then gather_reasoning(message) end
   end

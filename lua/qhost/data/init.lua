@@ -1,5 +1,6 @@
 -- Data sets: reading files, turning records into examples, and seeded splits and batches.
 local encoders = require "qhost.data.examples"
+local fail = require "qhost.fail"
 local fields = require "qhost.data.fields"
 local model = require "qhost.model"
 local options = require "qhost.options"
@@ -27,11 +28,9 @@ local STREAM_BYTES = 32 * 2 ^ 20
 local function open_set(caller, path, columns)
   local names = type(path) == "table" and path or { path }
   for i = 1, math.max(#names, 1) do
-    if type(names[i]) ~= "string" then
-      fields.fail("%s: expected a file's path, got %s", caller, type(names[i]))
-    end
+    if type(names[i]) ~= "string" then fail("%s: expected a file's path, got %s", caller, type(names[i])) end
   end
-  if columns == true then fields.fail("%s: option 'columns' must be such as prompt=question", caller) end
+  if columns == true then fail("%s: option 'columns' must be such as prompt=question", caller) end
   return set.open(names, fields.parse_columns(columns))
 end
 
@@ -57,7 +56,7 @@ function data.open(path, opts)
   local file = open_set("q.data.open", path, o.columns)
   if not o.stream or (o.stream ~= true and file.size <= o.stream) then return file:read_all() end
   file:check_ends()
-  progress.say(("streaming %d records from %s"):format(file.count, file.name))
+  progress.sayf("streaming %d records from %s", file.count, file.name)
   return stream.new { count = file.count, make = function(index) return file:record(index) end }
 end
 
@@ -82,12 +81,8 @@ local ENCODING = {
 ---@param o table
 ---@return qhost.data.Encoding
 local function encoding_of(tokenizer, o)
-  if o.system == true or o.variables == true then
-    fields.fail "'system' must be text, and 'variables' a table"
-  end
-  if not o.chat and next(o.variables or {}) then
-    fields.fail "a template's variables have no use with chat=false"
-  end
+  if o.system == true or o.variables == true then fail "'system' must be text, and 'variables' a table" end
+  if not o.chat and next(o.variables or {}) then fail "a template's variables have no use with chat=false" end
   local system = o.system ~= "" and o.system or nil
   return { tokenizer = tokenizer, chat = o.chat, system = system, variables = o.variables or nil }
 end
@@ -103,7 +98,7 @@ local function encode(kind, encoding, records, index)
   local record = records[index]
   local origin = fields.origin(record) or ("record " .. index)
   local ok, example, length = pcall(encoders[kind], encoding, record)
-  if not ok then fields.fail("%s: %s", origin, tostring(example)) end
+  if not ok then fail("%s: %s", origin, tostring(example)) end
   return example, length, origin
 end
 
@@ -152,7 +147,7 @@ end
 ---@return table[]
 local function encode_all(kind, tokenizer, records, opts)
   local o, is_stream = options.check("q.data." .. kind, opts, ENCODING), stream.of(records) ~= nil
-  if not tokenizer then fields.fail("q.data.%s: the model has no tokenizer", kind) end
+  if not tokenizer then fail("q.data.%s: the model has no tokenizer", kind) end
   local encoding = encoding_of(tokenizer, o)
   local long = tally(("have over max_length=%.0f tokens and are left out"):format(o.max_length), is_stream)
   local unanswered = tally("have no answer as text, which only a reward that needs none can score", is_stream)
@@ -223,13 +218,13 @@ function data.preview(of, examples, opts)
   local o = options.check("q.data.preview", opts, PREVIEW)
   local tokenizer = type(of) == "string" and model.load_tokenizer(of)
     or type(of) == "table" and (of.tokenizer or of)
-  if not (tokenizer and tokenizer.decode) then fields.fail "q.data.preview: the model has no tokenizer" end
+  if not (tokenizer and tokenizer.decode) then fail "q.data.preview: the model has no tokenizer" end
   ---@cast tokenizer qhost.Tokenizer
   if type(examples) ~= "table" and not stream.of(examples) then
-    fields.fail("q.data.preview: expected an example or a list of them, got %s", type(examples))
+    fail("q.data.preview: expected an example or a list of them, got %s", type(examples))
   end
   local list, index = #examples > 0 and examples or { examples }, tonumber(o.index) or 1
-  local example = list[index] or fields.fail("there is no example %d to preview, only %d", index, #list)
+  local example = list[index] or fail("there is no example %d to preview, only %d", index, #list)
   local is_encoded = type(example.chosen) == "table" and example.chosen.tokens
     or type(example.tokens) == "table"
   if not is_encoded then
@@ -272,10 +267,7 @@ function data.split(examples, opts)
     { seed = SEED, held_out = { type = "integer", min = 1, default = default } }
   )
   if o.held_out >= #examples then
-    error(
-      ("q.data.split: holding out %d of %d examples leaves none to train on"):format(o.held_out, #examples),
-      0
-    )
+    fail("q.data.split: holding out %d of %d examples leaves none to train on", o.held_out, #examples)
   end
   local order, streamed = permutation(#examples, "split", o.seed), stream.of(examples)
   if streamed then return stream.split(streamed, order, o.held_out) end
@@ -296,7 +288,7 @@ local epoch = { key = "", order = {} } -- the latest one, so that a batch costs 
 ---@return T[]
 function data.batch(examples, opts)
   local o, batch = options.check("q.data.batch", opts, { seed = SEED, step = COUNT, size = COUNT }), {}
-  if #examples == 0 then error("q.data.batch: there are no examples", 0) end
+  if #examples == 0 then fail "q.data.batch: there are no examples" end
   for position = (o.step - 1) * o.size, o.step * o.size - 1 do
     local key = ("epoch %d of %d, seed %d"):format(math.floor(position / #examples), #examples, o.seed)
     if key ~= epoch.key then epoch = { key = key, order = permutation(#examples, key) } end

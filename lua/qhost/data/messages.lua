@@ -1,4 +1,5 @@
 -- The chat that a record stands for: `messages`, ShareGPT, Alpaca, or a prompt and a completion.
+local fail = require "qhost.fail"
 local fields = require "qhost.data.fields"
 local json = require "qhost.json"
 local options = require "qhost.options"
@@ -31,9 +32,9 @@ local ROLES = {
 ---@return table[]
 local function tool_calls_in(content, label)
   local given, calls = structured.value(content, label), {}
-  for i, call in ipairs(type(given) == "table" and not json.is_object(given) and given or { given }) do
+  for i, call in ipairs(json.is_list(given) and given or { given }) do
     if type(call) ~= "table" or not (call.name or call["function"]) then
-      fields.fail("%s must be a call, with a name", label)
+      fail("%s must be a call, with a name", label)
     end
     calls[i] = call["function"] and call or { type = "function", id = call.id, ["function"] = call }
   end
@@ -59,11 +60,9 @@ local function join_parts(message, parts, label)
     local text = present(part.text) or present(part.thinking) or present(part.content) or present(part.value)
     local is_thought = kind == "thinking" or kind == "reasoning"
     if not (is_thought or kind:find "text$") then
-      fields.fail("%s: only text parts can be read, and part %d is of the type '%s'", label, i, kind)
+      fail("%s: only text parts can be read, and part %d is of the type '%s'", label, i, kind)
     end
-    if type(text or part.text or part.thinking) ~= "string" then
-      fields.fail("%s: part %d has no text", label, i)
-    end
+    if type(text or part.text or part.thinking) ~= "string" then fail("%s: part %d has no text", label, i) end
     table.insert(is_thought and thoughts or texts, text or "")
   end
   message.content = table.concat(texts)
@@ -80,7 +79,7 @@ local function is_taught(given, label)
     local value = given[name]
     if value == 0 or value == false then return false end
     if value ~= nil and value ~= json.null and value ~= 1 and value ~= true then
-      fields.fail("%s: its '%s' must be 0 or 1", label, name)
+      fail("%s: its '%s' must be 0 or 1", label, name)
     end
   end
   return given.masked ~= true
@@ -91,18 +90,18 @@ end
 ---@param label string
 ---@return table message
 local function tidy_message(given, label)
-  if type(given) ~= "table" then fields.fail("%s has no role", label) end
+  if type(given) ~= "table" then fail("%s has no role", label) end
   local role = given[fields.key(given, "role") or fields.key(given, "from")]
-  if type(role) ~= "string" then fields.fail("%s has no role", label) end
+  if type(role) ~= "string" then fail("%s has no role", label) end
   local name = role:lower():gsub("%s", "")
   if not ROLES[name] then
-    fields.fail("%s has the unknown role '%s'%s", label, role:sub(1, 100), options.suggest(name, ROLES))
+    fail("%s has the unknown role '%s'%s", label, role:sub(1, 100), options.suggest(name, ROLES))
   end
   local key = fields.key(given, "content") or fields.key(given, "value") or "content"
   local content = given[key]
   if content == json.null then content = nil end
   local calls = present(given.tool_calls) or present(given.function_call)
-  if content == nil and not calls then fields.fail("%s has no content", label) end
+  if content == nil and not calls then fail("%s has no content", label) end
 
   -- A copy would have a template take a content of many digits for the integer that the file has.
   local message = json.literal(given, key) and json.object({}, json.keys(given)) or json.copy(given)
@@ -141,7 +140,7 @@ function messages.append(chat, record, key, role)
   local value = record[key]
   if type(value) ~= "table" then value = { { role = role, content = fields.text(record, key) } } end
   if value.role or value.from then value = { value } end
-  if #value == 0 then fields.fail("'%s' must be a list of messages", key) end
+  if #value == 0 then fail("'%s' must be a list of messages", key) end
   for index, message in ipairs(value) do
     chat[#chat + 1] = tidy_message(message, ("message %d of '%s'"):format(index, key))
   end
@@ -249,7 +248,7 @@ function messages.opening(record, key, system)
       chat[#chat + 1] = { role = "user", content = fields.text(pair, 1) }
       chat[#chat + 1] = { role = "assistant", content = fields.text(pair, 2) }
     else
-      fields.fail "'history' must be a list of [prompt, reply], or of messages"
+      fail "'history' must be a list of [prompt, reply], or of messages"
     end
   end
   if type(value) ~= "table" then
@@ -288,7 +287,7 @@ end
 ---@return table<string, any>
 function messages.template_variables(record)
   local given, variables = structured.value(record.chat_template_kwargs, "'chat_template_kwargs'"), {}
-  if given ~= nil and type(given) ~= "table" then fields.fail "'chat_template_kwargs' must be an object" end
+  if given ~= nil and type(given) ~= "table" then fail "'chat_template_kwargs' must be an object" end
   for name, value in pairs(given or {}) do
     if value ~= json.null then variables[name] = value end
   end

@@ -1,6 +1,7 @@
 -- Puts a tool's output, or an environment's, into a chat as mere text. If it spells out a token such as <|im_end|>,
 -- the model sees those characters. The template is rendered with a hole in its place, which is filled afterwards.
 local json = require "qhost.json"
+local tables = require "qhost.tables"
 local tokenizers = require "qhost.tokenizer"
 local tool_calls = require "qhost.data.tool_calls"
 
@@ -49,7 +50,7 @@ function observations.fill(tokenizer, parts, messages)
     local ids = type(part) == "string"
         and tokenizers.handle(tokenizer):encode_plain((part:gsub(HOLE, content)))
       or { part }
-    table.move(ids, 1, #ids, #tokens + 1, tokens)
+    tables.extend(tokens, ids)
   end
   return tokens
 end

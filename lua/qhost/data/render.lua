@@ -1,9 +1,10 @@
 -- A chat or a plain text as tokens, with the mask of what is taught.
-local answers = require "qhost.answers"
 local fields = require "qhost.data.fields"
 local messages = require "qhost.data.messages"
+local tables = require "qhost.tables"
 local tokenizers = require "qhost.tokenizer"
 local tool_calls = require "qhost.data.tool_calls"
+local trim = require("qhost.text").trim
 
 local render = {}
 
@@ -48,15 +49,10 @@ end
 ---@param add_generation_prompt? boolean
 ---@return { tokens: integer[], mask: integer[] }
 function render.chat(encoding, record, chat, add_generation_prompt)
-  local variables = {}
-  for _, given in ipairs { encoding.variables or {}, messages.template_variables(record) } do
-    for name, value in pairs(given) do
-      variables[name] = value
-      if not tokenizers.template_names(encoding.tokenizer)[name] then
-        fields.note(
-          ("this model's chat template never reads '%s', so setting it changes nothing"):format(name)
-        )
-      end
+  local variables = tables.merge(encoding.variables, messages.template_variables(record))
+  for name in pairs(variables) do
+    if not tokenizers.template_names(encoding.tokenizer)[name] then
+      fields.note(("this model's chat template never reads '%s', so setting it changes nothing"):format(name))
     end
   end
   local opts = {
@@ -78,7 +74,7 @@ local function reasoning_of(message)
   if type(reasoning) ~= "string" then
     reasoning = stop and message.content:sub(1, stop - 1):gsub("^%s*<think>", "")
   end
-  return reasoning and reasoning:find "%S" and answers.trim(reasoning) or nil
+  return reasoning and reasoning:find "%S" and trim(reasoning) or nil
 end
 
 ---The chat with its last turn as the model would write it, for a template such as DeepSeek-R1's, which opens
@@ -90,7 +86,7 @@ end
 ---@return table? sequence
 local function with_last_reasoning(encoding, record, chat, rendered)
   local tokenizer, last = encoding.tokenizer, #rendered.tokens
-  local sequence = render.chat(encoding, record, table.move(chat, 1, #chat - 1, 1, {}), true)
+  local sequence = render.chat(encoding, record, tables.slice(chat, 1, #chat - 1), true)
   if not tokenizer:decode(sequence.tokens):find "<think>%s*$" then return nil end
   while last > 1 and rendered.mask[last] == 0 do
     last = last - 1
@@ -99,7 +95,7 @@ local function with_last_reasoning(encoding, record, chat, rendered)
   while rendered.mask[first - 1] == 1 do
     first = first - 1
   end
-  local reply = tokenizer:decode(table.move(rendered.tokens, first, last, 1, {})):gsub("^%s*</think>", "")
+  local reply = tokenizer:decode(tables.slice(rendered.tokens, first, last)):gsub("^%s*</think>", "")
   append(
     sequence,
     tokenizer:encode(reasoning_of(chat[#chat]) .. "\n</think>\n\n" .. reply:gsub("^\n+", "")),

@@ -1,8 +1,9 @@
 -- A data set: the records of the files that `data=` names, one after another.
-local fields = require "qhost.data.fields"
+local fail = require "qhost.fail"
 local files = require "qhost.files"
 local native = require "qhost.native.records"
 local source = require "qhost.data.source"
+local tables = require "qhost.tables"
 
 local set = {}
 
@@ -56,8 +57,8 @@ local function expand(paths, name)
     end
   else
     local found = native.glob(name)
-    if not found[1] then fields.fail("no file matches %s", name) end
-    table.move(found, 1, #found, #paths + 1, paths)
+    if not found[1] then fail("no file matches %s", name) end
+    tables.extend(paths, found)
   end
 end
 
@@ -83,7 +84,7 @@ function set.open(names, columns, bytes)
   for _, name in ipairs(names) do
     expand(paths, name)
   end
-  if not paths[1] then fields.fail("'%s' names no file", self.name) end
+  if not paths[1] then fail("'%s' names no file", self.name) end
   for i, path in ipairs(paths) do
     local part = source.open(path, columns, bytes)
     self.parts[i], self.size, self.count = part, self.size + part.size, self.count + part.count

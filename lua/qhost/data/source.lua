@@ -1,17 +1,18 @@
 -- A data set's file, whatever its format, as records that are parsed when they are asked for.
 local csv = require "qhost.data.csv"
+local fail = require "qhost.fail"
 local fields = require "qhost.data.fields"
 local files = require "qhost.files"
 local foreign = require "qhost.data.foreign"
+local is_utf8 = require("qhost.text").is_utf8
 local json = require "qhost.json"
 local native = require "qhost.native.records"
 local progress = require "qhost.progress"
-local repair = require("qhost.native.tokenizer").repair
 local structured = require "qhost.data.structured"
+local without_bom = require("qhost.text").without_bom
 
 local source = {}
 
-local BYTE_ORDER_MARK = "^\239\187\191"
 local OTHER_FORMATS = {
   ["PK\3\4"] = "a zip archive or an Excel workbook",
   ["\208\207\17\224"] = "an Excel workbook",
@@ -39,10 +40,10 @@ Source.__index = Source
 local function layout_of(path, head)
   for magic, format in pairs(OTHER_FORMATS) do
     if head:sub(1, #magic) == magic then
-      fields.fail("%s is %s; give Parquet, Arrow, or JSONL, JSON, CSV or TSV, plain or gzipped", path, format)
+      fail("%s is %s; give Parquet, Arrow, or JSONL, JSON, CSV or TSV, plain or gzipped", path, format)
     end
   end
-  local start = head:gsub(BYTE_ORDER_MARK, ""):match "^%s*(.*)"
+  local start = without_bom(head):match "^%s*(.*)"
   local extension = path:lower():gsub("%.gz$", ""):match "%.(%a+)$" or ""
   if start:find "^%[%s*[{%]]" or start:find "^{[ \t]*[\r\n]" then return "values" end
   if start:find '^{%s*["}]' or start == "" then return "lines" end
@@ -53,11 +54,12 @@ end
 ---@param text string
 ---@return table
 local function json_record(text)
-  local ok, record = pcall(json.decode, structured.without_nan((text:gsub(BYTE_ORDER_MARK, "")))) -- files that were joined with cat
+  -- Any line may have a byte order mark, if files were joined with cat.
+  local ok, record = pcall(json.decode, structured.without_nan(without_bom(text)))
   if not (ok and json.is_object(record)) then
     local cause = ok and "" or ": " .. tostring(record)
     local is_whole = text:find "[\r\n]"
-    fields.fail("%s one JSON object%s", is_whole and "this record must be" or "each line must be", cause)
+    fail("%s one JSON object%s", is_whole and "this record must be" or "each line must be", cause)
   end
   for key, value in pairs(record) do
     if value == json.null then record[key] = nil end
@@ -69,9 +71,9 @@ end
 ---@param origin string
 ---@return table
 function Source:parse(text, origin)
-  local is_valid = repair(text) == text
+  local is_valid = is_utf8(text)
   if self.header then
-    if not is_valid then fields.fail "this is not UTF-8 text; save the file as CSV UTF-8" end
+    if not is_valid then fail "this is not UTF-8 text; save the file as CSV UTF-8" end
     return csv.record(self.header, text, self.columns)
   end
   if not is_valid and not self.warned then
@@ -88,10 +90,10 @@ end
 function Source:record(index)
   local found, text, line =
     pcall(self.file.record, self.file, index + (self.header and self.header.index or 0))
-  if not found then fields.fail("%s: %s", self.path, tostring(text)) end
+  if not found then fail("%s: %s", self.path, tostring(text)) end
   local origin = ("%s:%d"):format(self.path, line)
   local ok, record = pcall(self.parse, self, text, origin)
-  if not ok then fields.fail("%s: %s", origin, tostring(record)) end
+  if not ok then fail("%s: %s", origin, tostring(record)) end
   fields.sources[record] = { origin = origin, columns = self.columns }
   return record
 end
@@ -105,9 +107,7 @@ local function open_text(path, bytes)
   if bytes then return native.open(path, bytes) end
   local unpacked, unpacked_size = foreign.open_named(path)
   if unpacked and unpacked_size then return unpacked, unpacked_size end
-  if files.is_folder(path) then
-    fields.fail("%s is a folder; give its files, as in %s/train*.jsonl", path, path)
-  end
+  if files.is_folder(path) then fail("%s is a folder; give its files, as in %s/train*.jsonl", path, path) end
   local file, size = native.open(path)
   unpacked, unpacked_size = foreign.open_file(path, file:head())
   if unpacked then file:close() end
@@ -123,9 +123,9 @@ function source.open(path, columns, bytes)
   local layout = layout_of(path, file:head())
   local header = layout == "rows" and csv.find_header(file, path, columns) or nil
   local count, fault = file:find(layout, header and header.separator)
-  if fault then fields.fail("%s:%s", path, fault) end
+  if fault then fail("%s:%s", path, fault) end
   count = count - (header and header.index or 0)
-  if count == 0 then fields.fail("%s has no records", path) end
+  if count == 0 then fail("%s has no records", path) end
   local self = { path = path, size = size, count = count, file = file, columns = columns, header = header }
   return setmetatable(self, Source)
 end

@@ -1,5 +1,6 @@
 -- Lists and objects that an export holds as text: in JSON, or as Python prints them, which is how pandas
 -- writes them into a CSV file.
+local fail = require "qhost.fail"
 local json = require "qhost.json"
 local strings = require "qhost.jinja.strings"
 
@@ -15,7 +16,7 @@ local HEX_DIGITS = { x = 2, u = 4, U = 8 }
 local function python_string(text, start)
   local parts, at, stops = {}, start + 1, "[\\" .. text:sub(start, start) .. "]"
   while true do
-    local stop = text:find(stops, at) or error("a string isn't closed", 0)
+    local stop = text:find(stops, at) or fail "a string isn't closed"
     parts[#parts + 1] = text:sub(at, stop - 1)
     if text:sub(stop, stop) ~= "\\" then return table.concat(parts), stop + 1 end
     local letter = text:sub(stop + 1, stop + 1)
@@ -73,7 +74,7 @@ end
 function structured.value(value, label)
   if type(value) ~= "string" or not value:find "^%s*[%[{]" then return value end
   local decoded, failure = structured.decode(value)
-  return decoded or error(("%s is %s"):format(label, failure), 0)
+  return decoded or fail("%s is %s", label, failure)
 end
 
 return structured

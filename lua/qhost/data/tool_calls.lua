@@ -2,7 +2,7 @@
 -- GLM's and Llama's need an object, and DeepSeek-V3's needs text, in a message whose content is null. Llama's and
 -- gpt-oss's write one call a turn. Each template is asked, by rendering a call.
 local call_forms = require "qhost.reply.calls"
-local fields = require "qhost.data.fields"
+local fail = require "qhost.fail"
 local harmony_chat = require "qhost.data.harmony_chat"
 local json = require "qhost.json"
 local progress = require "qhost.progress"
@@ -93,7 +93,7 @@ local function fit_call(call, forms)
   local arguments = body.arguments
   if type(arguments) == "string" and forms.object and not forms.text then
     local ok, object = pcall(json.decode, arguments:find "%S" and arguments or "{}")
-    arguments = ok and object or fields.fail("the arguments of a tool call are %s", tostring(object))
+    arguments = ok and object or fail("the arguments of a tool call are %s", tostring(object))
   elseif type(arguments) == "table" and forms.text and not forms.object then
     arguments = tool_calls.to_json(arguments)
   end
@@ -130,7 +130,7 @@ local function call_in_turn(chat, index)
   end
   if #results ~= #message.tool_calls then
     local fault = "this model makes one call a turn, and a turn of %d calls with %d results can't be split so"
-    fields.fail(fault, #message.tool_calls, #results)
+    fail(fault, #message.tool_calls, #results)
   end
   table.remove(chat, index)
   for i, call in ipairs(message.tool_calls) do
@@ -238,7 +238,7 @@ local styles = setmetatable({}, { __mode = "k" })
 function tool_calls.style(tokenizer)
   styles[tokenizer] = styles[tokenizer]
     or find_style(tokenizer)
-    or fields.fail(
+    or fail(
       "this model's chat template writes tool calls in a form that qhost can't read; it reads those of %s",
       "Qwen, GLM, Granite, DeepSeek-V3, Llama 3 and gpt-oss"
     )

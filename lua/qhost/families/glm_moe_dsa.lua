@@ -1,4 +1,5 @@
 -- GLM-5 to 5.3: DeepSeek-V3 with sparse attention, where most layers share an earlier indexer's choice of keys.
+local fail = require "qhost.fail"
 local family = require "qhost.family"
 
 ---A config may say so in any of four ways, of which the first that it has counts.
@@ -10,7 +11,7 @@ local function has_indexer(config, layer)
   if config.indexer_types then return config:layer_is("indexer_types", layer, "full", "shared") end
   if type(pattern) == "string" then
     local letter = pattern:sub(layer + 1, layer + 1)
-    if letter ~= "F" and letter ~= "S" then error("index_topk_pattern needs F or S for each layer", 0) end
+    if letter ~= "F" and letter ~= "S" then fail "index_topk_pattern needs F or S for each layer" end
     return letter == "F"
   end
   if pattern then return config:layer_is("index_topk_pattern", layer, "full", "shared") end

@@ -2,6 +2,7 @@
 --   blobs/ETAG               a file's bytes
 --   snapshots/COMMIT/NAME    a link to its blob
 --   refs/REVISION            the commit that a branch or tag last named
+local fail = require "qhost.fail"
 local files = require "qhost.files"
 local progress = require "qhost.progress"
 local settings = require "qhost.hub.settings"
@@ -109,7 +110,7 @@ function Cache:check_room(wanted)
   if needed <= free then return end
   local message =
     "its weights need %.1f GB more, and %s has %.1f GB free; make room, or set HF_HOME to another disk"
-  error(message:format(needed / 1e9, self.folder, free / 1e9), 0)
+  fail(message, needed / 1e9, self.folder, free / 1e9)
 end
 
 ---Puts a file in its commit's snapshot.

@@ -1,6 +1,7 @@
 -- Models from the Hugging Face hub, kept in its standard cache.
 local Cache = require "qhost.hub.cache"
 local Remote = require "qhost.hub.remote"
+local fail = require "qhost.fail"
 local files = require "qhost.files"
 local json = require "qhost.json"
 local progress = require "qhost.progress"
@@ -63,10 +64,7 @@ local function shard_names(snapshot)
   if type(weight_map) ~= "table" or not next(weight_map) then error(INDEX .. " has no weight_map", 0) end
   for _, name in pairs(weight_map) do
     if not (type(name) == "string" and stays_inside(name) and name:find "%.safetensors$") then
-      error(
-        ("%s names %s, which is not a safetensors file inside the model"):format(INDEX, json.encode(name)),
-        0
-      )
+      fail("%s names %s, which is not a safetensors file inside the model", INDEX, json.encode(name))
     end
     names[name] = true
   end
@@ -138,9 +136,7 @@ local function missing_weights(remote, cache, commit)
   if files.exists(snapshot .. "/" .. WEIGHTS) then return {} end
   local missing = { describe(remote, commit, WEIGHTS) }
   if missing[1] then return missing end
-  if not add_file(remote, cache, commit, INDEX) then
-    error(("it has neither %s nor %s"):format(WEIGHTS, INDEX), 0)
-  end
+  if not add_file(remote, cache, commit, INDEX) then fail("it has neither %s nor %s", WEIGHTS, INDEX) end
   local names = {}
   for _, name in ipairs(shard_names(snapshot)) do
     names[#names + 1] = not files.exists(snapshot .. "/" .. name) and name or nil
@@ -149,7 +145,7 @@ local function missing_weights(remote, cache, commit)
     names,
     function(name, i)
       missing[i] = describe(remote, commit, name)
-        or error(("%s names %s, which the hub doesn't have"):format(INDEX, name), 0)
+        or fail("%s names %s, which the hub doesn't have", INDEX, name)
     end
   )
   return missing
@@ -185,7 +181,7 @@ local function download(model, revision, only, check)
   local cache = Cache.open(model)
   local cached = complete_snapshot(cache, revision)
   if settings.is_offline() then
-    return cached or error("HF_HUB_OFFLINE is set, and the cache lacks all or part of it", 0)
+    return cached or fail "HF_HUB_OFFLINE is set, and the cache lacks all or part of it"
   end
 
   local remote = Remote.open(model)
@@ -205,7 +201,7 @@ local function download(model, revision, only, check)
 
   failure = failure or ("the hub has no such model, or it has no " .. CONFIG)
   if not cached then error(failure, 0) end
-  progress.say(("using the cached %s: %s"):format(model, failure))
+  progress.sayf("using the cached %s: %s", model, failure)
   return cached
 end
 
@@ -216,11 +212,9 @@ end
 ---@return string
 function hub.download(id, only, check)
   local model, revision = parse_id(id)
-  if not model then
-    error(("'%s' is not a hub id, as in owner/name or owner/name@revision"):format(tostring(id)), 0)
-  end
+  if not model then fail("'%s' is not a hub id, as in owner/name or owner/name@revision", tostring(id)) end
   local ok, result = pcall(download, model, revision, only, check)
-  if not ok then error(("can't download %s: %s"):format(id, tostring(result)), 0) end
+  if not ok then fail("can't download %s: %s", id, tostring(result)) end
   return result
 end
 

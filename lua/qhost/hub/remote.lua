@@ -1,5 +1,6 @@
 -- One model on the hub. A file is at ENDPOINT/MODEL/resolve/REVISION/NAME: the headers give its commit and
 -- hash, and a large file redirects to a storage host.
+local fail = require "qhost.fail"
 local files = require "qhost.files"
 local http = require "qhost.http"
 local progress = require "qhost.progress"
@@ -97,7 +98,7 @@ local function wait_to_retry(self, response, failures)
   -- The hub's own header is as in `RateLimit: "resolvers";r=0;t=55`, where t is the seconds until a reset.
   local reset = is_limited and tonumber((response.headers.ratelimit or ""):match ";%s*t=(%d+)") or 0
   local asked = math.min(math.max(response.retry_after, reset), LONGEST_PAUSE)
-  if asked > 0 then progress.say(("the hub asks for a pause of %d s"):format(asked)) end
+  if asked > 0 then progress.sayf("the hub asks for a pause of %d s", asked) end
   self:pause(math.max(asked, is_limited and 2 ^ (failures - 1) or failures))
   return true
 end
@@ -192,9 +193,7 @@ function Remote:fetch(file, path)
     if response.status == 200 or response.status == 206 or response.status == 416 then return end
     local size = files.size(path) or 0
     failures, furthest = size > furthest and 0 or failures + 1, math.max(size, furthest)
-    if not wait_to_retry(self, response, failures) then
-      error(("%s: %s"):format(file.name, self:explain(response)), 0)
-    end
+    if not wait_to_retry(self, response, failures) then fail("%s: %s", file.name, self:explain(response)) end
   end
 end
 

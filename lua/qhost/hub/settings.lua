@@ -1,4 +1,5 @@
 -- The environment variables of the Hugging Face hub, read as huggingface_hub reads them.
+local fail = require "qhost.fail"
 local files = require "qhost.files"
 
 local settings = {}
@@ -20,8 +21,7 @@ end
 ---@return string
 local function expand_home(path)
   if not (path .. "/"):find "^~/" then return path end
-  return (variable "HOME" or error("can't find the Hugging Face cache: set HF_HOME or HOME", 0))
-    .. path:sub(2)
+  return (variable "HOME" or fail "can't find the Hugging Face cache: set HF_HOME or HOME") .. path:sub(2)
 end
 
 ---@return string
@@ -35,9 +35,7 @@ end
 ---@return string
 function settings.endpoint()
   local endpoint = (variable "HF_ENDPOINT" or "https://huggingface.co"):gsub("/+$", "")
-  if not endpoint:lower():find "^https?://" then
-    error("HF_ENDPOINT must start with https:// or http://", 0)
-  end
+  if not endpoint:lower():find "^https?://" then fail "HF_ENDPOINT must start with https:// or http://" end
   return endpoint
 end
 

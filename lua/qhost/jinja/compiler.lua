@@ -1,4 +1,5 @@
 -- Turns a template's tree into closures. No part of a template ever becomes Lua source.
+local fail = require "qhost.fail"
 local filters = require "qhost.jinja.filters"
 local format = require "qhost.jinja.format"
 local limits = require "qhost.jinja.limits"
@@ -101,7 +102,7 @@ local function defined(node)
   return function(scope)
     local value = evaluate(scope)
     if value == values.undefined then
-      limits.fail("%s is undefined", name and "'" .. format.text(name) .. "'" or "a value")
+      fail("%s is undefined", name and "'" .. format.text(name) .. "'" or "a value")
     end
     return value
   end
@@ -170,7 +171,7 @@ function expressions.call(node)
   return function(scope)
     local found = callee(scope)
     if values.kind(found) ~= "function" then
-      limits.fail("the %s '%s' is not supported", what, node.callee.name or "?")
+      fail("the %s '%s' is not supported", what, node.callee.name or "?")
     end
     return apply(found.builtin, found.subject, arguments(scope))
   end
@@ -183,7 +184,7 @@ function expressions.filter(node)
   return function(scope)
     if not builtin then
       limits.line = node.line
-      limits.fail("the %s '%s' is not supported", node.type, node.name)
+      fail("the %s '%s' is not supported", node.type, node.name)
     end
     return apply(builtin, operand(scope), arguments(scope))
   end
@@ -254,7 +255,7 @@ local function assignment(node)
   end
   return function(scope, value)
     local items = values.items(value)
-    if #items ~= #parts then limits.fail("can't unpack %d values into %d names", #items, #parts) end
+    if #items ~= #parts then fail("can't unpack %d values into %d names", #items, #parts) end
     for i, assign in ipairs(parts) do
       assign(scope, items[i])
     end
@@ -266,9 +267,7 @@ function statements.print(node)
   return function(scope, output)
     local text = format.text(value(scope))
     output[#output + 1], output.size = text, output.size + #text
-    if output.size > limits.TEXT_BYTES then
-      limits.fail("the output is longer than %d bytes", limits.TEXT_BYTES)
-    end
+    if output.size > limits.TEXT_BYTES then fail("the output is longer than %d bytes", limits.TEXT_BYTES) end
     limits.spend_text(#text)
   end
 end

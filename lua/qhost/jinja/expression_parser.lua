@@ -1,4 +1,5 @@
 -- A cursor over tokens, and Jinja's grammar of expressions. parser.lua adds the statements.
+local fail = require "qhost.fail"
 local limits = require "qhost.jinja.limits"
 local values = require "qhost.jinja.values"
 
@@ -56,7 +57,7 @@ end
 ---@param wanted string
 function Parser:unexpected(wanted)
   local token = self:next()
-  limits.fail("expected %s, got %s", wanted, token.type == "eof" and token.value or "'" .. token.value .. "'")
+  fail("expected %s, got %s", wanted, token.type == "eof" and token.value or "'" .. token.value .. "'")
 end
 
 ---@param word string
@@ -85,7 +86,7 @@ end
 function Parser:arguments()
   local arguments = { named = {} }
   self:items_until(")", function()
-    if self:accept("*", "**") then limits.fail("unpacking arguments with * or ** is not supported") end
+    if self:accept("*", "**") then fail("unpacking arguments with * or ** is not supported") end
     if self:at("=", 1) then
       local name = self:name()
       self:next()
@@ -124,7 +125,7 @@ function Parser:primary()
   local type = self:peek().type
   if type == "name" then
     local name = self:name()
-    if MACRO_EXTRAS[name] then limits.fail("'%s' is not supported", name) end
+    if MACRO_EXTRAS[name] then fail("'%s' is not supported", name) end
     return CONSTANTS[name] ~= nil and constant(CONSTANTS[name]) or { type = "name", name = name }
   elseif type == "string" then
     local parts = {}

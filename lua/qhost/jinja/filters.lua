@@ -1,4 +1,5 @@
 -- Jinja's filters, as in `x | trim`, by name. tojson is transformers' own.
+local fail = require "qhost.fail"
 local format = require "qhost.jinja.format"
 local limits = require "qhost.jinja.limits"
 local members = require "qhost.jinja.members"
@@ -160,7 +161,7 @@ local function sorted(collection, reverse, case_sensitive, path)
   local before = operators[is_set(reverse) and ">" or "<"]
   table.sort(entries, function(a, b)
     if values.equal(a.key, b.key) then return a.position < b.position end
-    return before(a.key, b.key) or not before(b.key, a.key) and limits.fail("can't sort nan")
+    return before(a.key, b.key) or not before(b.key, a.key) and fail("can't sort nan")
   end)
   return collect(entries, function(entry) return entry.item end)
 end
@@ -239,8 +240,7 @@ end)
 
 filters.map = limits.nested(function(value, arguments)
   if #arguments > 0 then
-    local filter = filters[arguments[1]]
-      or limits.fail("the filter '%s' is not supported", text_of(arguments[1]))
+    local filter = filters[arguments[1]] or fail("the filter '%s' is not supported", text_of(arguments[1]))
     return collect(value, function(item) return filter(item, rest(arguments, 2)) end)
   end
   local path, default = unpack(values.bind(arguments, { "attribute", "default" }), 1, 2)
@@ -258,7 +258,7 @@ local function selection(wanted, has_path)
   return function(value, arguments)
     local path, position = has_path and given(arguments[1]) or nil, has_path and 2 or 1
     local name, test_arguments = arguments[position], rest(arguments, position + 1)
-    local test = name and (tests[name] or limits.fail("the test '%s' is not supported", text_of(name)))
+    local test = name and (tests[name] or fail("the test '%s' is not supported", text_of(name)))
     return collect(value, function(item)
       if (test or values.is_true)(follow(item, path), test_arguments) == wanted then return item end
     end)

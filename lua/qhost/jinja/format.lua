@@ -1,4 +1,5 @@
 -- Values as text: Python's str, repr and json.dumps.
+local fail = require "qhost.fail"
 local limits = require "qhost.jinja.limits"
 local strings = require "qhost.jinja.strings"
 local values = require "qhost.jinja.values"
@@ -86,7 +87,7 @@ write = limits.nested(function(value, style, margin)
     return write_container(value, style, margin)
   end
   if not style.words[value] then
-    limits.fail("can't write a value of type %s%s", kind, style.json and " as JSON" or "")
+    fail("can't write a value of type %s%s", kind, style.json and " as JSON" or "")
   end
   return style.words[value]
 end)

@@ -1,4 +1,5 @@
 -- The functions that every template can call: Jinja's and transformers'.
+local fail = require "qhost.fail"
 local format = require "qhost.jinja.format"
 local limits = require "qhost.jinja.limits"
 local native = require "qhost.native.tokenizer"
@@ -15,7 +16,7 @@ local function new_dict(kind, arguments)
   for _, source in ipairs { arguments[1] or values.dict(), arguments.named } do
     for _, entry in ipairs(values.kind(source) == "dict" and values.pairs(source) or values.items(source)) do
       local pair = values.items(entry)
-      if #pair ~= 2 then limits.fail("%s takes pairs of a key and a value", kind) end
+      if #pair ~= 2 then fail("%s takes pairs of a key and a value", kind) end
       values.put(dict, pair[1], pair[2])
     end
   end
@@ -32,7 +33,7 @@ globals.range = values.callable(values.builtin({ "start", "stop", "step" }, func
   end
   start, stop = values.expect(start, "integer"), values.expect(stop, "integer")
   step = values.optional(step, "integer") or 1
-  if step == 0 then limits.fail("a range's step is zero") end
+  if step == 0 then fail("a range's step is zero") end
   local numbers, count = values.list {}, math.max(math.ceil((stop - start) / step), 0)
   limits.spend(count)
   for i = 1, count do
@@ -44,7 +45,7 @@ end))
 globals.raise_exception = values.callable(
   values.builtin(
     { "message" },
-    function(_, message) limits.fail("the template refuses this chat: %s", format.text(values.given(message))) end
+    function(_, message) fail("the template refuses this chat: %s", format.text(values.given(message))) end
   )
 )
 

@@ -1,7 +1,9 @@
 -- Cuts a Jinja template into tokens, with trim_blocks and lstrip_blocks on.
+local fail = require "qhost.fail"
+local is_utf8 = require("qhost.text").is_utf8
 local limits = require "qhost.jinja.limits"
-local native = require "qhost.native.tokenizer"
 local strings = require "qhost.jinja.strings"
+local without_bom = require("qhost.text").without_bom
 
 local lexer = {}
 
@@ -63,10 +65,10 @@ function Scanner:escape()
   local octal = self:accept("^[0-7][0-7]?[0-7]?")
   if octal then return strings.from_code(tonumber(octal, 8)) end
   local letter = self:take(1)
-  if letter == "N" then limits.fail("the escape \\N is not supported") end
+  if letter == "N" then fail("the escape \\N is not supported") end
   if not HEX_DIGITS[letter] then return ESCAPES[letter] or ("\\" .. letter) end
   local code = tonumber(self:accept("^" .. ("%x"):rep(HEX_DIGITS[letter])) or "110000", 16)
-  if code > 0x10FFFF then limits.fail("a bad \\%s escape", letter) end
+  if code > 0x10FFFF then fail("a bad \\%s escape", letter) end
   return strings.from_code(code)
 end
 
@@ -79,7 +81,7 @@ function Scanner:string(quote)
     if stop == quote then return self:emit("string", table.concat(parts)) end
     if stop == "" then
       limits.line = line
-      limits.fail("a string is never closed")
+      fail("a string is never closed")
     end
     parts[#parts + 1] = self:escape()
   end
@@ -104,7 +106,7 @@ function Scanner:code_token()
     self:string(self:take(1))
   else
     local symbol = PAIRED_SYMBOLS[pair] and self:take(2) or self:accept("^[-+*/%%~%[%](){}<>=.:|,]")
-    if not symbol then limits.fail("unexpected character '%s'", self:accept("^.[\128-\191]*")) end
+    if not symbol then fail("unexpected character '%s'", self:accept("^.[\128-\191]*")) end
     self:emit("symbol", symbol)
     return BRACKETS[symbol] or 0
   end
@@ -136,7 +138,7 @@ function Scanner:code(opener)
     end
     if self.position > #self.source then
       limits.line = line
-      limits.fail("'%s' is never closed", opener)
+      fail("'%s' is never closed", opener)
     end
     open_brackets = open_brackets + self:code_token()
   end
@@ -161,14 +163,14 @@ end
 
 function Scanner:comment()
   local stop = self.source:find("[-+]?#}", self.position)
-  if not stop then limits.fail("a comment is never closed") end
+  if not stop then fail("a comment is never closed") end
   self:take(stop - self.position)
   self:trim_after(assert(self:accept("^[-+]?#}")))
 end
 
 function Scanner:raw()
   local stop = self.source:find("{%%[-+]?%s*endraw%s*[-+]?%%}", self.position)
-  if not stop then limits.fail("'raw' is never closed") end
+  if not stop then fail("'raw' is never closed") end
   self:text(stop --[[@as integer]])
   self:accept("^.-endraw%s*")
   self:trim_after(assert(self:accept("^[-+]?%%}")))
@@ -187,11 +189,9 @@ end
 ---@param source string
 ---@return qhost.jinja.Token[]
 function lexer.scan(source)
-  if #source > limits.SOURCE_BYTES then
-    limits.fail("the template is longer than %d bytes", limits.SOURCE_BYTES)
-  end
-  if native.repair(source) ~= source then limits.fail("the template is not UTF-8") end
-  source = source:gsub("^\239\187\191", ""):gsub("\r\n?", "\n"):gsub("\n$", "")
+  if #source > limits.SOURCE_BYTES then fail("the template is longer than %d bytes", limits.SOURCE_BYTES) end
+  if not is_utf8(source) then fail("the template is not UTF-8") end
+  source = without_bom(source):gsub("\r\n?", "\n"):gsub("\n$", "")
   local scanner = setmetatable({ source = source, position = 1, tokens = {} }, Scanner)
   while scanner.position <= #source do
     local tag = source:find("{[{%%#]", scanner.position)

@@ -1,5 +1,7 @@
 -- A template comes with a checkpoint, so it may be hostile. These bound its time and memory, and give each
 -- of its errors a line.
+local fail = require "qhost.fail"
+
 local limits = {
   SOURCE_BYTES = 2 ^ 20,
   STEPS = 2e7, -- a step is about one operation, one item of a list, or BYTES_PER_STEP bytes of text
@@ -12,21 +14,16 @@ local limits = {
 local BYTES_PER_STEP = 16
 local steps, depth = 0, 0
 
----Stops the template with an error.
----@param format string
----@param ... any
-function limits.fail(format, ...) error(format:format(...), 0) end
-
 ---@param count number
 function limits.spend(count)
   steps = steps + count
-  if steps > limits.STEPS then limits.fail("the template takes more than %d steps", limits.STEPS) end
+  if steps > limits.STEPS then fail("the template takes more than %d steps", limits.STEPS) end
 end
 
 ---Accounts for a string that is about to be made or scanned.
 ---@param size number
 function limits.spend_text(size)
-  if size > limits.TEXT_BYTES then limits.fail("the text is longer than %d bytes", limits.TEXT_BYTES) end
+  if size > limits.TEXT_BYTES then fail("the text is longer than %d bytes", limits.TEXT_BYTES) end
   limits.spend(size / BYTES_PER_STEP)
 end
 
@@ -37,7 +34,7 @@ end
 function limits.nested(body)
   return function(...)
     depth = depth + 1
-    if depth > limits.DEPTH then limits.fail("nested more than %d deep", limits.DEPTH) end
+    if depth > limits.DEPTH then fail("nested more than %d deep", limits.DEPTH) end
     limits.spend(1)
     local result = body(...)
     depth = depth - 1
@@ -56,7 +53,7 @@ function limits.run(name, body)
   if ok then return result end
   -- The message may quote the template, which must not send escape codes to a terminal.
   local message = tostring(result):sub(1, 1000):gsub("%c", " "):gsub("\194[\128-\159]", " ")
-  error(("%s:%d: %s"):format(name, limits.line, message), 0)
+  fail("%s:%d: %s", name, limits.line, message)
 end
 
 return limits

@@ -1,4 +1,5 @@
 -- What a dot or a bracket reaches: items, slices, and the methods of Python's strings, dicts and lists.
+local fail = require "qhost.fail"
 local format = require "qhost.jinja.format"
 local limits = require "qhost.jinja.limits"
 local native = require "qhost.native.tokenizer"
@@ -88,9 +89,9 @@ end)
 methods.string.format = function(text, arguments)
   local parts = strings.split(text, "{}")
   for i, part in ipairs(parts) do
-    if part:find("[{}]") then limits.fail("format fields other than {} are not supported") end
+    if part:find("[{}]") then fail("format fields other than {} are not supported") end
     if i < #parts then
-      if arguments[i] == nil then limits.fail("format has more fields than arguments") end
+      if arguments[i] == nil then fail("format has more fields than arguments") end
       parts[i] = strings.join { part, format.text(arguments[i]) }
     end
   end
@@ -118,11 +119,11 @@ methods.list.index = builtin({ "value" }, function(list, wanted)
   for i, item in ipairs(list) do
     if values.equal(item, values.given(wanted)) then return i - 1 end
   end
-  return limits.fail("the value is not in the list")
+  return fail("the value is not in the list")
 end)
 
 methods.loop.cycle = function(loop, arguments)
-  if #arguments == 0 then limits.fail("cycle needs an argument") end
+  if #arguments == 0 then fail("cycle needs an argument") end
   return arguments[(loop.index - 1) % #arguments + 1]
 end
 
@@ -186,11 +187,11 @@ function members.attribute(object, name) return find_method(object, name) or mem
 function members.slice(object, start, stop, step)
   local is_text = type(object) == "string"
   if not (is_text or values.is_list(object)) then
-    limits.fail("can't slice a value of type %s", values.kind(object))
+    fail("can't slice a value of type %s", values.kind(object))
   end
   local items = values.items(object)
   step = optional(step, "integer") or 1
-  if step == 0 then limits.fail("a slice's step is zero") end
+  if step == 0 then fail("a slice's step is zero") end
   local low, high = step > 0 and 0 or -1, step > 0 and #items or #items - 1
   local function clamp(bound, default)
     bound = optional(bound, "integer")

@@ -1,4 +1,5 @@
 -- Python's binary operators, by symbol.
+local fail = require "qhost.fail"
 local format = require "qhost.jinja.format"
 local limits = require "qhost.jinja.limits"
 local native = require "qhost.native.tokenizer"
@@ -16,11 +17,11 @@ local operators = {}
 local function arithmetic(symbol, a, b, compute)
   local x, y = values.number(a), values.number(b)
   if not (x and y) then
-    limits.fail("can't apply '%s' to values of type %s and %s", symbol, values.kind(a), values.kind(b))
+    fail("can't apply '%s' to values of type %s and %s", symbol, values.kind(a), values.kind(b))
   end
   ---@cast x number
   ---@cast y number
-  if y == 0 and symbol:find("[/%%]") then limits.fail("division by zero") end
+  if y == 0 and symbol:find("[/%%]") then fail("division by zero") end
   local is_float = symbol == "/" or values.kind(a) == "float" or values.kind(b) == "float"
   return is_float and values.float(compute(x, y)) or compute(x, y)
 end
@@ -80,7 +81,7 @@ operators["*"] = function(a, b)
 end
 
 operators["%"] = function(a, b)
-  if type(a) == "string" then limits.fail("formatting a string with '%%' is not supported") end
+  if type(a) == "string" then fail("formatting a string with '%%' is not supported") end
   return modulo(a, b)
 end
 

@@ -1,4 +1,5 @@
 -- Jinja's grammar of statements: turns tokens into a tree.
+local fail = require "qhost.fail"
 local limits = require "qhost.jinja.limits"
 
 ---@class qhost.jinja.Parser
@@ -13,8 +14,8 @@ local tags = {}
 ---@return qhost.jinja.Node
 function Parser:tag()
   local name = self:name()
-  if name:find("^end") or name == "else" or name == "elif" then limits.fail("unexpected '%s'", name) end
-  if not tags[name] then limits.fail("the tag '%s' is not supported", name) end
+  if name:find("^end") or name == "else" or name == "elif" then fail("unexpected '%s'", name) end
+  if not tags[name] then fail("the tag '%s' is not supported", name) end
   local node = tags[name](self)
   self:expect("%}")
   return node
@@ -56,7 +57,7 @@ function Parser:body_until(...)
     body[#body + 1] = self:statement()
   end
   limits.line = line
-  error(("'%s' is missing"):format((select(-1, ...))), 0)
+  fail("'%s' is missing", (select(-1, ...)))
 end
 
 ---The same, for a body in which "break" and "continue" are allowed or are not.
@@ -114,7 +115,7 @@ tags["for"] = function(self)
   self:expect("in")
   node.items = self:tuple(self.disjunction)
   node.condition = self:accept("if") and self:expression()
-  if self:accept("recursive") then limits.fail("recursive loops are not supported") end
+  if self:accept("recursive") then fail("recursive loops are not supported") end
   local body, tag = self:own_body_until(true, "else", "endfor")
   node.body, node.otherwise = body, tag == "else" and self:body_until("endfor") or {}
   return node
@@ -147,7 +148,7 @@ end
 
 for _, name in ipairs { "break", "continue" } do
   tags[name] = function(self)
-    if not self.in_loop then limits.fail("'%s' is outside a loop", name) end
+    if not self.in_loop then fail("'%s' is outside a loop", name) end
     return { type = "jump", name = name }
   end
 end

@@ -1,4 +1,5 @@
 -- Python's operations on strings, over valid UTF-8.
+local fail = require "qhost.fail"
 local limits = require "qhost.jinja.limits"
 local native = require "qhost.native.tokenizer"
 
@@ -127,7 +128,7 @@ end
 ---@return string[]
 function strings.split(text, separator, most)
   if not separator then return split_at_spaces(text, most or -1) end
-  if separator == "" then limits.fail("the separator is empty") end
+  if separator == "" then fail("the separator is empty") end
   local parts, start = {}, 1
   while #parts ~= most do
     local found = native.search(text, separator, start)

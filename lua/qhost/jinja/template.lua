@@ -4,6 +4,7 @@ local globals = require "qhost.jinja.globals"
 local lexer = require "qhost.jinja.lexer"
 local limits = require "qhost.jinja.limits"
 local parser = require "qhost.jinja.parser"
+local tables = require "qhost.tables"
 
 local template = {}
 
@@ -37,10 +38,7 @@ end
 ---@return string text
 ---@return table<integer, qhost.jinja.Span> spans what a loop wrote for each watched value, if anything
 function Template:render(variables, watched)
-  local scope, output = { globals }, { size = 0, watched = {}, spans = {} }
-  for name, value in pairs(variables) do
-    scope[name] = value
-  end
+  local scope, output = tables.merge({ globals }, variables), { size = 0, watched = {}, spans = {} }
   for i, value in ipairs(watched or {}) do
     output.watched[value] = i
   end

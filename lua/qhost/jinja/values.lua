@@ -1,5 +1,6 @@
 -- Python's values, as a template sees them. Strings, booleans and numbers are Lua's own; the rest are tables
 -- with a `kind`. None of them leads to anything of the host's.
+local fail = require "qhost.fail"
 local json = require "qhost.json"
 local limits = require "qhost.jinja.limits"
 local native = require "qhost.native.tokenizer"
@@ -63,8 +64,8 @@ function values.dict() return { kind = "dict", keys = {}, map = {} } end
 ---@param key any
 ---@param value any
 function values.put(dict, key, value)
-  if type(key) == "table" and key ~= values.none then limits.fail("a %s can't be a key", key.kind) end
-  if key ~= key then limits.fail("nan can't be a key") end
+  if type(key) == "table" and key ~= values.none then fail("a %s can't be a key", key.kind) end
+  if key ~= key then fail("nan can't be a key") end
   if dict.map[key] == nil then dict.keys[#dict.keys + 1] = key end
   dict.map[key] = value
 end
@@ -97,7 +98,7 @@ function values.items(value)
   local kind = values.kind(value)
   if kind == "string" then return strings.characters(value) end
   local items = SEQUENCES[kind] and value or kind == "dict" and value.keys or kind == "undefined" and {}
-  if not items then limits.fail("can't loop over a value of type %s", kind) end
+  if not items then fail("can't loop over a value of type %s", kind) end
   limits.spend(#items)
   return items --[[@as any[] ]]
 end
@@ -106,7 +107,7 @@ end
 ---@param value any
 ---@return any
 function values.given(value)
-  if value == nil then limits.fail("an argument is missing") end
+  if value == nil then fail("an argument is missing") end
   return value
 end
 
@@ -131,7 +132,7 @@ end
 function values.expect(value, kind)
   if kind == "integer" and type(value) == "boolean" then return values.number(value) end
   local got = values.kind(values.given(value))
-  if got ~= kind then limits.fail("expected a value of type %s, got %s", kind, got) end
+  if got ~= kind then fail("expected a value of type %s, got %s", kind, got) end
   return value
 end
 
@@ -161,7 +162,7 @@ values.less = limits.nested(function(a, b)
     return a < b
   end
   if not (values.is_list(a) and values.is_list(b)) then
-    limits.fail("can't order a value of type %s and one of type %s", values.kind(a), values.kind(b))
+    fail("can't order a value of type %s and one of type %s", values.kind(a), values.kind(b))
   end
   for i = 1, math.min(#a, #b) do
     if not values.equal(a[i], b[i]) then return values.less(a[i], b[i]) end
@@ -174,9 +175,7 @@ end)
 ---@param parameters string[]
 ---@return any[]
 function values.bind(arguments, parameters)
-  if #arguments > #parameters then
-    limits.fail("expected at most %d arguments, got %d", #parameters, #arguments)
-  end
+  if #arguments > #parameters then fail("expected at most %d arguments, got %d", #parameters, #arguments) end
   limits.spend(#parameters)
   local bound, used = {}, {}
   for i, name in ipairs(parameters) do
@@ -186,7 +185,7 @@ function values.bind(arguments, parameters)
     end
   end
   for _, name in ipairs(arguments.named.keys) do
-    if not used[name] then limits.fail("the argument '%s' is not supported", name) end
+    if not used[name] then fail("the argument '%s' is not supported", name) end
   end
   return bound
 end
@@ -231,12 +230,10 @@ function values.import(data, path, depth)
   if data == json.null then return values.none end
   if lua_type == "string" then return native.repair(data) end
   if lua_type == "number" or lua_type == "boolean" then return data end
-  if lua_type ~= "table" then limits.fail("%s is a %s, which a template can't read", path, lua_type) end
+  if lua_type ~= "table" then fail("%s is a %s, which a template can't read", path, lua_type) end
   if #path > 200 then path = path:sub(1, 90) .. "..." .. path:sub(-90) end -- it is copied for each item
   depth = (depth or 0) + 1
-  if depth > limits.DEPTH then
-    limits.fail("%s is nested more than %d deep", path:match("^[%w_]*"), limits.DEPTH)
-  end
+  if depth > limits.DEPTH then fail("%s is nested more than %d deep", path:match("^[%w_]*"), limits.DEPTH) end
   if not json.is_object(data) and (#data > 0 or not DICT_FIELDS[path:match("%.(%a+)$")]) then
     local list = values.list {}
     for i, item in ipairs(data) do
@@ -245,7 +242,7 @@ function values.import(data, path, depth)
     return list
   end
   local ok, keys = pcall(json.keys, data)
-  if not ok then limits.fail("%s: %s", path, keys) end
+  if not ok then fail("%s: %s", path, keys) end
   local dict = values.dict()
   for _, key in ipairs(keys) do
     local value = import_literal(data, key) or values.import(data[key], path .. "." .. key, depth)

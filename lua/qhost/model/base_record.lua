@@ -1,5 +1,6 @@
 -- How an adapter's base was quantized as it loaded. The adapter has learnt around that rounding, so it is part
 -- of the adapter's meaning, and its config records it.
+local fail = require "qhost.fail"
 local files = require "qhost.files"
 local json = require "qhost.json"
 local launch = require "qhost.launch"
@@ -24,7 +25,7 @@ function base_record.read(adapter)
   local path = adapter .. "/adapter_config.json"
   if not files.exists(path) then
     local hint = files.is_folder(adapter .. "/adapter") and "; a run's is in its folder adapter/" or ""
-    error(("there is no adapter in '%s': it has no adapter_config.json%s"):format(adapter, hint), 0)
+    fail("there is no adapter in '%s': it has no adapter_config.json%s", adapter, hint)
   end
   local config = json.read(path)
   local record = json.is_object(config) and config[base_record.FIELD] or nil
@@ -47,8 +48,11 @@ function base_record.compare(adapter, model)
   if not record or model._is_stored_nvfp4 or json.encode(record) == json.encode(own) then return end
   local message =
     "warning: %s was trained on a base loaded with %s, and this one %s, so its log-probs will differ"
-  progress.say(
-    message:format(adapter, json.encode(record), own and "has " .. json.encode(own) or "isn't quantized")
+  progress.sayf(
+    message,
+    adapter,
+    json.encode(record),
+    own and "has " .. json.encode(own) or "isn't quantized"
   )
 end
 

@@ -1,9 +1,12 @@
 -- Models that are made from a seed, and need no download. All have GLM-5.2's architecture.
 local declare = require "qhost.model.declare"
+local fail = require "qhost.fail"
 local files = require "qhost.files"
 local json = require "qhost.json"
+local model_folder = require "qhost.model.folder"
 local options = require "qhost.options"
 local quantize = require "qhost.model.quantize"
+local tables = require "qhost.tables"
 local tokenizer = require "qhost.tokenizer"
 
 local builtin = {}
@@ -91,17 +94,10 @@ end
 ---@return string folder
 ---@return boolean has_weights false if they are to be drawn from builtin.SEED
 function builtin.make(name)
-  if not SHAPES[name] then
-    error(("there is no model builtin:%s%s"):format(name, options.suggest(name, SHAPES)), 0)
-  end
+  if not SHAPES[name] then fail("there is no model builtin:%s%s", name, options.suggest(name, SHAPES)) end
   local folder = folder_for(name)
-  ---@type table<string, any>
-  local config = { eos_token_id = tokenizer.write_byte_level(folder).stop_ids }
-  for _, fields in ipairs { FAMILY, SHAPES[name] } do
-    for key, value in pairs(fields) do
-      config[key] = value
-    end
-  end
+  local config =
+    tables.merge(FAMILY, SHAPES[name], { eos_token_id = tokenizer.write_byte_level(folder).stop_ids })
   if not WRITTEN_TO_DISK[name] then
     json.write(folder .. "/config.json", config)
     return folder, false
@@ -109,7 +105,7 @@ function builtin.make(name)
   if WRITTEN_TO_DISK[name] == "bf16" then
     json.write(folder .. "/config.json", config)
     local handle = declare(folder)
-    handle:export(builtin.SEED, {}, folder, quantize.SHARD_BYTES)
+    handle:export(builtin.SEED, {}, folder, model_folder.SHARD_BYTES)
     handle:close()
     return folder, true
   end

@@ -1,4 +1,5 @@
 -- A model's config.json, as a family file sees it: its fields, and readers that check them.
+local fail = require "qhost.fail"
 local json = require "qhost.json"
 
 local config = {}
@@ -38,7 +39,7 @@ local function read(self, key, default, expected, is_valid)
   local value = self[key]
   if value == nil and default == nil then error(key .. " is missing", 0) end
   if value == nil then return default end
-  if not is_valid(value) then error(("%s must be %s"):format(key, expected), 0) end
+  if not is_valid(value) then fail("%s must be %s", key, expected) end
   return value
 end
 
@@ -88,15 +89,7 @@ end
 
 ---@param key string
 ---@return any[] list empty if it is absent
-function Config:list(key)
-  return read(
-    self,
-    key,
-    {},
-    "a list",
-    function(value) return type(value) == "table" and not json.is_object(value) end
-  )
-end
+function Config:list(key) return read(self, key, {}, "a list", json.is_list) end
 
 ---@param key string
 ---@return qhost.ModelConfig fields empty if it is absent
@@ -109,7 +102,7 @@ function Config:expect(key, supported)
   local value = self[key]
   if value == nil or value == supported then return end
   local shown = type(value) == "string" and value or json.encode(value)
-  error(("%s '%s' isn't supported, only '%s'"):format(key, shown, tostring(supported)), 0)
+  fail("%s '%s' isn't supported, only '%s'", key, shown, tostring(supported))
 end
 
 ---Whether a list with one of two words for each layer has `yes` for this one. A list may be too long, since
@@ -122,10 +115,7 @@ end
 function Config:layer_is(key, layer, yes, no)
   local word = self:list(key)[layer + 1]
   if word ~= yes and word ~= no then
-    error(
-      ("%s must list '%s' or '%s' for each layer, and layer %d has neither"):format(key, yes, no, layer),
-      0
-    )
+    fail("%s must list '%s' or '%s' for each layer, and layer %d has neither", key, yes, no, layer)
   end
   return word == yes
 end

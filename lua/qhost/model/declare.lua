@@ -1,10 +1,12 @@
 -- From a model's folder to a native model without weights, through its family.
+local fail = require "qhost.fail"
 local files = require "qhost.files"
 local json = require "qhost.json"
 local model_config = require "qhost.model.config"
 local native = require "qhost.native.model"
 local quantization = require "qhost.model.quantization"
 local ranks = require "qhost.ranks"
+local without_bom = require("qhost.text").without_bom
 local wrapper = require "qhost.model.wrapper"
 
 ---@module "qhost.native.model"
@@ -23,14 +25,13 @@ local function stock_family(model_type)
   table.sort(known)
   local message =
     "unknown architecture: model_type is '%s', and qhost runs %s. For another, give a family file"
-  error(message:format(model_type, table.concat(known, ", ")), 0)
+  fail(message, model_type, table.concat(known, ", "))
 end
 
 ---@param path string
 ---@return function
 local function own_family(path)
-  local text = files.read(path, MAX_FAMILY_BYTES):gsub("^\xEF\xBB\xBF", "")
-  local chunk, problem = load(text, "@" .. path, "t")
+  local chunk, problem = load(without_bom(files.read(path, MAX_FAMILY_BYTES)), "@" .. path, "t")
   if not chunk then error(problem, 0) end
   local family = chunk()
   if type(family) ~= "function" then
@@ -80,7 +81,7 @@ end
 ---@return qhost.ModelHandle
 ---@return qhost.Declared
 local function declare_from(folder, fields, opts)
-  if not json.is_object(fields) then error("expected a JSON object", 0) end
+  if not json.is_object(fields) then fail "expected a JSON object" end
   local config = model_config.new(fields)
   local is_wrapper = config.text_config ~= nil
   if is_wrapper then config = wrapper.text_config(config) end
@@ -112,10 +113,7 @@ local function declare(folder, opts)
   local path = opts.config or folder .. "/config.json"
   local ok, handle, declared = pcall(declare_from, folder, json.read(path), opts)
   if ok then return handle, declared end
-  error(
-    ("%s%s: %s"):format(path, opts.family and " with the family " .. opts.family or "", tostring(handle)),
-    0
-  )
+  fail("%s%s: %s", path, opts.family and " with the family " .. opts.family or "", tostring(handle))
 end
 
 return declare

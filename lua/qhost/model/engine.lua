@@ -1,5 +1,6 @@
 -- The sampling engine, which `sample` and `qhost serve` both drive: requests join and leave while others decode.
 local ranks = require "qhost.ranks"
+local tables = require "qhost.tables"
 
 ---@module "qhost.native.sampler"
 local native = ranks.mirror "qhost.native.sampler"
@@ -70,7 +71,7 @@ local function continue_episodes(self, prompts, keys)
     end
     local episode = self.episodes[keys[i]]
     local sent = episode.tokens == tokens and episode.sent or 0
-    unsent[i] = table.move(tokens, sent + 1, #tokens, 1, {})
+    unsent[i] = tables.slice(tokens, sent + 1)
     episodes[2 * i - 1], episodes[2 * i] = episode.number, sent
     episode.tokens, episode.sent = tokens, #tokens
   end

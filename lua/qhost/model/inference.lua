@@ -2,15 +2,17 @@
 local array = require "qhost.native.array"
 local common_settings = require "qhost.common_settings"
 local engine = require "qhost.model.engine"
+local fail = require "qhost.fail"
 local harmony = require "qhost.reply.harmony"
 local launch = require "qhost.launch"
 local native_tokenizer = require("qhost.tokenizer").handle
 local new_table = require "table.new"
 local options = require "qhost.options"
 local phases = require "qhost.phases"
-local progress = require "qhost.native.progress"
+local progress = require "qhost.progress"
 local ranks = require "qhost.ranks"
 local system = require "qhost.native.system"
+local tables = require "qhost.tables"
 local vocabulary = require "qhost.model.vocabulary"
 
 ---@module "qhost.native.sweep"
@@ -77,9 +79,7 @@ function inference.check_list(caller, list, expected)
   for _ in pairs(type(list) == "table" and list or {}) do
     count = count + 1
   end
-  if type(list) ~= "table" or count ~= #list then
-    error(("%s: expected a list of %s"):format(caller, expected), 0)
-  end
+  if type(list) ~= "table" or count ~= #list then fail("%s: expected a list of %s", caller, expected) end
 end
 
 ---Reads a batch on rank 0, which later sends the other ranks its flat buffers.
@@ -157,11 +157,9 @@ local function sort_stops(model, o)
   for _, stop in ipairs(type(o.stop) == "table" and o.stop or { o.stop }) do
     table.insert(type(stop) == "string" and o.stop_strings or o.stop_ids, stop)
   end
-  for _, id in ipairs(o.ignore_eos and {} or model._stop_ids) do
-    table.insert(o.stop_ids, id)
-  end
+  if not o.ignore_eos then tables.extend(o.stop_ids, model._stop_ids) end
   if #o.stop_strings > 0 and not model.tokenizer then
-    error("sample: stop strings need a model with a tokenizer", 0)
+    fail "sample: stop strings need a model with a tokenizer"
   end
   o.tokenizer = #o.stop_strings > 0 and shared_tokenizer(model) or nil
 end
@@ -175,7 +173,7 @@ end
 local function completion_text(tokenizer, tokens, o, decode)
   for _, id in ipairs(o.stop_ids) do
     if tokens[#tokens] == id then
-      tokens = table.move(tokens, 1, #tokens - 1, 1, {})
+      tokens = tables.slice(tokens, 1, #tokens - 1)
       break
     end
   end
@@ -252,13 +250,13 @@ function inference.engine_options(model, opts)
   end
   if not SPECULATE[o.speculate] then
     local message = "sample: option 'speculate' must be 'auto', 'siblings', 'mtp' or false, got '%s'"
-    error(message:format(tostring(o.speculate)), 0)
+    fail(message, tostring(o.speculate))
   end
   sort_stops(model, o)
   if o.temperature == 0 then
     o.temperature, o.top_k = 1, 1
   end
-  o.allowed, o.stream = o.allowed and table.move(o.allowed, 1, #o.allowed, 1, {}), 0
+  o.allowed, o.stream = o.allowed and tables.slice(o.allowed), 0
   return o
 end
 

@@ -4,6 +4,7 @@ local bases = require "qhost.model.bases"
 local builtin = require "qhost.model.builtin"
 local common_settings = require "qhost.common_settings"
 local declare = require "qhost.model.declare"
+local fail = require "qhost.fail"
 local files = require "qhost.files"
 local hub = require "qhost.hub"
 local inference = require "qhost.model.inference"
@@ -75,12 +76,12 @@ local function check_options(opts)
   for _, key in ipairs { "family", "exact", "activations", "input_scale", "max_memory_gib" } do
     if o[key] == nil then o[key] = common_settings.get(key) end
   end
-  if o.activations == true then error("q.load: option 'activations' must be \"nvfp4\" or false", 0) end
+  if o.activations == true then fail "q.load: option 'activations' must be \"nvfp4\" or false" end
   if o.input_scale and not o.activations then
-    error("q.load: option 'input_scale' needs activations = \"nvfp4\"", 0)
+    fail "q.load: option 'input_scale' needs activations = \"nvfp4\""
   end
-  if o.quantize == true then error("q.load: option 'quantize' must be \"nvfp4\" or false", 0) end
-  if o.modules and not o.quantize then error("q.load: option 'modules' needs quantize = \"nvfp4\"", 0) end
+  if o.quantize == true then fail "q.load: option 'quantize' must be \"nvfp4\" or false" end
+  if o.modules and not o.quantize then fail "q.load: option 'modules' needs quantize = \"nvfp4\"" end
   return o
 end
 
@@ -110,12 +111,9 @@ function model.locate(name, only, check)
     return ranks.on_each_node("qhost.model.builtin", "make", name:match ":(.*)")
   end
   if files.is_folder(name) then return name, true end
-  if files.exists(name) then error(("the model %s is a file; give its folder"):format(name), 0) end
+  if files.exists(name) then fail("the model %s is a file; give its folder", name) end
   if hub.is_id(name) then return hub.download(name, only, check), true end
-  error(
-    ("there is no model '%s': it is neither a folder, a hub id (owner/name) nor builtin:NAME"):format(name),
-    0
-  )
+  fail("there is no model '%s': it is neither a folder, a hub id (owner/name) nor builtin:NAME", name)
 end
 
 ---The ids that end a completion, by the model's two configs.
@@ -124,8 +122,7 @@ end
 local function read_stop_ids(folder)
   local ids = {}
   for _, path in ipairs { folder .. "/config.json", folder .. "/generation_config.json" } do
-    local config = files.exists(path) and json.read(path) or json.object()
-    if not json.is_object(config) then error(path .. ": expected a JSON object", 0) end
+    local config = json.read_object(path)
     local given = config.eos_token_id
     if (given or json.null) == json.null and json.is_object(config.text_config) then
       given = config.text_config.eos_token_id

@@ -1,4 +1,5 @@
 -- Choosing a model's modules by name, for an adapter or for quantizing.
+local fail = require "qhost.fail"
 local options = require "qhost.options"
 
 local modules = {}
@@ -60,7 +61,7 @@ function modules.choose(caller, all, names)
     local numbers = filter(all, function(module) return type(name) == "string" and has_name(module, name) end)
     if #numbers == 0 then
       local hint = options.suggest(name, known_names(all))
-      error(("%s: '%s' matches no attention or MLP module%s"):format(caller, tostring(name), hint), 0)
+      fail("%s: '%s' matches no attention or MLP module%s", caller, tostring(name), hint)
     end
     for _, number in ipairs(numbers) do
       chosen[all[number]] = true

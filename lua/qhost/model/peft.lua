@@ -1,5 +1,6 @@
 -- PEFT's adapter folders. The tensors are read and written natively; this is their adapter_config.json.
 local base_record = require "qhost.model.base_record"
+local fail = require "qhost.fail"
 local json = require "qhost.json"
 local modules = require "qhost.model.modules"
 local options = require "qhost.options"
@@ -45,14 +46,14 @@ function peft.read_config(folder)
     error(path .. ": not the config of a LoRA adapter", 0)
   end
   for _, name in ipairs(UNSUPPORTED) do
-    if is_set(config[name]) then error(("%s: %s isn't supported"):format(path, name), 0) end
+    if is_set(config[name]) then fail("%s: %s isn't supported", path, name) end
   end
   local start = tostring(config.init_lora_weights)
   for _, name in ipairs(CHANGES_BASE) do
     if start:lower():find("^" .. name) then
       local text = "%s: an adapter with init_lora_weights=%s belongs on a changed base; merge it in PEFT, or save it "
         .. "there as a plain LoRA, with path_initial_model_for_weight_conversion"
-      error(text:format(path, start), 0)
+      fail(text, path, start)
     end
   end
   local o = options.check(path, { r = config.r, lora_alpha = config.lora_alpha }, {

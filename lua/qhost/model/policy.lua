@@ -2,6 +2,7 @@
 local array = require "qhost.native.array"
 local base_record = require "qhost.model.base_record"
 local common_settings = require "qhost.common_settings"
+local fail = require "qhost.fail"
 local files = require "qhost.files"
 local inference = require "qhost.model.inference"
 local interrupt = require "qhost.native.interrupt"
@@ -80,7 +81,7 @@ local function choose_shape(model, o)
     return { rank = rank, alpha = alpha, use_rslora = false, targets = targets }, o.shared_outer
   end
   if o.rank or o.alpha or o.targets or o.shared_outer then
-    error("lora: 'from' brings its own rank, alpha, targets and experts' factors", 0)
+    fail "lora: 'from' brings its own rank, alpha, targets and experts' factors"
   end
   local shape = peft.read_config(o.from) --[[@as qhost.AdapterShape]]
   base_record.compare(o.from, model)
@@ -94,7 +95,7 @@ end
 ---@return qhost.Policy
 function policy.new(model, opts)
   local o = options.check("lora", opts, LORA_OPTIONS)
-  if o.rollout == true then error("lora: option 'rollout' must be servers' addresses or false", 0) end
+  if o.rollout == true then fail "lora: option 'rollout' must be servers' addresses or false" end
   if o.offload == nil then o.offload = common_settings.get "offload" end
   local shape, shared_outer = choose_shape(model, o)
   collectgarbage() -- the collector doesn't see the device memory behind a dropped policy
@@ -174,7 +175,7 @@ local BACKWARD_OPTIONS = {
 function Policy:backward(batch, loss_function, opts)
   check_self(self, "backward")
   inference.check_list("backward", batch, "sequences, such as { { tokens = { 1, 2 } } }")
-  if type(loss_function) ~= "function" then error("backward: the loss must be a function", 0) end
+  if type(loss_function) ~= "function" then fail "backward: the loss must be a function" end
   local o = options.check("backward", opts, BACKWARD_OPTIONS)
   local stop_timing = phases.start "backward"
   local plan = { training = true, row_limit = o.micro_batch_tokens, recompute = o.recompute }
@@ -184,7 +185,7 @@ function Policy:backward(batch, loss_function, opts)
   if remark then progress.say("backward: " .. remark) end
 
   local totals = loss.totals(batch)
-  if #batch > 0 and totals.tokens == 0 then error("backward: the batch has no masked token", 0) end
+  if #batch > 0 and totals.tokens == 0 then fail "backward: the batch has no masked token" end
   local sums = tally.new(totals)
   for members, logp, entropy, products in inference.each(micro_batches, "backward", #batch) do
     local sequences = {}
@@ -226,10 +227,8 @@ local STEP_OPTIONS = {
 function Policy:step(opts)
   check_self(self, "step")
   local o = options.check("step", opts, STEP_OPTIONS)
-  if #o.betas ~= 2 then error("step: option 'betas' must be a list of two numbers", 0) end
-  if o.max_grad_norm == 0 then
-    error("step: option 'max_grad_norm' must be above 0; math.huge turns it off", 0)
-  end
+  if #o.betas ~= 2 then fail "step: option 'betas' must be a list of two numbers" end
+  if o.max_grad_norm == 0 then fail "step: option 'max_grad_norm' must be above 0; math.huge turns it off" end
   local remark = drop_partial_gradient(self)
   if remark then error("step: " .. remark, 0) end
   o.beta1, o.beta2, o.adam_step = o.betas[1], o.betas[2], o.optimizer == "adamw" and self._adam_steps + 1 or 0
@@ -246,9 +245,7 @@ end
 ---@param method string
 ---@param folder any
 local function check_folder(method, folder)
-  if type(folder) ~= "string" then
-    error(("%s: expected a folder's path, got %s"):format(method, type(folder)), 0)
-  end
+  if type(folder) ~= "string" then fail("%s: expected a folder's path, got %s", method, type(folder)) end
 end
 
 ---Writes a PEFT folder.
@@ -335,7 +332,7 @@ end
 local function read_counters(path)
   local state = json.read(path)
   if not json.is_object(state) or state.version ~= STATE_VERSION then
-    error(("%s isn't in format %d, the one that this qhost reads"):format(path, STATE_VERSION), 0)
+    fail("%s isn't in format %d, the one that this qhost reads", path, STATE_VERSION)
   end
   local count = { type = "integer", min = 0, required = true }
   return options.check(path, state, {
@@ -354,19 +351,10 @@ function Policy:load_state(folder)
   check_folder("load_state", folder)
   local state, saved, own = read_counters(folder .. STATE), peft.read_config(folder), self._shape
   if saved.rank ~= own.rank or saved.alpha ~= own.alpha or saved.use_rslora ~= own.use_rslora then
-    error(
-      ("%s holds rank %d and alpha %g, not %d and %g"):format(
-        folder,
-        saved.rank,
-        saved.alpha,
-        own.rank,
-        own.alpha
-      ),
-      0
-    )
+    fail("%s holds rank %d and alpha %g, not %d and %g", folder, saved.rank, saved.alpha, own.rank, own.alpha)
   end
   if state.shared_outer ~= self._shared_outer then
-    error(("%s holds an adapter with shared_outer = %s"):format(folder, state.shared_outer), 0)
+    fail("%s holds an adapter with shared_outer = %s", folder, state.shared_outer)
   end
   local paths = state_paths(folder, state.adam_steps)
   for _, path in pairs(paths) do

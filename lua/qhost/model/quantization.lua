@@ -1,9 +1,10 @@
 -- What a checkpoint's configs say of its quantization. Loading goes by the tensors themselves, so this is for
 -- refusing and planning before there are any.
-local files = require "qhost.files"
+local fail = require "qhost.fail"
 local json = require "qhost.json"
 local model_config = require "qhost.model.config"
 local modules = require "qhost.model.modules"
+local tables = require "qhost.tables"
 local wrapper = require "qhost.model.wrapper"
 
 local quantization = {}
@@ -95,10 +96,7 @@ end
 local function modelopt_format(algorithm)
   if algorithm:find "NVFP4" then return "nvfp4" end
   if algorithm:find "^FP8" then return "fp8" end
-  error(
-    ("quant_algo '%s' isn't supported, only NVFP4, FP8 and MIXED_PRECISION of those"):format(algorithm),
-    0
-  )
+  fail("quant_algo '%s' isn't supported, only NVFP4, FP8 and MIXED_PRECISION of those", algorithm)
 end
 
 ---@type table<string, fun(given: qhost.ModelConfig): qhost.Quantization>
@@ -114,9 +112,7 @@ function METHODS.modelopt(given)
       format_of = function(name, is_usual) return is_usual and not is_ignored(name) and format or nil end,
     }
   end
-  if not given.quantized_layers then
-    error("quant_algo is MIXED_PRECISION, but quantized_layers is missing", 0)
-  end
+  if not given.quantized_layers then fail "quant_algo is MIXED_PRECISION, but quantized_layers is missing" end
   local layers, algorithms, has_nvfp4 = given:section "quantized_layers", {}, false
   for name in pairs(layers) do
     local own = layers:section(name):text "quant_algo"
@@ -156,13 +152,13 @@ local function compressed_format(weights)
   local kind, bits = weights:text("type", "int"), weights:integer("num_bits", 8)
   if kind == "float" and bits == 8 then return "fp8" end
   if kind == "float" and bits == 4 and weights:integer("group_size", 16) == 16 then return "nvfp4" end
-  error(("compressed-tensors' %d-bit %s weights aren't supported, only NVFP4 and FP8"):format(bits, kind), 0)
+  fail("compressed-tensors' %d-bit %s weights aren't supported, only NVFP4 and FP8", bits, kind)
 end
 
 METHODS["compressed-tensors"] = function(given)
   local packing, groups = given:text("format", "nvfp4-pack-quantized"), given:section "config_groups"
   if not (PACKINGS[packing] or packing == "mixed-precision" or packing == "naive-quantized") then
-    error(("format '%s' isn't supported, only NVFP4 and FP8"):format(packing), 0)
+    fail("format '%s' isn't supported, only NVFP4 and FP8", packing)
   end
   local result, usual, rules = { has_nvfp4 = PACKINGS[packing] == "nvfp4" }, PACKINGS[packing], {}
   for _, key in ipairs(json.keys(groups)) do
@@ -189,11 +185,7 @@ end
 ---@param folder string
 ---@return qhost.ModelConfig?
 local function read_modelopt_file(folder)
-  local path = folder .. "/hf_quant_config.json"
-  if not files.exists(path) then return nil end
-  local fields = json.read(path)
-  if not json.is_object(fields) then error(path .. ": expected a JSON object", 0) end
-  local whole = model_config.new(fields)
+  local whole = model_config.new(json.read_object(folder .. "/hf_quant_config.json"))
   local given = whole.quantization and whole:section "quantization" or whole
   return given.quant_algo and given or nil -- without one, only the cache is quantized
 end
@@ -205,11 +197,9 @@ function quantization.read(folder, config)
   local given = config:section "quantization_config"
   local method = given:text("quant_method", "modelopt"):gsub("^modelopt_.*", "modelopt")
   if not METHODS[method] then
-    error(
-      ("quant_method '%s' isn't supported, only 'modelopt', 'compressed-tensors', 'fp8' and 'mxfp4'"):format(
-        method
-      ),
-      0
+    fail(
+      "quant_method '%s' isn't supported, only 'modelopt', 'compressed-tensors', 'fp8' and 'mxfp4'",
+      method
     )
   end
   if folder and method == "modelopt" then given:default(read_modelopt_file(folder) or {}) end
@@ -224,10 +214,7 @@ end
 ---@return integer[] numbers
 ---@return integer widened how many are FP8 in the files
 function quantization.nvfp4_modules(stored, all, chosen)
-  local is_chosen, numbers, widened = {}, {}, 0
-  for _, number in ipairs(chosen) do
-    is_chosen[number] = true
-  end
+  local is_chosen, numbers, widened = tables.set(chosen), {}, 0
   for number, module in ipairs(all) do
     local format = stored.format_of(modules.full_name(module, 0), modules.takes_adapter(module))
     if format == "nvfp4" or is_chosen[number] then

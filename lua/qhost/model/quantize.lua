@@ -5,10 +5,9 @@ local json = require "qhost.json"
 local model_folder = require "qhost.model.folder"
 local modules = require "qhost.model.modules"
 local system = require "qhost.native.system"
+local tables = require "qhost.tables"
 
 local quantize = {}
-
-quantize.SHARD_BYTES = model_folder.SHARD_BYTES
 
 local MAX_DRAFT_LAYERS = 1024
 local PRODUCER = { name = "qhost", version = system.version }
@@ -20,20 +19,14 @@ local PRODUCER = { name = "qhost", version = system.version }
 ---@return string[]
 local function excluded_names(declared, all, quantized)
   local config, description = declared.config, declared.description
-  local is_quantized, names = {}, { description.head or "lm_head" }
-  for _, number in ipairs(quantized) do
-    is_quantized[number] = true
-  end
+  local is_quantized, names = tables.set(quantized), { description.head or "lm_head" }
   for number, module in ipairs(all) do
     if not is_quantized[number] and module.role ~= "head" then modules.add_full_names(names, module) end
   end
   for draft = 1, math.min(tonumber(config.num_nextn_predict_layers) or 0, MAX_DRAFT_LAYERS) do
     names[#names + 1] = ("%s.%d.*"):format(description.layers, config:integer "num_hidden_layers" + draft - 1)
   end
-  for _, glob in ipairs(description.ignored or {}) do
-    names[#names + 1] = glob
-  end
-  return names
+  return tables.extend(names, description.ignored or {})
 end
 
 ---@param excluded string[]
@@ -71,7 +64,7 @@ end
 function quantize.write(from, source, folder, opts)
   local handle, declared, quantized = quantize.check(from, opts)
   local all, config_path = handle:modules(), opts.config or from .. "/config.json"
-  handle:export(source, quantized, folder, quantize.SHARD_BYTES)
+  handle:export(source, quantized, folder, model_folder.SHARD_BYTES)
   handle:close()
   local excluded = excluded_names(declared, all, quantized)
   json.write(folder .. "/hf_quant_config.json", {

@@ -1,4 +1,5 @@
 -- Whether a token id means the same to a scorer as to the model that sampled it.
+local fail = require "qhost.fail"
 local native_tokenizer = require("qhost.tokenizer").handle
 
 local vocabulary = {}
@@ -48,10 +49,7 @@ function vocabulary.check(caller, model, batch)
       agreed[name] = agreed[name] or {}
       local found = difference(name, model, sequence.tokens, agreed[name])
       if found then
-        error(
-          ("%s: %s has another vocabulary than %s, which sampled: %s"):format(caller, model.name, name, found),
-          0
-        )
+        fail("%s: %s has another vocabulary than %s, which sampled: %s", caller, model.name, name, found)
       end
     end
   end

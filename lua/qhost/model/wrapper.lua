@@ -1,4 +1,6 @@
 -- Multimodal models, whose config keeps a text model's settings in `text_config`. qhost runs only that model.
+local tables = require "qhost.tables"
+
 local wrapper = {}
 
 local PREFIX = "model.language_model."
@@ -57,10 +59,7 @@ function wrapper.enclose(description)
     if renaming.from ~= PREFIX then renamed[#renamed + 1] = renaming end -- that one is for a model out of its wrapper
   end
   description.renamed = #renamed > 0 and renamed or RENAMED
-  description.ignored = description.ignored or {}
-  for _, glob in ipairs(OTHER_PARTS) do
-    table.insert(description.ignored, glob)
-  end
+  description.ignored = tables.extend(description.ignored or {}, OTHER_PARTS)
 end
 
 return wrapper

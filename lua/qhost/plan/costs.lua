@@ -1,6 +1,7 @@
 -- The least time that one rank's work can take, computed from its share of the weights.
 local modules = require "qhost.model.modules"
 local stand_in = require "qhost.native.stand_in"
+local tables = require "qhost.tables"
 
 local BF16, NVFP4 = 2, 9 / 16 -- bytes a value
 
@@ -18,16 +19,6 @@ local BF16, NVFP4 = 2, 9 / 16 -- bytes a value
 ---@field multiplications { always: number, expert: number, key: number, ranked_key: number } in training
 local Costs = {}
 Costs.__index = Costs
-
----@param numbers integer[]
----@return table<integer, boolean>
-local function set_of(numbers)
-  local set = {}
-  for _, number in ipairs(numbers) do
-    set[number] = true
-  end
-  return set
-end
 
 ---Training multiplies by a frozen weight twice, and by an adapter's three times.
 ---@param kind "always"|"expert"
@@ -113,7 +104,8 @@ function Costs.new(handle, description, quantized, ranks, settings)
   for _, block in ipairs(description.blocks) do
     self:add_block(block, description.rope.dim)
   end
-  local is_quantized, is_target = set_of(quantized), set_of(modules.choose("targets", all, settings.targets))
+  local is_quantized, is_target =
+    tables.set(quantized), tables.set(modules.choose("targets", all, settings.targets))
   for number, module in ipairs(all) do
     self.layers = math.max(self.layers, shares[number].layer + 1)
     if module.role ~= "embedding" or description.tie_word_embeddings then

@@ -7,6 +7,7 @@ local builtin = require "qhost.model.builtin"
 local common_settings = require "qhost.common_settings"
 local declare = require "qhost.model.declare"
 local engine = require "qhost.model.engine"
+local fail = require "qhost.fail"
 local internals = require "qhost.model.internals"
 local json = require "qhost.json"
 local launch = require "qhost.launch"
@@ -248,9 +249,9 @@ end
 ---@param parsed { ranks?: integer, parallel?: table<string, integer>, gpu_memory?: number, family?: string, json?: boolean, rehearse?: boolean }
 ---@param settings qhost.PlanSettings
 function plan.show(name, parsed, settings)
-  if settings.quantize and settings.quantize ~= "nvfp4" then error("plan: quantize must be nvfp4", 0) end
+  if settings.quantize and settings.quantize ~= "nvfp4" then fail "plan: quantize must be nvfp4" end
   if settings.tokens % 1 ~= 0 or settings.tokens < 2 or settings.tokens > 2 ^ 24 then
-    error("plan: tokens must be an integer from 2 to 2^24", 0)
+    fail "plan: tokens must be an integer from 2 to 2^24"
   end
   local work = rehearsal.workloads(settings, parsed.rehearse)
   local folder, has_weights = model.locate(name, "config")

@@ -5,6 +5,7 @@ local internals = require "qhost.model.internals"
 local random = require "qhost.random"
 local routes = require "qhost.plan.routes"
 local stand_in = require "qhost.native.stand_in"
+local tables = require "qhost.tables"
 local traffic = require "qhost.plan.traffic"
 local usage = require "qhost.usage"
 
@@ -94,7 +95,7 @@ end
 function rehearsal.token_source(base)
   local rng, last = random.new(1), math.floor((base.vocab_size - 1) / base.parallel.tp)
   return function(count, prefix)
-    local tokens = table.move(prefix or {}, 1, #(prefix or {}), 1, {})
+    local tokens = tables.slice(prefix or {})
     for _ = 1, count do
       tokens[#tokens + 1] = rng:integer(0, last)
     end

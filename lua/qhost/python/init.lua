@@ -1,6 +1,8 @@
 -- The bridge to Python: calls of any function, with plain values, in child processes.
 local Pool = require "qhost.python.pool"
 local clock = require("qhost.native.system").clock
+local fail = require "qhost.fail"
+local is_finite = require "qhost.is_finite"
 local json = require "qhost.json"
 local options = require "qhost.options"
 local progress = require "qhost.progress"
@@ -86,7 +88,7 @@ local function warn_of_large(container, is_large, name, format)
     if type(value) == "table" then
       warn_of_large(value, is_large, name, format)
     elseif is_large(container, key) and not warned[name .. format] then
-      progress.say(format:format(name, type(value) == "number" and ("%.0f"):format(value) or value))
+      progress.sayf(format, name, type(value) == "number" and ("%.0f"):format(value) or value)
       warned[name .. format] = true
     end
   end
@@ -131,7 +133,7 @@ end
 ---@return any
 function Call:result()
   local ok, value = self:outcome()
-  if not ok then error(("%s: %s"):format(self.name, value), 0) end
+  if not ok then fail("%s: %s", self.name, value) end
   return value
 end
 
@@ -144,16 +146,14 @@ local Keywords = {}
 ---@param values table<string, any>
 ---@return qhost.PythonKeywords
 function python.kwargs(values)
-  if type(values) ~= "table" or values[1] ~= nil then error("q.python.kwargs: expected values by name", 0) end
+  if type(values) ~= "table" or values[1] ~= nil then fail "q.python.kwargs: expected values by name" end
   return setmetatable({ values = values }, Keywords)
 end
 
 ---JSON would make None of it.
 ---@param value any
 local function check_finite(value)
-  if type(value) == "number" and value - value ~= 0 then
-    error(("can't pass %s to Python"):format(value), 0)
-  end
+  if type(value) == "number" and not is_finite(value) then fail("can't pass %s to Python", value) end
   for _, item in pairs(type(value) == "table" and value or {}) do
     check_finite(item)
   end
@@ -205,7 +205,7 @@ function Function:__call(...) return self:start(...):result() end
 ---@return qhost.PythonFunction
 local function new_function(target, pool, name)
   if type(target) ~= "string" or not target:find "^.+:[%a_][%w_.]*$" then
-    error(("expected a Python function as FILE.py:NAME or MODULE:NAME, got %s"):format(tostring(target)), 0)
+    fail("expected a Python function as FILE.py:NAME or MODULE:NAME, got %s", tostring(target))
   end
   return setmetatable({ target = target, name = name or target, pool = pool }, Function)
 end

@@ -70,7 +70,7 @@ function Pool:lose(worker, call, cause)
   if call.losses > self.limits.retries then
     call.failure = cause
   else
-    progress.say(("trying %s again, since %s"):format(call.name, cause:match "[^\n]*"))
+    progress.sayf("trying %s again, since %s", call.name, cause:match "[^\n]*")
     self.queue[#self.queue + 1] = call
   end
 end

@@ -1,4 +1,5 @@
 -- One Python process, as lines to and from python/qhost/worker.py. Nothing here blocks.
+local fail = require "qhost.fail"
 local json = require "qhost.json"
 local native = require "qhost.native.python"
 local system = require "qhost.native.system"
@@ -28,7 +29,7 @@ function Worker.start()
   local interpreter = os.getenv "QHOST_PYTHON" or ""
   if not os.getenv "PYTHONHASHSEED" then system.setenv("PYTHONHASHSEED", "0") end -- a set's order, in every run
   local ok, process = pcall(native.start, interpreter ~= "" and interpreter or "python3", BOOT)
-  if not ok then error(("%s; install Python 3.9 or later, or name it in QHOST_PYTHON"):format(process), 0) end
+  if not ok then fail("%s; install Python 3.9 or later, or name it in QHOST_PYTHON", process) end
   local outbox = { json.encode(native.sources) .. "\n" }
   local self = {
     process = process,

@@ -1,8 +1,8 @@
 -- The public API as its annotations describe it: what `q` holds, and the types that those mention.
 local annotations = require "qhost.reference.annotations"
 local files = require "qhost.files"
-local inspect = require "qhost.inspect"
 local program = require "qhost.native.program"
+local tables = require "qhost.tables"
 
 local reference = {}
 
@@ -174,7 +174,7 @@ reference.by_value = {}
 local function add_module(name, module)
   local topic = { name = name, text = summary_of(module), fields = {}, entries = {} }
   reference.modules[#reference.modules + 1], reference.by_value[module] = topic, topic
-  for _, key in ipairs(inspect.sorted_keys(module)) do
+  for _, key in ipairs(tables.sorted_keys(module)) do
     local value, path = module[key], name .. "." .. key
     local holds_functions = type(value) == "table" and type(select(2, next(value))) == "function"
     if type(value) == "function" then

@@ -1,5 +1,5 @@
 -- What Tab offers. It only looks into tables, so none of the user's code runs.
-local inspect = require "qhost.inspect"
+local tables = require "qhost.tables"
 
 local completion = {}
 
@@ -41,7 +41,7 @@ function completion.names_after(variables, path)
   for key in path:gmatch "[%w_]+" do
     members = members_of(members[tonumber(key) or key])
   end
-  for _, key in ipairs((path == "" or path:find "[.:]$") and inspect.sorted_keys(members) or {}) do
+  for _, key in ipairs((path == "" or path:find "[.:]$") and tables.sorted_keys(members) or {}) do
     local is_function = type(members[key]) == "function"
     if type(key) == "string" and key:find "^%a[%w_]*$" and (is_function or not path:find ":$") then
       names[#names + 1] = key .. (is_function and "(" or "")

@@ -1,4 +1,5 @@
 -- help(x), from the same annotations as the API reference.
+local fail = require "qhost.fail"
 local inspect = require "qhost.inspect"
 local options = require "qhost.options"
 local reference = require "qhost.reference"
@@ -87,7 +88,7 @@ local function look_up(value)
     local names = public_names()
     return names[value]
       or names["q." .. value]
-      or error(("there is no help on '%s'%s"):format(value, options.suggest(value, names)), 0)
+      or fail("there is no help on '%s'%s", value, options.suggest(value, names))
   end
   if reference.by_value[value] then return reference.by_value[value] end
   if type(value) ~= "function" then return reference.class_of(value) end

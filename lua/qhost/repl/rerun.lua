@@ -1,9 +1,11 @@
 -- rerun(): runs a recipe again from the REPL, on the model that is loaded.
 local bases = require "qhost.model.bases"
 local common_settings = require "qhost.common_settings"
+local fail = require "qhost.fail"
 local globals = require "qhost.script.globals"
 local launch = require "qhost.launch"
 local recipe = require "qhost.recipe"
+local tables = require "qhost.tables"
 
 local rerun = {}
 
@@ -14,13 +16,10 @@ local last
 ---@param earlier table<string, string>
 ---@return table<string, string> overrides as the command line would give them
 local function merge(settings, earlier)
-  local overrides = {}
-  for key, text in pairs(earlier) do
-    overrides[key] = text
-  end
+  local overrides = tables.merge(earlier)
   for key, value in pairs(settings) do
     if type(key) ~= "string" or type(value) == "table" or type(value) == "function" then
-      error("rerun: settings are named numbers, strings or booleans, as in { lr = 1e-4 }", 0)
+      fail "rerun: settings are named numbers, strings or booleans, as in { lr = 1e-4 }"
     end
     overrides[key] = type(value) == "number" and ("%.17g"):format(value) or tostring(value)
   end
@@ -53,9 +52,9 @@ function rerun.run(path, settings)
   if type(path) == "table" and settings == nil then
     path, settings = nil, path
   end
-  path = path or last.recipe or error('rerun: name a recipe, as in rerun "recipes/sft.lua"', 0)
+  path = path or last.recipe or fail 'rerun: name a recipe, as in rerun "recipes/sft.lua"'
   if type(path) ~= "string" or type(settings or {}) ~= "table" then
-    error("rerun: expected a recipe's path, a table of settings, or both", 0)
+    fail "rerun: expected a recipe's path, a table of settings, or both"
   end
   path = recipe.find(path)
   local overrides = merge(settings or {}, path == last.recipe and last.overrides or {})

@@ -8,6 +8,8 @@
 -- Llama 3's is bare, {"name": "f", "parameters": {"x": 1}}, and is a call only from a model that calls so.
 local json = require "qhost.json"
 local search = require("qhost.native.tokenizer").search
+local tables = require "qhost.tables"
+local trim = require("qhost.text").trim
 
 local calls = {}
 
@@ -25,14 +27,6 @@ local PYTHON_TAG = "<|python_tag|>"
 ---@field name? string
 ---@field arguments? table<string, any>
 ---@field fault? string why it is malformed, in place of the arguments
-
----@param text string
----@return string
-local function trimmed(text)
-  local first = text:find "%S"
-  return first and text:match(".*%S", first) or ""
-end
-calls.trimmed = trimmed
 
 ---@param format string
 local function refuse(format, ...) error({ fault = format:format(...) }, 0) end
@@ -96,7 +90,7 @@ local PYTHON_WORDS = { True = "true", False = "false", None = "null" }
 ---@return any
 local function typed(text, schema)
   if calls.admits(schema, "string") then return text end
-  local ok, value = pcall(json.decode, PYTHON_WORDS[trimmed(text)] or text)
+  local ok, value = pcall(json.decode, PYTHON_WORDS[trim(text)] or text)
   if ok then return value end
   return text
 end
@@ -119,7 +113,7 @@ local function xml_calls(body, schemas)
   while not body:find(form.ending, at) do
     local key, start = body:match(form.key, at)
     if not key then refuse("it has text that is no argument, after %d good ones", #order) end
-    key = trimmed(key)
+    key = trim(key)
     local close = search(body, form.closer, start) or refuse("its argument '%s' has no %s", key, form.closer)
     if arguments[key] ~= nil then refuse("it gives the argument '%s' twice", key) end
     local last = form == QWEN and close > start and body:byte(close - 1) == 10 and close - 2 or close - 1
@@ -177,7 +171,7 @@ end
 local function deepseek_call(body)
   local at = search(body, DEEPSEEK.separator, 1)
   if not at then return { fault = "it names no tool" } end
-  local name, arguments = trimmed(body:sub(1, at - 1)), trimmed(body:sub(at + #DEEPSEEK.separator))
+  local name, arguments = trim(body:sub(1, at - 1)), trim(body:sub(at + #DEEPSEEK.separator))
   if name == "function" and not arguments:find "^{" then
     name, arguments = arguments:match "^([^%s`]*)%s*(.*)"
   end
@@ -224,7 +218,7 @@ calls.tagged = {
       local first, last = text:find(is_deepseek and DEEPSEEK.begin_all or CALL, at)
       if not first then break end
       local found, after = (is_deepseek and read_deepseek or read_block)(text, last + 1, schemas)
-      table.move(found, 1, #found, #all + 1, all)
+      tables.extend(all, found)
       content[#content + 1], at = text:sub(at, first - 1), after
     end
     content[#content + 1] = text:sub(at)
@@ -253,7 +247,7 @@ calls.bare = {
       local start = text:match("^%s*(){", at)
       local last = start and json_end(text, start) or #text
       local found = attempt(json_calls, text:sub(at, last), schemas)
-      table.move(found, 1, #found, #all + 1, all)
+      tables.extend(all, found)
       at = text:match("^[%s;]*()", last + 1)
     until not text:find("^{", at)
     return all, text:sub(1, (tag or 1) - 1) .. text:sub(at)

@@ -7,6 +7,7 @@
 -- Each marker token is decoded as a byte that UTF-8 lacks. So text that only spells a marker, as a quotation of a
 -- tool's output might, is never taken for one.
 local calls = require "qhost.reply.calls"
+local tables = require "qhost.tables"
 local tokenizers = require "qhost.tokenizer"
 
 local harmony = {}
@@ -64,7 +65,7 @@ function harmony.open_header(tokenizer, tokens, last)
   if not ids then return nil end
   for first = last, 1, -1 do
     if tokens[first] == ids.start then
-      local text = harmony.decode(tokenizer, table.move(tokens, first, last, 1, {}))
+      local text = harmony.decode(tokenizer, tables.slice(tokens, first, last))
       if text:find("[" .. CLOSERS .. "]") then return nil end
       return text:match(("^%s[^%s]*%s?"):format(CUE, MESSAGE, MESSAGE))
     end
@@ -159,8 +160,8 @@ function harmony.read(text, form, is_whole)
   end
   local read = { reasoning = reasoning[1] and table.concat(reasoning, "\n\n"), calls = {} }
   if is_whole then
-    table.move(stray, 1, #stray, #content + 1, content)
-    if is_malformed or not form.schemas then table.move(spelt, 1, #spelt, #content + 1, content) end
+    tables.extend(content, stray)
+    if is_malformed or not form.schemas then tables.extend(content, spelt) end
     read.calls, read.is_malformed, read.answer =
       form.schemas and found or {}, is_malformed or nil, harmony.answer(text)
   end

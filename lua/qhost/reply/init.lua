@@ -5,8 +5,10 @@ local harmony = require "qhost.reply.harmony"
 local json = require "qhost.json"
 local native_tokenizer = require("qhost.tokenizer").handle
 local search = require("qhost.native.tokenizer").search
+local tables = require "qhost.tables"
+local trim = require("qhost.text").trim
 
-local reply = { trimmed = calls.trimmed, admits = calls.admits, decode = harmony.decode }
+local reply = { admits = calls.admits, decode = harmony.decode }
 
 local THINK, END_THINK = "<think>", "</think>"
 local LONGEST_TAG = 32 -- bytes
@@ -35,7 +37,7 @@ local LONGEST_TAG = 32 -- bytes
 ---@return qhost.ReplyForm
 function reply.form(tokenizer, prompt, schemas, call_form)
   local header = harmony.open_header(tokenizer, prompt, #prompt)
-  local ending = table.move(prompt, math.max(#prompt - 11, 1), #prompt, 1, {})
+  local ending = tables.slice(prompt, math.max(#prompt - 11, 1))
   return {
     start = header or "",
     is_harmony = header ~= nil,
@@ -53,7 +55,7 @@ end
 ---@param start string
 function reply.prefill(tokenizer, prompt, form, start)
   local ids = tokenizer:encode((form.is_reasoning and END_THINK or "") .. start)
-  table.move(ids, 1, #ids, #prompt + 1, prompt)
+  tables.extend(prompt, ids)
   form.start, form.is_reasoning = harmony.open_header(tokenizer, prompt, #prompt) or start, false
 end
 
@@ -81,7 +83,7 @@ function reply.decode_turn(tokenizer, ids)
   for _, id in ipairs(tokenizer.stop_ids) do
     if id == ids[#ids] and not harmony.marks(tokenizer)[id] then last = #ids - 1 end
   end
-  return reply.decode(tokenizer, table.move(ids, 1, last, 1, {}))
+  return reply.decode(tokenizer, tables.slice(ids, 1, last))
 end
 
 ---@param text string
@@ -92,7 +94,7 @@ function reply.split_reasoning(text, is_reasoning)
   local start = text:match("^%s*" .. THINK .. "()") or is_reasoning and 1
   if not start then return nil, text end
   local close = search(text, END_THINK, start)
-  return reply.trimmed(text:sub(start, close and close - 1)),
+  return trim(text:sub(start, close and close - 1)),
     close and text:match("^%s*(.*)", close + #END_THINK) or ""
 end
 
@@ -139,7 +141,7 @@ function reply.read(text, form, is_whole)
   for _, call in ipairs(read.calls) do
     if call.fault then read.is_malformed = true end
   end
-  read.content = reply.trimmed(read.is_malformed and read.content or rest)
+  read.content = trim(read.is_malformed and read.content or rest)
   return read
 end
 

@@ -1,8 +1,8 @@
 -- A report's charts, of one run or of several overlaid.
 local html = require "qhost.report.html"
-local inspect = require "qhost.inspect"
 local palette = require "qhost.palette"
 local plot = require "qhost.plot"
+local tables = require "qhost.tables"
 local words = require "qhost.report.words"
 
 local charts = {}
@@ -57,11 +57,9 @@ local CHARTS = {
 local function metric_names(records)
   local names = {}
   for _, record in ipairs(records) do
-    for name in pairs(record.history.curves) do
-      names[name] = true
-    end
+    names = tables.merge(names, record.history.curves)
   end
-  return inspect.sorted_keys(names)
+  return tables.sorted_keys(names)
 end
 
 ---@param metric string?
@@ -171,7 +169,7 @@ end
 ---@param name string
 ---@return qhost.Markup
 local function overlaid(chart, records, name)
-  local series, own = {}, setmetatable({ metric = name }, { __index = chart })
+  local series, own = {}, tables.merge(chart, { metric = name })
   for i, record in ipairs(records) do
     series[i] = series_of(record.history.curves[name], false)
   end
@@ -215,7 +213,7 @@ local function learning_charts(names)
   for _, name in ipairs(names) do
     if name == "reward_mean" then return CHARTS.learning end
   end
-  local list = { setmetatable({ wide = true }, { __index = LOSS }) }
+  local list = { tables.merge(LOSS, { wide = true }) }
   for _, chart in ipairs(CHARTS.learning) do
     if chart ~= LOSS then list[#list + 1] = chart end
   end

@@ -2,6 +2,7 @@
 local files = require "qhost.files"
 local html = require "qhost.report.html"
 local json = require "qhost.json"
+local truncate = require("qhost.text").truncate
 local words = require "qhost.report.words"
 
 local episodes = {}
@@ -81,7 +82,7 @@ end
 ---@return any
 local function clipped(text)
   if type(text) ~= "string" or #text <= MAX_FRAME_BYTES then return text end
-  return text:sub(1, MAX_FRAME_BYTES):gsub("[\192-\255][\128-\191]*$", "") .. "…"
+  return truncate(text, MAX_FRAME_BYTES) .. "…"
 end
 
 ---@param record qhost.report.Record

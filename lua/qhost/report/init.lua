@@ -1,5 +1,6 @@
 -- Reports: self-contained pages about runs. docs/runs.md describes them.
 local document = require "qhost.report.document"
+local fail = require "qhost.fail"
 local files = require "qhost.files"
 local overlay = require "qhost.report.overlay"
 local page = require "qhost.report.page"
@@ -14,13 +15,13 @@ local OWN_PAGE, COMPARISON = "/report.html", "comparison.html"
 ---@param path string
 ---@param text string
 local function write(path, text)
-  if files.is_folder(path) then error(("%s is a folder, and a report is one file"):format(path), 0) end
+  if files.is_folder(path) then fail("%s is a folder, and a report is one file", path) end
   if files.exists(path) then
     local file = files.size(path) ~= 0 and io.open(path, "rb")
     local start = file and file:read(#document.SIGNATURE)
     if file then file:close() end
     if files.size(path) ~= 0 and start ~= document.SIGNATURE then
-      error(("%s isn't a report of qhost's, so it is left alone"):format(path), 0)
+      fail("%s isn't a report of qhost's, so it is left alone", path)
     end
   end
   files.write(path, text)
@@ -38,9 +39,9 @@ end
 ---@return qhost.report.Record
 local function open(folder)
   folder = folder:gsub("(.)/+$", "%1")
-  if not files.exists(folder) then error(("there is no folder '%s'"):format(folder), 0) end
+  if not files.exists(folder) then fail("there is no folder '%s'", folder) end
   if not (files.exists(folder .. "/metrics.jsonl") or files.exists(folder .. "/run.json")) then
-    error(("%s is not a run's folder: it has no metrics.jsonl"):format(folder), 0)
+    fail("%s is not a run's folder: it has no metrics.jsonl", folder)
   end
   return record.new(folder):refresh()
 end
@@ -63,7 +64,7 @@ function report.make(folders, out)
   end
   for _, run in ipairs(runs) do
     for _, problem in ipairs(run.problems) do
-      progress.say(("warning: %s: %s"):format(run.folder, problem))
+      progress.sayf("warning: %s: %s", run.folder, problem)
     end
   end
   return out

@@ -3,9 +3,9 @@ local charts = require "qhost.report.charts"
 local document = require "qhost.report.document"
 local files = require "qhost.files"
 local html = require "qhost.report.html"
-local inspect = require "qhost.inspect"
 local json = require "qhost.json"
 local parts = require "qhost.report.parts"
+local tables = require "qhost.tables"
 local words = require "qhost.report.words"
 
 local h = html.tags
@@ -75,7 +75,7 @@ local function compare_configs(records)
       names[name] = true
     end
   end
-  for _, name in ipairs(inspect.sorted_keys(names)) do
+  for _, name in ipairs(tables.sorted_keys(names)) do
     local row, differs = { name }, false
     for i, settings in ipairs(all) do
       row[i + 1] = words.setting(name, settings[name])

@@ -3,8 +3,8 @@ local charts = require "qhost.report.charts"
 local document = require "qhost.report.document"
 local episodes = require "qhost.report.episodes"
 local html = require "qhost.report.html"
-local inspect = require "qhost.inspect"
 local parts = require "qhost.report.parts"
+local tables = require "qhost.tables"
 local words = require "qhost.report.words"
 
 local h = html.tags
@@ -91,7 +91,7 @@ end
 ---@return qhost.Markup?
 local function listing(id, object, word)
   local flat, rows = words.flatten(object or {}), {}
-  for i, name in ipairs(inspect.sorted_keys(flat)) do
+  for i, name in ipairs(tables.sorted_keys(flat)) do
     rows[i] = { name, word(name, flat[name]) }
   end
   return parts.table(id, nil, rows)

@@ -42,7 +42,7 @@ end
 function Record:object(name)
   local path = self.folder .. "/" .. name
   if not files.exists(path) then return nil end
-  local ok, value = attempt(function() return json.decode((files.read(path):gsub("^\239\187\191", ""))) end)
+  local ok, value = attempt(json.read, path)
   if ok and json.is_object(value) then return value end
   table.insert(self.problems, name .. " can't be read as a JSON object, and is left out")
 end

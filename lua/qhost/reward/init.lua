@@ -1,11 +1,14 @@
 -- A reward as a sum of named, weighted terms.
+local fail = require "qhost.fail"
 local inspect = require "qhost.inspect"
+local is_finite = require "qhost.is_finite"
 local matchers = require "qhost.reward.matchers"
 local options = require "qhost.options"
 local phases = require "qhost.phases"
 local progress = require "qhost.progress"
 local python = require "qhost.reward.python"
 local references = require("qhost.rl.groups").references
+local tables = require "qhost.tables"
 
 ---@alias qhost.Scorer fun(sample: any, problem: any): number|boolean
 
@@ -35,19 +38,15 @@ local TERM = {
 local Reward = {}
 Reward.__index = Reward
 
----@param value any
----@return boolean
-local function is_finite(value) return type(value) == "number" and value - value == 0 end
-
 ---A term is a scorer, or `{ score, weight = 1, fallback }`.
 ---@param given table<string, qhost.Scorer|qhost.BatchScorer|table>
 ---@return qhost.Reward
 local function new(given)
   if type(given) ~= "table" or next(given) == nil or given[1] ~= nil then
-    error("q.reward.new: expected terms by name, as in { correct = q.reward.answer() }", 0)
+    fail "q.reward.new: expected terms by name, as in { correct = q.reward.answer() }"
   end
   local terms = {}
-  for i, name in ipairs(inspect.sorted_keys(given)) do
+  for i, name in ipairs(tables.sorted_keys(given)) do
     ---@type any, string
     local term, caller = given[name], ("q.reward.new: term '%s'"):format(name)
     if type(term) ~= "table" or term.score_all then term = { score = term } end
@@ -91,9 +90,7 @@ local function evaluate(term, items)
     end
   end
   if failures > 0 then
-    progress.say(
-      ("%s; %d of %d samples got its fallback, %g"):format(first_failure, failures, #items, term.fallback)
-    )
+    progress.sayf("%s; %d of %d samples got its fallback, %g", first_failure, failures, #items, term.fallback)
   end
   return values, failed
 end
@@ -105,12 +102,12 @@ end
 function Reward:score(groups, problems)
   options.check_self(self, Reward, "reward", "score")
   if type(groups) ~= "table" or (problems and #problems ~= #groups) then
-    error("reward:score: expected a list of groups, and perhaps a list with the problem of each", 0)
+    fail "reward:score: expected a list of groups, and perhaps a list with the problem of each"
   end
   local items, results = {}, {}
   for g, group in ipairs(groups) do
     if type(group) ~= "table" or group.tokens or group.turns then
-      error("reward:score: expected a list of groups, each a list of samples", 0)
+      fail "reward:score: expected a list of groups, each a list of samples"
     end
     for s, sample in ipairs(group) do
       local place = ("sample %d of group %d"):format(s, g)
@@ -122,7 +119,7 @@ function Reward:score(groups, problems)
     local weight = term.weight
     if type(weight) == "function" then weight = weight() end
     if not is_finite(weight) then
-      error(("the weight of the reward term '%s' is %s"):format(term.name, inspect.format(weight)), 0)
+      fail("the weight of the reward term '%s' is %s", term.name, inspect.format(weight))
     end
     local stop_timing = phases.start "rewards"
     local values, failed = stop_timing(evaluate(term, items))

@@ -1,8 +1,11 @@
 -- Reward terms that look only at the sample and its problem.
 local answers = require "qhost.answers"
+local fail = require "qhost.fail"
+local is_finite = require "qhost.is_finite"
 local json = require "qhost.json"
 local options = require "qhost.options"
 local patterns = require "qhost.reward.patterns"
+local trim = require("qhost.text").trim
 
 local matchers = {}
 
@@ -10,7 +13,7 @@ local ANSWER, EXTRACT = { type = "string|number|function" }, { type = "string" }
 
 ---@param sample qhost.Rollout
 ---@return string
-function matchers.text_of(sample) return sample.text or error("the sample has no text", 0) end
+function matchers.text_of(sample) return sample.text or fail "the sample has no text" end
 
 ---@param o { answer: any }
 ---@param problem any
@@ -25,7 +28,7 @@ function matchers.expected(o, problem)
   if type(answer) == "number" then return json.encode(answer) end
   if type(answer) == "string" then return answer end
   local origin = type(problem) == "table" and problem.origin
-  error(("the problem%s has no answer"):format(origin and " at " .. origin or ""), 0)
+  fail("the problem%s has no answer", origin and " at " .. origin or "")
 end
 
 ---A scorer that gives `matches` the completion, or what `extract` last captures in it, and the answer.
@@ -58,7 +61,7 @@ end
 function matchers.exact(opts)
   local schema = { answer = ANSWER, extract = EXTRACT, ignore_case = { type = "boolean" } }
   local o = options.check("q.reward.exact", opts, schema)
-  local function plain(text) return answers.trim(o.ignore_case and text:lower() or text) end
+  local function plain(text) return trim(o.ignore_case and text:lower() or text) end
   return comparing("q.reward.exact", o, function(text, answer) return plain(text) == plain(answer) end)
 end
 
@@ -71,7 +74,7 @@ function matchers.numeric(opts)
   local o = options.check("q.reward.numeric", opts, schema)
   return comparing("q.reward.numeric", o, function(text, answer)
     local wanted, found = answers.number(answers.read(answer)), answers.number(answers.given(text))
-    if not wanted or wanted - wanted ~= 0 then error(("the answer %q is not a number"):format(answer), 0) end
+    if not (wanted and is_finite(wanted)) then fail("the answer %q is not a number", answer) end
     local allowed = o.tolerance + o.relative * math.abs(wanted)
     if allowed == 0 and math.abs(wanted) >= 2 ^ 53 then return answers.gives_answer(text, answer) end
     return found ~= nil and math.abs(found - wanted) <= allowed
@@ -96,7 +99,7 @@ local LENGTH = {
 ---@return qhost.Scorer
 function matchers.length(opts)
   local o = options.check("q.reward.length", opts, LENGTH)
-  if o.free >= o.max then error("q.reward.length: 'free' must be less than 'max'", 0) end
+  if o.free >= o.max then fail "q.reward.length: 'free' must be less than 'max'" end
   return function(sample)
     local written = 0
     for _, sequence in ipairs(sample.turns or { sample }) do

@@ -1,9 +1,10 @@
 -- q.reward.terms: the terms that a recipe's `reward=` setting names.
+local fail = require "qhost.fail"
 local matchers = require "qhost.reward.matchers"
 local options = require "qhost.options"
 local python = require "qhost.reward.python"
 local remote = require "qhost.reward.remote"
-local trim = require("qhost.answers").trim
+local trim = require("qhost.text").trim
 
 local BUILT_IN = {
   answer = matchers.answer,
@@ -20,7 +21,7 @@ local function from_lua(path)
   if not chunk then error("reward: " .. failure, 0) end
   local scorer = chunk()
   if type(scorer) == "function" or (type(scorer) == "table" and scorer.score_all) then return scorer end
-  error(("reward: %s must return a function(sample, problem)"):format(path), 0)
+  fail("reward: %s must return a function(sample, problem)", path)
 end
 
 ---@param item string
@@ -34,7 +35,7 @@ local function term_of(item)
   if item:find "%.py$" then return "score", python.python(item .. ":compute_score") end -- verl's default name
   local text =
     "reward: '%s'%s is none of answer, exact, numeric, math_verify, FILE.py:NAME, FILE.lua or a URL"
-  error(text:format(item, options.suggest(item, BUILT_IN)), 0)
+  fail(text, item, options.suggest(item, BUILT_IN))
 end
 
 ---The terms for `q.reward.new` that a setting names, such as "answer" or "math_verify,style.py:brevity*0.1".
@@ -47,13 +48,11 @@ return function(setting)
   local terms = {}
   for part in setting:gmatch "[^,]+" do
     local item, weight = part:match "^(.*)%*(.*)$"
-    if weight and not tonumber(weight) then
-      error(("reward: the weight in '%s' is no number"):format(part), 0)
-    end
+    if weight and not tonumber(weight) then fail("reward: the weight in '%s' is no number", part) end
     item = trim(item or part)
     local name, scorer = term_of(item)
     if terms[name] then name = item:gsub("[^%w_]+", "_") end
-    if terms[name] then error(("reward: '%s' is given twice"):format(item), 0) end
+    if terms[name] then fail("reward: '%s' is given twice", item) end
     terms[name] = { score = scorer, weight = tonumber(weight) or 1 }
   end
   return terms

@@ -1,5 +1,6 @@
 -- The Lua patterns that users give to reward terms.
 local answers = require "qhost.answers"
+local fail = require "qhost.fail"
 
 local patterns = {}
 
@@ -28,7 +29,7 @@ function patterns.check(caller, pattern)
     local found = unescaped:match(sign[1])
     if found then
       local text = "%s: '%s' is a regular expression, and this takes a Lua pattern: for '%s' write %s"
-      error(text:format(caller, pattern, found, sign[2]), 0)
+      fail(text, caller, pattern, found, sign[2])
     end
   end
 end

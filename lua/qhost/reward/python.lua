@@ -1,5 +1,6 @@
 -- Reward terms that Python computes: TRL's and verl's functions, and math-verify.
 local answers = require "qhost.answers"
+local fail = require "qhost.fail"
 local json = require "qhost.json"
 local matchers = require "qhost.reward.matchers"
 local options = require "qhost.options"
@@ -179,7 +180,7 @@ function terms.math_verify(opts)
     end)
     local text =
       "math-verify ran out of time or couldn't read the reference for %d of %d samples, which earn 0; the first is %s"
-    if first then progress.say(text:format(unchecked, #items, first)) end
+    if first then progress.sayf(text, unchecked, #items, first) end
   end
   return { score_all = score_all }
 end
@@ -192,7 +193,7 @@ function terms.reasoning_gym()
     local function start(index)
       local problem = items[index].problem
       local record = type(problem) == "table" and problem.record or {}
-      if not record.gym_task then error("reward=reasoning_gym needs data=reasoning-gym:TASK", 0) end
+      if not record.gym_task then fail "reward=reasoning_gym needs data=reasoning-gym:TASK" end
       local answer = answers.submitted(matchers.text_of(items[index].sample))
       return score:start(record.gym_task, json.object(), record.gym_seed, answer)
     end

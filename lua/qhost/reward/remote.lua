@@ -1,4 +1,5 @@
 -- q.reward.http: a reward term that a server computes, one request for each sample.
+local fail = require "qhost.fail"
 local http = require "qhost.http"
 local json = require "qhost.json"
 local matchers = require "qhost.reward.matchers"
@@ -81,7 +82,7 @@ end
 return function(opts)
   local o = options.check("q.reward.http", opts, OPTIONS)
   if not o.url:lower():find "^https?://." then
-    error(("q.reward.http: the url %s must start with http:// or https://"):format(http.display(o.url)), 0)
+    fail("q.reward.http: the url %s must start with http:// or https://", http.display(o.url))
   end
   return {
     score_all = function(items, report)

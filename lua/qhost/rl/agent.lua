@@ -1,13 +1,16 @@
 -- q.agent: a policy that calls tools, in its own chat template, until it answers.
+local fail = require "qhost.fail"
 local internals = require "qhost.model.internals"
 local json = require "qhost.json"
 local options = require "qhost.options"
 local phases = require "qhost.phases"
 local reply = require "qhost.reply"
+local tables = require "qhost.tables"
 local tokenizers = require "qhost.tokenizer"
 local tool_calls = require "qhost.data.tool_calls"
 local tools = require "qhost.rl.tools"
 local transcript = require "qhost.rl.transcript"
+local truncate = require("qhost.text").truncate
 local turns = require "qhost.rl.turns"
 
 local agent = {}
@@ -53,11 +56,9 @@ Agent.__index = Agent
 ---@param opts qhost.AgentOptions
 ---@return qhost.Agent
 function agent.new(policy, opts)
-  if type(policy) ~= "table" or not policy.sample then
-    error("q.agent: expected a policy, then options", 0)
-  end
+  if type(policy) ~= "table" or not policy.sample then fail "q.agent: expected a policy, then options" end
   local o, model = options.check("q.agent", opts, OPTIONS), policy.model or policy ---@cast model qhost.Model
-  local tokenizer = model.tokenizer or error("q.agent: the model has no tokenizer", 0)
+  local tokenizer = model.tokenizer or fail "q.agent: the model has no tokenizer"
   local toolbox = tools.new(o.tools)
   o.max_length = math.min(o.max_length or math.huge, internals.facts(model).max_positions)
   local self =
@@ -74,10 +75,7 @@ local function opening(self, problem, index)
   local prompt = type(problem) == "table" and problem.prompt or problem
   if type(prompt) == "string" then prompt = { { role = "user", content = prompt } } end
   if type(prompt) ~= "table" or type(prompt[1]) ~= "table" then
-    error(
-      ("agent: problem %d must be a text, a list of messages, or have one as its 'prompt'"):format(index),
-      0
-    )
+    fail("agent: problem %d must be a text, a list of messages, or have one as its 'prompt'", index)
   end
   return self.transcript:opening(prompt)
 end
@@ -112,7 +110,7 @@ local function observe(self, calls, problem, episode)
   for i, call in ipairs(calls) do
     local content, has_failed = self.toolbox:call(call, problem, episode)
     if #content > limit then
-      local kept = content:sub(1, limit + 1):gsub("[^\128-\191]?[\128-\191]?[\128-\191]?[\128-\191]?$", "", 1)
+      local kept = truncate(content, limit)
       content = ("%s\n[%d bytes left out]"):format(kept, #content - #kept)
     end
     results[i] =
@@ -129,12 +127,12 @@ end
 ---@param generate qhost.Generate
 ---@return qhost.AgentEpisode
 local function play(self, prompt, problem, generate)
-  local tokenizer, tokens = assert(self.model.tokenizer), table.move(prompt, 1, #prompt, 1, {})
+  local tokenizer, tokens = assert(self.model.tokenizer), tables.slice(prompt)
   local episode = { tokens = tokens, messages = {}, tool_calls = 0, tool_failures = 0 }
   for turn = 1, self.o.max_turns do
     local form, first = reply.form(tokenizer, tokens, self.toolbox.schemas, self.style.form), #tokens + 1
     generate(episode)
-    local text = reply.decode_turn(tokenizer, table.move(tokens, first, #tokens, 1, {}))
+    local text = reply.decode_turn(tokenizer, tables.slice(tokens, first))
     local parsed = reply.read(text, form, true)
     table.insert(episode.messages, message_of(parsed))
     episode.text = parsed.answer or episode.text
@@ -143,12 +141,12 @@ local function play(self, prompt, problem, generate)
     episode.text, episode.finish = "", "length" -- unless an answer follows
     if was_cut or turn == self.o.max_turns then break end
     local results = observe(self, parsed.calls, problem, episode)
-    table.move(results, 1, #results, #episode.messages + 1, episode.messages)
+    tables.extend(episode.messages, results)
     local added = self.transcript:continuation(tokens[#tokens], results)
     if #tokens + #added >= self.o.max_length then break end
-    table.move(added, 1, #added, #tokens + 1, tokens)
+    tables.extend(tokens, added)
   end
-  episode.transcript = tokenizer:decode(table.move(tokens, #prompt + 1, #tokens, 1, {}))
+  episode.transcript = tokenizer:decode(tables.slice(tokens, #prompt + 1))
   return episode
 end
 
@@ -167,9 +165,7 @@ local PLAY_OPTIONS = {
 ---@return qhost.AgentEpisode[][] groups
 function Agent:play(problems, opts)
   options.check_self(self, Agent, "agent", "play")
-  if type(problems) ~= "table" or json.is_object(problems) then
-    error("play: expected a list of problems", 0)
-  end
+  if not json.is_list(problems) then fail "play: expected a list of problems" end
   local sampling, prompts, groups = options.check("play", opts, PLAY_OPTIONS), {}, {}
   local n = sampling.n
   sampling.n, sampling.max_tokens = 1, sampling.max_tokens or self.o.max_tokens
@@ -193,9 +189,9 @@ function Agent:replay(problem, texts)
   local tokenizer, written = assert(self.model.tokenizer), 0
   local function generate(sequence)
     written = written + 1
-    local text = texts[written] or error("replay: the last turn calls a tool, so an answer must follow", 0)
+    local text = texts[written] or fail "replay: the last turn calls a tool, so an answer must follow"
     if tokenizers.harmony(tokenizer) and not text:find("<|message|>", 1, true) then
-      error("replay: this model's turns need their headers, as in <|channel|>final<|message|>5", 0)
+      fail "replay: this model's turns need their headers, as in <|channel|>final<|message|>5"
     end
     local tokens = tokenizer:encode(text)
     tokens[#tokens + 1] = self.transcript:stop(written < #texts)
@@ -203,9 +199,7 @@ function Agent:replay(problem, texts)
     sequence.text, sequence.finish = text, "stop"
   end
   local episode = play(self, opening(self, problem, 1), problem, generate)
-  if written < #texts then
-    error(("replay: the episode ended after turn %d of %d"):format(written, #texts), 0)
-  end
+  if written < #texts then fail("replay: the episode ended after turn %d of %d", written, #texts) end
   return episode
 end
 

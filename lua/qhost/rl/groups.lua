@@ -1,6 +1,9 @@
 -- Groups of attempts at one problem: their advantages, their statistics, and dynamic sampling.
+local fail = require "qhost.fail"
+local is_finite = require "qhost.is_finite"
 local options = require "qhost.options"
 local progress = require "qhost.progress"
+local tables = require "qhost.tables"
 
 local groups = {}
 
@@ -23,10 +26,10 @@ local function moments(caller, group, number)
   local sum, squares = 0, 0
   for index, member in ipairs(group) do
     local reward = member.reward
-    if type(reward) ~= "number" or reward - reward ~= 0 then
+    if not is_finite(reward) then
       local shown = type(reward) == "string" and "a string" or tostring(reward)
       local place = number and ("%d of group %d"):format(index, number) or index
-      error(("q.rl.%s: the reward of member %s is %s, not a finite number"):format(caller, place, shown), 0)
+      fail("q.rl.%s: the reward of member %s is %s, not a finite number", caller, place, shown)
     end
     sum = sum + reward
   end
@@ -152,9 +155,7 @@ function groups.reward_stats(list)
   for number, group in ipairs(list) do
     moments("reward_stats", group, number)
     flat = flat + (groups.has_variance(group) and 0 or 1)
-    for _, member in ipairs(group) do
-      members[#members + 1] = member
-    end
+    tables.extend(members, group)
   end
   local mean, std = moments("reward_stats", members)
   local stats = { reward_mean = mean, reward_std = std, zero_variance_groups = flat / math.max(#list, 1) }
@@ -187,12 +188,12 @@ function groups.dynamic_sampling(draw, opts)
       moments("dynamic_sampling", group, #drawn)
       if groups.has_variance(group) then kept[#kept + 1] = group end
     end
-    if #kept >= o.groups then return table.move(kept, 1, o.groups, 1, {}), drawn end
+    if #kept >= o.groups then return tables.slice(kept, 1, o.groups), drawn end
   end
   local message =
     "dynamic sampling ran dry: after %d rounds, %d of %d groups have rewards that differ (%d wanted)"
   local only_filters = o.max_rounds == 1 and #kept > 0
-  if not only_filters then progress.say(message:format(o.max_rounds, #kept, #drawn, o.groups)) end
+  if not only_filters then progress.sayf(message, o.max_rounds, #kept, #drawn, o.groups) end
   return #kept > 0 and kept or { drawn[1] }, drawn
 end
 

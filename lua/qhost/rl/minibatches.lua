@@ -1,5 +1,6 @@
 -- Several updates from one rollout.
 local options = require "qhost.options"
+local tables = require "qhost.tables"
 
 local minibatches = {}
 
@@ -16,18 +17,12 @@ local OPTIONS = {
 ---@return T[][]
 function minibatches.deal(batch, opts)
   local o = options.check("q.rl.minibatches", opts, OPTIONS)
-  local parts, order, count = {}, {}, math.max(math.min(o.count, #batch), 1)
-  for i, sequence in ipairs(batch) do
-    order[i] = sequence
-  end
+  local parts, order, count = {}, tables.slice(batch), math.max(math.min(o.count, #batch), 1)
   for _ = 1, o.epochs do
     if o.rng and count > 1 then o.rng:shuffle(order) end
     for part = 1, count do
-      local members = {}
-      for i = math.floor((part - 1) * #order / count) + 1, math.floor(part * #order / count) do
-        members[#members + 1] = order[i]
-      end
-      parts[#parts + 1] = members
+      local first, last = math.floor((part - 1) * #order / count) + 1, math.floor(part * #order / count)
+      parts[#parts + 1] = tables.slice(order, first, last)
     end
   end
   return parts
@@ -72,11 +67,7 @@ function minibatches.merge_stats(list)
       counts[name] = stats[name] and (counts[name] or 0) + stats[name] or counts[name]
     end
   end
-  local merged = average(list, weights)
-  for name, value in pairs(counts) do
-    merged[name] = value
-  end
-  return merged
+  return tables.merge(average(list, weights), counts)
 end
 
 return minibatches

@@ -1,5 +1,8 @@
 -- Plays many environments at once with a policy.
+local fail = require "qhost.fail"
+local is_finite = require "qhost.is_finite"
 local options = require "qhost.options"
+local tables = require "qhost.tables"
 local tasks = require "qhost.tasks"
 local transcript = require "qhost.rl.transcript"
 local turns = require "qhost.rl.turns"
@@ -83,7 +86,7 @@ local function make(caller, policy, tokenizer, o)
   for index, button in ipairs(o.buttons or {}) do
     local ids = tokenizer:encode(button)
     if #ids ~= 1 or self.button_of[ids[1]] then
-      error(("%s: the button '%s' must be one token, and no other button's"):format(caller, button), 0)
+      fail("%s: the button '%s' must be one token, and no other button's", caller, button)
     end
     self.allowed[index], self.id_of[button], self.button_of[ids[1]] = ids[1], ids[1], button
   end
@@ -147,7 +150,7 @@ end
 local function require_method(environment, method, index, advice)
   local kind = type(environment)
   if (kind ~= "table" and kind ~= "userdata") or not environment[method] then
-    error(("play: environment %d has no method '%s'%s"):format(index, method, advice or ""), 0)
+    fail("play: environment %d has no method '%s'%s", index, method, advice or "")
   end
 end
 
@@ -156,7 +159,7 @@ end
 local function observe(environment)
   local observation = environment:observe()
   if type(observation) ~= "string" then
-    error(("play: an environment's observe returned %s, not a string"):format(type(observation)), 0)
+    fail("play: an environment's observe returned %s, not a string", type(observation))
   end
   return observation
 end
@@ -168,9 +171,9 @@ end
 local function act(episode, observation, action)
   local given, done = episode.environment:step(action)
   local reward = tonumber(given)
-  if not reward or reward - reward ~= 0 then
+  if not (reward and is_finite(reward)) then
     local message = "play: an environment's step %d returned the reward %s, not a finite number"
-    error(message:format(#episode.frames + 1, tostring(given)), 0)
+    fail(message, #episode.frames + 1, tostring(given))
   end
   episode.reward = episode.reward + reward
   episode.frames[#episode.frames + 1] = { text = observation, action = action, reward = reward }
@@ -221,7 +224,7 @@ local function play(self, episode, openings, generate)
     else
       added = self.tokenizer:encode(observation)
     end
-    local first = #table.move(added, 1, #added, #turn.tokens + 1, turn.tokens) + 1
+    local first = #tables.extend(turn.tokens, added) + 1
     generate(turn)
     count, done = count + 1, carry_out(self, episode, observation, turn, first)
     -- Environments may share a world, so all of them step before any is observed again.
@@ -259,8 +262,8 @@ local function clone_each(environments, size, copies)
     require_method(environment, "clone", index, "; give a function that makes one from a seed, and 'seeds'")
     for _ = 1, size do
       local clone = environment:clone()
-      if rawequal(clone, environment) then error("play_groups: an environment's clone returned itself", 0) end
-      copies[#copies + 1] = clone or error("play_groups: an environment's clone returned nothing", 0)
+      if rawequal(clone, environment) then fail "play_groups: an environment's clone returned itself" end
+      copies[#copies + 1] = clone or fail "play_groups: an environment's clone returned nothing"
     end
   end
 end
@@ -275,16 +278,14 @@ local function make_each(new, seeds, size, copies)
     local group = math.ceil(index / size)
     local environment = new(seeds[group])
     require_method(environment, "observe", index)
-    if is_made[environment] then
-      error("play_groups: the function must make a new environment each time", 0)
-    end
+    if is_made[environment] then fail "play_groups: the function must make a new environment each time" end
     copies[index], is_made[environment] = environment, true
     local observation = observe(environment)
     first_seen[group] = first_seen[group] or observation
     if observation ~= first_seen[group] then
       local message =
         "play_groups: two environments of seed %s start differently, so they are no group: %q and %q"
-      error(message:format(seeds[group], first_seen[group]:sub(1, 200), observation:sub(1, 200)), 0)
+      fail(message, seeds[group], first_seen[group]:sub(1, 200), observation:sub(1, 200))
     end
   end)
 end
@@ -302,7 +303,7 @@ function Player:play_groups(environments, size, opts)
   options.check("play_groups", { size = size }, { size = { type = "integer", min = 1, required = true } })
   local o, copies, groups = options.check("play_groups", opts, GROUP_OPTIONS), {}, {}
   if (type(environments) == "function") ~= (o.seeds ~= nil) then
-    error("play_groups: give a list of environments, or a function that makes one and the option 'seeds'", 0)
+    fail "play_groups: give a list of environments, or a function that makes one and the option 'seeds'"
   end
   local function play_all()
     if type(environments) == "function" then

@@ -1,6 +1,8 @@
 -- Log-probs that a loss compares with: the policy's own before its update, a reference's, and those of a pair.
 local array = require "qhost.native.array"
+local fail = require "qhost.fail"
 local loss = require "qhost.loss"
+local tables = require "qhost.tables"
 local vocabulary = require "qhost.model.vocabulary"
 
 local scores = {}
@@ -14,7 +16,7 @@ local scores = {}
 ---@return qhost.Score[]
 local function score(caller, scorer, batch)
   if type(scorer) ~= "table" or type(scorer.score) ~= "function" then
-    error(("q.rl.%s: expected a model, a policy or a snapshot, and then the sequences"):format(caller), 0)
+    fail("q.rl.%s: expected a model, a policy or a snapshot, and then the sequences", caller)
   end
   local model = scorer.model or scorer ---@cast model qhost.Model
   if model.vocab_size then vocabulary.check("q.rl." .. caller, model, batch) end
@@ -47,9 +49,7 @@ function scores.add_reference(reference, attempts)
   for index, attempt in ipairs(attempts) do
     attempt.kl = 0
     for _, sequence in ipairs(attempt.turns or { attempt }) do
-      if not sequence.sample_logp then
-        error(("q.rl.add_reference: attempt %d has no sample_logp"):format(index), 0)
-      end
+      if not sequence.sample_logp then fail("q.rl.add_reference: attempt %d has no sample_logp", index) end
       batch[#batch + 1], owners[#batch + 1] = sequence, attempt
     end
   end
@@ -63,18 +63,6 @@ function scores.add_reference(reference, attempts)
   return { kl = k3 / math.max(tokens, 1) }
 end
 
----@param sequence qhost.Sequence
----@param side 1|-1
----@return qhost.Sequence copy since one sequence may stand in several pairs
-local function on_side(sequence, side)
-  local copy = {}
-  for key, value in pairs(sequence) do
-    copy[key] = value
-  end
-  copy.side = side
-  return copy
-end
-
 ---A batch for q.rl.margin. A pair may fall into two micro-batches, so its margin is measured here, beforehand.
 ---@param policy qhost.CanScore
 ---@param reference qhost.CanScore
@@ -84,9 +72,11 @@ function scores.pair_up(policy, reference, preferences)
   local batch, stats = {}, { margin = 0, accuracy = 0 }
   for index, pair in ipairs(preferences) do
     if type(pair) ~= "table" or type(pair.chosen) ~= "table" or type(pair.rejected) ~= "table" then
-      error(("q.rl.pair_up: pair %d needs the sequences `chosen` and `rejected`"):format(index), 0)
+      fail("q.rl.pair_up: pair %d needs the sequences `chosen` and `rejected`", index)
     end
-    batch[2 * index - 1], batch[2 * index] = on_side(pair.chosen, 1), on_side(pair.rejected, -1)
+    -- These are copies, since one sequence may be in several pairs.
+    batch[2 * index - 1] = tables.merge(pair.chosen, { side = 1 })
+    batch[2 * index] = tables.merge(pair.rejected, { side = -1 })
   end
   local own, referred = score("pair_up", policy, batch), score("pair_up", reference, batch)
   for i = 1, #batch, 2 do

@@ -1,9 +1,12 @@
 -- An agent's tools: their schemas, and the carrying out of a call, whose every failure is an observation.
+local fail = require "qhost.fail"
+local is_finite = require "qhost.is_finite"
 local json = require "qhost.json"
 local options = require "qhost.options"
 local progress = require "qhost.progress"
 local python = require "qhost.python"
 local reply = require "qhost.reply"
+local trim = require("qhost.text").trim
 
 local tools = {}
 
@@ -28,7 +31,7 @@ local TYPES = {
   number = function(value) return type(value) == "number" end,
   integer = function(value) return type(value) == "number" and value % 1 == 0 end,
   boolean = function(value) return type(value) == "boolean" end,
-  array = function(value) return type(value) == "table" and not json.is_object(value) end,
+  array = json.is_list,
   object = json.is_object,
   null = function(value) return value == json.null end,
 }
@@ -41,7 +44,7 @@ local function schema_of(caller, given)
   local properties, required = json.object(), json.keys(given)
   for name, kind in pairs(given) do
     if type(kind) ~= "table" and not TYPES[kind] then
-      error(("%s: the type of '%s' is no JSON type%s"):format(caller, name, options.suggest(kind, TYPES)), 0)
+      fail("%s: the type of '%s' is no JSON type%s", caller, name, options.suggest(kind, TYPES))
     end
     properties[name] = type(kind) == "table" and kind or { type = kind }
   end
@@ -75,7 +78,7 @@ Toolbox.__index = Toolbox
 ---@param given (qhost.Tool|qhost.PythonFunction|string)[]
 ---@return qhost.Toolbox
 function tools.new(given)
-  if #given == 0 then error("q.agent: 'tools' must be a list of one or more", 0) end
+  if #given == 0 then fail "q.agent: 'tools' must be a list of one or more" end
   local list, functions, is_python = {}, {}, {}
   for index, each in ipairs(given) do
     local caller = ("q.agent: tool %d"):format(index)
@@ -89,7 +92,7 @@ function tools.new(given)
     if not (tool.name or ""):find "^[%w_.-]+$" then
       error(caller .. " needs a 'name' of letters, digits and _ . -", 0)
     end
-    if functions[tool.name] then error(("q.agent: two tools are named '%s'"):format(tool.name), 0) end
+    if functions[tool.name] then fail("q.agent: two tools are named '%s'", tool.name) end
     local described = { name = tool.name, description = tool.description or "" }
     described.parameters = schema_of(caller, tool.parameters or {})
     described = json.object(described, { "name", "description" })
@@ -161,7 +164,7 @@ end
 local function result_of(run, ...)
   local result, failure = run(...)
   if result == nil and failure ~= nil then error(failure, 0) end
-  if type(result) == "number" and result - result ~= 0 then return tostring(result) end -- JSON would say null
+  if type(result) == "number" and not is_finite(result) then return tostring(result) end -- JSON would say null
   return type(result) == "string" and result or json.encode(result)
 end
 
@@ -172,7 +175,7 @@ local function without_frames(failure)
   local cause = failure:gsub("\n[^\n]*%(most recent call first%):.*", "") -- where it hung or crashed
   cause = cause:match "Traceback %(most recent call last%):.-\n(%S.*)"
     or cause:gsub("^%S-%.lua:%d+: ", ""):gsub("^%S-%.py:[%w_.]+: ", "")
-  return reply.trimmed(cause)
+  return trim(cause)
 end
 
 ---@param call qhost.ToolCall
@@ -187,11 +190,10 @@ function Toolbox:call(call, problem, episode)
   if ok then return result, false end
   if result == "interrupted" then error(result, 0) end
   if not self.has_failed[call.name] then
-    progress.say(
-      ("the tool '%s' failed; the model is told, and later failures are only counted: %s"):format(
-        call.name,
-        result
-      )
+    progress.sayf(
+      "the tool '%s' failed; the model is told, and later failures are only counted: %s",
+      call.name,
+      result
     )
     self.has_failed[call.name] = true
   end

@@ -1,4 +1,5 @@
 -- How an episode becomes tokens. Each observation is encoded once, and what the model wrote never is.
+local fail = require "qhost.fail"
 local json = require "qhost.json"
 local observations = require "qhost.data.observations"
 local tokenizers = require "qhost.tokenizer"
@@ -35,8 +36,7 @@ end
 function Transcript:opening(messages)
   local chat = {}
   for i, message in ipairs(messages) do
-    chat[i] = type(message) == "table" and json.copy(message)
-      or error("a prompt's messages must be tables", 0)
+    chat[i] = type(message) == "table" and json.copy(message) or fail "a prompt's messages must be tables"
   end
   tool_calls.fit(self.tokenizer, chat, true)
   if self.template.tools then chat = tool_calls.offer(self.tokenizer, chat, self.template.tools) end
@@ -81,9 +81,7 @@ local function make_bridge(self, messages)
   local harmony = tokenizers.harmony(self.tokenizer)
   if harmony and tokens[last + 1] == harmony["end"] then last = last + 1 end -- which no mask includes
   local parts, holes = observations.parts(self.tokenizer, tokens, last + 1)
-  if holes ~= #messages then
-    error(("the model's chat template doesn't write %s messages"):format(messages[1].role), 0)
-  end
+  if holes ~= #messages then fail("the model's chat template doesn't write %s messages", messages[1].role) end
   return { stop = tokens[last], parts = parts }
 end
 

@@ -6,6 +6,7 @@ local inference = require "qhost.model.inference"
 local internals = require "qhost.model.internals"
 local phases = require "qhost.phases"
 local random = require "qhost.random"
+local tables = require "qhost.tables"
 local tasks = require "qhost.tasks"
 
 local turns = {}
@@ -65,7 +66,7 @@ local function by_calls(policy, opts)
     if #ready == 0 then return false end
     local prompts = {}
     for i, turn in ipairs(ready) do
-      prompts[i] = table.move(turn.sequence.tokens, 1, #turn.sequence.tokens, 1, {})
+      prompts[i] = tables.slice(turn.sequence.tokens)
     end
     for i, group in ipairs(policy:sample(prompts, opts)) do
       extend_from_sample(ready[i].sequence, group[1])

@@ -3,6 +3,7 @@
 local json = require "qhost.json"
 local peft = require "qhost.model.peft"
 local routes = require "qhost.rollout.routes"
+local tables = require "qhost.tables"
 
 local apis = {}
 
@@ -42,7 +43,7 @@ local function part(value) return type(value) == "table" and value or {} end
 ---@param list any[]
 ---@param count integer
 ---@return any[]
-local function first(list, count) return table.move(list, 1, math.min(#list, count), 1, {}) end
+local function first(list, count) return tables.slice(list, 1, math.min(#list, count)) end
 
 ---@param request qhost.rollout.Request
 ---@return table<string, any> sampling the fields that all kinds share. A missing one would take the server's default.

@@ -1,6 +1,8 @@
 -- Checks that each server samples this policy, by scoring some of its completions with the weights that it was
 -- given. Stale samples can't tell a wrong adapter from an old one, so it is done before the weights move on.
+local fail = require "qhost.fail"
 local inference = require "qhost.model.inference"
+local tables = require "qhost.tables"
 
 local audit = {}
 
@@ -38,7 +40,7 @@ function audit.score(policy, tasks)
     batch[i].temperature, batch[i].allowed = task.options.temperature, task.options.allowed
   end
   for i, score in ipairs(policy:score(batch)) do
-    scored[i] = table.move(score.logp, #tasks[i].prompt + 1, #score.logp, 1, {})
+    scored[i] = tables.slice(score.logp, #tasks[i].prompt + 1)
   end
   return scored
 end
@@ -103,7 +105,7 @@ function Audit:check()
       local message = "rollout: the server %s isn't sampling this policy: its log-probs differ from the "
         .. "trainer's by %.3g a token, over %d tokens, and rollout_max_gap is %g. Check that it serves the same "
         .. "model, quantized the same way, and applies every module of the adapter"
-      error(message:format(server.url, gap / tokens, tokens, self.max_gap), 0)
+      fail(message, server.url, gap / tokens, tokens, self.max_gap)
     end
     self.gap, self.tokens = self.gap + gap, self.tokens + tokens
   end

@@ -1,7 +1,9 @@
 -- Turns a server's reply into the completion that the in-process sampler would give, or says what is wrong.
+local fail = require "qhost.fail"
 local http = require "qhost.http"
 local json = require "qhost.json"
 local routes = require "qhost.rollout.routes"
+local tables = require "qhost.tables"
 
 local completion = {}
 
@@ -10,10 +12,6 @@ local ROUNDING = 1e-3 -- by which a log-prob may exceed 0
 ---@param value any
 ---@return boolean
 local function is_given(value) return value ~= nil and value ~= json.null end
-
----@param message string
----@param ... any
-local function reject(message, ...) error(message:format(...), 0) end
 
 ---@param value any from a server
 ---@return string
@@ -24,40 +22,29 @@ local function shown(value) return type(value) == "table" and "a table" or http.
 ---@param vocab_size integer
 local function check(reply, request, vocab_size)
   if reply.finish ~= "stop" and reply.finish ~= "length" then
-    if not is_given(reply.finish) then reject "the reply has no finish reason" end
+    if not is_given(reply.finish) then fail "the reply has no finish reason" end
     local detail = is_given(reply.detail) and ": " .. shown(reply.detail) or ""
-    reject("the generation ended with '%s'%s", shown(reply.finish), detail)
+    fail("the generation ended with '%s'%s", shown(reply.finish), detail)
   end
   if is_given(reply.prompt_length) and reply.prompt_length ~= #request.prompt then
-    reject("the server read %s of the prompt's %d tokens", shown(reply.prompt_length), #request.prompt)
+    fail("the server read %s of the prompt's %d tokens", shown(reply.prompt_length), #request.prompt)
   end
   local tokens, logp, is_allowed = reply.tokens, reply.logp, request.options.is_allowed
   if type(tokens) ~= "table" or type(logp) ~= "table" or #tokens == 0 or #tokens ~= #logp then
-    reject "the reply lacks its token ids, or a log-prob for each"
+    fail "the reply lacks its token ids, or a log-prob for each"
   end
   if #tokens > request.max_tokens then
-    reject("the reply has %d tokens, and at most %d were asked for", #tokens, request.max_tokens)
+    fail("the reply has %d tokens, and at most %d were asked for", #tokens, request.max_tokens)
   end
   for i, id in ipairs(tokens) do
     if type(id) ~= "number" or id % 1 ~= 0 or id < 0 or id >= vocab_size then
-      reject("token %d is %s, but this model's ids are 0 to %d", i, shown(id), vocab_size - 1)
+      fail("token %d is %s, but this model's ids are 0 to %d", i, shown(id), vocab_size - 1)
     end
-    if is_allowed and not is_allowed[id] then reject("token %d is %d, which isn't an allowed id", i, id) end
+    if is_allowed and not is_allowed[id] then fail("token %d is %d, which isn't an allowed id", i, id) end
     if type(logp[i]) ~= "number" or logp[i] > ROUNDING or logp[i] == -math.huge then
-      reject("the log-prob of token %d is %s", i, shown(logp[i]))
+      fail("the log-prob of token %d is %s", i, shown(logp[i]))
     end
   end
-end
-
----@param list any[]
----@param count integer
----@return any[]
-local function prefix(list, count)
-  local copy = {}
-  for i = 1, count do
-    copy[i] = list[i]
-  end
-  return copy
 end
 
 ---Servers differ on stops: SGLang's ignore_eos also ignores stop ids, and none takes many strings.
@@ -72,7 +59,7 @@ local function length_to_stop(tokens, o, tokenizer)
   end
   if #o.stop_strings == 0 or not tokenizer then return length end
   local function holds_stop(count)
-    local text = tokenizer:decode(prefix(tokens, count))
+    local text = tokenizer:decode(tables.slice(tokens, 1, count))
     for _, stop in ipairs(o.stop_strings) do
       if text:find(stop, 1, true) then return true end
     end
@@ -97,11 +84,11 @@ end
 ---@param length integer of the completion, as it is kept
 ---@return (string|false)[]
 local function read_routes(reply, request, api, shape, length)
-  if type(reply.routes) ~= "string" then reject("the reply has no routed experts; %s", api.routes_hint) end
+  if type(reply.routes) ~= "string" then fail("the reply has no routed experts; %s", api.routes_hint) end
   local ok, found =
     pcall(routes.decode, shape, reply.routes, api.unwrap_routes, #request.prompt + #reply.tokens)
-  if not ok then reject("the reply's routed experts: %s", found) end
-  local kept = prefix(found, #request.prompt + length - 1)
+  if not ok then fail("the reply's routed experts: %s", found) end
+  local kept = tables.slice(found, 1, #request.prompt + length - 1) ---@type (string|false)[]
   kept[#kept + 1] = false
   return kept
 end
@@ -119,8 +106,8 @@ function completion.read(body, request, api, model, shape)
   local stopped = length_to_stop(reply.tokens, request.options, model.tokenizer)
   local length = stopped or #reply.tokens
   return {
-    tokens = prefix(reply.tokens, length),
-    logp = prefix(reply.logp, length),
+    tokens = tables.slice(reply.tokens, 1, length),
+    logp = tables.slice(reply.logp, 1, length),
     finish = stopped and "stop" or reply.finish,
     routes = request.options.wants_routes and read_routes(reply, request, api, shape, length) or nil,
   }

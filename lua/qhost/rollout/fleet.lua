@@ -3,6 +3,7 @@
 local apis = require "qhost.rollout.apis"
 local http = require "qhost.http"
 local server = require "qhost.rollout.server"
+local tables = require "qhost.tables"
 
 local fleet = {}
 
@@ -211,9 +212,8 @@ local function on_change(self, one)
     for task in pairs(line.sent) do
       moved[#moved + 1] = task
     end
-    for _, list in ipairs { line.held, line.parked } do
-      table.move(list, 1, #list, #moved + 1, moved)
-    end
+    tables.extend(moved, line.held)
+    tables.extend(moved, line.parked)
   end
   local failure = hopeless(self, self.o.retries)
   if not failure then return self:spread(moved) end

@@ -4,6 +4,7 @@ local audit = require "qhost.rollout.audit"
 local common_settings = require "qhost.common_settings"
 local completion = require "qhost.rollout.completion"
 local declare = require "qhost.model.declare"
+local fail = require "qhost.fail"
 local fleet = require "qhost.rollout.fleet"
 local inference = require "qhost.model.inference"
 local internals = require "qhost.model.internals"
@@ -154,10 +155,8 @@ local function rescore(self, tasks, version)
     tasks[1].server.url
   )
   if tasks[1].server.is_raw then cause = cause .. " (see vLLM's --logprobs-mode processed_logprobs)" end
-  if self.running then error(("rollout: %s, and rollout_async needs them"):format(cause), 0) end
-  if not self.witnessed then
-    progress.say(("rollout: %s, so the trainer scores those samples"):format(cause))
-  end
+  if self.running then fail("rollout: %s, and rollout_async needs them", cause) end
+  if not self.witnessed then progress.sayf("rollout: %s, so the trainer scores those samples", cause) end
   for i, logp in ipairs(audit.score(self.policy, tasks)) do
     tasks[i].completion.logp = logp
   end

@@ -1,6 +1,8 @@
 -- The requests that one call of policy:sample makes: one for each completion.
+local fail = require "qhost.fail"
 local options = require "qhost.options"
 local random = require "qhost.random"
+local tables = require "qhost.tables"
 
 local request = {}
 
@@ -17,29 +19,17 @@ local request = {}
 ---@param vocab_size integer
 ---@return integer[] copy
 local function token_ids(name, list, vocab_size)
-  if type(list) ~= "table" then
-    error(("%s must be a list of token ids, got %s"):format(name, type(list)), 0)
-  end
+  if type(list) ~= "table" then fail("%s must be a list of token ids, got %s", name, type(list)) end
   local copy = {}
   for i = 1, #list do
     local id = list[i]
     if type(id) ~= "number" or id % 1 ~= 0 or id < 0 or id >= vocab_size then
       local message = "%s[%d] is %s, but token ids are integers in the range 0 to %d"
-      error(message:format(name, i, type(id) == "number" and id or type(id), vocab_size - 1), 0)
+      fail(message, name, i, type(id) == "number" and id or type(id), vocab_size - 1)
     end
     copy[i] = id
   end
   return copy
-end
-
----@param list any[]
----@return table<any, true>
-local function set_of(list)
-  local set = {}
-  for _, item in ipairs(list) do
-    set[item] = true
-  end
-  return set
 end
 
 local TEMPERATURE = { temperature = { type = "number", min = 1e-6, max = 1e6 } }
@@ -51,8 +41,8 @@ function request.options(o, vocab_size)
   options.check("sample", { temperature = o.temperature }, TEMPERATURE)
   local allowed = o.allowed and token_ids("allowed", o.allowed, vocab_size)
   local stop_ids, stop_strings = token_ids("stop", o.stop_ids or {}, vocab_size), o.stop_strings or {}
-  if allowed and #allowed == 0 then error("allowed must list at least one token id", 0) end
-  if set_of(stop_strings)[""] then error("a stop string can't be empty", 0) end
+  if allowed and #allowed == 0 then fail "allowed must list at least one token id" end
+  if tables.set(stop_strings)[""] then fail "a stop string can't be empty" end
   local is_greedy = o.top_p == 0 -- which servers refuse
   return {
     temperature = o.temperature or 1,
@@ -62,8 +52,8 @@ function request.options(o, vocab_size)
     stop_ids = stop_ids,
     stop_strings = stop_strings,
     allowed = allowed,
-    is_stop = set_of(stop_ids),
-    is_allowed = allowed and set_of(allowed),
+    is_stop = tables.set(stop_ids),
+    is_allowed = allowed and tables.set(allowed),
     wants_routes = o.wants_routes,
   }
 end
@@ -80,7 +70,7 @@ function request.list(prompts, o, facts)
     if #prompt < 1 or #prompt >= facts.max_positions then
       local message =
         "prompts[%d] has %d token ids, but a prompt takes from 1 to %d (max_position_embeddings - 1)"
-      error(message:format(index, #prompt, facts.max_positions - 1), 0)
+      fail(message, index, #prompt, facts.max_positions - 1)
     end
     for _ = 1, o.n do
       requests[#requests + 1] = {

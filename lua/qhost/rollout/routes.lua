@@ -1,4 +1,5 @@
 -- The experts that a server routed each token to, as a sequence's `routes`.
+local fail = require "qhost.fail"
 local native = require "qhost.native.routes"
 
 local routes = {}
@@ -10,12 +11,12 @@ local NPY_WIDTHS = { ["|u1"] = 1, ["<u2"] = 2, ["<i2"] = 2, ["<i4"] = 4, ["<i8"]
 ---@return integer width the bytes of one
 function routes.unwrap_npy(bytes)
   local major, _, low, high = bytes:byte(7, 10)
-  if not (bytes:find "^\147NUMPY" and high) then error("they aren't a .npy array", 0) end
+  if not (bytes:find "^\147NUMPY" and high) then fail "they aren't a .npy array" end
   local header_end = (major == 1 and 10 or 12) + low + 256 * high
   local header = bytes:sub(11, header_end)
   local width = NPY_WIDTHS[header:match "'descr': '(.-)'"]
   if not (width and header:find "'fortran_order': False") then
-    error("they aren't little-endian integers in row order", 0)
+    fail "they aren't little-endian integers in row order"
   end
   return bytes:sub(header_end + 1), width
 end
@@ -33,7 +34,7 @@ function routes.decode(shape, encoded, unwrap, length)
   local token_bytes = native.size(shape) * width
   local count = #bytes / token_bytes
   if count ~= length - 1 and count ~= length then -- SGLang may add a row
-    error(("they cover %g tokens of this model, not %d"):format(count, length - 1), 0)
+    fail("they cover %g tokens of this model, not %d", count, length - 1)
   end
   return native.split(shape, bytes:sub(1, (length - 1) * token_bytes), width)
 end

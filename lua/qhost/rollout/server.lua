@@ -3,6 +3,7 @@ local apis = require "qhost.rollout.apis"
 local http = require "qhost.http"
 local progress = require "qhost.progress"
 local request = require "qhost.rollout.request"
+local tables = require "qhost.tables"
 
 local server = {}
 
@@ -56,10 +57,7 @@ end
 function Server:start(call, on_end)
   local link = self.link
   local token = call.is_admin and link.admin_token or link.token
-  local sent = { url = self.url .. call.path, token = token }
-  for key, value in pairs(call) do
-    sent[key] = value
-  end
+  local sent = tables.merge({ url = self.url .. call.path, token = token }, call)
   sent.path, sent.is_admin, sent.timeout = nil, nil, math.min(call.timeout or math.huge, link.timeout)
   return link.client:start(sent, function(response)
     local message = response.failure and apis.error_message(response.body)
@@ -108,7 +106,7 @@ function Server:set_aside(fault, response)
   local was_up = self.is_up
   self.is_up, self.is_raw, self.outages = false, nil, self.outages + 1
   self.fault, self.has_refused = fault, not (response and response.is_transient)
-  if self.outages == 1 then progress.say(("rollout: %s is set aside: %s"):format(self.url, fault)) end
+  if self.outages == 1 then progress.sayf("rollout: %s is set aside: %s", self.url, fault) end
   local pause = math.min(http.pause(self.outages, response), LONGEST_PAUSE)
   -- One that greets and then hangs or refuses holds the others up each time that it is taken back.
   if was_up and (self.has_refused or response and response.timed_out) and self.link.others_are_up(self) then
@@ -120,7 +118,7 @@ end
 
 ---It has completed a generation.
 function Server:vouch()
-  if self.outages > 0 then progress.say(("rollout: %s is back"):format(self.url)) end
+  if self.outages > 0 then progress.sayf("rollout: %s is back", self.url) end
   self.outages = 0
 end
 
@@ -137,7 +135,7 @@ function Server:unload_retired()
         if response.is_transient and not response.timed_out then
           self.retired[name] = true -- for the next time
         elseif response.timed_out or (response.failure and was_loaded) then
-          progress.say(("rollout: the adapter %s wasn't unloaded: %s"):format(name, response.failure))
+          progress.sayf("rollout: the adapter %s wasn't unloaded: %s", name, response.failure)
         end
       end)
     end

@@ -1,6 +1,7 @@
 -- A run's checkpoints: numbered folders, each with the policy's state, run.json and their checksums.
 local checksums = require "qhost.run.checksums"
 local disk = require "qhost.disk"
+local fail = require "qhost.fail"
 local files = require "qhost.files"
 local json = require "qhost.json"
 local open_save = require("qhost.model.policy").open_save
@@ -96,7 +97,7 @@ local SHAPE = {
 ---@param name string
 local function check_shape(value, shape, name)
   local kind = type(shape) == "table" and "table" or shape
-  if type(value) ~= kind then error(("%s has no %s at '%s'"):format(STATE, kind, name), 0) end
+  if type(value) ~= kind then fail("%s has no %s at '%s'", STATE, kind, name) end
   for field, inner in pairs(type(shape) == "table" and shape or {}) do
     local key, optional = field:match "^(.-)(%??)$"
     if key == "*" then
@@ -127,14 +128,14 @@ local function read_sound(path)
   local ok, found = pcall(read_header, path)
   if ok and found.version > VERSION then
     local message = "%s is in format %g, from a newer qhost; this one reads formats up to %d"
-    error(message:format(path, found.version, VERSION), 0)
+    fail(message, path, found.version, VERSION)
   end
   if ok then
     ok, found = pcall(read_state, path, found)
   end
   if ok then return found end
   if found == "interrupted" then error(found, 0) end
-  progress.say(("the checkpoint %s is damaged: %s"):format(path, found))
+  progress.sayf("the checkpoint %s is damaged: %s", path, found)
   return nil
 end
 
@@ -148,14 +149,14 @@ function Checkpoints:latest()
     table.insert(self.damaged, paths[i])
   end
   if #paths == 0 then return nil end
-  error(("every checkpoint in %s is damaged; restore one, or give another out="):format(self.folder), 0)
+  fail("every checkpoint in %s is damaged; restore one, or give another out=", self.folder)
 end
 
 ---Takes the damaged checkpoints out of use. Only the user deletes them.
 function Checkpoints:set_damaged_aside()
   for _, path in ipairs(self.damaged) do
     files.rename(path, path .. ".damaged")
-    progress.say(("it is kept as %s.damaged"):format(path))
+    progress.sayf("it is kept as %s.damaged", path)
   end
   self.damaged = {}
 end
@@ -225,13 +226,10 @@ end
 
 ---@param save qhost.PendingSave
 ---@param problem any
-local function fail(save, problem)
+local function abort_save(save, problem)
   if save.tensors then save.tensors:close() end
   save.checkpoints:clear_draft()
-  error(
-    ("step %d wasn't saved, and any checkpoint before it is whole: %s"):format(save.stored.step, problem),
-    0
-  )
+  fail("step %d wasn't saved, and any checkpoint before it is whole: %s", save.stored.step, problem)
 end
 
 ---@param save qhost.PendingSave
@@ -273,7 +271,7 @@ function Checkpoints:begin_save(policy, packed, score, on_saved)
   local save = { checkpoints = self, on_saved = on_saved }
   save.stored = { path = path, step = packed.step, score = score, ranked_by = packed.ranked_by }
   local begun, problem = pcall(write_draft, save, policy, packed)
-  if not begun then fail(save, problem) end
+  if not begun then abort_save(save, problem) end
   pending = save
   checkpoint.poll()
 end
@@ -290,7 +288,7 @@ function checkpoint.settle()
     save.tensors:finish()
     save.tensors:close()
   end)
-  if not saved then fail(save, problem) end
+  if not saved then abort_save(save, problem) end
   save.checkpoints.known[save.stored.path] = save.stored
   if save.on_saved then save.on_saved() end
 end

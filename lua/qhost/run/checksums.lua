@@ -1,5 +1,6 @@
 -- A checkpoint's checksums. SHA256SUMS has those of its small files. The ranks write the tensors together, and
 -- SHA-256 can't be made in parts, so tensors.sfv has their CRC-32. Format 2 has all in SHA256SUMS.
+local fail = require "qhost.fail"
 local files = require "qhost.files"
 local policy = require "qhost.model.policy"
 
@@ -68,7 +69,7 @@ function checksums.verify(path, required)
     local file = path .. "/" .. name
     if not sums[name] and (crcs[name] or files.exists(file)) then
       if not files.exists(file) then error(name .. " is missing", 0) end
-      if not crcs[name] then error(("%s has no checksum in %s"):format(name, policy.CHECKSUMS), 0) end
+      if not crcs[name] then fail("%s has no checksum in %s", name, policy.CHECKSUMS) end
       if policy.checksum(file) ~= tonumber(crcs[name], 16) then error(name .. " fails its checksum", 0) end
     end
   end

@@ -12,7 +12,7 @@ return function(what, start)
       local ok, result = attempt(work, ...)
       if ok then return result end
       if not has_warned then
-        progress.say(("warning: the run goes on, but %s may be out of date: %s"):format(what, result))
+        progress.sayf("warning: the run goes on, but %s may be out of date: %s", what, result)
       end
       has_warned = true
     end

@@ -1,5 +1,6 @@
 -- run:batch: a run's way through its examples, in shuffled epochs.
 local data = require "qhost.data"
+local fail = require "qhost.fail"
 local launch = require "qhost.launch"
 local options = require "qhost.options"
 local progress = require "qhost.progress"
@@ -21,13 +22,11 @@ function epochs.fit_steps(config, steps_an_epoch)
   local count = rawget(config, "epochs")
   if not count then return end
   if type(count) ~= "number" or not (count > 0 and count < math.huge) then
-    error(("q.run: epochs must be a number above 0, got %s"):format(count), 0)
+    fail("q.run: epochs must be a number above 0, got %s", count)
   end
   local steps = math.ceil(count * steps_an_epoch - 1e-9)
   if launch.overrides.steps and config.steps ~= steps then
-    progress.say(
-      ("epochs=%g takes %d steps, and steps=%d: the fewer apply"):format(count, steps, config.steps)
-    )
+    progress.sayf("epochs=%g takes %d steps, and steps=%d: the fewer apply", count, steps, config.steps)
     steps = math.min(steps, config.steps)
   end
   rawset(config, "steps", steps)

@@ -1,5 +1,6 @@
 -- A run's folder: whose it is, and its files other than the checkpoints.
 local disk = require "qhost.disk"
+local fail = require "qhost.fail"
 local files = require "qhost.files"
 local json = require "qhost.json"
 local launch = require "qhost.launch"
@@ -78,7 +79,7 @@ local function lock(path)
   end
   if not taken then
     local holder = files.read(file):match "^[^\n]+" or "which hasn't named itself"
-    error(("%s is in use by another job, %s; stop it, or give another out="):format(path, holder), 0)
+    fail("%s is in use by another job, %s; stop it, or give another out=", path, holder)
   end
   locks_taken = locks_taken + 1
   local holder = ("%s, since %s\n%d"):format(system.process_name(), os.date "%F %T", locks_taken)
@@ -137,7 +138,7 @@ function folder.set_logs_aside(path)
     if files.exists(file) then files.rename(file, file .. "." .. number) end
   end
   local message = "warning: %s has no checkpoint, so the run starts over; its earlier metrics are now %s.%d"
-  progress.say(message:format(path, METRICS, number))
+  progress.sayf(message, path, METRICS, number)
 end
 
 ---A run that takes another step is no longer the one that its summary describes.

@@ -4,6 +4,7 @@ local checkpoint = require "qhost.run.checkpoint"
 local clock = require("qhost.native.system").clock
 local common_settings = require "qhost.common_settings"
 local epochs = require "qhost.run.epochs"
+local fail = require "qhost.fail"
 local folder = require "qhost.run.folder"
 local groups = require "qhost.rl.groups"
 local inspect = require "qhost.inspect"
@@ -51,7 +52,7 @@ local function resume(out, checkpoints, policy, config, inputs)
     settings.compare(out, saved, config, inputs)
     policy:load_state(path)
     checkpoints:set_damaged_aside()
-    progress.say(("resuming %s after step %d"):format(out, saved.step))
+    progress.sayf("resuming %s after step %d", out, saved.step)
   elseif folder.has_adapter(out) then
     folder.refuse("%s holds a trained adapter, and no checkpoint to go on from", out)
   else
@@ -84,7 +85,7 @@ function run.open(policy, config, opts)
   settings.yield_to_adapter(policy, config)
   local stored = settings.storable(config)
   local out = options.check("q.run", { out = stored.out }, { out = { type = "string", required = true } }).out
-  if out == "" then error("q.run: out= is empty", 0) end
+  if out == "" then fail "q.run: out= is empty" end
   saver.options(config)
 
   local self = setmetatable({ policy = policy, config = config, folder = out, lock = folder.claim(out) }, Run)
@@ -349,7 +350,7 @@ function Run:finish(summary)
     end
   end
   self.saver.ranking:announce()
-  progress.say(("the adapter is in %s/adapter"):format(self.folder))
+  progress.sayf("the adapter is in %s/adapter", self.folder)
   self.saver:leave_loop()
 end
 

@@ -2,12 +2,12 @@
 --
 -- A resumed recipe runs again from its top, and may draw numbers or assign settings on the way. So this state
 -- comes back only when the recipe reaches the place where the checkpoint was made.
-local inspect = require "qhost.inspect"
 local internals = require "qhost.model.internals"
 local json = require "qhost.json"
 local plain = require "qhost.run.plain"
 local progress = require "qhost.progress"
 local system = require "qhost.native.system"
+local tables = require "qhost.tables"
 
 local moment = {}
 
@@ -70,8 +70,8 @@ function moment.to_resume(saved, config)
   for key in pairs(edits) do
     if json.encode(saved.config[key]) ~= json.encode(config[key]) then edits[key] = nil end
   end
-  for _, key in ipairs(inspect.sorted_keys(edits)) do
-    progress.say(("%s goes on as %s, which the run had set"):format(key, text_of(edits[key])))
+  for _, key in ipairs(tables.sorted_keys(edits)) do
+    progress.sayf("%s goes on as %s, which the run had set", key, text_of(edits[key]))
   end
   return saved.moment
 end

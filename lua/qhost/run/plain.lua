@@ -1,6 +1,7 @@
 -- Plain Lua data to and from what JSON can hold, without loss.
+local fail = require "qhost.fail"
+local is_utf8 = require("qhost.text").is_utf8
 local json = require "qhost.json"
-local repair_utf8 = require("qhost.native.tokenizer").repair
 
 local plain = {}
 
@@ -21,7 +22,7 @@ end
 ---@param value any
 ---@return boolean
 local function is_text(value)
-  return type(value) == "string" and not value:find("\0", 1, true) and repair_utf8(value) == value
+  return type(value) == "string" and not value:find("\0", 1, true) and is_utf8(value)
 end
 
 ---Whether the table is a list, or has only keys that JSON has and that `unpack` won't take for a tag.
@@ -45,8 +46,8 @@ local function pack(value, depth)
   end
   if kind == "string" then return is_text(value) and value or { ["$bytes"] = to_hex(value) } end
   if kind == "boolean" or kind == "nil" or value == json.null then return value end
-  if kind ~= "table" then error(("it holds a %s, which isn't plain data"):format(kind), 0) end
-  if depth > MAX_DEPTH then error(("it contains itself, or is nested over %d deep"):format(MAX_DEPTH), 0) end
+  if kind ~= "table" then fail("it holds a %s, which isn't plain data", kind) end
+  if depth > MAX_DEPTH then fail("it contains itself, or is nested over %d deep", MAX_DEPTH) end
   local copy, as_it_is = {}, fits_json(value)
   for key, item in pairs(value) do
     if as_it_is then
@@ -66,7 +67,7 @@ function plain.pack(value) return pack(value, 1) end
 ---@param is_sound any
 ---@param tag string
 local function check_tag(is_sound, tag)
-  if not is_sound then error(("a value tagged %s is garbled"):format(tag), 0) end
+  if not is_sound then fail("a value tagged %s is garbled", tag) end
 end
 
 ---@param value any

@@ -78,7 +78,7 @@ function Ranking:add(metrics, best_by)
   if best_by and self.is_blind and not was_blind then
     local message =
       "warning: best_by=%s: step %d has no such metric%s; no checkpoint is deleted until one has"
-    progress.say(message:format(best_by, state.step, options.suggest(best_by:gsub("^%-", ""), values)))
+    progress.sayf(message, best_by, state.step, options.suggest(best_by:gsub("^%-", ""), values))
   end
   return ranking.is_evaluation(metric) and score or nil
 end
@@ -122,7 +122,7 @@ function Ranking:announce()
   local best = self.best
   if not best then return end
   local message = "the best checkpoint is %s, of step %d, with %s %.4g"
-  progress.say(message:format(self.path:match "^.*/" .. best.checkpoint, best.step, best.metric, best.value))
+  progress.sayf(message, self.path:match "^.*/" .. best.checkpoint, best.step, best.metric, best.value)
 end
 
 return ranking

@@ -1,4 +1,6 @@
 -- Lets the runs that an error cuts off save their last good step.
+local tables = require "qhost.tables"
+
 local rescue = {}
 
 ---@type table<table, fun(run: table)>
@@ -12,10 +14,7 @@ function rescue.watch(run, save) watched[run] = save end
 ---Call this while the failed code is on the stack and keeps its runs alive, and the result afterwards.
 ---@return fun()
 function rescue.prepare()
-  local cut_off = {}
-  for run, save in pairs(watched) do
-    cut_off[run] = save
-  end
+  local cut_off = tables.merge(watched)
   return function()
     for run, save in pairs(cut_off) do
       watched[run] = nil

@@ -7,6 +7,8 @@ local log = require "qhost.log"
 local loss = require "qhost.loss"
 local references = require("qhost.rl.groups").references
 local regroup = require("qhost.run.monitor.samples").regroup
+local tables = require "qhost.tables"
+local truncate = require("qhost.text").truncate
 
 local STEPS_A_DOUBLING, MAX_COMPLETIONS, MAX_BYTES, MAX_TRANSCRIPT_BYTES = 16, 4, 2000, 16000
 local OPENING = '{"attempts":' -- of each line, since keys are sorted
@@ -25,7 +27,7 @@ end
 local function shortened(text, limit)
   limit = limit or MAX_BYTES
   if #text <= limit then return text end
-  local head = text:sub(1, limit / 2):gsub("[\192-\255][\128-\191]*$", "")
+  local head = truncate(text, limit / 2)
   local tail = text:sub(-limit / 2):gsub("^[\128-\191]+", "")
   return ("%s\n[%d bytes left out]\n%s"):format(head, #text - #head - #tail, tail)
 end
@@ -37,8 +39,7 @@ end
 local function decoded(tokenizer, sequence, part)
   if not sequence.tokens then return "" end
   local tokens, first = sequence.tokens, loss.masked_positions(sequence)[1] or #sequence.tokens + 1
-  local ids = part == "prompt" and table.move(tokens, 1, first - 1, 1, {})
-    or table.move(tokens, first, #tokens, 1, {})
+  local ids = part == "prompt" and tables.slice(tokens, 1, first - 1) or tables.slice(tokens, first)
   return tokenizer and tokenizer:decode(ids) or table.concat(ids, " ")
 end
 

@@ -4,6 +4,7 @@ local checkpoint = require "qhost.run.checkpoint"
 local clock = require("qhost.native.system").clock
 local common_settings = require "qhost.common_settings"
 local disk = require "qhost.disk"
+local fail = require "qhost.fail"
 local folder = require "qhost.run.folder"
 local internals = require "qhost.model.internals"
 local interrupt = require "qhost.native.interrupt"
@@ -77,7 +78,7 @@ end
 local function check_folder(self)
   if folder.is_held(self.folder, self.lock) then return end
   checkpoint.abandon()
-  error(("%s was deleted or moved while this job was using it, so the job stops"):format(self.folder), 0)
+  fail("%s was deleted or moved while this job was using it, so the job stops", self.folder)
 end
 
 ---@param self? qhost.Saver
@@ -277,7 +278,7 @@ function Saver:roll_back()
   local calls = sampler.calls -- or the samples that led away from it would be drawn again
   self.policy:load_state(best.path)
   sampler.calls, self.saved_step, self.state.recent = calls, nil, {}
-  progress.say(("rolled back to the checkpoint of step %d"):format(best.step))
+  progress.sayf("rolled back to the checkpoint of step %d", best.step)
   return best.step
 end
 
@@ -289,7 +290,7 @@ function Saver:stop_if_asked(wind_up)
   self:save_if_new()
   if wind_up then wind_up() end
   local message = "qhost: %s: stopped after step %d, which is saved; the same command goes on from there"
-  progress.say(message:format(signal, self.state.step))
+  progress.sayf(message, signal, self.state.step)
   interrupt.defer_stops(false)
 end
 
@@ -306,9 +307,9 @@ local function save_last_good_step(self)
   if boundary and boundary.weights and boundary.weights == weights_version(self) then
     write(self, boundary.packed)
     self:settle()
-    progress.say(("step %d is saved; the same command goes on from there"):format(self.saved_step))
+    progress.sayf("step %d is saved; the same command goes on from there", self.saved_step)
   elseif self.saved_step then
-    progress.say(("the same command goes on from the checkpoint of step %d"):format(self.saved_step))
+    progress.sayf("the same command goes on from the checkpoint of step %d", self.saved_step)
   end
 end
 
@@ -339,7 +340,7 @@ end
 ---Runs in the middle of whatever a stop is tired of waiting for, and then the process ends.
 local function give_up()
   local self = latest.saver
-  progress.say(("qhost: %s: giving up on the work under way"):format(interrupt.pending_stop()))
+  progress.sayf("qhost: %s: giving up on the work under way", interrupt.pending_stop())
   if self and rescue_steps(self) then self.wind_up() end
 end
 

@@ -1,4 +1,5 @@
 -- run:value: settings that follow a schedule, and that may be changed while the run goes on.
+local fail = require "qhost.fail"
 local options = require "qhost.options"
 local schedule = require "qhost.schedule"
 
@@ -27,12 +28,12 @@ end
 function Scheduled:value(name, step, in_step)
   local setting = rawget(self.config, name)
   if setting == nil then
-    error(("run:value: there is no setting '%s'%s"):format(name, options.suggest(name, self.config)), 0)
+    fail("run:value: there is no setting '%s'%s", name, options.suggest(name, self.config))
   end
   local at = schedule.parse(setting or 0, rawget(self.config, "steps"))
   local value = at(step, self.past.metrics, self.past.values[name])
   if type(value) ~= "number" or value ~= value then
-    error(("run:value: '%s' is %s at step %d, not a number"):format(name, tostring(value), step), 0)
+    fail("run:value: '%s' is %s at step %d, not a number", name, tostring(value), step)
   end
   if in_step then self.used[name] = value end
   return value

@@ -121,26 +121,24 @@ local function compare_inputs(out, saved, config, now)
     progress.say "warning: the family file has changed since the checkpoint, so the model may be another"
   end
   if before.input_scale ~= now.input_scale then
-    progress.say(
-      ("activations were %s, and are %s from here on"):format(activations(before), activations(now))
-    )
+    progress.sayf("activations were %s, and are %s from here on", activations(before), activations(now))
   end
   if before.data and now.data and before.data ~= now.data and saved.config.data == config.data then
     local message = "warning: %s has changed since the checkpoint, so the order of the examples may differ,"
       .. " and some that were trained on may now be held out"
-    progress.say(message:format(config.data))
+    progress.sayf(message, config.data)
   end
   if
     before.eval_data
     and before.eval_data ~= now.eval_data
     and saved.config.eval_data == config.eval_data
   then
-    progress.say(("warning: %s has changed, so earlier evaluations don't compare"):format(config.eval_data))
+    progress.sayf("warning: %s has changed, so earlier evaluations don't compare", config.eval_data)
   end
   if before.from and now.from and before.from ~= now.from and saved.config.from == config.from then
     local message = "warning: the adapter in %s has changed since the checkpoint, and so has any reference"
       .. " that the recipe makes of it"
-    progress.say(message:format(config.from))
+    progress.sayf(message, config.from)
   end
   return {
     model = before.model and now.model and true,
@@ -163,7 +161,7 @@ function settings.yield_to_adapter(policy, config)
     local given = launch.overrides[key]
     if given and (key ~= "rank" or tonumber(given) ~= policy.rank) then
       local message = "warning: %s=%s has no effect: from=%s brings its own shape, of rank %d"
-      progress.say(message:format(key, given, config.from, policy.rank))
+      progress.sayf(message, key, given, config.from, policy.rank)
     end
   end
   if rawget(config, "rank") then config.rank = policy.rank end
@@ -199,7 +197,7 @@ function settings.compare(out, saved, config, inputs)
       if declared.resume == "fixed" and not (is_new and is_default) or is_idle then
         folder.refuse("%s holds a run with %s=%s, not %s", out, key, before, now)
       end
-      if not is_new then progress.say(("%s was %s, and is %s from here on"):format(key, before, now)) end
+      if not is_new then progress.sayf("%s was %s, and is %s from here on", key, before, now) end
       added[#added + 1] = is_new and stored[key] and ("%s=%s"):format(key, now) or nil
     end
   end

@@ -1,4 +1,5 @@
 -- A callback that shows a run's progress: the time left, the trend of its reward, and where its time goes.
+local is_finite = require "qhost.is_finite"
 local phases = require "qhost.phases"
 local progress = require "qhost.progress"
 
@@ -135,8 +136,7 @@ return function(context)
     if name ~= trend.name then
       trend.name, trend.sums, trend.stride, trend.count = name, {}, 1, 0
     end
-    local value = metrics[name]
-    if type(value) == "number" and value - value == 0 then extend(trend, value) end
+    if is_finite(metrics[name]) then extend(trend, metrics[name]) end
     keep_pace(pace, metrics)
     done, note = metrics.step, describe(metrics, trend, pace, blocks or nil)
     draw()

@@ -1,5 +1,6 @@
 -- A callback that mirrors the run in W&B and MLflow, as report_to= asks. No step waits for it, or fails with it.
 local common_settings = require "qhost.common_settings"
+local fail = require "qhost.fail"
 local interrupt = require "qhost.native.interrupt"
 local json = require "qhost.json"
 local progress = require "qhost.progress"
@@ -19,9 +20,7 @@ local function sender(service, context)
   local call, warned = sync:start(service, context.folder, config), nil
   local function warn(cause)
     if cause ~= warned then
-      progress.say(
-        ("warning: the run goes on, but %s may be out of date: %s"):format(SERVICES[service], cause)
-      )
+      progress.sayf("warning: the run goes on, but %s may be out of date: %s", SERVICES[service], cause)
     end
     warned = cause
   end
@@ -55,7 +54,7 @@ return function(context)
     if SERVICES[service] then
       senders[#senders + 1] = sender(service, context)
     elseif service ~= "none" and service ~= "tensorboard" then
-      error(("report_to: '%s' is neither wandb nor mlflow"):format(service), 0)
+      fail("report_to: '%s' is neither wandb nor mlflow", service)
     end
   end
   local function send(status, waits)

@@ -1,7 +1,7 @@
 -- Runs code protected, and reports its error in the user's terms.
 local hints = require "qhost.hints"
 local inspect = require "qhost.inspect"
-local progress = require "qhost.native.progress"
+local progress = require "qhost.progress"
 local rescue = require "qhost.run.rescue"
 local usage = require "qhost.usage"
 

@@ -1,6 +1,7 @@
 -- Strict globals: only typed code, in the REPL or after -e, may make one. It also has the library as q.
 local hints = require "qhost.hints"
 local options = require "qhost.options"
+local tables = require "qhost.tables"
 
 local globals = {}
 
@@ -37,10 +38,7 @@ end
 ---@param source string
 ---@return table<any, any>
 local function names_in_reach(source)
-  local names = {}
-  for name in pairs(_G) do
-    names[name] = true
-  end
+  local names = tables.merge(_G)
   for level = 2, SEARCHED_LEVELS do
     local frame = debug.getinfo(level, "S")
     if not frame then break end
@@ -80,23 +78,11 @@ function globals.make_strict() setmetatable(_G, Strict) end
 
 ---Adds names that only typed code can read.
 ---@param names table<string, any>
-function globals.offer(names)
-  for name, value in pairs(names) do
-    offered[name] = value
-  end
-end
+function globals.offer(names) offered = tables.merge(offered, names) end
 
 ---All that typed code can name.
 ---@return table<string, any>
-function globals.all()
-  local all = { q = require "qhost" }
-  for _, names in ipairs { offered, _G } do
-    for name, value in pairs(names) do
-      all[name] = value
-    end
-  end
-  return all
-end
+function globals.all() return tables.merge({ q = require "qhost" }, offered, _G) end
 
 ---@type table<string, { value: any }>
 local shadowed = {} -- the globals that a recipe's locals replaced

@@ -3,6 +3,7 @@ local exchange = require "qhost.serve.exchange"
 local files = require "qhost.files"
 local native = require "qhost.native.listener"
 local peft = require "qhost.model.peft"
+local tables = require "qhost.tables"
 
 local adapters = {}
 
@@ -211,13 +212,6 @@ function Adapters:borrow(request, name)
 end
 
 ---@return string[] names sorted
-function Adapters:names()
-  local names = {}
-  for name in pairs(self.loaded) do
-    names[#names + 1] = name
-  end
-  table.sort(names)
-  return names
-end
+function Adapters:names() return tables.sorted_keys(self.loaded) end
 
 return adapters

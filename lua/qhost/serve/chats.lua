@@ -1,7 +1,10 @@
 -- Turns the messages and tools of a chat request into a prompt, and into the form of its replies.
+local fail = require "qhost.fail"
 local fields = require "qhost.serve.fields"
+local json = require "qhost.json"
 local observations = require "qhost.data.observations"
 local reply = require "qhost.reply"
+local tables = require "qhost.tables"
 local tokenizers = require "qhost.tokenizer"
 local tool_calls = require "qhost.data.tool_calls"
 
@@ -36,9 +39,7 @@ local FUNCTION =
 ---@param most integer
 ---@return any[]
 local function check_list(name, list, most)
-  if not fields.is_list(list) or #list > most then
-    fields.fail("%s must be a list of at most %d", name, most)
-  end
+  if not json.is_list(list) or #list > most then fail("%s must be a list of at most %d", name, most) end
   return list
 end
 
@@ -56,9 +57,9 @@ local function message_of(name, given)
   if message.tool_calls and not message.tool_calls[1] then message.tool_calls = nil end
   if type(message.content) == "string" then return message end
   local texts = {}
-  for i, part in ipairs(fields.is_list(message.content) and message.content or { {} }) do
+  for i, part in ipairs(json.is_list(message.content) and message.content or { {} }) do
     if type(part) ~= "table" or part.type ~= "text" or type(part.text) ~= "string" then
-      fields.fail("%s: content must be a string, or a list of parts of type 'text'", name)
+      fail("%s: content must be a string, or a list of parts of type 'text'", name)
     end
     texts[i] = part.text
   end
@@ -83,7 +84,7 @@ end
 ---@return string?
 local function forced_start(tokenizer, choice, schemas)
   if choice == "auto" or choice == "none" then return nil end
-  if not schemas then fields.fail "tool_choice needs tools" end
+  if not schemas then fail "tool_choice needs tools" end
   local name = choice == "required" and ""
     or fields.check(
       "tool_choice.function",
@@ -91,7 +92,7 @@ local function forced_start(tokenizer, choice, schemas)
       { name = NAME }
     ).name
   if choice ~= "required" and not assert(schemas)[name] then
-    fields.fail("tool_choice: there is no tool '%s'", name)
+    fail("tool_choice: there is no tool '%s'", name)
   end
   return tool_calls.style(tokenizer).opening .. name
 end
@@ -104,8 +105,8 @@ local HARMONY_EFFORTS = { low = true, medium = true, high = true }
 ---@return qhost.ReplyForm
 function chats.read(o, served)
   local tokenizer, messages = fields.tokenizer("chat", served), {}
-  if not fields.is_list(o.messages) or #o.messages == 0 or #o.messages > MOST_MESSAGES then
-    fields.fail("messages must be a list of 1 to %d messages", MOST_MESSAGES)
+  if not json.is_list(o.messages) or #o.messages == 0 or #o.messages > MOST_MESSAGES then
+    fail("messages must be a list of 1 to %d messages", MOST_MESSAGES)
   end
   for i, message in ipairs(o.messages) do
     messages[i] = message_of(("messages[%d]"):format(i - 1), message)
@@ -114,7 +115,7 @@ function chats.read(o, served)
   local tools = tool_calls.fit_tools(tokenizer, tools_of(o.tools))
   local is_harmony = tokenizers.harmony(tokenizer)
   if is_harmony and not HARMONY_EFFORTS[o.reasoning_effort or "low"] then
-    fields.fail "this model's reasoning_effort is low, medium or high"
+    fail "this model's reasoning_effort is low, medium or high"
   end
   -- Clients that send neither field expect any <think> in `content`.
   if o.separate_reasoning == nil then
@@ -122,7 +123,7 @@ function chats.read(o, served)
   end
   if o.tool_choice == "none" then tools = nil end
 
-  local variables = fields.merge({ reasoning_effort = o.reasoning_effort }, o.chat_template_kwargs)
+  local variables = tables.merge({ reasoning_effort = o.reasoning_effort }, o.chat_template_kwargs)
   local opts = { add_generation_prompt = true, tools = tools, variables = variables }
   opts.enable_thinking, variables.enable_thinking = variables.enable_thinking, nil
   if o.reasoning_effort and opts.enable_thinking == nil then

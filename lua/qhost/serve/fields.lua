@@ -1,6 +1,8 @@
 -- Checks the fields of a request's JSON. Each function raises a message for the client.
+local fail = require "qhost.fail"
 local json = require "qhost.json"
 local options = require "qhost.options"
+local tables = require "qhost.tables"
 
 local fields = {}
 
@@ -29,13 +31,6 @@ local MOST_STOPS, LONGEST_STOP = 256, 256
 ---@field reply_form? qhost.ReplyForm of a chat
 ---@field score_from? integer the prompt's log-probs are wanted, after this many tokens
 
----@param format string
-function fields.fail(format, ...) error(format:format(...), 0) end
-
----@param value any
----@return boolean
-function fields.is_list(value) return type(value) == "table" and not json.is_object(value) end
-
 ---@param value any
 ---@param neutral any
 ---@return boolean
@@ -51,28 +46,16 @@ end
 ---@param unsupported? table<string, any> fields that qhost lacks, each with the value at which it does nothing
 ---@return table<string, any>
 function fields.check(name, object, schema, unsupported)
-  if not json.is_object(object) then fields.fail("%s must be a JSON object", name) end
+  if not json.is_object(object) then fail("%s must be a JSON object", name) end
   local given = {}
   for key, value in pairs(object) do
     local neutral = (unsupported or {})[key]
     if neutral == nil and value ~= json.null then given[key] = value end
     if neutral ~= nil and value ~= json.null and not is_neutral(value, neutral) then
-      fields.fail("%s: '%s' isn't supported", name, key)
+      fail("%s: '%s' isn't supported", name, key)
     end
   end
   return options.check(name, given, schema)
-end
-
----@param ... table<string, any>
----@return table<string, any>
-function fields.merge(...)
-  local merged = {}
-  for _, part in ipairs { ... } do
-    for key, value in pairs(part) do
-      merged[key] = value
-    end
-  end
-  return merged
 end
 
 ---@param name string
@@ -80,10 +63,10 @@ end
 ---@param served qhost.Served
 ---@return integer[]
 function fields.token_ids(name, ids, served)
-  if not fields.is_list(ids) then fields.fail("%s must be a list of token ids", name) end
+  if not json.is_list(ids) then fail("%s must be a list of token ids", name) end
   for i, id in ipairs(ids) do
     if type(id) ~= "number" or id % 1 ~= 0 or id < 0 or id >= served.vocab_size then
-      fields.fail("%s[%d] must be a token id from 0 to %d", name, i - 1, served.vocab_size - 1)
+      fail("%s[%d] must be a token id from 0 to %d", name, i - 1, served.vocab_size - 1)
     end
   end
   return ids
@@ -93,7 +76,7 @@ end
 ---@param served qhost.Served
 ---@return qhost.Tokenizer
 function fields.tokenizer(name, served)
-  if not served.tokenizer then fields.fail("%s needs a tokenizer, and this model has none", name) end
+  if not served.tokenizer then fail("%s needs a tokenizer, and this model has none", name) end
   return served.tokenizer
 end
 
@@ -104,7 +87,7 @@ end
 local function encode(tokenizer, text, adds_start)
   local ids, start = tokenizer:encode(text), tokenizer.start_ids
   if not adds_start or ids[1] == start[1] then return ids end
-  return table.move(ids, 1, #ids, #start + 1, { unpack(start) })
+  return tables.extend(tables.slice(start), ids)
 end
 
 ---@param name string
@@ -114,11 +97,9 @@ end
 ---@return integer[][] prompts
 ---@return boolean is_batch
 function fields.prompts(name, value, served, adds_start)
-  local is_batch = fields.is_list(value) and #value > 0 and type(value[1]) ~= "number"
+  local is_batch = json.is_list(value) and #value > 0 and type(value[1]) ~= "number"
   local prompts = is_batch and value or { value }
-  if #prompts > served.max_queue then
-    fields.fail("%s has over %d prompts (max_queue)", name, served.max_queue)
-  end
+  if #prompts > served.max_queue then fail("%s has over %d prompts (max_queue)", name, served.max_queue) end
   for i, prompt in ipairs(prompts) do
     prompts[i] = type(prompt) == "string" and encode(fields.tokenizer(name, served), prompt, adds_start)
       or fields.token_ids(is_batch and ("%s[%d]"):format(name, i - 1) or name, prompt, served)
@@ -157,29 +138,24 @@ fields.UNSUPPORTED_SAMPLING = {
 ---@param served qhost.Served
 ---@return (string|integer)[]
 local function stops_of(o, served)
-  local stops = type(o.stop) == "string" and { o.stop } or fields.merge(o.stop)
+  local stops = type(o.stop) == "string" and { o.stop } or tables.merge(o.stop)
   if json.is_object(stops) or #stops + #o.stop_token_ids > MOST_STOPS then
-    fields.fail("stop and stop_token_ids must be lists, of at most %d items together", MOST_STOPS)
+    fail("stop and stop_token_ids must be lists, of at most %d items together", MOST_STOPS)
   end
   for _, stop in ipairs(stops) do
     if type(stop) ~= "string" or stop == "" or #stop > LONGEST_STOP then
-      fields.fail("each stop must be a string of 1 to %d bytes", LONGEST_STOP)
+      fail("each stop must be a string of 1 to %d bytes", LONGEST_STOP)
     end
     fields.tokenizer("stop", served)
   end
-  for _, id in ipairs(fields.token_ids("stop_token_ids", o.stop_token_ids, served)) do
-    stops[#stops + 1] = id
-  end
-  return stops
+  return tables.extend(stops, fields.token_ids("stop_token_ids", o.stop_token_ids, served))
 end
 
 ---A 64-bit seed may be too large for a Lua number. It then arrives as digits, and its last ones serve.
 ---@param seed? integer|string
 ---@return integer?
 local function seed_of(seed)
-  if type(seed) == "string" and not (seed:find "^%-?%d+$" and #seed > 15) then
-    fields.fail "a seed is an integer"
-  end
+  if type(seed) == "string" and not (seed:find "^%-?%d+$" and #seed > 15) then fail "a seed is an integer" end
   if type(seed) == "string" then return tonumber(seed:sub(-15)) end
   return seed and (math.abs(seed) <= 2 ^ 53 and seed or math.fmod(seed, 1e15))
 end
@@ -191,15 +167,15 @@ end
 ---@return qhost.Ask
 function fields.ask(tokens, o, default_max_tokens, served)
   local room = served.context - #tokens
-  if #tokens == 0 then fields.fail "a prompt can't be empty" end
+  if #tokens == 0 then fail "a prompt can't be empty" end
   if room < (o.max_tokens or 1) then
     local message = "the prompt's %d tokens and %.0f new ones exceed the context length of %d tokens"
-    fields.fail(message, #tokens, o.max_tokens or 1, served.context)
+    fail(message, #tokens, o.max_tokens or 1, served.context)
   end
   local allowed = o.allowed_token_ids and fields.token_ids("allowed_token_ids", o.allowed_token_ids, served)
   local most_allowed = math.max(served.vocab_size, 4096) -- ids may repeat
   if allowed and (#allowed == 0 or #allowed > most_allowed) then
-    fields.fail("allowed_token_ids must list 1 to %d ids", most_allowed)
+    fail("allowed_token_ids must list 1 to %d ids", most_allowed)
   end
   return {
     tokens = tokens,

@@ -2,8 +2,9 @@
 local exchange = require "qhost.serve.exchange"
 local json = require "qhost.json"
 local native_tokenizer = require("qhost.tokenizer").handle
+local repair_utf8 = require("qhost.native.tokenizer").repair
 local reply = require "qhost.reply"
-local strings = require "qhost.native.tokenizer"
+local tables = require "qhost.tables"
 local tool_calls = require "qhost.data.tool_calls"
 
 local openai = {}
@@ -89,11 +90,11 @@ local COMPLETION = {
     local logprobs = { tokens = {}, token_logprobs = {}, top_logprobs = {}, text_offset = {} }
     local function add(id, logp, likeliest)
       local bytes, at = token_bytes(tokenizer, id), #logprobs.tokens + 1
-      local top = logp and { [strings.repair(bytes)] = logp }
+      local top = logp and { [repair_utf8(bytes)] = logp }
       if top and likeliest and likeliest.token ~= id then
-        top[strings.repair(token_bytes(tokenizer, likeliest.token))] = likeliest.logp
+        top[repair_utf8(token_bytes(tokenizer, likeliest.token))] = likeliest.logp
       end
-      logprobs.tokens[at], logprobs.token_logprobs[at] = strings.repair(bytes), logp or json.null
+      logprobs.tokens[at], logprobs.token_logprobs[at] = repair_utf8(bytes), logp or json.null
       logprobs.top_logprobs[at], logprobs.text_offset[at] = top or json.null, output.characters or 0
       output.characters = (output.characters or 0) + #bytes:gsub("[\128-\191]", "")
     end
@@ -153,7 +154,7 @@ local CHAT = {
   logprobs = function(tokenizer, output, first)
     local function entry(id, logp)
       local bytes = token_bytes(tokenizer, id)
-      return { token = strings.repair(bytes), logprob = logp, bytes = { bytes:byte(1, -1) } }
+      return { token = repair_utf8(bytes), logprob = logp, bytes = { bytes:byte(1, -1) } }
     end
     local completion, content = output.completion, {}
     for i = first, #completion.tokens do
@@ -180,10 +181,8 @@ local function choice_of(dialect, service, asked, output)
   }
   dialect.fill(choice, output, asked.stream, service.tokenizer)
   if not asked.with_ids then return choice end
-  choice.token_ids, choice.prompt_token_ids = {}, first == 1 and output.ask.tokens or nil
-  for i = first, #completion.tokens do
-    table.insert(choice.token_ids, completion.tokens[i])
-  end
+  choice.token_ids = tables.slice(completion.tokens, first)
+  choice.prompt_token_ids = first == 1 and output.ask.tokens or nil
   return choice
 end
 

@@ -1,7 +1,9 @@
 -- Turns the body of a request into what it asks for. It needs neither a socket nor a model.
 local chats = require "qhost.serve.chats"
+local fail = require "qhost.fail"
 local fields = require "qhost.serve.fields"
 local json = require "qhost.json"
+local tables = require "qhost.tables"
 
 local requests = {}
 
@@ -22,8 +24,8 @@ local PARSERS = {}
 
 -- SGLang's API. In a batch, each of these fields may be a list with an entry for each prompt.
 
-local SAMPLING_PARAMS = fields.merge(fields.SAMPLING, { max_new_tokens = COUNT, sampling_seed = SEED })
-local UNSUPPORTED_PARAMS = fields.merge(fields.UNSUPPORTED_SAMPLING, {
+local SAMPLING_PARAMS = tables.merge(fields.SAMPLING, { max_new_tokens = COUNT, sampling_seed = SEED })
+local UNSUPPORTED_PARAMS = tables.merge(fields.UNSUPPORTED_SAMPLING, {
   min_new_tokens = 0,
   structural_tag = {},
   custom_params = {},
@@ -69,8 +71,8 @@ local function fields_of_prompt(o, index, count)
   local own = json.object()
   for name in pairs(PER_PROMPT) do
     own[name] = o[name]
-    if count and fields.is_list(o[name]) then
-      if #o[name] ~= count then fields.fail("%s has %d entries for %d prompts", name, #o[name], count) end
+    if count and json.is_list(o[name]) then
+      if #o[name] ~= count then fail("%s has %d entries for %d prompts", name, #o[name], count) end
       own[name] = o[name][index]
     end
   end
@@ -80,11 +82,9 @@ end
 
 PARSERS["/generate"] = function(body, served)
   local o = fields.check("request", body, GENERATE, UNSUPPORTED_GENERATE)
-  if (o.text == nil) == (o.input_ids == nil) then fields.fail "give either text or input_ids" end
+  if (o.text == nil) == (o.input_ids == nil) then fail "give either text or input_ids" end
   for _, item in ipairs(o.input_ids or type(o.text) == "table" and o.text or {}) do
-    if (type(item) == "string") ~= (o.text ~= nil) then
-      fields.fail "text takes strings, and input_ids numbers"
-    end
+    if (type(item) == "string") ~= (o.text ~= nil) then fail "text takes strings, and input_ids numbers" end
   end
   local prompts, is_batch =
     fields.prompts(o.text and "text" or "input_ids", o.text or o.input_ids, served, true)
@@ -92,15 +92,15 @@ PARSERS["/generate"] = function(body, served)
   for i, tokens in ipairs(prompts) do
     local own = fields_of_prompt(o, i, is_batch and #prompts or nil)
     local params = fields.check("sampling_params", own.sampling_params, SAMPLING_PARAMS, UNSUPPORTED_PARAMS)
-    if params.top_k == 0 then fields.fail "top_k must be -1, for every token, or at least 1" end
-    if own.logprob_start_len > #tokens then fields.fail "logprob_start_len is past the prompt's end" end
+    if params.top_k == 0 then fail "top_k must be -1, for every token, or at least 1" end
+    if own.logprob_start_len > #tokens then fail "logprob_start_len is past the prompt's end" end
     params.max_tokens, params.seed = params.max_new_tokens, params.sampling_seed
     local ask = fields.ask(tokens, params, 128, served)
     ask.adapter, ask.rid, ask.with_logp = own.lora_path, own.rid, own.return_logprob
     ask.with_likeliest, ask.with_token_text =
       ask.with_logp and own.top_logprobs_num > 0, o.return_text_in_logprobs
     if ask.with_logp and own.logprob_start_len >= 0 and own.logprob_start_len < #tokens then
-      if ask.with_likeliest then fields.fail "top_logprobs_num isn't supported with logprob_start_len" end
+      if ask.with_likeliest then fail "top_logprobs_num isn't supported with logprob_start_len" end
       ask.score_from = own.logprob_start_len
     end
     asks[i] = ask
@@ -113,7 +113,7 @@ local NAME = { type = "string", required = true }
 PARSERS["/load_lora_adapter"] = function(body)
   local o = fields.check("request", body, { lora_name = NAME, lora_path = NAME, pinned = SWITCH })
   if o.lora_name == "" or #o.lora_name > 256 or o.lora_name:find "%c" then
-    fields.fail "lora_name must be 1 to 256 printable bytes"
+    fail "lora_name must be 1 to 256 printable bytes"
   end
   return o
 end
@@ -126,7 +126,7 @@ end
 
 -- OpenAI's API, with vLLM's fields for token ids.
 
-local OPENAI = fields.merge(fields.SAMPLING, {
+local OPENAI = tables.merge(fields.SAMPLING, {
   model = TEXT,
   max_tokens = { type = "integer", min = 1 },
   seed = SEED,
@@ -135,7 +135,7 @@ local OPENAI = fields.merge(fields.SAMPLING, {
   return_token_ids = SWITCH,
   user = TEXT,
 })
-local UNSUPPORTED_OPENAI = fields.merge(fields.UNSUPPORTED_SAMPLING, {
+local UNSUPPORTED_OPENAI = tables.merge(fields.UNSUPPORTED_SAMPLING, {
   response_format = { type = "text" },
   min_tokens = 0,
   prompt_logprobs = {},
@@ -165,20 +165,18 @@ local function openai_request(o, prompts, default_max_tokens, logprobs, served)
 end
 
 local ALTERNATIVES = { type = "integer", min = 0, max = 1 }
-local COMPLETION = fields.merge(OPENAI, {
+local COMPLETION = tables.merge(OPENAI, {
   prompt = { type = "string|table", required = true },
   max_tokens = COUNT,
   logprobs = ALTERNATIVES,
   echo = SWITCH,
   add_special_tokens = ON,
 })
-local UNSUPPORTED_COMPLETION = fields.merge(UNSUPPORTED_OPENAI, { best_of = 1, suffix = "" })
+local UNSUPPORTED_COMPLETION = tables.merge(UNSUPPORTED_OPENAI, { best_of = 1, suffix = "" })
 
 PARSERS["/v1/completions"] = function(body, served)
   local o = fields.check("request", body, COMPLETION, UNSUPPORTED_COMPLETION)
-  if o.max_tokens == 0 and not o.echo then
-    fields.fail "max_tokens must be at least 1, unless echo is true"
-  end
+  if o.max_tokens == 0 and not o.echo then fail "max_tokens must be at least 1, unless echo is true" end
   local prompts = fields.prompts("prompt", o.prompt, served, o.add_special_tokens)
   local asked = openai_request(o, prompts, 16, o.logprobs, served)
   for _, ask in ipairs(o.echo and asked.asks or {}) do
@@ -187,7 +185,7 @@ PARSERS["/v1/completions"] = function(body, served)
   return asked
 end
 
-local CHAT = fields.merge(OPENAI, {
+local CHAT = tables.merge(OPENAI, {
   messages = { type = "table", required = true },
   max_completion_tokens = OPENAI.max_tokens,
   logprobs = SWITCH,
@@ -203,7 +201,7 @@ local CHAT = fields.merge(OPENAI, {
   },
   separate_reasoning = { type = "boolean" },
 })
-local UNSUPPORTED_CHAT = fields.merge(UNSUPPORTED_OPENAI, {
+local UNSUPPORTED_CHAT = tables.merge(UNSUPPORTED_OPENAI, {
   echo = false,
   functions = {},
   function_call = "none",
@@ -215,7 +213,7 @@ local UNSUPPORTED_CHAT = fields.merge(UNSUPPORTED_OPENAI, {
 
 PARSERS["/v1/chat/completions"] = function(body, served)
   local o = fields.check("request", body, CHAT, UNSUPPORTED_CHAT)
-  if o.top_logprobs and not o.logprobs then fields.fail "top_logprobs needs logprobs = true" end
+  if o.top_logprobs and not o.logprobs then fail "top_logprobs needs logprobs = true" end
   local tokens, form = chats.read(o, served)
   o.max_tokens = o.max_completion_tokens or o.max_tokens
   local asked = openai_request(o, { tokens }, 4096, o.logprobs and (o.top_logprobs or 0) or nil, served)
@@ -233,7 +231,7 @@ local function parse(path, text, served)
     completions = completions + ask.sampling.n
   end
   if completions > served.max_queue then
-    fields.fail(
+    fail(
       "the request asks for %d completions, over the limit of %d (max_queue)",
       completions,
       served.max_queue

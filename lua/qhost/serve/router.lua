@@ -1,10 +1,10 @@
 -- Takes a request from its head to its route: who sent it, where it goes, and its body.
 local access = require "qhost.serve.access"
 local exchange = require "qhost.serve.exchange"
-local fields = require "qhost.serve.fields"
 local openai = require "qhost.serve.openai"
 local requests = require "qhost.serve.requests"
 local sglang = require "qhost.serve.sglang"
+local tables = require "qhost.tables"
 
 local router = {}
 
@@ -19,12 +19,9 @@ local BODIES_AT_ONCE = 32 -- of the largest size
 
 ---A path that ends in a slash takes all below it.
 ---@type table<string, qhost.Route>
-local ROUTES = fields.merge(sglang.routes, openai.routes)
+local ROUTES = tables.merge(sglang.routes, openai.routes)
 
-local TAKES_JSON = {}
-for _, path in ipairs(requests.paths) do
-  TAKES_JSON[path] = true
-end
+local TAKES_JSON = tables.set(requests.paths)
 
 ---@param request qhost.Exchange
 ---@return qhost.Route

@@ -3,12 +3,14 @@ local adapters = require "qhost.serve.adapters"
 local common_settings = require "qhost.common_settings"
 local engine = require "qhost.model.engine"
 local exchange = require "qhost.serve.exchange"
+local fail = require "qhost.fail"
 local fields = require "qhost.serve.fields"
 local inference = require "qhost.model.inference"
 local internals = require "qhost.model.internals"
 local progress = require "qhost.progress"
 local reader = require "qhost.serve.reader"
 local system = require "qhost.native.system"
+local tables = require "qhost.tables"
 
 local service = {}
 
@@ -58,7 +60,7 @@ end
 ---@return qhost.Service
 function service.new(model, folder, settings)
   if common_settings.get "speculate" == "mtp" and not internals.facts(model).has_mtp then
-    error("speculate=mtp needs a model with an MTP layer, and this one has none", 0)
+    fail "speculate=mtp needs a model with an MTP layer, and this one has none"
   end
   local positions = internals.facts(model).max_positions
   local self = setmetatable({
@@ -185,7 +187,7 @@ function Service:submit(group, policy)
   local ask, job = group[1].ask, nil
   local max_tokens = assert(ask.sampling.max_tokens)
   local o =
-    inference.engine_options(self.model, fields.merge(ask.sampling, { max_tokens = math.max(max_tokens, 1) }))
+    inference.engine_options(self.model, tables.merge(ask.sampling, { max_tokens = math.max(max_tokens, 1) }))
   o.with_likeliest = ask.with_likeliest
   if not o.seed then
     self.serial = self.serial + 1

@@ -52,11 +52,9 @@ local function answer(model, sampler, prompt, sampling)
     given = now
   end)
   for _, call in ipairs(given.is_malformed and {} or given.calls) do
-    progress.say(
-      ("(it calls %s with %s, but this chat has no tools)"):format(call.name, json.encode(call.arguments))
-    )
+    progress.sayf("(it calls %s with %s, but this chat has no tools)", call.name, json.encode(call.arguments))
   end
-  if finish == "length" then progress.say(("(cut off at max_tokens=%d)"):format(sampling.max_tokens)) end
+  if finish == "length" then progress.sayf("(cut off at max_tokens=%d)", sampling.max_tokens) end
   return { role = "assistant", content = given.content, reasoning_content = given.reasoning }
 end
 

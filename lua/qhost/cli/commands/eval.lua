@@ -80,7 +80,7 @@ return {
     if cfg.completions then prepare_output(cfg.completions, cfg.data) end
     for _, key in ipairs(cfg.samples == 0 and { "temperature", "top_p", "seed" } or {}) do
       if parsed.overrides[key] then
-        progress.say(("warning: %s=%s has no effect without samples=K"):format(key, cfg[key]))
+        progress.sayf("warning: %s=%s has no effect without samples=K", key, cfg[key])
       end
     end
     if parsed.ranks then ranks.launch(parsed.ranks, parsed.device) end

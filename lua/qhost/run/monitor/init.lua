@@ -99,7 +99,7 @@ return function(context)
 
   function monitor.step_recorded(metrics)
     for _, warning in ipairs(warnings) do
-      progress.say(("warning at step %d: %s"):format(metrics.step, warning.message))
+      progress.sayf("warning at step %d: %s", metrics.step, warning.message)
     end
     for _, warning in ipairs(o.on_warning and warnings or {}) do
       o.on_warning(warning, metrics)

@@ -1,5 +1,6 @@
 -- What a step's samples show: how varied and how long they are, and how many were cut short.
 local array = require "qhost.native.array"
+local is_finite = require "qhost.is_finite"
 local loss = require "qhost.loss"
 
 local samples = {}
@@ -56,7 +57,7 @@ end
 function samples.regroup(batch)
   local list, by_prompt = {}, {}
   for _, sequence in ipairs(batch) do
-    if type(sequence.reward) ~= "number" or sequence.reward - sequence.reward ~= 0 then return nil end
+    if not is_finite(sequence.reward) then return nil end
     local prompt = table.concat(sequence.tokens, " ", 1, (loss.masked_positions(sequence)[1] or 1) - 1)
     if not by_prompt[prompt] then
       by_prompt[prompt] = {}
