@@ -69,11 +69,11 @@ end
 
 local function against_picture(graph, lines)
   local faults = {}
-  for _, name in ipairs(inspect.sorted_keys(lines)) do
+  for _, name in ipairs(tables.sorted_keys(lines)) do
     if name ~= "..." and not graph[name] then faults[#faults + 1] = name .. " doesn't exist" end
   end
   local function line(name) return assert(lines[name] or lines["..."], name .. " isn't in the picture") end
-  for _, name in ipairs(inspect.sorted_keys(graph)) do
+  for _, name in ipairs(tables.sorted_keys(graph)) do
     local own = line(name)
     for needed, path in pairs(graph[name]) do
       if line(needed) < own then faults[#faults + 1] = ("%s needs %s"):format(path, needed) end
