@@ -11,8 +11,12 @@ local cfg = q.config { out = "docs/reference.md" }
 local lines = {
   "# API reference",
   "",
-  "`build/qhost tools/make_reference.lua` writes this page from the library's annotations, which `help(x)` shows in the REPL. "
-    .. "[Recipes and algorithms](recipes.md) explains how the parts fit. A `?` marks what may be left out.",
+  "This page lists every public function and type. A `?` marks what may be left out. "
+    .. "`build/qhost tools/make_reference.lua` writes it from the library's annotations, which the REPL shows too:",
+  "",
+  "```sh",
+  "qhost <<< 'help \"policy:step\"'",
+  "```",
 }
 
 ---@param slot qhost.Slot
