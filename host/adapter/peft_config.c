@@ -9,6 +9,7 @@
 #include "host/base/memory.h"
 #include "host/base/name_map.h"
 #include "host/io/file.h"
+#include "host/io/json_fields.h"
 
 enum { MAX_EXPRESSIONS = 1000, MAX_BACKTRACKS = 100000 };
 
@@ -63,9 +64,8 @@ static bool add_key(Setting *setting, const char *key, Error *error) {
 static bool read_setting(Setting *setting, const cJSON *json, bool is_rank, Error *error) {
     const char *name = is_rank ? "r" : "lora_alpha",
                *pattern_name = is_rank ? "rank_pattern" : "alpha_pattern";
-    if (!read_value(&setting->usual, cJSON_GetObjectItemCaseSensitive(json, name), is_rank, name, error))
-        return false;
-    const cJSON *pattern = cJSON_GetObjectItemCaseSensitive(json, pattern_name), *item;
+    if (!read_value(&setting->usual, field(json, name), is_rank, name, error)) return false;
+    const cJSON *pattern = field(json, pattern_name), *item;
     if (pattern && !cJSON_IsNull(pattern) && !cJSON_IsObject(pattern))
         return FAIL(error, "%s must be an object", pattern_name);
     cJSON_ArrayForEach(item, pattern) {
@@ -100,12 +100,12 @@ PeftConfig *peft_config_open(const char *path, Error *error) {
     cJSON *json = file_read_json(path, error);
     if (!json) return NULL;
     PeftConfig *config = NEW(PeftConfig, 1);
-    *config = (PeftConfig){string_format("%s", path), json, .match = pcre2_match_data_create(1, NULL),
+    *config = (PeftConfig){string_copy(path), json, .match = pcre2_match_data_create(1, NULL),
                            .limits = pcre2_match_context_create(NULL)};
     pcre2_set_match_limit(config->limits, MAX_BACKTRACKS);
     if (read_setting(&config->rank, json, true, error) && read_setting(&config->alpha, json, false, error))
         return config;
-    (void)FAIL_IN(error, "%s", path);
+    error_prefix(error, "%s", path);
     peft_config_close(config);
     return NULL;
 }
@@ -133,13 +133,12 @@ bool peft_config_shape(LoraShape *shape, const PeftConfig *config, const char *n
     if (!look_up(&rank, config, &config->rank, name, error) ||
         !look_up(&alpha, config, &config->alpha, name, error))
         return false;
-    bool is_stabilized = cJSON_IsTrue(cJSON_GetObjectItemCaseSensitive(config->json, "use_rslora"));
+    bool is_stabilized = cJSON_IsTrue(field(config->json, "use_rslora"));
     *shape = (LoraShape){(int)rank, alpha, (float)(alpha / (is_stabilized ? sqrt(rank) : rank))};
     return true;
 }
 
 bool peft_config_swaps_fused(const PeftConfig *config) {
-    const char *version =
-        cJSON_GetStringValue(cJSON_GetObjectItemCaseSensitive(config->json, "peft_version"));
+    const char *version = cJSON_GetStringValue(field(config->json, "peft_version"));
     return version && strncmp(version, "0.", 2) == 0 && strtol(version + 2, NULL, 10) < 19;
 }

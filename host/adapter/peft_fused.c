@@ -127,7 +127,7 @@ static bool convert(const Export *e, const char *source_path, const char *path, 
                    world_agree((world_rank() > 0 || joint_file_write(&file, 0, header, start, error)) &&
                                    write_own_tensors(e, &file, start, source_path, error),
                                error) &&
-                   world_agree(world_rank() > 0 || draft_commit(&file.draft, error), error);
+                   world_agree(world_rank() > 0 || atomic_file_commit(&file.target, error), error);
     joint_file_close(&file);
     free(header);
     return written;

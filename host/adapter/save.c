@@ -67,19 +67,19 @@ static bool write_slices(Save *save, Error *error) {
 }
 
 static bool write_checksums(const Save *save, const Outcome *outcomes, Error *error) {
-    Draft draft;
-    if (!draft_open(&draft, save->checksums_path, error)) return false;
+    AtomicFile file;
+    if (!atomic_file_open(&file, save->checksums_path, error)) return false;
     for (int i = 0; i < save->count; i++) {
         uint32_t checksum = 0;
         for (int rank = 0; rank < world_size(); rank++) checksum ^= outcomes[rank].terms[i];
         const char *path = save->outputs[i].path, *slash = strrchr(path, '/');
-        fprintf(draft.stream, "%s %08X\n", slash ? slash + 1 : path, checksum);
+        fprintf(file.stream, "%s %08X\n", slash ? slash + 1 : path, checksum);
     }
-    return draft_commit(&draft, error);
+    return atomic_file_commit(&file, error);
 }
 
 static bool rename_folder(const char *draft, const char *final, Error *error) {
-    char *parent = string_format("%s", final);
+    char *parent = string_copy(final);
     bool renamed = path_sync(draft, error) &&
                    (rename(draft, final) == 0 ||
                     FAIL(error, "can't rename %s to %s: %s", draft, final, strerror(errno))) &&
@@ -96,7 +96,7 @@ static bool publish(Save *save, const Outcome *outcomes, Error *error) {
         return rank > 0 && FAIL_IN(error, "rank %d", rank);
     }
     for (int i = 0; i < save->count; i++)
-        if (!draft_commit(&save->outputs[i].file.draft, error)) return false;
+        if (!atomic_file_commit(&save->outputs[i].file.target, error)) return false;
     return (!save->checksums_path || write_checksums(save, outcomes, error)) &&
            (!save->final || rename_folder(save->draft, save->final, error));
 }
@@ -145,21 +145,17 @@ static void copy_if_there_is_room(Save *save) {
     if (!save->has_copy) drop_copy(save);
 }
 
-static char *copy_text(const char *text) {
-    return text ? string_format("%s", text) : NULL;
-}
-
 Save *save_open(Adapter *adapter, const SaveRequest *request, Error *error) {
     for (BufferKind kind = 0; kind < BUFFER_KINDS; kind++)
         if (request->paths[kind] && !adapter_require(adapter, kind, error)) return NULL;
     Save *save = NEW(Save, 1);
     save->adapter = adapter_retain(adapter);
     save->version = adapter->version;
-    save->checksums_path = copy_text(request->checksums_path);
+    save->checksums_path = string_copy(request->checksums_path);
     sem_init(&save->has_written, false, 0);
     for (BufferKind kind = 0; kind < BUFFER_KINDS; kind++)
         if (request->paths[kind])
-            save->outputs[save->count++] = (Output){copy_text(request->paths[kind]), kind};
+            save->outputs[save->count++] = (Output){string_copy(request->paths[kind]), kind};
     if (request->in_background) copy_if_there_is_room(save);
     if (world_agree(slice_map_make(&save->map, adapter, request->shapes, request->type, error) &&
                         device_wait(&adapter->model->device, error),
@@ -180,8 +176,8 @@ bool save_start(Save *save, const char *draft, const char *final, Error *error) 
     if (!save->has_copy && !is_unchanged(save)) return FAIL(error, "the adapter changed before it was saved");
     free(save->draft);
     free(save->final);
-    save->draft = copy_text(draft);
-    save->final = copy_text(final);
+    save->draft = string_copy(draft);
+    save->final = string_copy(final);
     for (int i = 0; i < save->count; i++) {
         Output *output = &save->outputs[i];
         if (joint_file_open(&output->file, output->path, (int64_t)save->map.file_bytes,

@@ -15,7 +15,7 @@ void error_set(Error *error, const char *format, ...) PRINTF_LIKE(2);
 void error_prefix(Error *error, const char *format, ...) PRINTF_LIKE(2);
 void error_append(Error *error, const char *text);
 
-// Replaces what could steer a terminal by '?', for a message that is printed without progress_say.
+// Replaces all but printable ASCII and line breaks by '?'. progress_say does its own escaping.
 void error_make_printable(Error *error);
 
 // As in `return FAIL(error, "...")`. Macros, so that static analysis sees the false.

@@ -22,9 +22,13 @@ char *string_format(const char *format, ...) {
     va_start(arguments, format);
     size_t size = (size_t)vsnprintf(NULL, 0, format, arguments) + 1;
     va_end(arguments);
-    char *text = NEW(char, size); // not by vasprintf, whose leaks the sanitized build puts down to OpenMPI
+    char *text = NEW(char, size); // not vasprintf: the sanitized build would blame its leaks on OpenMPI
     va_start(arguments, format);
     vsnprintf(text, size, format, arguments);
     va_end(arguments);
     return text;
+}
+
+char *string_copy(const char *text) {
+    return text ? string_format("%s", text) : NULL;
 }

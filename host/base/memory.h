@@ -11,6 +11,7 @@
 void *memory_zeroed(size_t count, size_t size) __attribute__((returns_nonnull));
 void *memory_resize(void *memory, size_t count, size_t size) __attribute__((returns_nonnull));
 char *string_format(const char *format, ...) PRINTF_LIKE(1) __attribute__((returns_nonnull));
+char *string_copy(const char *text); // NULL gives NULL
 
 #define NEW(type, count) ((type *)memory_zeroed(count, sizeof(type)))
 #define COUNT_OF(array) (sizeof(array) / sizeof *(array))

@@ -23,8 +23,8 @@ static int terminal_columns(void) {
     return size.ws_col ? size.ws_col : DEFAULT_COLUMNS;
 }
 
-// Prints as much of `text` as fits `columns` (0 for no limit) between two strings of our own, in one write.
-// Control characters that aren't in `allowed`, and bytes that aren't UTF-8, become '?'.
+// Prints `before`, as much of `text` as fits `columns` (0 for no limit), and `after`, in one write. In
+// `text`, control characters that aren't in `allowed`, and bytes that aren't UTF-8, become '?'.
 static void print_safely(const char *before, const char *text, const char *after, int columns,
                          const char *allowed) {
     char *safe = NEW(char, strlen(text) + 1), *end = safe;

@@ -100,7 +100,7 @@ static int editor_open(lua_State *L) {
     history(editor->history, &event, H_SETSIZE, HISTORY_LINES);
     history(editor->history, &event, H_SETUNIQUE, 1);
     if (history_path) {
-        editor->history_path = string_format("%s", history_path);
+        editor->history_path = string_copy(history_path);
         history(editor->history, &event, H_LOAD, history_path);
     }
     el_set(editor->line, EL_CLIENTDATA, editor);

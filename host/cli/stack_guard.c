@@ -19,7 +19,7 @@ static void on_fault(int number, siginfo_t *fault, void *context) {
         _exit(1);
     }
     sigaction(number, &earlier, NULL);
-    if (fault->si_code <= 0) raise(number); // it was sent; a true fault comes again by itself
+    if (fault->si_code <= 0) raise(number); // a sent signal needs raising; a real fault repeats by itself
 }
 
 void stack_guard_install(void) {

@@ -66,7 +66,7 @@ void fabric_begin_log(void) {
     const char *values[] = {"INFO", "INIT", path};
     for (size_t i = 0; i < COUNT_OF(LOG_VARIABLES); i++) {
         const char *before = getenv(LOG_VARIABLES[i]);
-        nccl_log.variables_before[i] = before ? string_format("%s", before) : NULL;
+        nccl_log.variables_before[i] = string_copy(before);
         setenv(LOG_VARIABLES[i], values[i], true);
     }
     free(path);

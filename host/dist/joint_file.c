@@ -17,21 +17,21 @@ static uint32_t term_of(uLong range_checksum, int64_t bytes_after) {
 }
 
 static bool fail_to_write(const JointFile *file, Error *error) {
-    return FAIL(error, "can't write %s: %s", file->draft.path, strerror(errno));
+    return FAIL(error, "can't write %s: %s", file->target.path, strerror(errno));
 }
 
 // Taking the room now finds a full disk before anything is written.
 static bool create(JointFile *file, const char *path, Error *error) {
-    if (!draft_open(&file->draft, path, error)) return false;
-    int descriptor = fileno(file->draft.stream);
+    if (!atomic_file_open(&file->target, path, error)) return false;
+    int descriptor = fileno(file->target.stream);
     return fallocate(descriptor, 0, 0, file->size) == 0 ||
            (errno == EOPNOTSUPP && ftruncate(descriptor, file->size) == 0) || fail_to_write(file, error);
 }
 
-static bool join(JointFile *file, const char *path, const char *draft_path, Error *error) {
-    int descriptor = open(draft_path, O_WRONLY | O_CLOEXEC);
-    file->draft = (Draft){descriptor < 0 ? NULL : fdopen(descriptor, "wb"), string_format("%s", path)};
-    return file->draft.stream ||
+static bool join(JointFile *file, const char *path, const char *temporary_path, Error *error) {
+    int descriptor = open(temporary_path, O_WRONLY | O_CLOEXEC);
+    file->target = (AtomicFile){descriptor < 0 ? NULL : fdopen(descriptor, "wb"), string_copy(path)};
+    return file->target.stream ||
            FAIL(error, "rank %d can't write %s: %s; every node must reach its folder by the same path",
                 world_rank(), path, strerror(errno));
 }
@@ -39,13 +39,13 @@ static bool join(JointFile *file, const char *path, const char *draft_path, Erro
 bool joint_file_open(JointFile *file, const char *path, int64_t size, bool is_summed, Error *error) {
     *file = (JointFile){.size = size, .is_summed = is_summed};
     if (!world_agree(world_rank() > 0 || create(file, path, error), error)) return false;
-    const char *own = file->draft.draft_path;
-    char *draft_path = world_gather(own, own ? strlen(own) + 1 : 0, NULL);
-    bool opened = world_rank() == 0 || join(file, path, draft_path, error);
+    const char *own = file->target.temporary_path;
+    char *temporary_path = world_gather(own, own ? strlen(own) + 1 : 0, NULL);
+    bool opened = world_rank() == 0 || join(file, path, temporary_path, error);
     file->run = aligned_alloc(BLOCK_BYTES, RUN_BYTES);
-    file->direct = file->run ? open(draft_path, O_WRONLY | O_CLOEXEC | O_DIRECT) : -1;
+    file->direct = file->run ? open(temporary_path, O_WRONLY | O_CLOEXEC | O_DIRECT) : -1;
     opened = opened && (file->run || FAIL(error, "out of host memory"));
-    free(draft_path);
+    free(temporary_path);
     return world_agree(opened, error);
 }
 
@@ -63,7 +63,7 @@ static bool write_range(const JointFile *file, int descriptor, size_t start, siz
 static bool write_run(JointFile *file, Error *error) {
     size_t start = file->run_start, end = file->run_end;
     size_t first = round_up(start, BLOCK_BYTES), last = end - end % BLOCK_BYTES;
-    int cached = fileno(file->draft.stream);
+    int cached = fileno(file->target.stream);
     if (file->is_summed)
         file->term ^= term_of(crc32_z(0, (Bytef *)file->run + start, end - start),
                               file->size - file->run_base - (int64_t)end);
@@ -89,18 +89,18 @@ bool joint_file_write(JointFile *file, int64_t offset, const void *bytes, size_t
 }
 
 bool joint_file_sync(JointFile *file, Error *error) {
-    return write_run(file, error) && (fsync(fileno(file->draft.stream)) == 0 || fail_to_write(file, error));
+    return write_run(file, error) && (fsync(fileno(file->target.stream)) == 0 || fail_to_write(file, error));
 }
 
 void joint_file_close(JointFile *file) {
     if (file->run && file->direct >= 0) close(file->direct);
     free(file->run);
     file->run = NULL;
-    if (file->draft.stream && !file->draft.draft_path) {
-        fclose(file->draft.stream);
-        file->draft.stream = NULL;
+    if (file->target.stream && !file->target.temporary_path) {
+        fclose(file->target.stream);
+        file->target.stream = NULL;
     }
-    draft_discard(&file->draft);
+    atomic_file_discard(&file->target);
 }
 
 static bool sum_share(uint32_t *term, int descriptor) {

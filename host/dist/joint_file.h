@@ -1,7 +1,7 @@
 // One file that all ranks write together, each its own byte ranges. It appears whole or not at all.
 //
-// Its checksum is a CRC-32, because that is the exclusive or of a term for each range. So the ranks compute
-// it as they write, in any order, and it is the same however the file was divided.
+// Its checksum is a CRC-32, which is the XOR of a term for each range. So the ranks compute it as they write,
+// in any order, and it is the same however the file was divided.
 #pragma once
 
 #include <stdint.h>
@@ -10,27 +10,27 @@
 
 // Zero it to begin.
 typedef struct {
-    Draft draft; // the other ranks have a stream to the same file, and no draft_path
+    AtomicFile target; // the other ranks have a stream to the same file, and no temporary_path
     int64_t size;
     bool is_summed;
     uint32_t term; // of the ranges that this rank has written
 
-    // Writes that follow each other are gathered into a run. Byte i of `run` belongs at `run_base` + i.
+    // Consecutive writes are buffered in `run`. Its byte i belongs at offset `run_base` + i.
     char *run;
     int64_t run_base;
     size_t run_start, run_end;
-    int direct; // the file opened past the page cache, or -1
+    int direct; // the file opened with O_DIRECT, or -1
 } JointFile;
 
-// Every rank makes this call. What nobody writes is zeros, which `is_summed` doesn't allow for.
+// Every rank makes this call. Ranges that no rank writes are zeros; with `is_summed` there must be none.
 bool joint_file_open(JointFile *file, const char *path, int64_t size, bool is_summed, Error *error);
 
 // These two wait for no other rank, and a failed write may show only at the sync. Once every rank has synced,
-// rank 0 commits the draft.
+// rank 0 commits `target`.
 bool joint_file_write(JointFile *file, int64_t offset, const void *bytes, size_t size, Error *error);
 bool joint_file_sync(JointFile *file, Error *error);
 
-void joint_file_close(JointFile *file); // drops a draft that wasn't committed
+void joint_file_close(JointFile *file); // deletes it unless it was committed
 
 // Every rank makes this call, and reads an equal share of the file.
 bool joint_file_checksum(uint32_t *checksum, const char *path, Error *error);

@@ -1,10 +1,10 @@
 // A child process that qhost exchanges bytes with, and that can't outlive it. No call here blocks for long.
 //
 // The child leads a session of its own, out of reach of the terminal's signals. Its descriptors are:
-//   0     a pipe that ends when qhost does, however that happens
+//   0     a pipe that closes when qhost exits, however that happens
 //   1, 2  qhost's standard error
 //   3     the socket
-//   4     a file in memory, for what it has to say when it hangs or crashes
+//   4     a file in memory, for its traceback when it hangs or crashes
 #pragma once
 
 #include <sys/types.h>

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <ftw.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -42,7 +43,7 @@ static int remove_entry(const char *path, const struct stat *status, int kind, s
 
 bool path_remove(const char *path, Error *error) {
     enum { OPEN_FOLDERS = 16 };
-    char *name = string_format("%s", path); // without final slashes, which would follow a link
+    char *name = string_copy(path); // without final slashes, which would follow a link
     for (size_t end = strlen(name); end > 0 && name[end - 1] == '/'; end--) name[end - 1] = '\0';
     const char *slash = strrchr(name, '/'), *last = slash ? slash + 1 : name;
     bool removed = true;
@@ -133,39 +134,39 @@ cJSON *file_read_json(const char *path, Error *error) {
     return json;
 }
 
-bool draft_open(Draft *draft, const char *path, Error *error) {
-    *draft =
-        (Draft){.path = string_format("%s", path), .draft_path = string_format("%s.%d.part", path, getpid())};
-    draft->stream = fopen(draft->draft_path, "wbe");
-    if (draft->stream) return true;
+bool atomic_file_open(AtomicFile *file, const char *path, Error *error) {
+    *file = (AtomicFile){.path = string_copy(path),
+                         .temporary_path = string_format("%s.%d.part", path, getpid())};
+    file->stream = fopen(file->temporary_path, "wbe");
+    if (file->stream) return true;
     error_set(error, "can't write %s: %s", path, strerror(errno));
-    draft_discard(draft);
+    atomic_file_discard(file);
     return false;
 }
 
-bool draft_commit(Draft *draft, Error *error) {
-    bool whole = fflush(draft->stream) == 0 && !ferror(draft->stream) && fsync(fileno(draft->stream)) == 0 &&
-                 rename(draft->draft_path, draft->path) == 0;
-    if (!whole) error_set(error, "can't write %s: %s", draft->path, strerror(errno));
-    draft_discard(draft);
+bool atomic_file_commit(AtomicFile *file, Error *error) {
+    bool whole = fflush(file->stream) == 0 && !ferror(file->stream) && fsync(fileno(file->stream)) == 0 &&
+                 rename(file->temporary_path, file->path) == 0;
+    if (!whole) error_set(error, "can't write %s: %s", file->path, strerror(errno));
+    atomic_file_discard(file);
     return whole;
 }
 
-void draft_discard(Draft *draft) {
-    if (draft->stream) {
-        fclose(draft->stream);
-        unlink(draft->draft_path);
+void atomic_file_discard(AtomicFile *file) {
+    if (file->stream) {
+        fclose(file->stream);
+        unlink(file->temporary_path);
     }
-    free(draft->path);
-    free(draft->draft_path);
-    *draft = (Draft){0};
+    free(file->path);
+    free(file->temporary_path);
+    *file = (AtomicFile){0};
 }
 
 bool file_write(const char *path, const void *bytes, size_t size, Error *error) {
-    Draft draft;
-    if (!draft_open(&draft, path, error)) return false;
-    fwrite(bytes, 1, size, draft.stream);
-    return draft_commit(&draft, error);
+    AtomicFile file;
+    if (!atomic_file_open(&file, path, error)) return false;
+    fwrite(bytes, 1, size, file.stream);
+    return atomic_file_commit(&file, error);
 }
 
 bool file_write_json(const char *path, const cJSON *json, Error *error) {
@@ -174,4 +175,12 @@ bool file_write_json(const char *path, const cJSON *json, Error *error) {
     bool written = file_write(path, text, strlen(text), error);
     free(text);
     return written;
+}
+
+size_t raise_open_file_limit(size_t wanted) {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return wanted;
+    limit.rlim_cur = MAX(limit.rlim_cur, MIN(limit.rlim_max, wanted));
+    setrlimit(RLIMIT_NOFILE, &limit);
+    return limit.rlim_cur;
 }

@@ -16,27 +16,30 @@ bool folder_make(const char *path, Error *error);
 // Removes a file, a link or a whole folder, never what a link points to. A missing path is no error.
 bool path_remove(const char *path, Error *error);
 
-// Brings a file's bytes, or a folder's names, to the disk.
+// Calls fsync on a file or a folder.
 bool path_sync(const char *path, Error *error);
 
 // The file's bytes and a final NUL, to be freed. `size` may be NULL. Refuses a file over `limit` bytes.
 char *file_read(const char *path, size_t limit, size_t *size, Error *error);
-// The same, but a named pipe without a writer, which an archive can hold, is empty and isn't waited for.
+// The same, but it doesn't block on a named pipe with no writer, which an unpacked archive can hold.
 char *file_read_untrusted(const char *path, size_t limit, size_t *size, Error *error);
 
-// A file that holds one JSON object. Release it with cJSON_Delete.
+// Reads a file that holds one JSON object. Release it with cJSON_Delete.
 cJSON *file_read_json(const char *path, Error *error);
 
 // A file that appears whole or not at all: it is written beside its path, then synced and renamed.
 typedef struct {
     FILE *stream;
-    char *path, *draft_path;
-} Draft;
+    char *path, *temporary_path;
+} AtomicFile;
 
-bool draft_open(Draft *draft, const char *path, Error *error);
-bool draft_commit(Draft *draft, Error *error); // reports any failed write, and ends the draft either way
-void draft_discard(Draft *draft);
+bool atomic_file_open(AtomicFile *file, const char *path, Error *error);
+bool atomic_file_commit(AtomicFile *file, Error *error); // reports any failed write; always closes it
+void atomic_file_discard(AtomicFile *file);
 
-// These write through a Draft.
+// These write atomically.
 bool file_write(const char *path, const void *bytes, size_t size, Error *error);
 bool file_write_json(const char *path, const cJSON *json, Error *error);
+
+// Raises this process's limit on open files to `wanted`, or as near as it may. Returns the new limit.
+size_t raise_open_file_limit(size_t wanted);

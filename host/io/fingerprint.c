@@ -7,7 +7,7 @@
 
 #include "host/io/safetensors.h"
 
-// A read costs a round trip on a network disk, so it is their number that is bounded.
+// Each read is a round trip on a network disk, so the number of reads is bounded, as well as their bytes.
 enum { SAMPLED_BYTES = 64 << 20, SAMPLED_TENSORS = 2048, WINDOWS = 2 };
 
 static uint64_t hash(const void *bytes, size_t size) {

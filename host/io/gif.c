@@ -23,7 +23,7 @@ void gif_destroy(Gif *gif) {
 
 static int append_bytes(GifFileType *file, const GifByteType *bytes, int count) {
     Gif *gif = file->UserData;
-    for (int i = 0; i < count; i++) ARRAY_PUSH(gif->bytes, bytes[i]);
+    ARRAY_APPEND(gif->bytes, bytes, (size_t)count);
     return count;
 }
 

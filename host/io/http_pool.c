@@ -1,10 +1,10 @@
 #include "host/io/http_pool.h"
 
 #include <math.h>
-#include <sys/resource.h>
 
 #include "host/base/clock.h"
 #include "host/base/thread.h"
+#include "host/io/file.h"
 #include "host/io/http_transfer.h"
 
 enum { MAX_CONNECTIONS = 1 << 16 };
@@ -107,16 +107,8 @@ static void pool_free(HttpPool *pool) {
     free(pool);
 }
 
-// The usual limit of 1,024 open files is too few connections for several servers.
-static void allow_open_files(void) {
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-    limit.rlim_cur = MAX(limit.rlim_cur, MIN(limit.rlim_max, MAX_CONNECTIONS));
-    setrlimit(RLIMIT_NOFILE, &limit);
-}
-
 HttpPool *http_pool_open(int lane_limit, Error *error) {
-    allow_open_files();
+    raise_open_file_limit(MAX_CONNECTIONS); // the usual 1,024 are too few for several servers
     HttpPool *pool = NEW(HttpPool, 1);
     pool->lane_limit = lane_limit;
     TAILQ_INIT(&pool->waiting);
@@ -125,7 +117,7 @@ HttpPool *http_pool_open(int lane_limit, Error *error) {
     pthread_mutex_init(&pool->lock, NULL);
     pthread_cond_init(&pool->has_reply, NULL);
     if (curl_global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK) pool->multi = curl_multi_init();
-    if (pool->multi) curl_multi_setopt(pool->multi, CURLMOPT_MAXCONNECTS, (long)MAX_CONNECTIONS); // to keep
+    if (pool->multi) curl_multi_setopt(pool->multi, CURLMOPT_MAXCONNECTS, (long)MAX_CONNECTIONS);
     if (pool->multi && thread_start(&pool->thread, drive, pool)) return pool;
     error_set(error, pool->multi ? "can't start a thread for HTTP requests" : "can't start libcurl");
     pool_free(pool);

@@ -1,5 +1,5 @@
-// Many HTTP requests at once. A thread of the pool's own drives them, so they go on while the caller
-// computes. Redirects are never followed, and loopback is never sent through a proxy.
+// Many HTTP requests at once. A background thread drives libcurl, so they go on while the caller computes.
+// Redirects are never followed, and loopback is never sent through a proxy.
 #pragma once
 
 #include <stddef.h>
@@ -19,8 +19,7 @@ typedef struct {
     const char *body;         // or NULL
     size_t body_size;
     const char *body_path; // a file to send as the body, or NULL
-    // A file that gets a successful reply's body, or NULL. What it already holds is taken as the start of
-    // that.
+    // A file that gets a successful reply's body, or NULL. If it isn't empty, the download resumes.
     const char *download_path;
     int stall_seconds; // how long the server may stay silent, or 0
     double delay;      // seconds before it may start

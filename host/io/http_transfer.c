@@ -17,12 +17,7 @@ enum { CONNECT_SECONDS = 10, STATUS_OK = 200, STATUS_PARTIAL = 206, MAX_HEADER_B
 
 static size_t collect(Received *received, const char *bytes, size_t size, size_t limit) {
     if (size > limit - received->count) return 0;
-    if (received->count + size >= received->capacity) {
-        received->capacity = 2 * (received->count + size) + 1;
-        received->items = memory_resize(received->items, received->capacity, 1);
-    }
-    memcpy(received->items + received->count, bytes, size);
-    received->count += size;
+    ARRAY_APPEND(*received, bytes, size);
     return size;
 }
 
@@ -112,7 +107,7 @@ static void configure(Transfer *transfer, const HttpCall *call) {
     curl_easy_setopt(curl, CURLOPT_PRIVATE, transfer);
     curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
     curl_easy_setopt(curl, CURLOPT_SOCKOPTFUNCTION, close_on_exec);
-    curl_easy_setopt(curl, CURLOPT_TCP_KEEPALIVE, 1L); // notices a machine that died without a word
+    curl_easy_setopt(curl, CURLOPT_TCP_KEEPALIVE, 1L); // notices a server that lost power
     curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, transfer->failure);
     curl_easy_setopt(curl, CURLOPT_TIMEOUT_MS, (long)ceil(call->timeout * 1000));
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, receive);
@@ -123,7 +118,7 @@ static void configure(Transfer *transfer, const HttpCall *call) {
     curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, receive_header);
     curl_easy_setopt(curl, CURLOPT_HEADERDATA, transfer);
     curl_easy_setopt(curl, CURLOPT_NOBODY, (long)(call->method && strcmp(call->method, "HEAD") == 0));
-    // HTTP/2 would put downloads on one connection, and they go side by side for the sake of several.
+    // Parallel downloads are faster on separate connections, and HTTP/2 would put them on one.
     if (call->download_path) curl_easy_setopt(curl, CURLOPT_HTTP_VERSION, (long)CURL_HTTP_VERSION_1_1);
     curl_easy_setopt(curl, CURLOPT_CUSTOMREQUEST, call->method);
     if (call->body) {
@@ -153,8 +148,8 @@ Transfer *transfer_create(const HttpCall *call, Error *error) {
         .curl = curl,
         .lane = call->lane,
         .start_time = clock_seconds() + call->delay,
-        .body_path = call->body_path ? string_format("%s", call->body_path) : NULL,
-        .download_path = call->download_path ? string_format("%s", call->download_path) : NULL,
+        .body_path = string_copy(call->body_path),
+        .download_path = string_copy(call->download_path),
         .max_reply_size = call->max_reply_size,
         .reply.id = call->id,
     };

@@ -1,5 +1,4 @@
-// cJSON takes about 100 bytes for each value, however short its text, so text is measured before it is
-// parsed.
+// cJSON takes about 100 bytes for each value, however short, so values are counted before parsing.
 #pragma once
 
 #include <stddef.h>

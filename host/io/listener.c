@@ -6,14 +6,14 @@
 #include <poll.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include "host/base/clock.h"
+#include "host/io/file.h"
 
 enum { BUFFER_BYTES = 64 << 10, CHUNK_BYTES = 8 << 10 }; // a connection's buffer bounds a request's head
 enum { OTHER_FILES = 256 };                              // that the process may have open
-static const double SWEEP_SECONDS = 0.1;
+static const double CHECK_SECONDS = 0.1;
 
 // A connection, and the request that it is on.
 typedef struct {
@@ -37,19 +37,9 @@ struct Listener {
     ARRAY(Client *) clients;
     ARRAY(RequestEvent) events;
     int64_t last_request;
-    double swept_at;
+    double checked_at;
     bool has_resumed; // the daemon has work that no socket shows
 };
-
-#define APPEND(array, source, size)                                                                          \
-    do {                                                                                                     \
-        if ((array).count + (size) >= (array).capacity) {                                                    \
-            (array).capacity = 2 * (array).count + (size) + 1;                                               \
-            (array).items = memory_resize((array).items, (array).capacity, 1);                               \
-        }                                                                                                    \
-        memcpy((array).items + (array).count, source, size);                                                 \
-        (array).count += (size);                                                                             \
-    } while (0)
 
 static RequestEvent *add_event(Listener *listener, RequestEventKind kind, const Client *client) {
     ARRAY_PUSH(listener->events, (RequestEvent){kind, client->request});
@@ -63,7 +53,7 @@ static void clear_events(Listener *listener) {
 
 static void add_string(RequestEvent *event, const char *text) {
     size_t size = strlen(text) + 1;
-    APPEND(event->bytes, text, size);
+    ARRAY_APPEND(event->bytes, text, size);
 }
 
 static enum MHD_Result add_header(void *event, enum MHD_ValueKind kind, const char *name, const char *value) {
@@ -94,8 +84,7 @@ static Client *client_of(struct MHD_Connection *connection) {
     return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
 }
 
-// It is called for the head, for each part of the body and for the body's end, and again after each
-// resumption.
+// Called for the head, each part of the body and the body's end, and again after each resume.
 static enum MHD_Result on_request(void *context, struct MHD_Connection *connection, const char *path,
                                   const char *method, const char *version, const char *data, size_t *size,
                                   void **unused) {
@@ -117,7 +106,7 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
         return result;
     } else if (*size) {
         RequestEvent *part = add_event(listener, REQUEST_DATA, client);
-        APPEND(part->bytes, data, *size);
+        ARRAY_APPEND(part->bytes, data, *size);
         *size = 0;
     } else if (client->is_past_head) {
         add_event(listener, REQUEST_END, client);
@@ -192,13 +181,10 @@ static bool open_socket(ListenerOptions options, int *socket_out, Error *error) 
     return is_open;
 }
 
-// Raises the limit on open files as far as needed and allowed. A connection may have an upload open too.
-static unsigned connections_that_fit(int wanted) {
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return wanted;
-    limit.rlim_cur = MAX(limit.rlim_cur, MIN(limit.rlim_max, 2 * (rlim_t)wanted + OTHER_FILES));
-    setrlimit(RLIMIT_NOFILE, &limit);
-    return MIN((rlim_t)wanted, MAX(limit.rlim_cur, OTHER_FILES + 16) - OTHER_FILES);
+// Each connection may have an uploaded file open too.
+static unsigned connections_that_fit(size_t wanted) {
+    size_t files = raise_open_file_limit(2 * wanted + OTHER_FILES);
+    return MIN(wanted, MAX(files, OTHER_FILES + 16) - OTHER_FILES);
 }
 
 Listener *listener_open(ListenerOptions options, Error *error) {
@@ -235,9 +221,10 @@ int listener_port(const Listener *listener) {
     return MHD_get_daemon_info(listener->daemon, MHD_DAEMON_INFO_BIND_PORT)->port;
 }
 
-// The daemon doesn't watch a suspended connection, nor mind a head that trickles in for ever. A client that
-// closes only its sending side has until the next sweep to get a quick answer.
-static void sweep_clients(Listener *listener, double now) {
+// Drops clients that have hung up or are too slow. libmicrohttpd doesn't poll a suspended connection, nor
+// time out a head that keeps trickling in. A client that closes only its sending side has until the next
+// check to get a quick answer.
+static void drop_dead_clients(Listener *listener, double now) {
     size_t count = listener->clients.count;
     struct pollfd *sockets = NEW(struct pollfd, count);
     for (size_t i = 0; i < count; i++)
@@ -250,7 +237,7 @@ static void sweep_clients(Listener *listener, double now) {
         client->has_left = sockets[i].revents != 0;
     }
     free(sockets);
-    listener->swept_at = now;
+    listener->checked_at = now;
 }
 
 bool listener_poll(Listener *listener, double seconds, const RequestEvent **events, size_t *count) {
@@ -260,11 +247,11 @@ bool listener_poll(Listener *listener, double seconds, const RequestEvent **even
                   (MHD_get_timeout(listener->daemon, &milliseconds) == MHD_YES && milliseconds == 0);
     struct pollfd sockets = {MHD_get_daemon_info(listener->daemon, MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd,
                              POLLIN};
-    bool has_work = is_due || poll(&sockets, 1, (int)(1000 * MIN(seconds, SWEEP_SECONDS))) > 0;
+    bool has_work = is_due || poll(&sockets, 1, (int)(1000 * MIN(seconds, CHECK_SECONDS))) > 0;
     listener->has_resumed = false;
     MHD_run(listener->daemon);
     double now = clock_seconds();
-    if (now - listener->swept_at >= SWEEP_SECONDS) sweep_clients(listener, now);
+    if (now - listener->checked_at >= CHECK_SECONDS) drop_dead_clients(listener, now);
     *events = listener->events.items;
     *count = listener->events.count;
     return has_work;
@@ -314,7 +301,7 @@ void listener_respond(Listener *listener, int64_t request, int status, const Hea
 void listener_write(Listener *listener, int64_t request, const char *bytes, size_t size, bool is_last) {
     Client *client = find_client(listener, request);
     if (!client) return;
-    APPEND(client->output, bytes, size);
+    ARRAY_APPEND(client->output, bytes, size);
     client->is_output_whole = is_last;
     resume(listener, client);
 }

@@ -1,5 +1,5 @@
-// An HTTP server without threads, over libmicrohttpd. It reports what arrives as events, and the caller
-// answers when it likes. Calls on a request that is gone do nothing.
+// An HTTP server without threads, over libmicrohttpd. It reports what arrives as events, and the caller may
+// answer later. Calls on a request that is gone do nothing.
 #pragma once
 
 #include <stdint.h>
@@ -12,7 +12,7 @@ typedef struct {
     const char *host;
     int port; // 0 for any
     bool loopback_only;
-    int connections;  // more wait to be accepted
+    int connections;  // open at once; more wait to be accepted
     int idle_seconds; // of silence, and to send a request's head
 } ListenerOptions;
 
@@ -26,8 +26,7 @@ typedef enum {
 typedef struct {
     RequestEventKind kind;
     int64_t request;
-    // Part of the body. For a head: the method, the path, and each header's name and value, all ended by
-    // NULs.
+    // Part of the body, or a head's method, path, and header names and values, each ended by a NUL.
     ARRAY(char) bytes;
 } RequestEvent;
 

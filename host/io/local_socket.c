@@ -66,7 +66,7 @@ static bool start_listening(LocalSocket *local) {
 
 LocalSocket *local_socket_listen(const char *folder, const char *name, Error *error) {
     LocalSocket *local = wrap(socket(AF_UNIX, SOCK_STREAM | FLAGS, 0));
-    local->name = string_format("%s", name);
+    local->name = string_copy(name);
     if (local->descriptor >= 0) local->folder = open(folder, O_PATH | O_DIRECTORY | O_CLOEXEC);
     if (local->folder >= 0 && start_listening(local)) return local;
     error_set(error, "can't make the socket %s/%s: %s", folder, name, strerror(errno));

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "host/io/file.h"
+#include "host/io/json_fields.h"
 #include "host/io/json_limits.h"
 #include "kernels/numbers.h"
 
@@ -47,12 +48,10 @@ static int read_sizes(int64_t *out, const cJSON *list, int limit) {
 }
 
 static bool parse_entry(StoredTensor *tensor, const cJSON *entry, int64_t data_bytes, Error *error) {
-    const char *dtype = cJSON_GetStringValue(cJSON_GetObjectItemCaseSensitive(entry, "dtype"));
+    const char *dtype = cJSON_GetStringValue(field(entry, "dtype"));
     int64_t offsets[2];
-    tensor->dims =
-        read_sizes(tensor->shape, cJSON_GetObjectItemCaseSensitive(entry, "shape"), STORED_MAX_DIMS);
-    if (!dtype || tensor->dims < 0 ||
-        read_sizes(offsets, cJSON_GetObjectItemCaseSensitive(entry, "data_offsets"), 2) != 2 ||
+    tensor->dims = read_sizes(tensor->shape, field(entry, "shape"), STORED_MAX_DIMS);
+    if (!dtype || tensor->dims < 0 || read_sizes(offsets, field(entry, "data_offsets"), 2) != 2 ||
         offsets[0] > offsets[1])
         return FAIL(error, "needs a valid dtype, data_offsets and shape, of at most %d dimensions",
                     STORED_MAX_DIMS);
@@ -75,7 +74,7 @@ static int compare_offsets(const void *left, const void *right) {
     return (a->offset > b->offset) - (a->offset < b->offset);
 }
 
-// Tensors that shared their bytes would let a small file fill any memory.
+// Overlapping tensors would let a small file fill any amount of memory.
 static bool check_disjoint(const TensorFiles *files, size_t first, Error *error) {
     ARRAY(const StoredTensor *) sorted = {0};
     for (size_t i = first; i < files->tensors.count; i++)
@@ -104,7 +103,7 @@ static bool add_entries(TensorFiles *files, const cJSON *header, int64_t data_st
         if (earlier)
             return FAIL(error, "tensor %s is also in %s", entry->string,
                         files->files.items[earlier->file].path);
-        tensor.name = string_format("%s", entry->string);
+        tensor.name = string_copy(entry->string);
         name_map_put(&files->by_name, tensor.name, strlen(tensor.name), (int)files->tensors.count);
         ARRAY_PUSH(files->tensors, tensor);
     }
@@ -129,7 +128,7 @@ static bool read_header(TensorFiles *files, int descriptor, Error *error) {
 }
 
 static bool add_file(TensorFiles *files, const char *path, Error *error) {
-    TensorFile file = {string_format("%s", path), open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
+    TensorFile file = {string_copy(path), open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
     bool opened = file.descriptor >= 0 || FAIL(error, "%s", strerror(errno));
     ARRAY_PUSH(files->files, file);
     return (opened && read_header(files, file.descriptor, error)) || FAIL_IN(error, "can't read %s", path);
@@ -147,7 +146,7 @@ static bool add_shard(TensorFiles *files, const char *name, Error *error) {
 static bool add_shards(TensorFiles *files, const char *index_path, Error *error) {
     cJSON *index = file_read_json(index_path, error);
     if (!index) return false;
-    const cJSON *map = cJSON_GetObjectItemCaseSensitive(index, "weight_map");
+    const cJSON *map = field(index, "weight_map");
     bool added = cJSON_IsObject(map) || FAIL(error, "%s has no weight_map", index_path);
     NameMap seen = {0};
     for (const cJSON *entry = added ? map->child : NULL; added && entry; entry = entry->next) {
@@ -166,7 +165,7 @@ static bool add_shards(TensorFiles *files, const char *index_path, Error *error)
 
 static TensorFiles *tensor_files_new(const char *path) {
     TensorFiles *files = NEW(TensorFiles, 1);
-    files->path = string_format("%s", path);
+    files->path = string_copy(path);
     return files;
 }
 
@@ -209,7 +208,6 @@ void tensor_files_close(TensorFiles *files) {
 
 bool tensor_files_rename(TensorFiles *files, const char *from, const char *to, Error *error) {
     name_map_free(&files->by_name);
-    files->by_name = (NameMap){0};
     for (size_t i = 0; i < files->tensors.count; i++) {
         char *old = files->tensors.items[i].name, *name = old;
         if (strncmp(old, from, strlen(from)) == 0) {
@@ -270,7 +268,7 @@ StoredTensor stored_block(const StoredTensor *tensor, int64_t first_row, int row
     return block;
 }
 
-// The ranks of a node need all of the block's rows between them, so the disk is asked for those at once.
+// Between them, a node's ranks read every column of these rows, so whole rows are prefetched.
 static bool read_each_row(int descriptor, char *out, const StoredTensor *block, Error *error) {
     size_t rows = block->shape[0], width = block->bytes / rows, pitch = block->row_pitch;
     posix_fadvise(descriptor, block->offset, (off_t)(rows * pitch), POSIX_FADV_WILLNEED);
@@ -280,7 +278,7 @@ static bool read_each_row(int descriptor, char *out, const StoredTensor *block, 
     return true;
 }
 
-// Of short rows it reads whole runs and drops the other columns, since a call for each row would cost more.
+// Where the gaps between rows are short, it reads through them, since a system call for each row costs more.
 static bool read_block(int descriptor, char *out, const StoredTensor *block, Error *error) {
     size_t rows = block->shape[0], width = block->bytes / rows, pitch = block->row_pitch,
            run = MAX((1 << 20) / pitch, 1);

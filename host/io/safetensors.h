@@ -37,17 +37,17 @@ TensorFiles *tensor_files_open(const char *path, Error *error);
 TensorFiles *tensor_files_open_model(const char *folder, Error *error);
 void tensor_files_close(TensorFiles *files); // NULL is allowed
 
-// Gives each tensor whose name starts with `from` the start `to`.
+// Replaces the prefix `from` by `to` in every tensor's name.
 bool tensor_files_rename(TensorFiles *files, const char *from, const char *to, Error *error);
 
 StoredTensor *tensor_files_find(const TensorFiles *files, const char *name); // NULL if absent
 
-// The tensor, which must exist and have this shape: [rows, cols], [cols] if `rows` is 0, or one element if
-// both are.
+// Marks the tensor as used. It must exist and have the shape [rows, cols]; [cols] if `rows` is 0; or one
+// element if both are 0.
 const StoredTensor *tensor_files_take(TensorFiles *files, const char *name, int rows, int cols, Error *error);
 
-// A block of a matrix or of a stack's rows, or with one row, a range of a vector. Reading it reads little
-// else.
+// A sub-matrix that can be read by itself. The rows of a 3-D tensor count through all its matrices, and a
+// vector has one row.
 StoredTensor stored_block(const StoredTensor *tensor, int64_t first_row, int rows, int first_col, int cols);
 
 bool tensor_files_read_into(void *out, const TensorFiles *files, const StoredTensor *tensor, Error *error);
@@ -56,5 +56,5 @@ void *tensor_files_read(const TensorFiles *files, const StoredTensor *tensor, Er
 // The values of an F32, F16 or BF16 tensor, to be freed. They must be finite.
 float *tensor_files_read_floats(const TensorFiles *files, const StoredTensor *tensor, Error *error);
 
-// 0 for a dtype whose size we don't know.
+// Bytes per element, or 0 for an unknown dtype.
 size_t stored_dtype_size(const char *dtype);

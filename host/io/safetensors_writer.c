@@ -4,8 +4,7 @@
 
 void tensor_writer_declare(TensorWriter *writer, const char *name, const char *dtype, int dims,
                            const int64_t *shape) {
-    StoredTensor tensor = {
-        .name = string_format("%s", name), .dims = dims, .bytes = stored_dtype_size(dtype)};
+    StoredTensor tensor = {.name = string_copy(name), .dims = dims, .bytes = stored_dtype_size(dtype)};
     snprintf(tensor.dtype, sizeof tensor.dtype, "%s", dtype);
     for (int i = 0; i < dims; i++) tensor.bytes *= tensor.shape[i] = shape[i];
     if (writer->tensors.count) {
@@ -59,11 +58,10 @@ char *tensor_writer_header(const TensorWriter *writer, int shard, size_t *size) 
 static bool begin_shard(TensorWriter *writer, int shard, Error *error) {
     size_t size;
     char *name = shard_name(writer, shard), *header = tensor_writer_header(writer, shard, &size);
-    char *path =
-        writer->shard_limit ? string_format("%s/%s", writer->path, name) : string_format("%s", writer->path);
-    bool begun =
-        header ? draft_open(&writer->draft, path, error) : FAIL(error, "can't write %s: out of memory", path);
-    if (begun) fwrite(header, 1, size, writer->draft.stream);
+    char *path = writer->shard_limit ? string_format("%s/%s", writer->path, name) : string_copy(writer->path);
+    bool begun = header ? atomic_file_open(&writer->file, path, error)
+                        : FAIL(error, "can't write %s: out of memory", path);
+    if (begun) fwrite(header, 1, size, writer->file.stream);
     free(name);
     free(header);
     free(path);
@@ -91,17 +89,17 @@ static bool write_index(const TensorWriter *writer, Error *error) {
 
 bool tensor_writer_append(TensorWriter *writer, const void *bytes, Error *error) {
     const StoredTensor *tensor = &writer->tensors.items[writer->appended];
-    if (!writer->draft.stream && !begin_shard(writer, tensor->file, error)) return false;
-    bool written = fwrite(bytes, 1, tensor->bytes, writer->draft.stream) == tensor->bytes;
+    if (!writer->file.stream && !begin_shard(writer, tensor->file, error)) return false;
+    bool written = fwrite(bytes, 1, tensor->bytes, writer->file.stream) == tensor->bytes;
     bool last = ++writer->appended == writer->tensors.count;
     // Committing is also what reports a failed write.
-    if ((!written || last || tensor[1].file != tensor->file) && !draft_commit(&writer->draft, error))
+    if ((!written || last || tensor[1].file != tensor->file) && !atomic_file_commit(&writer->file, error))
         return false;
     return !last || shard_count(writer) == 1 || write_index(writer, error);
 }
 
 void tensor_writer_free(TensorWriter *writer) {
-    draft_discard(&writer->draft);
+    atomic_file_discard(&writer->file);
     for (size_t i = 0; i < writer->tensors.count; i++) free(writer->tensors.items[i].name);
     free(writer->tensors.items);
 }

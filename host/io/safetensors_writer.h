@@ -12,12 +12,12 @@ typedef struct {
 
     ARRAY(StoredTensor) tensors;
     size_t appended;
-    Draft draft;
+    AtomicFile file;
 } TensorWriter;
 
 void tensor_writer_declare(TensorWriter *writer, const char *name, const char *dtype, int dims,
                            const int64_t *shape);
-// All that comes before the data, to be freed; NULL if there is no memory for it.
+// The shard's header, with its length prefix, to be freed. NULL if memory runs out.
 char *tensor_writer_header(const TensorWriter *writer, int shard, size_t *size);
 bool tensor_writer_append(TensorWriter *writer, const void *bytes, Error *error);
 void tensor_writer_free(TensorWriter *writer); // a file appears once its last tensor is appended

@@ -12,8 +12,8 @@
 
 enum {
     CHUNK = 1 << 16,
-    FREE_EXPANSION = 64 << 20, // bytes that any gzip file may give
-    MAX_EXPANSION = 500,       // beyond them. Text gives 3 to 20, and one line repeated about 350.
+    FREE_EXPANSION = 64 << 20, // bytes of output that are always allowed
+    MAX_EXPANSION = 500,       // the ratio allowed after those; text has 3 to 20, one repeated line 350
 };
 
 // Reads the file `from` to its end. A failed write is left for the caller to find with ferror.

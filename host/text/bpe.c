@@ -1,6 +1,6 @@
 #include "host/text/bpe.h"
 
-#include "host/text/fields.h"
+#include "host/io/json_fields.h"
 
 enum { NONE = -1 };
 

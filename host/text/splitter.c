@@ -5,15 +5,14 @@
 #include <time.h>
 
 #include "host/base/clock.h"
-#include "host/text/fields.h"
+#include "host/io/json_fields.h"
 
 enum { STEP_LIMIT = 32, BACKTRACKS = 1 << 20, BACKTRACKS_PER_BYTE = 16 };
 
 // PCRE2 counts backtracking afresh at each starting point, so a pattern can stay under its limit and still
-// take quadratic time. A search therefore tries a few starting points at a time, and the CPU's clock is read
-// between.
+// take quadratic time. So a search tries a few starting points at a time, and then checks its CPU time.
 enum { SEARCH_WINDOW = 16 };
-static const double READING_INTERVAL = 0.01;              // by the wall clock, which is far cheaper to read
+static const double READING_INTERVAL = 0.01;              // between readings of CPU time, which are slow
 static const double SECONDS = 1, SECONDS_PER_BYTE = 1e-5; // real patterns take a hundredth of that
 
 // What a ByteLevel step with use_regex means: GPT-2's split.

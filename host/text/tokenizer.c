@@ -1,9 +1,9 @@
 #include "host/text/tokenizer.h"
 
 #include "host/io/file.h"
+#include "host/io/json_fields.h"
 #include "host/text/added_tokens.h"
 #include "host/text/bpe.h"
-#include "host/text/fields.h"
 #include "host/text/splitter.h"
 
 enum { TEXT_LIMIT = 64 << 20, ADDED_TOKEN_LIMIT = 1024, ALL_ADDED_LIMIT = 8 << 20 }; // bytes

@@ -14,7 +14,7 @@ void tokenizer_release(Tokenizer *tokenizer);
 // Appends the tokens of `text`. Ill-formed UTF-8 is read as U+FFFD, and offsets count the repaired text.
 bool tokenizer_encode(Tokenizer *tokenizer, Tokens *tokens, Text text, Error *error);
 
-// The same, but what spells an added token stays text.
+// The same, but added tokens such as <|im_end|> are encoded as ordinary text.
 bool tokenizer_encode_plain(Tokenizer *tokenizer, Tokens *tokens, Text text, Error *error);
 
 // Appends the text of the ids, as valid UTF-8. An id without a token, as padded models have, adds nothing.

@@ -5,7 +5,7 @@
 enum { REPLACEMENT_CHARACTER = 0xFFFD, LONGEST_DECOMPOSITION = 4 };
 
 void text_append(TextBuffer *buffer, Text text) {
-    for (size_t i = 0; i < text.size; i++) ARRAY_PUSH(*buffer, text.bytes[i]);
+    ARRAY_APPEND(*buffer, text.bytes, text.size);
 }
 
 void unicode_append(TextBuffer *buffer, int32_t character) {

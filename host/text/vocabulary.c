@@ -2,9 +2,8 @@
 
 #include <string.h>
 
-enum {
-    ID_LIMIT = 1 << 21
-}; // twice the largest vocab_size. There is an entry for every id below the highest.
+// Twice the largest vocab_size. It bounds memory, since every id below the highest has an entry.
+enum { ID_LIMIT = 1 << 21 };
 
 // A printable Latin-1 byte spells itself. The others take the characters from U+0100 on, in order:
 // first 0x00 to 0x20, then 0x7F to 0xA0, then 0xAD.

@@ -1,5 +1,4 @@
-// Tokens by id and by name. A name is a token as tokenizer.json spells it: a printable character for each
-// byte.
+// Tokens by id and by name. A name is as tokenizer.json spells it, with a printable character for each byte.
 #pragma once
 
 #include <cjson/cJSON.h>

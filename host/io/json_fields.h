@@ -1,4 +1,4 @@
-// Fields of the objects in tokenizer.json. Each takes a NULL object, as cJSON does.
+// Fields of JSON objects. Each function takes a NULL object, as cJSON does.
 #pragma once
 
 #include <cjson/cJSON.h>
