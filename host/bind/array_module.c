@@ -150,7 +150,7 @@ static int first_not_finite(lua_State *L) {
     return 0;
 }
 
-// Checks that the lengths at `index` cut `tokens` into a run for each entry of `runs`.
+// Checks that the array at `index` has a length for each entry of `runs`, and that they add up to `tokens`.
 static const double *check_lengths(lua_State *L, int index, const Array *runs, const Array *tokens) {
     const double *lengths = check_array_of(L, index, runs->count)->values;
     double total = 0;
@@ -321,7 +321,5 @@ int bind_array_module(lua_State *L) {
                                          {"apply", apply},
                                          {"add_gradients", add_gradients},
                                          {0}};
-    lua_newtable(L);
-    luaL_register(L, NULL, functions);
-    return 1;
+    return bind_push_module(L, functions);
 }

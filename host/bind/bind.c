@@ -74,9 +74,25 @@ void bind_set_number(lua_State *L, const char *name, double value) {
     lua_setfield(L, -2, name);
 }
 
+void bind_set_flag(lua_State *L, const char *name, bool value) {
+    lua_pushboolean(L, value);
+    lua_setfield(L, -2, name);
+}
+
 void bind_set_string(lua_State *L, const char *name, const char *value) {
     lua_pushstring(L, value);
     lua_setfield(L, -2, name);
+}
+
+void bind_set_bytes(lua_State *L, const char *name, const char *bytes, size_t size) {
+    lua_pushlstring(L, size ? bytes : "", size);
+    lua_setfield(L, -2, name);
+}
+
+int bind_push_module(lua_State *L, const luaL_Reg *functions) {
+    lua_newtable(L);
+    luaL_register(L, NULL, functions);
+    return 1;
 }
 
 void *bind_buffer(lua_State *L, size_t count, size_t size) {
@@ -85,7 +101,7 @@ void *bind_buffer(lua_State *L, size_t count, size_t size) {
 }
 
 void bind_read_numbers(lua_State *L, int list, int first, int count, double *values) {
-    enum { BATCH = 16 }; // popped at once, since each call into Lua costs as much as its work
+    enum { BATCH = 16 }; // popped together, to save calls into Lua
     luaL_checkstack(L, BATCH, "too many values");
     for (int i = 0; i < count; i += BATCH) {
         int size = MIN(BATCH, count - i);

@@ -30,16 +30,20 @@ bool bind_flag_field(lua_State *L, int table, const char *name);
 
 // Sets a field of the table on top of the stack.
 void bind_set_number(lua_State *L, const char *name, double value);
+void bind_set_flag(lua_State *L, const char *name, bool value);
 void bind_set_string(lua_State *L, const char *name, const char *value);
+void bind_set_bytes(lua_State *L, const char *name, const char *bytes, size_t size); // NULL if there are none
+
+// Pushes a table of the functions, and returns 1, as a module's opener does.
+int bind_push_module(lua_State *L, const luaL_Reg *functions);
 
 // Zeroed memory that the collector owns, so that raising can't leak it. It is pushed on the stack, and
 // lives while it stays there.
 void *bind_buffer(lua_State *L, size_t count, size_t size);
 
-// Reads `count` entries of a list from entry `first` on, with NaN for one that is no number. `list` is above
-// 0.
+// Reads `count` entries from `first` on, with NaN for a non-number. `list` is a positive stack index.
 void bind_read_numbers(lua_State *L, int list, int first, int count, double *values);
-enum { BIND_CHUNK = 256 }; // a count for a buffer on the stack
+enum { BIND_CHUNK = 256 }; // entries to read at a time into a buffer on the C stack
 
 // Copies the list of token ids at `index` into a bind_buffer. Each must be below `vocabulary`.
 int32_t *bind_token_ids(lua_State *L, int index, const char *name, int vocabulary, int *count);

@@ -127,7 +127,5 @@ static const HandleKind device_handle = {"device", destroy,
                                                             {0}}};
 
 int bind_doctor_module(lua_State *L) {
-    lua_newtable(L);
-    luaL_register(L, NULL, (const luaL_Reg[]){{"survey", survey}, {"open", open_device}, {0}});
-    return 1;
+    return bind_push_module(L, (const luaL_Reg[]){{"survey", survey}, {"open", open_device}, {0}});
 }

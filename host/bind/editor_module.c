@@ -122,7 +122,6 @@ static int shows_output(lua_State *L) {
 }
 
 int bind_editor_module(lua_State *L) {
-    lua_newtable(L);
-    luaL_register(L, NULL, (const luaL_Reg[]){{"open", editor_open}, {"shows_output", shows_output}, {0}});
-    return 1;
+    return bind_push_module(L,
+                            (const luaL_Reg[]){{"open", editor_open}, {"shows_output", shows_output}, {0}});
 }

@@ -188,7 +188,5 @@ int bind_files_module(lua_State *L) {
         {"try_lock", files_try_lock},
         {0},
     };
-    lua_newtable(L);
-    luaL_register(L, NULL, functions);
-    return 1;
+    return bind_push_module(L, functions);
 }

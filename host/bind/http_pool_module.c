@@ -9,7 +9,7 @@ enum { MAX_SECONDS = 2000000 }; // libcurl counts milliseconds in an int
 
 static const HandleKind pool_kind;
 
-// The call's table keeps the string alive. With no `size`, it is text, which a NUL would cut short.
+// A string field of the request, whose table keeps it alive. Without `size`, it must hold no NUL.
 static const char *string_field(lua_State *L, const char *key, size_t *size) {
     size_t length = 0;
     lua_getfield(L, CALL, key);
@@ -61,10 +61,8 @@ static int pool_next(lua_State *L) {
     bind_set_number(L, "status", reply.status);
     bind_set_number(L, "retry_after", reply.retry_after);
     bind_set_string(L, "outcome", outcomes[reply.outcome]);
-    lua_pushlstring(L, reply.body, reply.body_size);
-    lua_setfield(L, -2, "body");
-    lua_pushlstring(L, reply.headers ? reply.headers : "", reply.headers_size);
-    lua_setfield(L, -2, "headers");
+    bind_set_bytes(L, "body", reply.body, reply.body_size);
+    bind_set_bytes(L, "headers", reply.headers, reply.headers_size);
     if (reply.redirect) bind_set_string(L, "redirect", reply.redirect);
     return 1;
 }
@@ -86,7 +84,5 @@ static int pool_open(lua_State *L) {
 }
 
 int bind_http_pool_module(lua_State *L) {
-    lua_newtable(L);
-    luaL_register(L, NULL, (const luaL_Reg[]){{"open", pool_open}, {0}});
-    return 1;
+    return bind_push_module(L, (const luaL_Reg[]){{"open", pool_open}, {0}});
 }

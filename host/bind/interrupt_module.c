@@ -1,6 +1,6 @@
-// What Ctrl-C and the other signals that ask for a stop do. A signal handler may only set a hook, which runs
-// at Lua's next interpreted instruction. A native call or a compiled loop can put that off, so there is
-// always a way out without the hook.
+// Ctrl-C, and the other signals that ask for a stop. A signal handler can't call Lua, so it sets a hook,
+// which runs at the next interpreted instruction. A native call or a compiled loop can delay that, so an
+// alarm or a second Ctrl-C can always exit without it.
 #include "host/bind/interrupt_module.h"
 
 #include <fcntl.h>
@@ -91,7 +91,7 @@ static void give_up(lua_State *L, lua_Debug *place) {
 static void on_overdue(int number);
 
 // The alarm ends a blocked read too.
-static void ring_in(double seconds) {
+static void set_alarm(double seconds) {
     sigaction(SIGALRM, &(struct sigaction){.sa_handler = on_overdue}, NULL);
     alarm(seconds < INT32_MAX ? (unsigned)MAX(seconds, 1) : 0);
 }
@@ -105,12 +105,12 @@ static void on_overdue(int number) {
             "until it returns; Ctrl-C or SIGKILL loses the steps since the last checkpoint\n");
     is_overdue = true;
     lua_sethook(main_state, give_up, LUA_MASKCALL | LUA_MASKRET | LUA_MASKCOUNT, 1);
-    ring_in(GRACE_SECONDS);
+    set_alarm(GRACE_SECONDS);
 }
 
 static void watch_deadline(void) {
     if (!noted_signal || is_overdue) return;
-    ring_in(can_give_up ? MAX(due_at, noted_at + LEAST_PATIENCE_SECONDS) - clock_seconds() : INFINITY);
+    set_alarm(can_give_up ? MAX(due_at, noted_at + LEAST_PATIENCE_SECONDS) - clock_seconds() : INFINITY);
 }
 
 // Launchers and other ranks repeat these signals, so a second one means nothing more.
@@ -147,7 +147,7 @@ static void on_slow_response(int number) {
 
 static void on_interrupt(int number) {
     if (action == IGNORE) return;
-    // Ctrl-C also ends the reader of a pipe, and that news may come first.
+    // Ctrl-C also kills the reader of a pipe, so its SIGPIPE may arrive first.
     bool is_second = noted_signal && (noted_signal != SIGPIPE || has_had_ctrl_c);
     has_had_ctrl_c = true;
     if (is_second && can_give_up && !is_overdue && isfinite(due_at)) {
@@ -171,7 +171,7 @@ static void on_file_limit(int number) {
     (void)number;
 }
 
-// What the parent ignores stays ignored, as Ctrl-C is in a shell's background jobs.
+// A signal that the parent ignores stays ignored, as SIGINT is in a shell's background jobs.
 static void handle(int number, void (*handler)(int), bool resumes_reads) {
     struct sigaction inherited;
     sigaction(number, NULL, &inherited);
@@ -246,12 +246,9 @@ int bind_interrupt_module(lua_State *L) {
     lua_setmetatable(L, -2);
     luaL_ref(L, LUA_REGISTRYINDEX);
 
-    lua_newtable(L);
-    luaL_register(L, NULL,
-                  (const luaL_Reg[]){{"set_action", set_action},
-                                     {"defer_stops", defer_stops},
-                                     {"allow", allow},
-                                     {"pending_stop", pending_stop},
-                                     {0}});
-    return 1;
+    return bind_push_module(L, (const luaL_Reg[]){{"set_action", set_action},
+                                                  {"defer_stops", defer_stops},
+                                                  {"allow", allow},
+                                                  {"pending_stop", pending_stop},
+                                                  {0}});
 }

@@ -6,8 +6,7 @@
 void bind_hold_interrupt(bool is_held);
 bool bind_interrupt_is_held(void);
 
-// Whether a Ctrl-C is waiting to raise an error. If so it no longer is, and the caller must fail in its
-// place.
+// Whether a Ctrl-C is waiting to raise an error. This clears it, so the caller must then fail.
 bool bind_take_interrupt(void);
 
 // Whether a signal has asked a run to save and stop.

@@ -88,7 +88,5 @@ static const luaL_Reg METHODS[] = {
 static const HandleKind EMULATOR = {"emulator", destroy_emulator, METHODS};
 
 int bind_libretro_module(lua_State *L) {
-    lua_newtable(L);
-    luaL_register(L, NULL, (const luaL_Reg[]){{"open", libretro_open}, {0}});
-    return 1;
+    return bind_push_module(L, (const luaL_Reg[]){{"open", libretro_open}, {0}});
 }

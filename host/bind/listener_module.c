@@ -31,8 +31,7 @@ static int poll_events(lua_State *L) {
         lua_createtable(L, 0, 3);
         bind_set_string(L, "kind", kinds[events[i].kind]);
         bind_set_number(L, "request", (double)events[i].request);
-        lua_pushlstring(L, events[i].bytes.count ? events[i].bytes.items : "", events[i].bytes.count);
-        lua_setfield(L, -2, "bytes");
+        bind_set_bytes(L, "bytes", events[i].bytes.items, events[i].bytes.count);
         lua_rawseti(L, -2, (int)i + 1);
     }
     lua_pushboolean(L, had_work);
@@ -93,7 +92,7 @@ static int open_listener(lua_State *L) {
     return 2;
 }
 
-// By their hashes, so that the time shows not even a length.
+// Compares their hashes in constant time, so that timing reveals not even a length.
 static int secrets_match(lua_State *L) {
     unsigned char hashes[2][SHA256_DIGEST_LENGTH];
     for (int i = 0; i < 2; i++) {
@@ -142,7 +141,5 @@ int bind_listener_module(lua_State *L) {
                                          {"real_path", real_path},
                                          {"make_private_folder", make_private_folder},
                                          {0}};
-    lua_newtable(L);
-    luaL_register(L, NULL, functions);
-    return 1;
+    return bind_push_module(L, functions);
 }

@@ -7,8 +7,7 @@
 #ifdef QHOST_SANITIZED
 #include <sanitizer/lsan_interface.h>
 
-// The collector owns these. The JIT points at some from outside their bounds, so os.exit would seem to leak
-// them.
+// LeakSanitizer skips Lua's objects: the JIT points to some from outside them, so they would seem to leak.
 static void *allocate(void *context, void *memory, size_t old_size, size_t size) {
     (void)context, (void)old_size;
     if (!size) {

@@ -8,8 +8,7 @@
 static int sources(lua_State *L) {
     lua_newtable(L);
     for (const EmbeddedModule *module = embedded_modules; module->name; module++) {
-        lua_pushlstring(L, (const char *)module->source, module->size);
-        lua_setfield(L, -2, module->chunk_name);
+        bind_set_bytes(L, module->chunk_name, (const char *)module->source, module->size);
     }
     return 1;
 }
@@ -23,7 +22,5 @@ static int path(lua_State *L) {
 }
 
 int bind_program_module(lua_State *L) {
-    lua_newtable(L);
-    luaL_register(L, NULL, (const luaL_Reg[]){{"sources", sources}, {"path", path}, {0}});
-    return 1;
+    return bind_push_module(L, (const luaL_Reg[]){{"sources", sources}, {"path", path}, {0}});
 }

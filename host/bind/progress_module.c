@@ -49,9 +49,6 @@ static int is_live(lua_State *L) {
 }
 
 int bind_progress_module(lua_State *L) {
-    lua_newtable(L);
-    luaL_register(
-        L, NULL,
-        (const luaL_Reg[]){{"new", begin}, {"say", say}, {"clear", clear}, {"is_live", is_live}, {0}});
-    return 1;
+    return bind_push_module(
+        L, (const luaL_Reg[]){{"new", begin}, {"say", say}, {"clear", clear}, {"is_live", is_live}, {0}});
 }

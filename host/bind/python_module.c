@@ -105,8 +105,7 @@ static const luaL_Reg methods[] = {{"send", send_bytes},       {"receive", recei
 static const HandleKind process_kind = {"Python process", destroy, methods};
 
 int bind_python_module(lua_State *L) {
-    lua_newtable(L);
-    luaL_register(L, NULL, (const luaL_Reg[]){{"start", start}, {"wait", wait_for_any}, {0}});
+    bind_push_module(L, (const luaL_Reg[]){{"start", start}, {"wait", wait_for_any}, {0}});
     lua_newtable(L);
     for (const EmbeddedModule *module = python_modules; module->name; module++)
         bind_set_string(L, module->name, (const char *)module->source);

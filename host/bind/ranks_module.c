@@ -7,7 +7,7 @@
 #include "host/dist/job.h"
 #include "host/dist/world.h"
 
-// Calls the function under the message on the stack, and leaves its results. Returns when every rank has.
+// Calls the function below the message on the stack, leaves its results, and waits for every rank.
 static bool act(lua_State *L, Error *error) {
     bool ok = lua_pcall(L, 1, LUA_MULTRET, 0) == 0;
     if (!ok) error_set(error, "%s", lua_isstring(L, -1) ? lua_tostring(L, -1) : "unknown error");
@@ -69,7 +69,5 @@ static int describe(lua_State *L) {
 int bind_ranks_module(lua_State *L) {
     static const luaL_Reg functions[] = {{"place", place}, {"describe", describe}, {"launch", launch},
                                          {"call", call},   {"serve", serve},       {0}};
-    lua_newtable(L);
-    luaL_register(L, NULL, functions);
-    return 1;
+    return bind_push_module(L, functions);
 }

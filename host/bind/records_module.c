@@ -74,7 +74,8 @@ static int find(lua_State *L) {
     RecordFile *file = bind_handle(L, 1, &file_kind);
     RecordLayout layout = luaL_checkoption(L, 2, NULL, (const char *[]){"lines", "values", "rows", NULL});
     const char *separator = luaL_optstring(L, 3, ",");
-    if (strlen(separator) != 1 || strchr(" \"\r\n", *separator)) bind_raisef(L, "that is no separator");
+    if (strlen(separator) != 1 || strchr(" \"\r\n", *separator))
+        bind_raisef(L, "a separator must be one byte, and not a space, quote or line break");
     size_t limit = lua_isnoneornil(L, 4) ? SIZE_MAX : (size_t)bind_integer(L, 4, "limit", 1, INT32_MAX);
     Error error;
     file->spans.count = 0;
@@ -111,7 +112,5 @@ static const HandleKind file_kind = {
     "data file", destroy_file, (const luaL_Reg[]){{"head", head}, {"find", find}, {"record", record}, {0}}};
 
 int bind_records_module(lua_State *L) {
-    lua_newtable(L);
-    luaL_register(L, NULL, (const luaL_Reg[]){{"open", open_file}, {"glob", matching_paths}, {0}});
-    return 1;
+    return bind_push_module(L, (const luaL_Reg[]){{"open", open_file}, {"glob", matching_paths}, {0}});
 }

@@ -60,9 +60,6 @@ static int route_size(lua_State *L) {
 }
 
 int bind_routes_module(lua_State *L) {
-    lua_newtable(L);
-    luaL_register(
-        L, NULL,
-        (const luaL_Reg[]){{"decode_base64", decode_base64}, {"split", split}, {"size", route_size}, {0}});
-    return 1;
+    return bind_push_module(
+        L, (const luaL_Reg[]){{"decode_base64", decode_base64}, {"split", split}, {"size", route_size}, {0}});
 }

@@ -25,7 +25,7 @@ static History *read_history(lua_State *L, Scheduler *scheduler, int i, int seen
     return history;
 }
 
-// What the bind_buffers hold lives as long as a table that stays on the stack refers to them.
+// The token buffers stay alive in a table that is left on the stack.
 static const PromptTokens *read_prompts(lua_State *L, Sampler *sampler, int count) {
     const ModelConfig *config = &sampler->runner.model->config;
     PromptTokens *prompts = bind_buffer(L, count, sizeof *prompts);
@@ -111,7 +111,7 @@ static int submit(lua_State *L) {
     return 1;
 }
 
-enum { SECONDS = 2, LISTS, NEWS, REQUEST, TOKENS, LOGP }; // the stack of advance
+enum { SECONDS = 2, LISTS, EVENTS, REQUEST, TOKENS, LOGP }; // the stack of advance
 
 static void push_list(lua_State *L, int table, double key) {
     lua_pushnumber(L, key);
@@ -124,9 +124,9 @@ static void append(lua_State *L, int list, int at, double value) {
     lua_rawseti(L, list, at);
 }
 
-// Most tokens go straight into their completion's lists, and cost Lua nothing. A sequence's go together,
-// while its lists are in the processor's cache.
-static void hand_over(lua_State *L, const Draw *draws, const Draw *draw, int *news) {
+// Appends all of a sequence's draws to its lists of tokens and log-probs, while those are in the CPU's cache.
+// Only a draw that Lua must act on, such as the last, also goes to EVENTS.
+static void append_draws(lua_State *L, const Draw *draws, const Draw *draw, int *events) {
     push_list(L, LISTS, (double)draw->request);
     push_list(L, REQUEST, 2 * draw->sequence + 1);
     push_list(L, REQUEST, 2 * draw->sequence + 2);
@@ -136,9 +136,9 @@ static void hand_over(lua_State *L, const Draw *draws, const Draw *draw, int *ne
         if (draw->ending == GOES_ON && !draw->has_likeliest && !draw->was_drafted) continue;
         const double fields[] = {(double)draw->request, draw->sequence + 1,   draw->count,      draw->ending,
                                  draw->likeliest,       draw->likeliest_logp, draw->was_drafted};
-        for (size_t field = 0; field < COUNT_OF(fields); field++) append(L, NEWS, ++*news, fields[field]);
+        for (size_t field = 0; field < COUNT_OF(fields); field++) append(L, EVENTS, ++*events, fields[field]);
     }
-    lua_settop(L, NEWS);
+    lua_settop(L, EVENTS);
 }
 
 static int advance(lua_State *L) {
@@ -149,9 +149,9 @@ static int advance(lua_State *L) {
     if (lua_isnoneornil(L, LISTS)) return 0;
     lua_settop(L, LISTS);
     lua_newtable(L);
-    int news = 0;
+    int events = 0;
     for (const Draw *draw = sampler->draws.items; draw < ARRAY_END(sampler->draws); draw++)
-        if (!draw->follows) hand_over(L, sampler->draws.items, draw, &news);
+        if (!draw->follows) append_draws(L, sampler->draws.items, draw, &events);
     lua_pushinteger(L, (lua_Integer)sampler->draws.count);
     return 2;
 }
@@ -234,7 +234,5 @@ static const luaL_Reg methods[] = {{"submit", submit},   {"advance", advance},  
 static const HandleKind sampler_handle = {"model or policy", destroy, methods};
 
 int bind_sampler_module(lua_State *L) {
-    lua_newtable(L);
-    luaL_register(L, NULL, (const luaL_Reg[]){{"create", create}, {0}});
-    return 1;
+    return bind_push_module(L, (const luaL_Reg[]){{"create", create}, {0}});
 }

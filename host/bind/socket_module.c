@@ -71,8 +71,8 @@ static bool is_in_library(lua_State *L, lua_Debug *place) {
     return lua_getinfo(L, "S", place) && strncmp(place->source, "@lua/qhost/", strlen("@lua/qhost/")) == 0;
 }
 
-// The library gets one error, and may tidy up after it. The user's code gets one at every instruction, so
-// that no pcall can swallow them all.
+// A hook that raises "interrupted" once the client or a signal asks. The library's code gets the error once,
+// so it can clean up. The user's gets it at every instruction, so that no pcall can swallow it.
 static void look_for_interruption(lua_State *L, lua_Debug *place) {
     if (bind_interrupt_is_held()) return;
     if (calling.is_interrupted) {
@@ -128,7 +128,5 @@ static const HandleKind socket_kind = {"socket", destroy, methods};
 int bind_socket_module(lua_State *L) {
     static const luaL_Reg functions[] = {
         {"listen", socket_listen}, {"connect", socket_connect}, {"wait", socket_wait}, {0}};
-    lua_newtable(L);
-    luaL_register(L, NULL, functions);
-    return 1;
+    return bind_push_module(L, functions);
 }

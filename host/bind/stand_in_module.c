@@ -1,5 +1,4 @@
-// What `qhost plan` needs of a model that stands in for one rank of a job, and what checks against a
-// reference need.
+// Hooks for `qhost plan`, which runs one rank's share of a job alone, and for comparisons with transformers.
 #include <string.h>
 
 #include "host/bind/model_module.h"
@@ -14,8 +13,7 @@ static int shares(lua_State *L) {
         bind_set_number(L, "matrices", module->held.matrices);
         bind_set_number(L, "rows", module->held.rows);
         bind_set_number(L, "cols", module->held.cols);
-        lua_pushboolean(L, module->split != SPLIT_NONE);
-        lua_setfield(L, -2, "divided");
+        bind_set_flag(L, "divided", module->split != SPLIT_NONE);
         lua_rawseti(L, -2, (int)i + 1);
     }
     return 1;
@@ -28,7 +26,7 @@ static int links(lua_State *L) {
     return 2;
 }
 
-// The table stays where it is, since a recorded step may point to it.
+// The buffer never moves, since a CUDA graph may hold its address.
 static int force_routes(lua_State *L) {
     Model *model = bind_loaded_model(L, 1);
     ForcedRoutes *routes = &model->drawn_routes;
@@ -65,12 +63,9 @@ static int force_selections(lua_State *L) {
 }
 
 int bind_stand_in_module(lua_State *L) {
-    lua_newtable(L);
-    luaL_register(L, NULL,
-                  (const luaL_Reg[]){{"shares", shares},
-                                     {"links", links},
-                                     {"force_routes", force_routes},
-                                     {"force_selections", force_selections},
-                                     {0}});
-    return 1;
+    return bind_push_module(L, (const luaL_Reg[]){{"shares", shares},
+                                                  {"links", links},
+                                                  {"force_routes", force_routes},
+                                                  {"force_selections", force_selections},
+                                                  {0}});
 }

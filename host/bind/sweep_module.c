@@ -224,7 +224,5 @@ static const HandleKind sweep_handle = {
     (const luaL_Reg[]){{"forward", forward}, {"likeliest", likeliest}, {"backward", backward}, {0}}};
 
 int bind_sweep_module(lua_State *L) {
-    lua_newtable(L);
-    luaL_register(L, NULL, (const luaL_Reg[]){{"begin", begin}, {0}});
-    return 1;
+    return bind_push_module(L, (const luaL_Reg[]){{"begin", begin}, {0}});
 }

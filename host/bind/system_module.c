@@ -67,16 +67,14 @@ static int system_set_random_state(lua_State *L) {
 
 int bind_system_module(lua_State *L) {
     find_generator(L);
-    lua_newtable(L);
-    luaL_register(L, NULL,
-                  (const luaL_Reg[]){{"clock", system_clock},
-                                     {"sleep", system_sleep},
-                                     {"setenv", system_setenv},
-                                     {"working_folder", system_working_folder},
-                                     {"process_name", system_process_name},
-                                     {"random_state", system_random_state},
-                                     {"set_random_state", system_set_random_state},
-                                     {0}});
+    bind_push_module(L, (const luaL_Reg[]){{"clock", system_clock},
+                                           {"sleep", system_sleep},
+                                           {"setenv", system_setenv},
+                                           {"working_folder", system_working_folder},
+                                           {"process_name", system_process_name},
+                                           {"random_state", system_random_state},
+                                           {"set_random_state", system_set_random_state},
+                                           {0}});
     lua_pushliteral(L, QHOST_VERSION);
     lua_setfield(L, -2, "version");
     return 1;

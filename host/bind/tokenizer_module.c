@@ -109,7 +109,7 @@ static const luaL_Reg methods[] = {{"encode", encode},
                                    {"is_special", is_special},
                                    {"token_bytes", token_bytes},
                                    {"start_ids", start_ids},
-                                   {NULL, NULL}};
+                                   {0}};
 
 const HandleKind tokenizer_handle = {"tokenizer", destroy, methods};
 
@@ -154,8 +154,6 @@ static int search(lua_State *L) {
 
 int bind_tokenizer_module(lua_State *L) {
     static const luaL_Reg functions[] = {
-        {"load", load}, {"repair", repair}, {"change_case", change_case}, {"search", search}, {NULL, NULL}};
-    lua_newtable(L);
-    luaL_register(L, NULL, functions);
-    return 1;
+        {"load", load}, {"repair", repair}, {"change_case", change_case}, {"search", search}, {0}};
+    return bind_push_module(L, functions);
 }
