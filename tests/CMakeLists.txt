@@ -27,7 +27,7 @@ endforeach()
 add_test(NAME bench/host COMMAND bench_host --device cpu tools/bench/host.lua sequences=16 tokens=8 turns=2
          WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 
-# tests/ops holds each CUDA operation against its CPU twin.
+# tests/ops holds each CUDA operation against the CPU reference.
 if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/ops/CMakeLists.txt)
   add_subdirectory(ops)
 endif()

@@ -19,8 +19,8 @@ int main(void) {
     const char *visible = getenv("CUDA_VISIBLE_DEVICES"); // one digit each
     if (!visible) visible = "0,1";                        // all of them
     if (!job_join(&error)) return fail(&error);
-    Backend gpu = {.cuda_stream = &gpu, .cards = (int)(strlen(visible) + 1) / 2};
-    gpu.uuid[0] = visible[(size_t)2 * (job.local_rank % gpu.cards)];
+    Backend gpu = {.cuda_stream = &gpu, .gpu_count = (int)(strlen(visible) + 1) / 2};
+    gpu.uuid[0] = visible[(size_t)2 * (job.local_rank % gpu.gpu_count)];
     Communicator *communicator = communicator_open(&gpu, 0, &error);
     if (!communicator) return fail(&error);
     communicator_close(communicator);

@@ -2,7 +2,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "host/doctor/twin.h"
+#include "host/doctor/harness.h"
 #include "kernels/attention.h"
 
 // Weights are rounded to bf16 before they meet the values, and so is the result. The gradients also pass
@@ -140,7 +140,7 @@ static Tensor picked_tensor(Run *run, Tensor t, const int32_t *rows, int count) 
     return picked;
 }
 
-// Large cases get less than they would like, and so take several passes.
+// Scratch space is capped, so that large cases take several passes.
 static Scratch scratch_of(Run *run, size_t bytes) {
     bytes = MIN(bytes, (size_t)48 << 20);
     return (Scratch){poisoned_array(run, bytes), bytes};
@@ -171,7 +171,7 @@ static int32_t *draw_selection(Run *run, const Batch *trie, int count) {
     return selection;
 }
 
-// From sinks that take nothing to those that take nearly all.
+// The sinks range from taking no attention to taking nearly all of it.
 static const float *sinks_of(Run *run, int heads) {
     float *sinks = host_array(run, heads * sizeof *sinks);
     for (int head = 0; head < heads; head++) sinks[head] = head == 1 ? -200 : (float)(head * 5 % 9);
@@ -291,9 +291,9 @@ static const Shape SHORT = {"short", 1, 9, 9}, FEW = {"separate", 3, 60, 200},
                    TRIE = {"trie", 7, 1, 150, true}, TWIGS = {"twigs", 300, 1, 12, true};
 
 static void add_attention_case(AttentionCase c) {
-    twin_case(attention_case, &c, "attention %s %d/%d heads, %d/%d cols, %d selected, window %d%s, %s",
-              c.latent ? "latent" : "grouped", c.heads, c.key_heads, c.key_cols, c.latent, c.selected,
-              c.window, c.has_sinks ? ", sinks" : "", c.shape.name);
+    run_case(attention_case, &c, "attention %s %d/%d heads, %d/%d cols, %d selected, window %d%s, %s",
+             c.latent ? "latent" : "grouped", c.heads, c.key_heads, c.key_cols, c.latent, c.selected,
+             c.window, c.has_sinks ? ", sinks" : "", c.shape.name);
 }
 
 void attention_cases(void) {
@@ -339,7 +339,7 @@ void attention_cases(void) {
         {64, 1, 16, 8, 520, {"large, in several passes", 500, 1, 24, true, 600}},
     };
     for (size_t i = 0; i < COUNT_OF(large); i++) add_attention_case(large[i]);
-    twin_case(too_wide_case, &SHORT, "attention too wide");
+    run_case(too_wide_case, &SHORT, "attention too wide");
 }
 
 // The indexer
@@ -402,6 +402,6 @@ void indexer_cases(void) {
         {2, 8, 300, 30, {"large, in several passes", 2, 7000, 9000, true}},
     };
     for (const IndexerCase *c = cases; c < cases + COUNT_OF(cases); c++)
-        twin_case(indexer_case, c, "select_keys %d heads, %d cols, %d selected, %s", c->heads, c->cols,
-                  c->selected, c->shape.name);
+        run_case(indexer_case, c, "select_keys %d heads, %d cols, %d selected, %s", c->heads, c->cols,
+                 c->selected, c->shape.name);
 }

@@ -1,5 +1,5 @@
 // Gated DeltaNet, and the sigmoid gates that come with it.
-#include "host/doctor/twin.h"
+#include "host/doctor/harness.h"
 #include "host/model/scan.h"
 
 // A GPU rounds q, k and v, and each gradient on its way back.
@@ -44,7 +44,7 @@ static DeltaNet random_net(Run *run, const Shape *s) {
     return d;
 }
 
-// And empties the plan.
+// Uploads the plan, and empties it.
 static Scan uploaded_scan(Run *run, ScanPlan *plan) {
     Scan scan = {(int)plan->runs.count, plan->branch_points};
     scan.runs = uploaded_array(run, plan->runs.items, plan->runs.count * sizeof(ScanRun));
@@ -106,8 +106,7 @@ static void run_step(Run *run, DeltaNet d, ScanPlan *plan, int first) {
     run->ops->delta_net(run->backend, &d);
 }
 
-// One sequence at once, and then in steps: in place, from a snapshot, and with drafts of which one is
-// refused.
+// One sequence at once, and then in steps: in place, from a snapshot, and with a rejected draft.
 static void sampling_case(Run *run, const void *shape) {
     DeltaNet d = random_net(run, shape);
     ScanPlan plan = {0};
@@ -148,11 +147,11 @@ void delta_net_cases(void) {
     static const Shape shapes[] = {
         {2, 4, 128, 128, 4, 0, 1}, {1, 3, 24, 40, 4, 1, 2}, {2, 2, 72, 8, 2, 2, 4}};
     for (const Shape *s = shapes; s < shapes + COUNT_OF(shapes); s++) {
-        twin_case(training_case, s, "delta_net training, %d heads of %d x %d", s->heads, s->key_cols,
-                  s->value_cols);
-        twin_case(sampling_case, s, "delta_net sampling, %d heads of %d x %d", s->heads, s->key_cols,
-                  s->value_cols);
+        run_case(training_case, s, "delta_net training, %d heads of %d x %d", s->heads, s->key_cols,
+                 s->value_cols);
+        run_case(sampling_case, s, "delta_net sampling, %d heads of %d x %d", s->heads, s->key_cols,
+                 s->value_cols);
     }
-    twin_case(gate_case, NULL, "sigmoid_gate by column");
-    twin_case(gate_case, shapes, "sigmoid_gate by row");
+    run_case(gate_case, NULL, "sigmoid_gate by column");
+    run_case(gate_case, shapes, "sigmoid_gate by row");
 }

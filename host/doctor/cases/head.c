@@ -3,13 +3,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "host/doctor/twin.h"
+#include "host/doctor/harness.h"
 
 typedef struct {
     int rows, vocabulary;
 } HeadCase;
 
-// Rows take turns with every id, a third of them, and only the last two.
+// The rows cycle through three allowed sets: every id, a third of them, and only the last two.
 typedef struct {
     Tensor logits;
     const float *values;
@@ -192,9 +192,9 @@ void head_cases(void) {
     const HeadCase cases[] = {{1, 5},      {60, 33},     {2000, 259}, {90, 8193},
                               {40, 49152}, {16, 154880}, {9, 262147}};
     for (const HeadCase *c = cases; c < cases + COUNT_OF(cases); c++) {
-        twin_case(log_softmax_case, c, "log_softmax %d x %d", c->rows, c->vocabulary);
-        twin_case(sample_case, c, "sample %d x %d", c->rows, c->vocabulary);
+        run_case(log_softmax_case, c, "log_softmax %d x %d", c->rows, c->vocabulary);
+        run_case(sample_case, c, "sample %d x %d", c->rows, c->vocabulary);
     }
-    twin_case(feed_case, &(HeadCase){300, 30}, "feed_tokens");
-    twin_case(extremes_case, &(HeadCase){48, 5001}, "sample at the ends of the range, and from NaN logits");
+    run_case(feed_case, &(HeadCase){300, 30}, "feed_tokens");
+    run_case(extremes_case, &(HeadCase){48, 5001}, "sample at the ends of the range, and from NaN logits");
 }

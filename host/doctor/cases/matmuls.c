@@ -1,16 +1,16 @@
-// Matmuls, weight gradients and the making of weights.
-#include "host/doctor/twin.h"
+// Matmuls, weight gradients, and seeding and quantizing weights.
+#include "host/doctor/harness.h"
 #include "kernels/chain.h"
 #include "kernels/numbers.h"
 
 // Tensor cores truncate as they add, so their error grows with the length of the sum.
 #define TENSOR_CORE_SUM ((Tolerance){2e-5, 1e-4})
 
-typedef enum { PLAIN, BY_HEAD, SHARED_BY_HEADS, GROUPED } Meeting;
-static const char *const MEETINGS[] = {"plain", "by-head", "shared", "grouped"};
+typedef enum { PLAIN, BY_HEAD, SHARED_BY_HEADS, GROUPED } Pairing;
+static const char *const PAIRINGS[] = {"plain", "by-head", "shared", "grouped"};
 
 typedef struct {
-    Meeting meeting;
+    Pairing pairing;
     int count; // of heads or groups
     int rows, weight_rows, weight_cols, rank;
     DType type;
@@ -18,16 +18,16 @@ typedef struct {
 } Shape;
 
 static int heads_of(const Shape *s) {
-    return s->meeting == BY_HEAD || s->meeting == SHARED_BY_HEADS ? s->count : 1;
+    return s->pairing == BY_HEAD || s->pairing == SHARED_BY_HEADS ? s->count : 1;
 }
 
 static int matrices_of(const Shape *s) {
-    return s->meeting == BY_HEAD || s->meeting == GROUPED ? s->count : 1;
+    return s->pairing == BY_HEAD || s->pairing == GROUPED ? s->count : 1;
 }
 
 // Very uneven, with every fifth group empty.
 static RowStarts random_groups(Run *run, const Shape *s) {
-    if (s->meeting != GROUPED) return NULL;
+    if (s->pairing != GROUPED) return NULL;
     int32_t *starts = host_array(run, (s->count + 1) * sizeof *starts);
     for (int row = 0; row < s->rows; row++) {
         int group = random_below(run, 1 + random_below(run, s->count));
@@ -89,7 +89,7 @@ static void matmul_case(Run *run, const void *shape) {
     const Shape *s = shape;
     Matmul p = random_matmul(run, s);
     run->ops->matmul(run->backend, &p);
-    bool in_cublas = s->type == DTYPE_BF16 && s->meeting != GROUPED && !s->exact;
+    bool in_cublas = s->type == DTYPE_BF16 && s->pairing != GROUPED && !s->exact;
     Tolerance rounding = s->accumulate || (s->rank && in_cublas) ? TWO_ROUNDINGS : BF16_ROUNDING;
     expect_close(run, "out", p.out, s->f32_out ? TENSOR_CORE_SUM : rounding);
 }
@@ -124,20 +124,20 @@ static void decoding_case(Run *run, const void *transposed) {
     expect_close(run, "weights", p.out, EXACT);
 }
 
-static void both_ways(Case *body, const char *name, Shape s) {
+static void plain_and_transposed(Case *body, const char *name, Shape s) {
     for (int way = 0; way < 2; way++) {
         s.transposed = way;
-        twin_case(body, &s, "%s/%s/%s%d/%dx%dx%d/rank%d%s%s%s%s%s", name,
-                  s.type == DTYPE_NVFP4 ? "nvfp4" : "bf16", MEETINGS[s.meeting], s.count, s.rows,
-                  s.weight_rows, s.weight_cols, s.rank, way ? "/transposed" : "", s.accumulate ? "/add" : "",
-                  s.f32_out ? "/f32" : "", s.repeated_row ? "/repeated" : "", s.exact ? "/exact" : "");
+        run_case(body, &s, "%s/%s/%s%d/%dx%dx%d/rank%d%s%s%s%s%s", name,
+                 s.type == DTYPE_NVFP4 ? "nvfp4" : "bf16", PAIRINGS[s.pairing], s.count, s.rows,
+                 s.weight_rows, s.weight_cols, s.rank, way ? "/transposed" : "", s.accumulate ? "/add" : "",
+                 s.f32_out ? "/f32" : "", s.repeated_row ? "/repeated" : "", s.exact ? "/exact" : "");
     }
 }
 
 void matmul_cases(void) {
     static const bool ways[] = {false, true};
-    twin_case(decoding_case, &ways[0], "matmul/nvfp4/decoding");
-    twin_case(decoding_case, &ways[1], "matmul/nvfp4/decoding/transposed");
+    run_case(decoding_case, &ways[0], "matmul/nvfp4/decoding");
+    run_case(decoding_case, &ways[1], "matmul/nvfp4/decoding/transposed");
 
     static const Shape of_both_types[] = {
         {PLAIN, 1, 1, 8, 16},
@@ -162,29 +162,31 @@ void matmul_cases(void) {
     for (size_t i = 0; i < 2 * COUNT_OF(of_both_types); i++) {
         Shape s = of_both_types[i / 2];
         s.type = i % 2 ? DTYPE_NVFP4 : DTYPE_BF16;
-        both_ways(matmul_case, "matmul", s);
+        plain_and_transposed(matmul_case, "matmul", s);
         s.exact = true;
-        if (s.type == DTYPE_BF16 && s.meeting != GROUPED) both_ways(matmul_case, "matmul", s);
+        if (s.type == DTYPE_BF16 && s.pairing != GROUPED) plain_and_transposed(matmul_case, "matmul", s);
     }
 
     // A vocabulary, a router and a LoRA's factors
     for (int exact = 0; exact < 2; exact++) {
-        both_ways(matmul_case, "matmul",
-                  (Shape){PLAIN, 1, 33, 259, 64, 0, DTYPE_BF16, .f32_out = true, .exact = exact});
-        both_ways(matmul_case, "matmul", (Shape){PLAIN, 1, 900, 6, 40, 0, DTYPE_BF16, .exact = exact});
+        plain_and_transposed(matmul_case, "matmul",
+                             (Shape){PLAIN, 1, 33, 259, 64, 0, DTYPE_BF16, .f32_out = true, .exact = exact});
+        plain_and_transposed(matmul_case, "matmul",
+                             (Shape){PLAIN, 1, 900, 6, 40, 0, DTYPE_BF16, .exact = exact});
     }
-    both_ways(matmul_case, "matmul", (Shape){GROUPED, 16, 4000, 64, 2048, 0, DTYPE_BF16});
-    both_ways(matmul_case, "matmul", (Shape){GROUPED, 6, 200, 8, 40, 0, DTYPE_BF16});
+    plain_and_transposed(matmul_case, "matmul", (Shape){GROUPED, 16, 4000, 64, 2048, 0, DTYPE_BF16});
+    plain_and_transposed(matmul_case, "matmul", (Shape){GROUPED, 6, 200, 8, 40, 0, DTYPE_BF16});
 
-    both_ways(invariance_case, "invariance", (Shape){PLAIN, 1, 7000, 768, 768, 64, DTYPE_NVFP4});
-    both_ways(invariance_case, "invariance",
-              (Shape){PLAIN, 1, 7000, 768, 768, 0, DTYPE_NVFP4, .f32_out = true});
+    plain_and_transposed(invariance_case, "invariance", (Shape){PLAIN, 1, 7000, 768, 768, 64, DTYPE_NVFP4});
+    plain_and_transposed(invariance_case, "invariance",
+                         (Shape){PLAIN, 1, 7000, 768, 768, 0, DTYPE_NVFP4, .f32_out = true});
     static const Shape in_bf16[] = {
         {PLAIN, 1, 3000, 1536, 1024, 64, DTYPE_BF16, .exact = true},
         {PLAIN, 1, 2000, 4104, 768, 0, DTYPE_BF16, .f32_out = true, .exact = true},
         {BY_HEAD, 8, 900, 192, 512, 16, DTYPE_BF16, .exact = true},
     };
-    for (size_t i = 0; i < COUNT_OF(in_bf16); i++) both_ways(invariance_case, "invariance", in_bf16[i]);
+    for (size_t i = 0; i < COUNT_OF(in_bf16); i++)
+        plain_and_transposed(invariance_case, "invariance", in_bf16[i]);
 }
 
 // An MLP with an adapter, as a chain: `shape` is its gate's.
@@ -222,7 +224,7 @@ static ChainLink *add_projection(Run *run, MatmulChain *chain, const ChainShape 
 static Tensor add_mlp(Run *run, MatmulChain *chain, const ChainShape *c, Tensor tokens) {
     const Shape *s = &c->shape;
     ChainLink in = {{.in = tokens, .row_starts = random_groups(run, s), .scale = 0.7f}};
-    if (s->meeting == GROUPED) {
+    if (s->pairing == GROUPED) {
         int32_t *picks = host_array(run, s->rows * sizeof *picks);
         for (int row = 0; row < s->rows; row++) picks[row] = random_below(run, tokens.rows);
         in.source = tokens;
@@ -284,8 +286,8 @@ void chain_cases(void) {
         {{GROUPED, 4, 24, 2880, 2880, 32, DTYPE_NVFP4}, .is_clamped = true},
     };
     for (const ChainShape *c = cases; c < cases + COUNT_OF(cases); c++)
-        twin_case(chain_case, c, "chain/%d-experts/%dx%dx%d/rank%d", c->shape.count, c->shape.rows,
-                  c->shape.weight_rows, c->shape.weight_cols, c->shape.rank);
+        run_case(chain_case, c, "chain/%d-experts/%dx%dx%d/rank%d", c->shape.count, c->shape.rows,
+                 c->shape.weight_rows, c->shape.weight_cols, c->shape.rank);
 }
 
 // An emulation rounds the quantized input to bf16, and the native form rounds before and after its scales.
@@ -334,12 +336,12 @@ void w4a4_cases(void) {
     };
     for (int dynamic = 0; dynamic < 2; dynamic++) {
         const char *scales = dynamic ? "dynamic" : "stored";
-        twin_case(pack_case, &(bool){dynamic}, "w4a4/pack/%s", scales);
+        run_case(pack_case, &(bool){dynamic}, "w4a4/pack/%s", scales);
         for (size_t i = 0; i < COUNT_OF(cases); i++) {
             W4a4 c = cases[i];
             c.dynamic = dynamic;
-            twin_case(w4a4_case, &c, "w4a4/%s%d/%dx%dx%d/%s", MEETINGS[c.shape.meeting], c.shape.count,
-                      c.shape.rows, c.shape.weight_rows, c.shape.weight_cols, scales);
+            run_case(w4a4_case, &c, "w4a4/%s%d/%dx%dx%d/%s", PAIRINGS[c.shape.pairing], c.shape.count,
+                     c.shape.rows, c.shape.weight_rows, c.shape.weight_cols, scales);
         }
     }
 }
@@ -376,8 +378,8 @@ void weight_gradient_cases(void) {
         {GROUPED, 20, 3000, 2048, 64},
     };
     for (const Shape *s = shapes; s < shapes + COUNT_OF(shapes); s++)
-        twin_case(gradient_case, s, "weight_gradient/%s%d/%dx%dx%d", MEETINGS[s->meeting], s->count, s->rows,
-                  s->weight_rows, s->weight_cols);
+        run_case(gradient_case, s, "weight_gradient/%s%d/%dx%dx%d", PAIRINGS[s->pairing], s->count, s->rows,
+                 s->weight_rows, s->weight_cols);
 }
 
 static void noise_case(Run *run, const void *type) {
@@ -401,8 +403,8 @@ static void quantize_case(Run *run, const void *type) {
 
 void weight_cases(void) {
     static const DType f32 = DTYPE_F32, bf16 = DTYPE_BF16;
-    twin_case(noise_case, &f32, "weights/noise/f32");
-    twin_case(noise_case, &bf16, "weights/noise/bf16");
-    twin_case(quantize_case, &f32, "weights/quantize/f32");
-    twin_case(quantize_case, &bf16, "weights/quantize/bf16");
+    run_case(noise_case, &f32, "weights/noise/f32");
+    run_case(noise_case, &bf16, "weights/noise/bf16");
+    run_case(quantize_case, &f32, "weights/quantize/f32");
+    run_case(quantize_case, &bf16, "weights/quantize/bf16");
 }

@@ -1,4 +1,4 @@
-#include "host/doctor/twin.h"
+#include "host/doctor/harness.h"
 
 static void sum_squares_case(Run *run, const void *size) {
     size_t count = *(const size_t *)size;
@@ -57,7 +57,7 @@ static void update_case(Run *run, const void *size) {
 void optimizer_cases(void) {
     static const size_t counts[] = {8, 5000, 2200008};
     for (size_t i = 0; i < COUNT_OF(counts); i++) {
-        twin_case(sum_squares_case, &counts[i], "optimizer/sum_squares/%zu", counts[i]);
-        twin_case(update_case, &counts[i], "optimizer/update/%zu", counts[i]);
+        run_case(sum_squares_case, &counts[i], "optimizer/sum_squares/%zu", counts[i]);
+        run_case(update_case, &counts[i], "optimizer/update/%zu", counts[i]);
     }
 }

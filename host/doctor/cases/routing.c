@@ -1,5 +1,5 @@
 // The router's picks, their order and their gradient.
-#include "host/doctor/twin.h"
+#include "host/doctor/harness.h"
 
 typedef struct {
     Router router;
@@ -62,7 +62,7 @@ static void routing_case(Run *run, const void *parameters) {
     expect_close(run, "d_logits", d_logits, BF16_ROUNDING);
 }
 
-// A diverged model must not send the expert products out of bounds.
+// A diverged model must not send the expert matmuls out of bounds.
 static void nan_case(Run *run, const void *parameters) {
     (void)parameters;
     enum { TOKENS = 3, EXPERTS = 8, TOP_K = 2 };
@@ -96,7 +96,7 @@ void routing_cases(void) {
         {{60, 4, 1, 1, false, 1, .softmax = true}, 45, .is_replayed = true},
     };
     for (const RoutingCase *c = cases; c < cases + COUNT_OF(cases); c++)
-        twin_case(routing_case, c, "route %d tokens to %d of %d experts in %d groups%s", c->tokens,
-                  c->router.top_k, c->router.experts, c->router.groups, c->is_replayed ? ", replayed" : "");
-    twin_case(nan_case, NULL, "route NaN logits");
+        run_case(routing_case, c, "route %d tokens to %d of %d experts in %d groups%s", c->tokens,
+                 c->router.top_k, c->router.experts, c->router.groups, c->is_replayed ? ", replayed" : "");
+    run_case(nan_case, NULL, "route NaN logits");
 }

@@ -1,7 +1,7 @@
 // Rows, norms, rotary positions and SwiGLU. Results that may replace an input are checked in place too.
 #include <math.h>
 
-#include "host/doctor/twin.h"
+#include "host/doctor/harness.h"
 
 typedef struct {
     int rows, heads, cols;
@@ -141,7 +141,7 @@ static void add_norm_case(Run *run, const void *shape) {
     expect_identical(run, "in place, from one term", residual, sum);
 }
 
-// Each kind of part at once: plain, with either norm, turned in part or wholly, in place and scattered.
+// Each kind of part at once: plain, with either norm, with partial or whole RoPE, in place and scattered.
 static void norm_rope_case(Run *run, const void *shape) {
     const Shape *s = shape;
     int32_t *rows = host_array(run, s->rows * sizeof *rows);
@@ -233,8 +233,8 @@ void row_cases(void) {
         for (size_t i = 0; i < COUNT_OF(shapes); i++) {
             Shape s = shapes[i];
             if (!cases[c].takes_heads) s.heads = 1;
-            twin_case(cases[c].body, &s, "rows/%s/%dx%dx%d", cases[c].name, s.rows, s.heads, s.cols);
+            run_case(cases[c].body, &s, "rows/%s/%dx%dx%d", cases[c].name, s.rows, s.heads, s.cols);
         }
     }
-    twin_case(copy_case, &(Shape){7, 1, 259}, "rows/copy/7x1x259");
+    run_case(copy_case, &(Shape){7, 1, 259}, "rows/copy/7x1x259");
 }

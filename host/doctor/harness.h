@@ -1,4 +1,8 @@
-// Holds each CUDA operation against its CPU twin.
+// Checks each CUDA operation against the CPU reference.
+//
+// A case is a function that runs twice, first on the CPU and then on the GPU, and draws the same inputs both
+// times. Its `expect_` calls record the CPU's results and then compare the GPU's with them. All its memory
+// starts as poison (every byte 0xFF: a NaN, or -1), has poisoned margins, and is freed when the case ends.
 //
 // A case is a function that runs twice, first on the CPU and then on the GPU, and draws the same inputs both
 // times. Its `expect_` calls record the CPU's results and then compare the GPU's with them. All its memory
@@ -7,6 +11,7 @@
 
 #include <stdio.h>
 
+#include "host/base/error.h"
 #include "host/base/memory.h"
 #include "kernels/backend.h"
 
@@ -17,9 +22,9 @@ typedef struct {
     FILE *report; // gets a line for each failed case, and then what was wrong
     bool lists_passes;
     int cases, failures;
-} TwinSession;
+} CheckSession;
 
-void twin_run(TwinSession *given);
+void run_all_cases(CheckSession *given);
 
 typedef struct {
     Backend *backend;
@@ -32,10 +37,9 @@ typedef struct {
 typedef void Case(Run *, const void *parameters);
 
 // Runs a case if its name passes the session's filters.
-void twin_case(Case *body, const void *parameters, const char *name_format, ...)
-    __attribute__((format(printf, 3, 4)));
+void run_case(Case *body, const void *parameters, const char *name_format, ...) PRINTF_LIKE(3);
 
-// Each lists some cases.
+// Each calls run_case for its cases.
 void weight_cases(void);
 void matmul_cases(void);
 void chain_cases(void);

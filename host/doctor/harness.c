@@ -1,4 +1,4 @@
-#include "host/doctor/twin.h"
+#include "host/doctor/harness.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -33,7 +33,7 @@ typedef struct {
     FILE *notes;
 } Trial;
 
-static TwinSession *session;
+static CheckSession *session;
 static Backend *reference;
 
 static Trial *trial_of(Run *run) {
@@ -46,11 +46,7 @@ static void require(bool holds, const char *what) {
     exit(1);
 }
 
-static void *zeroed(size_t bytes) {
-    return NEW(char, bytes + 1);
-}
-
-__attribute__((format(printf, 2, 3))) static void complain(Run *run, const char *format, ...) {
+PRINTF_LIKE(2) static void complain(Run *run, const char *format, ...) {
     Trial *trial = trial_of(run);
     trial->failed = true;
     va_list arguments;
@@ -74,7 +70,7 @@ float random_normal(Run *run, float deviation) {
 void *host_array(Run *run, size_t bytes) {
     Trial *trial = trial_of(run);
     require(trial->host_block_count < MAX_BLOCKS, "host blocks");
-    return trial->host_blocks[trial->host_block_count++] = zeroed(bytes);
+    return trial->host_blocks[trial->host_block_count++] = NEW(char, bytes);
 }
 
 void *poisoned_array(Run *run, size_t bytes) {
@@ -83,7 +79,7 @@ void *poisoned_array(Run *run, size_t bytes) {
     size_t whole = MARGIN + bytes + MARGIN;
     char *memory = run->ops->allocate(run->backend, whole);
     require(memory, "device memory");
-    void *poison = memset(zeroed(whole), POISON, whole);
+    void *poison = memset(NEW(char, whole), POISON, whole);
     run->ops->upload(run->backend, memory, poison, whole);
     free(poison);
     trial->blocks[trial->block_count++] = (Block){memory, bytes};
@@ -139,7 +135,7 @@ Tensor random_tensor(Run *run, int rows, int heads, int cols, float deviation) {
 }
 
 static void *downloaded(Run *run, const void *memory, size_t bytes) {
-    void *host = zeroed(bytes);
+    void *host = NEW(char, bytes);
     run->ops->download(run->backend, host, memory, bytes);
     return host;
 }
@@ -212,7 +208,7 @@ static void compare(Run *run, const char *what, const double *got, Result wanted
     trial->worst = fmax(trial->worst, worst);
 }
 
-// Takes `values` over.
+// On the CPU's run, records `values`. On the GPU's, compares them with that record. It frees them.
 static void expect(Run *run, const char *what, double *values, size_t count, Tensor shape, Tolerance limit) {
     Trial *trial = trial_of(run);
     require(trial->result_count < MAX_RESULTS, "results");
@@ -232,7 +228,7 @@ static void expect(Run *run, const char *what, double *values, size_t count, Ten
 }
 
 static double *widened(const float *values, size_t count) {
-    double *wide = zeroed(count * sizeof *wide);
+    double *wide = NEW(double, count);
     for (size_t i = 0; i < count; i++) wide[i] = values[i];
     return wide;
 }
@@ -255,7 +251,7 @@ void expect_floats(Run *run, const char *what, const float *values, size_t count
 
 void expect_ints(Run *run, const char *what, const int32_t *values, size_t count) {
     int32_t *host = downloaded(run, values, count * sizeof *values);
-    double *wide = zeroed(count * sizeof *wide);
+    double *wide = NEW(double, count);
     for (size_t i = 0; i < count; i++) wide[i] = host[i];
     free(host);
     expect(run, what, wide, count, LIST, EXACT);
@@ -263,7 +259,7 @@ void expect_ints(Run *run, const char *what, const int32_t *values, size_t count
 
 void expect_bytes(Run *run, const char *what, const void *bytes, size_t count) {
     uint8_t *host = downloaded(run, bytes, count);
-    double *wide = zeroed(count * sizeof *wide);
+    double *wide = NEW(double, count);
     for (size_t i = 0; i < count; i++) wide[i] = host[i];
     free(host);
     expect(run, what, wide, count, LIST, EXACT);
@@ -323,7 +319,7 @@ static bool selected(const char *name) {
     return session->filter_count == 0;
 }
 
-void twin_case(Case *body, const void *parameters, const char *name_format, ...) {
+void run_case(Case *body, const void *parameters, const char *name_format, ...) {
     char name[160];
     va_list arguments;
     va_start(arguments, name_format);
@@ -352,7 +348,7 @@ void twin_case(Case *body, const void *parameters, const char *name_format, ...)
     session->failures += trial.failed;
 }
 
-void twin_run(TwinSession *given) {
+void run_all_cases(CheckSession *given) {
     static void (*const suites[])(void) = {
         weight_cases,          matmul_cases,    chain_cases,   w4a4_cases,
         weight_gradient_cases, row_cases,       routing_cases, attention_cases,
