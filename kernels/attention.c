@@ -19,7 +19,7 @@ static size_t tile_score_bytes(const Attention *a) {
     return a->keys.heads * padded(a->queries.heads / a->keys.heads) * padded(keys) * sizeof(float);
 }
 
-// Only decoding takes any, to spread its few rows over the GPU.
+// Only decoding needs scratch space, to spread its few rows over the GPU.
 size_t attention_scratch_bytes(const Attention *a) {
     if (a->queries.type == DTYPE_F32 || !a->layout.page_shift) return 0;
     size_t rows = a->queries.rows, chunks = (a->layout.max_keys + ATTENTION_CHUNK - 1) / ATTENTION_CHUNK;

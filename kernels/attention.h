@@ -7,8 +7,8 @@
 extern "C" {
 #endif
 
-// A tensor that holds only the query rows, seen so that the batch's own row numbers index it. Its `rows` is
-// then where the queries end, and the rows before layout->first_query don't exist.
+// Shifts a tensor of the query rows alone, so that the batch's row numbers index it. Its `rows` is then where
+// the queries end, and the rows before layout->first_query must not be read.
 HOST_DEVICE Tensor by_batch_row(Tensor t, const Layout *layout) {
     return tensor_rows(t, -layout->first_query, layout->first_query + t.rows);
 }

@@ -17,9 +17,9 @@
 extern "C" {
 #endif
 
-// Which rows of a matmul meet which matrix of a weight stack.
-//   With `row_starts`, rows [row_starts[g], row_starts[g + 1]) meet matrix g. A group may be empty.
-//   Without, head h meets matrix h, or the only matrix of a stack of one.
+// Which matrix of a weight stack each row of a matmul is multiplied by.
+//   With `row_starts`, rows [row_starts[g], row_starts[g + 1]) take matrix g. A group may be empty.
+//   Without, head h takes matrix h, or the only matrix of a stack of one.
 typedef const int32_t *RowStarts;
 
 // out = scale * in W^T + low L^T, or with `transposed`, scale * in W + low L.
@@ -46,10 +46,10 @@ typedef struct {
 // A matmul with the steps around it, each of which is optional.
 typedef struct {
     Matmul matmul;
-    // Its input is gather_rows(source, source_rows), and `matmul.in` is only room for that.
+    // If set, the input is gather_rows(source, source_rows), and `matmul.in` is scratch space for it.
     Tensor source;
     const int32_t *source_rows;
-    // It is a w4a4_matmul.
+    // If this scratch space is present, the link is a w4a4_matmul.
     Tensor w4a4_room;
     const float *input_scales;
     Tensor bias; // one row, which is added to each of `matmul.out`, or one for each group
@@ -61,12 +61,12 @@ typedef struct {
 
 enum { MAX_CHAIN_LINKS = 12 };
 
-// Links that run in order, or with few rows as one launch that gives the same bits. So a link may overwrite
-// what another reads only if it needs that one's result. The grouped links all divide the same rows.
+// Matmuls that run in order, or with few rows as one fused kernel that gives the same bits. So a link may
+// overwrite what another reads only if it depends on that link's result. Grouped links share one grouping.
 typedef struct {
     ChainLink links[MAX_CHAIN_LINKS];
     int count;
-    int usual_rows; // of the groups together, if they are likely to be fewer than there is room for; or 0
+    int usual_rows; // the rows that the groups usually have in all, if fewer than the buffers hold; or 0
 } MatmulChain;
 
 // out = rope(norm(in)), over the columns of each head. Both steps are optional, and `out` may be `in`.
@@ -75,8 +75,8 @@ typedef struct {
     const int32_t *out_rows;  // or NULL: row r goes to row out_rows[r], or nowhere if that is negative
     const float *gain, *bias; // an RMS norm; with a bias, a layer norm
     float epsilon;
-    // As many columns as `angles` has turn, from `first_rotated` on. Among them pair i is (2i, 2i + 1) if
-    // `interleaved`, or else (i, i + pairs). `inverse` is the transpose, which is the backward pass.
+    // RoPE covers as many columns as `angles` has, from `first_rotated` on. Among them pair i is (2i, 2i + 1)
+    // if `interleaved`, or else (i, i + pairs). `inverse` is the transpose, for the backward pass.
     Tensor angles;
     int first_rotated;
     bool interleaved, inverse;
@@ -95,8 +95,8 @@ typedef struct {
 typedef struct {
     int32_t first_row, rows, first_position;
     int32_t first_page; // where the sequence's pages start in Layout.pages
-    // Sampling: so many of the first positions lie in the same pages as the previous segment's, and can be
-    // read once for both. 0 is always right.
+    // Sampling: the number of leading positions whose pages are also the previous segment's, so that they can
+    // be read once for both. 0 is always correct.
     int32_t shared_keys;
 } Segment;
 
@@ -247,9 +247,9 @@ typedef struct {
     Download *(*start_download)(Backend *, const void *memory, size_t bytes);
     const char *(*finish_download)(Backend *, void *host, Download *);
 
-    // Optional: graphs. Between the first two, operations and collectives are only noted, and the memory
-    // ones above aren't allowed, except `zero`. `end_capture` gives a graph, or returns what `wait` would.
-    // Launching one runs them again, on whatever their addresses then hold.
+    // Optional: CUDA graphs. Between the first two calls, operations and collectives are recorded and not
+    // run, and of the memory operations only `zero` is allowed. `end_capture` gives a graph, or returns what
+    // `wait` would. A launch runs them on whatever their addresses then hold.
     void (*begin_capture)(Backend *);
     const char *(*end_capture)(Backend *, Graph **);
     void (*launch_graph)(Backend *, Graph *);
@@ -261,8 +261,8 @@ typedef struct {
     // Optional. Opens a range for a profiler, or with NULL closes it.
     void (*name_range)(const char *name);
 
-    // Feeds drawn tokens back. Where sources[r] isn't negative, tokens[r] becomes the place of
-    // scores[sources[r]].token among the `ids` ids from `first_id` on, or -1 if it is not one of them.
+    // Makes sampled tokens the next input, without the host. Where sources[r] >= 0, tokens[r] becomes
+    // scores[sources[r]].token - first_id, or -1 if that is outside this rank's [0, ids).
     void (*feed_tokens)(Backend *, int32_t *tokens, int rows, const int32_t *sources, const Score *scores,
                         int first_id, int ids);
 
@@ -277,17 +277,16 @@ typedef struct {
     // Matmuls
     void (*matmul)(Backend *, const Matmul *);
     void (*matmul_chain)(Backend *, const MatmulChain *);
-    // gradient [count, d_out.cols, in.cols] += d_out^T in, over the rows or heads that met each matrix.
+    // gradient [count, d_out.cols, in.cols] += d_out^T in, over the rows or heads that each matrix took.
     void (*weight_gradient)(Backend *, float *gradient, int count, Tensor d_out, Tensor in, RowStarts);
 
-    // W4A4. An input row is quantized under its matrix's tensor scale, or without `input_scales` under its
-    // own, nvfp4_tensor_scale of its largest magnitude. `in` has one head. A matmul with an NVFP4 weight,
-    // neither transposed nor accumulated, whose first term takes `in` so quantized. It may overwrite `room`,
-    // which is like `in`.
+    // W4A4: a matmul with an NVFP4 weight, whose first term takes `in` in NVFP4 too. A row is quantized under
+    // its matrix's input scale, or without `input_scales` under nvfp4_tensor_scale of its own largest
+    // magnitude. One head, neither transposed nor accumulated. `room` is scratch space like `in`.
     void (*w4a4_matmul)(Backend *, const Matmul *, const float *input_scales, Tensor room);
     void (*nvfp4_pack)(Backend *, PackedRows out, Tensor in, const float *input_scale);
-    // Optional, and until it is called W4A4 is emulated. Checks the card's FP4 matmuls, and returns the form
-    // that it will use. If that isn't the one that it tried, it writes the reason to `why`.
+    // Optional; until it is called, W4A4 is emulated. Tests the GPU's FP4 matmuls, and returns the name of
+    // the form that it will use. If it had to fall back, it writes the reason to `why`.
     const char *(*start_w4a4)(Backend *, char *why, size_t why_size);
 
     // Rows
@@ -296,8 +295,7 @@ typedef struct {
     // Adds row g of `biases` to each row of group g, or without groups its one row to all. `out` has one
     // head, and may be F32 with any width.
     void (*add_bias)(Backend *, Tensor out, Tensor biases, RowStarts);
-    // These three take one head. They pass over a negative entry of `rows`.
-    // out[r] = in[rows[r]]; `in` may be BF16, or both F32.
+    // These three take one head. They skip a negative entry of `rows`.
     void (*gather_rows)(Backend *, Tensor out, Tensor in, const int32_t *rows);
     void (*scatter_rows)(Backend *, Tensor out, Tensor in, const int32_t *rows); // out[rows[r]] = in[r]
     // out[r] = the sum of weights[i] * in[i] with i = rows[j], for j from starts[r] to starts[r + 1], in that
@@ -306,7 +304,7 @@ typedef struct {
     // Without `rows` too, `in` is a stack of tensors like `out`, which are added in order.
     void (*sum_rows)(Backend *, Tensor out, Tensor in, const int32_t *rows, const int32_t *starts,
                      const float *weights, bool accumulate);
-    // The backward pass of rows[r] * weights[r], in place. A row with a negative weight is passed over.
+    // The backward pass of rows[r] * weights[r], in place. A row with a negative weight is skipped.
     void (*weigh_rows_backward)(Backend *, Tensor d_rows, float *d_weights, Tensor rows,
                                 const float *weights);
 
@@ -326,7 +324,7 @@ typedef struct {
                         float magnitude);
 
     // out = silu(gate) * up * row_weights[r]; one head. Weights and their gradient may be NULL.
-    // A row with a negative weight is passed over.
+    // A row with a negative weight is skipped.
     void (*swiglu)(Backend *, Tensor out, Tensor gate, Tensor up, const float *row_weights);
     // `d_gate` may be `gate`, and `d_up` may be `up`.
     void (*swiglu_backward)(Backend *, Tensor d_gate, Tensor d_up, float *d_row_weights, Tensor d_out,
@@ -369,8 +367,7 @@ typedef struct {
     // and a value of zero. Either backward pass is then right as it is.
     void (*attention_sinks)(Backend *, Tensor out, float *log_sum, const float *sinks);
 
-    // The output head. logits: F32 [rows, vocabulary]. `sample` scores its pick exactly as `log_softmax`
-    // would.
+    // The output head. logits: F32 [rows, vocabulary]. `sample` scores its pick just as `log_softmax` does.
     void (*log_softmax)(Backend *, Score *scores, Tensor logits, Choices);
     void (*log_softmax_backward)(Backend *, Tensor d_logits, const ScoreGradient *, const Score *scores,
                                  Tensor logits, Choices);
@@ -385,7 +382,7 @@ typedef struct {
 struct Backend {
     const BackendOps *ops;
     const char *name;      // "cpu" or "cuda"
-    char description[128]; // for people: the card, or the thread count
+    char description[128]; // for people: the GPU, or the thread count
     const char *kernels;   // on a GPU, "hopper" or "portable"; or else NULL
     DType activation_type;
     int width_multiple;
@@ -395,31 +392,30 @@ struct Backend {
 
     // For collectives between GPUs.
     void *cuda_stream;                // on which operations run; NULL on the CPU
-    int cards;                        // that this process can see
+    int gpu_count;                    // that this process can see
     uint8_t uuid[16];                 // of its GPU
     void (*on_wait)(bool is_waiting); // if set, is told when the host starts and stops waiting for the stream
 };
 
 Backend *cpu_backend_open(void);
-// Takes card `device`, modulo their number, with the fastest kernels that it runs, or those that the
-// environment variable QHOST_KERNELS names.
-// NULL, with the reason in `why`, if this build or this machine has no usable GPU.
+// Opens GPU `device`, modulo their number, with the fastest kernels that it runs, or those that QHOST_KERNELS
+// names. Returns NULL, with the reason in `why`, if this build or this machine has no usable GPU.
 Backend *cuda_backend_open(int device, char *why, size_t why_size);
 
 // Versions are 1000 * major + 10 * minor, or 0 for none.
 typedef struct {
     const char *targets; // of this build
-    int toolkit, driver, cards;
+    int toolkit, driver, gpu_count;
 } CudaFacts;
 
 typedef struct {
     int capability; // 90 for 9.0
     size_t bytes;
     char name[128];
-} CardFacts;
+} GpuFacts;
 
 CudaFacts cuda_facts(void);
-CardFacts cuda_card_facts(int index);
+GpuFacts cuda_gpu_facts(int index);
 
 #ifdef __cplusplus
 }

@@ -1,4 +1,4 @@
-// What a chain of matmuls means, in the other operations. Every back end falls back on it.
+// The unfused form of a MatmulChain, which defines its result. Every back end falls back on it.
 #pragma once
 
 #include "kernels/backend.h"
@@ -7,7 +7,7 @@
 extern "C" {
 #endif
 
-// One row, for an output in bf16. Only such a bias can be part of a fused chain.
+// Whether the bias is one row and the output is bf16. A fused chain can add no other bias.
 static inline bool has_plain_bias(const ChainLink *link) {
     return link->bias.rows == 1 && link->matmul.out.type == DTYPE_BF16;
 }

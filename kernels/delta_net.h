@@ -19,9 +19,10 @@ enum { NO_STATE = -1, MAX_TAPS = 8, MAX_GPU_DELTA_COLS = 128 };
 // Consecutive rows that hold consecutive positions of one sequence.
 typedef struct {
     int32_t first_row, rows;
-    int32_t from,
-        to; // the states before and after them, which may be the same; NO_STATE is zero, or isn't kept
-    int32_t chained; // so many runs, from this one on, go in order; 0 for all but the first of those
+    // The states before and after the rows, which may be the same. NO_STATE reads as zeros, and isn't
+    // written.
+    int32_t from, to;
+    int32_t chained; // in a chain's first run, the number of its runs, which go in order; otherwise 0
 } ScanRun;
 
 // How a pass's rows follow each other. No chain reads a state that another writes.
@@ -68,7 +69,7 @@ struct DeltaNetGradients {
     Tensor d_qkv, d_a, d_b; // only this rank's heads are written
     Tensor d_z;             // may be `z`
     Tensor d_out;
-    // Room
+    // Scratch space
     Tensor d_queries, d_written_keys; // [rows, heads, key_cols]
     Tensor sums;                      // F32 [rows, heads, the larger of key_cols and value_cols]
     double *decay_terms;              // [heads, rows + 1]
@@ -149,6 +150,6 @@ HOST_DEVICE float delta_log_decay(const DeltaNet *d, int head, float a) {
 }
 
 // Its derivative in `a`.
-HOST_DEVICE float delta_log_decay_slope(const DeltaNet *d, int head, float a) {
+HOST_DEVICE float delta_log_decay_derivative(const DeltaNet *d, int head, float a) {
     return -expf(d->a_log[head]) / (1 + expf(-a - d->dt_bias[head]));
 }

@@ -13,7 +13,7 @@ CudaFacts cuda_facts(void) {
     return (CudaFacts){""};
 }
 
-CardFacts cuda_card_facts(int index) {
+GpuFacts cuda_gpu_facts(int index) {
     (void)index;
-    return (CardFacts){0};
+    return (GpuFacts){0};
 }

@@ -9,16 +9,16 @@
 #include "host/dist/fabric.h"
 #include "host/dist/world.h"
 #include "host/doctor/collectives.h"
-#include "host/doctor/twin.h"
+#include "host/doctor/harness.h"
 
-static void push_cards(lua_State *L, int count) {
+static void push_gpus(lua_State *L, int count) {
     lua_newtable(L);
     for (int i = 0; i < count; i++) {
-        CardFacts card = cuda_card_facts(i);
+        GpuFacts gpu = cuda_gpu_facts(i);
         lua_newtable(L);
-        bind_set_string(L, "name", card.name);
-        bind_set_number(L, "capability", card.capability);
-        bind_set_number(L, "bytes", (double)card.bytes);
+        bind_set_string(L, "name", gpu.name);
+        bind_set_number(L, "capability", gpu.capability);
+        bind_set_number(L, "bytes", (double)gpu.bytes);
         lua_rawseti(L, -2, i + 1);
     }
 }
@@ -40,7 +40,7 @@ static int survey(lua_State *L) {
     bind_set_string(L, "targets", cuda.targets);
     bind_set_number(L, "toolkit", cuda.toolkit);
     bind_set_number(L, "driver", cuda.driver);
-    push_cards(L, cuda.cards);
+    push_gpus(L, cuda.gpu_count);
     lua_setfield(L, -2, "cards");
     return 1;
 }
@@ -82,16 +82,16 @@ static int describe(lua_State *L) {
     return 1;
 }
 
-// Each card is checked by one rank. With no card, the cases are only counted.
+// Each GPU is checked by one rank. With no GPU, the cases are only counted.
 static int check_operations(lua_State *L) {
     Backend *backend = backend_of(L);
     const char *filter = luaL_checkstring(L, 2);
     char *text = NULL;
     size_t size = 0;
-    TwinSession session = {backend->cards && fabric_is_first_on_gpu(backend) ? backend : NULL, &filter, 1,
-                           open_memstream(&text, &size)};
+    CheckSession session = {backend->gpu_count && fabric_is_first_on_gpu(backend) ? backend : NULL, &filter,
+                            1, open_memstream(&text, &size)};
     if (!session.report) bind_raisef(L, "out of host memory");
-    twin_run(&session);
+    run_all_cases(&session);
     fclose(session.report);
     Error error;
     bool passed =

@@ -11,7 +11,7 @@ enum { ALIGNMENT = 256 };
 // Left free for the back end's own scratch space and its libraries.
 static const size_t headroom_most = (size_t)3 << 29;
 
-// Someone with an NVIDIA card expects it to be used.
+// Someone with an NVIDIA GPU expects it to be used.
 static void explain_fallback(const char *why) {
     static bool explained;
     if (explained || world_rank() > 0 || !file_exists("/dev/nvidiactl")) return;

@@ -174,7 +174,7 @@ void fabric_survey(const Backend *backend) {
     if (job.local_size > 1 && facts & HAS_NVLINK && facts & (USES_SHM | USES_TCP | USES_IB | USES_PLUGIN) &&
         !(facts & USES_P2P))
         progress_say(
-            backend->cards < job.local_size
+            backend->gpu_count < job.local_size
                 ? "warning: the GPUs have NVLink, but NCCL isn't using it: a rank can't see the others' "
                   "GPUs. Under Slurm, use --gpus-per-node and srun --gpu-bind=none"
                 : "warning: the GPUs have NVLink, but NCCL isn't using it; check NCCL_P2P_DISABLE, and "

@@ -1,6 +1,6 @@
-// Causal attention over paged keys, as matrix products. A block is a few consecutive rows of one sequence,
-// with all the heads that read one key head. It meets the keys of its last row, and an earlier row gives the
-// later ones a weight of zero. A row that selects its keys, or whose window has moved, is a block alone.
+// Causal attention over paged keys, as matmuls. A block is a few consecutive rows of one sequence, with all
+// the heads that read one key head. It is scored against all the keys of its last row, and then masked. A row
+// with a selection of keys, or with a window that has moved off position 0, is a block by itself.
 #include <limits.h>
 
 #include "kernels/cpu/keys.h"
@@ -8,7 +8,7 @@
 
 enum { BLOCK_QUERIES = 96 };
 
-// One thread's memory. Its matrices are contiguous, but for the two with a stride.
+// One thread's scratch space. Its matrices are contiguous, except the two with a stride.
 typedef struct {
     Panel *panel;
     int32_t *key_rows;
@@ -16,7 +16,7 @@ typedef struct {
     float *weights, *d_scores; // [queries, keys], with `stride`
     float *d_keys, *d_values;  // [keys, cols]: the block's part of the gradient
     int64_t stride;
-} Room;
+} Buffers;
 
 typedef struct {
     const Attention *a;
@@ -24,14 +24,14 @@ typedef struct {
     int group;           // the heads that read one key head
     int tasks;           // a block for each key head
     int32_t *first_rows; // of each block, and the end of the last
-    float *rooms;
-    size_t room_size;
+    float *scratch;
+    size_t thread_floats;
     bool backward;
 } Plan;
 
 typedef struct {
     const Attention *a;
-    Room room;
+    Buffers buffers;
     int first_row, key_head, group;
     int queries, keys;
 } Block;
@@ -49,32 +49,32 @@ static float *take(float *memory, size_t *used, size_t count) {
 }
 
 // Without `memory`, it only counts the floats into `used`.
-static Room lay_out_room(const Plan *plan, float *memory, size_t *used) {
+static Buffers lay_out_buffers(const Plan *plan, float *memory, size_t *used) {
     const Attention *a = plan->a;
     size_t queries = plan->group > BLOCK_QUERIES ? plan->group : BLOCK_QUERIES;
     size_t keys = smaller(a->selection.count ? a->selection.count : plan->window, a->layout.max_keys);
-    Room room = {.stride =
-                     (int64_t)((keys + 15) / 16 | 1) * 16}; // odd cache lines, so a column uses every set
-    room.panel = (Panel *)take(memory, used, sizeof(Panel) / sizeof(float));
-    room.key_rows = (int32_t *)take(memory, used, keys);
-    room.queries = take(memory, used, queries * a->keys.cols);
-    room.outs = take(memory, used, queries * a->values.cols);
-    room.weights = take(memory, used, queries * room.stride);
-    if (!plan->backward) return room;
-    room.d_scores = take(memory, used, queries * room.stride);
-    room.d_keys = take(memory, used, keys * a->keys.cols);
-    room.d_values = take(memory, used, keys * a->values.cols);
-    return room;
+    // An odd number of cache lines, so that a column uses every cache set.
+    Buffers buffers = {.stride = (int64_t)((keys + 15) / 16 | 1) * 16};
+    buffers.panel = (Panel *)take(memory, used, sizeof(Panel) / sizeof(float));
+    buffers.key_rows = (int32_t *)take(memory, used, keys);
+    buffers.queries = take(memory, used, queries * a->keys.cols);
+    buffers.outs = take(memory, used, queries * a->values.cols);
+    buffers.weights = take(memory, used, queries * buffers.stride);
+    if (!plan->backward) return buffers;
+    buffers.d_scores = take(memory, used, queries * buffers.stride);
+    buffers.d_keys = take(memory, used, keys * a->keys.cols);
+    buffers.d_values = take(memory, used, keys * a->values.cols);
+    return buffers;
 }
 
-// No tasks, and a failure, if the memory is lacking.
+// If memory runs out, the plan has no tasks and the back end has a failure.
 static Plan make_plan(Backend *backend, const Attention *a, int window, bool backward) {
     Plan plan = {a, window, a->queries.heads / a->keys.heads, .backward = backward};
-    lay_out_room(&plan, NULL, &plan.room_size);
-    size_t rooms_size = omp_get_max_threads() * plan.room_size;
-    plan.rooms = cpu_scratch(backend, rooms_size + a->queries.rows + 1);
-    if (!plan.rooms) return plan;
-    plan.first_rows = (int32_t *)(plan.rooms + rooms_size);
+    lay_out_buffers(&plan, NULL, &plan.thread_floats);
+    size_t all_floats = omp_get_max_threads() * plan.thread_floats;
+    plan.scratch = cpu_scratch(backend, all_floats + a->queries.rows + 1);
+    if (!plan.scratch) return plan;
+    plan.first_rows = (int32_t *)(plan.scratch + all_floats);
     int blocks = 0;
     for (int row = a->layout.first_query, first = row; row < a->queries.rows; row++) {
         KeyList keys = keys_in_window(&plan, row);
@@ -115,44 +115,44 @@ static Block open_block(const Plan *plan, int task) {
     const Attention *a = plan->a;
     const int32_t *rows = plan->first_rows + task / a->keys.heads;
     KeyList keys = keys_in_window(plan, rows[1] - 1);
-    size_t used = omp_get_thread_num() * plan->room_size;
+    size_t used = omp_get_thread_num() * plan->thread_floats;
     Block b = {
-        a,           lay_out_room(plan, plan->rooms, &used),       rows[0],           task % a->keys.heads,
+        a,           lay_out_buffers(plan, plan->scratch, &used),  rows[0],           task % a->keys.heads,
         plan->group, .queries = (rows[1] - rows[0]) * plan->group, .keys = keys.count};
-    for (int i = 0; i < keys.count; i++) b.room.key_rows[i] = key_row(keys, i);
-    gather_queries(&b, b.room.queries, a->queries);
+    for (int i = 0; i < keys.count; i++) b.buffers.key_rows[i] = key_row(keys, i);
+    gather_queries(&b, b.buffers.queries, a->queries);
     return b;
 }
 
-// The three products of a block. `by_key` is its keys or its values, and `pairs` is [queries, keys].
+// The three matmuls of a block. `by_key` is its keys or its values, and `pairs` is [queries, keys].
 
 static Matrix picked(const Block *b, Tensor by_key) {
     Matrix matrix = float_matrix(floats_at(by_key, 0, b->key_head), by_key.row_stride);
-    matrix.rows = b->room.key_rows;
+    matrix.rows = b->buffers.key_rows;
     return matrix;
 }
 
 // pairs = scale * by_query by_key^T
-static void match(const Block *b, float *pairs, const float *by_query, Tensor by_key, float scale) {
-    multiply(&(Multiply){pairs, by_query, b->room.stride, by_key.cols, 1, picked(b, by_key),
+static void score_pairs(const Block *b, float *pairs, const float *by_query, Tensor by_key, float scale) {
+    multiply(&(Multiply){pairs, by_query, b->buffers.stride, by_key.cols, 1, picked(b, by_key),
                          .right_by_column = true, .rows = b->queries, .cols = b->keys, .depth = by_key.cols,
                          .scale = scale},
-             b->room.panel);
+             b->buffers.panel);
 }
 
 // by_query = pairs by_key
 static void sum_over_keys(const Block *b, float *by_query, const float *pairs, Tensor by_key) {
-    multiply(&(Multiply){by_query, pairs, by_key.cols, b->room.stride, 1, picked(b, by_key),
+    multiply(&(Multiply){by_query, pairs, by_key.cols, b->buffers.stride, 1, picked(b, by_key),
                          .rows = b->queries, .cols = by_key.cols, .depth = b->keys, .scale = 1},
-             b->room.panel);
+             b->buffers.panel);
 }
 
 // out [keys, cols] = pairs^T by_query
 static void sum_over_queries(const Block *b, float *out, const float *pairs, const float *by_query,
                              int cols) {
-    multiply(&(Multiply){out, pairs, cols, 1, b->room.stride, float_matrix(by_query, cols), .rows = b->keys,
-                         .cols = cols, .depth = b->queries, .scale = 1},
-             b->room.panel);
+    multiply(&(Multiply){out, pairs, cols, 1, b->buffers.stride, float_matrix(by_query, cols),
+                         .rows = b->keys, .cols = cols, .depth = b->queries, .scale = 1},
+             b->buffers.panel);
 }
 
 // `v` in the lanes below `count`, and `otherwise` in the rest.
@@ -182,20 +182,20 @@ static void window_attention(Backend *backend, const Attention *given, int windo
     PARALLEL_TASKS(elements(a->queries) * a->layout.max_keys / 8)
     for (int task = 0; task < plan.tasks; task++) {
         Block b = open_block(&plan, task);
-        match(&b, b.room.weights, b.room.queries, a->keys, a->scale);
+        score_pairs(&b, b.buffers.weights, b.buffers.queries, a->keys, a->scale);
         for (int q = 0; q < b.queries; q++) {
-            float log_sum = softmax(b.room.weights + q * b.room.stride, keys_seen_by(&b, q), b.keys);
+            float log_sum = softmax(b.buffers.weights + q * b.buffers.stride, keys_seen_by(&b, q), b.keys);
             if (a->log_sum) *log_sum_of(&b, q) = log_sum;
         }
-        sum_over_keys(&b, b.room.outs, b.room.weights, a->values);
-        scatter_queries(&b, a->out, b.room.outs);
+        sum_over_keys(&b, b.buffers.outs, b.buffers.weights, a->values);
+        scatter_queries(&b, a->out, b.buffers.outs);
     }
 }
 
 // Turns a query's scores into weights, and the gradient of its weights into that of its unscaled scores.
 static void softmax_backward(const Block *b, int query, Tensor d_out) {
-    float *weights = b->room.weights + query * b->room.stride,
-          *d_scores = b->room.d_scores + query * b->room.stride;
+    float *weights = b->buffers.weights + query * b->buffers.stride,
+          *d_scores = b->buffers.d_scores + query * b->buffers.stride;
     float pull = dot(query_in(b, d_out, query), query_in(b, b->a->out, query), d_out.cols);
     float log_sum = *log_sum_of(b, query), scale = b->a->scale;
     for (int i = 0, seen = keys_seen_by(b, query); i < b->keys; i += LANES) {
@@ -206,23 +206,23 @@ static void softmax_backward(const Block *b, int query, Tensor d_out) {
     }
 }
 
-// Leaves the gradients of the keys and values in the block's room.
+// Leaves the gradients of the keys and values in the block's buffers.
 static void block_backward(const Block *b, Tensor d_queries, Tensor d_out) {
     const Attention *a = b->a;
-    const Room *room = &b->room;
-    gather_queries(b, room->outs, d_out);
-    match(b, room->weights, room->queries, a->keys, a->scale);
-    match(b, room->d_scores, room->outs, a->values, 1);
+    const Buffers *buffers = &b->buffers;
+    gather_queries(b, buffers->outs, d_out);
+    score_pairs(b, buffers->weights, buffers->queries, a->keys, a->scale);
+    score_pairs(b, buffers->d_scores, buffers->outs, a->values, 1);
     for (int q = 0; q < b->queries; q++) softmax_backward(b, q, d_out);
-    sum_over_queries(b, room->d_values, room->weights, room->outs, a->values.cols);
-    sum_over_queries(b, room->d_keys, room->d_scores, room->queries, a->keys.cols);
-    sum_over_keys(b, room->queries, room->d_scores, a->keys);
-    scatter_queries(b, d_queries, room->queries);
+    sum_over_queries(b, buffers->d_values, buffers->weights, buffers->outs, a->values.cols);
+    sum_over_queries(b, buffers->d_keys, buffers->d_scores, buffers->queries, a->keys.cols);
+    sum_over_keys(b, buffers->queries, buffers->d_scores, a->keys);
+    scatter_queries(b, d_queries, buffers->queries);
 }
 
 static void add_to_keys(const Block *b, Tensor t, const float *from, int cols) {
     for (int64_t i = 0; i < b->keys; i++)
-        add_scaled(floats_at(t, b->room.key_rows[i], b->key_head), 1, from + i * cols, cols);
+        add_scaled(floats_at(t, b->buffers.key_rows[i], b->key_head), 1, from + i * cols, cols);
 }
 
 static void clear(Tensor t) {
@@ -244,8 +244,8 @@ static void window_attention_backward(Backend *backend, Tensor d_queries, Tensor
         Block b = open_block(&plan, task);
         block_backward(&b, d_queries, d_out);
         PRAGMA(omp ordered) {
-            add_to_keys(&b, d_keys, b.room.d_keys, a->keys.cols);
-            add_to_keys(&b, tensor_present(d_values) ? d_values : d_keys, b.room.d_values, a->values.cols);
+            add_to_keys(&b, d_keys, b.buffers.d_keys, a->keys.cols);
+            add_to_keys(&b, tensor_present(d_values) ? d_values : d_keys, b.buffers.d_values, a->values.cols);
         }
     }
 }

@@ -3,12 +3,12 @@
 
 #include "kernels/cpu/context.h"
 
-INLINE Floats silu_slope(Floats x) {
+INLINE Floats silu_derivative(Floats x) {
     Floats s = sigmoid(x);
     return s * (1.0f + x * (1.0f - s));
 }
 
-static void add_products(float *out, const float *a, const float *b, int count) {
+static void add_elementwise_product(float *out, const float *a, const float *b, int count) {
     for (int i = 0, rest = count; rest > 0; i += LANES, rest -= LANES)
         store(out + i, rest, multiply_add(load(a + i, rest), load(b + i, rest), load(out + i, rest)));
 }
@@ -19,7 +19,7 @@ static void convolve(float *out, const DeltaNet *d, int row, DeltaHead head) {
     DeltaWindow window = {row};
     for (int tap = d->taps - 1; tap >= 0; tap--) {
         const float *x = delta_window_next(&window, d, head);
-        if (x) add_products(out, delta_filter(d, head, tap), x, head.cols);
+        if (x) add_elementwise_product(out, delta_filter(d, head, tap), x, head.cols);
     }
 }
 
@@ -195,7 +195,7 @@ static void gated_norm_backward(const DeltaNetGradients *g, const DeltaNet *d, i
     for (int i = 0, rest = d->out.cols; rest > 0; i += LANES, rest -= LANES) {
         Floats z = load(floats_at(d->z, row, head) + i, rest);
         Floats dy = load(d_read + i, rest) * load(d->gain + i, rest) * scale;
-        store(floats_at(g->d_z, row, head) + i, rest, dy * load(read + i, rest) * silu_slope(z));
+        store(floats_at(g->d_z, row, head) + i, rest, dy * load(read + i, rest) * silu_derivative(z));
         store(d_read + i, rest, dy * z * sigmoid(z));
     }
     add_scaled(d_read, -dot(d_read, read, d->out.cols) * scale * scale / (float)d->out.cols, read,
@@ -208,7 +208,7 @@ static void decay_backward(const DeltaNetGradients *g, const DeltaNet *d, int he
     for (int row = d->out.rows - 1; row >= 0; row--) {
         if (d->scan.previous[row] >= 0) terms[d->scan.previous[row]] += terms[row];
         floats_at(g->d_a, row, 0)[whole] =
-            (float)terms[row] * delta_log_decay_slope(d, whole, floats_at(d->a, row, 0)[whole]);
+            (float)terms[row] * delta_log_decay_derivative(d, whole, floats_at(d->a, row, 0)[whole]);
     }
 }
 
@@ -230,7 +230,7 @@ static void mix_backward(const DeltaNetGradients *g, const DeltaNet *d, int row,
         scale_by(d_x, head.scale / sqrtf(squares), head.cols);
     }
     for (int i = 0, rest = head.cols; rest > 0; i += LANES, rest -= LANES)
-        store(d_x + i, rest, load(d_x + i, rest) * silu_slope(load(sum + i, rest)));
+        store(d_x + i, rest, load(d_x + i, rest) * silu_derivative(load(sum + i, rest)));
 }
 
 static void convolve_backward(const DeltaNetGradients *g, const DeltaNet *d, int row, DeltaHead head) {
@@ -238,8 +238,8 @@ static void convolve_backward(const DeltaNetGradients *g, const DeltaNet *d, int
     memset(d_x, 0, head.cols * sizeof *d_x);
     for (int reader = row; reader < d->scan.viewers_end[row]; reader = delta_next_reader(d, row, reader)) {
         int tap = d->taps - 1 - (d->scan.positions[reader] - d->scan.positions[row]);
-        add_products(d_x, delta_filter(d, head, tap), floats_at(d->mixed, reader, 0) + head.own_first,
-                     head.cols);
+        add_elementwise_product(d_x, delta_filter(d, head, tap),
+                                floats_at(d->mixed, reader, 0) + head.own_first, head.cols);
     }
 }
 

@@ -80,7 +80,7 @@ static void rope_angles(Backend *backend, Tensor angles, const int32_t *position
 }
 
 // Pair i is columns (i * step, i * step + gap).
-INLINE void turn_pairs(float *out, const float *in, const float *angles, int pairs, int step, int gap,
+INLINE void rope_pairs(float *out, const float *in, const float *angles, int pairs, int step, int gap,
                        float sign) {
     PRAGMA(omp simd)
     for (int64_t i = 0; i < pairs; i++) {
@@ -102,9 +102,9 @@ static void norm_rope_line(const NormRope *p, float *y, int row, int head) {
     int pairs = p->angles.cols / 2;
     float *rotated = y + p->first_rotated, sign = p->inverse ? -1 : 1;
     if (p->interleaved)
-        turn_pairs(rotated, rotated, floats_at(p->angles, row, 0), pairs, 2, 1, sign);
+        rope_pairs(rotated, rotated, floats_at(p->angles, row, 0), pairs, 2, 1, sign);
     else
-        turn_pairs(rotated, rotated, floats_at(p->angles, row, 0), pairs, 1, pairs, sign);
+        rope_pairs(rotated, rotated, floats_at(p->angles, row, 0), pairs, 1, pairs, sign);
 }
 
 static void norm_rope(Backend *backend, const NormRope *parts, int count) {

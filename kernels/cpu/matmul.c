@@ -10,7 +10,7 @@ enum {
     MANY_TASKS = 8, // for each thread: enough that one more doesn't matter
 };
 
-// The rows, or the head, that meet matrix `group`.
+// The rows, or the head, that matrix `group` multiplies.
 static Tensor group_of(Tensor t, RowStarts starts, int group) {
     if (starts) return tensor_rows(t, starts[group], starts[group + 1] - starts[group]);
     t.data = floats_at(t, 0, group);
@@ -115,7 +115,7 @@ static void weight_gradient(Backend *backend, float *gradient, int count, Tensor
     Panel *panels = take_panels(backend);
     if (!panels) return;
     Grid grid = grid_over(count, d_out.cols, in.cols);
-    int parts = starts ? 1 : in.heads / count; // the heads that met one matrix
+    int parts = starts ? 1 : in.heads / count; // the heads that share one matrix
     PARALLEL_TASKS(elements(d_out) * in.cols / 12)
     for (int index = 0; index < grid.tasks; index++) {
         Task task = grid_task(grid, index);

@@ -1,4 +1,4 @@
-// One thread's matrix product. An output sums its terms in order, in runs of PANEL_DEPTH, so its bits don't
+// One thread's matmul. An output sums its terms in order, in runs of PANEL_DEPTH, so its bits don't
 // depend on the other rows and columns, or on zeros after its last term.
 #pragma once
 

@@ -1,4 +1,4 @@
-// A block of a product's right factor, decoded to floats in the order that the product reads them.
+// A block of a matmul's right factor, decoded to floats in the order that the matmul reads them.
 #pragma once
 
 #include "kernels/cpu/weights.h"

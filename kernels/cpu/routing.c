@@ -23,7 +23,7 @@ static float score_of(Scores scores, int expert) {
     return scores.softmax ? expf(logit - scores.log_sum) : 1 / (1 + expf(-logit));
 }
 
-// The first of the largest values, which then leaves the running.
+// The index of the first largest value, which it then sets to -infinity.
 static int take_best(float *values, int count) {
     int best = 0;
     for (int i = 1; i < count; i++)
@@ -41,19 +41,19 @@ static float sum_of_two_best(const float *values, int count) {
     return best + second;
 }
 
-// `merits` has room for the experts and then the groups.
-static void pick_experts(int32_t *picks, float *merits, Scores scores, const Router *router) {
+// `biased` is scratch space for the experts' biased scores, and then the groups'.
+static void pick_experts(int32_t *picks, float *biased, Scores scores, const Router *router) {
     for (int e = 0; e < router->experts; e++)
-        merits[e] = score_of(scores, e) + (router->bias ? router->bias[e] : 0);
+        biased[e] = score_of(scores, e) + (router->bias ? router->bias[e] : 0);
     if (router->top_groups < router->groups) {
         int size = router->experts / router->groups;
-        float *unchosen = merits + router->experts;
-        for (int64_t g = 0; g < router->groups; g++) unchosen[g] = sum_of_two_best(merits + g * size, size);
+        float *unchosen = biased + router->experts;
+        for (int64_t g = 0; g < router->groups; g++) unchosen[g] = sum_of_two_best(biased + g * size, size);
         for (int i = 0; i < router->top_groups; i++) take_best(unchosen, router->groups);
         for (int64_t g = 0; g < router->groups; g++)
-            for (int i = 0; unchosen[g] != -INFINITY && i < size; i++) merits[g * size + i] = -INFINITY;
+            for (int i = 0; unchosen[g] != -INFINITY && i < size; i++) biased[g * size + i] = -INFINITY;
     }
-    for (int i = 0; i < router->top_k; i++) picks[i] = take_best(merits, router->experts);
+    for (int i = 0; i < router->top_k; i++) picks[i] = take_best(biased, router->experts);
 }
 
 // What the scores of a token's picks are divided by.

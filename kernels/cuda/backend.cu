@@ -107,10 +107,10 @@ BackendOps make_ops() {
     return ops;
 }
 
-bool count_cards(CudaBackend &gpu) {
+bool count_gpus(CudaBackend &gpu) {
     int driver = 0;
     cudaDriverGetVersion(&driver);
-    cudaError_t status = cudaGetDeviceCount(&gpu.cards);
+    cudaError_t status = cudaGetDeviceCount(&gpu.gpu_count);
     if (driver == 0)
         gpu.fail("no NVIDIA driver is installed");
     else if (status == cudaErrorInsufficientDriver)
@@ -118,7 +118,7 @@ bool count_cards(CudaBackend &gpu) {
                  driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
     else if (status != cudaSuccess)
         gpu.fail("no usable GPU: %s", cudaGetErrorString(status));
-    else if (gpu.cards < 1)
+    else if (gpu.gpu_count < 1)
         gpu.fail("this machine has no GPU");
     return !gpu.failed;
 }
@@ -135,19 +135,19 @@ bool prepare_matmuls(CudaBackend &gpu) {
 }
 
 bool start(CudaBackend &gpu, int device) {
-    if (!count_cards(gpu)) return false;
-    device %= gpu.cards;
-    cudaDeviceProp card;
-    if (!gpu.check(cudaGetDeviceProperties(&card, device), "opening the GPU")) return false;
+    if (!count_gpus(gpu)) return false;
+    device %= gpu.gpu_count;
+    cudaDeviceProp properties;
+    if (!gpu.check(cudaGetDeviceProperties(&properties, device), "opening the GPU")) return false;
     static const BackendOps ops = make_ops();
     gpu.ops = &ops;
     gpu.name = "cuda";
-    snprintf(gpu.description, sizeof gpu.description, "%.100s", card.name);
-    std::copy_n(card.uuid.bytes, sizeof gpu.uuid, gpu.uuid);
+    snprintf(gpu.description, sizeof gpu.description, "%.100s", properties.name);
+    std::copy_n(properties.uuid.bytes, sizeof gpu.uuid, gpu.uuid);
     gpu.activation_type = DTYPE_BF16;
     gpu.width_multiple = 8;
-    gpu.multiprocessors = card.multiProcessorCount;
-    if (!gpu.check(cudaSetDevice(device), "opening the GPU") || !choose_path(gpu, card) ||
+    gpu.multiprocessors = properties.multiProcessorCount;
+    if (!gpu.check(cudaSetDevice(device), "opening the GPU") || !choose_path(gpu, properties) ||
         !gpu.check(cudaStreamCreateWithFlags(&gpu.stream, cudaStreamNonBlocking), "opening the GPU"))
         return false;
     gpu.cuda_stream = gpu.stream;

@@ -51,8 +51,7 @@ struct CudaBackend : Backend {
         check(cudaGetLastError(), kernel);
     }
     const char *take_failure(); // as `wait` returns it
-    // A collective on the stream may be waiting for other ranks, so a wait for the stream is where a stall
-    // shows.
+    // A collective on the stream may be waiting for other ranks, so the watchdog times every wait.
     void announce_wait(bool is_waiting) {
         if (on_wait) on_wait(is_waiting);
     }

@@ -1,4 +1,4 @@
-// What may follow a matmul, and no fused chain does: biases by group or in fp32, and the clamped SwiGLU.
+// The epilogues that a fused chain lacks: biases by group or in fp32, and the clamped SwiGLU.
 #include "kernels/cuda/lines.cuh"
 #include "kernels/cuda/swiglu.cuh"
 

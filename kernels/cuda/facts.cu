@@ -6,14 +6,14 @@
 CudaFacts cuda_facts(void) {
     CudaFacts facts = {QHOST_CUDA_TARGETS, CUDART_VERSION};
     cudaDriverGetVersion(&facts.driver);
-    if (cudaGetDeviceCount(&facts.cards) != cudaSuccess) facts.cards = 0;
+    if (cudaGetDeviceCount(&facts.gpu_count) != cudaSuccess) facts.gpu_count = 0;
     return facts;
 }
 
-CardFacts cuda_card_facts(int index) {
-    cudaDeviceProp card = {};
-    cudaGetDeviceProperties(&card, index);
-    CardFacts facts = {10 * card.major + card.minor, card.totalGlobalMem};
-    snprintf(facts.name, sizeof facts.name, "%.100s", card.name);
+GpuFacts cuda_gpu_facts(int index) {
+    cudaDeviceProp properties = {};
+    cudaGetDeviceProperties(&properties, index);
+    GpuFacts facts = {10 * properties.major + properties.minor, properties.totalGlobalMem};
+    snprintf(facts.name, sizeof facts.name, "%.100s", properties.name);
     return facts;
 }

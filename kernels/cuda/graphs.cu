@@ -15,7 +15,7 @@ struct Graph {
 };
 
 struct Capture {
-    Graph graph; // in the making
+    Graph graph; // the one being captured
     std::shared_ptr<void> scratch;
     size_t scratch_bytes = 0;
 };

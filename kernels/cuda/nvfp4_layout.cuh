@@ -27,8 +27,7 @@ __host__ __device__ constexpr int scale_word_offset(int block_row, int block_col
     return CODE_BYTES + block_row * 64 + p * 16 + block_col * 4;
 }
 
-// For converting a matrix, a block of threads takes a tile, and a thread rows r and r + 8 of one of its
-// blocks.
+// To convert a matrix, a thread block takes a tile, and a thread takes rows r and r + 8 of a 16 x 16 block.
 struct RowPair {
     static constexpr int IN_TILE = 16 * 8;
     int r, block_row, block_col;
@@ -48,8 +47,7 @@ struct RowPair {
 };
 
 // A code with its sign at bit 15 and its magnitude at bits 8 to 6 is a bf16 of 2^-126 times its value. A
-// scale decodes to 2^119 times its value, the most that fits. Their product is exact, and short by this
-// factor.
+// scale decodes to 2^119 times its value, the most that fits. Their product is exact, but 2^7 too small.
 constexpr float SHORTFALL = 128;
 
 // Corners 0 to 2 of a unit are a shift away from those bits. Corner 3 takes the four bits that are left.

@@ -7,7 +7,7 @@
 namespace {
 
 constexpr int THREADS = 256;
-constexpr size_t MAX_PARTS = 1024; // fixed, so that the sum doesn't depend on the card
+constexpr size_t MAX_PARTS = 1024; // fixed, so that the sum doesn't depend on the GPU
 
 __device__ size_t thread_index() {
     return size_t(blockIdx.x) * THREADS + threadIdx.x;

@@ -24,7 +24,7 @@ struct alignas(1024) Panel {
 constexpr int PAIRS = 16;
 using Sums = float[2 * PAIRS];
 
-// The same in bf16, as the left side of a product.
+// The same in bf16, as the left side of a matmul.
 template <int COLS>
 struct OperandOf {
     uint32_t steps[COLS / 16][4];

@@ -1,4 +1,4 @@
-// The kernels that use tensor cores come in two paths: Hopper's, and a portable one for every card from
+// The kernels that use tensor cores come in two paths: Hopper's, and a portable one for every GPU from
 // sm_80. hopper/ and portable/ hold what is their own, and both/ is compiled once for each.
 #pragma once
 
@@ -43,5 +43,5 @@ namespace portable {
 const Path *path();
 }
 
-// Sets gpu.path and gpu.kernels for the current card, or fails.
-bool choose_path(CudaBackend &gpu, const cudaDeviceProp &card);
+// Sets gpu.path and gpu.kernels for the current GPU, or fails.
+bool choose_path(CudaBackend &gpu, const cudaDeviceProp &properties);

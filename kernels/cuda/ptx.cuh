@@ -1,4 +1,4 @@
-// Thin wrappers of the PTX that every card from sm_80 has.
+// Thin wrappers of the PTX that every GPU from sm_80 has.
 // Shared memory is addressed by its 32-bit offset, which `shared_address` gives.
 #pragma once
 

@@ -44,13 +44,13 @@ struct Scores {
     }
 };
 
-// Ranks stand in for scores, so that even NaNs give distinct, valid picks. Rank 0 is out of the running.
+// Scores are compared as ordered integers, so that even NaNs give distinct, valid picks. 0 means excluded.
 __device__ uint32_t live_rank(float score) {
     return max(rank_of(score), 1u);
 }
 
-// Item 32 i + lane has ranks[i] of that lane. The warp finds the highest, the first if several tie, and takes
-// it out of the running.
+// Item 32 i + lane has ranks[i] of that lane. The warp finds the highest, the first if several tie, and then
+// excludes it.
 template <int PER_LANE>
 __device__ int take_best(uint32_t (&ranks)[PER_LANE]) {
     uint32_t own = 0, index = ~0u, lane = threadIdx.x % 32;
@@ -65,7 +65,7 @@ __device__ int take_best(uint32_t (&ranks)[PER_LANE]) {
     return index;
 }
 
-// Takes the experts outside the best groups out of the running. `room` has a float for each expert.
+// Excludes the experts outside the best groups. `room` is scratch space, with a float for each expert.
 template <int PER_LANE>
 __device__ void keep_best_groups(uint32_t (&ranks)[PER_LANE], const float (&biased)[PER_LANE],
                                  const Router &router, float *room) {

@@ -14,7 +14,7 @@ __device__ void copy_line(const Tensor &out, int out_row, const Tensor &in, int 
         to[chunk] = from[chunk];
 }
 
-// copy_line would leave out the rest of a row.
+// Rows must be whole 16-byte chunks, since copy_line copies nothing smaller.
 bool check_chunks(Backend *backend, const char *name, const Tensor &t) {
     bool is_whole = t.cols * dtype_size(t.type) % sizeof(uint4) == 0;
     if (!is_whole) cuda(backend).fail("%s: rows of %d columns aren't a multiple of 16 bytes", name, t.cols);

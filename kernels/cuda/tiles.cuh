@@ -1,4 +1,4 @@
-// How either path cuts up a product. A tile is some rows of one group or head, by some panels of the output's
+// How either path cuts up a matmul. A tile is some rows of one group or head, by some panels of the output's
 // columns. A warp owns 32 adjacent columns, as two blocks of 16, and all the tile's rows.
 #pragma once
 
@@ -19,7 +19,7 @@ struct Tiles {
     RowStarts row_starts;
     int groups;                   // or heads
     int tile_strips, tile_panels; // at most
-    int bands;                    // of rows, in a product with one matrix and one head; or else 0
+    int bands;                    // of rows, in a matmul with one matrix and one head; or else 0
 };
 
 struct alignas(16) Tile {

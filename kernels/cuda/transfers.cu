@@ -7,7 +7,7 @@
 
 namespace {
 
-// The driver queues a copy of up to the first size without waiting. One above the second is no step's.
+// The driver queues a copy of up to SMALL_BYTES without waiting. No decoding step copies over STAGED_BYTES.
 constexpr size_t SMALL_BYTES = 64 << 10, STAGED_BYTES = 4 << 20;
 constexpr int STAGES = 4;
 

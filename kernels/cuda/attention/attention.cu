@@ -24,7 +24,7 @@ bool check_shape(CudaBackend &gpu, const Attention &a) {
     return false;
 }
 
-// A selection that holds every key is no selection.
+// Drops a selection that holds every key, since dense attention then gives the same result.
 Attention simplify(Attention a) {
     if (a.layout.max_keys <= a.selection.count) a.selection = {};
     return attention_by_batch_row(a);
@@ -45,7 +45,7 @@ size_t saved_bytes_per_band(const BackwardPass &pass) {
     return tiles * pass.blocks * 2 * pass.tiling.lines() * PANEL * sizeof(bf16);
 }
 
-// How many bands the scratch space holds besides `fixed_bytes`. None is a failure.
+// How many bands the scratch space holds besides `fixed_bytes`. If none, it records a failure.
 int fitting_bands(CudaBackend &gpu, const BackwardPass &pass, size_t fixed_bytes, size_t band_bytes) {
     if (!check_scratch(gpu, "attention_backward", pass.attention.scratch, fixed_bytes + band_bytes)) return 0;
     return (int)std::min<size_t>((pass.attention.scratch.bytes - fixed_bytes) / band_bytes, pass.bands.count);

@@ -8,7 +8,7 @@
 constexpr int SPAN_BANDS = 64;
 
 // The backward pass over some rows. The queries' kernel leaves each block's probabilities and score gradients
-// in bf16, and the keys' gradient is a plain product over those.
+// in bf16, and the keys' gradient is a plain matmul over those.
 struct BackwardPass {
     Attention attention;
     Tensor d_queries, d_keys, d_values, d_out;

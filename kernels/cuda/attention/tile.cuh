@@ -1,6 +1,6 @@
-// How attention is cut up. A line is one head of one query row. A tile is up to 64 lines that read the same
-// keys, and it meets them in blocks of one size, counted from the start of the sequence or selection. So a
-// line does the same arithmetic in any batch: a block that it can't see adds exact zeros.
+// How attention is tiled. A line is one head of one query row. A tile is up to 64 lines that read the same
+// keys. It takes them in blocks of one size, counted from the start of the sequence or selection. So a line
+// does the same arithmetic in any batch: a block that it can't see adds exact zeros.
 #pragma once
 
 #include "kernels/attention.h"
@@ -18,8 +18,7 @@ inline bool values_view_keys(const Attention &a) {
            a.values.cols <= a.keys.cols;
 }
 
-// The lines of one key head. Rows are cut into bands, and a band's heads into one tile, or several if there
-// are more than 64.
+// The lines of one key head. A band is a run of rows, whose heads fill one tile, or several if over 64.
 struct Tiling {
     int group;      // query heads per key head
     int heads;      // in a tile

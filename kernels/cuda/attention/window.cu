@@ -1,7 +1,7 @@
 // Attention within a sliding window, and sinks.
 //
 // A window is short, so these do without tensor cores. A team of up to a warp takes one line, with eight
-// columns for each thread, and meets its keys or its viewers in order. So no sum depends on the batch.
+// columns for each thread, and visits its keys, or a key's queries, in order. So no sum depends on the batch.
 #include "kernels/attention.h"
 #include "kernels/cuda/lines.cuh"
 #include "kernels/cuda/swiglu.cuh"
@@ -134,7 +134,7 @@ void window_attention_backward(Backend *backend, Tensor d_queries, Tensor d_keys
 void attention_sinks(Backend *backend, Tensor out, float *log_sum, const float *sinks) {
     for_lines(backend, "attention_sinks", out, [=] __device__(Line line) {
         float *own = log_sum + (int64_t)line.row * out.heads + line.head, sink = sinks[line.head];
-        // One thread reads it and hands it on, since that one overwrites it.
+        // Only the thread that will overwrite it reads it, and shares it with the others.
         float keys = line.sum(line.member == 0 ? *own : 0), share = sigmoid(keys - sink);
         for (int col : line.columns(out.cols)) {
             Float8 x = load8(line.at(out, col));

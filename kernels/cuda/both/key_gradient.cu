@@ -65,7 +65,7 @@ struct Key {
     }
 };
 
-// What other lines saved at a key's position is another key's, or was never written.
+// Zeroes the lines that don't see a key: what they saved at its position is another key's, or is unwritten.
 __device__ void hide_lines(Operand &saved, const Key (&keys)[2], const Tiling &tiling, int band_row) {
     int band_end = band_row + tiling.rows;
     auto all_see = [&](const Key &key) {
@@ -86,7 +86,7 @@ __device__ void hide_lines(Operand &saved, const Key (&keys)[2], const Tiling &t
     }
 }
 
-// The columns that a thread block sums. When values are a view of keys, they get both products.
+// The columns that a thread block sums. When values are a view of keys, they get both matmuls.
 struct Slice {
     int first_col, cols, sum_col;
     int first_term, terms; // BackwardPass::Saved
@@ -102,8 +102,7 @@ struct Slice {
     }
 };
 
-// Loads a warpgroup's part of one term's tiles, band after band: its block of keys, and one panel of the
-// lines.
+// Loads a warpgroup's part of one term's tiles, band by band: its block of keys and one panel of lines.
 template <int PANELS>
 struct BandLoader {
     static_assert(PANELS <= WARPGROUPS);
@@ -146,7 +145,7 @@ struct BandLoader {
     }
 };
 
-// Adds the products of the bands that the tile's piece reaches over.
+// Adds the matmuls of the bands that the tile's piece reaches over.
 template <int PANELS>
 __device__ void add_bands(Sums (&gradient)[PANELS], BandLoader<PANELS> loader, const Tile &tile,
                           const Key (&keys)[2]) {
@@ -164,12 +163,12 @@ __device__ void add_bands(Sums (&gradient)[PANELS], BandLoader<PANELS> loader, c
         Operand saved;
         read_transposed(saved, stages[stage].saved[group]);
         hide_lines(saved, keys, tile.tiling, row);
-        begin_products(gradient, saved);
+        begin_matmuls(gradient, saved);
         multiply<PANELS>(gradient, saved, stages[stage].lines);
-        commit_products();
+        commit_matmuls();
         if (BACKGROUND_PRODUCTS) load_ahead();
         finish_loads<STAGES - 2>();
-        await_products(gradient, saved);
+        await_matmuls(gradient, saved);
     }
     finish_loads();
     __syncthreads();
@@ -195,7 +194,7 @@ __launch_bounds__(WARPGROUPS *WARPGROUP) void sum_span_kernel(const __grid_const
     Key keys[2] = {{layout, job, block * PANEL + thread_row(0)},
                    {layout, job, block * PANEL + thread_row(1)}};
 
-    // Whoever sees a key sees those before it.
+    // A query that sees a key also sees those before it.
     Key earliest(layout, job, job.first_position);
     int band = (max(earliest.row, job.span_row) - pass.bands.first_row) / pass.tiling.rows;
     int band_row = pass.bands.first_row + band * pass.tiling.rows;

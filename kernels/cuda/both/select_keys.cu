@@ -34,7 +34,7 @@ struct Shared {
     Panel keys[STAGES][PANELS];
 };
 
-// A warpgroup's lines, with each row's heads padded to HEADS. They are the columns of its product, so that
+// A warpgroup's lines, with each row's heads padded to HEADS. They are the columns of its matmul, so that
 // most of the sum over heads stays within a thread.
 template <int HEADS>
 struct Lines {
@@ -119,11 +119,11 @@ __global__ __launch_bounds__(THREADS) void score_keys_kernel(const __grid_consta
         if (!BACKGROUND_PRODUCTS || !scoring) start_key_load(block + STAGES - 1);
         if (!scoring) continue; // it only copies keys
         Sums products;
-        begin_products();
+        begin_matmuls();
         multiply_transposed<PANELS>(products, shared.keys[block % STAGES], queries);
-        commit_products();
+        commit_matmuls();
         if (BACKGROUND_PRODUCTS) start_key_load(block + STAGES - 1);
-        await_products(products);
+        await_matmuls(products);
         lines.write_scores(products, block);
     }
     copy_async_wait<0>();

@@ -5,10 +5,10 @@
 #include "kernels/cuda/path.cuh"
 
 #ifdef QHOST_FOR_HOPPER
-#include "kernels/cuda/hopper/panel_products.cuh"
+#include "kernels/cuda/hopper/panel_matmuls.cuh"
 #define THIS_PATH hopper
 #else
-#include "kernels/cuda/portable/panel_products.cuh"
+#include "kernels/cuda/portable/panel_matmuls.cuh"
 #define THIS_PATH portable
 #endif
 
@@ -30,7 +30,7 @@ constexpr GqaBackward *gqa_backward = nullptr;
 
 template <typename Shared>
 __device__ inline Shared &shared_memory() {
-    static_assert(sizeof(Shared) <= SHARED_BYTES, "some card of this path has too little shared memory");
+    static_assert(sizeof(Shared) <= SHARED_BYTES, "some GPU of this path has too little shared memory");
     extern __shared__ __align__(1024) char shared_bytes[];
     return *reinterpret_cast<Shared *>(shared_bytes);
 }

@@ -69,10 +69,10 @@ __device__ __forceinline__ void sum_patch(Sums &sums, const Plan &plan, const Sh
         finish_loads<STAGES - 2>();
         __syncthreads();
         load_next(step + STAGES - 1);
-        begin_products(sums);
+        begin_matmuls(sums);
         multiply_columns<STEP>(sums, shared_address(stages[step % STAGES][0]),
                                shared_address(stages[step % STAGES][1]));
-        finish_products(sums);
+        finish_matmuls(sums);
     }
 }
 

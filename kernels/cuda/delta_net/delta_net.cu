@@ -37,7 +37,7 @@ __device__ Float8 silu(Float8 x) {
     return x;
 }
 
-__device__ float silu_slope(float x) {
+__device__ float silu_derivative(float x) {
     float s = sigmoid(x);
     return s * (1 + x * (1 - s));
 }
@@ -130,7 +130,7 @@ void gated_norm_backward(Backend *backend, const DeltaNetGradients &g, const Del
         float scale = rsqrtf(at.dot(x, x) / float(d.out.cols) + d.epsilon);
         for (int i = 0; i < 8; i++) {
             dx[i] *= gain[i] * scale;
-            dz[i] = dx[i] * x[i] * silu_slope(z[i]);
+            dz[i] = dx[i] * x[i] * silu_derivative(z[i]);
             dx[i] *= z[i] * sigmoid(z[i]);
         }
         float pull = at.dot(dx, x) * scale * scale / float(d.out.cols);
@@ -161,8 +161,7 @@ void values_backward(Backend *backend, const DeltaNetGradients &g, const DeltaNe
 
 constexpr int DECAY_THREADS = 256;
 
-// A block takes a head. The rows that follow from a row are a range, so their sum is a difference of two sums
-// to the end.
+// A block takes a head. A row's descendants are a range, so their sum is a difference of two suffix sums.
 __global__ void decay_backward(DeltaNetGradients g, DeltaNet d) {
     __shared__ double of_thread[DECAY_THREADS];
     int rows = d.out.rows, thread = threadIdx.x, each = ceil_div(rows, DECAY_THREADS);
@@ -180,7 +179,7 @@ __global__ void decay_backward(DeltaNetGradients g, DeltaNet d) {
     for (int row = thread; row < rows; row += DECAY_THREADS)
         *element(g.d_a, row, 0, whole) =
             __float2bfloat16(float(terms[row] - terms[d.scan.viewers_end[row]]) *
-                             delta_log_decay_slope(&d, whole, scalar_at(d.a, row, whole)));
+                             delta_log_decay_derivative(&d, whole, scalar_at(d.a, row, whole)));
 }
 
 // The gradient of a head of q or k, from the value heads that read it.
@@ -211,7 +210,7 @@ void mix_backward(Backend *backend, const DeltaNetGradients &g, const DeltaNet &
                       for (int i = 0; i < 8; i++)
                           dx[i] = (dx[i] - pull * x[i]) * head.scale * rsqrtf(squares);
                   }
-                  for (int i = 0; i < 8; i++) dx[i] *= silu_slope(sum[i]);
+                  for (int i = 0; i < 8; i++) dx[i] *= silu_derivative(sum[i]);
                   at.store(mixed, dx);
               });
 }

@@ -32,9 +32,9 @@ __device__ void add_values(Sums (&out)[PANELS], const float (&factors)[2], Opera
         for (int i = 0; i < PANELS * 2 * PAIRS; i++)
             out[i / (2 * PAIRS)][i % (2 * PAIRS)] *= factors[i / 2 % 2];
     }
-    begin_products(out, weights);
+    begin_matmuls(out, weights);
     multiply<PANELS>(out, weights, &block.value(first_panel));
-    finish_products(out, weights);
+    finish_matmuls(out, weights);
 }
 
 // Passes the factors, and whatever the first warpgroup has written, to the second.
@@ -72,14 +72,14 @@ __device__ void attend(const Attention &a, const Tile &tile) {
         sync_threads(BLOCK_LOADED, THREADS<W>);
         Sums scores;
         if (SCORES) {
-            begin_products();
+            begin_matmuls();
             multiply_transposed<W::KEY>(scores, shared.queries, &shared.blocks[b % 2].key(0));
             wgmma_commit();
         }
         start_block_load(b + 1);
         Operand weights;
         if (SCORES) {
-            await_products(scores);
+            await_matmuls(scores);
             hide_keys(scores, b, visible);
             softmax.add(weights, factors, scores, a.scale * LOG2_E);
             if (W::LATENT) write_operand(shared.weights, weights);

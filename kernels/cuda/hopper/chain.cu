@@ -15,8 +15,8 @@ constexpr int LOADING_WARP = WARPGROUP / WARP,
               SIGNALLING_WARP = LOADING_WARP + 1; // after the multiplying ones
 constexpr int THREADS = WARPGROUP + 2 * WARP, MOST_RESIDENT = 3;
 
-// A round is a tile for each multiprocessor. Past either of the first two, tile_matmul's larger tiles read
-// less.
+// A round is one tile for each multiprocessor. Past either of the first two limits, tile_matmul is used,
+// since its larger tiles read less.
 constexpr int MOST_GROUP_ROWS = 24, MOST_ROUNDS = 3;
 // With plenty of rounds of groups' tiles, short ones are claimed in runs of about this many steps.
 constexpr int PLENTY_OF_ROUNDS = 16, RUN_STEPS = 32;
@@ -103,7 +103,7 @@ class Planner {
         return true;
     }
 
-    // A factor that all groups share meets them one by one too.
+    // A LoRA factor that all groups share is still applied group by group.
     bool plan_groups() {
         schedule.groups = 1;
         int usual_bands = 0, tiles_across = 0;
@@ -123,8 +123,8 @@ class Planner {
                group_rows <= MOST_GROUP_ROWS;
     }
 
-    // Few tiles each want a deep ring, and tall ones a whole multiprocessor's. Many want more blocks, to keep
-    // up with decoding NVFP4.
+    // With few tiles, each gets a deep ring, and a tall one all of a multiprocessor's shared memory. With
+    // many, more blocks are resident, to keep up with decoding NVFP4.
     void plan_ring() {
         constexpr int SHARED_BYTES = 228 << 10, RESERVED_BYTES = 1 << 10;
         resident = usual_rounds >= MOST_RESIDENT ? MOST_RESIDENT : 2;
@@ -134,8 +134,7 @@ class Planner {
         schedule.slot_bytes = ring_bytes / SLOTS / 1024 * 1024;
     }
 
-    // Clocks for a step of a tile: the latency of its sum, or its bytes' way into shared memory and out
-    // again.
+    // Clock cycles for a step of a tile: its sum's latency, or its bytes' trip through shared memory.
     static int step_clocks(int width, int rows, int weight_bytes) {
         constexpr int LATENCY = 160, ARRIVING_BYTES = 48, SHARED_BYTES = 128; // the last two in a clock
         int bytes = weight_bytes + rows * ROW_BYTES;

@@ -21,8 +21,7 @@ struct Part {
     int block, first_row, rows; // its columns are block `block` of 16
 };
 
-// A warp's weights. `open` names the next step, `advance` turns to it, and `read` then gives each slice's
-// operand.
+// A warp's weights. `open` names the next step, `advance` moves to it, and `read` gives a slice's operand.
 
 struct Nvfp4Weights {
     tiled::Nvfp4Blocks<false, 1> blocks, next;

@@ -1,7 +1,7 @@
 // The backward pass for ordinary heads. After the queries' gradient, a thread block takes 128 key rows
 // through the lines that see them:
 //   d_values = probabilities^T d_out and d_keys = scale * d_scores^T queries.
-// It works the scores out once more. That is 7 products where 5 would do, but no two thread blocks add to one
+// It works the scores out once more. That is 7 matmuls where 5 would do, but no two thread blocks add to one
 // sum, so the result repeats and nothing large goes through memory.
 #include <algorithm>
 
@@ -13,8 +13,8 @@ namespace {
 
 constexpr int KEYS = READERS * PANEL;
 
-// The keys of a shared prompt have far more viewers than the others. Those are cut into parts, which a second
-// kernel adds up.
+// Far more queries see a shared prompt's keys than the others. Their queries are cut into parts, which a
+// second kernel adds up.
 struct Parts {
     int count, tiles; // at most, for a block of keys and in a part
     float *sums;      // [count, key rows, key_heads, 2, columns in whole panels]
@@ -154,12 +154,12 @@ __device__ void sum_over_lines(const BackwardPass &pass, const Parts &plan, cons
         int taken = stages.take();
         Stage<PANELS> &stage = stages[taken];
         Sums scores, d;
-        begin_products();
+        begin_matmuls();
         multiply_transposed<PANELS>(scores, shared.keys[own], stage.queries);
-        commit_products();
+        commit_matmuls();
         multiply_transposed<PANELS>(d, shared.values[own], stage.d_out);
-        commit_products();
-        await_products<1>(scores);
+        commit_matmuls();
+        await_matmuls<1>(scores);
         hide_lines(scores, job.first_line(plan, step), viewers);
 #pragma unroll
         for (int n = 0; n < PAIRS; n++) {
@@ -168,7 +168,7 @@ __device__ void sum_over_lines(const BackwardPass &pass, const Parts &plan, cons
             scores[2 * n + 1] = fast_exp2(fmaf(scores[2 * n + 1], scale, -log_sum.y));
         }
         pin(scores);
-        await_products(d);
+        await_matmuls(d);
 #pragma unroll
         for (int n = 0; n < PAIRS; n++) {
             float2 mean = stage.means[pair_col(n) / 2];
@@ -178,10 +178,10 @@ __device__ void sum_over_lines(const BackwardPass &pass, const Parts &plan, cons
         Operand probabilities, d_scores;
         round_to(probabilities, scores);
         round_to(d_scores, d);
-        begin_products(d_keys, d_values, probabilities, d_scores);
+        begin_matmuls(d_keys, d_values, probabilities, d_scores);
         multiply<PANELS>(d_values, probabilities, stage.d_out);
         multiply<PANELS>(d_keys, d_scores, stage.queries);
-        finish_products(d_keys, d_values, probabilities, d_scores);
+        finish_matmuls(d_keys, d_values, probabilities, d_scores);
         stages.free(taken);
     }
 

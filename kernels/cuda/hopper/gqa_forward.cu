@@ -38,8 +38,8 @@ struct Chunks {
     float *outs;       // and then the columns, in whole panels
 };
 
-// Lists a decoding step's chunks. A segment's last chunk is its own. It leaves some of its first ones to the
-// segment before it, whose pages they are too.
+// Lists a decoding step's chunks. A segment computes its own last chunk. Leading chunks whose pages it shares
+// with the segment before are computed by that segment's task.
 struct ChunkList {
     int followed[MAX_SEGMENTS];                // the chunks that it leaves
     int ends[MAX_SEGMENTS];                    // a running count of the others, within each 32 segments
@@ -132,9 +132,9 @@ __device__ void attend_chunk(Sums (&out)[PANELS], RunningSoftmax &softmax,
     Operand weights;
     float factors[2];
     int current = stages.take();
-    begin_products(queries);
+    begin_matmuls(queries);
     multiply_transposed<PANELS>(scores, queries, stages[current][0]);
-    finish_products(scores);
+    finish_matmuls(scores);
     hide_keys(scores, block, visible);
     softmax.add(weights, factors, scores, scale);
 #pragma unroll
@@ -142,24 +142,24 @@ __device__ void attend_chunk(Sums (&out)[PANELS], RunningSoftmax &softmax,
 
     while (++block < end_block) {
         int next = stages.take();
-        begin_products(out, weights);
+        begin_matmuls(out, weights);
         multiply_transposed<PANELS>(scores, queries, stages[next][0]);
-        commit_products();
+        commit_matmuls();
         multiply<PANELS>(out, weights, stages[current][1]);
-        commit_products();
-        await_products<1>(scores);
+        commit_matmuls();
+        await_matmuls<1>(scores);
         hide_keys(scores, block, visible);
         softmax.add(factors, scores, scale);
         finish_first(softmax.sum[0] + softmax.sum[1]);
-        await_products(out, weights);
+        await_matmuls(out, weights);
         stages.free(current);
         current = next;
         rescale(out, factors);
         round_to(weights, scores);
     }
-    begin_products(out, weights);
+    begin_matmuls(out, weights);
     multiply<PANELS>(out, weights, stages[current][1]);
-    finish_products(out, weights);
+    finish_matmuls(out, weights);
     stages.free(current);
 #pragma unroll
     for (float &sum : softmax.sum) sum = row_reduce(sum, Sum());

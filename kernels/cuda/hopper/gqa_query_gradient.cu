@@ -24,7 +24,7 @@ __device__ void dot_rows(float (&dots)[2], Operand (&a)[PANELS], Operand (&b)[PA
     for (float &dot : dots) dot = row_reduce(dot, Sum());
 }
 
-// Where all of a loop's products have one shape, ptxas 13.0 gives the registers of an operand that never
+// Where all of a loop's matmuls have one shape, ptxas 13.0 gives the registers of an operand that never
 // changes to another. So it is changed, by a zero that ptxas can't see.
 __device__ void rewrite(Operand &operand, int zero) {
 #pragma unroll
@@ -62,25 +62,25 @@ __device__ void differentiate(typename TaskRing<PANELS>::Cursor &stages, const T
         auto &[keys, values] = stages[taken];
         Sums scores, d;
         if (PANELS == 1) rewrite(queries[0], taken >> 8), rewrite(d_out[0], taken >> 8);
-        begin_products(queries, d_out);
+        begin_matmuls(queries, d_out);
         multiply_transposed<PANELS>(scores, queries, keys);
-        commit_products();
+        commit_matmuls();
         multiply_transposed<PANELS>(d, d_out, values);
-        commit_products();
-        await_products<1>(scores);
+        commit_matmuls();
+        await_matmuls<1>(scores);
         hide_keys(scores, block, visible);
 #pragma unroll
         for (int i = 0; i < 2 * PAIRS; i++)
             scores[i] = fast_exp2(fmaf(scores[i], scale, -log_sum[i / 2 % 2]));
         finish_first(scores[2 * PAIRS - 1]);
-        await_products(d);
+        await_matmuls(d);
 #pragma unroll
         for (int i = 0; i < 2 * PAIRS; i++) d[i] = scores[i] * (d[i] - mean[i / 2 % 2]);
         Operand d_scores;
         round_to(d_scores, d);
-        begin_products(gradient, d_scores);
+        begin_matmuls(gradient, d_scores);
         multiply<PANELS>(gradient, d_scores, keys);
-        finish_products(gradient, d_scores);
+        finish_matmuls(gradient, d_scores);
         stages.free(taken);
     }
 

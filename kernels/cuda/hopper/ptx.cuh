@@ -1,4 +1,4 @@
-// Thin wrappers of Hopper's PTX: barriers, asynchronous copies and matrix moves. wgmma.cuh has the products.
+// Thin wrappers of Hopper's PTX: barriers, asynchronous copies and matrix moves. wgmma.cuh has the matmuls.
 #pragma once
 
 #include <cuda.h>

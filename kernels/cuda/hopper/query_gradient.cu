@@ -5,7 +5,7 @@
 // save nothing, and go on to the tile's terms of that gradient while the next keys arrive.
 //
 // There is room for only one block of keys. So it is replaced in two halves, an early and a late one, each
-// while the products of the other are running.
+// while the matmuls of the other are running.
 #include "kernels/cuda/attention/backward.cuh"
 #include "kernels/cuda/attention/softmax.cuh"
 #include "kernels/cuda/both/this_path.cuh"
@@ -40,7 +40,7 @@ struct Share {
     }
 
     template <typename W>
-    __device__ void start_product(const Operand &d_scores, KeyBlock<W> &block) {
+    __device__ void start_matmul(const Operand &d_scores, KeyBlock<W> &block) {
         multiply<COUNT>(sums, d_scores, &block.key(FIRST));
         wgmma_commit();
     }
@@ -62,13 +62,13 @@ __device__ void start_scores(Sums &sums, const Panel (&lines)[PANELS], const Pan
     if constexpr (EARLY > 0) {
         finish_loads<1>();
         sync_threads(EVERYONE, THREADS);
-        begin_products();
+        begin_matmuls();
         multiply_transposed<EARLY>(sums, lines, block);
         wgmma_commit();
     }
     finish_loads();
     sync_threads(EVERYONE, THREADS);
-    begin_products();
+    begin_matmuls();
     multiply_transposed<PANELS - EARLY>(sums, lines + EARLY, block + EARLY, EARLY > 0);
     wgmma_commit();
 }
@@ -186,10 +186,10 @@ __device__ void find_key_terms(Shared<W> &shared, Write write) {
 #pragma unroll
     for (int p = Role::FIRST_TERM; p < Role::END_TERM; p++) {
         Sums sums;
-        begin_products(d_scores, probabilities);
+        begin_matmuls(d_scores, probabilities);
         multiply<1>(&sums, d_scores, &shared.queries[p], false);
         if (p < W::VALUE) multiply<1>(&sums, probabilities, &shared.d_out[p]);
-        finish_products(sums, d_scores, probabilities);
+        finish_matmuls(sums, d_scores, probabilities);
         write(p, sums);
     }
 }
@@ -217,21 +217,21 @@ __device__ void differentiate(const BackwardPass &pass, const KeyTerms &terms, c
         if (SELECTED && Role::OWN_BARRIER == SECOND_WARPGROUP && threadIdx.x % WARP < 16 && slot < keys.count)
             terms.announce(tile_in_pass, slot, cursor.row());
         cursor.advance();
-        await_products(scores);
+        await_matmuls(scores);
         Panel &result = role.finish(scores, shared, b, a.scale);
         sync_threads(EVERYONE, THREADS);
 
         Operand d_scores;
         read_operand(d_scores, shared.d_scores);
-        begin_products(early, late, d_scores);
-        early.start_product(d_scores, shared.block);
-        late.start_product(d_scores, shared.block);
+        begin_matmuls(early, late, d_scores);
+        early.start_matmul(d_scores, shared.block);
+        late.start_matmul(d_scores, shared.block);
         bool more = b + 1 < keys.blocks();
         wgmma_wait<1>();
         sync_threads(Role::OWN_BARRIER, WARPGROUP);
         if (more) early.start_load(shared.block, a, cursor);
         if (!SELECTED) store(saved.block(b), 0, result);
-        await_products(early, late, d_scores);
+        await_matmuls(early, late, d_scores);
         sync_threads(Role::OWN_BARRIER, WARPGROUP);
         if (more) late.start_load(shared.block, a, cursor);
         if (SELECTED)

@@ -70,7 +70,7 @@ struct Ring {
 constexpr int READERS = 2, RING_THREADS = (READERS + 1) * WARPGROUP;
 constexpr int READER_REGISTERS = 232, LOADER_REGISTERS = 40;
 
-// The assembler would move a wait for products up, past the work that should run meanwhile. It moves nothing
+// The assembler would move a wait for matmuls up, past the work that should run meanwhile. It moves nothing
 // past this branch, which is never taken. Give it the work's last result.
 __device__ inline void finish_first(float never_negative) {
     if (__any_sync(ALL_LANES, never_negative < 0)) __trap();

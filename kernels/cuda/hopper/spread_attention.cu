@@ -1,5 +1,4 @@
-// The forward pass for few tiles of wide heads, as in decoding with MLA: each tile is spread over many
-// multiprocessors.
+// The forward pass for few tiles of wide heads, as in decoding with MLA. A tile takes many multiprocessors.
 //
 // Merging chunks of keys would need a second set of sums in training, for which there are no registers. So
 // the running softmax stays as it is. One kernel scores the blocks of keys, which don't depend on each other.
@@ -92,9 +91,9 @@ __global__ __launch_bounds__(THREADS) void score_blocks_kernel(const __grid_cons
     for (int block = share.part; block < share.keys.blocks(); block += parts) {
         int taken = stages.take();
         Sums scores;
-        begin_products();
+        begin_matmuls();
         multiply_transposed<PANELS>(scores, shared.queries, stages[taken]);
-        finish_products(scores);
+        finish_matmuls(scores);
         stages.free(taken);
         hide_keys(scores, block, visible);
 #pragma unroll
@@ -159,21 +158,21 @@ __global__ __launch_bounds__(THREADS) void sum_values_kernel(const __grid_consta
     auto start_values = [&](int taken) {
         rescale(out, factors);
         round_to(weights, scores);
-        begin_products(out, weights);
+        begin_matmuls(out, weights);
         multiply<PANELS>(out, weights, stages[taken].values);
-        commit_products();
+        commit_matmuls();
     };
     wait_for_earlier_kernels();
     int current = take_block();
     for (int left = warp_uniform(share.keys.blocks()) - 1; left > 0; left--) {
         start_values(current);
         int next = take_block();
-        await_products(out, weights);
+        await_matmuls(out, weights);
         stages.free(current);
         current = next;
     }
     start_values(current);
-    await_products(out, weights);
+    await_matmuls(out, weights);
 
     softmax.finish(factors, a, share.tile);
     rescale(out, factors);

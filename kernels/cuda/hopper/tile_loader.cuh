@@ -1,4 +1,4 @@
-// The loading half of the tile product: one warp claims tiles and fills the ring with their operands.
+// The loading half of the tile matmul: one warp claims tiles and fills the ring with their operands.
 #pragma once
 
 #include "kernels/cuda/hopper/tile_plan.cuh"

@@ -1,4 +1,4 @@
-// The multiplying half of the tile product: two warpgroups empty the ring into the tensor cores.
+// The multiplying half of the tile matmul: two warpgroups empty the ring into the tensor cores.
 #pragma once
 
 #include "kernels/cuda/hopper/tile_plan.cuh"
@@ -86,10 +86,9 @@ struct HalfStep {
 
 // Prepares one half while the tensor cores work on the other. Two limits of ptxas shape the loop:
 // - A step ends with nothing in flight, or those registers would be reserved throughout the kernel. The
-// other
-//   warpgroup fills the gap.
-// - Each half keeps its own variable. Given a copy, ptxas merges the two and overwrites registers in
-// flight.
+//   other warpgroup fills the gap.
+// - Each half keeps its own variable. Given a copy, ptxas merges the two, and overwrites registers that
+//   are in flight.
 template <int N, typename Source>
 __device__ __forceinline__ void add_term(float (&sums)[BLOCKS][N / 2], Cursor &cursor, Source source,
                                          int steps) {
@@ -123,7 +122,7 @@ __device__ inline void add_in_memory(bf16 *to, uint4 pairs) {
                  : "memory");
 }
 
-// Turns eight rows at a time through shared memory, so that each lane writes eight adjacent columns.
+// Transposes eight rows at a time through shared memory, so that each lane writes eight adjacent columns.
 template <int N>
 __device__ __forceinline__ void write_bf16(const float (&sums)[BLOCKS][N / 2], const Plan &plan,
                                            const Tile &tile, int warp) {

@@ -1,7 +1,7 @@
-// What the two halves of the tile product agree on: its arguments and its ring of shared memory.
+// What the two halves of the tile matmul agree on: its arguments and its ring of shared memory.
 //
 // wgmma takes only its left operand from registers, where NVFP4 is decoded. So a tile is the transposed
-// product, with up to 256 output columns as M and up to 160 rows as N. N is any multiple of 16, chosen tile
+// matmul, with up to 256 output columns as M and up to 160 rows as N. N is any multiple of 16, chosen tile
 // by tile, so that a thin or uneven group wastes little.
 #pragma once
 

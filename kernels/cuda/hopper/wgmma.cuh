@@ -1,4 +1,4 @@
-// Hopper's warpgroup product of bf16 matrices: D [64, N] += A [64, 16] B [16, N], for N a multiple of 16.
+// Hopper's warpgroup matmul in bf16: D [64, N] += A [64, 16] B [16, N], for N a multiple of 16.
 //
 // Lane l of warp w of the warpgroup has row r = 16 w + l / 4 and column c = 2 (l % 4). It holds
 //   d[4 j + 2 h + i] = D[r + 8 h, 8 j + c + i], and
@@ -19,7 +19,7 @@ __device__ inline uint64_t wgmma_descriptor(uint32_t address, uint32_t tile_stri
     return swizzle_128 | eight_rows | (tile_stride / 16) << 16 | (address & 0x3FFFF) / 16;
 }
 
-// Comes between writing A's or D's registers and the products that use them.
+// Comes between writing A's or D's registers and the matmuls that use them.
 __device__ inline void wgmma_fence() {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
@@ -46,8 +46,7 @@ __device__ inline void wgmma_pin(uint32_t (&a)[count]) {
     for (int i = 0; i < count; i++) asm volatile("" : "+r"(a[i])::"memory");
 }
 
-// Wgmma<N>::multiply(d, a, b, add) takes A as four registers or as a descriptor. Unless `add`, it overwrites
-// D.
+// Wgmma<N>::multiply(d, a, b, add) takes A as four registers or a descriptor. Without `add` it overwrites D.
 template <int N>
 struct Wgmma;
 

@@ -1,4 +1,4 @@
-// A warp's products of 16 x 16 blocks of bf16, on mma.sync.
+// A warp's matmuls of 16 x 16 blocks of bf16, on mma.sync.
 //
 // Lane l has row r = l / 4 and column c = 2 (l % 4). For sums += A B, it holds
 //   sums[4 j + 2 h + i] = D[r + 8 h, 8 j + c + i],

@@ -43,7 +43,7 @@ struct Meeting {
     float scores[8], d_weights[8]; // queries keys^T; d_out values^T - d_out . out
 };
 
-// Each of two warps finishes the meeting with one half of the block's keys.
+// Each of two warps finishes the scores for one half of the block's keys.
 template <typename W>
 __device__ Meeting add_partner(const Meeting (&partial)[2], Exchange<W> &exchange) {
     bool second = Slices<W>::group();

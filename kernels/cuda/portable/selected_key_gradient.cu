@@ -60,10 +60,10 @@ __device__ void write_slice(const BackwardPass &pass, const KeyTerms &job, int f
 #pragma unroll
         for (int p = 0; p < Shared<W>::SLICE; p++) {
             Sums sums;
-            begin_products(d_scores, probabilities);
+            begin_matmuls(d_scores, probabilities);
             multiply<1>(&sums, d_scores, &shared.queries[p], false);
             if (p < Shared<W>::VALUE_SLICE) multiply<1>(&sums, probabilities, &shared.d_out[p]);
-            finish_products(sums, d_scores, probabilities);
+            finish_matmuls(sums, d_scores, probabilities);
             job.write(tile_in_pass, block, keys.count, first_panel + p, sums);
         }
         finish_loads();

@@ -1,4 +1,4 @@
-// How the portable tile product brings its operands from global memory to the tensor cores, a step at a time.
+// How the portable tile matmul brings its operands from global memory to the tensor cores, a step at a time.
 #pragma once
 
 #include "kernels/cuda/portable/mma.cuh"

@@ -15,7 +15,7 @@ __device__ float tensor_scale_of(const Tensor &in, Line line, const float *given
     return nvfp4_tensor_scale(line.reduce(largest, Max()));
 }
 
-// `groups` if it is in none.
+// The row's group, or `groups` if it is in none.
 __device__ int group_of(int row, RowStarts starts, int groups) {
     int first = 0;
     for (int last = starts ? groups : 0; first < last;) {

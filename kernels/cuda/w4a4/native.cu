@@ -34,8 +34,8 @@ __device__ void read_block(float *values, const PackedRows &packed, int row, int
                        packed.scales[swizzled_scale_offset(row, col, cols)], 1);
 }
 
-// What cuBLASLt is to compute, slowly, so that a card without FP4 can test everything around that call.
-void simulated_product(CudaBackend &gpu, Tensor out, PackedRows in, PackedRows weight, int cols) {
+// What cuBLASLt is to compute, slowly, so that a GPU without FP4 can test everything around that call.
+void simulated_matmul(CudaBackend &gpu, Tensor out, PackedRows in, PackedRows weight, int cols) {
     for_lines(&gpu, "the simulated FP4 matmul", out, [=] __device__(Line line) {
         for (int output : line.columns<1>(out.cols)) {
             float sum = 0, x[NVFP4_BLOCK], w[NVFP4_BLOCK];
@@ -109,7 +109,7 @@ bool native_matmul(CudaBackend &gpu, const Matmul &p, const float *input_scales)
                nvfp4::RowPair::IN_TILE, 0, weight, static_cast<const uint8_t *>(w.data) + g * matrix_bytes,
                w.rows, w.cols);
         if (gpu.fp4 == Fp4::SIMULATED)
-            simulated_product(gpu, out, in, weight, w.cols);
+            simulated_matmul(gpu, out, in, weight, w.cols);
         else if (!cublas_fp4_matmul(gpu, out, in, weight, w.cols))
             return false;
         apply_tensor_scales(gpu, out, in.tensor_scales, w.tensor_scales + g, p.scale);

@@ -1,4 +1,4 @@
-// Chooses between W4A4's two forms, and holds the native one against the emulation before it is trusted.
+// Chooses between native and emulated W4A4, and checks the native form against the emulation before use.
 #include "kernels/cuda/w4a4/w4a4.cuh"
 
 #include <cstdio>
@@ -108,7 +108,7 @@ const char *start_w4a4(Backend *backend, char *why, size_t why_size) {
     double error = Trial(gpu).error();
     if (error >= 0 && error <= TOLERANCE) return gpu.fp4 == Fp4::SIMULATED ? "simulated" : "native";
     if (error < 0)
-        snprintf(why, why_size, "cuBLASLt has no FP4 matmul for this card; it takes Blackwell and CUDA 12.8");
+        snprintf(why, why_size, "cuBLASLt has no FP4 matmul for this GPU; it takes Blackwell and CUDA 12.8");
     else
         snprintf(why, why_size, "the native FP4 matmul is %.2g%% away from the emulation", 100 * error);
     gpu.fp4 = Fp4::EMULATED;

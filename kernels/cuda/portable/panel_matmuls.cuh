@@ -1,4 +1,4 @@
-// Products of panels on mma.sync: what both/ needs of hopper/panel_products.cuh, which describes each.
+// Matmuls of panels on mma.sync: what both/ needs of hopper/panel_matmuls.cuh, which describes each.
 // Every warp multiplies its own 16 rows, and has finished when a call returns.
 #pragma once
 
@@ -26,12 +26,12 @@ __device__ inline void add_pairs(Place place, Sums &sums) {
 }
 
 template <typename... Registers>
-__device__ inline void begin_products(Registers &...) {}
-__device__ inline void commit_products() {}
+__device__ inline void begin_matmuls(Registers &...) {}
+__device__ inline void commit_matmuls() {}
 template <typename... Registers>
-__device__ inline void await_products(Registers &...) {}
+__device__ inline void await_matmuls(Registers &...) {}
 template <typename... Registers>
-__device__ inline void finish_products(Registers &...) {}
+__device__ inline void finish_matmuls(Registers &...) {}
 
 __device__ inline void clear(Sums &sums) {
 #pragma unroll

@@ -1,4 +1,4 @@
-// Products of panels on wgmma.
+// Matmuls of panels on wgmma.
 #pragma once
 
 #include "kernels/cuda/hopper/wgmma.cuh"
@@ -9,8 +9,7 @@ namespace hopper {
 constexpr size_t SHARED_BYTES = 227 << 10; // of a thread block
 constexpr bool BACKGROUND_PRODUCTS = true;
 
-// Waits for all but the thread's last PENDING groups of copies. A barrier then shows them to the tensor
-// cores.
+// Waits for all but the thread's last PENDING groups of copies. After a barrier, wgmma can read them.
 template <int PENDING = 0>
 __device__ inline void finish_loads() {
     copy_async_wait<PENDING>();
@@ -59,8 +58,8 @@ __device__ inline void add_pairs(Place place, const Sums &sums) {
         if (float2 *to = place(n)) atomicAdd(to, {sums[2 * n], sums[2 * n + 1]});
 }
 
-// Products. They run in the background, from begin_products until finish_products. To do other work
-// meanwhile, call commit_products before it and await_products after it.
+// Matmuls. They run in the background, from begin_matmuls until finish_matmuls. To do other work
+// meanwhile, call commit_matmuls before it and await_matmuls after it.
 
 // Keeps the compiler from moving a use of these registers across this point.
 __device__ inline void pin(Sums &sums) {
@@ -85,26 +84,26 @@ __device__ inline void pin(Operand (&operands)[COUNT]) {
 }
 
 template <typename... Registers>
-__device__ inline void begin_products(Registers &...registers) {
+__device__ inline void begin_matmuls(Registers &...registers) {
     (pin(registers), ...);
     wgmma_fence();
 }
 
-__device__ inline void commit_products() {
+__device__ inline void commit_matmuls() {
     wgmma_commit();
 }
 
 // All but the last PENDING commits.
 template <int PENDING = 0, typename... Registers>
-__device__ inline void await_products(Registers &...registers) {
+__device__ inline void await_matmuls(Registers &...registers) {
     wgmma_wait<PENDING>();
     (pin(registers), ...);
 }
 
 template <typename... Registers>
-__device__ inline void finish_products(Registers &...registers) {
-    commit_products();
-    await_products(registers...);
+__device__ inline void finish_matmuls(Registers &...registers) {
+    commit_matmuls();
+    await_matmuls(registers...);
 }
 
 // sums = a b^T, or with `accumulate`, sums += a b^T, for COUNT panels of each. Descriptors count chunks.
