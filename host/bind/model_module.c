@@ -8,6 +8,7 @@
 #include "host/dist/world.h"
 #include "host/model/declare.h"
 #include "host/model/shard.h"
+#include "host/sample/cache.h"
 #include "host/weights/export.h"
 #include "host/weights/load.h"
 
@@ -84,7 +85,8 @@ static int describe(lua_State *L) {
     bind_set_number(L, "taken_bytes",
                     (double)model->device.free_at_open - (double)backend->ops->available(backend));
     bind_set_number(L, "cache_bytes_per_token", (double)model_state_bytes(model, STATE_PER_TOKEN));
-    bind_set_number(L, "state_bytes", (double)model_state_bytes(model, STATE_PER_SEQUENCE));
+    bind_set_number(L, "state_bytes", (double)cache_state_bytes(model));
+    bind_set_number(L, "window", model->window);
     lua_pushboolean(L, model->mtp.stack.count);
     lua_setfield(L, -2, "has_mtp");
     Sent tensor = communicator_sent(model->mesh.groups[GROUP_TENSOR].communicator),

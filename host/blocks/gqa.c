@@ -51,7 +51,9 @@ static void declare(Block *block, Scope scope) {
 
 static void add_states(const Block *block, Model *model) {
     const Gqa *gqa = block->own;
-    model_add_state(model, (StateSpec){STATE_PER_TOKEN, 2 * gqa->key->weight.rows});
+    model_add_state(model,
+                    (StateSpec){gqa->window ? STATE_WINDOW : STATE_PER_TOKEN, 2 * gqa->key->weight.rows});
+    model->window = MAX(model->window, gqa->window);
 }
 
 // Passes
@@ -104,12 +106,13 @@ static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor
     linear_run(pass, &chain);
 
     const Tensor *cache = block_state(pass, block, 0);
+    const int32_t *cache_rows = gqa->window ? pass->window_rows : pass->cache_rows;
     Tensor all = cache ? *cache : fresh, values = tensor_cols(all, width, width);
     Tensor keys = tensor_split(tensor_cols(all, 0, width), key_heads);
     NormRope parts[] = {rope_of(pass, gqa, queries, tape->raw_queries, gqa->query_norm),
                         rope_of(pass, gqa, keys, tape->raw_keys, gqa->key_norm),
-                        {values, fresh_values, pass->cache_rows}};
-    parts[1].out_rows = cache ? pass->cache_rows : NULL;
+                        {values, fresh_values, cache_rows}};
+    parts[1].out_rows = cache ? cache_rows : NULL;
     RUN(pass->device, norm_rope, parts, cache ? 3 : 2);
 
     Tensor attended = pass_like(pass, taped, queries);
@@ -119,7 +122,7 @@ static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor
         .queries = queries,
         .keys = keys,
         .values = tensor_split(values, key_heads),
-        .layout = pass->layout,
+        .layout = cache && gqa->window ? pass->window_layout : pass->layout,
         .scale = gqa->scale,
     };
     if (gqa->window)

@@ -85,8 +85,9 @@ struct Module {
     Linear parts[2];
 };
 
-// What a block remembers of a sequence between the steps of sampling: a row for each token, or one row.
-typedef enum { STATE_PER_TOKEN, STATE_PER_SEQUENCE } StateKind;
+// What a block remembers of a sequence between the steps of sampling: a row for each token, a row for each
+// of the last Model.window tokens, or one row.
+typedef enum { STATE_PER_TOKEN, STATE_WINDOW, STATE_PER_SEQUENCE } StateKind;
 
 typedef struct {
     StateKind kind;
@@ -173,6 +174,7 @@ typedef struct {
     // These are set by model_load.
     Mesh mesh;
     ARRAY(StateSpec) states;
+    int window; // the longest sliding window of any block, or 0
     Device device;
     void *weights; // one allocation, which every weight points into
     size_t weight_bytes;
@@ -195,7 +197,7 @@ static inline size_t trunk_modules(const Model *model) {
 
 void model_add_state(Model *model, StateSpec state);
 DType model_state_type(const Model *model, StateSpec state);
-size_t model_state_bytes(const Model *model, StateKind kind); // for each token or sequence, on this rank
+size_t model_state_bytes(const Model *model, StateKind kind); // of a row, on this rank
 bool model_can_divide_cache(const Model *model);
 
 typedef struct {

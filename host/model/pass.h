@@ -33,6 +33,8 @@ typedef struct {
     const Tensor
         *states; // [cache rows, cols] for each of Model.states; NULL when the rows hold whole sequences
     const int32_t *cache_rows; // where each row's keys go
+    Layout window_layout;      // these two are the same for a STATE_WINDOW, which has pages of its own
+    const int32_t *window_rows;
     Slots slots;
     const int32_t *rope_positions; // NULL for the layout's
     Tensor mtp_input;              // the MTP stack's alone: the normed state that predicted each row's token

@@ -3,6 +3,7 @@
 #include "host/dist/world.h"
 #include "host/model/exchange.h"
 #include "host/model/stack.h"
+#include "host/sample/cache.h"
 #include "host/sample/runner.h"
 
 enum { STEP_SHARE = 4 }; // where memory is short, the steps get one part in this many
@@ -34,7 +35,9 @@ static StepRows largest_step_rows(const Budget *budget, RowShape shape, int deco
                                   int max_rows) {
     StepRows step = {largest_rows(shape.rows, budget->homes > 1 ? 0 : decoding, max_rows, shape.max_keys)};
     step.cache_rows.count = step.sources.count = shape.rows;
-    if (budget->size.states) step.scan.runs.count = step.scan.previous.count = shape.rows;
+    if (recurrent_states(budget->size)) step.scan.runs.count = step.scan.previous.count = shape.rows;
+    if (budget->size.window) step.window.segments.count = step.window.cache_rows.count = shape.rows;
+    step.window.pages.count = (size_t)shape.rows * window_share(budget->size.window);
     if (budget->homes == 1) return step;
     step.home = largest_rows(shape.home_rows, home_decoding, max_rows, shape.max_keys);
     step.row_of_slot.count = (size_t)budget->homes * shape.home_rows;
@@ -98,7 +101,7 @@ static size_t measure(Budget *budget, Model *model, const Load *load) {
 // Where not everything fits, states and pages each get the same part of what they would likely use.
 static int states_in_room(const Model *model, const Load *load, size_t room) {
     if (!load->states) return 0;
-    double state = (double)model_state_bytes(model, STATE_PER_SEQUENCE),
+    double state = (double)cache_state_bytes(model),
            page = (double)model_state_bytes(model, STATE_PER_TOKEN) * PAGE_ROWS;
     double left = (double)room * (STEP_SHARE - 1) / STEP_SHARE - page * load->least_pages;
     double part = MIN(1, left / (state * load->states + page * (double)load->likely_pages));
@@ -125,7 +128,7 @@ bool budget_keep(Budget *budget, Model *model, const Load *load) {
 }
 
 static Budget measured(Model *model, const Load *load, StepLimits limits, int pages, int states) {
-    Budget budget = {limits, load->homes, {pages, states}};
+    Budget budget = {limits, load->homes, {pages, states, model->window}};
     measure(&budget, model, load);
     return budget;
 }

@@ -1,10 +1,16 @@
 #include "host/sample/cache.h"
 
+size_t cache_state_bytes(const Model *model) {
+    return model_state_bytes(model, STATE_PER_SEQUENCE) +
+           model_state_bytes(model, STATE_WINDOW) * window_share(model->window) * PAGE_ROWS;
+}
+
 Tensor *cache_take(Model *model, CacheSize size) {
     Tensor *states = NEW(Tensor, model->states.count);
     for (size_t i = 0; i < model->states.count; i++) {
         StateSpec state = model->states.items[i];
-        int rows = state.kind == STATE_PER_TOKEN ? (size.pages + 1) * PAGE_ROWS : size.states;
+        int pages = state.kind == STATE_WINDOW ? window_pages(size) : size.pages;
+        int rows = state.kind == STATE_PER_SEQUENCE ? size.states : (pages + 1) * PAGE_ROWS;
         states[i] =
             workspace_tensor(&model->device, KEPT, model_state_type(model, state), rows, 1, state.cols);
     }

@@ -5,7 +5,11 @@
 #include "host/model/pass.h"
 #include "host/sample/pages.h"
 
-// Takes the cache's tensors from the workspace, with a spare page after the others. The list is to be freed.
+// Of each of CacheSize.states, on this rank.
+size_t cache_state_bytes(const Model *model);
+
+// Takes the cache's tensors from the workspace, with a spare page after the others of each pool. The list is
+// to be freed.
 Tensor *cache_take(Model *model, CacheSize size);
 
 // `from` and `to` are in host memory. Every row is read before any is written.

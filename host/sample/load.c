@@ -1,5 +1,7 @@
 #include "host/sample/load.h"
 
+#include "host/sample/cache.h"
+
 // A step of prefill holds up every request that is decoding, so a server's are this many times shorter.
 enum { SERVED_CHUNKS = 4 };
 
@@ -7,7 +9,7 @@ enum { DRAFT_STATES = 32, SERVED_TOKENS_PER_STATE = 1024 };
 
 // A running sequence likes to have its state and a snapshot, and each prompt a snapshot.
 static int states_for(const Model *model, size_t sequences, size_t prompts, bool with_drafts) {
-    if (!model_state_bytes(model, STATE_PER_SEQUENCE)) return 0;
+    if (!cache_state_bytes(model)) return 0;
     size_t running = MIN(sequences, (size_t)model->device.head_rows);
     return (int)(2 * running + MIN(prompts, running) + 1 +
                  (with_drafts ? MIN(running * MOST_DRAFTS, DRAFT_STATES) : 0));
@@ -114,6 +116,9 @@ Load load_of(Model *model, int homes, Reservation reservation, Request *const *r
     homes = MAX(homes, model->mesh.sizes.kv);
     Load load = reservation.context ? load_of_reservation(model, homes, reservation)
                                     : load_of_requests(model, homes, requests, count);
+    if (model->window) // a step's prefill borrows pages for all its rows
+        load.states += pages_for((int)MIN(load.prefill_rows, (size_t)model->device.batch_rows / 2)) /
+                       window_share(model->window);
     for (size_t i = 0; i < count; i++) add_adapter(&load, requests[i]->adapter);
     if (!count) add_adapter(&load, NULL);
     if (!is_worth_dividing(model, &load)) return load;

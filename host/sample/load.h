@@ -12,7 +12,7 @@ typedef struct {
     int homes;                   // of a replica: the parts of its cache that hold different tokens
     int64_t likely_pages;        // of a home: the prompts, and half of what may follow them
     int least_pages, most_pages; // of a home
-    int states;                  // of a home, that it would like; 0 unless the model is recurrent
+    int states;                  // of a home, that it would like; as CacheSize counts them
     bool may_grow;               // later loads are likely to be larger
     const char *remedy;          // for a lack of memory
     ARRAY(Adapter *) adapters;   // NULL for the base; to be freed

@@ -35,11 +35,26 @@ typedef struct {
 // What a home's cache holds.
 typedef struct {
     int pages;
-    int states; // of recurrent blocks: 0 if the model has none, or else at least 2
+    int states; // recurrent states, or shares of the window's pages: 0 if the model has neither, or at least
+                // 2
+    int window; // the model's sliding window, or 0
 } CacheSize;
 
 static inline int pages_for(int rows) {
     return (rows + PAGE_ROWS - 1) / PAGE_ROWS;
+}
+
+// The pages of a sliding window that decoding needs: those before its page, that one, and one for drafts.
+static inline int window_share(int window) {
+    return window ? pages_for(window - 1) + 2 : 0;
+}
+
+static inline int window_pages(CacheSize size) {
+    return size.states * window_share(size.window);
+}
+
+static inline int recurrent_states(CacheSize size) {
+    return size.window ? 0 : size.states;
 }
 
 PagePool page_pool_create(int count);

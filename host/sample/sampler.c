@@ -333,7 +333,7 @@ static void note_picks(Sampler *sampler, Unread *unread) {
 static bool queue_step(Sampler *sampler, const Adapter *adapter, Error *error) {
     Runner *runner = &sampler->runner;
     Homes homes = {&runner->model->mesh, sampler->budget.homes, sampler->budget.size.pages,
-                   sampler->budget.size.states > 0};
+                   sampler->budget.size};
     Unread *unread = &sampler->unread[sampler->unread_count++];
     batch_fill(&sampler->batch, &sampler->scheduler.step, runner->model, homes, runner->is_pipelined);
     note_picks(sampler, unread);

@@ -15,11 +15,13 @@ enum {
 static void open_on(Home *home, Sequence *sequence, const Sequence *sibling) {
     sequence_open(sequence, &home->pool, sibling);
     states_open(sequence, &home->states, &home->pool);
+    window_open(sequence, &home->window, &home->pool);
 }
 
 static void close_on(Home *home, Sequence *sequence) {
     sequence_publish(sequence, &home->pool);
     states_close(sequence, &home->states);
+    window_close(sequence, &home->window, &home->pool);
     sequence_close(sequence, &home->pool);
 }
 
@@ -90,12 +92,14 @@ void scheduler_reset(Scheduler *s, int homes, CacheSize size) {
         reclaim_pages(s, &s->homes[i]);
         page_pool_free(&s->homes[i].pool);
         page_pool_free(&s->homes[i].states);
+        page_pool_free(&s->homes[i].window.pool);
     }
     free(s->homes);
     s->homes = NEW(Home, homes);
     s->home_count = homes;
     for (int i = 0; i < homes; i++)
-        s->homes[i] = (Home){page_pool_create(size.pages), page_pool_create(size.states)};
+        s->homes[i] = (Home){page_pool_create(size.pages), page_pool_create(recurrent_states(size)),
+                             .window = {size.window, page_pool_create(window_pages(size))}};
 }
 
 void scheduler_free(Scheduler *s) {
@@ -175,15 +179,19 @@ static void begin_step(Scheduler *s, uint64_t variant) {
     for (size_t i = 0; i < s->prompts.count; i++)
         if (s->prompts.items[i]->variant == variant) grow_running(s, s->prompts.items[i]);
     for (Home *home = s->homes; home < s->homes + s->home_count; home++)
-        *home = (Home){home->pool, home->states, home->running, s->limits.prefill_rows, s->limits.running};
+        *home = (Home){home->pool,    home->states,           home->window,
+                       home->running, s->limits.prefill_rows, s->limits.running};
     for (size_t i = 0; i < s->prompts.count; i++)
         for (size_t at = 0; at < s->prompts.items[i]->running.count; at++) {
             Sequence *sequence = s->prompts.items[i]->running.items[at];
             states_settle(sequence, &s->homes[sequence->home].states);
+            window_slide(sequence, &s->homes[sequence->home].window);
             count_on_home(s, sequence);
         }
-    for (Home *home = s->homes; home < s->homes + s->home_count; home++)
+    for (Home *home = s->homes; home < s->homes + s->home_count; home++) {
         home->spare_states = home->states.free_count - home->running;
+        home->window.spare = home->window.pool.count - home->running * window_share(home->window.size);
+    }
 }
 
 typedef enum {
@@ -225,6 +233,7 @@ static void add_chunk(Scheduler *s, Sequence *sequence) {
     int length = sequence_length(sequence), rows = length - sequence->cached;
     if (rows > 1) {
         rows = states_limit_rows(sequence, &home->states, MIN(rows, home->prefill_room));
+        rows = window_limit_rows(sequence, &home->window, rows);
         home->prefill_room -= rows;
     }
     fit_drafts(home, sequence);
@@ -233,6 +242,7 @@ static void add_chunk(Scheduler *s, Sequence *sequence) {
     ARRAY_PUSH(s->step.chunks, (Chunk){sequence, sequence->cached, rows, sequence->draft_count});
     sequence->cached += rows;
     sequence_publish(sequence, &home->pool);
+    window_advance(sequence, &home->window, &home->pool, sequence->cached - rows);
     if (sequence->cached < length) return;
     if (length > prompt->length) add_pick(s, home, sequence);
     for (size_t i = 0; length == prompt->length && i < prompt->sequences.count; i++) {
@@ -246,10 +256,10 @@ static void add_chunk(Scheduler *s, Sequence *sequence) {
 static bool can_hold(const Scheduler *s, const Home *home, const Sequence *sequence) {
     bool is_extra = s->is_shared && sequence->prompt->running.count > 0;
     if (home->running >= s->limits.running - (is_extra ? s->limits.running / KEPT_PLACES : 0)) return false;
-    const PagePool *states = &home->states;
-    if (states->count &&
-        (!states->free_count || home->running >= states->count - states->count / SNAPSHOT_SHARE))
-        return false;
+    const Window *window = &home->window;
+    int states = window->size ? window->pool.count / window_share(window->size) : home->states.count;
+    if (states && home->running >= states - states / SNAPSHOT_SHARE) return false;
+    if (home->states.count && !home->states.free_count) return false;
     int pages = missing_pages(sequence);
     int headroom = home->running ? MIN(home->headroom + growth_of(sequence), 4 * pages) : 0;
     return has_pages(s, home, pages + headroom);
@@ -261,10 +271,11 @@ static Outcome start_on(Scheduler *s, int home_index, Prompt *prompt, const Sequ
     Home *home = &s->homes[home_index];
     open_on(home, sequence, sibling);
     int length = sequence_length(sequence);
-    int copied_to = sibling && length > prompt->length && !home->states.count
+    int copied_to = sibling && length > prompt->length && !home->states.count && !home->window.size
                         ? MAX(prompt->length, sequence->cached)
                         : sequence->cached;
     Outcome outcome = can_hold(s, home, sequence) ? find_room(s, home, length - copied_to) : BLOCKED;
+    if (outcome == RUNS && home->window.spare < window_share(home->window.size)) outcome = NO_ROOM;
     if (outcome != RUNS) {
         close_on(home, sequence);
         return outcome;
@@ -276,6 +287,7 @@ static Outcome start_on(Scheduler *s, int home_index, Prompt *prompt, const Sequ
                                           sequence_cache_row(sequence, sequence->cached)});
     sequence->home = home_index;
     home->running++;
+    home->window.spare -= window_share(home->window.size);
     prompt->waiting.count--;
     ARRAY_PUSH(prompt->running, sequence);
     count_on_home(s, sequence);

@@ -6,7 +6,8 @@
 // episode's History holds on to its earlier turns' pages, and gives them up as soon as any sequence lacks
 // one.
 //
-// A recurrent model's sequences can only start from a snapshot of its state; see states.h.
+// A recurrent model's sequences can only start from a snapshot of its state; see states.h. Likewise with a
+// sliding window; see window.h.
 //
 // A sequence takes pages as it grows. When they run out, the latest in the queue is pre-empted, and later
 // computes again whatever keys it has lost.
@@ -15,7 +16,7 @@
 // between steps. A step runs one variant of the model, and no page serves two.
 #pragma once
 
-#include "host/sample/sequence.h"
+#include "host/sample/window.h"
 
 // What one home may put in a step.
 typedef struct {
@@ -54,6 +55,7 @@ typedef struct {
 
 typedef struct {
     PagePool pool, states;
+    Window window;
     int running;
     // Of the step in the making:
     int prefill_room, draft_room, picks;

@@ -40,6 +40,14 @@ void sequence_open(Sequence *sequence, PagePool *pool, const Sequence *sibling) 
     sequence->cached = sequence->published * PAGE_ROWS;
 }
 
+void sequence_rewind(Sequence *sequence, PagePool *pool, int pages) {
+    if (sequence->published > pages)
+        pages_return(pool, sequence->pages.items + pages, sequence->published - pages);
+    sequence->pages.count = sequence->published = pages;
+    sequence->cached = pages * PAGE_ROWS;
+    sequence->prefix = sequence_prefix(sequence, pool, pages);
+}
+
 void sequence_grow(Sequence *sequence, PagePool *pool, int positions) {
     while ((int)sequence->pages.count < pages_for(positions)) ARRAY_PUSH(sequence->pages, page_take(pool));
 }

@@ -20,6 +20,13 @@ typedef struct {
     Prefix snapshot; // its latest past the prompt
 } States;
 
+// A sequence's pages of a sliding window, which window.h looks after.
+typedef struct {
+    PageList pages;
+    int first;  // the index of the first of them, among all the sequence's
+    int branch; // how many pages of its other keys were there when it opened
+} WindowPages;
+
 // A position counts through the prompt and on into the completion.
 typedef struct {
     Prompt *prompt;
@@ -50,6 +57,7 @@ typedef struct {
     int published; // pages
     Prefix prefix; // of those
     States states;
+    WindowPages window;
 } Sequence;
 
 struct Prompt {
@@ -107,6 +115,9 @@ Prefix sequence_prefix(const Sequence *sequence, const PagePool *pool, int pages
 // NULL, and then any that are published. The last position is never among them, since its row must run to
 // give logits.
 void sequence_open(Sequence *sequence, PagePool *pool, const Sequence *sibling);
+
+// Follows sequence_open, and gives up all but its first `pages`.
+void sequence_rewind(Sequence *sequence, PagePool *pool, int pages);
 
 // Takes the pages for that many positions. Enough must be free.
 void sequence_grow(Sequence *sequence, PagePool *pool, int positions);

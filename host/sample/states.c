@@ -2,12 +2,9 @@
 
 void states_open(Sequence *sequence, PagePool *states, PagePool *pages) {
     if (!states->count) return;
-    int found = sequence->published, kept = found;
+    int kept = sequence->published;
     while (kept && page_find(states, sequence_prefix(sequence, pages, kept)) < 0) kept--;
-    if (found > kept) pages_return(pages, sequence->pages.items + kept, found - kept);
-    sequence->pages.count = sequence->published = kept;
-    sequence->cached = kept * PAGE_ROWS;
-    sequence->prefix = sequence_prefix(sequence, pages, kept);
+    sequence_rewind(sequence, pages, kept);
     sequence->states = (States){.present = kept ? page_find(states, sequence->prefix) : -1};
     if (kept) pages_share(states, &sequence->states.present, 1);
 }

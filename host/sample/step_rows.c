@@ -51,6 +51,16 @@ static Rows *attended(StepRows *step, Homes homes) {
     return homes.count > 1 ? &step->home : &step->rows;
 }
 
+static void add_window_segment(WindowRows *rows, int window, const Sequence *sequence, Segment segment) {
+    int first_seen = MAX(segment.first_position + 1 - window, 0), end = segment.first_position + segment.rows;
+    size_t pages = pages_for(end) - first_seen / PAGE_ROWS;
+    segment.first_page = (int32_t)rows->pages.count - first_seen / PAGE_ROWS;
+    ARRAY_PUSH(rows->segments, segment);
+    ARRAY_APPEND(rows->pages, window_pages_from(sequence, first_seen), pages);
+    for (int position = segment.first_position; position < end; position++)
+        ARRAY_PUSH(rows->cache_rows, window_cache_row(sequence, position));
+}
+
 static void add_segment(StepRows *step, Homes homes, const Sequence *sequence, int first, int count,
                         int shared) {
     bool is_held = is_held_home(homes, sequence->home);
@@ -61,7 +71,9 @@ static void add_segment(StepRows *step, Homes homes, const Sequence *sequence, i
     if (!is_held) return;
     Rows *rows = attended(step, homes);
     rows_add_segment(rows, NULL, count, first, sequence->pages.items);
-    rows->segments.items[rows->segments.count - 1].shared_keys = MIN(shared, first);
+    Segment *segment = &rows->segments.items[rows->segments.count - 1];
+    if (homes.size.window) add_window_segment(&step->window, homes.size.window, sequence, *segment);
+    segment->shared_keys = MIN(shared, first);
 }
 
 // Each draft writes a state of its own, so that the sequence can go on from any.
@@ -84,7 +96,7 @@ static void add_chunks(StepRows *step, const Chunk *chunks, size_t count, Homes 
         for (int position = chunk->first + chunk->count; position < chunk->first + chunk_rows(chunk);
              position++)
             add_segment(step, homes, sequence, position, 1, position);
-        if (homes.is_recurrent) add_runs(&step->scan, chunk);
+        if (recurrent_states(homes.size)) add_runs(&step->scan, chunk);
         if (is_held) previous = sequence;
     }
 }
@@ -101,6 +113,17 @@ static void pad_rows(Rows *rows, int count, Homes homes, RowShape shape) {
     }
     memset(rows->pages.items + rows->pages.count, 0, (pages - rows->pages.count) * sizeof(int32_t));
     rows->pages.count = pages;
+}
+
+static void pad_window(WindowRows *window, int rows, CacheSize size, Padding padding) {
+    int32_t spare_page = window_pages(size);
+    for (int row = (int)window->cache_rows.count; row < rows; row++) {
+        ARRAY_PUSH(window->segments, (Segment){row, 1, 0, (int32_t)window->pages.count});
+        ARRAY_PUSH(window->pages, spare_page);
+        ARRAY_PUSH(window->cache_rows, spare_page * PAGE_ROWS);
+    }
+    while (padding == PAD_STEADY && window->pages.count < (size_t)rows * window_share(size.window))
+        ARRAY_PUSH(window->pages, spare_page);
 }
 
 // A home's rows take its slots in their order. Padding, on either side, goes with the first of the other.
@@ -128,14 +151,16 @@ void step_rows_fill(StepRows *step, const Chunk *chunks, size_t count, Homes hom
     step->rows.page_shift = ONE_PAGE_SHIFT;
     attended(step, homes)->page_shift = PAGE_SHIFT;
     step->cache_rows.count = step->sources.count = step->row_of_slot.count = step->slot_of_row.count = 0;
+    step->window.segments.count = step->window.pages.count = step->window.cache_rows.count = 0;
     add_chunks(step, chunks, count, homes);
     int rows =
         shape.padding == PAD_LEAST ? stack_padded_rows(homes.mesh, (int)step->rows.tokens.count) : shape.rows;
     pad_rows(&step->rows, rows, homes, shape);
     while ((int)step->cache_rows.count < rows) ARRAY_PUSH(step->cache_rows, homes.spare_page * PAGE_ROWS);
     while ((int)step->sources.count < rows) ARRAY_PUSH(step->sources, -1);
-    while (homes.is_recurrent && (int)step->scan.previous.count < rows)
+    while (recurrent_states(homes.size) && (int)step->scan.previous.count < rows)
         scan_add_run(&step->scan, 1, -1, NO_STATE, NO_STATE);
+    if (homes.size.window) pad_window(&step->window, rows, homes.size, shape.padding);
     if (homes.count > 1) assign_slots(step, chunks, count, homes, shape);
 }
 
@@ -144,6 +169,12 @@ const int32_t *step_rows_upload(const StepRows *step, Pass *pass) {
     rows_upload(&step->rows, pass);
     pass->scan = scan_upload(&step->scan, device, &pass->layout);
     pass->cache_rows = UPLOAD_ARRAY(device, step->cache_rows);
+    if (pass->model->window) {
+        pass->window_layout = pass->layout;
+        pass->window_layout.segments = UPLOAD_ARRAY(device, step->window.segments);
+        pass->window_layout.pages = UPLOAD_ARRAY(device, step->window.pages);
+        pass->window_rows = UPLOAD_ARRAY(device, step->window.cache_rows);
+    }
     pass->slots = (Slots){(int)step->home.tokens.count};
     if (pass->slots.count) {
         pass->slots.layout = rows_upload_layout(&step->home, device);
@@ -157,6 +188,9 @@ void step_rows_free(StepRows *step) {
     rows_free(&step->rows);
     rows_free(&step->home);
     scan_free(&step->scan);
+    free(step->window.segments.items);
+    free(step->window.pages.items);
+    free(step->window.cache_rows.items);
     free(step->cache_rows.items);
     free(step->sources.items);
     free(step->row_of_slot.items);

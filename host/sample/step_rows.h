@@ -9,7 +9,7 @@ typedef struct {
     const Mesh *mesh;
     int count;          // of a replica: 1, or one for each of its ranks
     int32_t spare_page; // takes the keys of padding, and of another rank's home
-    bool is_recurrent;
+    CacheSize size;
 } Homes;
 
 static inline int replica_of(Homes homes, int home) {
@@ -39,12 +39,20 @@ typedef struct {
     int home_rows;      // the most of any home, where a replica has several; or else 0
 } RowShape;
 
+// Where the same segments find the keys of a sliding window. Each lists only the pages that it can see, so
+// its `first_page` may be negative.
+typedef struct {
+    ARRAY(Segment) segments;
+    ARRAY(int32_t) pages, cache_rows;
+} WindowRows;
+
 // Empty when zeroed.
 typedef struct {
     Rows rows;
     ARRAY(int32_t) cache_rows; // where each row's keys go
     ARRAY(int32_t) sources;    // the slot of the score on the device that holds a row's token, or -1
     ScanPlan scan;
+    WindowRows window;
     // Where a replica has several homes, as Slots has them. Then `rows` needs no pages.
     Rows home;
     ARRAY(int32_t) row_of_slot, slot_of_row;
@@ -59,6 +67,6 @@ RowShape row_shape_of(const Chunk *chunks, size_t count, Homes homes, Padding pa
 // Lays out this replica's chunks in their order, and then padding. The caller sets the tokens and sources.
 void step_rows_fill(StepRows *step, const Chunk *chunks, size_t count, Homes homes, RowShape shape);
 
-// Sets the pass's rows, tokens, layout, scan, cache rows and slots, and returns the sources.
+// Sets the pass's rows, tokens, layouts, scan, cache rows and slots, and returns the sources.
 const int32_t *step_rows_upload(const StepRows *step, Pass *pass);
 void step_rows_free(StepRows *step);

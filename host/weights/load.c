@@ -205,6 +205,8 @@ bool model_allocate(Model *model, const WeightSource *source, Mesh mesh, Error *
     model_shard(model, mesh);
     if (mesh.sizes.kv > 1 && !model_can_divide_cache(model))
         return FAIL(error, "kv must be 1: this model's cache is divided by key heads");
+    if (model->window && (model->mtp.stack.count || model_state_bytes(model, STATE_PER_SEQUENCE)))
+        return FAIL(error, "a sliding window isn't supported beside recurrent blocks or an MTP layer");
     model->weight_bytes = lay_out_weights(model, source);
     model->weights = device_allocate(&model->device, model->weight_bytes, "the base weights", error);
     if (model->weights) lay_out_weights(model, source);

@@ -24,7 +24,8 @@ local model = {}
 ---@field workspace_bytes number
 ---@field taken_bytes number by the device's own count
 ---@field cache_bytes_per_token number
----@field state_bytes number of one sequence's recurrent state
+---@field state_bytes number of one sequence's recurrent state, or of its pages of a sliding window
+---@field window integer that window, or 0
 ---@field collectives integer so far, of these two kinds:
 ---@field replica_bytes number that this rank has sent within its replica,
 ---@field feed_bytes number and to the other replicas that share its experts

@@ -81,10 +81,16 @@ for text, message in pairs {
   [changed "m.blocks[5] = m.blocks[1]"] = "model.layers.0.self_attn.q_proj.weight is declared twice",
   [changed "m.blocks[5] = m.blocks[4]"] = "layer 1 has a mixture of experts already",
   [changed "m.blocks[4].experts.up_proj.bias = true"] = "up_proj can't have a bias",
+  [changed "m.blocks[1].sliding_window = 0"] = "sliding_window must be an integer from 1",
   [changed "m.blocks[4].num_experts_per_tok = 5"] = "num_experts_per_tok must be an integer from 1 to 4",
 } do
   t.test("a faulty family is refused: " .. message, function() t.raises(message, load_with, text) end)
 end
+
+t.test("a sliding window beside recurrent blocks is refused", function()
+  local text = changed("m.blocks[3].sliding_window = 8", "qwen3_5_text")
+  t.raises("a sliding window isn't supported beside recurrent blocks", load_with, text, "qwen3_5")
+end)
 
 t.test(
   "a family file that isn't there is named",

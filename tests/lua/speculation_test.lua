@@ -17,7 +17,7 @@ local function sample(owner, prompts, opts, speculate)
   return groups, accepted
 end
 
-for _, case in ipairs { "glm_moe_dsa", "qwen3", "qwen3_5" } do
+for _, case in ipairs { "glm_moe_dsa", "qwen3", "qwen3_5", "gpt_oss" } do
   t.test(case .. ": drafts from siblings change no token or log-prob", function()
     local _, policy = fixtures.open(case, { exact = true })
     local prompts = { fixtures.tokens(1, 1), fixtures.tokens(2, 16), fixtures.tokens(3, 37) }

@@ -34,9 +34,13 @@ typedef struct {
     size_t rows_run;
     int states;       // of a home
     uint64_t *hashes; // [homes, states]
+    CacheSize size;
+    int32_t *window_cache; // [homes, window_pages * PAGE_ROWS]
 } Bench;
 
-static void bench_open(Bench *bench, int homes, int pages, int states) {
+// With a window, `states` counts shares of its pages.
+static void bench_open(Bench *bench, int homes, CacheSize size) {
+    int pages = size.pages, states = recurrent_states(size);
     *bench =
         (Bench){{.limits = {.prefill_rows = draw(1, 80), .running = draw(1, 12)}, .is_shared = draw(0, 1)},
                 pages,
@@ -44,17 +48,21 @@ static void bench_open(Bench *bench, int homes, int pages, int states) {
                 draw(0, 1)};
     bench->states = states;
     bench->hashes = NEW(uint64_t, (size_t)homes * states);
-    scheduler_reset(&bench->scheduler, homes, (CacheSize){pages, states});
+    bench->size = size;
+    bench->window_cache = NEW(int32_t, (size_t)homes * window_pages(size) * PAGE_ROWS);
+    scheduler_reset(&bench->scheduler, homes, size);
 }
 
 static void bench_close(Bench *bench) {
     scheduler_forget_all(&bench->scheduler);
     for (int i = 0; i < bench->scheduler.home_count; i++)
         CHECK(bench->scheduler.homes[i].pool.free_count == bench->pages &&
-              bench->scheduler.homes[i].states.free_count == bench->states);
+              bench->scheduler.homes[i].states.free_count == bench->states &&
+              bench->scheduler.homes[i].window.pool.free_count == window_pages(bench->size));
     scheduler_free(&bench->scheduler);
     free(bench->cache);
     free(bench->hashes);
+    free(bench->window_cache);
     free(bench->unread.items);
 }
 
@@ -164,6 +172,30 @@ static void advance_states(Bench *bench, const Step *step) {
     }
 }
 
+static int32_t *window_key_at(const Bench *bench, const Sequence *sequence, int position) {
+    int page = position / PAGE_ROWS - sequence->window.first;
+    CHECK(page >= 0 && page < (int)sequence->window.pages.count);
+    return &bench->window_cache[sequence->home * window_pages(bench->size) * PAGE_ROWS +
+                                window_cache_row(sequence, position)];
+}
+
+// Every row stores its key, and then finds those of its window.
+static void run_windows(const Bench *bench, const Step *step) {
+    for (int reads = 0; reads < 2; reads++) {
+        for (const Chunk *chunk = step->chunks.items; chunk < ARRAY_END(step->chunks); chunk++) {
+            const Sequence *sequence = chunk->sequence;
+            int end = chunk->first + chunk->count,
+                first = reads ? MAX(chunk->first + 1 - bench->size.window, 0) : chunk->first;
+            for (int at = first; at < end + chunk->drafts; at++) {
+                int32_t token = at < end ? true_token(sequence, at) : sequence->drafts[at - end];
+                int32_t key = key_of(token, sequence) * MOST_TOKENS + at;
+                if (!reads) *window_key_at(bench, sequence, at) = key;
+                CHECK(*window_key_at(bench, sequence, at) == key);
+            }
+        }
+    }
+}
+
 // Returns false if the variant has no step.
 static bool run_step(Bench *bench, uint64_t variant) {
     const Step *step = &bench->scheduler.step;
@@ -177,6 +209,7 @@ static bool run_step(Bench *bench, uint64_t variant) {
     for (int home = 0; home < bench->scheduler.home_count; home++) check_sizes(&bench->scheduler, home);
     write_keys(bench, step);
     if (bench->states) advance_states(bench, step);
+    if (bench->size.window) run_windows(bench, step);
     for (const Pick *pick = step->picks.items; pick < ARRAY_END(step->picks); pick++) {
         const Chunk *chunk = &step->chunks.items[pick->chunk];
         CHECK(sequence_length(pick->sequence) == chunk->first + chunk->count + 1);
@@ -226,16 +259,18 @@ static void group_end(Group *group) {
 
 // Each turn's prompt is the last one, its first completion and an observation. With room, no full page of a
 // prompt is computed twice.
-static void test_episodes(bool roomy, bool is_recurrent) {
+static void test_episodes(bool roomy, bool has_states, int window) {
     Group groups[MOST_PROMPTS] = {0};
     int count = draw(1, MOST_PROMPTS);
     Bench bench;
-    bench_open(&bench, roomy ? 1 : draw(1, MOST_HOMES), roomy ? 2000 : pages_for(MOST_TOKENS) + draw(0, 20),
-               !is_recurrent ? 0
-               : roomy       ? 1000
-                             : draw(2, 20));
+    bench_open(&bench, roomy ? 1 : draw(1, MOST_HOMES),
+               (CacheSize){roomy ? 2000 : pages_for(MOST_TOKENS) + draw(0, 20),
+                           !has_states ? 0
+                           : roomy     ? 1000
+                                       : draw(2, 20),
+                           window});
     // Drafts may pass a page's end without a snapshot, and a sequence may withdraw that of its double.
-    bench.never_drafts = roomy && is_recurrent;
+    bench.never_drafts = roomy && bench.states;
     for (int i = 0; i < count; i++)
         groups[i].history = draw(0, 2) ? scheduler_history(&bench.scheduler, i) : NULL;
     for (size_t turn = 0, reusable = 0; turn < TURNS; turn++) {
@@ -249,7 +284,7 @@ static void test_episodes(bool roomy, bool is_recurrent) {
         reusable = 0;
         for (Group *group = groups; group < groups + count; group++) {
             most_rows +=
-                group->prompt.length + (group->prompt.sequences.count - 1) * (PAGE_ROWS - !is_recurrent);
+                group->prompt.length + (group->prompt.sequences.count - 1) * (PAGE_ROWS - !has_states);
             for (size_t i = 0; i < group->prompt.sequences.count; i++)
                 most_rows += group->sequences[i].tokens.count - !bench.is_pipelined;
             for (size_t i = 0; i < group->sequences->tokens.count; i++)
@@ -267,7 +302,7 @@ static int64_t page_moves_of_episode(int turns, int homes, int states) {
     enum { OBSERVED = 17, DRAWN = 3 };
     static Group group;
     Bench bench;
-    bench_open(&bench, homes, 100, states);
+    bench_open(&bench, homes, (CacheSize){100, states});
     bench.never_drafts = true;
     group.history = scheduler_history(&bench.scheduler, 0);
     for (int turn = 0, length = 0; turn < turns; turn++, length += DRAWN) {
@@ -294,7 +329,8 @@ static void lose_cache(Bench *bench, Group *const *live, int count) {
     for (; bench->unread.count; bench->unread.count--)
         bench->unread.items[bench->unread.count - 1]->pending--;
     int homes = bench->scheduler.home_count;
-    scheduler_reset(&bench->scheduler, homes, (CacheSize){bench->pages, bench->states});
+    scheduler_reset(&bench->scheduler, homes, bench->size);
+    memset(bench->window_cache, -1, sizeof(int32_t) * homes * window_pages(bench->size) * PAGE_ROWS);
     memset(bench->hashes, -1, sizeof(uint64_t) * homes * bench->states);
     memset(bench->cache, -1, sizeof(int32_t) * homes * bench->pages * PAGE_ROWS);
     for (int i = 0; i < count; i++) scheduler_add(&bench->scheduler, &live[i]->prompt, 1);
@@ -317,12 +353,13 @@ static int end_finished(Bench *bench, Group **live, int count) {
 
 // Prompts of several variants arrive, are aborted and lose the cache at any step, in homes that barely fit
 // one.
-static void test_traffic(bool is_recurrent) {
+static void test_traffic(bool has_states, int window) {
     static Group groups[ARRIVALS];
     Group *live[ARRIVALS];
     Bench bench;
-    bench_open(&bench, draw(1, MOST_HOMES), pages_for(2 * LONGEST_PART) + draw(0, 1) * draw(0, 40),
-               is_recurrent ? draw(2, 30) : 0);
+    bench_open(&bench, draw(1, MOST_HOMES),
+               (CacheSize){pages_for(2 * LONGEST_PART) + draw(0, 1) * draw(0, 40),
+                           has_states ? draw(2, 30) : 0, window});
     for (int arrived = 0, count = 0, pace = draw(0, 12); arrived < ARRIVALS || count;) {
         if (arrived < ARRIVALS && draw(0, pace) == 0) {
             Group *group = live[count++] = &groups[arrived++];
@@ -350,7 +387,7 @@ static void test_traffic(bool is_recurrent) {
 static size_t rows_until_short_ends(int length, int groups, StepLimits limits, int pages) {
     static Group others[MOST_PROMPTS], short_one;
     Bench bench;
-    bench_open(&bench, 1, pages, 0);
+    bench_open(&bench, 1, (CacheSize){pages});
     bench.scheduler.limits = limits;
     bench.scheduler.is_shared = true;
     for (int i = 0; i < groups; i++) {
@@ -381,7 +418,7 @@ static void test_short_requests_pass(void) {
 static void test_pages_are_taken_late(void) {
     static Group group;
     Bench bench;
-    bench_open(&bench, 1, 2 * MOST_SAMPLES, 0);
+    bench_open(&bench, 1, (CacheSize){2 * MOST_SAMPLES});
     bench.scheduler = (Scheduler){{16, 16}, false, bench.scheduler.homes, 1};
     group_fill(&group, 2, MOST_SAMPLES, LONGEST_PART, 0);
     scheduler_add(&bench.scheduler, &group.prompt, 1);
@@ -392,9 +429,32 @@ static void test_pages_are_taken_late(void) {
     bench_close(&bench);
 }
 
+// The pool of windows is shorter than one prompt. The second prompt finds no window where it parts from the
+// first, and leaves one there for the third.
+static void test_windows_are_kept_where_prompts_part(void) {
+    enum { COMMON = 10 * PAGE_ROWS, LENGTH = COMMON + 3 * PAGE_ROWS };
+    static Group group;
+    Bench bench;
+    bench_open(&bench, 1, (CacheSize){100, 4, PAGE_ROWS});
+    bench.scheduler.limits.prefill_rows = 2 * PAGE_ROWS;
+    for (int i = 0; i < 3; i++) {
+        group.tokens[COMMON] = i;
+        group_fill(&group, LENGTH, 1, 1, 0);
+        scheduler_add(&bench.scheduler, &group.prompt, 1);
+        bench.rows_run = 0;
+        while (run_step(&bench, 0)) continue;
+        CHECK(bench.rows_run == (i < 2 ? LENGTH : LENGTH - COMMON));
+        group_end(&group);
+    }
+    bench_close(&bench);
+}
+
 int main(void) {
-    for (int i = 0; i < 800; i++) test_episodes(i % 2, i >= 400);
-    for (int i = 0; i < 600; i++) test_traffic(i >= 300);
+    for (int i = 0; i < 800; i++) test_episodes(i % 2, i >= 400, 0);
+    for (int i = 0; i < 400; i++) test_episodes(i % 2, true, draw(1, 50));
+    for (int i = 0; i < 600; i++) test_traffic(i >= 300, 0);
+    for (int i = 0; i < 300; i++) test_traffic(true, draw(1, 50));
+    test_windows_are_kept_where_prompts_part();
     for (int i = 0; i < 10; i++) test_short_requests_pass();
     test_pages_are_taken_late();
     for (int homes = 1; homes <= MOST_HOMES; homes++) {

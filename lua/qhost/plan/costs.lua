@@ -14,7 +14,9 @@ local BF16, NVFP4 = 2, 9 / 16 -- bytes a value
 ---@field top_k integer
 ---@field most_keys number that a row attends to
 ---@field cache_bytes number for each token
----@field state_bytes number for each sequence
+---@field state_bytes number that a step moves for each sequence
+---@field windows table<integer, integer> the sliding window of each layer that has one
+---@field windowed table<integer, number> by window, the multiplications for each key in it
 ---@field bytes { always: number, expert: number } read in a step; `expert` is for one in every layer
 ---@field multiplications { always: number, expert: number, key: number, ranked_key: number } in training
 local Costs = {}
@@ -51,7 +53,12 @@ function Costs:add_module(module, share, weight_bytes, rank)
   self:add("always", weights * weight_bytes + factors * BF16, part * weights, part * factors)
   -- GQA's queries are as wide as its values, whereas its q_proj may hold gates too.
   if module.leaf == "q_b_proj" then per_key.key = per_key.key + 3 * share.rows end
-  if module.leaf == "o_proj" then per_key.key = per_key.key + (self.latents and 3 or 6) * share.cols end
+  local window = self.windows[share.layer]
+  if module.leaf == "o_proj" and window then
+    self.windowed[window] = (self.windowed[window] or 0) + 6 * share.cols
+  elseif module.leaf == "o_proj" then
+    per_key.key = per_key.key + (self.latents and 3 or 6) * share.cols
+  end
   if module.leaf == "wq_b" then per_key.ranked_key = per_key.ranked_key + part * share.rows end
   if module.leaf == "weights_proj" then self.index_heads = share.rows end
   if rank > 0 and (module.leaf == "o_proj" or module.leaf == "kv_b_proj") then self.adapts_output = true end
@@ -64,6 +71,7 @@ end
 ---@param rope_cols integer
 function Costs:add_block(block, rope_cols)
   if block.kind == "moe" then self.top_k = block.num_experts_per_tok end
+  if block.sliding_window then self.windows[block.layer] = block.sliding_window end
   if block.kind ~= "mla" then return end
   local heads, key_cols = block.num_attention_heads / self.tp, block.kv_lora_rank + rope_cols
   self.latents, self.queries, self.attended =
@@ -94,7 +102,9 @@ function Costs.new(handle, description, quantized, ranks, settings)
     top_k = 0,
     most_keys = math.huge,
     cache_bytes = facts.cache_bytes_per_token,
-    state_bytes = facts.state_bytes,
+    state_bytes = facts.state_bytes * (facts.window > 0 and 1 or 2), -- a recurrent state is written too
+    windows = {},
+    windowed = {},
     indexers = 0,
     index_cols = 0,
     index_heads = 0,
@@ -138,7 +148,7 @@ function Costs:decoding(prompts, samples, length, new, experts_hit, homes)
   local attended = math.min(cached, samples * self.most_keys)
   local index_bytes = self.indexers * self.index_cols * BF16
   local cache = prompts / homes * (attended * (self.cache_bytes - index_bytes) + ranked * index_bytes)
-  local states = 2 * prompts * samples * self.state_bytes -- read, and written
+  local states = prompts * samples * self.state_bytes
   return self:reading(self.bytes.always + experts_hit * self.bytes.expert + cache + states)
 end
 
@@ -153,6 +163,9 @@ function Costs:training(first, last, picks)
   for keys = first, last do
     total = total + m.always + picks * m.expert + math.min(keys, self.most_keys) * m.key
     if keys > self.most_keys then total = total + keys * m.ranked_key end
+    for window, each in pairs(self.windowed) do
+      total = total + math.min(keys, window) * each
+    end
   end
   return self:multiplying(total)
 end

@@ -20,7 +20,7 @@ local stand_in = require "qhost.native.stand_in"
 local plan = {}
 
 local GIB = 2 ^ 30
-local LEAST_STATES = 2 -- of a recurrent model: a sequence's own, and the snapshot that it starts from
+local LEAST_STATES = 2 -- recurrent states or sliding windows: a sequence's own, and the snapshot that it starts from
 local RESERVE_GIB = 1.5 -- the CUDA context, cuBLASLt and the graphs
 -- NCCL's buffers, as reported for H100s on NVLink: a communicator's, and each peer's in an all-to-all.
 local COMMUNICATOR_GIB, PEER_GIB, MOST_PEERS = 0.6, 0.44, 8
@@ -109,6 +109,7 @@ local function exercise(job, parallel, venue)
     base = facts.base_bytes / GIB,
     kv_cache = (facts.cache_bytes_per_token * s.tokens + LEAST_STATES * facts.state_bytes) / GIB,
     state = facts.state_bytes / GIB,
+    window = facts.window,
     nccl = communicators * COMMUNICATOR_GIB + math.min(peers, MOST_PEERS) * PEER_GIB,
   }
   ---@return number gib what lasting memory has grown by since the last call
@@ -175,6 +176,7 @@ local function figures(job, parallel, gpu_gib)
     total_gib_per_rank = total_gib(r),
     fits = total_gib(r) <= gpu_gib,
     cached_tokens = r.cached_tokens,
+    sliding_window = r.window > 0 and r.window or nil,
     state_gib_per_sequence = r.state > 0 and r.state or nil,
   }
   for _, part in ipairs(PARTS) do
@@ -233,9 +235,13 @@ local function print_plan(out, settings)
     )
   end
   if out.state_gib_per_sequence then
-    local text =
-      "each running sequence has a recurrent state of %.3g MiB, and where there is room a snapshot of it"
-    print(text:format(out.state_gib_per_sequence * 1024))
+    local text = "each running sequence has a %s of %.3g MiB, and where there is room a snapshot of it"
+    print(
+      text:format(
+        out.sliding_window and "sliding window" or "recurrent state",
+        out.state_gib_per_sequence * 1024
+      )
+    )
   end
   if out.fitting_parallel then
     print("--parallel " .. layout_text(out.fitting_parallel) .. " fits")
