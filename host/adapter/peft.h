@@ -14,6 +14,4 @@ bool peft_check(const Adapter *adapter, const char *path, Error *error);
 bool peft_read(Adapter *adapter, BufferKind kind, const char *path, Error *error);
 
 // A layer's gate and up become one matrix with the sum of their ranks, and the scale of the first of them.
-// `shapes` is as SaveRequest has it.
-bool peft_write_fused(Adapter *adapter, BufferKind kind, const char *path, DType type,
-                      const LoraShape *shapes, Error *error);
+bool peft_write_fused(Adapter *adapter, BufferKind kind, const char *path, DType type, Error *error);

@@ -19,29 +19,21 @@ typedef struct {
 
 typedef struct {
     const Adapter *adapter;
-    const LoraShape *shapes; // as SaveRequest's
     DType type;
     TensorWriter names;
     ARRAY(Fused) tensors;
 } Export;
 
-static LoraShape member_shape(const Export *e, Fused fused, int index) {
-    const Module *const *modules = (const Module *const *)e->adapter->model->modules.items;
-    const Lora *lora = adapter_lora(e->adapter, fused.members[index]);
-    return e->shapes ? e->shapes[fused.members + index - modules]
-                     : (LoraShape){lora->rank, .scale = lora->scale};
-}
-
-static int fused_rank(const Export *e, Fused fused) {
+static int fused_rank(const Adapter *adapter, Fused fused) {
     int rank = 0;
-    for (int i = 0; i < fused.count; i++) rank += member_shape(e, fused, i).rank;
+    for (int i = 0; i < fused.count; i++) rank += adapter_lora(adapter, fused.members[i])->rank;
     return rank;
 }
 
 // `middle` is stack_key's, or NULL for an ordinary module.
 static void declare(Export *e, Fused fused, const char *middle) {
     const Module *module = fused.members[0];
-    int64_t stacked = (int64_t)module->matrices * fused_rank(e, fused);
+    int64_t stacked = (int64_t)module->matrices * fused_rank(e->adapter, fused);
     for (int is_b = 0; stacked && is_b < 2; is_b++) {
         fused.is_b = is_b;
         Name key = middle ? stack_key(module, middle, is_b) : factor_key((Factor){module, 0, is_b});
@@ -61,7 +53,7 @@ static void declare_all(Export *e) {
         if (modules[i]->role != ROLE_EXPERT) {
             declare(e, alone, NULL);
         } else if (is_down(modules[i])) {
-            declare(e, (Fused){modules + i - 2, 2}, fused_rank(e, alone) ? "base_layer." : "");
+            declare(e, (Fused){modules + i - 2, 2}, fused_rank(e->adapter, alone) ? "base_layer." : "");
             declare(e, alone, "");
         }
     }
@@ -70,16 +62,16 @@ static void declare_all(Export *e) {
 // Each member takes its own ranks, and in B its own outputs, so the product is block diagonal.
 static bool assemble(float *all, const Export *e, Fused fused, TensorFiles *source, Error *error) {
     float first_scale = 0;
-    size_t rank = fused_rank(e, fused), first_rank = 0;
+    size_t rank = fused_rank(e->adapter, fused), first_rank = 0;
     for (int i = 0; i < fused.count; i++) {
         const Module *module = fused.members[i];
-        LoraShape shape = member_shape(e, fused, i);
-        if (!first_rank) first_scale = shape.scale;
-        float gain = shape.scale == first_scale ? 1 : shape.scale / first_scale;
-        size_t experts = module->matrices, rows = module->rows, cols = module->cols, own = shape.rank;
+        const Lora *lora = adapter_lora(e->adapter, module);
+        if (!first_rank) first_scale = lora->scale;
+        float gain = lora->scale == first_scale ? 1 : lora->scale / first_scale;
+        size_t experts = module->matrices, rows = module->rows, cols = module->cols, own = lora->rank;
         for (size_t expert = 0; own && expert < experts; expert++) {
             Factor factor = {module, (int)expert, fused.is_b};
-            Slice whole = factor_extent(factor, shape.rank);
+            Slice whole = whole_factor(e->adapter, factor);
             const StoredTensor *stored =
                 tensor_files_take(source, factor_key(factor).text, whole.rows, whole.cols, error);
             float *values = stored ? tensor_files_read(source, stored, error) : NULL;
@@ -133,12 +125,11 @@ static bool convert(const Export *e, const char *source_path, const char *path, 
     return written;
 }
 
-bool peft_write_fused(Adapter *adapter, BufferKind kind, const char *path, DType type,
-                      const LoraShape *shapes, Error *error) {
+bool peft_write_fused(Adapter *adapter, BufferKind kind, const char *path, DType type, Error *error) {
     char *source_path = string_format("%s.per_expert", path);
-    SaveRequest request = {.type = DTYPE_F32, .shapes = shapes};
+    SaveRequest request = {.type = DTYPE_F32};
     request.paths[kind] = source_path;
-    Export e = {adapter, shapes, type};
+    Export e = {adapter, type};
     declare_all(&e);
     bool written = save_now(adapter, &request, error) && convert(&e, source_path, path, error);
     if (world_rank() == 0) unlink(source_path);

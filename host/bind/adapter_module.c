@@ -110,7 +110,7 @@ static int write_buffer(lua_State *L) {
     request.paths[kind] = path;
     if (!lua_isnoneornil(L, 6)) request.shapes = read_shapes(L, 6, adapter->model);
     Error error;
-    if (!(is_fused ? peft_write_fused(adapter, kind, path, request.type, request.shapes, &error)
+    if (!(is_fused ? peft_write_fused(adapter, kind, path, request.type, &error)
                    : save_now(adapter, &request, &error)))
         bind_raise(L, &error);
     return 0;

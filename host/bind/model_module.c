@@ -61,8 +61,6 @@ static int modules(lua_State *L) {
         bind_set_number(L, "fused_index", module->fused_index);
         lua_pushboolean(L, module->split == SPLIT_COLS);
         lua_setfield(L, -2, "is_output");
-        lua_pushboolean(L, module->stack.is_interleaved);
-        lua_setfield(L, -2, "is_interleaved");
         lua_rawseti(L, -2, (int)i + 1);
     }
     return 1;

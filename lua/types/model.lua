@@ -9,7 +9,6 @@ local model = {}
 ---@field matrices integer
 ---@field fused_index integer its place, from 0, among the neighbours that servers fuse, as q, k and v
 ---@field is_output boolean the last of its block, as o_proj and down_proj are
----@field is_interleaved boolean one of experts whose gate and up take turns, as gpt-oss's do
 
 ---@class qhost.ModelFacts
 ---@field device "cpu"|"cuda"

@@ -198,19 +198,6 @@ def test_gpt_oss_defaults_are_those_of_transformers(copy_case, score):
     assert score('"model"') == given
 
 
-def test_a_gpt_oss_adapter_is_fused_unless_asked_otherwise(succeed, tmp_path):
-    code = f"""local policy = require("qhost").load("{CASES}/gpt_oss/model"):lora {{ rank = 2, targets = "down_proj" }}
-    policy:save "usual"
-    policy:save("apart", {{ layout = "per_expert" }})
-    require("qhost.model.policy").save_reshaped(policy, "served", require("qhost.rollout.portable").shape)"""
-    succeed("-e", code)
-    experts = "base_model.model.model.layers.0.mlp.experts"
-    usual, apart, served = (read_tensors(tmp_path / name) for name in ("usual", "apart", "served"))
-    assert usual[f"{experts}.lora_A.weight"] == served[f"{experts}.lora_A.weight"]
-    assert f"{experts}.3.down_proj.lora_A.weight" in apart
-    assert served[f"{experts}.base_layer.lora_B.weight"][1:] == [[192, 16], bytes(2 * 192 * 16)]
-
-
 O_PROJ, STACK = "model.layers.0.self_attn.o_proj", "model.layers.1.block_sparse_moe.input_linear.weight"
 FAULTS = [
     ("deepseek_v32", lambda t: t.pop(f"{O_PROJ}.weight_scale_inv"), f"{O_PROJ}.weight_scale is missing"),

@@ -49,7 +49,7 @@ for i, selection in ipairs(selections) do
   train { batch[i] }
 end
 policy:step { optimizer = "sgd", lr = 1, max_grad_norm = math.huge }
-policy:save(scratch .. "/stepped", { dtype = "f32", layout = "per_expert" })
+policy:save(scratch .. "/stepped", { dtype = "f32" })
 results:close()
 """
 

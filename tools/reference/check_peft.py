@@ -75,10 +75,10 @@ local cfg = q.config { model = "", from = "", to = "", tokens = "" }
 local policy = q.load(cfg.model):lora { from = cfg.from }
 print(json.encode(policy:score({ { tokens = json.decode(cfg.tokens) } })[1].logp))
 policy:save(cfg.to .. "/fused", { layout = "fused", dtype = "f32" })
-policy:save(cfg.to .. "/before", { layout = "per_expert", dtype = "f32" })
+policy:save(cfg.to .. "/before", { dtype = "f32" })
 policy:backward({ { tokens = json.decode(cfg.tokens) } }, function(t) return t.logp:sum() end)
 policy:step { optimizer = "sgd", lr = 1, max_grad_norm = math.huge }
-policy:save(cfg.to .. "/after", { layout = "per_expert", dtype = "f32" })
+policy:save(cfg.to .. "/after", { dtype = "f32" })
 """
 
 

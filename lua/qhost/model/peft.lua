@@ -84,16 +84,6 @@ local function target_names(all, numbers, in_full)
   return names
 end
 
----Servers read an adapter for interleaved experts only in the fused layout.
----@param all qhost.Module[]
----@return "per_expert"|"fused"
-function peft.usual_layout(all)
-  for _, module in ipairs(all) do
-    if module.is_interleaved then return "fused" end
-  end
-  return "per_expert"
-end
-
 ---What PEFT calls each target. A fused gate and up have the sum of their ranks, and the first one's scale.
 ---@param all qhost.Module[]
 ---@param shape qhost.AdapterShape

@@ -250,18 +250,17 @@ end
 
 ---Writes a PEFT folder.
 ---@param folder string
----@param opts? { dtype?: "bf16"|"f32", layout?: "per_expert"|"fused" } transformers keeps its experts fused, which is the default for gpt-oss alone
+---@param opts? { dtype?: "bf16"|"f32", layout?: "per_expert"|"fused" } transformers keeps its experts fused
 function Policy:save(folder, opts)
   check_self(self, "save")
   check_folder("save", folder)
   local o = options.check("save", opts, {
     dtype = { type = "string", choices = { "bf16", "f32" }, default = "bf16" },
-    layout = { type = "string", choices = { "per_expert", "fused" } },
+    layout = { type = "string", choices = { "per_expert", "fused" }, default = "per_expert" },
   })
-  local is_fused = (o.layout or peft.usual_layout(self.model._handle:modules())) == "fused"
   files.make_folder(folder)
-  self._handle:write("masters", folder .. peft.TENSORS, o.dtype, is_fused)
-  peft.write_config(folder, self.model, self._shape, is_fused)
+  self._handle:write("masters", folder .. peft.TENSORS, o.dtype, o.layout == "fused")
+  peft.write_config(folder, self.model, self._shape, o.layout == "fused")
 end
 
 ---Writes a PEFT folder of the same adapter, in a shape that holds it.
@@ -269,11 +268,10 @@ end
 ---@param folder string
 ---@param reshape fun(all: qhost.Module[], shape: qhost.AdapterShape): qhost.AdapterShape
 function policy.save_reshaped(self, folder, reshape)
-  local all = self.model._handle:modules()
-  local shape, is_fused = reshape(all, self._shape), peft.usual_layout(all) == "fused"
+  local shape = reshape(self.model._handle:modules(), self._shape)
   files.make_folder(folder)
-  self._handle:write("masters", folder .. peft.TENSORS, "bf16", is_fused, shape.targets)
-  peft.write_config(folder, self.model, shape, is_fused)
+  self._handle:write("masters", folder .. peft.TENSORS, "bf16", false, shape.targets)
+  peft.write_config(folder, self.model, shape, false)
 end
 
 local STATE, STATE_VERSION, MOMENTS = "/policy.json", 1, { "adam_mean", "adam_variance" }

@@ -48,7 +48,7 @@ local function absolute(path) return path:find "^/" and path or system.working_f
 function versions.new(policy, shared, on_retired)
   if shared then files.make_folder(shared) end
   local self = { policy = policy, shared = shared and absolute(shared), on_retired = on_retired }
-  self.write = function(folder) policy:save(folder, { layout = "per_expert" }) end
+  self.write = function(folder) policy:save(folder) end
   self.id, self.live, self.count = random_id(), {}, 0
   return setmetatable(self, Versions)
 end
