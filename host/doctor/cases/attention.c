@@ -291,9 +291,9 @@ static const Shape SHORT = {"short", 1, 9, 9}, FEW = {"separate", 3, 60, 200},
                    TRIE = {"trie", 7, 1, 150, true}, TWIGS = {"twigs", 300, 1, 12, true};
 
 static void add_attention_case(AttentionCase c) {
-    run_case(attention_case, &c, "attention %s %d/%d heads, %d/%d cols, %d selected, window %d%s, %s",
-             c.latent ? "latent" : "grouped", c.heads, c.key_heads, c.key_cols, c.latent, c.selected,
-             c.window, c.has_sinks ? ", sinks" : "", c.shape.name);
+    run_case(attention_case, &c, "attention %s %d/%d heads, %d/%d cols, window %d%s, %d selected, %s",
+             c.latent ? "latent" : "grouped", c.heads, c.key_heads, c.key_cols, c.latent, c.window,
+             c.has_sinks ? ", sinks" : "", c.selected, c.shape.name);
 }
 
 void attention_cases(void) {

@@ -283,7 +283,7 @@ void chain_cases(void) {
         {{GROUPED, 20, 400, 320, 448, 24, DTYPE_NVFP4}, .shared_outer = true},
         {{GROUPED, 7, 90, 56, 192, 0, DTYPE_BF16}},
         {{GROUPED, 4, 900, 64, 128, 16, DTYPE_NVFP4}},
-        {{GROUPED, 4, 24, 2880, 2880, 32, DTYPE_NVFP4}, .is_clamped = true},
+        {{GROUPED, 4, 24, 320, 2880, 32, DTYPE_NVFP4}, .is_clamped = true},
     };
     for (const ChainShape *c = cases; c < cases + COUNT_OF(cases); c++)
         run_case(chain_case, c, "chain/%d-experts/%dx%dx%d/rank%d", c->shape.count, c->shape.rows,
