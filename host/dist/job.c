@@ -13,7 +13,7 @@
 #include "host/dist/ticket.h"
 #include "host/dist/watch.h"
 
-enum { DEFAULT_TIMEOUT = 1800, JOIN_SECONDS = 120, RETRY_MICROSECONDS = 100000 };
+enum { DEFAULT_TIMEOUT = 1800, RETRY_MICROSECONDS = 100000 };
 
 // Set in every rank, so that a qhost which a recipe starts doesn't take the launcher's variables for its own.
 static const char INSIDE_JOB[] = "QHOST_INSIDE_JOB";

@@ -4,7 +4,7 @@
 
 #include "host/dist/link.h"
 
-enum { MAX_RANKS = 4096 };
+enum { MAX_RANKS = 4096, JOIN_SECONDS = 120 };
 
 typedef struct {
     int links[CHANNEL_COUNT];

@@ -96,7 +96,7 @@ void mpi_finish(void) {
 
 static void join(Group *group, int leader, const Backend *backend) {
     (void)backend;
-    watch_wait(true);
+    watch_wait_to_join();
     if (!is_started) start();
     check(mpi.split(mpi.world, leader, group->place, &group->handle));
     watch_wait(false);

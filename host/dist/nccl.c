@@ -107,7 +107,7 @@ static void join(Group *group, int leader, const Backend *backend) {
     UniqueId own = {0};
     if (leader == job.rank) check(nccl.get_unique_id(&own));
     UniqueId *ids = world_gather(&own, sizeof own, NULL);
-    watch_wait(true);
+    watch_wait_to_join();
     check(nccl.init_rank(&group->handle, group->size, ids[leader], group->place));
     watch_wait(false);
     free(ids);

@@ -24,7 +24,7 @@ typedef enum { BEAT, FAILURE, FINISH, DISMISS, SIGNAL } NoticeKind;
 typedef struct {
     NoticeKind kind;
     int waits;     // that the rank has begun in this call
-    double waited; // seconds in the present one, or 0
+    double waited; // seconds in the present one, less a join's allowance; or 0
     int signal;
 } Notice;
 
@@ -68,7 +68,8 @@ static bool discount_freeze(void) {
     double now = clock_seconds(), gap = now - looked_at, since = waiting_since;
     looked_at = now;
     if (gap < FREEZE_SECONDS) return false;
-    if (since > 0) atomic_compare_exchange_strong(&waiting_since, &since, MIN(since + gap, now));
+    if (since > 0 && since < now)
+        atomic_compare_exchange_strong(&waiting_since, &since, MIN(since + gap, now));
     return true;
 }
 
@@ -241,6 +242,11 @@ void watch_call(bool is_in_call) {
 void watch_wait(bool is_waiting) {
     waits += is_waiting;
     waiting_since = is_waiting && is_calling ? clock_seconds() : 0;
+}
+
+void watch_wait_to_join(void) {
+    watch_wait(true);
+    if (is_calling) waiting_since = clock_seconds() + MAX(JOIN_SECONDS - job.timeout, 0);
 }
 
 void watch_fail(const char *format, ...) {

@@ -17,6 +17,7 @@ void watch_call(bool is_in_call);
 
 // Whether this rank is waiting for others. Each `true` restarts the clock.
 void watch_wait(bool is_waiting);
+void watch_wait_to_join(void); // starting MPI or NCCL is slow, and gets JOIN_SECONDS if the time-out is less
 
 // Ends the job. If the cause is that a rank died, that is reported instead.
 _Noreturn void watch_fail(const char *format, ...) PRINTF_LIKE(1);

@@ -1,10 +1,11 @@
 // Stands in for NCCL and NVML on a machine whose GPUs have NVLink. It moves no data.
 //
 // It logs the transport STAND_IN_VIA, or TCP if it is told that each rank is another host, as NCCL would.
-// The rank STAND_IN_FAULT finds a fault of the network.
+// The rank STAND_IN_FAULT finds a fault of the network. With STAND_IN_SLOW, joining takes 4 seconds.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 typedef struct {
     char bytes[128];
@@ -19,6 +20,7 @@ int ncclCommInitRank(void **group, int size, UniqueId id, int place) {
     log_file = path ? fopen(path, "w") : stdout;
     setlinebuf(log_file);
     own_place = place;
+    if (getenv("STAND_IN_SLOW")) sleep(4);
     fprintf(log_file, "NCCL INFO Channel 00/0 : %d[0] -> %d[0] via %s\n", place, (place + 1) % size,
             getenv("NCCL_HOSTID") ? "NET/Socket/0"
             : via                 ? via

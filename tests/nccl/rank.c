@@ -7,6 +7,7 @@
 #include "host/dist/communicator.h"
 #include "host/dist/fabric.h"
 #include "host/dist/job.h"
+#include "host/dist/watch.h"
 #include "host/dist/world.h"
 
 static int fail(const Error *error) {
@@ -19,9 +20,16 @@ int main(void) {
     const char *visible = getenv("CUDA_VISIBLE_DEVICES"); // one digit each
     if (!visible) visible = "0,1";                        // all of them
     if (!job_join(&error)) return fail(&error);
+<<<<<<< HEAD
     Backend gpu = {.cuda_stream = &gpu, .gpu_count = (int)(strlen(visible) + 1) / 2};
     gpu.uuid[0] = visible[(size_t)2 * (job.local_rank % gpu.gpu_count)];
+=======
+    Backend gpu = {.cuda_stream = &gpu, .cards = (int)(strlen(visible) + 1) / 2};
+    gpu.uuid[0] = visible[(size_t)2 * (job.local_rank % gpu.cards)];
+    watch_call(true);
+>>>>>>> 46ce0a8 (Give NCCL and MPI two minutes to start, whatever the time-out)
     Communicator *communicator = communicator_open(&gpu, 0, &error);
+    watch_call(false);
     if (!communicator) return fail(&error);
     communicator_close(communicator);
     if (getenv("STAND_IN_FAULT")) pause(); // as NCCL's kernels would

@@ -50,6 +50,11 @@ def test_the_users_own_log_is_left_alone(join):
     assert "via P2P/CUMEM\nNCCL, whose own log has the paths" in output and errors == ""
 
 
+def test_a_slow_start_is_no_stall(join):
+    first, second = join("0", "1", STAND_IN_SLOW="1", QHOST_TIMEOUT="3")
+    assert (first, second) == ((0, "NVLink; joined\n", ""), (0, "", ""))
+
+
 def test_a_fault_of_the_network_ends_the_job_and_blames_no_rank(join):
     for status, _, errors in join("0", "1", STAND_IN_FAULT="1"):
         assert status == 1 and "died" not in errors
