@@ -78,15 +78,15 @@ bool adapter_require(Adapter *adapter, BufferKind kind, Error *error) {
     Device *device = &adapter->model->device;
     if (kind == GRADIENT) adapter->is_gradient_clear = false; // the caller may write to it
     if (adapter->buffers[kind]) return true;
-    if (adapter->has_lent) workspace_drop(device); // which has taken the room
+    if (adapter->has_lent) workspace_drop(device); // it has grown into the memory that was lent
     adapter->has_lent = false;
     adapter->buffers[kind] =
         allocate_zeros(adapter, dtype_size(buffer_type(adapter, kind)), purposes[kind], error);
     link_factors(adapter);
     if (!adapter->buffers[kind]) return false;
-    HostCopy *parked = &adapter->parked[kind];
-    if (parked->bytes) RUN(device, upload, adapter->buffers[kind], parked->bytes, parked->size);
-    host_copy_free(parked);
+    HostCopy *offloaded = &adapter->offloaded[kind];
+    if (offloaded->bytes) RUN(device, upload, adapter->buffers[kind], offloaded->bytes, offloaded->size);
+    host_copy_free(offloaded);
     return true;
 }
 
@@ -101,26 +101,27 @@ static void release_buffer(Adapter *adapter, BufferKind kind) {
 
 void adapter_discard(Adapter *adapter, BufferKind kind) {
     release_buffer(adapter, kind);
-    host_copy_free(&adapter->parked[kind]);
+    host_copy_free(&adapter->offloaded[kind]);
 }
 
-// On every rank or on none. A buffer stays where it is unless its copy is sound.
-static bool park(Adapter *adapter, BufferKind kind) {
+// Copies a buffer to host memory, on every rank or on none. Returns whether the caller may free it.
+static bool offload(Adapter *adapter, BufferKind kind) {
     Device *device = &adapter->model->device;
     if (!adapter->shape.offloads || !adapter->buffers[kind]) return false;
     if (device->on_paper) return true;
     if (!host_has_room(buffer_bytes(adapter, kind))) return false;
-    bool copied =
-        host_copy_make(&adapter->parked[kind], device, adapter->buffers[kind], buffer_bytes(adapter, kind));
+    bool copied = host_copy_make(&adapter->offloaded[kind], device, adapter->buffers[kind],
+                                 buffer_bytes(adapter, kind));
     if (!world_max(!copied || !device_wait(device, &(Error){0}))) return true;
-    host_copy_free(&adapter->parked[kind]);
+    host_copy_free(&adapter->offloaded[kind]);
     return false;
 }
 
 bool adapter_lend(Adapter *adapter) {
     bool lends = false;
     for (BufferKind kind = GRADIENT; kind < BUFFER_KINDS; kind++) {
-        if (kind == GRADIENT ? !adapter->buffers[kind] || !adapter->is_gradient_clear : !park(adapter, kind))
+        if (kind == GRADIENT ? !adapter->buffers[kind] || !adapter->is_gradient_clear
+                             : !offload(adapter, kind))
             continue;
         release_buffer(adapter, kind);
         lends = adapter->has_lent = true;
@@ -128,7 +129,7 @@ bool adapter_lend(Adapter *adapter) {
     return lends;
 }
 
-Adapter *adapter_create(Model *model, const LoraShape *shapes, AdapterShape shape, Error *error) {
+static Adapter *empty_adapter(Model *model, AdapterShape shape) {
     Adapter *adapter = NEW(Adapter, 1);
     *adapter = (Adapter){
         .model = model_retain(model),
@@ -139,6 +140,11 @@ Adapter *adapter_create(Model *model, const LoraShape *shapes, AdapterShape shap
         .serial = ++last_serial,
         .owners = 1,
     };
+    return adapter;
+}
+
+Adapter *adapter_create(Model *model, const LoraShape *shapes, AdapterShape shape, Error *error) {
+    Adapter *adapter = empty_adapter(model, shape);
     for (GroupKind holders = 0; holders < GROUP_KINDS; holders++) {
         for (size_t i = 0; i < model->modules.count; i++)
             if (shapes[i].rank) add_factors(adapter, model->modules.items[i], shapes[i], holders);
@@ -156,17 +162,9 @@ static Tensor flat_tensor(const Adapter *adapter, void *values, DType type) {
 
 Adapter *adapter_snapshot(const Adapter *source, Error *error) {
     Model *model = source->model;
-    Adapter *adapter = NEW(Adapter, 1);
-    *adapter = (Adapter){
-        .model = model_retain(model),
-        .shape = source->shape,
-        .first_block = source->first_block,
-        .loras = NEW(Lora, model->linear_count),
-        .offsets = NEW(FactorOffsets, model->linear_count),
-        .count = source->count,
-        .serial = ++last_serial,
-        .owners = 1,
-    };
+    Adapter *adapter = empty_adapter(model, source->shape);
+    adapter->first_block = source->first_block;
+    adapter->count = source->count;
     memcpy(adapter->loras, source->loras, model->linear_count * sizeof(Lora));
     memcpy(adapter->offsets, source->offsets, model->linear_count * sizeof(FactorOffsets));
     adapter->rounded = allocate_zeros(adapter, sizeof(uint16_t), "a snapshot of the adapter", error);
@@ -232,9 +230,8 @@ bool adapter_seed(Adapter *adapter, uint64_t seed, Error *error) {
     return world_agree(drawn && device_wait(&model->device, error), error);
 }
 
-// Adds up the gradient among the holders of each factor. Returns this rank's term of the whole one's squared
-// norm.
-static double combine_gradient(Adapter *adapter, double *scratch) {
+// All-reduces each factor's gradient among its holders. Returns this rank's term of the squared norm.
+static double all_reduce_gradient(Adapter *adapter, double *scratch) {
     Device *device = &adapter->model->device;
     double squares = 0;
     for (GroupKind kind = 0; kind < GROUP_KINDS; kind++) {
@@ -256,7 +253,7 @@ static bool gradient_norm(Adapter *adapter, double *norm, Error *error) {
     Device *device = &adapter->model->device;
     if (!world_agree(workspace_begin(device, sizeof *norm, "the gradient's norm", error), error))
         return false;
-    double own = combine_gradient(adapter, workspace_take(device, KEPT, sizeof *norm)), sum = 0;
+    double own = all_reduce_gradient(adapter, workspace_take(device, KEPT, sizeof *norm)), sum = 0;
     double *terms = world_gather(&own, sizeof own, NULL);
     for (int rank = 0; rank < world_size(); rank++) sum += terms[rank];
     free(terms);

@@ -6,8 +6,8 @@
 #include "host/device/host_copy.h"
 #include "host/model/pass.h"
 
-// The buffers, fp32 unless the moments are BF16. All but the masters are allocated on first use, so that
-// scoring and sampling don't pay.
+// The buffers, which are fp32 except for BF16 moments. MASTERS are the master weights. The others are
+// allocated on first use, so that an adapter that only scores or samples takes no memory for them.
 typedef enum { MASTERS, GRADIENT, ADAM_MEAN, ADAM_VARIANCE, BUFFER_KINDS } BufferKind;
 
 // Where a Linear's factors start in every buffer. The parts of one module share A.
@@ -18,23 +18,23 @@ typedef struct {
 typedef struct {
     bool shared_outer; // a layer's experts share the factors that face the hidden state
     DType moment_type;
-    bool offloads; // the moments may wait in host memory while the KV cache has their room
+    bool offloads; // the moments may move to host memory, to make room for the KV cache
 } AdapterShape;
 
 typedef struct {
     Model *model;
     AdapterShape shape;
-    int first_block; // the lowest that it changes
+    int first_block; // the lowest block with a target module
     Lora *loras;     // by Linear.id, as are the offsets
     FactorOffsets *offsets;
 
     size_t count;
     size_t ends[GROUP_KINDS]; // the factors are ordered by the group that holds equal copies of them
     void *buffers[BUFFER_KINDS];
-    HostCopy parked[BUFFER_KINDS];
+    HostCopy offloaded[BUFFER_KINDS];
     bool is_gradient_clear, has_lent;
     uint16_t *rounded;      // the masters in bf16, which is what the model computes with
-    bool loss_used_entropy; // last time: a guess at the next, which affects only speed
+    bool loss_used_entropy; // in the last micro-batch; a guess at the next, which affects only speed
     int64_t version;        // changes whenever the masters do
     uint64_t serial;        // above 0, and never that of another adapter
     int owners;
@@ -75,8 +75,8 @@ bool adapter_require(Adapter *adapter, BufferKind kind, Error *error); // zeroed
 void adapter_discard(Adapter *adapter, BufferKind kind);               // any but the masters
 void adapter_round_masters(Adapter *adapter);                          // after they are written
 
-// Frees the device memory that sampling doesn't need: a gradient of zeros, and the moments if it offloads.
-// adapter_require brings them back. Returns whether there was any.
+// Lends the KV cache the device memory that sampling doesn't need: a gradient of zeros, and the moments if
+// they may be offloaded. Returns whether it freed any. adapter_require brings them back.
 bool adapter_lend(Adapter *adapter);
 
 typedef struct {

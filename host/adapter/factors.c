@@ -6,10 +6,6 @@ static bool is_shared(const Adapter *adapter, Factor factor) {
     return factor_is_shared(adapter, factor.module, factor.is_b);
 }
 
-Slice whole_factor(const Adapter *adapter, Factor factor) {
-    return factor_extent(factor, adapter_lora(adapter, factor.module)->rank);
-}
-
 Slice held_block(const Adapter *adapter, Factor factor, Slice held) {
     int rank = adapter_lora(adapter, factor.module)->rank;
     bool elsewhere = factor.matrix < held.first_matrix || factor.matrix >= held.first_matrix + held.matrices;

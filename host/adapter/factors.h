@@ -4,9 +4,7 @@
 #include "host/adapter/adapter.h"
 #include "host/adapter/peft_folder.h"
 
-Slice whole_factor(const Adapter *adapter, Factor factor);
-
-// The block of a factor that the holder of `held` has. It has no rows if the expert is another rank's.
+// The block of a factor on the rank that holds `held` of its module. It is empty for another rank's expert.
 Slice held_block(const Adapter *adapter, Factor factor, Slice held);
 
 // Some rows of this rank's block of a factor, which lie `pitch` values apart in every buffer. A block has

@@ -29,7 +29,7 @@ typedef struct {
 
 typedef ARRAY(Stored) StoredList;
 
-// Without a list, it only checks the values.
+// Uploads a factor and adds its checksum to `stored`. If that is NULL, it only checks the values.
 static bool read_factor(const Adapter *adapter, BufferKind kind, StoredList *stored, PeftFolder *folder,
                         Factor factor, Error *error) {
     const Lora *lora = adapter_lora(adapter, factor.module);
@@ -92,7 +92,7 @@ bool peft_check(const Adapter *adapter, const char *path, Error *error) {
     return world_agree(read_factors(adapter, MASTERS, NULL, path, error), error);
 }
 
-// The audit comes after every store, so it sees a factor that another overwrote.
+// Factors are read back only after all are stored, to catch one that overwrote another.
 bool peft_read(Adapter *adapter, BufferKind kind, const char *path, Error *error) {
     if (!adapter_require(adapter, kind, error)) return false;
     StoredList stored = {0};

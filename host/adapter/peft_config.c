@@ -18,8 +18,8 @@ typedef struct {
     int index;
 } Expression;
 
-// A setting, and its exceptions: the first key that matches the end of a name, from a dot on, gives the
-// value. A pattern may list every expert, so plain names are looked up rather than tried in turn.
+// `r` with `rank_pattern`, or `lora_alpha` with `alpha_pattern`. The first key that matches the end of a
+// name, from a dot on, gives its value. A pattern may list every expert, so plain names go in a hash map.
 typedef struct {
     double usual;
     ARRAY(double) values;

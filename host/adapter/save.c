@@ -40,7 +40,7 @@ struct Save {
     Outcome outcome;
 };
 
-static Save *under_way; // in the background, where there is room for only one
+static Save *under_way; // the background save, of which there is at most one
 
 static void await_background(void) {
     if (under_way) pthread_join(under_way->thread, NULL);
@@ -49,7 +49,7 @@ static void await_background(void) {
 
 // Writing
 
-// The ranks begin with different files, since short runs go through the page cache, one writer at a time.
+// Each rank starts at a different file, since the page cache lets one process write a file at a time.
 static bool write_slices(Save *save, Error *error) {
     Adapter *adapter = save->adapter;
     for (int i = 0; i < save->count; i++) {
@@ -199,10 +199,11 @@ bool save_start(Save *save, const char *draft, const char *final, Error *error) 
 
 bool save_finish(Save *save, Error *error) {
     if (under_way == save) {
-        // A rank that is stuck on its disk is then the only one that isn't waiting, and so is the one blamed.
+        // Waiting here first lets the watchdog blame a rank whose disk hangs: all the others reach the
+        // barrier.
         while (sem_wait(&save->has_written) != 0) continue;
     }
-    world_max(0);
+    world_max(0); // a barrier
     if (under_way == save) await_background();
     while (sem_trywait(&save->has_written) == 0) continue;
     if (!save->is_done) return FAIL(error, "the save hasn't started");

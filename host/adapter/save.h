@@ -7,8 +7,8 @@
 typedef struct {
     const char *paths[BUFFER_KINDS]; // NULL for a buffer that isn't written
     DType type;
-    // NULL, or by module the shapes to write it in. They may be wider, scaled otherwise or target more
-    // modules: the rest is zeros, and B makes up for the scale.
+    // NULL, or the shape to write each module in. It may have a higher rank or another scale than the
+    // adapter's, or be for a module that isn't a target. The padding is zeros, and B is rescaled to match.
     const LoraShape *shapes;
     const char *checksums_path; // NULL, or an SFV file to write beside them. It doesn't go with `shapes`.
     bool in_background;         // which needs room for a copy in host memory

@@ -5,6 +5,7 @@
 #include "host/dist/world.h"
 #include "host/io/safetensors_writer.h"
 
+// Whether this rank writes the factor. Ranks that hold equal copies share the writing, round robin.
 static bool is_own_turn(const Adapter *adapter, Factor factor, size_t turn) {
     const Module *module = factor.module;
     Slice held = module->held;

@@ -41,7 +41,7 @@ static int survey(lua_State *L) {
     bind_set_number(L, "toolkit", cuda.toolkit);
     bind_set_number(L, "driver", cuda.driver);
     push_gpus(L, cuda.gpu_count);
-    lua_setfield(L, -2, "cards");
+    lua_setfield(L, -2, "gpus");
     return 1;
 }
 

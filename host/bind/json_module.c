@@ -40,8 +40,7 @@ static void push_string(Decoder *decoder, const char *decoded) {
     lua_pushlstring(decoder->L, decoded, length);
 }
 
-// Sets LITERALS[container][key], for the container at `container` and the key just below the top of the
-// stack.
+// Sets LITERALS[container][key]. `container` is a stack index, and the key is just below the top.
 static void note_literal(lua_State *L, int container, const char *literal, size_t length) {
     lua_pushvalue(L, container);
     lua_rawget(L, LITERALS);
@@ -148,8 +147,7 @@ static int decode(lua_State *L) {
 }
 
 int bind_json_module(lua_State *L) {
-    lua_newtable(L);
-    luaL_register(L, NULL, (const luaL_Reg[]){{"decode", decode}, {0}});
+    bind_push_module(L, (const luaL_Reg[]){{"decode", decode}, {0}});
     bind_set_number(L, "max_file_bytes", JSON_MAX_FILE_BYTES);
     return 1;
 }

@@ -1,4 +1,4 @@
-// What a communicator needs from a library. Each is opened on demand, and is no part of the build.
+// The interface to NCCL and MPI. Both are opened with dlopen on first use, so the build needs neither.
 #pragma once
 
 #include "host/base/error.h"
@@ -36,5 +36,5 @@ typedef struct {
     void *slot; // the pointer to set
 } Symbol;
 
-// Opens a shared library for good, and finds the symbols, which end with a zeroed one.
+// Opens a shared library, which is never closed, and finds the symbols. The list ends with a zeroed one.
 bool library_load(const char *file, const Symbol *symbols, Error *error);

@@ -15,15 +15,15 @@ struct Communicator {
     Sent sent;
 };
 
-// A division of the ranks into groups. It is kept for the next model, and never freed: a library may wait
-// for the other ranks to do that, and NCCL waits for every recorded graph that used it.
+// A split of the ranks into groups, kept for the next model. It is never freed: a library may wait for the
+// other ranks to free theirs, and NCCL waits for every CUDA graph that used it.
 typedef struct {
     const Collectives *library;
     int *colors; // [world_size]
     Group group;
-} Division;
+} GroupSplit;
 
-static ARRAY(Division) divisions;
+static ARRAY(GroupSplit) splits;
 
 bool library_load(const char *file, const Symbol *symbols, Error *error) {
     void *library = dlopen(file, RTLD_NOW | RTLD_GLOBAL);
@@ -38,8 +38,8 @@ bool library_load(const char *file, const Symbol *symbols, Error *error) {
 
 static Group find_group(const Collectives *library, const Backend *backend, int color) {
     int *colors = world_gather(&color, sizeof color, NULL);
-    for (size_t i = 0; i < divisions.count; i++) {
-        const Division *known = &divisions.items[i];
+    for (size_t i = 0; i < splits.count; i++) {
+        const GroupSplit *known = &splits.items[i];
         if (known->library != library || memcmp(known->colors, colors, world_size() * sizeof color) != 0)
             continue;
         free(colors);
@@ -54,7 +54,7 @@ static Group find_group(const Collectives *library, const Backend *backend, int 
         group.size++;
     }
     library->join(&group, leader, backend);
-    ARRAY_PUSH(divisions, (Division){library, colors, group});
+    ARRAY_PUSH(splits, (GroupSplit){library, colors, group});
     return group;
 }
 

@@ -18,8 +18,8 @@ void communicator_close(Communicator *communicator); // waits for no other rank;
 
 Sent communicator_sent(const Communicator *communicator); // NULL is allowed; a graph's replays don't count
 
-// NCCL takes its buffers for all-to-all, which are gigabytes, at the first one. This makes that now, before
-// the workspace has taken the memory. Every rank of the job calls it.
+// NCCL allocates gigabytes of buffers at the first all-to-all. This runs one now, before the workspace has
+// taken that memory. Every rank of the job calls it.
 bool communicator_connect_pairs(Communicator *communicator, Error *error);
 
 // `count` is each rank's share, in values of `type`, which is F32 or BF16.

@@ -75,7 +75,7 @@ void fabric_begin_log(void) {
     nccl_log.stream = fdopen(memory, "r");
 }
 
-// Or a recipe's child processes would inherit them.
+// A recipe's child processes must not inherit the logging variables.
 void fabric_restore_variables(void) {
     for (size_t i = 0; nccl_log.is_borrowing && i < COUNT_OF(LOG_VARIABLES); i++) {
         unsetenv(LOG_VARIABLES[i]);
@@ -107,7 +107,7 @@ void fabric_read_warnings(Error *last) {
     pthread_mutex_unlock(&nccl_log.lock);
 }
 
-// What is there
+// The hardware
 
 static bool has_nvlink(const Backend *backend) {
     enum { MAX_LINKS = 18 };

@@ -1,5 +1,5 @@
-// How the ranks' GPUs are connected. NCCL falls back to slower paths without a word, and has no call that
-// says which it took, so its log is read.
+// How the ranks' GPUs are connected. NCCL silently falls back to slower transports, and has no call that says
+// which it chose, so this reads its log.
 #pragma once
 
 #include "host/base/error.h"
@@ -9,12 +9,11 @@
 bool fabric_shares_gpus(const Backend *backend);     // whether any two ranks have the same one
 bool fabric_is_first_on_gpu(const Backend *backend); // among the ranks that have this one
 
-// Around NCCL's first call, unless the user has asked for its full log.
+// Call these before and after NCCL's first call. They capture its log, unless the user has asked to see it.
 void fabric_begin_log(void);
 void fabric_restore_variables(void);
 
-// Passes on the warnings that NCCL_DEBUG=WARN asks for, and keeps the latest in `last`. Any thread may call
-// it.
+// Keeps NCCL's latest warning in `last`, and prints them all under NCCL_DEBUG=WARN. Thread-safe.
 void fabric_read_warnings(Error *last);
 
 // Every rank calls it, once NCCL has joined them all. Rank 0 warns of a fast link that goes unused.

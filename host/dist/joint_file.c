@@ -20,7 +20,7 @@ static bool fail_to_write(const JointFile *file, Error *error) {
     return FAIL(error, "can't write %s: %s", file->target.path, strerror(errno));
 }
 
-// Taking the room now finds a full disk before anything is written.
+// Allocating the whole file first finds a full disk before anything is written.
 static bool create(JointFile *file, const char *path, Error *error) {
     if (!atomic_file_open(&file->target, path, error)) return false;
     int descriptor = fileno(file->target.stream);
@@ -58,8 +58,8 @@ static bool write_range(const JointFile *file, int descriptor, size_t start, siz
     return true;
 }
 
-// Through the page cache, a file takes one writer at a time, and a second copy of it fills the memory. So a
-// long run's whole blocks go past the cache, where the file system allows that.
+// The page cache allows one writer of a file at a time, and fills memory with a second copy. So a long run's
+// whole blocks are written with O_DIRECT, where the file system allows it.
 static bool write_run(JointFile *file, Error *error) {
     size_t start = file->run_start, end = file->run_end;
     size_t first = round_up(start, BLOCK_BYTES), last = end - end % BLOCK_BYTES;

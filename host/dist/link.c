@@ -30,7 +30,7 @@ static void limit_waits(int link, int seconds) {
     setsockopt(link, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
 }
 
-// A node that loses power closes nothing, so the kernel probes the watch's link.
+// A node that loses power closes no sockets, so the watchdog's link has TCP keep-alive.
 static int establish(int link, Channel channel) {
     limit_waits(link, 0);
     set_option(link, IPPROTO_TCP, TCP_NODELAY, 1);

@@ -83,15 +83,14 @@ bool spawn_through_mpirun(const Ticket *ticket, int size, Error *error) {
     char *arguments[] = {
         "mpirun", "-n", count, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none",
         "--mca", "ras", "^slurm", "--mca", "plm", "^slurm", // this node alone, even in an allocation
-        "--mca", "plm_rsh_agent", "/bin/false", // it insists on finding one, though it runs none
+        "--mca", "plm_rsh_agent", "/bin/false", // mpirun must find an ssh, though it runs none
         "--mca", "orte_execute_quiet", "1", "--mca", "orte_allowed_exit_without_sync", "1",
         program, NULL};
     // clang-format on
     static const char *const settings[][2] = {
         {"PRTE_MCA_prte_execute_quiet", "1"},
         {"PRTE_MCA_prte_allowed_exit_without_sync", "1"},
-        {"PRTE_MCA_state_base_error_non_zero_exit",
-         "0"}, // or it kills ranks before they can say why they stop
+        {"PRTE_MCA_state_base_error_non_zero_exit", "0"}, // or it kills ranks before they print why
     };
     setenv("PATH", "/usr/bin:/bin", false); // with none, it finds no agent even by its full name
     for (size_t i = 0; i < COUNT_OF(settings); i++) setenv(settings[i][0], settings[i][1], true);
@@ -145,7 +144,7 @@ bool spawn_replace_stand_in(int link, Error *error) {
     return FAIL(error, "mpirun ended before the job began");
 }
 
-// A copy that outlives rank 0 isn't their parent, and can only ask whether they exist.
+// The fork that outlives rank 0 isn't the children's parent, so it can only ask whether they exist.
 static bool has_ended(pid_t child) {
     pid_t reaped = waitpid(child, NULL, WNOHANG);
     return reaped < 0 ? kill(child, 0) != 0 : reaped > 0;
@@ -183,12 +182,11 @@ void spawn_stop(void) {
     }
 }
 
-// Once mpirun goes, MPI's own thread ends this process with a status of its choosing. A copy has no such
-// thread.
+// Once mpirun exits, MPI's thread would end this process with a status of its own. So a fork stops mpirun.
 void spawn_stop_after_exit(void) {
     int gate[2];
     pid_t copy = count_running() && pipe(gate) == 0 ? fork() : -1;
-    if (copy > 0) { // the copy must not hold the run's lock or its socket when the next job wants them
+    if (copy > 0) { // waits until the fork has closed the run's lock and socket, which the next job needs
         close(gate[1]);
         (void)!read(gate[0], &(char){0}, 1);
         return;

@@ -24,5 +24,5 @@ bool spawn_has_failed(void); // whether a process that was started has ended alr
 void spawn_reap(void);
 void spawn_stop(void); // ends those that don't leave within a moment; safe in a signal handler
 
-// The same, from a copy of this process, so that the caller can exit at once.
+// The same, from a fork of this process, so that the caller can exit at once.
 void spawn_stop_after_exit(void);

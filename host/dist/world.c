@@ -43,7 +43,7 @@ static void receive_from(int rank, void *bytes, size_t size) {
         watch_fail("rank %d lost its link to rank %d", job.rank, rank);
 }
 
-// A short body goes with its head, since a send costs far more than a copy.
+// A short body is sent together with its header, since a send costs far more than a copy.
 static void send_both(int rank, const void *head, size_t head_size, const void *body, size_t size) {
     char both[4096];
     if (size && head_size + size <= sizeof both) {
@@ -138,7 +138,7 @@ int64_t world_max(int64_t value) {
     return value;
 }
 
-// The first rank that isn't `ok`, whose error all then have, or the job's size.
+// Returns the first rank that isn't `ok`, and gives every rank its error. If all are, returns the job's size.
 static int first_failure(Purpose purpose, bool ok, Error *error) {
     size_t *sizes = NEW(size_t, job.size);
     char *messages = gather(purpose, ok ? "" : error->message, ok ? 0 : strlen(error->message) + 1, sizes);

@@ -29,7 +29,8 @@ int64_t world_max(int64_t value);
 // Whether every rank is `ok`. If not, `error` becomes that of the first that isn't, on all of them.
 bool world_agree(bool ok, Error *error);
 
-// A call is a message from rank 0, on which every rank acts. Each then ends it, as with world_agree.
+// Remote calls: rank 0 sends a message, every rank acts on it, and all end it with world_end_call, which
+// works like world_agree.
 void world_send_call(const void *message, size_t size);
 void *world_receive_call(size_t *size); // to be freed; NULL when the job is over
 bool world_end_call(bool ok, Error *error);

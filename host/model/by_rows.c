@@ -14,7 +14,7 @@ Layout by_rows_layout(const Pass *pass) {
     return layout;
 }
 
-// The index weights have any width, and so go with their padding.
+// Copies each row with its padding, since the index weights' width needn't be a multiple of 8.
 static Tensor gather(const Pass *pass, Lifetime lifetime, Tensor in, const int32_t *rows, int count) {
     Tensor out = workspace_tensor(pass->device, lifetime, in.type, count, 1, in.cols);
     int padded = (int)out.row_stride;

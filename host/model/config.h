@@ -13,7 +13,7 @@ typedef struct {
     float rope_frequencies[MAX_ROPE_PAIRS], rope_magnitude;
     float rope_score_gain; // YaRN's, on MLA's whole score
 
-    // The shape of a token's route, which every mixture's block shares. It has no experts in a dense model.
+    // The shape of a token's route, which all MoE blocks share. `experts` is 0 in a dense model.
     struct {
         int experts, top_k;
         bool runs_in[MAX_LAYERS];

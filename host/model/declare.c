@@ -30,8 +30,7 @@ int declare_width(Scope scope, const char *key, int low, int high) {
     return width;
 }
 
-// A tensor is given by its name, or by a table of its name and its options. Without a table, `options` is
-// empty.
+// A tensor is given as a name, or as a table of its name and options. A plain name leaves `options` empty.
 static const char *read_name(Scope scope, const char *key, Spec *options) {
     bool is_table = cJSON_IsObject(spec_field(scope.spec, key));
     *options = is_table ? spec_table(scope.spec, key) : (Spec){NULL, scope.spec.error};
@@ -80,7 +79,7 @@ static Module *add_module(Scope scope, const char *name, int rows, int cols, Spl
     Module *module = NEW(Module, 1);
     *module = (Module){
         .parent = string_format("%s%.*s", scope.path.text, (int)(leaf - name), name),
-        .leaf = string_format("%s", leaf),
+        .leaf = string_copy(leaf),
         .role = scope.role,
         .block = scope.block,
         .matrices = scope.role == ROLE_EXPERT ? scope.model->config.moe.experts : 1,
@@ -186,8 +185,8 @@ static void declare_storage(Scope scope) {
     declare_ignored(scope);
     for (cJSON *item = spec_list(scope.spec, "renamed"); item; item = item->next) {
         Spec names = {item, scope.spec.error};
-        ARRAY_PUSH(model->renamed, (Renaming){string_format("%s", spec_text(names, "from", NULL)),
-                                              string_format("%s", spec_text(names, "to", NULL))});
+        ARRAY_PUSH(model->renamed, (Renaming){string_copy(spec_text(names, "from", NULL)),
+                                              string_copy(spec_text(names, "to", NULL))});
     }
     Spec block = {spec_field(scope.spec, "fp8_block"), scope.spec.error};
     model->fp8_block = (BlockSize){spec_integer(block, "rows", 128, 1, MAX_WIDTH),
@@ -263,8 +262,8 @@ static void refuse_repeated_names(Scope scope) {
     free(names);
 }
 
-// Multipliers cost nothing at run time. The stack carries the residual stream divided by the embedding's,
-// which its norms see only in their epsilon, and the final norm's gain takes the logits' divisor.
+// Granite's multipliers are folded away here. The residual stream is kept divided by embedding_multiplier,
+// which changes only the norms' epsilon, and logits_scaling goes into the final norm's gain.
 static void declare_model(Scope scope) {
     Model *model = scope.model;
     ModelConfig *c = &model->config;

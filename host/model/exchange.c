@@ -50,8 +50,8 @@ void exchange_reduce_scatter(const Pass *pass, GroupKind kind, Tensor own, Tenso
     if (!group->communicator) RUN(pass->device, copy, own, tensor_rows(all, 0, own.rows));
 }
 
-// A library's order of summation depends on where a value lies in the buffer. This one is the ranks' order:
-// `out` gets this rank's part of every rank's `all`.
+// A reduce-scatter that sums in rank order. NCCL's own order depends on where a value lies in the buffer, so
+// it isn't batch-invariant.
 static void add_in_rank_order(const Pass *pass, GroupKind kind, Tensor out, Tensor all, bool accumulate) {
     Tensor terms = exchange_all_to_all(pass, kind, TEMPORARY, all);
     RUN(pass->device, sum_rows, out, terms, NULL, NULL, NULL, accumulate);
@@ -67,7 +67,7 @@ static Tensor sum_own_part(const Pass *pass, GroupKind kind, Tensor all, bool in
     return own;
 }
 
-// Each rank sums an equal part of the rows for all, and every rank sums those that are left over.
+// An all-reduce in rank order. Each rank sums an equal part of the rows, and all sum the rows left over.
 static void sum_in_rank_order(const Pass *pass, GroupKind kind, Tensor t) {
     const MeshGroup *group = &pass->model->mesh.groups[kind];
     Mark mark = pass->device->top;
@@ -150,7 +150,7 @@ static void add_once(const Pass *pass, Tensor out, Tensor whole) {
     if (pass->model->mesh.groups[GROUP_TENSOR].place.index == 0) RUN(pass->device, add, out, out, whole);
 }
 
-// Sums within each replica first. Few rows keep to that order in exact mode, though they aren't divided.
+// Sums within each replica, and then across them. Exact mode keeps that order even for undivided rows.
 static void close_relayed(const Pass *pass, bool in_rank_order, Tensor out, Tensor sums) {
     if (pass->divides_rows)
         sums = sum_own_part(pass, GROUP_TENSOR, sums, in_rank_order);

@@ -4,7 +4,7 @@
 
 #include "host/model/pass.h"
 
-// Up to this many, gathering every rank's terms is one short collective in place of two.
+// Up to this many rows, an ordered sum is one all-gather, and not an all-to-all and then an all-gather.
 enum { FEW_ROWS = 32 };
 
 void exchange_sum(const Pass *pass, GroupKind kind, Tensor t);
@@ -33,14 +33,13 @@ void exchange_gather_into(const Pass *pass, GroupKind kind, Tensor all, Tensor o
 Tensor exchange_all_rows(const Pass *pass, Lifetime lifetime, Tensor own);
 // The own rows of the sum of the ranks' `t`, in the library's order.
 Tensor exchange_own_sum(const Pass *pass, Tensor t);
-// A stack of tensors that add up, in order, to the same. In exact mode a row's sum doesn't depend on its
-// batch.
+// The same sum as a stack of terms, for add_norm to add in order. In exact mode it is batch-invariant.
 Tensor exchange_own_terms(const Pass *pass, Tensor t);
 
-// Between the replicas of an expert-parallel group. The first gives every replica's rows, in an order of its
-// own. The second gives a tensor like that to add to. The third sums those over the group, and adds this
-// replica's rows to this rank's term, `out`.
-typedef enum { OUTPUTS, GRADIENTS } Summand; // only the first must not depend on the batch
+// Between the replicas of an expert-parallel group. exchange_to_experts gathers every replica's rows, in an
+// order of its own. exchange_open_experts gives a tensor of those rows for the experts to add to.
+// exchange_close_experts sums it over the group, and adds this replica's rows to `out`, this rank's term.
+typedef enum { OUTPUTS, GRADIENTS } Summand; // only OUTPUTS must be batch-invariant
 Tensor exchange_to_experts(const Pass *pass, Lifetime lifetime, Tensor t);
 Tensor exchange_open_experts(const Pass *pass, Summand summand, Tensor out);
 void exchange_close_experts(const Pass *pass, Summand summand, Tensor out, Tensor sums);

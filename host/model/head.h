@@ -31,7 +31,6 @@ Targets targets_upload(Device *device, int count, const int32_t *rows, const Cho
 void head_score(const Pass *pass, const Targets *targets, Tensor hidden);
 void head_sample(const Pass *pass, const Targets *targets, Tensor hidden);
 
-// Scores the targets too, and writes the gradient of each one's row of `hidden` to `d_rows` [targets,
-// hidden].
+// Also scores the targets. `d_rows`, [targets, hidden], gets the gradient of each one's row of `hidden`.
 void head_backward(const Pass *pass, const Targets *targets, Tensor d_rows, Tensor hidden,
                    const ScoreGradient *gradients);

@@ -1,19 +1,20 @@
 #include "host/model/linear.h"
 
-// A factor that all the experts share meets all their rows.
+// A factor that all the experts share takes their rows as one group.
 static RowStarts groups_of(const Routing *routing, Weight weight) {
     return !routing ? NULL : weight.count == 1 ? routing->held_rows : routing->row_starts;
 }
 
-// Links that quantize their inputs run in turn, so they can share their room.
+// W4A4 links run one at a time, so they can share their scratch space.
 static Tensor w4a4_room(const Pass *pass, const MatmulChain *chain, Tensor in) {
     for (const ChainLink *link = chain->links; link < chain->links + chain->count; link++)
         if (link->w4a4_room.cols == in.cols && link->w4a4_room.rows == in.rows) return link->w4a4_room;
     return pass_like(pass, TEMPORARY, in);
 }
 
-// Adds `link`, which the caller has aimed, with the adapter's term. Returns the low-rank rows.
-// In W4A4 the adapter still reads the plain input, and gradients pass straight through the quantizer.
+// Completes `link`, whose input and output are set, with the weights and the adapter's term, and adds it to
+// the chain. Returns the low-rank rows. In W4A4 the adapter still reads the unquantized input, and gradients
+// pass straight through the quantizer.
 static Tensor add_links(const Pass *pass, MatmulChain *chain, const LinearTape *tape, ChainLink link,
                         Lifetime lifetime) {
     const Linear *linear = tape->linear;
@@ -84,11 +85,11 @@ void linear_backward(const Pass *pass, const LinearTape *tape, Tensor d_in, Writ
     linear_run(pass, &chain);
     const Lora *lora = pass_lora(pass, tape->linear);
     if (lora) {
-        bool turned = tape->transposed; // then the rows on A's side are the output's
-        RUN(pass->device, weight_gradient, lora->d_a, lora->a.count, turned ? tape->low : d_low,
-            turned ? d_out : tape->in, groups_of(tape->routing, lora->a));
-        RUN(pass->device, weight_gradient, lora->d_b, lora->b.count, turned ? tape->in : d_out,
-            turned ? d_low : tape->low, groups_of(tape->routing, lora->b));
+        bool transposed = tape->transposed; // then the rows on A's side are the output's
+        RUN(pass->device, weight_gradient, lora->d_a, lora->a.count, transposed ? tape->low : d_low,
+            transposed ? d_out : tape->in, groups_of(tape->routing, lora->a));
+        RUN(pass->device, weight_gradient, lora->d_b, lora->b.count, transposed ? tape->in : d_out,
+            transposed ? d_low : tape->low, groups_of(tape->routing, lora->b));
     }
     workspace_return(pass->device, TEMPORARY, mark);
 }

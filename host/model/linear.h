@@ -3,18 +3,17 @@
 
 #include "host/model/pass.h"
 
-// The caller sets all but `low`, and keeps the whole for the backward pass.
+// What the backward pass needs of the forward one. The caller sets every field but `low`.
 typedef struct {
     const Linear *linear;
     Tensor in;
     const Routing *routing; // for a stack of experts
-    Tensor tokens;   // if present, `in` is only room for a copy of each token's row for each of its experts
-    bool transposed; // multiply by W rather than W^T
-    Tensor low;      // `in` through the adapter's first factor
+    Tensor tokens;          // if present, the input is gathered from these rows, and `in` is scratch space
+    bool transposed;        // multiply by W rather than W^T
+    Tensor low;             // `in` through the adapter's first factor
 } LinearTape;
 
-// Forward passes join a chain, which with few rows is one launch. Each takes at most two links. With `out`
-// absent, only the tape is made.
+// Adds the forward pass to a chain, as at most two links. With `out` absent, it only fills in the tape.
 void linear_link(const Pass *pass, MatmulChain *chain, LinearTape *tape, Tensor out);
 // The usual case: a whole Linear, applied to every row.
 LinearTape linear_apply(const Pass *pass, MatmulChain *chain, Tensor out, const Linear *linear, Tensor in);

@@ -9,19 +9,18 @@ static float llama3_frequency(float frequency, Spec rope) {
     float factor = spec_positive(rope, "factor", REQUIRED),
           low = spec_positive(rope, "low_freq_factor", REQUIRED);
     float high = spec_positive(rope, "high_freq_factor", REQUIRED);
-    float turns =
+    float rotations =
         spec_positive(rope, "original_max_position_embeddings", REQUIRED) * frequency / (float)(2 * M_PI);
-    float kept = turns <= low ? 0 : turns >= high ? 1 : (turns - low) / (high - low);
+    float kept = rotations <= low ? 0 : rotations >= high ? 1 : (rotations - low) / (high - low);
     return (1 - kept) * frequency / factor + kept * frequency;
 }
 
-// YaRN does the same, but blends by the pair's index, between the pairs that turn beta_fast and beta_slow
-// times.
+// YaRN blends by the pair's index instead, between the pairs that make beta_fast and beta_slow rotations.
 static float yarn_frequency(float frequency, int pair, int cols, float theta, Spec rope) {
     float length = spec_positive(rope, "original_max_position_embeddings", REQUIRED),
-          per_turn = (float)cols / (2 * logf(theta));
-    float low = per_turn * logf(length / (float)(2 * M_PI) / spec_positive(rope, "beta_fast", 32));
-    float high = per_turn * logf(length / (float)(2 * M_PI) / spec_positive(rope, "beta_slow", 1));
+          pairs_per_log = (float)cols / (2 * logf(theta));
+    float low = pairs_per_log * logf(length / (float)(2 * M_PI) / spec_positive(rope, "beta_fast", 32));
+    float high = pairs_per_log * logf(length / (float)(2 * M_PI) / spec_positive(rope, "beta_slow", 1));
     if (spec_flag(rope, "truncate", true)) {
         low = floorf(low);
         high = ceilf(high);

@@ -8,7 +8,7 @@
 typedef struct {
     ARRAY(ScanRun) runs;
     ARRAY(int32_t) previous;
-    size_t chain; // the first run of the latest
+    size_t chain; // the index of the latest chain's first run
     int branch_points;
 } ScanPlan;
 

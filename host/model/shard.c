@@ -82,9 +82,8 @@ Slice module_slice(const Module *module, const Mesh *mesh) {
     return slice;
 }
 
-// A rank's weights, and the training state of a rank-64 adapter on them, which weighs against cutting
-// experts.
-static double load_of(const Model *model, Parallel sizes) {
+// Roughly a rank's bytes: its weights, and a rank-64 adapter's training state, which cutting experts repeats.
+static double rank_bytes(const Model *model, Parallel sizes) {
     Mesh mesh = mesh_place(sizes, 0);
     double bytes = 0;
     for (size_t i = 0; i < model->modules.count; i++) {
@@ -97,11 +96,11 @@ static double load_of(const Model *model, Parallel sizes) {
 Parallel shard_choose(const Model *model, int ranks) {
     Parallel best = {ranks, 1, 1, 1};
     Error ignored;
-    for (int tp = 1; tp <= MIN(ranks, NODE_GPUS); tp++) { // it talks too much to leave a node
+    for (int tp = 1; tp <= MIN(ranks, NODE_GPUS); tp++) { // tensor parallelism is too slow between nodes
         for (int ep = 1; ep <= ranks; ep++) {
             for (int etp = 1; ep * etp <= ranks; etp++) {
                 Parallel sizes = {ranks, tp, ep, etp};
-                if (shard_check(model, sizes, &ignored) && load_of(model, sizes) < load_of(model, best))
+                if (shard_check(model, sizes, &ignored) && rank_bytes(model, sizes) < rank_bytes(model, best))
                     best = sizes;
             }
         }

@@ -136,8 +136,8 @@ static void embed(Pass *pass, const Stack *stack, Residual out) {
     workspace_return(pass->device, TEMPORARY, mark);
 }
 
-// Row-wise blocks are the first to be recomputed, since their tapes are the largest for the work that they
-// save. Within a kind, the lowest go first.
+// Row-wise blocks (MLP and MoE) are recomputed first, since that saves the most memory for the work. Within a
+// kind, the lowest go first.
 static void choose_taped(const Stack *stack, StackTape *tape) {
     int left = tape->recomputed;
     for (int row_wise = 1; row_wise >= 0; row_wise--)
@@ -218,15 +218,16 @@ static void finish_step(const Pass *pass, const Stack *stack, const BackwardStep
         stack->norm_epsilon, true);
 }
 
-// Two communicators never run at once, since each might then wait for what the other holds.
+// Uses the second stream, unless there is an expert-parallel group: two communicators at once can deadlock.
 static void branch(const Pass *pass, BranchStep step) {
     if (pass->device->backend->ops->branch && pass->divides_rows &&
         pass->model->mesh.groups[GROUP_FEED].place.count == 1)
         RUN(pass->device, branch, step);
 }
 
-// Recomputation needs no gradient, so the collectives between the last step and this one run beside it. They
-// are queued after its own, which NCCL keeps in order, and their memory is taken before its.
+// Recomputation needs no gradient, so it overlaps with the collectives between the last step and this one.
+// Those are queued after the recomputation's own, which NCCL keeps in order. Their memory is taken first, so
+// that the recomputation doesn't reuse it.
 static void run_step(const Pass *pass, const Stack *stack, const BackwardStep *step, const BackwardStep *last,
                      Tensor room) {
     Tensor d_out =

@@ -50,13 +50,13 @@ local function cuda_version(version) return ("%d.%d"):format(version / 1000, ver
 local function describe_machine(survey)
   local build = survey.toolkit > 0 and ("CUDA %s for %s"):format(cuda_version(survey.toolkit), survey.targets)
   say("qhost", ("%s, built %s"):format(system.version, build and "with " .. build or "without CUDA"))
-  for i, card in ipairs(survey.cards) do
+  for i, gpu in ipairs(survey.gpus) do
     say(
-      "card " .. i - 1,
-      ("%s, compute capability %.1f, %.1f GiB"):format(card.name, card.capability / 10, card.bytes / 2 ^ 30)
+      "GPU " .. i - 1,
+      ("%s, compute capability %.1f, %.1f GiB"):format(gpu.name, gpu.capability / 10, gpu.bytes / 2 ^ 30)
     )
   end
-  if #survey.cards == 0 then say("cards", "none") end
+  if #survey.gpus == 0 then say("GPUs", "none") end
   if survey.driver == 0 then return end
   local known, text = pcall(files.read, "/proc/driver/nvidia/version")
   local release = known and text:match "%s(%d+%.%d[%d.]*)%s"
@@ -132,17 +132,17 @@ local function time_collectives(device, on_gpu)
 end
 
 ---@param device_name? "cpu"|"cuda"
----@param rank_count? integer by default one for each card, and at least two where there is a library for them
+---@param rank_count? integer by default one for each GPU, and at least two where there is a library for them
 ---@return boolean passed
 local function doctor(device_name, rank_count)
   local survey = native.survey()
   describe_machine(survey)
-  -- A card that is there but unusable is a failure, so it isn't left to fall back to the CPU.
-  local on_gpu = device_name == "cuda" or (not device_name and #survey.cards > 0)
+  -- A GPU that is there but unusable is a failure, so it isn't left to fall back to the CPU.
+  local on_gpu = device_name == "cuda" or (not device_name and #survey.gpus > 0)
   device_name = on_gpu and "cuda" or "cpu"
-  local can_join = (on_gpu and (survey.nccl or #survey.cards > 1)) or (not on_gpu and survey.mpi)
+  local can_join = (on_gpu and (survey.nccl or #survey.gpus > 1)) or (not on_gpu and survey.mpi)
   if ranks.size == 1 then
-    ranks.launch(rank_count or can_join and math.max(on_gpu and #survey.cards or 0, 2) or 1, device_name)
+    ranks.launch(rank_count or can_join and math.max(on_gpu and #survey.gpus or 0, 2) or 1, device_name)
   end
 
   ---@type qhost.DeviceHandle

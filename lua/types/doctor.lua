@@ -3,7 +3,7 @@ local doctor = {}
 
 ---CUDA's versions are 1000 * major + 10 * minor, or 0 for none.
 ---@class qhost.Survey
----@field cards { name: string, capability: integer, bytes: number }[] a capability of 9.0 is 90
+---@field gpus { name: string, capability: integer, bytes: number }[] a capability of 9.0 is 90
 ---@field driver integer the newest CUDA that it supports
 ---@field toolkit integer
 ---@field targets string what the CUDA code was compiled for
@@ -33,7 +33,7 @@ function doctor.open(name) end
 ---@return qhost.DeviceFacts
 function Handle:describe() end
 
----Holds each card against the CPU, in the cases whose names contain `filter`.
+---Holds each GPU against the CPU, in the cases whose names contain `filter`.
 ---@param filter string
 ---@return integer cases
 ---@return string? failure

@@ -11,7 +11,7 @@ def test_it_describes_the_machine_and_passes(run_qhost):
     result = run_qhost("doctor")
     assert result.returncode == 0, result.stdout + result.stderr
     assert re.search(r"^libraries +LuaJIT 2.*libcurl \d", result.stdout, re.M)
-    if "cards      none" in result.stdout:
+    if "GPUs       none" in result.stdout:
         assert re.search(r"^skipped +\d{3} cases", result.stdout, re.M)
     else:
         assert re.search(r"^kernels +(hopper|portable)", result.stdout, re.M)
