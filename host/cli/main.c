@@ -2,7 +2,9 @@
 #include <luajit.h>
 #include <lualib.h>
 #include <signal.h>
+#include <sys/resource.h>
 
+#include "host/base/memory.h"
 #include "host/bind/bind.h"
 #include "host/cli/stack_guard.h"
 #include "host/dist/job.h"
@@ -32,8 +34,19 @@ static int run_command(lua_State *L) {
     return 0;
 }
 
+// The usual 1,024 are too few: rank 0 has three sockets for each rank, a load opens all of a checkpoint's
+// shards, and rollouts and serving take a socket for each request.
+static void allow_many_open_files(void) {
+    enum { WANTED = 1 << 18 };
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+    limit.rlim_cur = MAX(limit.rlim_cur, MIN(limit.rlim_max, WANTED));
+    setrlimit(RLIMIT_NOFILE, &limit);
+}
+
 int main(int argc, char **argv) {
     stack_guard_install();
+    allow_many_open_files();
     signal(SIGPIPE, SIG_DFL);         // `qhost ... | head` ends with its reader, whatever the parent set
     setvbuf(stdout, NULL, _IOLBF, 0); // a log keeps stdout and stderr in order, and loses neither
 

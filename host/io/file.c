@@ -4,7 +4,6 @@
 #include <fcntl.h>
 #include <ftw.h>
 #include <string.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -175,12 +174,4 @@ bool file_write_json(const char *path, const cJSON *json, Error *error) {
     bool written = file_write(path, text, strlen(text), error);
     free(text);
     return written;
-}
-
-size_t raise_open_file_limit(size_t wanted) {
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return wanted;
-    limit.rlim_cur = MAX(limit.rlim_cur, MIN(limit.rlim_max, wanted));
-    setrlimit(RLIMIT_NOFILE, &limit);
-    return limit.rlim_cur;
 }

@@ -40,6 +40,3 @@ void atomic_file_discard(AtomicFile *file);
 // These write atomically.
 bool file_write(const char *path, const void *bytes, size_t size, Error *error);
 bool file_write_json(const char *path, const cJSON *json, Error *error);
-
-// Raises this process's limit on open files to `wanted`, or as near as it may. Returns the new limit.
-size_t raise_open_file_limit(size_t wanted);

@@ -4,7 +4,6 @@
 
 #include "host/base/clock.h"
 #include "host/base/thread.h"
-#include "host/io/file.h"
 #include "host/io/http_transfer.h"
 
 enum { MAX_CONNECTIONS = 1 << 16 };
@@ -108,7 +107,6 @@ static void pool_free(HttpPool *pool) {
 }
 
 HttpPool *http_pool_open(int lane_limit, Error *error) {
-    raise_open_file_limit(MAX_CONNECTIONS); // the usual 1,024 are too few for several servers
     HttpPool *pool = NEW(HttpPool, 1);
     pool->lane_limit = lane_limit;
     TAILQ_INIT(&pool->waiting);

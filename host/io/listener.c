@@ -6,10 +6,10 @@
 #include <poll.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "host/base/clock.h"
-#include "host/io/file.h"
 
 enum { BUFFER_BYTES = 64 << 10, CHUNK_BYTES = 8 << 10 }; // a connection's buffer bounds a request's head
 enum { OTHER_FILES = 256 };                              // that the process may have open
@@ -181,10 +181,11 @@ static bool open_socket(ListenerOptions options, int *socket_out, Error *error) 
     return is_open;
 }
 
-// Each connection may have an uploaded file open too.
-static unsigned connections_that_fit(size_t wanted) {
-    size_t files = raise_open_file_limit(2 * wanted + OTHER_FILES);
-    return MIN(wanted, MAX(files, OTHER_FILES + 16) - OTHER_FILES);
+// Within the limit on open files.
+static unsigned connections_that_fit(rlim_t wanted) {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return wanted;
+    return MIN(wanted, MAX(limit.rlim_cur, OTHER_FILES + 16) - OTHER_FILES);
 }
 
 Listener *listener_open(ListenerOptions options, Error *error) {

@@ -2,10 +2,12 @@
 
 import json
 import re
+import shutil
 import signal
 import subprocess
 
 import pytest
+from conftest import ROOT
 
 SETTINGS = """\
 local config = require "qhost.config"
@@ -221,3 +223,19 @@ def test_ctrl_c(qhost, loop):
         process.send_signal(signal.SIGINT)
         assert process.wait(timeout=30) == -signal.SIGINT
         assert process.stderr.read() == "qhost: interrupted\n"
+
+
+def test_a_checkpoint_may_have_more_shards_than_the_soft_limit_on_open_files(qhost, tmp_path):
+    shutil.copytree(ROOT / "tests/cases/qwen3/model", tmp_path, dirs_exist_ok=True)
+    index = tmp_path / "model.safetensors.index.json"
+    shards = json.loads(index.read_text())["weight_map"]
+    for number in range(40):
+        name = f"{number}.rotary_emb.inv_freq"  # which a load ignores
+        header = json.dumps({name: {"dtype": "F32", "shape": [0], "data_offsets": [0, 0]}}).encode()
+        (tmp_path / name).write_bytes(len(header).to_bytes(8, "little") + header)
+        shards[name] = name
+    index.write_text(json.dumps({"weight_map": shards}))
+
+    command = """ulimit -Sn 30; exec "$0" --device cpu -e 'require("qhost").load "."'"""
+    result = subprocess.run(["sh", "-c", command, qhost], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
