@@ -71,6 +71,12 @@ def test_a_plan_follows_the_description_and_not_the_config(unknown, succeed, tmp
     assert usual and floors() == usual
 
 
+def test_a_plan_keeps_to_a_short_model_s_positions(succeed, tmp_path):
+    shutil.copytree(CASES / "llama/model", tmp_path / "model")
+    edit_config(tmp_path / "model", max_position_embeddings=512)
+    assert "one sequence of 512 tokens" in succeed("plan", "model")
+
+
 def test_a_dense_model_can_be_rehearsed(succeed):
     assert "its floor" in succeed("plan", CASES / "llama/model", "--rehearse", "tokens=8", "decode=1x2x8")
 

@@ -7,7 +7,6 @@ local builtin = require "qhost.model.builtin"
 local common_settings = require "qhost.common_settings"
 local declare = require "qhost.model.declare"
 local engine = require "qhost.model.engine"
-local fail = require "qhost.fail"
 local internals = require "qhost.model.internals"
 local json = require "qhost.json"
 local launch = require "qhost.launch"
@@ -15,7 +14,9 @@ local model = require "qhost.model"
 local modules = require "qhost.model.modules"
 local quantization = require "qhost.model.quantization"
 local rehearsal = require "qhost.plan.rehearsal"
+local setting = require "qhost.setting"
 local stand_in = require "qhost.native.stand_in"
+local traffic = require "qhost.plan.traffic"
 
 local plan = {}
 
@@ -25,41 +26,32 @@ local RESERVE_GIB = 1.5 -- the CUDA context, cuBLASLt and the graphs
 -- NCCL's buffers, as reported for H100s on NVLink: a communicator's, and each peer's in an all-to-all.
 local COMMUNICATOR_GIB, PEER_GIB, MOST_PEERS = 0.6, 0.44, 8
 local DEFAULT_GPU_GIB = 79 -- an H100
+local DEFAULT_TOKENS = 4096
 local SAMPLES = 16
 
----@class qhost.PlanSettings
----@field rank integer
----@field targets string
----@field shared_outer boolean
----@field moments "f32"|"bf16"
----@field tokens integer of the longest sequence
----@field quantize string|false
----@field decode string shapes, with commas between them: PROMPTSxSAMPLESxPROMPT_TOKENS
----@field train string SEQUENCESxTOKENS
----@field groups string a training step on PROMPTSxSAMPLESxPROMPT_TOKENSxNEW_TOKENS
----@field drafts string numbers of drafts from the MTP layer, to time for each decoding shape
----@field skew number the n-th most popular expert is picked in proportion to n^-skew
----@field copy_tb_s number the rates behind the computed times
----@field matmul_tflops number
----@field link_gb_s number
----@field network_gb_s number of each GPU, between nodes
+---@alias qhost.PlanSettings table<string, any> the values of `plan.SETTINGS`
 
 plan.SETTINGS = {
-  rank = 64,
-  targets = "mlp",
-  shared_outer = false,
-  moments = "f32",
-  tokens = 4096,
-  quantize = false,
-  decode = "",
-  train = "",
-  groups = "",
-  drafts = "",
-  skew = 0,
-  copy_tb_s = 4.2, -- an H200's, as measured
-  matmul_tflops = 770,
-  link_gb_s = require("qhost.plan.traffic").LINK_GB_S,
-  network_gb_s = 45,
+  rank = setting.new(64, { help = "of the LoRA" }),
+  targets = setting.new("mlp", { help = "lora's option: the modules to adapt" }),
+  shared_outer = setting.new(false, { help = "lora's option: experts share their widest factors" }),
+  moments = setting.new("f32", { help = "lora's option: f32 or bf16, for AdamW" }),
+  tokens = setting.new(false, {
+    type = "integer",
+    min = 2,
+    max = 2 ^ 24,
+    help = ("of the longest sequence; by default %d, or the model's positions"):format(DEFAULT_TOKENS),
+  }),
+  quantize = setting.new(false, { choices = { "nvfp4" }, help = "nvfp4 quantizes on load" }),
+  decode = setting.new("", { help = "steps to rehearse: PROMPTSxSAMPLESxPROMPT_TOKENS[,...]" }),
+  train = setting.new("", { help = "steps to rehearse: SEQUENCESxTOKENS[,...]" }),
+  groups = setting.new("", { help = "GRPO's steps: PROMPTSxSAMPLESxPROMPT_TOKENSxNEW_TOKENS[,...]" }),
+  drafts = setting.new("", { help = "numbers of MTP drafts to time for each decoding shape, such as 1,3" }),
+  skew = setting.new(0, { help = "the n-th most popular expert is picked in proportion to n^-skew" }),
+  copy_tb_s = setting.new(4.2, { help = "the GPU's copy rate, for floors; this is an H200's" }),
+  matmul_tflops = setting.new(770, { help = "its bf16 rate" }),
+  link_gb_s = setting.new(traffic.LINK_GB_S, { help = "of each GPU, within a node" }),
+  network_gb_s = setting.new(45, { help = "of each GPU, between nodes" }),
 }
 
 ---@class qhost.Planned
@@ -251,19 +243,26 @@ local function print_plan(out, settings)
   if out.rehearsal then rehearsal.print(out.rehearsal, settings) end
 end
 
+---@param folder string
+---@param family? string
+---@return integer
+local function default_tokens(folder, family)
+  local handle, declared = declare(folder, { family = family })
+  handle:close()
+  return math.min(DEFAULT_TOKENS, declared.description.max_position_embeddings or math.huge)
+end
+
 ---@param name string
 ---@param parsed { ranks?: integer, parallel?: table<string, integer>, gpu_memory?: number, family?: string, json?: boolean, rehearse?: boolean }
 ---@param settings qhost.PlanSettings
 function plan.show(name, parsed, settings)
-  if settings.quantize and settings.quantize ~= "nvfp4" then fail "plan: quantize must be nvfp4" end
-  if settings.tokens % 1 ~= 0 or settings.tokens < 2 or settings.tokens > 2 ^ 24 then
-    fail "plan: tokens must be an integer from 2 to 2^24"
-  end
-  local work = rehearsal.workloads(settings, parsed.rehearse)
   local folder, has_weights = model.locate(name, "config")
+  local family = parsed.family or common_settings.get "family"
+  settings.tokens = settings.tokens or default_tokens(folder, family)
+  local work = rehearsal.workloads(settings, parsed.rehearse)
   local job = {
     folder = folder,
-    family = parsed.family or common_settings.get "family",
+    family = family,
     quantize_on_load = settings.quantize == "nvfp4" or not has_weights,
     ranks = parsed.ranks or 1,
     settings = settings,

@@ -5,16 +5,16 @@ local setting = require "qhost.setting"
 local usage = require "qhost.usage"
 
 local SETTINGS = {
-  quantize = setting.new(false, { choices = { "nvfp4" } }),
-  max_memory_gib = setting.new(0, { min = 0 }),
-  context = setting.new(32768, { type = "integer", min = 2 }),
-  cache_tokens = setting.new(false, { type = "integer", min = 1 }),
-  max_queue = setting.new(2048, { type = "integer", min = 1 }),
-  max_adapters = setting.new(8, { type = "integer", min = 0 }),
-  max_body_mib = setting.new(8, { min = 0.001, max = 1024 }),
-  max_upload_gib = setting.new(64, { min = 0, max = 2 ^ 20 }),
-  max_connections = setting.new(4096, { type = "integer", min = 1, max = 2 ^ 16 }),
-  idle_seconds = setting.new(60, { type = "integer", min = 1, max = 2 ^ 20 }),
+  quantize = setting.new(false, { choices = { "nvfp4" }, help = "nvfp4 quantizes on load" }),
+  max_memory_gib = setting.new(0, { min = 0, help = "leaves the rest of a GPU to others" }),
+  context = setting.new(32768, { type = "integer", min = 2, help = "tokens of a prompt and its completion" }),
+  cache_tokens = setting.new(false, { type = "integer", min = 1, help = "the KV cache of each replica" }),
+  max_queue = setting.new(2048, { type = "integer", min = 1, help = "completions, running or waiting" }),
+  max_adapters = setting.new(8, { type = "integer", min = 0, help = "in memory" }),
+  max_body_mib = setting.new(8, { min = 0.001, max = 1024, help = "of a JSON request" }),
+  max_upload_gib = setting.new(64, { min = 0, max = 2 ^ 20, help = "of an adapter's tensors" }),
+  max_connections = setting.new(4096, { type = "integer", min = 1, max = 2 ^ 16, help = "open at once" }),
+  idle_seconds = setting.new(60, { type = "integer", min = 1, max = 2 ^ 20, help = "of a client's silence" }),
 }
 
 ---@param text string
