@@ -1,4 +1,5 @@
--- A run's changes over its lives: made, applied again on resume, and withdrawn when they break a step.
+-- The changes that attached code made to a run: journalled, replayed on resume, and withdrawn if they break a step.
+local kept_objects = require("qhost.run").kept_objects
 local progress = require "qhost.progress"
 local session = require "qhost.attach.session"
 local snapshot = require "qhost.attach.snapshot"
@@ -8,8 +9,8 @@ local changes = {}
 ---@class qhost.Changes
 ---@field session qhost.Session
 ---@field journal qhost.Journal
----@field checkpointed { ids: table<string, true> } the entries that have been applied, which checkpoints hold
----@field applied table<integer, qhost.Change[]> in this life, by entry
+---@field checkpointed { ids: table<string, true> } the entries that have been applied; saved in checkpoints
+---@field applied table<integer, qhost.Change[]> since the recipe last started, by entry id
 ---@field has_caught_up? boolean
 local Changes = {}
 Changes.__index = Changes
@@ -29,7 +30,7 @@ function changes.describe(entry)
   return ("after step %d: %s"):format(entry.after_step, table.concat(entry.changed, ", "))
 end
 
----An id alone could come again, after someone has deleted a line of the journal.
+---An id alone may be reused once someone has deleted a line of the journal.
 ---@param entry qhost.JournalEntry
 ---@return string
 local function key_of(entry) return ("%d after %d"):format(entry.id, entry.after_step) end
@@ -57,8 +58,8 @@ function Changes:apply(entry)
   self:note(entry, ok and made or {})
 end
 
----Applies the entries from before the checkpoint. That has restored the plain settings and what run:keep holds,
----in their later state, so those stay as they are.
+---Replays the entries from before the checkpoint. Plain settings and what run:keep holds keep the checkpoint's
+---values, which are newer.
 function Changes:catch_up()
   local earlier, config = {}, self.session.context.config
   for _, entry in ipairs(self.journal.entries) do
@@ -67,7 +68,7 @@ function Changes:catch_up()
   if #earlier == 0 then return end
   local restored = snapshot.take(
     { cfg = { get = function() return config end, set = error } },
-    self.session:kept(),
+    kept_objects(self.session.context.run),
     {}
   )
   for _, entry in ipairs(earlier) do
@@ -99,7 +100,7 @@ end
 ---The entries that an error now would be blamed on: those whose code is running, or else those that haven't been
 ---through a step yet. Call it while the failed code is on the stack.
 ---@param done integer
----@param message string which may be all that names the code, if the library caught its error first
+---@param message string the error, which still names the code if the library caught and raised it again
 ---@return qhost.JournalEntry[] latest first
 function Changes:suspects(done, message)
   local on_stack, withdrawn, running, untried = {}, {}, {}, {}
@@ -118,7 +119,7 @@ function Changes:suspects(done, message)
   return running[1] and { running[1] } or untried
 end
 
----Journals that the entry is taken back, which the next life acts on.
+---Journals that the entry is taken back, which takes effect when the recipe restarts.
 ---@param entry qhost.JournalEntry
 ---@param done integer
 function Changes:withdraw(entry, done)

@@ -12,7 +12,7 @@ local MAX_BYTES = 2 ^ 24 -- in either direction
 ---@field socket qhost.Socket
 ---@field received string
 ---@field unsent string
----@field is_broken? boolean the peer is gone or talks nonsense, though its last messages can still be taken
+---@field is_broken? boolean the peer is gone or sent garbage; messages already received can still be taken
 local Channel = {}
 Channel.__index = Channel
 

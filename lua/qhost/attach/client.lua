@@ -11,7 +11,7 @@ local socket = require "qhost.native.socket"
 
 local client = {}
 
-local TICK, PATIENCE = 0.05, 2 -- seconds
+local TICK, REPLY_SECONDS = 0.05, 2 -- seconds
 
 ---@class qhost.AttachClient
 ---@field folder string
@@ -60,13 +60,13 @@ function Client:remember_names(text)
   self.names[text:match "^[^\n]*"] = names
 end
 
----In a long step, the last answer has to do.
+---The completions after `path`. During a long step the run can't answer, so its previous answer is used.
 ---@param path string
 ---@return string[]
 function Client:names_after(path)
   local known = self.names[path]
   self.channel:send("names", path)
-  self:listen(function() return self.names[path] ~= known end, known and PATIENCE / 4 or PATIENCE)
+  self:listen(function() return self.names[path] ~= known end, known and REPLY_SECONDS / 4 or REPLY_SECONDS)
   return self.names[path] or {}
 end
 
@@ -78,7 +78,7 @@ function Client:evaluate(source, is_terminal)
   self.channel:send("input", source)
   local ok, raised = pcall(function()
     if is_terminal then interrupt.set_action "raise" end
-    if not (self:listen(is_done, PATIENCE) or self.channel.is_broken) then
+    if not (self:listen(is_done, REPLY_SECONDS) or self.channel.is_broken) then
       if is_terminal then progress.say "waiting for the run; Ctrl-C cancels" end
       self:listen(is_done, math.huge)
     end

@@ -36,9 +36,9 @@ end
 
 ---@param context qhost.RunContext
 ---@param entries qhost.JournalEntry[]
----@param wish fun(name: string) asks for what can only be done once the input has succeeded
+---@param defer fun(name: string) queues a command until the input has succeeded
 ---@return table<string, any>
-function commands.offer(context, entries, wish)
+function commands.offer(context, entries, defer)
   local attach, help = {}, typed.helper(OVERVIEW)
   function attach.help(...)
     local hidden = rules.hidden_by[(...)]
@@ -46,7 +46,7 @@ function commands.offer(context, entries, wish)
     return help(...)
   end
   for _, name in ipairs { "checkpoint", "pause", "continue", "stop" } do
-    attach[name] = function() wish(name) end
+    attach[name] = function() defer(name) end
   end
   function attach.metrics(step) return read_metrics(context.folder, step) end
   function attach.changes()

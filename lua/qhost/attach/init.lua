@@ -6,7 +6,7 @@ local server = require "qhost.attach.server"
 
 local attach = {}
 
----The run whose loop came last. The run itself keeps its job alive.
+---The job of the run that stepped last. The reference is weak, so that it doesn't keep that run alive.
 ---@type { job?: qhost.Job }
 local latest = setmetatable({}, { __mode = "v" })
 

@@ -1,10 +1,11 @@
--- A run as attached clients meet it.
+-- Answers the attached clients of one run, between its steps.
 local changes = require "qhost.attach.changes"
 local commands = require "qhost.attach.commands"
 local completion = require "qhost.repl.completion"
 local failure = require "qhost.script.failure"
 local journal = require "qhost.attach.journal"
 local progress = require "qhost.progress"
+local save_if_new = require("qhost.run").save_if_new
 local server = require "qhost.attach.server"
 local session = require "qhost.attach.session"
 
@@ -15,8 +16,8 @@ local job = {}
 ---@field session qhost.Session
 ---@field changes qhost.Changes
 ---@field done integer steps
----@field wishes? string[] while an input runs, the commands that it has called
----@field has_locals? boolean whether the scope is that of this gap between steps
+---@field deferred? string[] commands such as "pause" that the running input has called, to run if it succeeds
+---@field has_locals? boolean whether the recipe's locals have been found since the last step
 local Job = {}
 Job.__index = Job
 
@@ -24,19 +25,19 @@ Job.__index = Job
 ---@return qhost.Job
 function job.new(context)
   local self = setmetatable({ context = context, done = context.resumed_after }, Job)
-  local function wish(name)
+  local function defer(name)
     table.insert(
-      self.wishes or error(name .. "() works only when it is typed; use run:stop() or run:save()", 0),
+      self.deferred or error(name .. "() works only when it is typed; use run:stop() or run:save()", 0),
       name
     )
   end
   local record = journal.open(context.folder)
-  self.session = session.new(context, commands.offer(context, record.entries, wish))
+  self.session = session.new(context, commands.offer(context, record.entries, defer))
   self.changes = changes.new(self.session, record)
   return self
 end
 
----Only on demand, so that a run that nobody attaches to pays nothing.
+---Called on demand, so that a run that nobody attaches to pays nothing.
 function Job:find_locals()
   if not self.has_locals then self.session.scope:find_locals() end
   self.has_locals = true
@@ -45,10 +46,10 @@ end
 ---@param name string
 ---@param host qhost.Server
 ---@param client qhost.Channel
-function Job:grant(name, host, client)
+function Job:run_command(name, host, client)
   local remarks = { checkpoint = "saved", pause = "paused", continue = "going on", stop = "stopping" }
   if name == "checkpoint" then
-    (self.context.run --[[@as any]]).saver:save_if_new()
+    save_if_new(self.context.run)
   else
     host.pause = name == "pause" and { by = client } or nil
   end
@@ -62,8 +63,8 @@ end
 ---@param host qhost.Server
 ---@param client qhost.Channel
 function Job:evaluate(source, host, client)
-  local id, wishes = self.changes.journal:next_id(), {}
-  self.wishes = wishes
+  local id, deferred = self.changes.journal:next_id(), {}
+  self.deferred = deferred
   self.session:evaluate {
     source = source,
     id = id,
@@ -75,8 +76,8 @@ function Job:evaluate(source, host, client)
       server.write(client, changes.describe(entry) .. "\n")
     end,
   }
-  for _, name in ipairs(wishes) do
-    self:grant(name, host, client)
+  for _, name in ipairs(deferred) do
+    self:run_command(name, host, client)
   end
 end
 
@@ -91,7 +92,7 @@ function Job:answer(host, client, kind, text)
     client:send("names", text .. "\n" .. table.concat(ok and names or {}, "\n"))
   elseif kind == "input" then
     local ok, raised = pcall(self.evaluate, self, text, host, client)
-    self.wishes = nil
+    self.deferred = nil
     if not ok then client:send("error", failure.describe(raised)) end
     client:send("done", host.pause and "paused" or "running")
   end
@@ -103,9 +104,9 @@ function Job:between_steps(done, host)
   self.done, self.has_locals = done, false
   if self.changes:are_waiting() then
     self:find_locals()
-    self.wishes = {} -- which nobody grants: a pause isn't replayed
+    self.deferred = {} -- and dropped afterwards: a pause isn't replayed
     self.changes:apply_due(done)
-    self.wishes = nil
+    self.deferred = nil
   end
   if host then host:serve(function(...) self:answer(host, ...) end) end
 end

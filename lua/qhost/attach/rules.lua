@@ -1,6 +1,7 @@
 -- What attached code may do to a run.
 local fail = require "qhost.fail"
 local inspect = require "qhost.inspect"
+local is_scheduled = require("qhost.run").is_scheduled
 local saver = require "qhost.run.saver"
 local setting = require "qhost.setting"
 
@@ -15,25 +16,25 @@ local FORBIDDEN = {
   run = { "steps", "once", "keep", "log", "finish", "roll_back" },
 }
 
----The method that each stand-in hides, for help(x).
+---The real method behind each replacement, for help(x).
 ---@type table<function, function>
 rules.hidden_by = setmetatable({}, { __mode = "k" })
 
----Methods to lay over those of the classes of the run's objects while attached code runs.
+---The methods that replace those of the policy, the model and the run while attached code runs.
 ---@param context qhost.RunContext
----@param run_methods table<string, function> further stand-ins
----@return table<table, table<string, function>>
+---@param run_methods table<string, function> further replacements for the run's
+---@return table<table, table<string, function>> methods by class
 function rules.overlays(context, run_methods)
   local overlays = {}
   for noun, object in pairs { policy = context.policy, model = context.policy.model, run = context.run } do
-    local class, stand_ins = getmetatable(object), noun == "run" and run_methods or {}
+    local class, replacements = getmetatable(object), noun == "run" and run_methods or {}
     for _, method in ipairs(FORBIDDEN[noun]) do
       local message = "%s:%s is the recipe's to call, since it couldn't be undone or journalled"
-      stand_ins[method] = function() fail(message, noun, method) end
+      replacements[method] = function() fail(message, noun, method) end
     end
-    if class then overlays[class] = stand_ins end
-    for method, stand_in in pairs(class and stand_ins or {}) do
-      rules.hidden_by[stand_in] = rawget(class, method)
+    if class then overlays[class] = replacements end
+    for method, replacement in pairs(class and replacements or {}) do
+      rules.hidden_by[replacement] = rawget(class, method)
     end
   end
   return overlays
@@ -41,7 +42,7 @@ end
 
 function rules.refuse_exit() fail "os.exit would end the run: Ctrl-D detaches, and stop() stops it" end
 
----Whether `source` assigns to a table's field. One that doesn't, and assigns no variable of the run's, only looks.
+---Whether `source` assigns to a table's field. An input that assigns no field and no variable is read-only.
 ---@param source string
 ---@param is_expression boolean
 ---@return boolean
@@ -58,15 +59,6 @@ end
 ---@param value any
 ---@return string
 local function describe(value) return value == nil and "nil" or "a " .. type(value) end
-
----Whether a setting may be a number, a schedule's text or a function. Before the first step, any that parses may.
----@param name string
----@param context qhost.RunContext
----@return boolean
-local function is_scheduled(name, context)
-  local run = context.run --[[@as any]]
-  return run.scheduled.past.values[name] ~= nil or (run.state.step == 0 and pcall(run.value, run, name))
-end
 
 ---@param change qhost.Change
 ---@param context qhost.RunContext
@@ -85,7 +77,7 @@ local function fault_of(change, context)
   then
     return "can't be replaced"
   end
-  if is_setting and new ~= nil and is_scheduled(change.key, context) then
+  if is_setting and new ~= nil and is_scheduled(context.run, change.key) then
     local ok, problem = pcall(context.run.value, context.run, change.key)
     return not ok and "is no schedule: " .. tostring(problem) or nil
   end
@@ -94,7 +86,7 @@ local function fault_of(change, context)
   return ("is %s, and can't become %s"):format(describe(old), new == nil and "nil" or inspect.format(new))
 end
 
----Raises an error unless the changes, which are in place, look sound.
+---Raises an error if one of the changes, which have already been made, is invalid.
 ---@param changes qhost.Change[]
 ---@param context qhost.RunContext
 function rules.check(changes, context)

@@ -1,5 +1,6 @@
 -- The names that attached code sees: the session's own variables, then the recipe's locals, then the rest.
 local fail = require "qhost.fail"
+local globals = require "qhost.script.globals"
 local options = require "qhost.options"
 local tables = require "qhost.tables"
 
@@ -118,7 +119,7 @@ function Scope:set(name, value)
   self.own[name] = value
 end
 
----A typed `local` is the session's own, unless it is a function pasted over the recipe's.
+---A typed `local` belongs to the session, except that `local function f` replaces the recipe's function `f`.
 ---@param name string
 ---@param value any
 function Scope:declare(name, value)
@@ -134,8 +135,8 @@ function scope.new(offered)
   self.environment = setmetatable({}, {
     __index = function(_, name) return self:get(name) end,
     __newindex = function(_, name, value) self:set(name, value) end,
-    declare = function(name, value) self:declare(name, value) end,
   })
+  globals.scopes[self.environment] = self
   return self
 end
 

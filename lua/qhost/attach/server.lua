@@ -9,19 +9,19 @@ local server = {}
 
 local MAX_CLIENTS = 16
 local MAX_OUTPUT = 2 ^ 22 -- bytes at a time
-local PATIENCE = 1 -- seconds for a client to read them
+local READ_SECONDS = 1 -- for a client to read them
 local LINGER, MAX_LINGER = 0.1, 2 -- seconds to wait for a piped script's next line, and for all of them
 local TICK = 0.05
 
 ---@class qhost.Server
 ---@field listener qhost.Socket
 ---@field clients qhost.Channel[]
----@field pause? { by?: qhost.Channel } it ends if that client dies, and outlasts one that detaches
+---@field pause? { by?: qhost.Channel } a pause ends if its client dies, but not if it detaches
 local Server = {}
 Server.__index = Server
 
 ---@param folder string
----@return qhost.Server? server nil, after a remark, where there can be no socket
+---@return qhost.Server? server nil, after a warning, if the socket can't be made
 function server.open(folder)
   local ok, listener = pcall(socket.listen, folder, channel.SOCKET)
   if ok then return setmetatable({ listener = listener, clients = {} }, Server) end
@@ -36,7 +36,7 @@ function server.write(client, text)
   client:flush()
   if text == "" or client.unsent ~= "" then return end
   client:send("output", #text <= MAX_OUTPUT and text or text:sub(1, MAX_OUTPUT) .. "...\n")
-  local deadline = clock() + PATIENCE
+  local deadline = clock() + READ_SECONDS
   while client.unsent ~= "" and clock() < deadline do
     socket.wait({}, TICK / 10)
     client:flush()
@@ -56,7 +56,7 @@ end
 ---@param client qhost.Channel
 ---@param answer qhost.Answer
 ---@return boolean has_asked
-function Server:attend(client, answer)
+function Server:answer_client(client, answer)
   local has_asked = false
   client:exchange()
   for kind, text in client.take, client do
@@ -73,14 +73,14 @@ end
 ---Accepts, answers and drops clients, without waiting.
 ---@param answer qhost.Answer
 ---@return boolean was_asked
-function Server:go_round(answer)
+function Server:poll(answer)
   for connection in self.listener.accept, self.listener do
     table.insert(self.clients, channel.new(connection))
     if #self.clients > MAX_CLIENTS then table.remove(self.clients).socket:close() end
   end
   local staying, was_asked = {}, false
   for _, client in ipairs(self.clients) do
-    was_asked = self:attend(client, answer) or was_asked
+    was_asked = self:answer_client(client, answer) or was_asked
     staying[#staying + 1] = not client.is_broken and client or nil
     if client.is_broken then client.socket:close() end
     if client.is_broken and self.pause and self.pause.by == client then
@@ -97,7 +97,7 @@ end
 function Server:serve(answer)
   local leave_at, at_the_latest = 0, clock() + MAX_LINGER
   while true do
-    if self:go_round(answer) then leave_at = math.min(clock() + LINGER, at_the_latest) end
+    if self:poll(answer) then leave_at = math.min(clock() + LINGER, at_the_latest) end
     if interrupt.pending_stop() or not (self.pause or clock() < leave_at) then return end
     local sockets = { self.listener }
     for i, client in ipairs(self.clients) do

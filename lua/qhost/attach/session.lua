@@ -1,6 +1,10 @@
 -- Evaluates attached code as a transaction: an input either changes the run and is journalled, or leaves no trace.
+--
+-- A variable that typed code creates belongs to the session. Once a journalled change uses it, it is "adopted":
+-- its definition goes into the journal too, and later assignments to it count as changes.
 local fail = require "qhost.fail"
 local inspect = require "qhost.inspect"
+local kept_objects = require("qhost.run").kept_objects
 local output = require "qhost.repl.output"
 local random = require "qhost.random"
 local rules = require "qhost.attach.rules"
@@ -19,7 +23,7 @@ local SHOWN_CHANGES = 8
 ---@field scope qhost.Scope
 ---@field overlays table<table, table<string, any>> methods that classes have only while attached code runs
 ---@field history table<string, string[]> the inputs that built each of the session's variables
----@field adopted table<string, true> those of its variables that the run uses, and that now count as the run's
+---@field adopted table<string, true> the session's variables that a change has used
 ---@field inputs integer
 local Session = {}
 Session.__index = Session
@@ -50,7 +54,7 @@ local function swap(overlays)
   end
 end
 
----Stand-ins for what would write to the run's terminal, wait for its keyboard or end it.
+---Replacements for the functions that would write to the run's terminal, wait for its keyboard or end it.
 ---@param write fun(text: string)
 ---@return table<table, table<string, function>>
 local function standard_overlays(write)
@@ -65,17 +69,6 @@ local function standard_overlays(write)
   }
 end
 
----@return table<table, true> kept what the checkpoints hold for run:keep
-function Session:kept()
-  local kept = {}
-  for _, object in
-    pairs((self.context.run --[[@as any]]).state.kept)
-  do
-    kept[object] = true
-  end
-  return kept
-end
-
 ---@return qhost.StateCopy
 function Session:snapshot()
   local cells, own, offered = {}, self.scope.own, self.scope.offered
@@ -88,16 +81,16 @@ function Session:snapshot()
   for name in pairs(self.adopted) do
     cells[name] = { get = function() return own[name] end, set = function(value) own[name] = value end }
   end
-  return snapshot.take(cells, self:kept(), { self.context.run, _G })
+  return snapshot.take(cells, kept_objects(self.context.run), { self.context.run, _G })
 end
 
----Runs `body` with the overlays, and with random streams of its own.
+---Runs `body` with the overlays and with its own random state, and finds what it changed.
 ---@param body function
 ---@param write fun(text: string)
 ---@param call fun(body: function): boolean, any as pcall
 ---@return boolean ok
 ---@return any raised
----@return qhost.Change[] changes which are in place
+---@return qhost.Change[] changes already made
 ---@return qhost.StateCopy before
 function Session:isolate(body, write, call)
   self.inputs, self.scope.assigned = self.inputs + 1, {}
@@ -118,9 +111,9 @@ function Session:isolate(body, write, call)
   system.set_random_state(random_state)
   local changes = {}
   for _, change in ipairs(before:changes()) do
-    if change.standing == "stream" then
+    if change.category == "rng" then
       change.set(change.old)
-    elseif not snapshot.is_private(change.standing, change.key) then
+    elseif not snapshot.is_private(change.category, change.key) then
       changes[#changes + 1] = change
     end
   end
@@ -162,8 +155,8 @@ end
 function Session:record(source, changes, before)
   local record, assignments, is_plain = { typed = source, changed = {}, code = {}, undo = {} }, {}, true
   for i, change in ipairs(changes) do
-    local new = change.is_spelt and snapshot.literal(change.new, before.seen)
-    local old = change.is_spelt and type(change.old) ~= "table" and snapshot.literal(change.old, {})
+    local new = change.is_assignable and snapshot.literal(change.new, before.seen)
+    local old = change.is_assignable and type(change.old) ~= "table" and snapshot.literal(change.old, {})
     assignments[#assignments + 1] = new and change.path .. " = " .. new or nil
     record.undo[#record.undo + 1] = old and change.path .. " = " .. old or nil
     is_plain = is_plain and new ~= nil and new ~= false
@@ -181,7 +174,7 @@ function Session:record(source, changes, before)
   return record
 end
 
----Notes how the session's own variables came to be, in case a change comes to use them.
+---Records the inputs that define the session's variables, in case a later change adopts them.
 ---@param source string
 ---@param assigns_field boolean
 function Session:remember(source, assigns_field)
@@ -200,7 +193,7 @@ end
 local function put_back_data(changes)
   local data, paths = {}, {}
   for _, change in ipairs(changes) do
-    if change.standing == "data" then
+    if change.category == "data" then
       data[#data + 1], paths[#paths + 1] = change, #paths < SHOWN_CHANGES and change.path or nil
     end
   end
@@ -235,10 +228,10 @@ function Session:commit(request, changes, before)
   request.commit(self:record(request.source, changes, before), changes)
 end
 
----Tells of what may have been meant as a change, such as a function with a misspelt name.
+---After a read-only input, points out what may have been meant as a change, such as a misspelt function.
 ---@param put_back string[]
 ---@param write fun(text: string)
-function Session:remark_on_look(put_back, write)
+function Session:explain_no_change(put_back, write)
   if #put_back > 0 then
     write(("(put back %s: only an assignment changes the run)\n"):format(table.concat(put_back, ", ")))
   end
@@ -249,7 +242,7 @@ function Session:remark_on_look(put_back, write)
   end
 end
 
----Raises the input's error, if it has one, once all is as it was.
+---If the input fails, undoes its changes and raises its error.
 ---@param request qhost.attach.Request
 function Session:evaluate(request)
   local chunk, is_expression = self:compile(request.source, session.chunk_name(request.id))
@@ -259,7 +252,7 @@ function Session:evaluate(request)
   if ok then self:remember(request.source, assigns) end
   if not assigns then
     local put_back = put_back_data(changes)
-    if ok then self:remark_on_look(put_back, request.write) end
+    if ok then self:explain_no_change(put_back, request.write) end
   elseif ok and #changes > 0 then
     ok, raised = pcall(self.commit, self, request, changes, before)
   end
@@ -267,7 +260,7 @@ function Session:evaluate(request)
   if not ok then error(raised, 0) end
 end
 
----Runs a journal entry's code, silently. Raises its error, if it has one, once all is as it was.
+---Runs a journal entry's code, with no output. If it fails, undoes its changes and raises its error.
 ---@param entry qhost.JournalEntry
 ---@return qhost.Change[]
 function Session:replay(entry)

@@ -1,5 +1,6 @@
--- A copy of the recipe's Lua state, to tell what an input changed and to put it back.
+-- A copy of the recipe's Lua state, to find what an input changed and to undo it.
 local inspect = require "qhost.inspect"
+local is_sampler = require("qhost.model.inference").is_sampler
 local random = require "qhost.random"
 local scope = require "qhost.attach.scope"
 local tables = require "qhost.tables"
@@ -10,23 +11,26 @@ local MAX_ENTRIES, MAX_LIST = 1e6, 1e5 -- in all, and in one list; a data set is
 
 local Random = getmetatable(random.new(0))
 
----How the fields of a table count. A `stream` is always put back. An `object` is the library's, and may have to
----agree with something outside Lua, so only an assignment changes it. Its private parts are `hidden`, and left alone.
----@alias qhost.Standing "data"|"stream"|"object"|"hidden"
+---How a change to a table's fields is treated:
+---  "data"    is journalled if the input assigns, and is otherwise undone
+---  "rng"     a generator or a sampler's seed: is always undone
+---  "object"  the library's, which may mirror native state: is journalled if the input assigns, and otherwise stays
+---  "hidden"  an object's private parts: is ignored
+---@alias qhost.Category "data"|"rng"|"object"|"hidden"
 
 ---@class qhost.Change
 ---@field path string
----@field is_spelt boolean whether `path` is Lua that can be assigned to
+---@field is_assignable boolean whether `path` is Lua that can be assigned to
 ---@field owner? table
 ---@field key any
----@field standing qhost.Standing
+---@field category qhost.Category
 ---@field old any
 ---@field new any
 ---@field set fun(value: any)
 
 ---@class qhost.StateCopy
 ---@field seen table<any, true>
----@field tables { value: table, copy: table, path: string, standing: qhost.Standing }[]
+---@field tables { value: table, copy: table, path: string, category: qhost.Category }[]
 ---@field cells { cell: qhost.Cell, old: any, path: string }[]
 ---@field samplers qhost.Sampler[]
 local StateCopy = {}
@@ -54,20 +58,20 @@ local function path_to(path, key)
   )
 end
 
----@param standing qhost.Standing of a table
+---@param category qhost.Category of a table
 ---@param key any
 ---@return boolean
-function snapshot.is_private(standing, key)
-  return standing == "object" and type(key) == "string" and key:find "^_" ~= nil
+function snapshot.is_private(category, key)
+  return category == "object" and type(key) == "string" and key:find "^_" ~= nil
 end
 
 ---@param value table
 ---@param key any under which it was found
----@param parent qhost.Standing
+---@param parent qhost.Category
 ---@param kept table<table, true>
----@return qhost.Standing
-local function standing_of(value, key, parent, kept)
-  if parent == "stream" or key == "_sampler" or debug.getmetatable(value) == Random then return "stream" end
+---@return qhost.Category
+local function category_of(value, key, parent, kept)
+  if parent == "rng" or is_sampler(value) or debug.getmetatable(value) == Random then return "rng" end
   if kept[value] then return "data" end
   local is_weak = rawget(debug.getmetatable(value) or {}, "__mode")
   if parent == "hidden" or is_weak or snapshot.is_private(parent, key) then return "hidden" end
@@ -75,6 +79,7 @@ local function standing_of(value, key, parent, kept)
 end
 
 ---Goes breadth first, so that each table gets its shortest path, and the nearest ones are within the budget.
+---A path has a "?" where Lua can't spell it, as for an upvalue.
 ---@param cells table<string, qhost.Cell> the variables to start from
 ---@param kept table<table, true> what run:keep holds, which is plain data whatever its class
 ---@param skipped any[] what it must not look into
@@ -85,38 +90,40 @@ function snapshot.take(cells, kept, skipped)
   for _, value in ipairs(skipped) do
     self.seen[value] = true
   end
-  local function meet(value, path, key, parent)
+  local function enqueue(value, path, key, parent)
     if self.seen[value] or (type(value) ~= "table" and type(value) ~= "function") then return end
-    self.seen[value], queue[#queue + 1] = true, { value, key and path_to(path, key) or path, key, parent }
+    self.seen[value] = true
+    queue[#queue + 1] =
+      { value = value, path = key and path_to(path, key) or path, key = key, parent = parent }
   end
   local function watch(cell, path)
     table.insert(self.cells, { cell = cell, old = cell.get(), path = path })
-    meet(cell.get(), path, nil, "data")
+    enqueue(cell.get(), path, nil, "data")
   end
   for _, name in ipairs(tables.sorted_keys(cells)) do
     watch(cells[name], name)
   end
   for value in pairs(kept) do
-    meet(value, "?", nil, "data")
+    enqueue(value, "?", nil, "data")
   end
   for _, item in ipairs(queue) do
-    local value, path = item[1], item[2]
-    if type(value) == "function" and item[4] ~= "hidden" and not scope.is_library(value) then
+    local value, path = item.value, item.path
+    if type(value) == "function" and item.parent ~= "hidden" and not scope.is_library(value) then
       for index = 1, debug.getinfo(value, "u").nups do
         local id, name = debug.upvalueid(value, index), debug.getupvalue(value, index)
         if not upvalues[id] then watch(scope.upvalue_cell(value, index), "?" .. name) end
         upvalues[id] = true
       end
     elseif type(value) == "table" then
-      local standing, copy = standing_of(value, item[3], item[4], kept), {}
-      if standing == "stream" or (budget > 0 and #value <= MAX_LIST) then
+      local category, copy = category_of(value, item.key, item.parent, kept), {}
+      if category == "rng" or (budget > 0 and #value <= MAX_LIST) then
         for key, field in pairs(value) do
           copy[key], budget = field, budget - 1
-          if item[3] ~= "_sampler" then meet(field, path, key, standing) end
+          if not is_sampler(value) then enqueue(field, path, key, category) end
         end
-        if item[3] == "_sampler" then table.insert(self.samplers, value) end
-        if standing ~= "hidden" then
-          table.insert(self.tables, { value = value, copy = copy, path = path, standing = standing })
+        if is_sampler(value) then table.insert(self.samplers, value) end
+        if category ~= "hidden" then
+          table.insert(self.tables, { value = value, copy = copy, path = path, category = category })
         end
       end
     end
@@ -133,14 +140,15 @@ local function differ(a, b) return not rawequal(a, b) and (a == a or b == b) end
 function StateCopy:changes()
   local changes, named = {}, {}
   local function add(change)
-    change.is_spelt, change.path = not change.path:find "?", change.path:gsub("^%?", "")
+    change.is_assignable, change.path = not change.path:find "?", change.path:gsub("^%?", "")
     changes[#changes + 1] = change
   end
   for _, watched in ipairs(self.cells) do
     local path, old, new = watched.path, watched.old, watched.cell.get()
-    local twin = named[path:sub(2)] -- a local is met again as the upvalue of each function that uses it
-    if differ(old, new) and not (path:find "^%?" and twin and not differ(twin.old, old)) then
-      add { path = path, standing = "data", old = old, new = new, set = watched.cell.set }
+    -- A local is found again as an upvalue of each function that uses it.
+    local as_local = path:find "^%?" and named[path:sub(2)]
+    if differ(old, new) and not (as_local and not differ(as_local.old, old)) then
+      add { path = path, category = "data", old = old, new = new, set = watched.cell.set }
       named[path] = watched
     end
   end
@@ -156,7 +164,7 @@ function StateCopy:changes()
         path = path_to(watched.path, key),
         owner = owner,
         key = key,
-        standing = watched.standing,
+        category = watched.category,
         old = watched.copy[key],
         new = rawget(owner, key),
         set = function(value) rawset(owner, key, value) end,

@@ -20,7 +20,7 @@ function bases.add(model, key)
 end
 
 ---Lets q.load return each of the models that exist now, once, until bases.withdraw.
----@param before_load? function frees what the last recipe left; one that fails early leaves it alone
+---@param before_load? function frees what the last recipe left. It isn't called if the new one fails before q.load
 function bases.offer(before_load)
   held.before_load = before_load
   for model in pairs(keys) do

@@ -70,7 +70,7 @@ local SHAPES = {
 
 SHAPES["glm-mini-bf16"] = SHAPES["glm-mini"]
 
----The other is 16 GiB, and is drawn on the device.
+---glm-5.2-5layer isn't, since it is 16 GiB: its weights are drawn on the device.
 local WRITTEN_TO_DISK = { ["glm-mini"] = "nvfp4", ["glm-mini-bf16"] = "bf16" }
 
 ---A folder in the user's cache, or a temporary one where that can't be written.

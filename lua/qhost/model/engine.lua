@@ -12,7 +12,7 @@ local GOES_ON, NOT_FINITE, FINISHES = 0, 3, { "stop", "length" }
 
 local drawn, drafted = 0, 0 -- tokens, by all engines
 
----@return fun(): number? since the tokens that a step has given a sequence from now until then, if any
+---@return fun(): number? mean gives the tokens for each decoding step of a sequence, since this call
 function engine.watch_speculation()
   local drawn_before, drafted_before = drawn, drafted
   return function()
@@ -34,7 +34,7 @@ end
 ---@field completions qhost.Completion[] the `n` of the first prompt, then those of the next
 ---@field max_tokens integer
 ---@field unfinished integer
----@field spared integer of `max_tokens`, by the completions that have ended
+---@field unused_tokens integer what the completions that have ended left of `max_tokens`
 ---@field failure? string
 
 ---@class qhost.Engine
@@ -101,7 +101,7 @@ function Engine:submit(adapter, prompts, o, keys)
     completions = completions,
     max_tokens = o.max_tokens,
     unfinished = #completions,
-    spared = 0,
+    unused_tokens = 0,
   }
   return self.requests[id]
 end
@@ -122,7 +122,8 @@ function Engine:advance(seconds)
     end
     if ending ~= GOES_ON then
       completion.finish = FINISHES[ending]
-      request.unfinished, request.spared = request.unfinished - 1, request.spared + request.max_tokens - count
+      request.unfinished, request.unused_tokens =
+        request.unfinished - 1, request.unused_tokens + request.max_tokens - count
       if ending == NOT_FINITE then request.failure = "the model's logits aren't finite" end
       if request.unfinished == 0 then
         self.requests[request.id], self.lists[request.id] = nil, nil

@@ -6,8 +6,8 @@ local folder = {}
 
 folder.SHARD_BYTES = 5e9
 
-local MAX_COMPANION_BYTES = 2 ^ 28
-local COMPANIONS = {
+local MAX_FILE_BYTES = 2 ^ 28
+local TOKENIZER_FILES = {
   "added_tokens.json",
   "chat_template.jinja",
   "generation_config.json",
@@ -19,7 +19,7 @@ local COMPANIONS = {
   "vocab.json",
 }
 
----The texts of a JSON object's members, which must be valid.
+---Splits a valid JSON object into the text of each `"key": value`.
 ---@param text string
 ---@return string[]
 local function split_members(text)
@@ -51,7 +51,7 @@ end
 ---@return string
 function folder.edit_config(path, changes)
   local kept = {}
-  json.read(path)
+  json.read(path) -- raises an error unless it is valid
   for _, member in ipairs(split_members(files.read(path))) do
     if changes[next(json.decode("{" .. member .. "}"))] == nil then kept[#kept + 1] = member end
   end
@@ -74,9 +74,9 @@ function folder.derive(source, target, write)
   end
   files.make_folder(target)
   local ok, problem = pcall(function()
-    for _, name in ipairs(COMPANIONS) do
+    for _, name in ipairs(TOKENIZER_FILES) do
       local path = source .. "/" .. name
-      if files.exists(path) then files.write(target .. "/" .. name, files.read(path, MAX_COMPANION_BYTES)) end
+      if files.exists(path) then files.write(target .. "/" .. name, files.read(path, MAX_FILE_BYTES)) end
     end
     write()
   end)

@@ -204,7 +204,7 @@ function inference.join(prompt, completion)
   return { tokens = tokens, mask = mask, sample_logp = sample_logp, routes = completion.routes }
 end
 
----Says how the completion at the end of a sequence came about.
+---Sets the sequence's `text`, `finish` and sampling fields from the completion at its end.
 ---@param model qhost.Model
 ---@param sequence qhost.Sequence
 ---@param completion qhost.Completion
@@ -229,13 +229,18 @@ end
 ---@field adapter? qhost.AdapterHandle
 ---@field seed integer with `calls`, seeds the calls that bring no seed of their own
 ---@field calls integer
+local Sampler = {}
+
+---@param value any
+---@return boolean
+function inference.is_sampler(value) return getmetatable(value) == Sampler end
 
 ---@param model qhost.ModelHandle
 ---@param adapter? qhost.AdapterHandle
 ---@param seed integer
 ---@return qhost.Sampler
 function inference.sampler(model, adapter, seed)
-  return { engine = engine.new(model), adapter = adapter, seed = seed, calls = 0 }
+  return setmetatable({ engine = engine.new(model), adapter = adapter, seed = seed, calls = 0 }, Sampler)
 end
 
 ---Checks the options of `sample`, and puts them as the engine takes them.
@@ -273,7 +278,7 @@ local function complete(sampler, prompts, o)
   while request.unfinished > 0 do
     drawn = drawn + sampler.engine:advance(SLICE_SECONDS)
     if request.failure then error(request.failure, 0) end
-    if is_long() then bar:update(drawn + request.spared) end
+    if is_long() then bar:update(drawn + request.unused_tokens) end
   end
   if is_long() then progress.clear() end
   return request.completions

@@ -24,7 +24,7 @@ end
 ---@param dtype "bf16"|"f32" of the matrices that change
 ---@param family? string a family file
 local function merge(name, adapter, target, dtype, family)
-  peft.read_config(adapter) -- for what it refuses
+  peft.read_config(adapter) -- raises an error for an unsupported adapter
   local source, has_weights = model.locate(
     name,
     nil,

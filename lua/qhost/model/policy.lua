@@ -152,7 +152,7 @@ function Policy:snapshot()
   return snapshot.new(self.model, self._handle, self._sampler.seed)
 end
 
----Half a batch must never reach the weights.
+---Clears the gradient if a backward call failed partway, since half a batch must never reach the weights.
 ---@param self qhost.Policy
 ---@return string? remark
 local function drop_partial_gradient(self)
@@ -192,11 +192,12 @@ function Policy:backward(batch, loss_function, opts)
     for i, index in ipairs(members) do
       sequences[i] = batch[index]
     end
-    local terms, d_logp, d_entropy, insight = loss.evaluate(loss_function, sequences, logp, entropy, totals)
+    local terms, d_logp, d_entropy, diagnostics =
+      loss.evaluate(loss_function, sequences, logp, entropy, totals)
     self._partial, self._has_gradient = true, true
     micro_batches:backward(array.floats(d_logp), array.floats(d_entropy))
     sums:add(sequences, terms, logp, entropy)
-    if products then sums:add_insight(insight, products) end
+    if products then sums:add_diagnostics(diagnostics, products) end
     if self._rollouts then self._rollouts:advance() end
   end
   self._partial, self._sampled_batch = nil, plan.slope_products and batch or nil
@@ -234,7 +235,7 @@ function Policy:step(opts)
   o.beta1, o.beta2, o.adam_step = o.betas[1], o.betas[2], o.optimizer == "adamw" and self._adam_steps + 1 or 0
   if self._rollouts then self._rollouts:before_update() end
   self._has_gradient = nil
-  interrupt.allow(600, true) -- the steps before this one can now be saved only by finishing it
+  interrupt.allow(600, true) -- a signal must wait, since half-updated weights can't be saved
   local stop_timing = phases.start "optimizer"
   local grad_norm = stop_timing(self._handle:step(o))
   if self._rollouts then self._rollouts:after_update() end

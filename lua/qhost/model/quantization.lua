@@ -18,7 +18,7 @@ local quantization = {}
 
 local MAX_CHOICES = 3 -- in one expression, since each multiplies the work
 
----Without backtracking, which many stars would make endless.
+---Matches a glob without backtracking, which would take exponential time with many stars.
 ---@param name string
 ---@param glob string
 ---@return boolean

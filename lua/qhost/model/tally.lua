@@ -63,10 +63,10 @@ function Tally:add(sequences, terms, logp, entropy)
 end
 
 ---A term's gradient at a token's logits is a u + b v, where u and v are the gradients of logp and of entropy.
----@param insight qhost.LossInsight
+---@param diagnostics qhost.LossDiagnostics
 ---@param products qhost.Array[] u.u, u.v and v.v
-function Tally:add_insight(insight, products)
-  for name, term in pairs(insight.terms) do
+function Tally:add_diagnostics(diagnostics, products)
+  for name, term in pairs(diagnostics.terms) do
     local a, b = term.d_logp, term.d_entropy
     local sum = (a and array.sum(a, a, products[1]) or 0)
       + (a and b and 2 * array.sum(a, b, products[2]) or 0)
@@ -74,8 +74,8 @@ function Tally:add_insight(insight, products)
     self.squares[name] = (self.squares[name] or 0) + math.max(sum, 0)
     if term.rewarded or name == "policy" then self.rewarded[name] = true end
   end
-  if insight.clipped then self.clipped = self.clipped + array.sum(insight.clipped) end
-  for _, used in ipairs { products[1], products[2], products[3], insight.clipped } do
+  if diagnostics.clipped then self.clipped = self.clipped + array.sum(diagnostics.clipped) end
+  for _, used in ipairs { products[1], products[2], products[3], diagnostics.clipped } do
     array.recycle(used)
   end
 end

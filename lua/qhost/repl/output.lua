@@ -20,7 +20,7 @@ end
 ---@return string
 function output.results(...) return select("#", ...) > 0 and join(inspect.format, "\t", ...) .. "\n" or "" end
 
----Stand-ins for `print` and `io.write`.
+---Replacements for `print` and `io.write`.
 ---@param write fun(text: string)
 ---@return function print
 ---@return function io_write

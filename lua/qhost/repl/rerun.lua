@@ -61,19 +61,19 @@ function rerun.run(path, settings)
   rerun.launch(path, overrides)
 end
 
----For when a recipe fails, and is still on the stack. One that failed before q.load leaves the old locals.
+---Call it while a failed recipe is on the stack. If it failed before q.load, the previous recipe's locals stay.
 function rerun.keep_locals()
   if launch.overrides == last.overrides then globals.keep_locals("@" .. tostring(launch.recipe)) end
 end
 
----After each input, so that typed code gets neither the recipe's settings nor its model.
+---Called after each input, so that typed code gets neither the recipe's settings nor its model.
 function rerun.leave()
   launch.overrides, launch.consumed = {}, {}
   launch.at_prompt = true
   bases.withdraw()
 end
 
----Takes over from the command line.
+---Remembers the command line's recipe and settings, for the first rerun().
 function rerun.start()
   last = { recipe = launch.recipe, overrides = launch.overrides }
   rerun.leave()

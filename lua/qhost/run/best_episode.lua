@@ -40,7 +40,7 @@ end
 ---@return qhost.Callback
 return function(context)
   local records = context.folder .. "/best_episodes"
-  local best_reward, challenger = -math.huge, nil
+  local best_reward, new_best = -math.huge, nil
 
   ---@param step integer
   ---@param kind string
@@ -72,15 +72,15 @@ return function(context)
         for _, member in ipairs(group) do
           local reward = member.environment and member.frames and earned(member)
           if reward and reward > best_reward then
-            best_reward, challenger = reward, member
+            best_reward, new_best = reward, member
           end
         end
       end
     end,
     step_recorded = function(metrics)
-      if not challenger then return end
-      local environment, frames, step = challenger.environment, challenger.frames, metrics.step
-      challenger = nil
+      if not new_best then return end
+      local environment, frames, step = new_best.environment, new_best.frames, metrics.step
+      new_best = nil
       files.make_folder(records)
       if environment.gif then files.write(record_path(step, "gif"), environment:gif()) end
       json.write(record_path(step, "json"), { step = step, reward = best_reward, frames = frames })

@@ -1,4 +1,4 @@
--- What follows a run: the library's callbacks, and then those that the recipe adds.
+-- A run's callbacks: the library's, and then those that the recipe adds.
 local options = require "qhost.options"
 
 ---@class qhost.RunContext
@@ -32,7 +32,7 @@ local HOOKS = {
 
 local callbacks = {}
 
----What starts the callbacks of every run, in the order of their turns. The layers above append theirs.
+---The constructors of every run's callbacks, in the order of calling. cli/init.lua appends attach's.
 ---@type (fun(context: qhost.RunContext): qhost.Callback)[]
 callbacks.standard = {
   (require "qhost.run.sources"),

@@ -11,8 +11,8 @@ local ranking = require "qhost.run.ranking"
 
 local checkpoint = {}
 
--- 1 has no checksums, no score, and only the required fields of a qhost.Checkpoint. 2 has every file in SHA256SUMS,
--- so its reader would take the tensors of a 3 unchecked.
+-- Format 1 has no checksums, no score, and only the required fields of a qhost.Checkpoint. Format 2 has every file in
+-- SHA256SUMS. Format 3 has the tensors' checksums in tensors.sfv, which a reader of format 2 wouldn't check.
 local VERSION = 3
 local STATE, DRAFT, TRASH = "run.json", "partial", "removed.partial"
 
@@ -264,7 +264,7 @@ end
 ---@param policy table
 ---@param packed table a qhost.Checkpoint, from plain.pack
 ---@param score? number
----@param on_saved? function is called by the `settle` that finds it there
+---@param on_saved? function called by `settle`, once the checkpoint is durable
 function Checkpoints:begin_save(policy, packed, score, on_saved)
   checkpoint.settle()
   local path = ("%s/%06d"):format(self.folder, select(2, list(self.folder)) + 1)
@@ -293,7 +293,7 @@ function checkpoint.settle()
   if save.on_saved then save.on_saved() end
 end
 
----The same, if that takes no waiting.
+---As `settle`, but only if the write has already ended.
 function checkpoint.poll()
   if pending and (not pending.tensors or pending.tensors:is_done()) then checkpoint.settle() end
 end
@@ -312,7 +312,7 @@ function Checkpoints:prune(count)
   local best = best_of(all)
   for i = 1, #all - count do
     if all[i] ~= best then
-      files.rename(all[i].path, self.folder .. "/" .. TRASH) -- half of one must not pass for a damaged one
+      files.rename(all[i].path, self.folder .. "/" .. TRASH) -- so that a half-deleted one isn't taken for damaged
       files.remove(self.folder .. "/" .. TRASH)
       removed = removed + 1
     end

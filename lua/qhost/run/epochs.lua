@@ -1,4 +1,4 @@
--- run:batch: a run's way through its examples, in shuffled epochs.
+-- run:batch: a run's examples, in shuffled epochs.
 local data = require "qhost.data"
 local fail = require "qhost.fail"
 local launch = require "qhost.launch"
@@ -36,7 +36,7 @@ end
 ---@param config table<string, any>
 ---@param examples any[]
 ---@param batch_size integer
----@param steps_done integer places a run whose checkpoint is from before run:batch
+---@param steps_done integer gives the position, if the checkpoint has none
 ---@return qhost.Epochs
 function epochs.new(run, config, examples, batch_size, steps_done)
   local place = run:keep("qhost.epochs", { taken = steps_done * batch_size })

@@ -1,4 +1,4 @@
--- A run's folder: whose it is, and its files other than the checkpoints.
+-- A run's folder: its lock, and its files other than the checkpoints.
 local disk = require "qhost.disk"
 local fail = require "qhost.fail"
 local files = require "qhost.files"
@@ -72,7 +72,7 @@ local function lock(path)
   local own = files.exists(file) and locks[files.read(file)]
   local taken = files.try_lock(file)
   if own and not taken then return own end
-  if not taken then -- perhaps by a run of this process that is garbage, or by a job that is just ending
+  if not taken then -- the holder may be an uncollected run of this process, or a job that is just ending
     collectgarbage()
     system.sleep(1)
     taken = files.try_lock(file)

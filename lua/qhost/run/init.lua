@@ -82,7 +82,7 @@ function run.open(policy, config, opts)
   end
   local o = options.check("q.run", opts, OPTIONS)
   if o.examples then epochs.fit_steps(config, #o.examples / o.batch_size) end
-  settings.yield_to_adapter(policy, config)
+  settings.take_adapter_shape(policy, config)
   local stored = settings.storable(config)
   local out = options.check("q.run", { out = stored.out }, { out = { type = "string", required = true } }).out
   if out == "" then fail "q.run: out= is empty" end
@@ -115,6 +115,29 @@ function run.open(policy, config, opts)
   if ranks.size > 1 then progress.say(ranks.describe()) end
   return self
 end
+
+-- These three are for `qhost attach`. They aren't methods, so that they stay out of the recipes' API.
+
+---@param self qhost.Run
+---@return table<table, true> objects that run:keep was given
+function run.kept_objects(self)
+  local kept = {}
+  for _, object in pairs(self.state.kept) do
+    kept[object] = true
+  end
+  return kept
+end
+
+---Whether the recipe reads a setting through run:value. Before the first step, any that parses as a schedule counts.
+---@param self qhost.Run
+---@param name string
+---@return boolean
+function run.is_scheduled(self, name)
+  return self.scheduled:was_read(name) or (self.state.step == 0 and pcall(self.value, self, name))
+end
+
+---@param self qhost.Run
+function run.save_if_new(self) self.saver:save_if_new() end
 
 ---Ends the loop over the steps before the next one.
 function Run:stop() self.stopping = true end
@@ -245,8 +268,8 @@ local function has_more(self, last)
   return self.state.step < last and not self.stopping and not (self.epochs and self.epochs:is_over())
 end
 
----The step's metrics as they rank its checkpoint. Where evaluations rank, the last step competes even if it isn't
----due for one. That one isn't logged, so a run that is continued has the metrics of an unbroken one.
+---The metrics that rank the step's checkpoint. If evaluations rank, the last step gets one even when none is due.
+---That extra evaluation isn't logged, so a run that is continued has the same metrics as an unbroken one.
 ---@param self qhost.Run
 ---@param metrics table<string, any>
 ---@param last? integer the loop's last step

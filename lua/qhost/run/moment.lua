@@ -1,4 +1,4 @@
--- The state that a recipe has without asking for it: generators, and what code has assigned to its config.
+-- The state that checkpoints hold without run:keep: math.random, the samplers' seeds, and assignments to the config.
 --
 -- A resumed recipe runs again from its top, and may draw numbers or assign settings on the way. So this state
 -- comes back only when the recipe reaches the place where the checkpoint was made.
@@ -61,7 +61,7 @@ function moment.capture(policy, config, baseline, once)
   return now
 end
 
----A setting that this start was given anew wins over what code had assigned to it.
+---The state to restore. A setting that this start's command line changes wins over what code had assigned to it.
 ---@param saved qhost.Checkpoint
 ---@param config table<string, any>
 ---@return qhost.Moment?

@@ -14,7 +14,7 @@ local TRAINING, EVALUATION = { "reward_mean", "-loss" }, { "eval/greedy", "eval/
 
 ---@class qhost.Ranking
 ---@field prefers_evaluation? boolean the run evaluates as it goes
----@field is_blind? boolean no step has had the metric of best_by=, so any checkpoint may be the best
+---@field lacks_metric? boolean no step has had the metric of best_by=, so any checkpoint may be the best
 ---@field package state qhost.Checkpoint
 ---@field package path string
 ---@field package best? { checkpoint: string, step: integer, metric: string, value: number }
@@ -53,12 +53,12 @@ local function first_score(candidates, values)
   end
 end
 
----Whether an evaluation has a result that can rank checkpoints unasked.
+---Whether an evaluation has a result that ranks checkpoints without best_by=.
 ---@param result table<string, any>
 ---@return boolean
 function ranking.has_headline(result) return first_score(EVALUATION, flatten { eval = result }) ~= nil end
 
----Scores a step. An evaluation speaks for its own step alone, and noisy training metrics for the last few.
+---Scores a step. An evaluation counts alone, and training metrics, being noisy, are averaged over the last few.
 ---@param metrics table<string, any>
 ---@param best_by? string
 ---@return number? evaluated the score, if it is an evaluation's
@@ -73,9 +73,9 @@ function Ranking:add(metrics, best_by)
   state.recent[#state.recent + 1] = score
   if #state.recent > SCORED_STEPS then table.remove(state.recent, 1) end
 
-  local was_blind = self.is_blind
-  self.is_blind = best_by ~= nil and state.ranked_by ~= best_by
-  if best_by and self.is_blind and not was_blind then
+  local lacked_metric = self.lacks_metric
+  self.lacks_metric = best_by ~= nil and state.ranked_by ~= best_by
+  if best_by and self.lacks_metric and not lacked_metric then
     local message =
       "warning: best_by=%s: step %d has no such metric%s; no checkpoint is deleted until one has"
     progress.sayf(message, best_by, state.step, options.suggest(best_by:gsub("^%-", ""), values))

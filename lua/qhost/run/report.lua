@@ -5,19 +5,19 @@ local interrupt = require "qhost.native.interrupt"
 local record = require "qhost.report.record"
 local report = require "qhost.report"
 
-local LEAST_INTERVAL = 10 -- seconds
-local PATIENCE = 200 -- times what the last page took, so that pages take 0.5% of a run at most
+local MIN_INTERVAL = 10 -- seconds
+local INTERVAL_FACTOR = 200 -- times what the last page took, so that pages take 0.5% of a run at most
 
 return dispensable("its report", function(context)
   local run, due, shown_step = record.new(context.folder), 0, 0
 
   ---@param status qhost.report.Status
   local function write(status)
-    due = clock() + LEAST_INTERVAL -- in case it fails
+    due = clock() + MIN_INTERVAL -- in case it fails
     run:refresh(status)
     local began = clock()
     report.refresh(run)
-    due = clock() + math.max(LEAST_INTERVAL, PATIENCE * (clock() - began))
+    due = clock() + math.max(MIN_INTERVAL, INTERVAL_FACTOR * (clock() - began))
   end
 
   ---@param status qhost.report.Status

@@ -19,7 +19,7 @@ local rescue = require "qhost.run.rescue"
 local saver = {}
 
 local MAX_WAIT = 64 -- steps that a save waits for an accumulating gradient to be used
-local PATIENCE = 3 -- a stop gives up on work that takes this many times as long as it ever has
+local HANG_FACTOR = 3 -- a stop gives up on work that takes this many times as long as it ever has
 
 local OPTIONS = {
   save_every = { type = "integer", min = 0, default = 0 },
@@ -27,7 +27,7 @@ local OPTIONS = {
   best_by = common_settings.DECLARED.best_by,
 }
 
----A packed state, which stays good for as long as the policy's weights are the same.
+---The state as packed at the end of a step. It can be saved for as long as the policy's weights haven't changed.
 ---@class qhost.Boundary
 ---@field packed table
 ---@field weights? integer their version
@@ -43,7 +43,7 @@ local OPTIONS = {
 ---@field package config table<string, any> the recipe's own table
 ---@field package baseline table<string, string>
 ---@field package state qhost.Checkpoint
----@field package awaited qhost.Moment? from the checkpoint, until the recipe comes to it
+---@field package awaited qhost.Moment? to restore when the recipe reaches the place where it was saved
 ---@field package saved_step integer?
 ---@field package boundary qhost.Boundary? the latest, if no checkpoint has it
 ---@field package finished { metrics?: table }? a step whose work is done, and its metrics until they are written
@@ -110,7 +110,7 @@ function Saver:start(saved, stored, inputs)
 end
 
 ---@param self qhost.Saver
-local function catch_up(self)
+local function restore_awaited(self)
   if self.awaited then moment.restore(self.awaited, self.policy, self.config) end
   self.awaited = nil
 end
@@ -118,7 +118,7 @@ end
 ---The recipe is past the run:once of this name.
 ---@param name string
 function Saver:pass(name)
-  if self.awaited and self.awaited.once == name then catch_up(self) end
+  if self.awaited and self.awaited.once == name then restore_awaited(self) end
 end
 
 ---@param self qhost.Saver
@@ -130,7 +130,7 @@ local function weights_version(self) return internals.weights_version(self.polic
 ---@return table
 local function pack_state(self, once)
   local state = self.state
-  catch_up(self)
+  restore_awaited(self)
   state.moment = moment.capture(self.policy, self.config, self.baseline, once)
   local ok, packed = pcall(plain.pack, state)
   if ok then return packed end
@@ -144,19 +144,21 @@ local function pack_state(self, once)
   error(packed, 0)
 end
 
----Tells a stop how long to wait for the work that begins now. A save is never given up on.
+---Sets how long a signal waits for the work that begins now. A save is always waited for.
 ---@param self qhost.Saver
 ---@param kind "step"|"between steps"|"once"|"save"
 local function begin_work(self, kind)
   local now, last = clock(), self.work
   if last then self.longest[last.kind] = math.max(self.longest[last.kind] or 0, now - last.began) end
   self.work = { kind = kind, began = now }
-  interrupt.allow(kind == "save" and math.huge or PATIENCE * (self.longest[kind] or 0))
+  interrupt.allow(kind == "save" and math.huge or HANG_FACTOR * (self.longest[kind] or 0))
 end
 
 ---@param self qhost.Saver
 local function tidy(self)
-  if not self.ranking.is_blind then self.checkpoints:prune(saver.options(self.config).keep_checkpoints) end
+  if not self.ranking.lacks_metric then
+    self.checkpoints:prune(saver.options(self.config).keep_checkpoints)
+  end
   self.ranking:publish(self.checkpoints:leader())
 end
 
@@ -199,8 +201,7 @@ function Saver:save_ranked(once)
   write(self, pack_state(self, once), score)
 end
 
----Returns once the steps that are done are durable.
----Saves the loop's last step, which competes if it was evaluated.
+---Saves the loop's last step, which may become the best if it was evaluated.
 function Saver:save_last()
   self:settle()
   local is_evaluated = ranking.is_evaluation(self.state.ranked_by) and (self.state.recent or {})[1]
@@ -208,9 +209,10 @@ function Saver:save_last()
   self:save_if_new()
 end
 
+---Returns once the steps that are done are durable.
 function Saver:save_if_new()
   self:settle()
-  if self.saved_step == self.state.step then return tidy(self) end -- which a kill may have cut off
+  if self.saved_step == self.state.step then return tidy(self) end -- in case a kill cut off the last pruning
   write(self, pack_state(self))
   self:settle()
 end
@@ -337,7 +339,7 @@ local function after_error(self)
   if is_held and self.on_error then self.on_error() end
 end
 
----Runs in the middle of whatever a stop is tired of waiting for, and then the process ends.
+---Runs from a hook when a signal has waited too long for a safe point. The process then ends.
 local function give_up()
   local self = latest.saver
   progress.sayf("qhost: %s: giving up on the work under way", interrupt.pending_stop())
@@ -345,9 +347,9 @@ local function give_up()
 end
 
 ---From here on, signals wait for a safe point, and an error saves the last good step.
----@param last integer the loop's last step: one that ends before the checkpoint didn't make it
+---@param last integer the loop's last step. If the checkpoint is later, it belongs to a later loop
 function Saver:enter_loop(last)
-  if last >= self.state.step then catch_up(self) end
+  if last >= self.state.step then restore_awaited(self) end
   self.is_protecting, latest.saver = true, self
   rescue.watch(self, after_error)
   interrupt.defer_stops(true, give_up)

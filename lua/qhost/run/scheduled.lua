@@ -39,7 +39,11 @@ function Scheduled:value(name, step, in_step)
   return value
 end
 
----Logs the values that the step used. What the recipe logged comes first: `lr` is the optimizer's rate.
+---@param name string
+---@return boolean
+function Scheduled:was_read(name) return self.past.values[name] ~= nil end
+
+---Logs the values that the step used, unless the recipe logged the same name, as policy:step does with `lr`.
 ---@param metrics table<string, any>
 function Scheduled:end_step(metrics)
   for name, value in pairs(self.used) do

@@ -104,7 +104,7 @@ local function activations(inputs)
 end
 
 ---Refuses another base, and remarks on other numerics or on data that was edited.
----Returns the settings whose content is as it was.
+---Returns the settings whose files have the same content as before, so that their paths may differ.
 ---@param out string
 ---@param saved qhost.Checkpoint
 ---@param config table<string, any>
@@ -151,10 +151,10 @@ end
 ---The settings that from= takes the place of.
 local SHAPE = { "rank", "alpha", "targets", "shared_outer" }
 
----Names the settings that from= leaves without effect, and records the rank and the base that it brings.
+---Warns of the settings that from= overrides, and puts that adapter's rank and quantization in the config.
 ---@param policy table
 ---@param config table<string, any>
-function settings.yield_to_adapter(policy, config)
+function settings.take_adapter_shape(policy, config)
   local from = rawget(config, "from")
   if not (type(from) == "string" and files.exists(from .. peft.CONFIG) and policy.rank) then return end
   for _, key in ipairs(SHAPE) do

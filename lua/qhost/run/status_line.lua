@@ -6,8 +6,8 @@ local progress = require "qhost.progress"
 local TREND_WIDTH = 8
 local BLOCKS = { "▁", "▂", "▃", "▄", "▅", "▆", "▇", "█" }
 local ASCII_BLOCKS = { "_", ".", "-", "=", "*", "#" }
-local FORGETTING = 0.99 -- a step, so that the pace follows completions as they grow
-local LEAST_SHARE = 0.05 -- of a phase that is shown
+local DECAY = 0.99 -- for each step, so that the estimate follows completions as they grow
+local MIN_SHARE = 0.05 -- of a phase that is shown
 
 ---@return string[]
 local function blocks_of_locale()
@@ -65,10 +65,10 @@ end
 ---@param metrics table<string, any>
 local function keep_pace(pace, metrics)
   local spent = type(metrics.phase_seconds) == "table" and metrics.phase_seconds or {}
-  pace.steps = FORGETTING * pace.steps + 1
-  pace.seconds = FORGETTING * pace.seconds + metrics.seconds + (tonumber(spent.checkpoint) or 0)
+  pace.steps = DECAY * pace.steps + 1
+  pace.seconds = DECAY * pace.seconds + metrics.seconds + (tonumber(spent.checkpoint) or 0)
   for name, seconds in pairs(pace.phases) do
-    pace.phases[name] = FORGETTING * seconds
+    pace.phases[name] = DECAY * seconds
   end
   for name, seconds in pairs(spent) do
     pace.phases[tostring(name)] = (pace.phases[tostring(name)] or 0) + (tonumber(seconds) or 0)
@@ -80,7 +80,7 @@ end
 local function describe_phases(pace)
   local shown = {}
   for name, seconds in pairs(pace.phases) do
-    if seconds > LEAST_SHARE * pace.seconds then shown[#shown + 1] = name end
+    if seconds > MIN_SHARE * pace.seconds then shown[#shown + 1] = name end
   end
   table.sort(shown, function(a, b) return pace.phases[a] > pace.phases[b] end)
   for i, name in ipairs(shown) do
@@ -89,7 +89,7 @@ local function describe_phases(pace)
   return shown
 end
 
----The most telling parts come first, since a narrow terminal drops the last.
+---The most important parts come first, since a narrow terminal drops the last.
 ---@param metrics table<string, any>
 ---@param trend qhost.Trend
 ---@param pace qhost.Pace

@@ -62,7 +62,7 @@ function failure.guard(body, on_error)
   return is_usage and 2 or 1
 end
 
----As guard, for all that the user asked for: a run that the error cuts off saves its last good step.
+---As `guard`, and any run that the error cuts off saves its last good step.
 ---@param body function
 ---@param on_error? function
 ---@return integer status

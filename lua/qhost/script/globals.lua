@@ -1,4 +1,4 @@
--- Strict globals: only typed code, in the REPL or after -e, may make one. It also has the library as q.
+-- Strict globals: only typed code, in the REPL or after -e, may make one. Typed code also sees the library as q.
 local hints = require "qhost.hints"
 local options = require "qhost.options"
 local tables = require "qhost.tables"
@@ -102,6 +102,10 @@ local function declare_for_recipe(name, value)
   declare(name, value)
 end
 
+---The scope that takes the place of the globals, by the environment of the code that `qhost attach` runs.
+---@type table<table, qhost.Scope>
+globals.scopes = setmetatable({}, { __mode = "kv" })
+
 ---Turns the top-level locals of the running chunk with this name into globals.
 ---@param chunk_name string
 function globals.keep_locals(chunk_name)
@@ -109,8 +113,9 @@ function globals.keep_locals(chunk_name)
     local frame = debug.getinfo(level, "Sf")
     if not frame then break end
     if frame.what == "main" and frame.source == chunk_name then
-      local attached = (getmetatable(getfenv(frame.func)) or {}).declare -- see lua/qhost/attach/scope.lua
-      each_local(level, attached or is_typed(chunk_name) and declare or declare_for_recipe)
+      local scope = globals.scopes[getfenv(frame.func)]
+      local in_scope = scope and function(name, value) scope:declare(name, value) end
+      each_local(level, in_scope or is_typed(chunk_name) and declare or declare_for_recipe)
       break
     end
   end

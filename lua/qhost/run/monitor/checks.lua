@@ -1,4 +1,4 @@
--- The signs of a collapse, and the words for each.
+-- The signs of a collapse, and the warning for each.
 local json = require "qhost.json"
 
 ---What the monitor remembers. It is plain data, so checkpoints hold it.
@@ -16,7 +16,7 @@ local json = require "qhost.json"
 ---@class qhost.Check
 ---@field kind string
 ---@field shows fun(m: table<string, number>, limits: qhost.MonitorLimits, state: qhost.MonitorState): boolean
----@field words fun(m: table<string, any>, steps: integer, state: qhost.MonitorState): string
+---@field message fun(m: table<string, any>, steps: integer, state: qhost.MonitorState): string
 ---@field patience? fun(m: table<string, number>, limits: qhost.MonitorLimits): integer
 
 ---Means of a few right and wrong answers repeat by chance, so a reward that still has a spread gets this long.
@@ -55,12 +55,12 @@ return {
   {
     kind = "degenerate_groups",
     shows = function(m, limits) return (m.zero_variance_groups or -1) >= limits.zero_variance_groups end,
-    words = function(m, steps, state)
-      local message =
+    message = function(m, steps, state)
+      local text =
         "groups have degenerated for %d steps: in %.0f%% of them every attempt earns the same, so their advantages are 0.%s%s"
       local reward = m.reward_mean
         and (" The mean reward is %.4g%s."):format(m.reward_mean, against_best(m, state))
-      return message:format(steps, 100 * m.zero_variance_groups, likely_cause(m), reward or "")
+      return text:format(steps, 100 * m.zero_variance_groups, likely_cause(m), reward or "")
     end,
   },
   {
@@ -73,22 +73,22 @@ return {
       local has_spread = (m.reward_std or 1) > 1e-9 * math.abs(m.reward_mean)
       return has_spread and math.max(limits.patience, FROZEN_STEPS - 1) or limits.patience
     end,
-    words = function(m, steps, state)
-      local message = "the reward has frozen: its mean has been %.4g for %d steps%s."
-      return message:format(m.reward_mean, steps + 1, against_best(m, state))
+    message = function(m, steps, state)
+      local text = "the reward has frozen: its mean has been %.4g for %d steps%s."
+      return text:format(m.reward_mean, steps + 1, against_best(m, state))
     end,
   },
   {
     kind = "regularizer_dominates",
     shows = function(m, limits) return (m.regularizer_share or -1) > limits.regularizer_share end,
-    words = function(m, steps)
+    message = function(m, steps)
       local shares = {}
       for i, name in ipairs(json.keys(m.gradient_shares or {})) do
         shares[i] = ("%s %.0f%%"):format(name, 100 * m.gradient_shares[name])
       end
-      local message =
+      local text =
         "regularizers have dominated for %d steps: terms that ignore the reward make %.0f%% of the gradient at the logits (%s)."
-      return message:format(steps, 100 * m.regularizer_share, table.concat(shares, ", "))
+      return text:format(steps, 100 * m.regularizer_share, table.concat(shares, ", "))
     end,
   },
   {
@@ -96,7 +96,7 @@ return {
     shows = function(m, _, state)
       return m.sequences == 0 and not m.zero_variance_groups and state.best ~= nil
     end,
-    words = function(_, steps)
+    message = function(_, steps)
       return ("the batch has been empty for %d steps, as when every group is dropped for its equal rewards."):format(
         steps
       )

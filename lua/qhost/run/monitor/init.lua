@@ -62,7 +62,7 @@ local function examine(m, o, state)
     state.streaks[check.kind] = steps
     if steps and o.warn and is_due(check, m, o, state) then
       state.warned[check.kind] = m.step
-      warnings[#warnings + 1] = { kind = check.kind, message = check.words(m, steps, state) }
+      warnings[#warnings + 1] = { kind = check.kind, message = check.message(m, steps, state) }
     end
   end
   state.last_reward = m.reward_mean
