@@ -25,7 +25,7 @@ local usage = require "qhost.usage"
 
 local cli = {}
 
----The oldest release, by its timestamp, whose compiler has passed tests/lua/interpreter_test.lua. Those of both
+---The oldest LuaJIT, by its timestamp, whose JIT has passed tests/lua/interpreter_test.lua. The JITs in both
 ---of Debian 12's packages give wrong results without an error.
 local SOUND_LUAJIT = 1744318430
 
@@ -74,7 +74,7 @@ local function run_command(name, parsed)
   return status
 end
 
----Fits Lua's own functions to qhost.
+---Makes `print` show tables, and `os.exit` report unused settings. Both clear the progress line first.
 local function adapt_standard_library()
   local print, exit = print, os.exit
   rawset(_G, "print", function(...)

@@ -112,7 +112,7 @@ local function marks_of(record)
   return marks
 end
 
----The sample of a line that stands before its name.
+---A legend's sample of a series' line.
 ---@param index integer of its series
 ---@return qhost.Markup
 function charts.swatch(index)
@@ -206,7 +206,7 @@ local function grid(list, records, names, shown)
   return figures[1] and h.div { class = "grid", html.join(figures) }
 end
 
----Without rewards, the loss has the first place.
+---In a run without rewards, the loss comes first.
 ---@param names string[]
 ---@return qhost.report.Chart[]
 local function learning_charts(names)

@@ -1,4 +1,4 @@
--- The frame of a report: its style, its script, and a policy under which a browser runs and fetches nothing else.
+-- The frame of a report: its style, its script, and a Content Security Policy that allows nothing else.
 local files = require "qhost.files"
 local html = require "qhost.report.html"
 local system = require "qhost.native.system"

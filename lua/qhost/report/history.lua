@@ -109,10 +109,10 @@ local function add_warning(self, warning)
   table.insert(self.warnings, { kind = warning.kind, count = 1, first = seen, latest = seen })
 end
 
----A single step of that kind is chance, and makes no stretch.
+---Tracks the stretches in which nearly all groups had equal rewards. A single such step is chance, and is ignored.
 ---@param self qhost.report.History
 ---@param share any
-local function follow_signal(self, share)
+local function track_dead_steps(self, share)
   local is_dead = type(share) == "number" and share >= DEAD_SHARE
   self.dead_since = is_dead and (self.dead_since or self.step) or nil
   if not is_dead or self.dead_since == self.step then return end
@@ -142,7 +142,7 @@ function History:catch_up()
     for _, warning in ipairs(type(metrics.warnings) == "table" and metrics.warnings or {}) do
       add_warning(self, warning)
     end
-    follow_signal(self, metrics.zero_variance_groups)
+    track_dead_steps(self, metrics.zero_variance_groups)
   end, self.offset)
   self.offset, self.damaged = offset, self.damaged + damaged
 end

@@ -87,12 +87,12 @@ end
 
 ---@param id string
 ---@param object table<string, any>?
----@param word fun(name: string, value: any): string
+---@param format_value fun(name: string, value: any): string
 ---@return qhost.Markup?
-local function listing(id, object, word)
+local function listing(id, object, format_value)
   local flat, rows = words.flatten(object or {}), {}
   for i, name in ipairs(tables.sorted_keys(flat)) do
-    rows[i] = { name, word(name, flat[name]) }
+    rows[i] = { name, format_value(name, flat[name]) }
   end
   return parts.table(id, nil, rows)
 end
@@ -100,7 +100,7 @@ end
 ---@param name string
 ---@param value any
 ---@return string
-local function word_result(name, value)
+local function format_result(name, value)
   return type(value) == "number" and words.number(value) or words.setting(name, value)
 end
 
@@ -146,7 +146,7 @@ return function(record, may_reload)
     drawn.others,
     h.div {
       class = "pair",
-      parts.section("Summary", listing("summary", record.summary, word_result)),
+      parts.section("Summary", listing("summary", record.summary, format_result)),
       parts.section("Config", listing("config", record.config, words.setting)),
     },
   }

@@ -1,11 +1,11 @@
--- Values as a report words them.
+-- Formats values for a report.
 local json = require "qhost.json"
 
 local words = {}
 
 words.MISSING = "–"
 
----The held-out results that say most, in that order.
+---The held-out results to show, most informative first.
 words.HEADLINES = { "greedy", "reward_mean", "loss" }
 
 local SECRETS =
@@ -76,7 +76,7 @@ function words.flatten(object)
   return flat
 end
 
----The held-out result that says most, such as "reward_mean", "4.5 → 31.2".
+---The most informative held-out result, such as "reward_mean", "4.5 → 31.2".
 ---@param summary table<string, any>?
 ---@return string? name, string? change
 function words.held_out(summary)

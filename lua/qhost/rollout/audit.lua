@@ -1,18 +1,18 @@
--- Checks that each server samples this policy, by scoring some of its completions with the weights that it was
--- given. Stale samples can't tell a wrong adapter from an old one, so it is done before the weights move on.
+-- Checks that each server samples this policy, by comparing its log-probs with the trainer's. That must happen
+-- before the next update, after which a gap could also come from the samples being stale.
 local fail = require "qhost.fail"
 local inference = require "qhost.model.inference"
 local tables = require "qhost.tables"
 
 local audit = {}
 
-local TOKENS, FEWEST, MOST = 256, 2, 32 -- a first look takes about this many tokens, in this many completions
+local TOKENS, FEWEST, MOST = 256, 2, 32 -- a spot check takes about this many tokens, in this many completions
 local STEADY_TOKENS = 16 -- fewer are too noisy for a mean, so their gaps are averaged over this many
 
 ---@class qhost.rollout.Audit
 ---@field package pending table<qhost.rollout.Server, qhost.rollout.Task[]> sampled from the current weights
 ---@field count integer of those
----@field package heard table<qhost.rollout.Server, integer> their tokens
+---@field package pending_tokens table<qhost.rollout.Server, integer> their tokens
 ---@field package policy qhost.Policy
 ---@field package max_gap number
 ---@field package gap number
@@ -25,7 +25,7 @@ Audit.__index = Audit
 ---@return qhost.rollout.Audit
 function audit.new(policy, max_gap)
   return setmetatable(
-    { policy = policy, max_gap = max_gap, pending = {}, heard = {}, count = 0, gap = 0, tokens = 0 },
+    { policy = policy, max_gap = max_gap, pending = {}, pending_tokens = {}, count = 0, gap = 0, tokens = 0 },
     Audit
   )
 end
@@ -49,13 +49,13 @@ end
 function Audit:add(task)
   self.pending[task.server] = self.pending[task.server] or {}
   table.insert(self.pending[task.server], task)
-  self.count, self.heard[task.server] =
-    self.count + 1, (self.heard[task.server] or 0) + #task.completion.tokens
+  self.count, self.pending_tokens[task.server] =
+    self.count + 1, (self.pending_tokens[task.server] or 0) + #task.completion.tokens
 end
 
 ---@param server qhost.rollout.Server
 ---@return boolean
-function Audit:has_enough(server) return (self.heard[server] or 0) >= TOKENS end
+function Audit:has_enough(server) return (self.pending_tokens[server] or 0) >= TOKENS end
 
 ---@param self qhost.rollout.Audit
 ---@param tasks qhost.rollout.Task[]
@@ -73,7 +73,7 @@ end
 
 ---@param tasks qhost.rollout.Task[]
 ---@return qhost.rollout.Task[] some evenly spaced
-local function first_look(tasks)
+local function spot_check(tasks)
   local tokens, some = 0, {}
   for _, task in ipairs(tasks) do
     tokens = tokens + #task.completion.tokens
@@ -89,7 +89,7 @@ end
 ---@return table<qhost.rollout.Server, qhost.rollout.Task[]>
 function Audit:clear()
   local pending = self.pending
-  self.pending, self.heard, self.count = {}, {}, 0
+  self.pending, self.pending_tokens, self.count = {}, {}, 0
   return pending
 end
 
@@ -97,7 +97,7 @@ end
 function Audit:check()
   local function is_over(gap, tokens) return gap > self.max_gap * math.max(tokens, STEADY_TOKENS) end
   for server, tasks in pairs(self:clear()) do
-    local gap, tokens = measure(self, first_look(tasks))
+    local gap, tokens = measure(self, spot_check(tasks))
     if is_over(gap, tokens) then
       gap, tokens = measure(self, tasks)
     end

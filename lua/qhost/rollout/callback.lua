@@ -9,7 +9,7 @@ local progress = require "qhost.progress"
 return function(context)
   local rollouts = internals.rollouts(context.policy)
   if not rollouts then return {} end
-  rollouts.versions:move_in(context.folder)
+  rollouts.versions:use_run_folder(context.folder)
   local failures, expects_prefetch = 0, common_settings.get "rollout_async"
   return {
     -- A checkpoint can't hold a batch that is half drawn, so none is begun before one. A resume is then exact.

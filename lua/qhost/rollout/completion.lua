@@ -80,13 +80,13 @@ end
 ---@param reply qhost.rollout.Reply
 ---@param request qhost.rollout.Request
 ---@param api qhost.rollout.Api
----@param shape qhost.ModelHandle
+---@param handle qhost.ModelHandle
 ---@param length integer of the completion, as it is kept
 ---@return (string|false)[]
-local function read_routes(reply, request, api, shape, length)
+local function read_routes(reply, request, api, handle, length)
   if type(reply.routes) ~= "string" then fail("the reply has no routed experts; %s", api.routes_hint) end
   local ok, found =
-    pcall(routes.decode, shape, reply.routes, api.unwrap_routes, #request.prompt + #reply.tokens)
+    pcall(routes.decode, handle, reply.routes, api.unwrap_routes, #request.prompt + #reply.tokens)
   if not ok then fail("the reply's routed experts: %s", found) end
   local kept = tables.slice(found, 1, #request.prompt + length - 1) ---@type (string|false)[]
   kept[#kept + 1] = false
@@ -98,9 +98,9 @@ end
 ---@param request qhost.rollout.Request
 ---@param api qhost.rollout.Api
 ---@param model qhost.Model
----@param shape qhost.ModelHandle the model's, on this rank alone
+---@param handle qhost.ModelHandle the model's, without weights and on this rank alone
 ---@return qhost.Completion
-function completion.read(body, request, api, model, shape)
+function completion.read(body, request, api, model, handle)
   local reply = api.read(body)
   check(reply, request, model.vocab_size)
   local stopped = length_to_stop(reply.tokens, request.options, model.tokenizer)
@@ -109,7 +109,7 @@ function completion.read(body, request, api, model, shape)
     tokens = tables.slice(reply.tokens, 1, length),
     logp = tables.slice(reply.logp, 1, length),
     finish = stopped and "stop" or reply.finish,
-    routes = request.options.wants_routes and read_routes(reply, request, api, shape, length) or nil,
+    routes = request.options.wants_routes and read_routes(reply, request, api, handle, length) or nil,
   }
 end
 

@@ -1,5 +1,5 @@
--- Spreads requests over servers, and sees each through: it is retried after a failure, and moved when its
--- server goes down. All are handed to the HTTP client at once, so they go on while the trainer computes.
+-- Spreads requests over servers. A request is retried after a failure, and moved when its server goes down.
+-- All are handed to the HTTP client at once, so they go on while the trainer computes.
 local apis = require "qhost.rollout.apis"
 local http = require "qhost.http"
 local server = require "qhost.rollout.server"
@@ -28,7 +28,7 @@ local CLOSING_SECONDS = 5
 ---@class qhost.rollout.Line
 ---@field held qhost.rollout.Task[] until their adapter is loaded
 ---@field sent table<qhost.rollout.Task, integer> with the ids of their calls
----@field parked qhost.rollout.Task[] turned away, until others end and make room
+---@field parked qhost.rollout.Task[] refused with 429 or 503, until others end and make room
 ---@field strikes integer
 
 ---@class qhost.rollout.FleetOptions
@@ -73,7 +73,7 @@ end
 ---@param self qhost.rollout.Fleet
 ---@param retries integer
 ---@return string?
-local function hopeless(self, retries)
+local function why_all_down(self, retries)
   local faults = {}
   for i, one in ipairs(self.servers) do
     if one.is_up or not (one.outages > retries or (one.outages > 0 and one.has_refused)) then return nil end
@@ -82,7 +82,7 @@ local function hopeless(self, retries)
   return "no server can be used" .. table.concat(faults)
 end
 
----Deals tasks out in runs, so that a prompt's completions mostly share one server's cache.
+---Gives each server a contiguous slice of the tasks, so that a prompt's completions mostly share one server's cache.
 ---@package
 ---@param tasks qhost.rollout.Task[]
 ---@param avoided? qhost.rollout.Server
@@ -126,13 +126,13 @@ function Fleet:send(one, task)
   self.lines[one].sent[task] = one:call(call, function(response)
     self.lines[one].sent[task] = nil
     self:receive(one, task, response)
-    self:unpark(one, response.failure and 0 or 2) -- two for one, to find the server's limit again
+    self:unpark(one, response.failure and 0 or 2) -- two for each success, to probe the server's limit
   end)
 end
 
 ---@package
 ---@param one qhost.rollout.Server
----@param count integer all go if nothing else is left to make room
+---@param count integer how many to resend; all, if no request is in flight
 function Fleet:unpark(one, count)
   local line = self.lines[one]
   if next(line.sent) then
@@ -192,14 +192,14 @@ function Fleet:receive(one, task, response)
       response
     )
   end
-  one:vouch()
+  one:mark_healthy()
   line.strikes, task.server, task.completion = 0, one, completion
   task.batch.left = task.batch.left - 1
   task.batch.is_over = task.batch.left == 0
   self.o.on_completed(task)
 end
 
----A server came up, went down, or loaded an adapter.
+---Called when a server came up, went down, or loaded an adapter.
 ---@param self qhost.rollout.Fleet
 ---@param one qhost.rollout.Server
 local function on_change(self, one)
@@ -215,7 +215,7 @@ local function on_change(self, one)
     tables.extend(moved, line.held)
     tables.extend(moved, line.parked)
   end
-  local failure = hopeless(self, self.o.retries)
+  local failure = why_all_down(self, self.o.retries)
   if not failure then return self:spread(moved) end
   for _, task in ipairs(moved) do
     self:cancel(task.batch, failure)
@@ -249,10 +249,10 @@ function fleet.connect(o)
   end
   local retries = math.min(o.retries, FIRST_RETRIES)
   self:wait_for(function(one) return one.is_up or one.outages > 0 end)
-  self.link.client:wait(function() return #self:servers_up() > 0 or hopeless(self, retries) end)
+  self.link.client:wait(function() return #self:servers_up() > 0 or why_all_down(self, retries) end)
   if #self:servers_up() > 0 then return self end
   self.link.client:close()
-  error("rollout: " .. hopeless(self, retries), 0)
+  error("rollout: " .. why_all_down(self, retries), 0)
 end
 
 ---Handles the replies that have come.

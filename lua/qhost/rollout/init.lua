@@ -19,7 +19,7 @@ local versions = require "qhost.rollout.versions"
 local rollout = {}
 
 local MAX_UNAUDITED = 4096 -- completions
-local WITNESS_TOKENS = 32
+local PLAIN_SAMPLE_TOKENS = 32
 
 ---@class qhost.Rollouts
 ---@field policy qhost.Policy
@@ -32,7 +32,7 @@ local WITNESS_TOKENS = 32
 ---@field staleness? integer of this step's batch, if a job drew it
 ---@field package facts qhost.ModelFacts
 ---@field package audited? qhost.rollout.Version the latest that has had a check
----@field package witnessed? qhost.rollout.Version
+---@field package plainly_sampled? qhost.rollout.Version the latest for which `rescore` gave the audit plain samples
 local Rollouts = {}
 Rollouts.__index = Rollouts
 
@@ -67,9 +67,9 @@ end
 ---@return string?
 local function key_in(name) return os.getenv(name) ~= "" and os.getenv(name) or nil end
 
----A server that hasn't answered yet may be of any kind.
+---Writes adapters in the portable form, unless every server is known to be qhost's.
 ---@param self qhost.Rollouts
-local function suit_other_servers(self)
+local function choose_adapter_form(self)
   local has_others = false
   for _, one in ipairs(self.fleet.servers) do
     has_others = has_others or (one.api or apis[common_settings.get "rollout_api" or ""]) ~= apis.qhost
@@ -89,8 +89,8 @@ end
 ---@return qhost.Rollouts
 local function connect(policy, urls)
   local get, model = common_settings.get, policy.model
-  local shape = declare(model.folder, { family = model.family })
-  if get "rollout_routes" and native_routes.size(shape) == 0 then
+  local handle = declare(model.folder, { family = model.family })
+  if get "rollout_routes" and native_routes.size(handle) == 0 then
     usage.fail("rollout_routes=true needs a mixture of experts, and %s has none", model.name)
   end
   local self = setmetatable({ policy = policy, facts = internals.facts(model), jobs = {} }, Rollouts)
@@ -106,15 +106,15 @@ local function connect(policy, urls)
     max_in_flight = get "rollout_requests",
     id = self.versions.id,
     vocab_size = model.vocab_size,
-    reply_bytes_per_token = 2048 + 12 * native_routes.size(shape),
-    read = function(body, task, api) return completion.read(body, task, api, model, shape) end,
+    reply_bytes_per_token = 2048 + 12 * native_routes.size(handle),
+    read = function(body, task, api) return completion.read(body, task, api, model, handle) end,
     on_completed = function(task)
       task.needs_score = not has_policy_logp(task)
       if not (task.needs_score or task.version.is_stale) then self.audit:add(task) end
     end,
   }
   open[self] = true
-  suit_other_servers(self)
+  choose_adapter_form(self)
   return self
 end
 
@@ -131,7 +131,7 @@ function rollout.open(policy, given)
   return nil
 end
 
----Sends requests, and waits for their completions. A job waits by giving way to the trainer.
+---Sends requests, and waits for their completions. A job waits by yielding to the trainer.
 ---@param self qhost.Rollouts
 ---@param requests qhost.rollout.Request[]
 ---@param version qhost.rollout.Version
@@ -140,7 +140,7 @@ local function complete(self, requests, version)
     asked.version = version
   end
   local batch = self.fleet:submit(requests)
-  if self.running then self.running:give_way(batch) end
+  if self.running then self.running:yield(batch) end
   self.fleet:wait(batch)
   if batch.failure then error("rollout: " .. batch.failure, 0) end
 end
@@ -156,18 +156,20 @@ local function rescore(self, tasks, version)
   )
   if tasks[1].server.is_raw then cause = cause .. " (see vLLM's --logprobs-mode processed_logprobs)" end
   if self.running then fail("rollout: %s, and rollout_async needs them", cause) end
-  if not self.witnessed then progress.sayf("rollout: %s, so the trainer scores those samples", cause) end
+  if not self.plainly_sampled then
+    progress.sayf("rollout: %s, so the trainer scores those samples", cause)
+  end
   for i, logp in ipairs(audit.score(self.policy, tasks)) do
     tasks[i].completion.logp = logp
   end
-  if self.witnessed == version then return end
+  if self.plainly_sampled == version then return end
   local prompts = {}
   for i = 1, #self.fleet.servers do
     prompts[i] = tasks[math.min(i, #tasks)].prompt
   end
-  local o = { n = 1, max_tokens = WITNESS_TOKENS, seed = tasks[1].seed, stream = 0, ignore_eos = true }
+  local o = { n = 1, max_tokens = PLAIN_SAMPLE_TOKENS, seed = tasks[1].seed, stream = 0, ignore_eos = true }
   complete(self, request.list(prompts, o, self.facts), version)
-  self.witnessed = version
+  self.plainly_sampled = version
 end
 
 ---@param self qhost.Rollouts

@@ -1,5 +1,5 @@
 -- q.rl.prefetch: draws the next batch while this one trains. The recipe's own drawing code runs in a coroutine,
--- which gives way whenever it would wait for a server.
+-- which yields whenever it would wait for a server.
 local common_settings = require "qhost.common_settings"
 local internals = require "qhost.model.internals"
 
@@ -16,9 +16,9 @@ Job.__index = Job
 
 local CALLS_PER_JOB = 2 ^ 20 -- each job's streams of seeds lie apart from all others
 
----Called inside the job. In a coroutine of the recipe's own it can't give way, and returns at once.
+---Called inside the job. In a coroutine of the recipe's own it can't yield, and returns at once.
 ---@param batch qhost.rollout.Batch
-function Job:give_way(batch)
+function Job:yield(batch)
   self.awaited = batch
   ---@diagnostic disable-next-line: deprecated (LuaJIT 2.1 has it)
   if coroutine.running() == self.thread and coroutine.isyieldable() then coroutine.yield() end

@@ -21,22 +21,22 @@ function routes.unwrap_npy(bytes)
   return bytes:sub(header_end + 1), width
 end
 
----@param shape qhost.ModelHandle
+---@param handle qhost.ModelHandle
 ---@param encoded string base64
 ---@param unwrap? fun(bytes: string): string, integer by default the bytes are bare 32-bit integers
 ---@param length integer of the prompt and the completion
 ---@return string[] routes for all but the last token, which never went through the model
-function routes.decode(shape, encoded, unwrap, length)
+function routes.decode(handle, encoded, unwrap, length)
   local bytes, width = native.decode_base64(encoded), 4
   if unwrap then
     bytes, width = unwrap(bytes)
   end
-  local token_bytes = native.size(shape) * width
+  local token_bytes = native.size(handle) * width
   local count = #bytes / token_bytes
   if count ~= length - 1 and count ~= length then -- SGLang may add a row
     fail("they cover %g tokens of this model, not %d", count, length - 1)
   end
-  return native.split(shape, bytes:sub(1, (length - 1) * token_bytes), width)
+  return native.split(handle, bytes:sub(1, (length - 1) * token_bytes), width)
 end
 
 return routes

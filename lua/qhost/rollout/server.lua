@@ -108,7 +108,7 @@ function Server:set_aside(fault, response)
   self.fault, self.has_refused = fault, not (response and response.is_transient)
   if self.outages == 1 then progress.sayf("rollout: %s is set aside: %s", self.url, fault) end
   local pause = math.min(http.pause(self.outages, response), LONGEST_PAUSE)
-  -- One that greets and then hangs or refuses holds the others up each time that it is taken back.
+  -- A server that answers probes, but then hangs or refuses, delays a batch each time it returns. So it waits longer.
   if was_up and (self.has_refused or response and response.timed_out) and self.link.others_are_up(self) then
     pause = math.min(self.link.timeout * self.outages, 3600)
   end
@@ -116,13 +116,13 @@ function Server:set_aside(fault, response)
   self.link.on_change(self)
 end
 
----It has completed a generation.
-function Server:vouch()
+---Called when it has completed a generation.
+function Server:mark_healthy()
   if self.outages > 0 then progress.sayf("rollout: %s is back", self.url) end
   self.outages = 0
 end
 
----Starts the unloads that are due. Nothing waits for them, since SGLang's wait for the adapter's requests.
+---Starts the unloads that are due. Nothing waits for them, since SGLang first finishes the adapter's requests.
 ---@package
 function Server:unload_retired()
   for name in pairs(self.is_up and self.retired or {}) do
@@ -189,7 +189,7 @@ function Server:probe(delay, index)
   )
 end
 
----A request with one allowed id. Its log-prob is 0, unless the server's are raw.
+---Finds whether the server's log-probs are raw, by a request with one allowed id: otherwise its log-prob is 0.
 ---@package
 ---@param version qhost.rollout.Version
 ---@param on_known fun()

@@ -12,7 +12,7 @@ local versions = {}
 ---@field folder string an absolute path
 ---@field weights integer the adapter's count of changes
 ---@field is_stale? boolean the policy has moved on
----@field users integer being the latest counts as one
+---@field users integer a reference count, with one for being the latest
 
 ---@class qhost.rollout.Versions
 ---@field id string drawn at random, for this policy in this process
@@ -64,7 +64,7 @@ end
 
 ---Keeps the versions in a run's folder from now on, and clears away those of a start that was killed.
 ---@param run_folder string
-function Versions:move_in(run_folder)
+function Versions:use_run_folder(run_folder)
   self.records = absolute(run_folder) .. "/published"
   for _, name in ipairs(files.is_folder(self.records) and files.list(self.records) or {}) do
     if name:find(NAME) and not name:find(self.id, 1, true) then

@@ -15,8 +15,8 @@ local function is_local(host, own)
     or name:find "^127%.%d+%.%d+%.%d+$" ~= nil
 end
 
----Without a key, being on this machine is the only proof, and a web page in a browser here has that too. It shows
----by the headers that browsers add, or by a Host that its owner has pointed at this machine.
+---Without a key, any client on this machine is trusted, which would include a web page in a local browser. This
+---refuses the headers that browsers add, and a foreign Host (DNS rebinding).
 ---@param headers table<string, string>
 ---@param host string
 local function refuse_web_pages(headers, host)

@@ -14,7 +14,7 @@ local SPARE_UPLOADS = 4 -- kept beyond those that can be loaded
 ---@field name string
 ---@field path string as the client gave it
 ---@field policy qhost.Policy
----@field users integer its requests, and one more until it is unloaded
+---@field users integer a reference count: its requests, plus one while it is loaded
 ---@field upload? qhost.Upload
 
 ---@class qhost.Upload
@@ -28,7 +28,7 @@ local SPARE_UPLOADS = 4 -- kept beyond those that can be loaded
 ---@field private folder? string the user's, without links
 ---@field private upload_folder? string it exists only while there are uploads
 ---@field private uploads qhost.Upload[] the oldest first
----@field private resident integer adapters in memory, which an unloaded one is until its requests end
+---@field private resident integer adapters in memory; an unloaded one stays until its requests end
 local Adapters = {}
 Adapters.__index = Adapters
 

@@ -10,7 +10,7 @@ local tool_calls = require "qhost.data.tool_calls"
 
 local chats = {}
 
-local MOST_MESSAGES, MOST_TOOLS = 1024, 512
+local MAX_MESSAGES, MAX_TOOLS = 1024, 512
 local TEXT, NAME = { type = "string" }, { type = "string", required = true }
 local KIND = { type = "string", choices = { "function" } }
 
@@ -49,7 +49,7 @@ end
 local function message_of(name, given)
   local message = fields.check(name, given, MESSAGE, { annotations = {} })
   if message.role == "developer" then message.role = "system" end
-  for i, call in ipairs(check_list(name .. ".tool_calls", message.tool_calls or {}, MOST_TOOLS)) do
+  for i, call in ipairs(check_list(name .. ".tool_calls", message.tool_calls or {}, MAX_TOOLS)) do
     local place = ("%s.tool_calls[%d]"):format(name, i - 1)
     message.tool_calls[i] = fields.check(place, call, CALL)
     message.tool_calls[i]["function"] = fields.check(place .. ".function", call["function"], CALLED)
@@ -70,7 +70,7 @@ end
 ---@param given any
 ---@return table[]? tools as they were given, since a template writes their keys in that order
 local function tools_of(given)
-  for i, tool in ipairs(check_list("tools", given or {}, MOST_TOOLS)) do
+  for i, tool in ipairs(check_list("tools", given or {}, MAX_TOOLS)) do
     local place = ("tools[%d]"):format(i - 1)
     fields.check(place .. ".function", fields.check(place, tool, TOOL)["function"], FUNCTION)
   end
@@ -105,8 +105,8 @@ local HARMONY_EFFORTS = { low = true, medium = true, high = true }
 ---@return qhost.ReplyForm
 function chats.read(o, served)
   local tokenizer, messages = fields.tokenizer("chat", served), {}
-  if not json.is_list(o.messages) or #o.messages == 0 or #o.messages > MOST_MESSAGES then
-    fail("messages must be a list of 1 to %d messages", MOST_MESSAGES)
+  if not json.is_list(o.messages) or #o.messages == 0 or #o.messages > MAX_MESSAGES then
+    fail("messages must be a list of 1 to %d messages", MAX_MESSAGES)
   end
   for i, message in ipairs(o.messages) do
     messages[i] = message_of(("messages[%d]"):format(i - 1), message)

@@ -5,8 +5,8 @@ local progress = require "qhost.progress"
 local exchange = {}
 
 local GONE = {} -- raised in a handler whose client has left
-local MOST_DISCARDED = 64 * 2 ^ 20 -- bytes read only so that their sender, who isn't listening yet, sees a refusal
-local MOST_BACKLOG = 2 ^ 16
+local MAX_DISCARDED = 64 * 2 ^ 20 -- bytes of a refused body to drain, so that its sender gets the reply
+local MAX_BACKLOG = 2 ^ 16
 local LONGEST_MESSAGE = 1000
 local ERROR_TYPES = {
   [401] = "authentication_error",
@@ -24,7 +24,7 @@ local ERROR_TYPES = {
 ---@field method string
 ---@field path string
 ---@field headers table<string, string> by lower-case name
----@field word_error? fun(refusal: qhost.Refusal): table the reply's body, for a route with a shape of its own
+---@field error_body? fun(refusal: qhost.Refusal): table the reply's body, for a route with a shape of its own
 ---@field package listener qhost.Listener
 ---@field package id integer
 ---@field package thread thread
@@ -102,12 +102,12 @@ end
 
 ---Whether the client has yet to read much of what was sent.
 ---@return boolean
-function Exchange:is_backed_up() return self.listener:backlog(self.id) > MOST_BACKLOG end
+function Exchange:is_backed_up() return self.listener:backlog(self.id) > MAX_BACKLOG end
 
 ---The body that both SGLang's and OpenAI's clients understand.
 ---@param refusal qhost.Refusal
 ---@return table
-local function word_error(refusal)
+local function error_body(refusal)
   local kind = ERROR_TYPES[refusal.status] or "invalid_request_error"
   return { error = { message = refusal.message, type = kind, param = json.null, code = refusal.status } }
 end
@@ -120,10 +120,10 @@ local function answer_failure(self, raised)
     raised = { status = 500, message = tostring(raised) }
   end
   raised.message = raised.message:sub(1, LONGEST_MESSAGE)
-  local body = (self.word_error or word_error)(raised)
+  local body = (self.error_body or error_body)(raised)
   if self.stage == "streaming" then return self:send(body) end
-  local is_unsent = self.stage == "head" and (self.headers.expect or self:declared_size() > MOST_DISCARDED)
-  if is_unsent or pcall(self.read, self, MOST_DISCARDED, function() end) then
+  local is_unsent = self.stage == "head" and (self.headers.expect or self:declared_size() > MAX_DISCARDED)
+  if is_unsent or pcall(self.read, self, MAX_DISCARDED, function() end) then
     self:reply(raised.status, body)
   else
     self.listener:hang_up(self.id)

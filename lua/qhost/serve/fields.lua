@@ -6,8 +6,8 @@ local tables = require "qhost.tables"
 
 local fields = {}
 
-fields.MOST_SAMPLES = 256 -- of one prompt
-local MOST_STOPS, LONGEST_STOP = 256, 256
+fields.MAX_SAMPLES = 256 -- of one prompt
+local MAX_STOPS, LONGEST_STOP = 256, 256
 
 ---What parsing needs to know of the server.
 ---@class qhost.Served
@@ -110,7 +110,7 @@ end
 ---The fields that SGLang's sampling_params and OpenAI's requests spell alike.
 ---@type table<string, qhost.Option>
 fields.SAMPLING = {
-  n = { type = "integer", min = 1, max = fields.MOST_SAMPLES, default = 1 },
+  n = { type = "integer", min = 1, max = fields.MAX_SAMPLES, default = 1 },
   temperature = { type = "number", min = 0, max = 1e6, default = 1 },
   top_p = { type = "number", min = 0, max = 1, default = 1 },
   top_k = { type = "integer", min = -1, max = 2 ^ 31 - 1, default = -1 },
@@ -139,8 +139,8 @@ fields.UNSUPPORTED_SAMPLING = {
 ---@return (string|integer)[]
 local function stops_of(o, served)
   local stops = type(o.stop) == "string" and { o.stop } or tables.merge(o.stop)
-  if json.is_object(stops) or #stops + #o.stop_token_ids > MOST_STOPS then
-    fail("stop and stop_token_ids must be lists, of at most %d items together", MOST_STOPS)
+  if json.is_object(stops) or #stops + #o.stop_token_ids > MAX_STOPS then
+    fail("stop and stop_token_ids must be lists, of at most %d items together", MAX_STOPS)
   end
   for _, stop in ipairs(stops) do
     if type(stop) ~= "string" or stop == "" or #stop > LONGEST_STOP then

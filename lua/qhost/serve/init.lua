@@ -1,4 +1,4 @@
--- `qhost serve`. One thread takes turns at the network and at the model.
+-- `qhost serve`. One thread alternates between the network and the model.
 local exchange = require "qhost.serve.exchange"
 local interrupt = require "qhost.native.interrupt"
 local native = require "qhost.native.listener"
@@ -9,7 +9,7 @@ local system = require "qhost.native.system"
 local serve = {}
 
 local NETWORK_SECONDS = 0.02 -- at most, between slices of sampling
-local FAREWELL_SECONDS = 2 -- for the last replies
+local SHUTDOWN_SECONDS = 2 -- for the last replies
 
 ---@class qhost.ServeSettings
 ---@field quantize string|false
@@ -37,13 +37,13 @@ local function run_until_stopped(listener, served, handler)
   ---@type table<integer, qhost.Exchange>
   local open = {}
 
-  local function tend_network(patience)
+  local function poll_network(timeout)
     local deadline = system.clock() + NETWORK_SECONDS
     for _, request in pairs(open) do
       request:resume()
     end
     repeat
-      local events, had_work = listener:poll(served:is_busy() and 0 or patience)
+      local events, had_work = listener:poll(served:is_busy() and 0 or timeout)
       for _, event in ipairs(events) do
         if event.kind == "head" then
           open[event.request] = exchange.new(listener, event, handler)
@@ -53,18 +53,18 @@ local function run_until_stopped(listener, served, handler)
           if event.kind == "gone" then open[event.request] = nil end
         end
       end
-      patience = 0
+      timeout = 0
     until not had_work or system.clock() > deadline
   end
 
   while not interrupt.pending_stop() do
-    tend_network(1)
+    poll_network(1)
     if served:is_busy() then served:advance() end
   end
   served.is_stopping = true
-  local deadline = system.clock() + FAREWELL_SECONDS
+  local deadline = system.clock() + SHUTDOWN_SECONDS
   while next(open) and system.clock() < deadline do
-    tend_network(NETWORK_SECONDS)
+    poll_network(NETWORK_SECONDS)
   end
 end
 

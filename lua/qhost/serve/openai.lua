@@ -69,7 +69,7 @@ local function token_bytes(tokenizer, id)
   return tokenizer and native_tokenizer(tokenizer):token_bytes(id) or "token_id:" .. id
 end
 
----How one of the two APIs words a choice. `first` is the first token to describe.
+---How the completions API or the chat API formats a choice. `first` is the first token to describe.
 ---@class qhost.Dialect
 ---@field prefix string of ids
 ---@field object string
@@ -114,18 +114,18 @@ local COMPLETION = {
 ---@param id string of the output
 ---@param is_chunk boolean
 ---@return table[]? calls nil if there is none, or one is malformed
-local function worded_calls(read, form, id, is_chunk)
+local function format_calls(read, form, id, is_chunk)
   if read.is_malformed or not read.calls[1] then return nil end
-  local worded = {}
+  local formatted = {}
   for i, call in ipairs(form.one_call and { read.calls[1] } or read.calls) do
-    worded[i] = {
+    formatted[i] = {
       index = is_chunk and i - 1 or nil,
       id = ("call_%s_%d"):format(id, i - 1),
       type = "function",
       ["function"] = { name = call.name, arguments = tool_calls.to_json(call.arguments) },
     }
   end
-  return worded
+  return formatted
 end
 
 ---@type qhost.Dialect
@@ -138,7 +138,7 @@ local CHAT = {
     local given, finish = output.given or { content = "" }, output.completion.finish
     local form = assert(output.ask.reply_form)
     local now = reply.read(output.reader.text, form, finish ~= nil)
-    local calls = worded_calls(now, form, output.id, is_chunk)
+    local calls = format_calls(now, form, output.id, is_chunk)
     local reasoning = now.reasoning and now.reasoning:sub(#(given.reasoning or "") + 1)
     reasoning = reasoning ~= "" and reasoning or nil
     output.given, choice[is_chunk and "delta" or "message"] =

@@ -1,4 +1,4 @@
--- Reads a growing completion as text. What it has once given never changes, so a stream adds up to the whole.
+-- Reads a growing completion as text. Returned text never changes, so a stream adds up to the whole.
 local native_tokenizer = require("qhost.tokenizer").handle
 local reply = require "qhost.reply"
 
@@ -54,7 +54,7 @@ function Reader:matched()
   return (select(2, self:find_stop(self.tokenizer:decode(tokens))))
 end
 
----A chat's reply is read by its tags, even those that are special tokens.
+---Special tokens are skipped, except for the tags that are needed to parse a chat's reply.
 ---@private
 ---@param id integer
 ---@return boolean

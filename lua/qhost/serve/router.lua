@@ -14,10 +14,10 @@ local BODIES_AT_ONCE = 32 -- of the largest size
 ---@class qhost.Route
 ---@field methods table<string, true>
 ---@field answer fun(service: qhost.Service, request: qhost.Exchange, asked: any)
----@field reads_body? boolean itself
----@field word_error? fun(service: qhost.Service, refusal: qhost.Refusal): table
+---@field reads_body? boolean the route reads the body itself
+---@field error_body? fun(service: qhost.Service, refusal: qhost.Refusal): table
 
----A path that ends in a slash takes all below it.
+---A path that ends in a slash matches every path below it.
 ---@type table<string, qhost.Route>
 local ROUTES = tables.merge(sglang.routes, openai.routes)
 
@@ -70,7 +70,7 @@ function router.new(service, setup)
   return function(request)
     access.check(request, setup.key, setup.host)
     local route = find_route(request)
-    request.word_error = route.word_error and function(refusal) return route.word_error(service, refusal) end
+    request.error_body = route.error_body and function(refusal) return route.error_body(service, refusal) end
     if TAKES_JSON[request.path] then return route.answer(service, request, read_json(request)) end
     if not route.reads_body then read_body(request) end
     route.answer(service, request)

@@ -15,7 +15,7 @@ local tables = require "qhost.tables"
 local service = {}
 
 local SLICE_SECONDS = 0.02 -- of sampling, between looks at the network
-local CALM_SECONDS = 1 -- of sampling, between uses of the model that cost the cache
+local MIN_DECODE_SECONDS = 1 -- of sampling, between uses of the model that drop the KV cache
 
 ---One completion of a request.
 ---@class qhost.Output
@@ -40,7 +40,7 @@ local CALM_SECONDS = 1 -- of sampling, between uses of the model that cost the c
 ---@field private seed integer with `serial`, seeds the requests that bring no seed
 ---@field private serial integer
 ---@field private has_cache? boolean
----@field private calm_since? number when the first token was drawn after the cache was last lost
+---@field private decoding_since? number when the first token was drawn after the cache was last lost
 local Service = {}
 Service.__index = Service
 
@@ -78,7 +78,7 @@ function service.new(model, folder, settings)
   }, Service)
   self.engine.handle:reserve {
     context = self.context,
-    n = fields.MOST_SAMPLES,
+    n = fields.MAX_SAMPLES,
     cache_tokens = settings.cache_tokens or (model.device == "cpu" and 2 ^ 16 or 2 ^ 20),
   }
   return self
@@ -92,7 +92,7 @@ function Service:advance()
   self.has_cache = true
   local ok, drawn = pcall(self.engine.advance, self.engine, SLICE_SECONDS)
   if ok then
-    self.calm_since = self.calm_since or (drawn > 0 and system.clock() or nil)
+    self.decoding_since = self.decoding_since or (drawn > 0 and system.clock() or nil)
     return
   end
   progress.say("qhost: sampling failed: " .. tostring(drawn))
@@ -102,18 +102,18 @@ function Service:advance()
   self.engine:abort_all()
 end
 
----Scoring or loading an adapter makes the requests in progress compute their keys again. This waits until they
----have made headway since the last time, so that no stream of such requests can starve them.
+---Scoring or loading an adapter drops the KV cache, so running requests must prefill again. This waits until they
+---have decoded for a while since the last time, so that a stream of such requests can't starve them.
 ---@param request qhost.Exchange
 function Service:await_workspace(request)
   while
     self.has_cache
     and self:is_busy()
-    and system.clock() - (self.calm_since or math.huge) < CALM_SECONDS
+    and system.clock() - (self.decoding_since or math.huge) < MIN_DECODE_SECONDS
   do
     request:wait()
   end
-  self.has_cache, self.calm_since = false, nil
+  self.has_cache, self.decoding_since = false, nil
 end
 
 ---@return boolean flushed false while requests are running

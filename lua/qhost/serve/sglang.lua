@@ -88,7 +88,7 @@ end
 
 routes["/load_lora_adapter"] = {
   methods = { POST = true },
-  word_error = adapter_reply,
+  error_body = adapter_reply,
   answer = function(service, request, asked)
     if openai.is_base(service, asked.lora_name) then exchange.refuse(400, "that name is the base model's") end
     service:await_workspace(request)
@@ -99,7 +99,7 @@ routes["/load_lora_adapter"] = {
 
 routes["/unload_lora_adapter"] = {
   methods = { POST = true },
-  word_error = adapter_reply,
+  error_body = adapter_reply,
   answer = function(service, request, asked)
     service.adapters:unload(asked.lora_name)
     request:reply(200, adapter_reply(service))

@@ -7,7 +7,7 @@ local progress = require "qhost.progress"
 local ranks = require "qhost.ranks"
 local render = require "qhost.data.render"
 local reply = require "qhost.reply"
-local subject = require "qhost.cli.subject"
+local trained_model = require "qhost.cli.trained_model"
 
 ---@return fun(): string? next_line from a terminal, with editing, or from a pipe
 local function open_input()
@@ -63,10 +63,10 @@ return {
   usage = "MODEL [adapter=DIR] [key=value ...]",
   summary = "talk to it, a message a line",
   operands = 1,
-  settings = subject.settings {},
+  settings = trained_model.settings {},
   run = function(operands, parsed, cfg)
     if parsed.ranks then ranks.launch(parsed.ranks, parsed.device) end
-    local sampler, model = subject.load(operands[1], cfg)
+    local sampler, model = trained_model.load(operands[1], cfg)
     local encoding = { tokenizer = model.tokenizer, chat = true, variables = cfg.template_variables or nil }
     local function new_chat() return { cfg.system and { role = "system", content = cfg.system } or nil } end
     local messages, turns = new_chat(), 0

@@ -7,14 +7,14 @@ local progress = require "qhost.progress"
 local ranks = require "qhost.ranks"
 local reward = require "qhost.reward"
 local setting = require "qhost.setting"
-local subject = require "qhost.cli.subject"
+local trained_model = require "qhost.cli.trained_model"
 local usage = require "qhost.usage"
 
 ---@param help string
 ---@return string|false
 local function optional_text(help) return setting.new(false, { type = "string", help = help }) end
 
-local SETTINGS = subject.settings {
+local SETTINGS = trained_model.settings {
   data = optional_text "records with a `prompt` and an `answer`",
   columns = optional_text "the file's names for fields, such as prompt=Question",
   chat = setting.new(true, { help = "false leaves out the chat template" }),
@@ -26,7 +26,7 @@ local SETTINGS = subject.settings {
   completions = optional_text "a JSONL file to write the greedy completions to",
 }
 
----Fails before the sampling, not after it.
+---Checks the output's path first, so that a mistake doesn't waste the sampling.
 ---@param path string
 ---@param data_name string
 local function prepare_output(path, data_name)
@@ -86,7 +86,7 @@ return {
     if parsed.ranks then ranks.launch(parsed.ranks, parsed.device) end
     local records, scorer =
       data.read(cfg.data, { columns = cfg.columns }), reward.new(reward.terms(cfg.reward))
-    local sampler, model = subject.load(operands[1], cfg)
+    local sampler, model = trained_model.load(operands[1], cfg)
     local encoding = { chat = cfg.chat, system = cfg.system, variables = cfg.template_variables or nil }
     local questions = data.questions(model.tokenizer, records, encoding)
     local result, answers = evaluation.answer_all(sampler, questions, scorer, {

@@ -8,18 +8,20 @@ local setting = require "qhost.setting"
 local today = require "qhost.today"
 local usage = require "qhost.usage"
 
-local subject = {}
+local trained_model = {}
 
 ---@param own table<string, any> a command's further settings
 ---@return table<string, any>
-function subject.settings(own)
+function trained_model.settings(own)
   own.adapter =
     setting.new(false, { type = "string", help = "a PEFT folder, such as runs/grpo_text/adapter" })
   own.quantize = setting.new(false, { choices = { "nvfp4" }, help = "by default, as the adapter's base was" })
   own.system =
     setting.new(false, { type = "string", help = "a system message; by default, the adapter's run's" })
-  own.template_variables =
-    setting.new(false, { type = "table", help = "such as enable_thinking=false; likewise" })
+  own.template_variables = setting.new(
+    false,
+    { type = "table", help = "such as enable_thinking=false; by default, the adapter's run's" }
+  )
   own.max_tokens = setting.new(1024, { type = "integer", min = 1, help = "of a completion" })
   own.temperature = setting.new(1, { min = 0 })
   own.top_p = setting.new(1, { min = 0, max = 1 })
@@ -27,9 +29,9 @@ function subject.settings(own)
   return own
 end
 
----Takes the prompts' settings and date from the run that the adapter or checkpoint lies in, if it does.
+---If the adapter is in a run's folder, takes that run's prompt settings and its date for the chat template.
 ---@param cfg table<string, any>
-local function follow_run(cfg)
+local function adopt_run_settings(cfg)
   for _, folder in ipairs { cfg.adapter .. "/..", cfg.adapter .. "/../.." } do
     if files.exists(folder .. "/metrics.jsonl") and files.exists(folder .. "/config.json") then
       local trained = json.read(folder .. "/config.json")
@@ -52,7 +54,7 @@ end
 ---@param cfg table<string, any>
 ---@return qhost.Policy|qhost.Model sampler
 ---@return qhost.Model base which has a tokenizer
-function subject.load(name, cfg)
+function trained_model.load(name, cfg)
   if files.exists(name .. "/adapter_config.json") and not files.exists(name .. "/config.json") then
     local trained_on = json.read(name .. "/adapter_config.json").base_model_name_or_path
     usage.fail(
@@ -62,10 +64,10 @@ function subject.load(name, cfg)
       name
     )
   end
-  if cfg.adapter then follow_run(cfg) end
+  if cfg.adapter then adopt_run_settings(cfg) end
   local base = model.load(name, { quantize = cfg.quantize, adapter = cfg.adapter })
   if not base.tokenizer then error(name .. " has no tokenizer", 0) end
   return cfg.adapter and base:lora { from = cfg.adapter } or base, base
 end
 
-return subject
+return trained_model
