@@ -116,7 +116,7 @@ for _ in run:steps(cfg.steps) do
 
   local batch, stats = {}, {}
   for _, group in ipairs(groups) do
-    for _, sample in ipairs(cfg.overlong > 0 and group or {}) do -- only now, so that length keeps no group
+    for _, sample in ipairs(cfg.overlong > 0 and group or {}) do -- after the filter, which must not see length
       sample.reward_terms.overlong = overlong(sample)
       sample.reward = sample.reward + sample.reward_terms.overlong
     end

@@ -77,7 +77,7 @@ end
 
 ---@param role string
 ---@return qhost.jinja.Dict
-local function stand_in(role) return import_message({ role = role, content = "..." }, role) end
+local function placeholder(role) return import_message({ role = role, content = "..." }, role) end
 
 ---One call's state.
 ---@class qhost.Chat
@@ -87,7 +87,7 @@ local function stand_in(role) return import_message({ role = role, content = "..
 ---@field stop_ids integer[]
 ---@field is_stop table<integer, true>
 ---@field messages qhost.jinja.Dict[]
----@field cues table<string, string[]> by the role that precedes the assistant
+---@field prompts table<string, string[]> generation prompts, by the role that precedes the assistant
 ---@field last_closer? integer|false the token that ends a chat's last answer
 ---@field text string
 ---@field tokens integer[]
@@ -109,8 +109,8 @@ function Chat:render(count, overrides, extra)
   return self.template:render(variables, messages)
 end
 
----Renders the whole chat. A template that fails without a message's null content is given it: DeepSeek-V3's
----knows a tool call by that alone.
+---Renders the whole chat. If that fails, it tries again with null contents kept, since DeepSeek-V3's template
+---recognizes a tool call by its null content.
 ---@param given table[] the messages as the caller gave them
 ---@param overrides table<string, any> variables
 ---@return string text
@@ -133,8 +133,8 @@ end
 ---@return string?
 function Chat:role(index) return self.messages[index] and self.messages[index].map.role end
 
----Where message `index` lies, for a template that doesn't write it in a loop over the messages: it is what
----the message adds to those before it. Nil unless it only adds.
+---Where message `index` lies, for a template that doesn't write it in a loop over the messages: the text that
+---it appends to the rendering of those before it. Nil if it also changes that rendering.
 ---@param index integer
 ---@return qhost.jinja.Span?
 function Chat:span_by_difference(index)
@@ -149,11 +149,13 @@ end
 ---@param enable_thinking boolean? nil for the caller's choice
 ---@param extra? qhost.jinja.Dict
 ---@return string
-function Chat:cue(count, enable_thinking, extra)
+function Chat:generation_prompt(count, enable_thinking, extra)
   local plain, spans = self:render(count, { enable_thinking = enable_thinking }, extra)
-  local cued = self:render(count, { enable_thinking = enable_thinking, add_generation_prompt = true }, extra)
+  local prompted =
+    self:render(count, { enable_thinking = enable_thinking, add_generation_prompt = true }, extra)
   local last_span = spans[extra and count + 1 or count]
-  return cued:sub(math.min(common_prefix_size(plain, cued), last_span and last_span.last or #cued) + 1)
+  local shared = math.min(common_prefix_size(plain, prompted), last_span and last_span.last or #prompted)
+  return prompted:sub(shared + 1)
 end
 
 ---How many bytes at the start of an assistant's turn a generation prompt would supply. The prompt for
@@ -162,17 +164,18 @@ end
 ---@param turn string
 ---@param opens boolean whether no user has spoken yet
 ---@return integer
-function Chat:cue_size(index, turn, opens)
-  local key, extra = opens and "" or self:role(index - 1) or "", opens and stand_in("user") or nil
-  self.cues[key] = self.cues[key] or { self:cue(index - 1, nil, extra), self:cue(index - 1, false, extra) }
+function Chat:prompt_size(index, turn, opens)
+  local key, extra = opens and "" or self:role(index - 1) or "", opens and placeholder("user") or nil
+  self.prompts[key] = self.prompts[key]
+    or { self:generation_prompt(index - 1, nil, extra), self:generation_prompt(index - 1, false, extra) }
   -- An earlier turn may lack the end of the prompt, such as its think tags. Only whole tokens match.
-  local size, shared = 0, common_prefix_size(self.cues[key][1], turn)
-  for _, token_end in ipairs((select(2, self.handle:encode(self.cues[key][1], true)))) do
+  local size, shared = 0, common_prefix_size(self.prompts[key][1], turn)
+  for _, token_end in ipairs((select(2, self.handle:encode(self.prompts[key][1], true)))) do
     if token_end <= shared then size = token_end end
   end
-  for _, cue in ipairs(self.cues[key]) do
+  for _, prompt in ipairs(self.prompts[key]) do
     -- Stray white space may surround a prompt, and a default system prompt may precede an opening turn's.
-    for _, form in ipairs { cue, strings.strip(cue, "both") } do
+    for _, form in ipairs { prompt, strings.strip(prompt, "both") } do
       local found = native.search(turn, form, 1)
       if found and (opens or not turn:sub(1, found - 1):find("%S")) then
         size = math.max(size, found - 1 + #form)
@@ -203,7 +206,7 @@ end
 function Chat:next_marker()
   local count = #self.messages
   local role = values.is_set(self.messages[count].map.tool_calls) and "tool" or "user"
-  local accepted, text, spans = pcall(self.render, self, count, {}, stand_in(role))
+  local accepted, text, spans = pcall(self.render, self, count, {}, placeholder(role))
   if not accepted then return nil end
   local span = spans[count + 1]
   local marker = self.handle:encode(text:sub(span and span.first or #self.text + 1))[1]
@@ -216,8 +219,8 @@ end
 ---@return boolean
 function Chat:replaces_stop(id)
   if self.last_closer == nil then
-    local probe = tables.merge(self, { messages = { stand_in "user" } })
-    local accepted, text, spans = pcall(self.render, probe, 1, {}, stand_in "assistant")
+    local probe = tables.merge(self, { messages = { placeholder "user" } })
+    local accepted, text, spans = pcall(self.render, probe, 1, {}, placeholder "assistant")
     local ids = accepted and spans[2] and self.handle:encode(text:sub(spans[2].first, spans[2].last)) or {}
     self.last_closer = ids[#ids] or false
   end
@@ -227,7 +230,7 @@ end
 ---The index of the last token to train in an assistant's turn: its stop token, which is appended if the chat
 ---ends without one.
 ---@param index integer
----@param first integer the turn's first token after the cue
+---@param first integer the turn's first token after the generation prompt
 ---@param span qhost.jinja.Span
 ---@return integer
 function Chat:find_stop(index, first, span)
@@ -293,7 +296,7 @@ function Chat:mask(spans)
     if self:role(index) == "assistant" and values.number(self.messages[index].map.weight) ~= 0 then
       local span = spans[index]
       local first =
-        self:token_at(span.first + self:cue_size(index, self.text:sub(span.first, span.last), opens))
+        self:token_at(span.first + self:prompt_size(index, self.text:sub(span.first, span.last), opens))
       for position = first, self:find_stop(index, first, span) do
         trained[position] = 1
       end
@@ -311,7 +314,7 @@ end
 ---@field template qhost.jinja.Template
 ---@field stop_ids integer[]
 ---@field variables table<string, any> plain Lua data
----@field is_unmasked? boolean a mask takes a rendering for each turn, and some chats have none
+---@field is_unmasked? boolean skips the mask, which is slow, and which some chats can't have
 
 ---@param setup qhost.ChatSetup
 ---@param messages any
@@ -328,7 +331,7 @@ function chat.sequence(setup, messages, add_generation_prompt)
     is_stop = tables.set(setup.stop_ids),
     variables = {},
     messages = {},
-    cues = {},
+    prompts = {},
   }, Chat)
   for name, value in pairs(setup.variables) do
     self.variables[name] = values.import(value, name)

@@ -92,7 +92,7 @@ common_settings.DECLARED = DECLARED
 ---@type table<string, any>
 common_settings.given = {}
 
----What `get` last said of each, so that one that came too late or reached nothing can be named.
+---The value that `get` last returned for each, to warn of a setting that came too late or was never read.
 ---@type table<string, { value: any }>
 local used = {}
 
@@ -114,17 +114,17 @@ function common_settings.get(key)
   return value
 end
 
----What shows that a recipe's own key of such a plain name has our meaning.
-local SIGNS = { family = { ".lua" }, report_to = { "wandb", "mlflow" }, rollout = { "://" } }
+---A recipe may use these names for something else. Its value has our meaning if it contains one of these strings.
+local MARKERS = { family = { ".lua" }, report_to = { "wandb", "mlflow" }, rollout = { "://" } }
 
----A recipe may declare one of these keys itself. Its value then counts here too, unless it is of another kind.
+---A recipe may declare one of these keys itself. Its value then counts here too, unless it means something else.
 ---@param values table<string, any> the recipe's
 function common_settings.share(values)
   for key, declared in pairs(DECLARED) do
     local value = values[key]
-    local is_meant = not SIGNS[key]
-    for _, sign in ipairs(SIGNS[key] or {}) do
-      is_meant = is_meant or tostring(value):find(sign, 1, true) ~= nil
+    local is_meant = not MARKERS[key]
+    for _, marker in ipairs(MARKERS[key] or {}) do
+      is_meant = is_meant or tostring(value):find(marker, 1, true) ~= nil
     end
     if
       (value or launch.overrides[key])

@@ -1,13 +1,13 @@
 -- A full disk. A run can free some of it, so a write that fails for want of room is tried again.
 local disk = {}
 
----Set by the latest run. It returns whether it freed anything.
+---Deletes old checkpoints, and returns whether there were any. The latest run sets it.
 ---@type (fun(): boolean)?
 disk.make_room = nil
 
 ---@param problem any
 ---@return boolean
-function disk.is_full(problem)
+local function is_full(problem)
   local text = tostring(problem)
   return (text:find "No space left" or text:find "quota exceeded") ~= nil
 end
@@ -17,7 +17,7 @@ end
 function disk.with_room(write, ...)
   local written, problem = pcall(write, ...)
   if written then return end
-  if not (disk.is_full(problem) and disk.make_room and disk.make_room()) then error(problem, 0) end
+  if not (is_full(problem) and disk.make_room and disk.make_room()) then error(problem, 0) end
   write(...)
 end
 

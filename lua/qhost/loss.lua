@@ -28,8 +28,8 @@ local loss = {}
 ---@field spans table<string, qhost.Span> of those that have been checked
 ---@field tape? qhost.Tape of the latest micro-batch
 
----What a micro-batch shows of how its loss works.
----@class qhost.LossInsight
+---Each term's gradients and the clipped tokens of a micro-batch, for the metrics gradient_shares and clip_fraction.
+---@class qhost.LossDiagnostics
 ---@field terms table<string, { d_logp?: qhost.Array, d_entropy?: qhost.Array, rewarded: boolean }>
 ---@field clipped? qhost.Array 1 at each masked token that a clamp changed
 
@@ -245,7 +245,7 @@ end
 ---@param logp qhost.Array over its masked tokens, sequence by sequence
 ---@param entropy qhost.Array likewise
 ---@param totals qhost.Totals
----@return table<string, number> terms, qhost.Array d_logp, qhost.Array d_entropy, qhost.LossInsight
+---@return table<string, number> terms, qhost.Array d_logp, qhost.Array d_entropy, qhost.LossDiagnostics
 function loss.evaluate(fn, sequences, logp, entropy, totals)
   if totals.tape then vector.release(totals.tape) end
   local tape = new_tape(sequences, totals)
@@ -255,20 +255,20 @@ function loss.evaluate(fn, sequences, logp, entropy, totals)
   local logp_vector, entropy_vector = t.logp, t.entropy -- the loss may assign to t
   local result, names = named_terms(fn(t))
 
-  local terms, insight, d_logp, d_entropy = {}, { terms = {} }, nil, nil
+  local terms, diagnostics, d_logp, d_entropy = {}, { terms = {} }, nil, nil
   for _, name in ipairs(names) do
     local value, gradients = differentiate(tape, name, result[name])
     terms[name] = value
     d_logp = accumulate(d_logp, gradients[logp_vector], name, "logp")
     d_entropy = accumulate(d_entropy, gradients[entropy_vector], name, "entropy")
-    insight.clipped = vector.mark_clipped(insight.clipped, tape, gradients)
-    insight.terms[name] = {
+    diagnostics.clipped = vector.mark_clipped(diagnostics.clipped, tape, gradients)
+    diagnostics.terms[name] = {
       d_logp = gradients[logp_vector],
       d_entropy = gradients[entropy_vector],
       rewarded = vector.is(result[name]) and vector.comes_from(result[name], vector.FROM_REWARD),
     }
   end
-  return terms, d_logp or array.zeros(#logp), d_entropy or array.zeros(#logp), insight
+  return terms, d_logp or array.zeros(#logp), d_entropy or array.zeros(#logp), diagnostics
 end
 
 return loss

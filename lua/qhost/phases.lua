@@ -8,7 +8,7 @@ local phases = {}
 local totals = {}
 local accounted = 0 -- their sum
 
----Is called as each phase starts.
+---Called as each phase starts.
 ---@type function?
 phases.on_start = nil
 
@@ -25,7 +25,7 @@ function phases.start(name)
   end
 end
 
----@return fun(): table<string, number> since the seconds of each phase that has run from now until then
+---@return fun(): table<string, number> elapsed gives the seconds that each phase has taken since this call
 function phases.watch()
   local before = tables.merge(totals)
   return function()

@@ -37,7 +37,7 @@ function ranks.unsent(value)
   return marker
 end
 
----Puts this rank's own values in place of their stand-ins, among the arguments and in tables of options.
+---Replaces the Proxy and Unsent markers with this rank's own values, in the arguments and in tables of options.
 ---@param received table
 ---@param original? table on rank 0
 local function resolve(received, original)
@@ -110,7 +110,7 @@ function Proxy.__index(_, name)
   return function(...) return call_everywhere({ name = name }, ...) end
 end
 
----The native module, or with several ranks, a stand-in whose functions and handles work on all of them.
+---The native module, or with several ranks, a proxy whose functions and handles work on all of them.
 ---@param module string
 ---@return any
 function ranks.mirror(module)
@@ -141,7 +141,7 @@ function ranks.launch(size, device)
   ranks.size = native.place()
 end
 
----The whole life of a rank other than 0.
+---The main loop of every rank but 0: runs the calls that rank 0 sends.
 function ranks.serve() native.serve(act) end
 
 return ranks

@@ -13,7 +13,7 @@ local recipe = {}
 local INSTALLED = "/share/qhost/recipes/" -- under the prefix, as in cmake/package.cmake
 local COPIED_MODULES = "recipe_modules/" -- in a run's folder, by lua/qhost/run/sources.lua
 
----Commands written when the experiments were in recipes/ itself still find them.
+---Also looks in recipes/experiments/, for commands written when the experiments were in recipes/ itself.
 ---@param path string
 ---@return string? found
 local function file_at(path)
@@ -78,7 +78,7 @@ local function may_have_settings(source)
   return false
 end
 
----The modules beside an earlier recipe are forgotten, so that `require` reads them afresh.
+---Compiles a recipe. The previous recipe's modules are unloaded, so that `require` reads them afresh.
 ---@param path string
 ---@param recompile? qhost.Recompile
 ---@return function chunk

@@ -63,7 +63,7 @@ function setting.fixed(default, opts)
   return self
 end
 
----What a plain default declares, besides its type, if it has one of these names.
+---A plain default with one of these names also declares its resume rule, so that plain recipes resume safely.
 ---@type table<string, { resume: string, is_path?: boolean }>
 local IMPLIED = {
   out = { resume = "free", is_path = true },

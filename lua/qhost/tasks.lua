@@ -1,4 +1,4 @@
--- Runs many functions at once as coroutines, each of which gives way while it waits for work done elsewhere.
+-- Runs many functions at once as coroutines, each of which yields while it waits for work done elsewhere.
 local tasks = {}
 
 ---Work under way, such as a call to Python. Items of one kind share their `wait_any`.
@@ -6,7 +6,7 @@ local tasks = {}
 ---@field done fun(self: any): boolean
 ---@field wait_any? fun(list: qhost.Pending[], seconds: number) returns when one may be done, or after that long
 
-local PATIENCE_SECONDS = 0.05
+local POLL_SECONDS = 0.05
 
 ---@type table<thread, true>
 local is_task = setmetatable({}, { __mode = "k" })
@@ -61,7 +61,7 @@ function tasks.run(count, body, work)
     if #left == 0 then return end
     waiting = left
     local has_worked = work and work(#left)
-    wait_any(awaited, (has_worked or has_moved) and 0 or PATIENCE_SECONDS)
+    wait_any(awaited, (has_worked or has_moved) and 0 or POLL_SECONDS)
   end
 end
 

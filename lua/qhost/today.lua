@@ -1,4 +1,4 @@
--- The date that chat templates write. It stands still for a run, so that a resume tomorrow sees the same prompts.
+-- The date that chat templates write. It is fixed for a run, so that a resume tomorrow sees the same prompts.
 local json = require "qhost.json"
 
 local today = {}

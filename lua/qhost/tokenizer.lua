@@ -32,7 +32,7 @@ Tokenizer.__index = Tokenizer
 ---@field name? string of the tool that answers
 
 ---@class qhost.ChatOptions
----@field add_generation_prompt? boolean end on the assistant's cue
+---@field add_generation_prompt? boolean end with the tokens that open the assistant's turn
 ---@field tools? table[] JSON schemas of the functions that the model may call
 ---@field enable_thinking? boolean
 ---@field variables? table<string, any> other variables that the template reads

@@ -33,7 +33,7 @@ local function run_recipe(path, arguments)
   local recipe, overrides, consumed = launch.recipe, launch.overrides, launch.consumed
   launch.recipe, launch.overrides, launch.consumed = path, arguments, {}
   local common = common_settings.given
-  common_settings.given = setmetatable({}, { __index = common }) -- a trial's own don't outlast it
+  common_settings.given = setmetatable({}, { __index = common }) -- so the trial's own end with it
   local ok, failure = pcall(chunk)
   common_settings.given = common
   launch.recipe, launch.overrides, launch.consumed = recipe, overrides, consumed
@@ -41,13 +41,13 @@ local function run_recipe(path, arguments)
   collectgarbage() -- frees its model
 end
 
----Whether the trial finished before its experiment moved to experiments/. That move changed the recipe's path,
----and spelt out settings that the run had by default, or didn't have.
+---Whether an older release finished this trial. Its experiments were in recipes/ itself, so trial.json has another
+---path for the recipe, and it lacks settings that were then left to their defaults.
 ---@param out string
 ---@param recipe string
 ---@param arguments table<string, string>
 ---@return boolean
-local function finished_before_the_move(out, recipe, arguments)
+local function finished_by_older_release(out, recipe, arguments)
   local ok, receipt = pcall(json.read, out .. "/trial.json")
   if not (ok and json.is_object(receipt) and recipe == ("../%s"):format(receipt.recipe)) then return false end
   local config = json.read(out .. "/config.json")
@@ -72,7 +72,7 @@ return function(recipe, settings)
   local arguments, out = as_arguments(settings), settings.out
   local receipt_path, receipt = out .. "/trial.json", json.encode { recipe = recipe, settings = arguments }
   local is_finished = files.exists(receipt_path) and files.read(receipt_path) == receipt
-  if not (is_finished or finished_before_the_move(out, recipe, arguments)) then
+  if not (is_finished or finished_by_older_release(out, recipe, arguments)) then
     local beside = not recipe:find "^/" and (launch.recipe or ""):match "^.*/" or ""
     progress.sayf("trial %s", out)
     files.remove(receipt_path)

@@ -12,7 +12,7 @@ local options = require "qhost.options"
 
 local vector = {}
 
----What a vector was computed from, as bits. The collapse monitor reads a loss by them.
+---What a vector was computed from, as bits. They tell a loss's reward terms from its regularizers.
 vector.FROM_LOGP, vector.FROM_REWARD, vector.FROM_ENTROPY = 1, 2, 4
 local FROM_MODEL = vector.FROM_LOGP + vector.FROM_ENTROPY -- no other vector needs a gradient
 
@@ -33,7 +33,7 @@ local FROM_MODEL = vector.FROM_LOGP + vector.FROM_ENTROPY -- no other vector nee
 ---@field package tape qhost.Tape
 ---@field package span qhost.Span
 ---@field package values qhost.Array
----@field package shown? string what it printed as, once its tape is over
+---@field package shown? string its text, kept for printing once its values are freed
 ---@field package origins integer
 ---@field package backward fun(upstream: qhost.Array, gradients: qhost.Gradients)|false
 ---@operator add(qhost.Operand): qhost.Vector
@@ -144,7 +144,7 @@ function vector.share(tape, constant)
   return vector.new(tape, "sum", array.from_list { constant * (#tape.lengths / tape.totals.sequences) })
 end
 
----Checks the number `value`, which is to meet `other` in the operation `name`.
+---Checks `value`, the operand of `name` that isn't a vector. A constant added to a sum is split over micro-batches.
 ---@param name string
 ---@param value any
 ---@param other qhost.Vector
@@ -358,7 +358,7 @@ function vector.mark_clipped(clipped, tape, gradients)
   return clipped
 end
 
----Ends the tape's vectors and their gradients, so that the next micro-batch can have their memory.
+---Frees the tape's vectors and their gradients, so that the next micro-batch can reuse their memory.
 ---@param tape qhost.Tape
 function vector.release(tape)
   for _, node in ipairs(tape.nodes) do

@@ -13,7 +13,7 @@ from qhost.worker import Refusal
 
 Row = dict[str, Any]
 BATCH_ROWS = 256
-unpacked: list[Any] = []  # nameless files, which stay open for qhost to open too
+unpacked: list[Any] = []  # unlinked files, which stay open for qhost to open too
 
 
 def plain(value: Any, column: str, binary: set[str]) -> Any:
@@ -28,7 +28,7 @@ def plain(value: Any, column: str, binary: set[str]) -> Any:
 
 
 def unpack(rows: Iterable[Row], notes: list[str]) -> Row:
-    """Dates and decimals become text."""
+    """Writes the rows as JSONL to an unlinked file, and returns its path. Dates and decimals become text."""
     file = tempfile.TemporaryFile("w", encoding="utf-8", errors="replace")  # noqa: SIM115
     unpacked.append(file)
     binary: set[str] = set()

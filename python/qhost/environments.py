@@ -14,7 +14,7 @@ sessions: dict[int, Any] = {}
 
 
 def gym_problem(task: str, config: Table, seed: int) -> tuple[Any, Table]:
-    """It is made anew each time, since an entry's metadata needn't be plain."""
+    """The data set and its one entry. They are rebuilt from the seed, since an entry may not fit in JSON."""
     import reasoning_gym
 
     problems = reasoning_gym.create_dataset(task, size=1, seed=seed, **config)

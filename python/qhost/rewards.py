@@ -8,7 +8,7 @@ import os
 import types
 from typing import Any
 
-from qhost.worker import Refusal, finished, resolve
+from qhost.worker import Refusal, awaited, resolve
 
 Table = dict[str, Any]
 needs_messages: set[str] = set()  # functions that read a completion as messages, though the records have text
@@ -32,7 +32,7 @@ def call_with_known(target: str, given: Table) -> Any:
     parameters = inspect.signature(function).parameters
     if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
         given = {name: value for name, value in given.items() if name in parameters}
-    return finished(function(**given))
+    return awaited(function(**given))
 
 
 def scores_of(values: Any, count: int, metrics: dict[str, list[float]]) -> Table:
@@ -120,7 +120,7 @@ def verl_batch(target: str, samples: list[Table], problems: list[Table], state: 
 
 
 def cores_for(module: str) -> int:
-    """Fails at once if the module isn't installed."""
+    """The CPU cores that workers may use. It raises at once if the module isn't installed."""
     importlib.import_module(module)
     return len(os.sched_getaffinity(0))
 

@@ -80,7 +80,7 @@ def resolve(target: str) -> Callable[..., Any]:
 
 @functools.cache
 def event_loop() -> Any:
-    """One for all calls, since an async client belongs to the loop that first used it."""
+    """One loop for all calls, since an async client belongs to the loop that first used it."""
     import asyncio
 
     loop = asyncio.new_event_loop()
@@ -88,8 +88,8 @@ def event_loop() -> Any:
     return loop
 
 
-def finished(value: Any) -> Any:
-    """What a function returned or, if it is async, what it comes to."""
+def awaited(value: Any) -> Any:
+    """A function's result, awaited if it is a coroutine."""
     if not inspect.iscoroutine(value):
         return value
     with importing:
@@ -140,7 +140,7 @@ def answer(
     try:
         function = resolve(target)
         send("started")
-        reply = encode(finished(function(*arguments, **keywords)))
+        reply = encode(awaited(function(*arguments, **keywords)))
     except BaseException as error:  # sys.exit() too
         reply = f"error {json.dumps(describe(error), ensure_ascii=False)}"
     if os.getpid() != PROCESS:  # the function forked, and its child came back here
@@ -150,10 +150,8 @@ def answer(
 
 def end_with_qhost() -> None:
     """Leaves a process that kills this group once qhost is gone, even if the worker is stuck in native code."""
-    stops = (
-        signal.SIGTERM,
-        signal.SIGUSR1,
-    )  # a scheduler sends them to every process, and qhost ends its step
+    # Slurm sends these to every process. The worker ignores them, so that qhost can finish its step.
+    stops = (signal.SIGTERM, signal.SIGUSR1)
     for number in stops:
         signal.signal(number, lambda *_: None)
     if os.fork() == 0:

@@ -101,7 +101,7 @@ local HEDGES = notation.set "maybe perhaps possibly else even"
 local MAX_LOOK_AHEAD = 16
 local MAX_WORDS = 2 -- of a unit, between an alternative and its "or"
 
----Such a clause is no item of a list: "Of the 200, 200 / 5 = 40".
+---Whether an equation starts at `first`. It is then no item of a list: "Of the 200, 200 / 5 = 40".
 ---@param tokens qhost.answers.Token[]
 ---@param first integer
 ---@return boolean

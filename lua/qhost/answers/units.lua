@@ -9,7 +9,7 @@ local units = {}
 ---@field size number beside the others of its kind
 ---@field details? string[] what tells cm^2 from cm^3, and km/h from km/s
 
----A kind a line. A share and a cent are both parts of a number with no unit.
+---One line for each kind: each unit's size, then its spellings. Percent and cents are both hundredths of a number.
 local TABLE = [[
   0.01 % percent, 0.01 cent, 1 dollar usd, 1 euro
   1 s sec second, 60 min minute, 3600 h hr hour, 86400 day, 604800 week

@@ -59,7 +59,7 @@ local OPENERS = notation.set "so therefore thus hence well then overall finally 
 ---@param before string in lower case, without space at its end
 ---@param is_formula boolean
 ---@return boolean
-local function spoils(before, is_formula)
+local function disqualifies(before, is_formula)
   before = before:sub(-80):gsub("[%s\"'*_([]+$", "")
   local word = before:match "[%a'\\]*$"
   if DENIALS[word] or before:find "[+/^]$" or before:find "%S%-$" then return true end
@@ -98,7 +98,7 @@ function words.close(phrase, wanted)
     at = at - #parts[i]
     if at > 0 and phrase:find("^[%w\128-\255]", at) then return false end
   end
-  return parts[1] ~= nil and not spoils(phrase:sub(1, at), is_formula)
+  return parts[1] ~= nil and not disqualifies(phrase:sub(1, at), is_formula)
 end
 
 ---The answer that a statement opens with, before it goes on to explain: "Paris, of course".

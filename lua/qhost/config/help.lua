@@ -1,4 +1,4 @@
--- What `qhost RECIPE.lua --help` prints: the recipe's opening comment, and its settings with theirs.
+-- What `qhost RECIPE.lua --help` prints: the recipe's opening comment, and each setting with its comment.
 local common_settings = require "qhost.common_settings"
 local files = require "qhost.files"
 local inspect = require "qhost.inspect"

@@ -12,8 +12,8 @@ local tables = require "qhost.tables"
 local today = require "qhost.today"
 local usage = require "qhost.usage"
 
----What TRL and PEFT call the stock recipes' settings.
-local ELSEWHERE = {
+---TRL's and PEFT's names for the stock recipes' settings, for "did you mean".
+local TRL_NAMES = {
   beta = "kl_coef",
   chat_template_kwargs = "template_variables",
   dataset_name = "data",
@@ -54,7 +54,7 @@ local Config = { __index = reject_key, __newindex = reject_key }
 ---@param declared table<string, qhost.Setting>
 local function reject_override(key, declared)
   local names = tables.merge(common_settings.DECLARED, declared)
-  local hint = options.suggest(names[ELSEWHERE[key]] and ELSEWHERE[key] or key, names)
+  local hint = options.suggest(names[TRL_NAMES[key]] and TRL_NAMES[key] or key, names)
   usage.fail("unknown config key '%s'%s", key, hint ~= "" and hint or "; --help lists the settings")
 end
 

@@ -90,7 +90,7 @@ local function best_header(file, separator, wanted)
     local row, line = file:record(index)
     local ok, cells = pcall(split, row, separator)
     local score = ok and index <= HEADER_ROWS and header_score(cells, following, wanted) or 0
-    if score == 2 and index == count and count > 1 then score = 0 end -- a last row is like nothing below it
+    if score == 2 and index == count and count > 1 then score = 0 end -- the last row has no next row to match
     if score > 0 and score >= (best and best.score or 0) then
       local padded = row:find(separator .. " ", 1, true) ~= nil
       best =

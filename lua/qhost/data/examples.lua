@@ -13,7 +13,7 @@ local examples = {}
 
 ---@param sequence table
 ---@return table sequence
-local function teaches(sequence)
+local function require_trained_token(sequence)
   for i = 2, #sequence.tokens do
     if sequence.mask[i] == 1 then return sequence end
   end
@@ -53,14 +53,14 @@ function examples.sequences(encoding, record)
     local chat = messages.opening(record, whole, encoding.system)
     local reply = chat[#chat].role ~= "assistant" and fields.find(record, "completion")
     if reply then messages.append(chat, record, reply, "assistant") end
-    sequence = render.taught(encoding, record, chat, 0)
+    sequence = render.for_training(encoding, record, chat, 0)
   else
     local chat = messages.opening(record, fields.need(record, "prompt"), encoding.system)
     local given = #chat
     messages.append(chat, record, fields.need(record, "completion"), "assistant")
-    sequence = render.taught(encoding, record, chat, given)
+    sequence = render.for_training(encoding, record, chat, given)
   end
-  return teaches(sequence), #sequence.tokens
+  return require_trained_token(sequence), #sequence.tokens
 end
 
 ---Cuts a chat that ends in a reply back to its user's last message, since the reply is what is to be sampled.
@@ -84,7 +84,7 @@ local function take_reply(chat)
 end
 
 ---@class qhost.Question
----@field tokens integer[] they end on the assistant's cue
+---@field tokens integer[] they end with the generation prompt
 ---@field prompt string|table[] the text or the messages that they stand for
 ---@field answer? string as the record has it
 ---@field reference? string the final answer that the checker reads in `answer`
@@ -167,7 +167,8 @@ local function chat_pair(encoding, record, prompt_key)
   local chosen, given = side_of(encoding, record, prompt_key, fields.need(record, "chosen"))
   local rejected, also_given = side_of(encoding, record, prompt_key, fields.need(record, "rejected"))
   given = given or also_given or shared_messages(chosen, rejected)
-  return render.taught(encoding, record, chosen, given), render.taught(encoding, record, rejected, given)
+  return render.for_training(encoding, record, chosen, given),
+    render.for_training(encoding, record, rejected, given)
 end
 
 ---The words that open both texts alike.
@@ -207,7 +208,7 @@ function examples.preferences(encoding, record)
     record,
     prompt_key
   )
-  return { chosen = teaches(chosen), rejected = teaches(rejected) },
+  return { chosen = require_trained_token(chosen), rejected = require_trained_token(rejected) },
     math.max(#chosen.tokens, #rejected.tokens)
 end
 

@@ -24,7 +24,7 @@ local OTHER_NAMES = {
   text = {},
 }
 
----Where the answer is looked for, in order: before a reply, which may be a model's wrong one, and after it.
+---The answer is looked for in GOLD, then in a reply (which may be a model's wrong one), and then in LAST_ANSWERS.
 local GOLD =
   { "answer", "reward_model.ground_truth", "ground_truth", "final_answer", "expected_answer", "gold_answer" }
 local LAST_ANSWERS = { "solution", "target", "label" }
@@ -44,7 +44,7 @@ fields.sources = setmetatable({}, { __mode = "k" })
 
 local noted = {} ---@type table<string, true>
 
----Says something that holds for many records, once.
+---Prints a remark only once, however many records it applies to.
 ---@param text string
 function fields.note(text)
   if not noted[text] then progress.say(text) end
@@ -141,7 +141,7 @@ end
 ---The shortest exact form of `number` without an exponent, as a person would write it.
 ---@param number number
 ---@return string
-function fields.decimal(number)
+local function decimal(number)
   for places = 0, 30 do
     local text = ("%." .. places .. "f"):format(number)
     if tonumber(text) == number then return text end
@@ -155,7 +155,7 @@ end
 ---@return string
 function fields.text(record, key)
   local value = record[key]
-  if type(value) == "number" then return json.literal(record, key) or fields.decimal(value) end
+  if type(value) == "number" then return json.literal(record, key) or decimal(value) end
   if type(value) == "boolean" then return tostring(value) end
   if type(value) ~= "string" then fail("'%s' must be text", key) end
   return value
@@ -171,7 +171,7 @@ local function answer_text(holder, key)
     return #answer == 1 and answer_text(answer, 1) or answer.role and answer_text(answer, "content") or nil
   end
   if type(answer) == "number" then
-    local text, literal = fields.decimal(answer), json.literal(holder, key)
+    local text, literal = decimal(answer), json.literal(holder, key)
     return #text > EXACT_DIGITS and literal or text
   end
   if type(answer) == "boolean" then return tostring(answer) end
@@ -254,7 +254,7 @@ function fields.apply_columns(record, columns)
     local holder, key = locate(record, column)
     if not holder and not MAY_BE_ABSENT[name] then error(lacks(record, column), 0) end
     local value = holder and holder[key]
-    local is_exact = name == "answer" and type(value) == "number" and #fields.decimal(value) <= EXACT_DIGITS
+    local is_exact = name == "answer" and type(value) == "number" and #decimal(value) <= EXACT_DIGITS
     values[name] = holder and not is_exact and json.literal(holder, key) or value
   end
   for name in pairs(columns) do

@@ -1,5 +1,5 @@
--- The data sets that Python reads: Parquet, Arrow, the hub's and reasoning-gym's. Each is unpacked as JSONL into a
--- nameless file, as gzip is, since shuffled epochs read records in any order.
+-- The data sets that Python reads: Parquet, Arrow, the hub's and reasoning-gym's. Each is unpacked as JSONL into an
+-- unlinked file, as gzip is, since shuffled epochs read records in any order.
 local fail = require "qhost.fail"
 local files = require "qhost.files"
 local native = require "qhost.native.records"

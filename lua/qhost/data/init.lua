@@ -112,7 +112,7 @@ local function note_unread(kind, record)
   if unread ~= "" then fields.note(("these columns %s: %s"):format(fate, unread)) end
 end
 
----Counts the examples of which something is true, and says so: a stream's at the 1st, 4th, 16th and so on.
+---Counts the examples of which something is true, to report them. A stream reports the 1st, 4th, 16th and so on.
 ---@param what string
 ---@param is_stream boolean
 ---@return { count: fun(first: string|false|nil), report: (fun(): string), found: integer }

@@ -42,7 +42,7 @@ local function tool_calls_in(content, label)
 end
 
 ---@param value any
----@return any value nil for null and for empty text, as a table's exports have for what is absent
+---@return any value nil for null and for empty text, which is how exported tables write a missing value
 local function present(value)
   if value == json.null or value == "" then return nil end
   return value
@@ -69,12 +69,12 @@ local function join_parts(message, parts, label)
   if thoughts[1] then message.reasoning_content = table.concat(thoughts, "\n") end
 end
 
----Whether a turn is taught: OpenAI's `weight`, ms-swift's `loss`, axolotl's `train` or `training`, slime's
+---Whether the loss applies to a turn: OpenAI's `weight`, ms-swift's `loss`, axolotl's `train` or `training`, slime's
 ---`step_loss_mask`, and the opposite of torchtune's `masked`.
 ---@param given table
 ---@param label string
 ---@return boolean
-local function is_taught(given, label)
+local function is_trained(given, label)
   for _, name in ipairs { "weight", "loss", "train", "training", "loss_mask", "step_loss_mask" } do
     local value = given[name]
     if value == 0 or value == false then return false end
@@ -85,7 +85,7 @@ local function is_taught(given, label)
   return given.masked ~= true
 end
 
----A template would pass over a misspelt role, or print a missing content, without a word.
+---Checks a message, and gives it the standard keys. A template would accept a misspelt role or no content in silence.
 ---@param given any
 ---@param label string
 ---@return table message
@@ -103,12 +103,12 @@ local function tidy_message(given, label)
   local calls = present(given.tool_calls) or present(given.function_call)
   if content == nil and not calls then fail("%s has no content", label) end
 
-  -- A copy would have a template take a content of many digits for the integer that the file has.
+  -- json.copy keeps number literals, so a template would see a content of many digits as an integer, not as text.
   local message = json.literal(given, key) and json.object({}, json.keys(given)) or json.copy(given)
   for field, value in pairs(given) do
     message[field] = value
   end
-  message.role, message.weight = ROLES[name], not is_taught(given, label) and 0 or nil
+  message.role, message.weight = ROLES[name], not is_trained(given, label) and 0 or nil
   if
     message.role == "tool"
     and type(content) == "table"

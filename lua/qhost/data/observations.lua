@@ -1,4 +1,4 @@
--- Puts a tool's output, or an environment's, into a chat as mere text. If it spells out a token such as <|im_end|>,
+-- Puts a tool's output, or an environment's, into a chat as plain text. If it spells out a token such as <|im_end|>,
 -- the model sees those characters. The template is rendered with a hole in its place, which is filled afterwards.
 local json = require "qhost.json"
 local tables = require "qhost.tables"

@@ -1,4 +1,4 @@
--- A chat or a plain text as tokens, with the mask of what is taught.
+-- A chat or a plain text as tokens, with its loss mask.
 local fields = require "qhost.data.fields"
 local messages = require "qhost.data.messages"
 local tables = require "qhost.tables"
@@ -25,18 +25,18 @@ local function append(sequence, ids, flag)
   end
 end
 
----`prompt` after the tokenizer's BOS and then, taught, any `reply` and a stop token.
+---The tokenizer's BOS and `prompt`, then any `reply` and a stop token. The loss applies to those last two.
 ---@param tokenizer qhost.Tokenizer
 ---@param prompt string
 ---@param reply? string
 ---@return { tokens: integer[], mask: integer[] }
 function render.plain(tokenizer, prompt, reply)
-  local sequence, given, taught =
+  local sequence, given, trained =
     { tokens = {}, mask = {} }, tokenizer:encode(prompt), tokenizer:encode(reply or "")
-  if (given[1] or taught[1]) ~= tokenizer.start_ids[1] then append(sequence, tokenizer.start_ids, 0) end
+  if (given[1] or trained[1]) ~= tokenizer.start_ids[1] then append(sequence, tokenizer.start_ids, 0) end
   append(sequence, given, 0)
-  append(sequence, taught, 1)
-  if reply and taught[#taught] ~= tokenizer.stop_ids[1] then
+  append(sequence, trained, 1)
+  if reply and trained[#trained] ~= tokenizer.stop_ids[1] then
     append(sequence, { tokenizer.stop_ids[1] }, 1)
   end
   sequence.mask[1] = sequence.tokens[1] and 0
@@ -104,13 +104,13 @@ local function with_last_reasoning(encoding, record, chat, rendered)
   return sequence
 end
 
----Renders `chat`, teaching none of its first `given` messages. Reasoning that can't be taught is reported.
+---Renders `chat` with no loss on its first `given` messages. Reports any reasoning that the template drops.
 ---@param encoding qhost.data.Encoding
 ---@param record table
 ---@param chat table[]
 ---@param given integer
 ---@return table sequence
-function render.taught(encoding, record, chat, given)
+function render.for_training(encoding, record, chat, given)
   for index = 1, given do
     if chat[index].role == "assistant" then chat[index].weight = 0 end
   end

@@ -33,7 +33,7 @@ local OTHER_FORMATS = {
 local Source = {}
 Source.__index = Source
 
----The content decides, and the name only where the content could be either.
+---Detects the format from the file's first bytes. The extension counts only where those are ambiguous.
 ---@param path string
 ---@param head string
 ---@return "lines"|"values"|"rows"

@@ -18,7 +18,7 @@ local streams = setmetatable({}, { __mode = "k" })
 ---@param self qhost.data.Stream
 ---@param index integer
 ---@return table
-local function item_or_stand_in(self, index)
+local function item_or_substitute(self, index)
   local item = self.make(index)
   if item then return item end
   local rng = random.new("stand-in", index)
@@ -38,7 +38,7 @@ function stream.new(self)
   meta.__tostring = function() return ("a stream of %d"):format(self.count) end
   meta.__index = function(_, index)
     local is_inside = type(index) == "number" and index % 1 == 0 and index >= 1 and index <= self.count
-    return is_inside and item_or_stand_in(self, index) or nil
+    return is_inside and item_or_substitute(self, index) or nil
   end
   streams[list] = self
   return list --[[@as table]]

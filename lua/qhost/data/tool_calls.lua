@@ -1,6 +1,6 @@
 -- Templates disagree on the form of a tool call. Qwen3's takes its arguments as an object or as JSON text,
 -- GLM's and Llama's need an object, and DeepSeek-V3's needs text, in a message whose content is null. Llama's and
--- gpt-oss's write one call a turn. Each template is asked, by rendering a call.
+-- gpt-oss's write one call a turn. We find what a template takes by rendering a call.
 local call_forms = require "qhost.reply.calls"
 local fail = require "qhost.fail"
 local harmony_chat = require "qhost.data.harmony_chat"
@@ -19,7 +19,7 @@ local PROBE = '{"probe_key": 1}'
 ---@class qhost.data.CallForms
 ---@field text boolean arguments as JSON text, which it doesn't quote again
 ---@field object boolean
----@field is_remarked? boolean that it takes neither
+---@field has_warned? boolean that it takes neither
 ---@field is_parallel boolean a turn may have several calls
 ---@field no_content any what a message of nothing but calls has as its content
 
@@ -168,9 +168,9 @@ function tool_calls.fit(tokenizer, chat, spells)
       local is_dropped = not (forms.text or forms.object)
       if is_dropped and spells then
         message.content, message.tool_calls = (message.content or "") .. spelt(tokenizer, calls), nil
-      elseif is_dropped and not forms.is_remarked then
+      elseif is_dropped and not forms.has_warned then
         progress.say "the data has tool calls that this model's chat template doesn't write, so they aren't taught"
-        forms.is_remarked = true
+        forms.has_warned = true
       end
       if message.content == "" then message.content = forms.no_content end
     end
@@ -232,7 +232,7 @@ end
 ---@type table<qhost.Tokenizer, qhost.CallStyle>
 local styles = setmetatable({}, { __mode = "k" })
 
----It raises an error for a form that qhost.reply can't read, whose calls would pass for answers.
+---How the model calls tools. A form that qhost.reply can't read is an error, since its calls would pass for answers.
 ---@param tokenizer qhost.Tokenizer
 ---@return qhost.CallStyle
 function tool_calls.style(tokenizer)

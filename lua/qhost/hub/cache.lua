@@ -115,7 +115,7 @@ end
 
 ---Puts a file in its commit's snapshot.
 ---@param file qhost.hub.File
----@param remote qhost.hub.Remote it isn't asked if the cache has the bytes
+---@param remote qhost.hub.Remote is used only if the cache lacks the bytes
 function Cache:add(file, remote)
   local blob, link = self.folder .. "/blobs/" .. file.etag, self:snapshot(file.commit) .. "/" .. file.name
   local lock = self:lock(file, remote)

@@ -151,7 +151,7 @@ local function missing_weights(remote, cache, commit)
   return missing
 end
 
----The weights come last, so that a snapshot that has them has everything.
+---Fetches the weights last, so that a snapshot that has them is complete.
 ---@param remote qhost.hub.Remote
 ---@param cache qhost.hub.Cache
 ---@param commit string
@@ -192,7 +192,7 @@ local function download(model, revision, only, check)
   end
   remote:close()
   if not filled then
-    collectgarbage() -- the locks of the files that were cut off
+    collectgarbage() -- releases the locks of the interrupted downloads
     error(problem, 0)
   end
   -- Only now, so that the previous snapshot serves until then.

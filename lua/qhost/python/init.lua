@@ -104,7 +104,7 @@ local function is_digits(container, key)
   return type(container[key]) == "string" and json.literal(container, key) ~= nil
 end
 
----Larger numbers than 64-bit integers are taken to be meant as floats.
+---Whether a number looks like an integer that Lua may have rounded. Beyond 2^64, it is taken to be meant as a float.
 ---@type fun(container: table, key: any): boolean
 local function is_inexact(container, key)
   local size = type(container[key]) == "number" and math.abs(container[key]) or 0
@@ -150,7 +150,7 @@ function python.kwargs(values)
   return setmetatable({ values = values }, Keywords)
 end
 
----JSON would make None of it.
+---JSON would turn NaN or an infinity into None.
 ---@param value any
 local function check_finite(value)
   if type(value) == "number" and not is_finite(value) then fail("can't pass %s to Python", value) end

@@ -18,7 +18,7 @@ Pool.__index = Pool
 ---@return qhost.python.Pool
 function Pool.new(limits) return setmetatable({ limits = limits, workers = {}, queue = {}, first = 1 }, Pool) end
 
----A worker with room for a call. A lone one takes them all, so that they go on while Lua is busy.
+---A worker with room for a call. A single worker queues them all, so that they go on while Lua is busy.
 ---@package
 ---@return qhost.python.Worker?
 function Pool:find_room()
@@ -64,7 +64,7 @@ end
 ---@param worker qhost.python.Worker
 ---@param call qhost.PythonCall
 ---@param cause string
-function Pool:lose(worker, call, cause)
+function Pool:retry_or_fail(worker, call, cause)
   worker:take_back(call)
   call.losses = call.losses + 1
   if call.losses > self.limits.retries then
@@ -86,16 +86,16 @@ local function calls_of(worker)
   return calls
 end
 
----Kills a worker. Its calls that have started are lost for `cause`, or else the one that it was importing.
----The others go to another worker, unless this one never said a word.
+---Kills a worker. The calls that it was running, or else the one that it was importing, are retried or fail with
+---`cause`. The others move to another worker, unless this one never replied at all.
 ---@package
 ---@param worker qhost.python.Worker
 ---@param cause string
-function Pool:dismiss(worker, cause)
+function Pool:kill(worker, cause)
   local was_importing = not (next(worker.running) or worker.is_retired)
   for index, call in ipairs(calls_of(worker)) do
     if worker.running[call] or (was_importing and index == 1) or not worker.has_answered then
-      self:lose(worker, call, cause)
+      self:retry_or_fail(worker, call, cause)
     else
       self.queue[#self.queue + 1] = call
     end
@@ -111,7 +111,7 @@ function Pool:check_times(worker)
   for call in pairs(worker.running) do
     if clock() - call.started_at > self.limits.timeout then
       worker.is_retired, call.has_timed_out = true, true
-      self:lose(
+      self:retry_or_fail(
         worker,
         call,
         ("it gave no answer in %g s%s"):format(self.limits.timeout, worker:tracebacks())
@@ -120,7 +120,7 @@ function Pool:check_times(worker)
   end
   local is_stuck = worker.load > 0 and clock() - worker.heard_at > IMPORT_SECONDS
   if next(worker.running) or not (worker.is_retired or is_stuck) then return true end
-  self:dismiss(
+  self:kill(
     worker,
     is_stuck and ("it wasn't imported in %d s%s"):format(IMPORT_SECONDS, worker:tracebacks()) or ""
   )
@@ -130,8 +130,8 @@ end
 ---@package
 ---@param worker qhost.python.Worker
 ---@return boolean stays
-function Pool:tend(worker)
-  local ending = worker.process:ending() -- asked first, so that its last words are read
+function Pool:poll(worker)
+  local ending = worker.process:ending() -- checked first, so that its last replies are still read
   worker:receive(function(call, kind, payload)
     if kind == "started" then
       worker.running[call], call.started_at = true, clock()
@@ -141,7 +141,7 @@ function Pool:tend(worker)
     end
   end)
   if ending then
-    self:dismiss(worker, ("its Python process ended %s%s"):format(ending, worker:tracebacks()))
+    self:kill(worker, ("its Python process ended %s%s"):format(ending, worker:tracebacks()))
     return false
   end
   worker:flush()
@@ -151,7 +151,7 @@ end
 ---Reads the replies that have come, and hands out the calls that there is room for.
 function Pool:advance()
   for index = #self.workers, 1, -1 do
-    if not self:tend(self.workers[index]) then table.remove(self.workers, index) end
+    if not self:poll(self.workers[index]) then table.remove(self.workers, index) end
   end
   self:dispatch()
 end

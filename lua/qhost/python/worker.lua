@@ -27,7 +27,7 @@ Worker.__index = Worker
 ---@return qhost.python.Worker
 function Worker.start()
   local interpreter = os.getenv "QHOST_PYTHON" or ""
-  if not os.getenv "PYTHONHASHSEED" then system.setenv("PYTHONHASHSEED", "0") end -- a set's order, in every run
+  if not os.getenv "PYTHONHASHSEED" then system.setenv("PYTHONHASHSEED", "0") end -- so that sets have a fixed order
   local ok, process = pcall(native.start, interpreter ~= "" and interpreter or "python3", BOOT)
   if not ok then fail("%s; install Python 3.9 or later, or name it in QHOST_PYTHON", process) end
   local outbox = { json.encode(native.sources) .. "\n" }

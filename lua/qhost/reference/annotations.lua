@@ -1,4 +1,4 @@
--- Reads the LuaCATS annotations in a file of Lua.
+-- Reads the LuaCATS annotations in a file of Lua. It runs in the binary, since help(x) reads the user's files too.
 local annotations = {}
 
 ---A parameter, a result or a field.

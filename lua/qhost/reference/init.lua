@@ -51,15 +51,15 @@ local function entry_of(name, definition)
   return { name = name, signature = shorten(name .. signature), text = definition.text, slots = slots }
 end
 
----For `owner.name = maker(...)`, which has the type that its maker returns.
+---The entry for a function defined as `owner.name = factory(...)`, whose type is the factory's result.
 ---@param name string
 ---@param definition qhost.Definition
 ---@param neighbours qhost.Definition[]
 ---@return qhost.Entry
-local function made_entry_of(name, definition, neighbours)
-  local maker, made = definition.code:match "=%s*([%w_]+)", definition.type
+local function factory_entry_of(name, definition, neighbours)
+  local factory, made = definition.code:match "=%s*([%w_]+)", definition.type
   for _, other in ipairs(neighbours) do
-    if maker and other.results[1] and other.code:match "^local function ([%w_]+)" == maker then
+    if factory and other.results[1] and other.code:match "^local function ([%w_]+)" == factory then
       made = made or other.results[1].type
     end
   end
@@ -82,7 +82,7 @@ function reference.describe(value, name)
     if definition.line == place.linedefined then
       return entry_of(name or definition.code:match "function%s+([%w_.:]+)" or "function", definition)
     elseif name and definition.code:match "^[%w_]+%.([%w_]+) = " == key then
-      return made_entry_of(name, definition, definitions)
+      return factory_entry_of(name, definition, definitions)
     end
   end
   return nil
@@ -103,7 +103,7 @@ local function type_topic(definition, neighbours)
     if variable and not other.is_private then
       if owner == variable then table.insert(topic.entries, entry_of(noun .. ":" .. method, other)) end
       if made_owner == variable then
-        table.insert(topic.entries, made_entry_of(noun .. ":" .. made, other, neighbours))
+        table.insert(topic.entries, factory_entry_of(noun .. ":" .. made, other, neighbours))
       end
     end
   end

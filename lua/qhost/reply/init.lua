@@ -1,5 +1,5 @@
--- Reads what an assistant wrote as reasoning, content and tool calls, whole or as it grows. What it has once given
--- never changes, so a stream adds up to the whole.
+-- Reads what an assistant wrote as reasoning, content and tool calls, whole or as it grows. Text that it has returned
+-- never changes, so the pieces of a stream add up to the whole.
 local calls = require "qhost.reply.calls"
 local harmony = require "qhost.reply.harmony"
 local json = require "qhost.json"
@@ -59,7 +59,7 @@ function reply.prefill(tokenizer, prompt, form, start)
   form.start, form.is_reasoning = harmony.open_header(tokenizer, prompt, #prompt) or start, false
 end
 
----Whether a special token is one by which a reply is read.
+---Whether reply.read needs this special token in the text, as it does <think>.
 ---@param tokenizer qhost.Tokenizer
 ---@param form qhost.ReplyForm
 ---@param id integer
@@ -74,7 +74,7 @@ function reply.is_read(tokenizer, form, id)
   return false
 end
 
----The text of a whole turn for reply.read, without a stop token that tells nothing.
+---The text of a whole turn for reply.read, without its stop token, unless that is a harmony marker.
 ---@param tokenizer qhost.Tokenizer
 ---@param ids integer[]
 ---@return string
@@ -121,7 +121,7 @@ local function settled(text, form)
   return text
 end
 
----Any text gives a reply. A call inside the reasoning is only a thought.
+---Never fails, whatever the text. A call inside the reasoning doesn't count.
 ---@param text string the completion so far, from reply.decode
 ---@param form qhost.ReplyForm
 ---@param is_whole boolean

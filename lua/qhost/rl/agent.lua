@@ -31,7 +31,7 @@ local OPTIONS = {
   max_result_bytes = { type = "integer", min = 1, default = 16000 },
   variables = { type = "table" },
 }
-local MOST_CALLS = 32 -- of a turn
+local MAX_CALLS = 32 -- of a turn
 
 ---One sequence, masked to what the model wrote. Its `text` is the last turn (in harmony, its final channel), or "" if
 ---that was a call.
@@ -102,7 +102,7 @@ end
 ---@param episode qhost.AgentEpisode
 ---@return qhost.Message[]
 local function observe(self, calls, problem, episode)
-  local most = self.style.is_parallel and MOST_CALLS or 1
+  local most = self.style.is_parallel and MAX_CALLS or 1
   if #calls > most then
     calls = { { fault = ("a turn may make %d call%s at most"):format(most, most > 1 and "s" or "") } }
   end

@@ -117,7 +117,7 @@ local MAX_DESCRIBED = 8
 ---@type { stats: qhost.RewardStats, list: qhost.Group[] }[]
 local described = {}
 
----The groups whose statistics these are. A copy of the table is known by its mean and spread.
+---The groups for which reward_stats returned this table. A copy of it is recognized by its mean and std.
 ---@param values table<string, any>
 ---@return qhost.Group[]?
 function groups.described_by(values)
@@ -131,7 +131,7 @@ function groups.described_by(values)
   return alike or nil
 end
 
----Lets go of a step's samples.
+---Lets the step's samples be collected.
 function groups.forget_described() described = {} end
 
 ---@param stats qhost.RewardStats

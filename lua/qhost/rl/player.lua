@@ -201,9 +201,9 @@ local function carry_out(self, episode, observation, turn, first)
   return done
 end
 
----A task that awaits this goes on once each of the others has had its turn.
+---Awaiting this yields once, so that every other task runs first.
 ---@type qhost.Pending
-local THE_OTHERS = { done = function() return true end }
+local YIELD = { done = function() return true end }
 
 ---@param self qhost.Player
 ---@param episode qhost.Episode
@@ -228,7 +228,7 @@ local function play(self, episode, openings, generate)
     generate(turn)
     count, done = count + 1, carry_out(self, episode, observation, turn, first)
     -- Environments may share a world, so all of them step before any is observed again.
-    if not done and episode.environment.concurrent ~= true then tasks.await(THE_OTHERS) end
+    if not done and episode.environment.concurrent ~= true then tasks.await(YIELD) end
   end
   episode.finish = done and "stop" or "length"
 end

@@ -90,7 +90,7 @@ function scores.pair_up(policy, reference, preferences)
 end
 
 ---For each sequence, its pair's margin: how much more than the reference the policy prefers the chosen one.
----A sequence sees only its own log-probs, with twice their slope. So the :mean() of any function of this has the
+---A sequence sees only its own log-probs, with twice their gradient. So the :mean() of any function of this has the
 ---value and the gradient of that function's mean over the pairs.
 ---@param t qhost.LossInput
 ---@return qhost.Vector

@@ -1,4 +1,4 @@
--- An agent's tools: their schemas, and the carrying out of a call, whose every failure is an observation.
+-- An agent's tools: their schemas, and running a call. A call that fails gives the model its error as the result.
 local fail = require "qhost.fail"
 local is_finite = require "qhost.is_finite"
 local json = require "qhost.json"

@@ -1,4 +1,4 @@
--- How an episode becomes tokens. Each observation is encoded once, and what the model wrote never is.
+-- How an episode becomes tokens. Each observation is encoded once, and sampled tokens are never re-encoded.
 local fail = require "qhost.fail"
 local json = require "qhost.json"
 local observations = require "qhost.data.observations"
@@ -7,7 +7,7 @@ local tool_calls = require "qhost.data.tool_calls"
 
 local transcript = {}
 
----What a template writes from the end of an assistant's turn to its next cue.
+---What a template writes from the end of an assistant's turn to the next generation prompt.
 ---@class qhost.Bridge
 ---@field stop integer the token that ends the turn
 ---@field parts qhost.Parts with a hole for each observation
@@ -63,7 +63,7 @@ local function exchange()
   return { { role = "user", content = "..." }, { role = "assistant", content = "..." } }
 end
 
----It comes from a chat of stand-ins, since a template may rewrite earlier turns.
+---Renders a short dummy chat and not the real one, since a template may rewrite earlier turns.
 ---@param self qhost.Transcript
 ---@param messages qhost.Message[] the observations
 ---@return qhost.Bridge
@@ -109,7 +109,7 @@ function Transcript:stop(is_call)
   return tokens[last]
 end
 
----The tokens that follow a turn, up to the next cue.
+---The tokens that follow a turn, up to and including the next generation prompt.
 ---@param last integer the turn's last token
 ---@param messages qhost.Message[] the observations
 ---@return integer[]

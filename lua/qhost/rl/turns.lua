@@ -12,7 +12,7 @@ local tasks = require "qhost.tasks"
 local turns = {}
 
 local SLICE_SECONDS = 0.01 -- of sampling, between looks at the tools
-local TURNS_PER_EPISODE = 2 ^ 24 -- streams of random numbers
+local TURNS_PER_EPISODE = 2 ^ 24 -- each turn has its own stream of random numbers
 
 ---Appends a turn to the sequence, and sets its `text` and `finish` to that turn's. Between calls, the
 ---caller may only append to its tokens.
@@ -29,7 +29,7 @@ Turn.__index = Turn
 
 function Turn:done() return self.is_sampled or false end
 
----Gives the sequence what `sample`, whose prompt it was, adds to it. Earlier entries are never read.
+---Extends `sequence` to match `sample`, whose prompt it was. It reads only the new entries of per-token lists.
 ---@param sequence qhost.Sequence
 ---@param sample qhost.Sequence
 local function extend_from_sample(sequence, sample)
@@ -60,7 +60,7 @@ end
 
 ---@param policy table
 ---@param opts qhost.SampleOptions
----@return fun(ready: qhost.Turn[]): boolean step as by_engine's
+---@return fun(ready: qhost.Turn[]): boolean step as in by_engine
 local function by_calls(policy, opts)
   return function(ready)
     if #ready == 0 then return false end
