@@ -6,7 +6,8 @@
 local q = require "qhost"
 
 local cfg = q.config {
-  algorithm = "dapo", -- or grpo, dr_grpo, rloo, gspo, cispo
+  -- or grpo, dr_grpo, rloo, gspo, cispo
+  algorithm = q.setting("dapo", { choices = { "grpo", "dr_grpo", "rloo", "dapo", "gspo", "cispo" } }),
   model = "builtin:glm-mini",
   quantize = false, -- "nvfp4" quantizes a bf16 model as it loads
   from = false, -- a PEFT adapter to start from. KL is then to that, and otherwise to the base
@@ -22,9 +23,10 @@ local cfg = q.config {
   temperature = 1,
   minibatches = 1, -- updates an epoch
   epochs = 1, -- over each rollout
-  importance = false, -- "truncate" or "mask" corrects for a sampler that differs from the trainer
+  -- "truncate" or "mask" corrects for a sampler that differs from the trainer
+  importance = q.setting(false, { choices = { "truncate", "mask" } }),
   kl_coef = false, -- a number or a schedule, such as adaptive_kl:target=0.05
-  kl_estimator = "k3", -- or k2; or k1, which goes into the reward
+  kl_estimator = q.setting("k3", { choices = { "k1", "k2", "k3" } }), -- or k2; or k1, which goes into the reward
   entropy_bonus = false, -- a number or a schedule, such as target_entropy:target=1
   lr = 2e-3,
 }
@@ -64,12 +66,6 @@ local ALGORITHMS = {
   },
 }
 local algorithm = ALGORITHMS[cfg.algorithm]
-assert(algorithm, "algorithm must be grpo, dr_grpo, rloo, dapo, gspo or cispo")
-assert(cfg.kl_estimator:find "^k[123]$", "kl_estimator must be k1, k2 or k3")
-assert(
-  not cfg.importance or cfg.importance == "truncate" or cfg.importance == "mask",
-  "importance must be truncate or mask"
-)
 
 local records = cfg.data and q.data.open(cfg.data) or {}
 for i = 1, cfg.data and 0 or 200 do

@@ -17,8 +17,8 @@ local cfg = q.config {
   warm_batch_size = 128,
   warm_lr = 1e-3,
   groups = 8, -- levels a step
-  levels = 0, -- how many different levels to train on; 0 draws new ones without end
-  group_size = 16, -- episodes a level
+  levels = q.setting(0, { type = "integer", min = 0 }), -- how many to train on; 0 draws new ones without end
+  group_size = q.setting(16, { type = "integer", min = 1 }), -- episodes a level
   max_rounds = 3, -- of dynamic sampling
   -- updates a step; the clip acts from the second
   minibatches = q.setting(2, { type = "integer", min = 1, was = 1 }),
@@ -30,8 +30,6 @@ local cfg = q.config {
   shuffle_rewards = false, -- the control: rewards go to the wrong episodes of a group
 }
 q.schedule.check(cfg, "lr_scale", "entropy_bonus")
-assert(cfg.group_size >= 1 and cfg.group_size % 1 == 0, "group_size must be a whole number above 0")
-assert(cfg.levels >= 0 and cfg.levels % 1 == 0, "levels must be a whole number, or 0 for no limit")
 local HELD_OUT_LEVELS = 100 -- levels 1 to 100; training draws from those above
 
 local model = q.load(cfg.model, { quantize = cfg.quantize })

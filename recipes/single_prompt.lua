@@ -20,11 +20,9 @@ local cfg = q.config {
   minibatches = q.setting(1, { type = "integer", min = 1 }), -- updates a step; the clip acts from the second
   lr = 6e-4,
   entropy_bonus = false, -- a number or a schedule, such as target_entropy:target=0.5
-  on_warning = false, -- "stop", or "roll_back", which also halves lr
+  on_warning = q.setting(false, { choices = { "stop", "roll_back" } }), -- stop, or roll_back, which halves lr too
 }
 q.schedule.check(cfg, "entropy_bonus")
-local RESPONSES = { [false] = true, stop = true, roll_back = true }
-assert(RESPONSES[cfg.on_warning], "on_warning must be stop or roll_back")
 
 local model = q.load(cfg.model)
 local policy = model:lora { rank = cfg.rank, seed = cfg.seed }

@@ -8,16 +8,15 @@ local cfg = q.config {
   model = "builtin:glm-mini",
   out = "runs/entropy_collapse",
   seed = 1, -- the first
-  seeds = 5,
-  steps = 200,
+  seeds = q.setting(5, { type = "integer", min = 1 }),
+  steps = q.setting(200, { type = "integer", min = 1 }),
   save_every = 0,
   lr = 6e-4,
   entropy_bonus = 0.1,
-  part = 0, -- 1 to `seeds` trains only that seed, so that processes can divide the work
+  -- 1 to `seeds` trains only that seed, so that processes can divide the work
+  part = q.setting(0, { type = "integer", min = 0 }),
 }
-assert(cfg.seeds >= 1 and cfg.seeds % 1 == 0, "seeds must be a whole number above 0")
-assert(cfg.part >= 0 and cfg.part <= cfg.seeds and cfg.part % 1 == 0, "part must be from 0 to seeds")
-assert(cfg.steps >= 1, "steps must be at least 1")
+assert(cfg.part <= cfg.seeds, "part must be from 0 to seeds")
 
 local ARMS = {
   { name = "neither", bonus = false, dynamic = false },

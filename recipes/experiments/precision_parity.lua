@@ -11,13 +11,13 @@ local cfg = q.config {
   sft_data = false, -- chats for sft.lua; without them, it learns the game's demonstrations
   out = "runs/precision_parity",
   seed = 1, -- the first
-  seeds = 5,
+  seeds = q.setting(5, { type = "integer", min = 1 }),
   steps = false, -- by default, each recipe's own
   save_every = 0,
-  part = 0, -- 1 to 2 * seeds trains only that share, so that processes can divide the work
+  -- 1 to 2 * seeds trains only that share, so that processes can divide the work
+  part = q.setting(0, { type = "integer", min = 0 }),
 }
-assert(cfg.seeds >= 1 and cfg.seeds % 1 == 0, "seeds must be a whole number above 0")
-assert(cfg.part >= 0 and cfg.part <= 2 * cfg.seeds and cfg.part % 1 == 0, "part must be from 0 to 2 * seeds")
+assert(cfg.part <= 2 * cfg.seeds, "part must be from 0 to 2 * seeds")
 
 local BASES = { { name = "bf16", quantize = false }, { name = "NVFP4", quantize = "nvfp4" } }
 local TASKS = {
