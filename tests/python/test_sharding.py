@@ -342,7 +342,7 @@ def test_a_rehearsal_times_its_shapes_and_counts_the_experts(run_qhost):
             "decode= takes shapes like PROMPTSxSAMPLESxPROMPT_TOKENS, got '1x16'",
         ),
         (["--rehearse", "train=0x9"], "train= takes shapes like SEQUENCESxTOKENS"),
-        (["--rehearse", "skew=-1"], "skew must be from 0 to 2"),
+        (["--rehearse", "skew=-1"], "skew must be at least 0"),
         (["train=1x9"], "train= needs --rehearse"),
     ],
 )

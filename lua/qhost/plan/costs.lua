@@ -49,7 +49,7 @@ function Costs:add_module(module, share, weight_bytes, rank)
     end
     return
   end
-  local part = share.divided and 1 or 1 / self.tp -- of the rows, were no work repeated
+  local part = share.divided and 1 or 1 / self.tp -- of the rows: a lower bound repeats no work
   self:add("always", weights * weight_bytes + factors * BF16, part * weights, part * factors)
   -- GQA's queries are as wide as its values, whereas its q_proj may hold gates too.
   if module.leaf == "q_b_proj" then per_key.key = per_key.key + 3 * share.rows end
@@ -91,7 +91,7 @@ function Costs.new(handle, description, quantized, ranks, settings)
     settings = settings,
     tp = facts.tp,
     replicas = ranks / facts.tp,
-    feeders = math.max(1, facts.ep * facts.etp / facts.tp),
+    ep_replicas = math.max(1, facts.ep * facts.etp / facts.tp),
     splits_rows = facts.ep * facts.etp < facts.tp,
     hidden = shares[1].cols,
     vocabulary = facts.vocabulary,

@@ -6,13 +6,13 @@ local usage = require "qhost.usage"
 
 local drafts = {}
 
-local MOST_DRAFTS, FEW_TOKENS, MANY_TOKENS = 5, 9, 25
+local MAX_DRAFTS, FEW_TOKENS, MANY_TOKENS = 5, 9, 25
 
 ---@class qhost.DraftRound
 ---@field drafts integer
 ---@field seconds number measured
 ---@field plain_steps number what it costs
----@field break_even? number the chance of each draft, after right ones, at which it pays; nil if none is enough
+---@field break_even? number the acceptance rate at which drafting pays; nil if it never does
 
 ---@param text string|number such as "1,3,5"
 ---@return integer[]
@@ -20,8 +20,8 @@ function drafts.parse(text)
   local counts = {}
   for item in tostring(text):gmatch "[^,%s]+" do
     local count = tonumber(item:match "^%d$" or "0") --[[@as integer]]
-    if count < 1 or count > MOST_DRAFTS then
-      usage.fail("drafts= takes numbers from 1 to %d, got '%s'", MOST_DRAFTS, item)
+    if count < 1 or count > MAX_DRAFTS then
+      usage.fail("drafts= takes numbers from 1 to %d, got '%s'", MAX_DRAFTS, item)
     end
     counts[#counts + 1] = count
   end

@@ -1,7 +1,7 @@
 -- `qhost plan`: one rank's memory, from config.json alone.
 --
--- It runs a training step through the ordinary code, on a GPU that exists only on paper.
--- A rehearsal runs the same on a real device, with seeded weights and no other rank, and then times some work.
+-- It makes a dry run of a training step: the ordinary code, on a device that allocates and computes nothing.
+-- --rehearse runs the same on a real device, with seeded weights and no other rank, and then times some work.
 local Costs = require "qhost.plan.costs"
 local builtin = require "qhost.model.builtin"
 local common_settings = require "qhost.common_settings"
@@ -21,10 +21,10 @@ local traffic = require "qhost.plan.traffic"
 local plan = {}
 
 local GIB = 2 ^ 30
-local LEAST_STATES = 2 -- recurrent states or sliding windows: a sequence's own, and the snapshot that it starts from
+local MIN_STATES = 2 -- recurrent states or sliding windows: a sequence's own, and the snapshot that it starts from
 local RESERVE_GIB = 1.5 -- the CUDA context, cuBLASLt and the graphs
 -- NCCL's buffers, as reported for H100s on NVLink: a communicator's, and each peer's in an all-to-all.
-local COMMUNICATOR_GIB, PEER_GIB, MOST_PEERS = 0.6, 0.44, 8
+local COMMUNICATOR_GIB, PEER_GIB, MAX_PEERS = 0.6, 0.44, 8
 local DEFAULT_GPU_GIB = 79 -- an H100
 local DEFAULT_TOKENS = 4096
 local SAMPLES = 16
@@ -47,11 +47,14 @@ plan.SETTINGS = {
   train = setting.new("", { help = "steps to rehearse: SEQUENCESxTOKENS[,...]" }),
   groups = setting.new("", { help = "GRPO's steps: PROMPTSxSAMPLESxPROMPT_TOKENSxNEW_TOKENS[,...]" }),
   drafts = setting.new("", { help = "numbers of MTP drafts to time for each decoding shape, such as 1,3" }),
-  skew = setting.new(0, { help = "the n-th most popular expert is picked in proportion to n^-skew" }),
-  copy_tb_s = setting.new(4.2, { help = "the GPU's copy rate, for floors; this is an H200's" }),
-  matmul_tflops = setting.new(770, { help = "its bf16 rate" }),
-  link_gb_s = setting.new(traffic.LINK_GB_S, { help = "of each GPU, within a node" }),
-  network_gb_s = setting.new(45, { help = "of each GPU, between nodes" }),
+  skew = setting.new(
+    0,
+    { min = 0, max = 2, help = "the n-th most popular expert is picked in proportion to n^-skew" }
+  ),
+  copy_tb_s = setting.new(4.2, { min = 1e-6, help = "the GPU's copy rate, for floors; this is an H200's" }),
+  matmul_tflops = setting.new(770, { min = 1e-6, help = "its bf16 rate" }),
+  link_gb_s = setting.new(traffic.LINK_GB_S, { min = 1e-6, help = "of each GPU, within a node" }),
+  network_gb_s = setting.new(45, { min = 1e-6, help = "of each GPU, between nodes" }),
 }
 
 ---@class qhost.Planned
@@ -61,7 +64,7 @@ plan.SETTINGS = {
 ---@field ranks integer
 ---@field settings qhost.PlanSettings
 
----@class qhost.Venue
+---@class qhost.PlanTarget
 ---@field device? string
 ---@field gpu_gib? number limits the memory, and then the cache is sized too
 ---@field work? qhost.Workload[] to time afterwards
@@ -81,12 +84,12 @@ end
 ---Trains on one sequence with every layer recomputed, which needs the least memory.
 ---@param job qhost.Planned
 ---@param parallel? table<string, integer>
----@param venue qhost.Venue
+---@param target qhost.PlanTarget
 ---@return table<string, any>
-local function exercise(job, parallel, venue)
+local function measure(job, parallel, target)
   local handle, declared = declare(job.folder, { family = job.family })
-  local placement, all, s = model.placement(parallel, venue.device), handle:modules(), job.settings
-  placement.stand_in_ranks, placement.memory_limit = job.ranks, math.floor((venue.gpu_gib or 0) * GIB)
+  local placement, all, s = model.placement(parallel, target.device), handle:modules(), job.settings
+  placement.stand_in_ranks, placement.memory_limit = job.ranks, math.floor((target.gpu_gib or 0) * GIB)
   placement.mtp = true
   placement.exact = common_settings.get "exact"
   placement.input_scale = common_settings.get "activations" and "dynamic" -- which takes the same memory
@@ -99,12 +102,12 @@ local function exercise(job, parallel, venue)
     parallel = base.parallel,
     widened = widened,
     base = facts.base_bytes / GIB,
-    kv_cache = (facts.cache_bytes_per_token * s.tokens + LEAST_STATES * facts.state_bytes) / GIB,
+    kv_cache = (facts.cache_bytes_per_token * s.tokens + MIN_STATES * facts.state_bytes) / GIB,
     state = facts.state_bytes / GIB,
     window = facts.window,
-    nccl = communicators * COMMUNICATOR_GIB + math.min(peers, MOST_PEERS) * PEER_GIB,
+    nccl = communicators * COMMUNICATOR_GIB + math.min(peers, MAX_PEERS) * PEER_GIB,
   }
-  ---@return number gib what lasting memory has grown by since the last call
+  ---@return number gib by which the memory outside the workspace has grown since the last call
   local function growth()
     local before = facts.held_bytes - facts.workspace_bytes
     facts = handle:describe()
@@ -126,13 +129,13 @@ local function exercise(job, parallel, venue)
   facts = handle:describe()
   result.activations = facts.workspace_bytes / GIB
   policy:step { lr = 0 }
-  if venue.gpu_gib then
+  if target.gpu_gib then
     assert(internals.adapter_handle(policy)):lend()
     result.cached_tokens = job.ranks / facts.tp * cache_capacity(handle, s.tokens)
   end
-  if venue.work then
+  if target.work then
     local costs = Costs.new(handle, declared.description, quantized, job.ranks, s)
-    result.rehearsal = rehearsal.run(policy, handle, costs, venue.work)
+    result.rehearsal = rehearsal.run(policy, handle, costs, target.work)
     result.rehearsal.measured_gib = facts.taken_bytes / GIB
   end
   policy:close()
@@ -142,7 +145,7 @@ end
 
 local PARTS = { "base", "adapter", "gradient", "optimizer", "activations", "kv_cache", "nccl" }
 
----@param r table<string, any> of `exercise`
+---@param r table<string, any> of `measure`
 ---@return number
 local function total_gib(r)
   local lasting = r.base + r.adapter + r.gradient + r.optimizer + r.nccl + RESERVE_GIB
@@ -153,11 +156,11 @@ end
 ---@param parallel? table<string, integer> nil for the layout that leaves the least on a rank
 ---@param gpu_gib number
 ---@return table<string, any>
-local function figures(job, parallel, gpu_gib)
-  local r = exercise(job, parallel, { device = "paper" })
+local function estimate(job, parallel, gpu_gib)
+  local r = measure(job, parallel, { device = "paper" })
   -- Within the GPU's memory a step may make do with less, in smaller chunks. It fails if it can't.
   local ran, limited =
-    pcall(exercise, job, parallel, { device = "paper", gpu_gib = math.max(gpu_gib - r.nccl, 1 / GIB) })
+    pcall(measure, job, parallel, { device = "paper", gpu_gib = math.max(gpu_gib - r.nccl, 1 / GIB) })
   if ran and total_gib(limited) <= gpu_gib then r = limited end
   local out = {
     folder = job.folder,
@@ -268,13 +271,13 @@ function plan.show(name, parsed, settings)
     settings = settings,
   }
   local gpu_gib = parsed.gpu_memory or DEFAULT_GPU_GIB
-  local out = figures(job, parsed.parallel, gpu_gib)
+  local out = estimate(job, parsed.parallel, gpu_gib)
   if not out.fits and parsed.parallel then
-    local best = figures(job, nil, gpu_gib)
+    local best = estimate(job, nil, gpu_gib)
     out.fitting_parallel = best.fits and best.parallel or nil
   end
   if parsed.rehearse then
-    out.rehearsal = exercise(job, parsed.parallel, { device = launch.device, work = work }).rehearsal
+    out.rehearsal = measure(job, parsed.parallel, { device = launch.device, work = work }).rehearsal
   end
   if parsed.json then return print(json.encode(out)) end
   print_plan(out, settings)

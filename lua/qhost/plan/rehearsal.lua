@@ -1,4 +1,4 @@
--- `qhost plan --rehearse`: times one rank's share of decoding and training, beside the floors of costs.lua.
+-- `qhost plan --rehearse`: times one rank's share of decoding and training, beside the lower bounds of costs.lua.
 local clock = require("qhost.native.system").clock
 local drafts = require "qhost.plan.drafts"
 local internals = require "qhost.model.internals"
@@ -18,7 +18,7 @@ local FORMS = {
 }
 local FEW_STEPS, MANY_STEPS = 9, 41 -- a decoding step is what one more token adds
 local LONG_SECONDS = 4 -- a first run that takes longer isn't repeated, since warming up is a small part of it
-local MOST_ROWS, PADDING_ROWS = 2 ^ 16, 256 -- of a pass that holds several sequences
+local MAX_ROWS, PADDING_ROWS = 2 ^ 16, 256 -- of a pass that holds several sequences
 
 ---@class qhost.Workload
 ---@field kind "train"|"groups"|"decode"
@@ -70,10 +70,6 @@ end
 ---@param rehearsing? boolean
 ---@return qhost.Workload[]
 function rehearsal.workloads(settings, rehearsing)
-  if not (settings.skew >= 0 and settings.skew <= 2) then usage.fail "skew must be from 0 to 2" end
-  for _, key in ipairs { "copy_tb_s", "matmul_tflops", "link_gb_s", "network_gb_s" } do
-    if type(settings[key]) ~= "number" or settings[key] <= 0 then usage.fail("%s must be above 0", key) end
-  end
   if #drafts.parse(settings.drafts) > 0 and not rehearsing then usage.fail "drafts= needs --rehearse" end
   local work = {}
   for _, kind in ipairs { "train", "groups", "decode" } do
@@ -115,38 +111,38 @@ end
 ---@return integer
 local function distinct_tokens(w) return w.prompts * (w.length + w.samples * w.new) end
 
----@class qhost.Stage
+---@class qhost.Bench
 ---@field policy qhost.Policy
 ---@field costs qhost.Costs
 ---@field tokens fun(count: integer, prefix?: integer[]): integer[]
 ---@field route fun(rows: integer): qhost.ExpertLoad, qhost.ExpertLoad, integer the loads, and their rows
 
----@param stage qhost.Stage
+---@param bench qhost.Bench
 ---@param w qhost.Timing
-local function time_training(stage, w)
-  local costs, batch, mask = stage.costs, {}, {}
+local function time_training(bench, w)
+  local costs, batch, mask = bench.costs, {}, {}
   for i = 1, w.length + w.new do
     mask[i] = i > math.max(w.length, 1) and 1 or 0
   end
   for _ = 1, w.prompts do
-    local prompt = stage.tokens(w.length)
+    local prompt = bench.tokens(w.length)
     for _ = 1, w.samples do
-      batch[#batch + 1] = { tokens = stage.tokens(w.new, prompt), mask = mask }
+      batch[#batch + 1] = { tokens = bench.tokens(w.new, prompt), mask = mask }
     end
   end
   local tokens = distinct_tokens(w)
-  local own, busiest, routed = stage.route(tokens)
+  local own, busiest, routed = bench.route(tokens)
   local function backward()
-    stage.policy:backward(batch, function(t) return -t.logp:sum() / t.total_tokens end)
+    bench.policy:backward(batch, function(t) return -t.logp:sum() / t.total_tokens end)
   end
   local seconds = timed(backward)
   if seconds < LONG_SECONDS then seconds = timed(backward) end
-  w.optimizer_seconds = timed(function() stage.policy:step { lr = 0 } end)
+  w.optimizer_seconds = timed(function() bench.policy:step { lr = 0 } end)
   w.seconds = seconds + w.optimizer_seconds
 
   ---@param load qhost.ExpertLoad
   local function floor(load)
-    local picks = costs.feeders * load.picks / routed
+    local picks = costs.ep_replicas * load.picks / routed
     local completion = costs:training(w.length + 1, w.length + w.new, picks)
     return w.prompts * (costs:training(1, w.length, picks) + w.samples * completion)
   end
@@ -159,28 +155,28 @@ local function time_training(stage, w)
   )
 end
 
----@param stage qhost.Stage
+---@param bench qhost.Bench
 ---@param w qhost.Timing
-local function time_decoding(stage, w)
-  local costs, prompts, sequences = stage.costs, {}, w.prompts * w.samples
+local function time_decoding(bench, w)
+  local costs, prompts, sequences = bench.costs, {}, w.prompts * w.samples
   for i = 1, w.prompts do
-    prompts[i] = stage.tokens(w.length)
+    prompts[i] = bench.tokens(w.length)
   end
   ---@param steps integer
   local function sample(steps)
     return timed(
       function()
-        stage.policy:sample(
+        bench.policy:sample(
           prompts,
           { n = w.samples, max_tokens = steps, ignore_eos = true, speculate = false }
         )
       end
     )
   end
-  stage.route(w.prompts * w.length)
+  bench.route(w.prompts * w.length)
   local first = sample(MANY_STEPS) -- later calls find the prompts in the cache
   local again = sample(MANY_STEPS)
-  local own, busiest = stage.route(sequences)
+  local own, busiest = bench.route(sequences)
   local steps = {}
   for i = 1, again < LONG_SECONDS / 8 and 3 or 1 do
     local few = sample(FEW_STEPS)
@@ -189,16 +185,16 @@ local function time_decoding(stage, w)
   table.sort(steps)
   w.seconds, w.prefill_seconds = steps[math.ceil(#steps / 2)], math.max(first - again, 0)
   w.tokens_per_s, w.experts_hit = sequences / w.seconds, own.hit
-  w.cache_homes = internals.sampler(stage.policy).engine.handle:counts().homes
+  w.cache_homes = internals.sampler(bench.policy).engine.handle:counts().homes
   w.floor_seconds =
     costs:decoding(w.prompts, w.samples, w.length, (FEW_STEPS + MANY_STEPS) / 2, own.hit, w.cache_homes)
   w.waiting_seconds = costs:reading((busiest.hit - own.hit) * costs.bytes.expert)
-  local trip =
+  local pass =
     { rows = sequences, is_sparse = w.length + MANY_STEPS > costs.most_keys, has_homes = w.cache_homes > 1 }
-  w.communication_seconds = traffic.seconds(costs, trip, costs.settings)
+  w.communication_seconds = traffic.seconds(costs, pass, costs.settings)
   for i, count in ipairs(drafts.parse(costs.settings.drafts)) do
     w.draft_rounds = w.draft_rounds or {}
-    w.draft_rounds[i] = drafts.time(stage.policy, prompts, w, count)
+    w.draft_rounds[i] = drafts.time(bench.policy, prompts, w, count)
   end
 end
 
@@ -234,10 +230,10 @@ function rehearsal.run(policy, handle, costs, work)
   local most_rows = 0
   for _, w in ipairs(work) do
     local rows = math.max(distinct_tokens(w), w.prompts * w.samples)
-    most_rows = math.max(most_rows, math.min(rows, MOST_ROWS), w.length + w.new)
+    most_rows = math.max(most_rows, math.min(rows, MAX_ROWS), w.length + w.new)
   end
-  local stage = { policy = policy, costs = costs, tokens = rehearsal.token_source(policy.model) }
-  function stage.route(rows)
+  local bench = { policy = policy, costs = costs, tokens = rehearsal.token_source(policy.model) }
+  function bench.route(rows)
     rows = math.min(rows, most_rows)
     local picks, own, busiest = routes.draw(costs, rows, most_rows + PADDING_ROWS)
     if #picks > 0 then stand_in.force_routes(handle, picks, most_rows + PADDING_ROWS) end
@@ -247,7 +243,7 @@ function rehearsal.run(policy, handle, costs, work)
   local last = {}
   for _, w in ipairs(work) do
     ---@cast w qhost.Timing
-    (w.kind == "decode" and time_decoding or time_training)(stage, w)
+    (w.kind == "decode" and time_decoding or time_training)(bench, w)
     last[w.kind] = w
   end
   local training = last.groups or last.train

@@ -1,4 +1,4 @@
--- Random routes for a rehearsal. Seeded routers favour a few experts, which would flatter the times.
+-- Random routes for a rehearsal. Seeded routers favour a few experts, which would make the times too low.
 local ffi = require "ffi"
 local random = require "qhost.random"
 
@@ -12,7 +12,7 @@ local PERIOD = 4096 -- rows after which the picks repeat, since drawing is slow
 ---@field hit number experts that have a row
 ---@field picks number their rows
 
----Each expert's rank in popularity, as often as it is to be picked.
+---A list to draw from uniformly: each popularity rank, repeated in proportion to its chance.
 ---@param experts integer
 ---@param skew number
 ---@return integer[]
