@@ -71,7 +71,7 @@ static bool assemble(float *all, const Export *e, Fused fused, TensorFiles *sour
         size_t experts = module->matrices, rows = module->rows, cols = module->cols, own = lora->rank;
         for (size_t expert = 0; own && expert < experts; expert++) {
             Factor factor = {module, (int)expert, fused.is_b};
-            Slice whole = whole_factor(e->adapter, factor);
+            Slice whole = factor_extent(factor, lora->rank);
             const StoredTensor *stored =
                 tensor_files_take(source, factor_key(factor).text, whole.rows, whole.cols, error);
             float *values = stored ? tensor_files_read(source, stored, error) : NULL;
