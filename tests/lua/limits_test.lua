@@ -176,7 +176,7 @@ t.test("a config's lists and patterns take bounded work", function()
   edit(quantized .. "/config.json", function(config)
     config.head_dim, config.quantization_config.ignore = 16, { ("*"):rep(99) .. "?", "*self_attn*" }
   end)
-  plan.show(quantized, { json = true }, plan.SETTINGS)
+  plan.show(quantized, { json = true }, q.config(plan.SETTINGS))
 end)
 
 t.test("a sequence has up to max_position_embeddings tokens, and an adapter's rank is up to 4,096", function()

@@ -1,10 +1,10 @@
--- config.json and generation_config.json. `qhost plan` takes the model through a training step on paper.
+-- config.json and generation_config.json. `qhost plan` takes the model through a dry run of a training step.
 local json = require "qhost.json"
 local model = require "qhost.model"
 local plan = require "qhost.plan"
 local tiny = require "tests.fuzz.tiny"
 
-local SETTINGS = json.copy(plan.SETTINGS)
+local SETTINGS = require("qhost").config(plan.SETTINGS)
 SETTINGS.rank, SETTINGS.targets, SETTINGS.tokens = 2, "all", 2
 
 -- stylua: ignore
