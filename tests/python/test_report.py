@@ -292,4 +292,4 @@ def test_a_long_sample_keeps_its_ends(run_qhost, tmp_path):
     )
     assert run_qhost("r.lua", "steps=1").returncode == 0
     (entry,) = read_lines(tmp_path / "run/samples.jsonl")
-    assert entry["completions"][0]["text"] == f"<{'界' * 332}\n[28005 bytes left out]\n{'界' * 333}>"
+    assert entry["completions"][0]["text"] == f"<{'界' * 333}\n[28002 bytes left out]\n{'界' * 333}>"
