@@ -20,14 +20,9 @@ int main(void) {
     const char *visible = getenv("CUDA_VISIBLE_DEVICES"); // one digit each
     if (!visible) visible = "0,1";                        // all of them
     if (!job_join(&error)) return fail(&error);
-<<<<<<< HEAD
     Backend gpu = {.cuda_stream = &gpu, .gpu_count = (int)(strlen(visible) + 1) / 2};
     gpu.uuid[0] = visible[(size_t)2 * (job.local_rank % gpu.gpu_count)];
-=======
-    Backend gpu = {.cuda_stream = &gpu, .cards = (int)(strlen(visible) + 1) / 2};
-    gpu.uuid[0] = visible[(size_t)2 * (job.local_rank % gpu.cards)];
     watch_call(true);
->>>>>>> 46ce0a8 (Give NCCL and MPI two minutes to start, whatever the time-out)
     Communicator *communicator = communicator_open(&gpu, 0, &error);
     watch_call(false);
     if (!communicator) return fail(&error);
