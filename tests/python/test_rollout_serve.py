@@ -2,7 +2,10 @@
 
 import json
 import os
+import re
+import shlex
 import subprocess
+import sys
 
 from conftest import ROOT
 from served import Server, serving
@@ -63,3 +66,15 @@ def test_pitfalls_5_and_7_through_a_server(qhost):
         command = [qhost, "tests/lua/sampled_adapter_test.lua", f"rollout={server.url}"]
         result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_check_of_vllm_runs_with_a_qhost_server_in_its_place(qhost, tmp_path):
+    stand_in = shlex.join(["bash", "-c", 'exec "$0" serve "$2" --port "${@: -1}"', str(qhost)])
+    command = [sys.executable, ROOT / "tools/check_vllm.py", tmp_path / "out", "--qhost", qhost]
+    command += ["--vllm", stand_in, "--models", "qwen3_moe", "--steps", "1"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    results = dict(re.findall(r"qwen3_moe, (\w+): (.*)", done.stdout))
+    assert results.pop("server") == "up"
+    assert results.pop("grpo_routes").startswith("FAILED") and done.returncode == 1  # it returns none
+    assert list(results) == ["grpo", "grpo_async", "attention", "mlp"]
+    assert all(text.startswith("gap 0.0") for text in results.values()), results
