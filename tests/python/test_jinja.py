@@ -18,7 +18,7 @@ VARIABLES = {
     "text": ' \u3000Héllo wörld,\nit\'s "two" lines\t\xa0',
     "numbers": [3, 1, 2],
     "schema": {"type": "array", "items": {"z": [1.5, None, True], "a": {}}, "é😀": "\x01\x7f\\", "none": []},
-    "tools": [{"function": {"name": "look", "parameters": {}}}],
+    "tools": [{"function": {"name": "look", "description": "Looks.", "parameters": {}}}],
     "messages": [
         {"role": "user", "content": "q"},
         {"role": "assistant", "content": "a", "reasoning_content": " old "},
