@@ -76,8 +76,13 @@ static void read_routes(lua_State *L, Sweep *sweep, Sequence *sequence, int numb
             bind_raisef(L, "sequence %d: routes[%d] must be false or a string of %zu bytes", number, i + 1,
                         bytes);
         sequence->routes[i] = (const uint16_t *)lua_tostring(L, -1); // Lua aligns its strings
+    }
+    for (int i = 0; i < sequence->length; i++) {
+        // The strings lie anywhere in Lua's heap, so the processor can't foresee the next.
+        const char *later = i + 4 < sequence->length ? (const char *)sequence->routes[i + 4] : NULL;
+        for (size_t at = 0; later && at < bytes; at += 64) __builtin_prefetch(later + at);
         Error error;
-        if (!route_check(sequence->routes[i], config, &error))
+        if (sequence->routes[i] && !route_check(sequence->routes[i], config, &error))
             bind_raisef(L, "sequence %d: routes[%d]: %s", number, i + 1, error.message);
     }
     lua_rawseti(L, HELD_ROUTES, number);
