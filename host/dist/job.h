@@ -1,5 +1,5 @@
 // Makes several processes one job. Rank 0 has three links to each other rank: for calls and exchanges, for
-// background work (both world.c), and for the watch (watch.c). The job ends when rank 0 exits.
+// background work (both world.c), and for the watchdog (watch.c). The job ends when rank 0 exits.
 #pragma once
 
 #include "host/dist/link.h"

@@ -30,7 +30,7 @@ static struct {
     int (*start_batch)(void), (*end_batch)(void);
 } nccl;
 
-// The groups that this rank has joined, which the watch's thread reads.
+// The groups that this rank has joined, which the watchdog reads.
 typedef struct Joined {
     void *handle;
     const struct Joined *earlier;
@@ -91,7 +91,7 @@ static bool check_network(Error *error) {
 
 // NCCL reads these at its first call. The user's own settings stand.
 static void configure(const Backend *backend) {
-    setenv("NCCL_RUNTIME_CONNECT", "0", false); // take its memory now, and not in a step or a recording
+    setenv("NCCL_RUNTIME_CONNECT", "0", false); // take its memory now, and not in a step or a graph's capture
     if (!job_spans_nodes()) setenv("NCCL_SOCKET_IFNAME", "lo", false);
     fabric_begin_log();
     if (!fabric_shares_gpus(backend)) return;

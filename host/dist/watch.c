@@ -73,7 +73,7 @@ static bool discount_freeze(void) {
     return true;
 }
 
-// Without stdio's streams, whose locks the main thread may hold.
+// Reports the cause and exits. It avoids stdio's streams, whose locks the main thread may hold.
 static _Noreturn void stop(const Error *cause) {
     if (job.rank == 0) {
         notify_others(FAILURE, cause);
@@ -89,24 +89,24 @@ static _Noreturn void stop(const Error *cause) {
     _exit(1);
 }
 
-static _Noreturn void blame(int rank, const char *deed) {
+static _Noreturn void blame(int rank, const char *what) {
     const Caller *caller = &job.peers[rank].caller;
     Error cause;
     if (rank == 0) {
-        error_set(&cause, "rank 0 %s", deed);
+        error_set(&cause, "rank 0 %s", what);
     } else {
-        error_set(&cause, "rank %d %s (process %d on %.63s)", rank, deed, caller->process, caller->host);
+        error_set(&cause, "rank %d %s (process %d on %.63s)", rank, what, caller->process, caller->host);
     }
     stop(&cause);
 }
 
 static _Noreturn void blame_for_stall(int rank) {
-    char deed[96];
-    snprintf(deed, sizeof deed, "stalled: a collective timed out after %g s of QHOST_TIMEOUT", job.timeout);
-    blame(rank, deed);
+    char what[96];
+    snprintf(what, sizeof what, "stalled: a collective timed out after %g s of QHOST_TIMEOUT", job.timeout);
+    blame(rank, what);
 }
 
-// A rank's death also shows as a failure of the network, so that is given time to be reported instead.
+// A rank's death also shows as a network fault, so this waits a moment for the death to be reported.
 static bool has_lasting_fault(Error *cause) {
     static double found_at;
     if (!added_check || is_finishing || added_check(cause)) return false;
@@ -124,7 +124,7 @@ static void check_self(void) {
     stop(&cause);
 }
 
-// A rank that doesn't leave has done its work, so the job's status stays what it would have been.
+// Forces an exit that takes too long. The work is done, so the job's status stays what it would have been.
 static void *await_exit(void) {
     sleep(FINISH_SECONDS);
     if (job.rank > 0) _exit(0);

@@ -1,5 +1,5 @@
-// A thread in each rank that ends the job when a rank dies or stalls, whatever the main thread is stuck in.
-// The others report to rank 0, which decides, so that they all name the same one.
+// The watchdog: a thread in each rank that ends the job when a rank dies or stalls, whatever the main thread
+// is stuck in. The others send heartbeats to rank 0, which decides, so that they all blame the same rank.
 #pragma once
 
 #include "host/base/error.h"
@@ -22,8 +22,7 @@ void watch_wait_to_join(void); // starting MPI or NCCL is slow, and gets JOIN_SE
 // Ends the job. If the cause is that a rank died, that is reported instead.
 _Noreturn void watch_fail(const char *format, ...) PRINTF_LIKE(1);
 
-// Says that this rank is leaving in good order, and limits how long that may take. False in a call, when
-// leaving is a death.
+// Announces a clean exit, and limits how long it may take. False during a call, when an exit is a failure.
 bool watch_finish(void);
 
 // On another rank, whose link to rank 0 has closed: returns if the job is ending in good order.
