@@ -203,11 +203,11 @@ typedef struct {
     float logp, entropy;
 } ScoreGradient;
 
-// The inner products of a row's two slopes, d logp / d logits and d entropy / d logits. They give the norm of
-// any ScoreGradient at the logits.
+// The inner products of a row's two gradients, d logp / d logits and d entropy / d logits. They give the norm
+// of any ScoreGradient at the logits.
 typedef struct {
     float logp, cross, entropy;
-} SlopeProducts;
+} GradientProducts;
 
 // With g = gradient_scale * gradient, master = master * (1 - lr * weight_decay) - lr * direction, where the
 // direction is g without moments, and (mean / correction1) / (sqrt(variance / correction2) + epsilon) with
@@ -371,7 +371,7 @@ typedef struct {
     void (*log_softmax)(Backend *, Score *scores, Tensor logits, Choices);
     void (*log_softmax_backward)(Backend *, Tensor d_logits, const ScoreGradient *, const Score *scores,
                                  Tensor logits, Choices);
-    void (*slope_products)(Backend *, SlopeProducts *, const Score *scores, Tensor logits, Choices);
+    void (*gradient_products)(Backend *, GradientProducts *, const Score *scores, Tensor logits, Choices);
     void (*sample)(Backend *, Score *scores, Tensor logits, Choices);
 
     // The optimizer

@@ -108,7 +108,7 @@ void adapter_discard(Adapter *adapter, BufferKind kind) {
 static bool offload(Adapter *adapter, BufferKind kind) {
     Device *device = &adapter->model->device;
     if (!adapter->shape.offloads || !adapter->buffers[kind]) return false;
-    if (device->on_paper) return true;
+    if (device->has_dry_backend) return true;
     if (!host_has_room(buffer_bytes(adapter, kind))) return false;
     bool copied = host_copy_make(&adapter->offloaded[kind], device, adapter->buffers[kind],
                                  buffer_bytes(adapter, kind));

@@ -1,5 +1,5 @@
 // The fused layout interleaves a layer's experts value by value, so no rank's slice is a run of bytes in it.
-// The ranks first write the per-expert layout, and then take turns to turn its tensors into the fused ones.
+// The ranks first write the per-expert layout, and then share the work of converting its tensors.
 #include <string.h>
 #include <unistd.h>
 

@@ -222,8 +222,6 @@ static const luaL_Reg methods[] = {
 static const HandleKind adapter_handle = {"policy", release, methods};
 
 int bind_adapter_module(lua_State *L) {
-    lua_newtable(L);
-    luaL_register(L, NULL,
-                  (const luaL_Reg[]){{"create", create}, {"survey", survey}, {"checksum", checksum}, {0}});
-    return 1;
+    return bind_push_module(
+        L, (const luaL_Reg[]){{"create", create}, {"survey", survey}, {"checksum", checksum}, {0}});
 }

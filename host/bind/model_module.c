@@ -59,8 +59,7 @@ static int modules(lua_State *L) {
         bind_set_string(L, "role", roles[module->role]);
         bind_set_number(L, "matrices", module->matrices);
         bind_set_number(L, "fused_index", module->fused_index);
-        lua_pushboolean(L, module->split == SPLIT_COLS);
-        lua_setfield(L, -2, "is_output");
+        bind_set_flag(L, "is_output", module->split == SPLIT_COLS);
         lua_rawseti(L, -2, (int)i + 1);
     }
     return 1;
@@ -78,27 +77,24 @@ static int describe(lua_State *L) {
     bind_set_number(L, "etp", model->mesh.sizes.etp);
     bind_set_number(L, "workspace_bytes", (double)model->device.workspace_bytes);
     Backend *backend = model->device.backend;
-    lua_pushboolean(L, backend->exact);
-    lua_setfield(L, -2, "exact");
+    bind_set_flag(L, "exact", backend->exact);
     bind_set_number(L, "taken_bytes",
                     (double)model->device.free_at_open - (double)backend->ops->available(backend));
     bind_set_number(L, "cache_bytes_per_token", (double)model_state_bytes(model, STATE_PER_TOKEN));
     bind_set_number(L, "state_bytes", (double)cache_state_bytes(model));
     bind_set_number(L, "window", model->window);
-    lua_pushboolean(L, model->mtp.stack.count);
-    lua_setfield(L, -2, "has_mtp");
+    bind_set_flag(L, "has_mtp", model->mtp.stack.count);
     Sent tensor = communicator_sent(model->mesh.groups[GROUP_TENSOR].communicator),
-         feed = communicator_sent(model->mesh.groups[GROUP_FEED].communicator);
-    bind_set_number(L, "collectives", (double)(tensor.collectives + feed.collectives));
+         experts = communicator_sent(model->mesh.groups[GROUP_EXPERT_PARALLEL].communicator);
+    bind_set_number(L, "collectives", (double)(tensor.collectives + experts.collectives));
     bind_set_number(L, "replica_bytes", (double)tensor.bytes);
-    bind_set_number(L, "feed_bytes", (double)feed.bytes);
+    bind_set_number(L, "expert_bytes", (double)experts.bytes);
     bind_set_number(L, "held_bytes", (double)model->device.held);
     bind_set_number(L, "peak_bytes", (double)model->device.peak);
     return 1;
 }
 
-// Reads what load and export share: a folder or a seed, and the modules to quantize. Returns the folder, if
-// any.
+// Reads a folder or a seed, and the modules to quantize. Returns the folder, or NULL for a seed.
 static const char *read_source(lua_State *L, Model *model, WeightSource *source) {
     if (model->device.backend) bind_raisef(L, "this model has been loaded already");
     const bool *quantized = read_choice(L, 3, model);
@@ -208,7 +204,5 @@ const HandleKind model_handle = {"model", release,
                                                     {0}}};
 
 int bind_model_module(lua_State *L) {
-    lua_newtable(L);
-    luaL_register(L, NULL, (const luaL_Reg[]){{"declare", declare}, {0}});
-    return 1;
+    return bind_push_module(L, (const luaL_Reg[]){{"declare", declare}, {0}});
 }

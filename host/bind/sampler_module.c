@@ -195,7 +195,6 @@ static int counts(lua_State *L) {
     const Sampler *sampler = bind_handle(L, SAMPLER, &sampler_handle);
     lua_newtable(L);
     bind_set_number(L, "steps", (double)sampler->runner.steps);
-    bind_set_number(L, "graph_steps", (double)sampler->runner.graph_steps);
     bind_set_number(L, "preemptions", (double)sampler->scheduler.preemptions);
     bind_set_number(L, "prompt_tokens", (double)sampler->prompt_tokens);
     bind_set_number(L, "rows", (double)sampler->rows);

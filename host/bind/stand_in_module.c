@@ -22,7 +22,7 @@ static int shares(lua_State *L) {
 static int links(lua_State *L) {
     const Mesh *mesh = &bind_loaded_model(L, 1)->mesh;
     lua_pushinteger(L, mesh_communicators(mesh->sizes));
-    lua_pushinteger(L, mesh->sizes.tp + mesh->groups[GROUP_FEED].place.count - 2);
+    lua_pushinteger(L, mesh->sizes.tp + mesh->groups[GROUP_EXPERT_PARALLEL].place.count - 2);
     return 2;
 }
 

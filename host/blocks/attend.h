@@ -4,7 +4,7 @@
 #include "host/model/pass.h"
 #include "kernels/attention.h"
 
-// It is given back at once, so it lasts until the workspace is next used.
+// The space is freed at once, so it is valid only until something else is taken from the workspace.
 static inline Scratch borrow_scratch(const Pass *pass, size_t bytes) {
     Mark mark = pass->device->top;
     Scratch scratch = {workspace_take(pass->device, TEMPORARY, bytes), bytes};

@@ -17,15 +17,14 @@ struct BlockOps {
     // Optional. Runs once a pass, before `forward`, and not again when the block is recomputed. `is_kept`
     // says that the tape will outlive the blocks after it.
     void (*begin)(Pass *, const Block *, void *tape, bool is_kept);
-    // x and out: [rows, hidden]. It writes this rank's term of f(x), unless `out` is absent because only the
-    // tape is wanted.
+    // x and out: [rows, hidden]. Writes this rank's term of f(x). In recomputation `out` is absent.
     void (*forward)(const Pass *, const Block *, void *tape, Tensor out, Tensor x);
     // Adds to the adapter's gradient, and writes this rank's term of x's gradient unless `d_x` is absent.
     void (*backward)(const Pass *, const Block *, const void *tape, Tensor d_x, Tensor d_out);
 
-    bool is_row_wise;    // no row's result depends on another row, so they may come in any chunks
-    bool takes_own_rows; // where the pass divides rows, x and d_x have only this rank's, and d_x is no mere
-                         // term
+    bool is_row_wise; // no row's result depends on another row, so they may come in any chunks
+    // Under sequence parallelism, x and d_x have only this rank's rows, and d_x is already summed over ranks.
+    bool takes_own_rows;
 };
 
 extern const BlockOps gqa_block, mla_block, delta_net_block, mlp_block, moe_block;

@@ -116,8 +116,8 @@ static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor
     tape->output = linear_forward(pass, out, delta->output, tensor_join(net->out));
 }
 
-// The gradient of a projection that every rank holds whole. It is zero for the other ranks' heads, and
-// without any it takes the projection's place, since the operation writes it after its last look at that.
+// Memory for the gradient of a projection that every rank holds whole, zeroed for the other ranks' heads.
+// With tp=1 it reuses the projection's, which the operation has finished reading by then.
 static Tensor take_gradient(const Pass *pass, Tensor projected) {
     if (pass->model->mesh.sizes.tp == 1) return projected;
     Tensor gradient = pass_like(pass, TEMPORARY, projected);
@@ -137,7 +137,7 @@ static void backward(const Pass *pass, const Block *block, const void *own_tape,
     g.d_b = take_gradient(pass, net.b);
     g.d_queries = g.d_written_keys = pass_tensor(pass, TEMPORARY, rows, heads, net.key_cols);
     if (net.key_cols <= net.out.cols)
-        g.d_queries.data = net.read.data; // which is done with by then
+        g.d_queries.data = net.read.data; // the operation has finished reading it by then
     else
         g.d_queries = pass_like(pass, TEMPORARY, g.d_queries);
     g.sums =

@@ -120,8 +120,8 @@ typedef struct {
 
 static const float index_norm_epsilon = 1e-6f;
 
-// Takes room for the indexer's choice, unless no row has enough keys to need one. It writes over the latest
-// choice if no backward pass will read either.
+// Allocates the indexer's selection, unless no row has over top_k keys. It reuses the last selection's memory
+// if no backward pass will read either.
 static void begin(Pass *pass, const Block *block, void *tape, bool is_kept) {
     const Mla *mla = block->own;
     int top_k = mla->indexer.top_k, rows = by_rows_count(pass);
@@ -150,8 +150,7 @@ static Layout layout_of(const Pass *pass, const MlaTape *tape) {
     return tape->by_rows ? by_rows_layout(pass) : pass->layout;
 }
 
-// What an indexer works on. Its positive scale factors can't change which keys are best, so they are left
-// out.
+// An indexer's inputs. Its positive scale factors are left out, since they can't change the top k.
 typedef struct {
     Tensor keys;             // absent if nothing needs them
     Tensor queries, weights; // of the rows that this rank attends for; absent if there is nothing to select
@@ -176,7 +175,7 @@ static int head_count(const Mla *mla) {
     return mla->key_up->weight.count;
 }
 
-// The last columns of a query or a key, which carry its position. They have all the rows, or the own ones.
+// RoPE on the last columns of a query or a key. `in` has all the rows, or this rank's own.
 static NormRope rope_of(const Pass *pass, const Mla *mla, Tensor out, Tensor in) {
     int cols = pass->model->config.rope_cols;
     return (NormRope){tensor_cols(out, out.cols - cols, cols), tensor_cols(in, in.cols - cols, cols),

@@ -1,4 +1,4 @@
-// The SwiGLU MLP, which is a block, and which the mixture's block builds on.
+// The SwiGLU MLP, which is a block, and which the MoE block uses for its experts.
 #pragma once
 
 #include "host/blocks/block.h"
@@ -19,9 +19,9 @@ typedef struct {
     Clamp clamp;
 } MlpTape;
 
-// An expert's routing weight scales its hidden row rather than its output. The weight's gradient then needs
-// nothing beyond what SwiGLU keeps. W4A4 can't do that, since a server quantizes the row without its weight.
-// Nor can it with a bias on the output, or a clamp, whose operation takes no weights.
+// Whether routing weights scale the experts' outputs. Usually they scale the hidden rows, since their
+// gradient then needs only what SwiGLU keeps. That isn't possible in W4A4, where servers quantize the
+// unweighted row, nor with a bias on the output or a clamp.
 static inline bool weighs_outputs(const Mlp *experts) {
     return experts->down->quantizes_input || !experts->is_plain;
 }

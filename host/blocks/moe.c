@@ -67,7 +67,7 @@ static void declare(Block *block, Scope scope) {
 
 // Passes
 
-enum { ROOM_SHARES = 2 }; // of the picks, that a rank has room for in training
+enum { ROOM_SHARES = 2 }; // in training, a rank's buffers hold this many times an even share of the picks
 
 typedef struct {
     LinearTape scoring;
@@ -75,7 +75,7 @@ typedef struct {
     Router router;
     Routing routing;
     int room;       // for the held experts' rows
-    bool overflows; // they have more, so the tokens run in pieces, and `experts` holds nothing
+    bool overflows; // they don't fit, so the tokens run in pieces, and `experts` holds nothing
     MlpTape experts, shared;
     Tensor unweighted; // the experts' outputs, if the routing weights come after them
     LinearTape shared_gate;
@@ -102,18 +102,17 @@ static Tensor dispatch(const Pass *pass, const MoeTape *tape, Tensor tokens) {
     return rows;
 }
 
-// Sums each token's expert rows. sum_rows takes the number of picks from `rows`, of which it reads only the
-// held.
+// Sums each token's expert rows. sum_rows gets top_k from `rows.rows`, but reads only the held experts' rows.
 static void combine(const Pass *pass, const MoeTape *tape, Tensor out, Tensor rows, const float *weights,
                     bool accumulate) {
     rows.rows = out.rows * tape->router.top_k;
     RUN(pass->device, sum_rows, out, rows, tape->routing.row_of_pick, NULL, weights, accumulate);
 }
 
-// The rows that this set of experts serves, of all that its replicas feed it.
-static Tensor served(const Pass *pass, Tensor fed) {
+// This expert-parallel group's share of the gathered rows. It is all of them unless tp exceeds ep * etp.
+static Tensor served(const Pass *pass, Tensor gathered) {
     Share share = pass->model->mesh.expert_rows;
-    return tensor_rows(fed, share_start(share, fed.rows), share_size(share, fed.rows));
+    return tensor_rows(gathered, share_start(share, gathered.rows), share_size(share, gathered.rows));
 }
 
 // The picks to replay for the served rows, if any. Gathering only moves bytes, so they travel as F32.
@@ -143,8 +142,8 @@ static int even_share(const Router *router, int tokens) {
     return (int)(((int64_t)tokens * router->top_k * router->held - 1) / router->experts + 1);
 }
 
-// A rank could get every pick, but seldom has much more than an even share. Outside sampling the host can
-// wait to learn which it is.
+// A rank could get every pick, but seldom gets much more than an even share, so the buffers are sized for
+// that. The host must then read the count to detect an overflow, which sampling can't wait for.
 static void shrink_room(const Pass *pass, MoeTape *tape) {
     int room = MAX(ROOM_SHARES * even_share(&tape->router, tape->logits.rows),
                    MAX(pass->device->head_rows, tape->router.top_k));
@@ -194,13 +193,13 @@ static Tensor rows_of(Tensor t, int first, int count) {
     return tensor_present(t) ? tensor_rows(t, first, count) : t;
 }
 
-// What an overflow does in place of experts_forward, or with `d_out` in place of experts_backward: it takes
-// so few tokens at a time that any picks fit. A dry run needs the memory of one piece.
+// After an overflow, replaces experts_forward, or with `d_out` experts_backward. It takes so few tokens at a
+// time that any picks fit. A dry run measures one piece, and otherwise this does nothing.
 static void run_in_pieces(const Pass *pass, const MoeTape *whole, const Moe *moe, Tensor out, bool accumulate,
                           Tensor d_out) {
     Tensor x = whole->scoring.in;
     int top_k = whole->router.top_k, size = whole->room / MIN(top_k, whole->router.held);
-    int end = whole->overflows ? x.rows : pass->device->rehearsing && size < x.rows ? size : 0;
+    int end = whole->overflows ? x.rows : pass->device->in_dry_run && size < x.rows ? size : 0;
     Pass part = *pass;
     part.taping = tensor_present(d_out);
     Mark mark = pass->device->top;

@@ -11,7 +11,7 @@ enum { ALIGNMENT = 256 };
 // Left free for the back end's own scratch space and its libraries.
 static const size_t headroom_most = (size_t)3 << 29;
 
-// Someone with an NVIDIA GPU expects it to be used.
+// Says why the CPU is used, but only on a machine that has an NVIDIA driver.
 static void explain_fallback(const char *why) {
     static bool explained;
     if (explained || world_rank() > 0 || !file_exists("/dev/nvidiactl")) return;
@@ -23,12 +23,12 @@ bool device_open(Device *device, const char *name, Error *error) {
     char why[256] = "";
     Backend *gpu =
         !name || strcmp(name, "cuda") == 0 ? cuda_backend_open(world_local_rank(), why, sizeof why) : NULL;
-    bool on_paper = name && strcmp(name, "paper") == 0;
-    if (on_paper) gpu = paper_backend_open();
+    bool has_dry_backend = name && strcmp(name, "dry-run") == 0;
+    if (has_dry_backend) gpu = dry_run_backend_open();
     if (!gpu && name && strcmp(name, "cpu") != 0)
         return FAIL(error, "can't use the device %s: %s", name, why);
     if (!gpu && !name) explain_fallback(why);
-    *device = gpu ? (Device){gpu, .batch_rows = 16384, .head_rows = 1024, .on_paper = on_paper}
+    *device = gpu ? (Device){gpu, .batch_rows = 16384, .head_rows = 1024, .has_dry_backend = has_dry_backend}
                   : (Device){cpu_backend_open(), .batch_rows = 1536, .head_rows = 192};
     if (!device->backend) return FAIL(error, "out of host memory");
     device->free_at_open = device->backend->ops->available(device->backend);
@@ -53,7 +53,7 @@ static size_t available_bytes(const Device *device) {
 }
 
 static void *try_allocate(Device *device, size_t bytes) {
-    // The host overcommits, so ask first.
+    // Linux overcommits memory, so an allocation that succeeds may still not fit.
     void *memory =
         bytes <= available_bytes(device) ? device->backend->ops->allocate(device->backend, bytes) : NULL;
     if (!memory) return NULL;
@@ -85,17 +85,17 @@ static void empty_stacks(Device *device) {
     device->epoch++;
 }
 
-void workspace_rehearse(Device *device) {
-    device->top_before_rehearsal = device->top;
+void dry_run_begin(Device *device) {
+    device->top_before_dry_run = device->top;
     device->top = (Mark){0};
-    device->rehearsing = true;
-    device->rehearsed_bytes = 0;
+    device->in_dry_run = true;
+    device->dry_run_bytes = 0;
 }
 
-size_t workspace_rehearsed(Device *device) {
-    device->rehearsing = false;
-    device->top = device->top_before_rehearsal;
-    return device->rehearsed_bytes;
+size_t dry_run_end(Device *device) {
+    device->in_dry_run = false;
+    device->top = device->top_before_dry_run;
+    return device->dry_run_bytes;
 }
 
 size_t workspace_room(Device *device) {
@@ -128,13 +128,13 @@ bool workspace_begin(Device *device, size_t bytes, const char *purpose, Error *e
 void *workspace_take(Device *device, Lifetime lifetime, size_t bytes) {
     size_t *used = device->top.used, start = used[lifetime];
     used[lifetime] += round_up(bytes, ALIGNMENT);
-    if (device->rehearsing) {
+    if (device->in_dry_run) {
         static char never_read;
-        device->rehearsed_bytes = MAX(device->rehearsed_bytes, used[KEPT] + used[TEMPORARY]);
+        device->dry_run_bytes = MAX(device->dry_run_bytes, used[KEPT] + used[TEMPORARY]);
         return &never_read;
     }
     if (used[KEPT] + used[TEMPORARY] > device->workspace_bytes) {
-        fputs("qhost: internal error: a computation outgrew its rehearsal\n", stderr);
+        fputs("qhost: internal error: a computation took more memory than its dry run\n", stderr);
         abort();
     }
     return device->workspace + (lifetime == KEPT ? start : device->workspace_bytes - used[TEMPORARY]);

@@ -1,7 +1,7 @@
 // A back end and its memory: lasting allocations, and one workspace for the call in progress.
 //
-// The workspace holds two stacks that grow towards each other. To learn how much a computation needs,
-// rehearse it: the same code runs, but RUN skips the operations and only the stacks move.
+// The workspace holds two stacks that grow towards each other. A dry run measures how much of it a
+// computation needs: the same code runs, but RUN skips the operations and only the stacks move.
 #pragma once
 
 #include "host/base/memory.h"
@@ -29,24 +29,26 @@ typedef struct {
     char *workspace;
     size_t workspace_bytes;
     Mark top;
-    uint64_t epoch; // changes whenever the workspace's contents stop being valid
-    bool on_paper, rehearsing;
-    size_t rehearsed_bytes;
-    Mark top_before_rehearsal;
+    uint64_t epoch;       // changes whenever the workspace's contents stop being valid
+    bool has_dry_backend; // every operation is skipped, and memory is only counted
+    bool in_dry_run;
+    size_t dry_run_bytes; // the most so far
+    Mark top_before_dry_run;
 } Device;
 
 static inline void device_name_range(const Device *device, const char *name) {
     if (device->backend->ops->name_range) device->backend->ops->name_range(name);
 }
 
+// Runs an operation of the back end, inside a range that a profiler shows under its name.
 #define RUN(device, operation, ...)                                                                          \
-    ((device)->rehearsing || (device)->on_paper                                                              \
+    ((device)->in_dry_run || (device)->has_dry_backend                                                       \
          ? (void)0                                                                                           \
          : (device_name_range(device, #operation),                                                           \
             (void)(device)->backend->ops->operation((device)->backend, __VA_ARGS__),                         \
             device_name_range(device, NULL)))
 
-// `name` is "cpu", "cuda", "paper", or NULL for CUDA where there is a usable GPU.
+// `name` is "cpu", "cuda", "dry-run", or NULL for CUDA where there is a usable GPU.
 bool device_open(Device *device, const char *name, Error *error);
 void device_close(Device *device);
 bool device_wait(Device *device, Error *error);
@@ -55,8 +57,8 @@ bool device_wait(Device *device, Error *error);
 void *device_allocate(Device *device, size_t bytes, const char *purpose, Error *error);
 void device_release(Device *device, void *memory, size_t bytes); // NULL is allowed
 
-void workspace_rehearse(Device *device);    // starts counting from empty stacks; the contents stay valid
-size_t workspace_rehearsed(Device *device); // ends the rehearsal with the bytes it needed
+void dry_run_begin(Device *device); // counts from empty stacks; the workspace's contents stay valid
+size_t dry_run_end(Device *device); // returns the bytes that it needed
 
 // Every rank makes these two calls, and gets the answer of the rank with the least room.
 bool workspace_fits(Device *device, size_t bytes);
@@ -68,7 +70,7 @@ void workspace_drop(Device *device);
 void *workspace_take(Device *device, Lifetime lifetime, size_t bytes);
 void *workspace_upload(Device *device, Lifetime lifetime, const void *host, size_t bytes);
 Tensor workspace_tensor(Device *device, Lifetime lifetime, DType type, int rows, int heads, int cols);
-// Gives back what one stack has taken since `mark`, which is a copy of `top`.
+// Frees what one stack has taken since `mark`, which is an earlier copy of `top`.
 void workspace_return(Device *device, Lifetime lifetime, Mark mark);
 
 // Keeps a copy of an ARRAY's items in the workspace.

@@ -32,7 +32,7 @@ static size_t nvfp4_bytes(int rows, int cols) {
     return values / 2 + values / NVFP4_BLOCK;
 }
 
-Backend *paper_backend_open(void) {
+Backend *dry_run_backend_open(void) {
     static const BackendOps ops = {.close = close_backend,
                                    .allocate = allocate,
                                    .release = release,
@@ -40,6 +40,6 @@ Backend *paper_backend_open(void) {
                                    .wait = no_failure,
                                    .nvfp4_bytes = nvfp4_bytes};
     Backend *backend = NEW(Backend, 1);
-    *backend = (Backend){.ops = &ops, .name = "paper", .activation_type = DTYPE_BF16, .width_multiple = 8};
+    *backend = (Backend){.ops = &ops, .name = "dry-run", .activation_type = DTYPE_BF16, .width_multiple = 8};
     return backend;
 }

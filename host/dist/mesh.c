@@ -23,7 +23,8 @@ Mesh mesh_place(Parallel sizes, int rank) {
         .sequences = {rank / tp, sizes.ranks / tp},
     };
     mesh.groups[GROUP_TENSOR] = (MeshGroup){{rank % tp, tp}, rank / tp};
-    mesh.groups[GROUP_FEED] = (MeshGroup){{rank % block / tp, block / tp}, rank / block * tp + rank % tp};
+    mesh.groups[GROUP_EXPERT_PARALLEL] =
+        (MeshGroup){{rank % block / tp, block / tp}, rank / block * tp + rank % tp};
     mesh.groups[GROUP_ALL] = (MeshGroup){{rank, sizes.ranks}, 0};
     mesh.groups[GROUP_DATA] = (MeshGroup){mesh.sequences, rank % tp};
     mesh.groups[GROUP_EXPERT_HOLDERS] =
@@ -70,7 +71,8 @@ bool mesh_connect(Mesh *mesh, Backend *backend, Error *error) {
         if (group->place.count == 1) continue;
         group->communicator = communicator_open(backend, group->color, error);
         if (!group->communicator) return false;
-        bool has_all_to_all = group == &mesh->groups[GROUP_TENSOR] || group == &mesh->groups[GROUP_FEED];
+        bool has_all_to_all =
+            group == &mesh->groups[GROUP_TENSOR] || group == &mesh->groups[GROUP_EXPERT_PARALLEL];
         if (has_all_to_all && !communicator_connect_pairs(group->communicator, error)) return false;
     }
     return true;

@@ -1,8 +1,9 @@
 // How the ranks share one model. With one rank, every group has size 1 and its collectives do nothing.
 //
-// `tp` neighbouring ranks split attention, the dense MLPs and the vocabulary, and are one replica with its
-// own sequences. `ep * etp` neighbouring ranks hold one set of experts. Whichever block is larger holds whole
-// blocks of the other kind: several replicas feed one set of experts, or several sets share a replica's rows.
+// `tp` neighbouring ranks are a replica: they split attention, the dense MLPs and the vocabulary, and have
+// sequences of their own. `ep * etp` neighbouring ranks are an expert-parallel group, with one copy of the
+// experts. The larger of the two holds a whole number of the smaller: either several replicas send their rows
+// to one group, or several groups divide one replica's rows.
 #pragma once
 
 #include "host/dist/communicator.h"
@@ -21,13 +22,13 @@ typedef struct {
 } Share;
 
 typedef enum {
-    GROUP_TENSOR,         // a replica's ranks
-    GROUP_FEED,           // one rank of each replica that feeds this set of experts
-    GROUP_ALL,            // the last five hold equal copies of: an unsplit matrix,
-    GROUP_DATA,           // a tensor-parallel slice,
-    GROUP_EXPERT_HOLDERS, // an expert's unsplit factor,
-    GROUP_EXPERT_DATA,    // a slice of an expert,
-    GROUP_KEY_HOLDERS,    // and a key head, where there are key_copies
+    GROUP_TENSOR,          // a replica's ranks
+    GROUP_EXPERT_PARALLEL, // one rank of each replica in this expert-parallel group
+    GROUP_ALL,             // the last five hold equal copies of: an unsplit matrix,
+    GROUP_DATA,            // a tensor-parallel slice,
+    GROUP_EXPERT_HOLDERS,  // an expert's unsplit factor,
+    GROUP_EXPERT_DATA,     // a slice of an expert,
+    GROUP_KEY_HOLDERS,     // and a key head, where there are key_copies
     GROUP_KINDS
 } GroupKind;
 
@@ -41,7 +42,7 @@ typedef struct {
     Parallel sizes;
     MeshGroup groups[GROUP_KINDS];
     Share experts, expert_slice;
-    Share expert_rows; // of the rows that are fed to this set of experts
+    Share expert_rows; // this expert-parallel group's share of its replicas' rows
     Share rows;        // of its replica's, between blocks
     Share sequences;   // this replica's
 } Mesh;

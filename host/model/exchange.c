@@ -12,7 +12,7 @@ static Tensor take_like(const Pass *pass, Lifetime lifetime, Tensor t, int rows)
 }
 
 static bool is_sending(const Pass *pass, const MeshGroup *group) {
-    return group->communicator && !pass->device->rehearsing;
+    return group->communicator && !pass->device->in_dry_run;
 }
 
 void exchange_gather_into(const Pass *pass, GroupKind kind, Tensor all, Tensor own) {
@@ -110,8 +110,8 @@ Tensor exchange_own_terms(const Pass *pass, Tensor t) {
     return exchange_own_sum(pass, t);
 }
 
-static int feeders(const Pass *pass) {
-    return pass->model->mesh.groups[GROUP_FEED].place.count;
+static int group_replicas(const Pass *pass) {
+    return pass->model->mesh.groups[GROUP_EXPERT_PARALLEL].place.count;
 }
 
 // A replica's ranks have the same rows. Between nodes, each sends only its own part of them, and the
@@ -119,7 +119,7 @@ static int feeders(const Pass *pass) {
 // once, and not tp times.
 static bool relays(const Pass *pass) {
     int tp = pass->model->mesh.sizes.tp;
-    return tp > 1 && tp * feeders(pass) > MAX(tp, NODE_GPUS);
+    return tp > 1 && tp * group_replicas(pass) > MAX(tp, NODE_GPUS);
 }
 
 static bool is_ordered(const Pass *pass, Summand summand) {
@@ -127,9 +127,10 @@ static bool is_ordered(const Pass *pass, Summand summand) {
 }
 
 Tensor exchange_to_experts(const Pass *pass, Lifetime lifetime, Tensor t) {
-    if (!relays(pass) || !pass->divides_rows) return exchange_gather(pass, GROUP_FEED, lifetime, t);
+    if (!relays(pass) || !pass->divides_rows)
+        return exchange_gather(pass, GROUP_EXPERT_PARALLEL, lifetime, t);
     return exchange_all_rows(pass, lifetime,
-                             exchange_gather(pass, GROUP_FEED, TEMPORARY, pass_own_rows(pass, t)));
+                             exchange_gather(pass, GROUP_EXPERT_PARALLEL, TEMPORARY, pass_own_rows(pass, t)));
 }
 
 // Where expert-parallel groups share a replica's rows, a row's place in the batch decides which ranks hold
@@ -139,8 +140,8 @@ static bool sums_apart(const Pass *pass, Summand summand) {
 }
 
 Tensor exchange_open_experts(const Pass *pass, Summand summand, Tensor out) {
-    if (feeders(pass) == 1 && !sums_apart(pass, summand)) return out;
-    Tensor sums = pass_tensor(pass, TEMPORARY, feeders(pass) * out.rows, 1, out.cols);
+    if (group_replicas(pass) == 1 && !sums_apart(pass, summand)) return out;
+    Tensor sums = pass_tensor(pass, TEMPORARY, group_replicas(pass) * out.rows, 1, out.cols);
     pass_zero(pass, sums);
     return sums;
 }
@@ -156,7 +157,8 @@ static void close_relayed(const Pass *pass, bool in_rank_order, Tensor out, Tens
         sums = sum_own_part(pass, GROUP_TENSOR, sums, in_rank_order);
     else
         exchange_sum(pass, GROUP_TENSOR, sums);
-    Tensor own = sum_own_part(pass, GROUP_FEED, sums, in_rank_order), rows = pass_own_rows(pass, out);
+    Tensor own = sum_own_part(pass, GROUP_EXPERT_PARALLEL, sums, in_rank_order),
+           rows = pass_own_rows(pass, out);
     if (in_rank_order)
         add_once(pass, out, exchange_all_rows(pass, TEMPORARY, own));
     else
@@ -170,10 +172,10 @@ void exchange_close_experts(const Pass *pass, Summand summand, Tensor out, Tenso
         add_once(pass, out, sums);
     } else if (relays(pass) && (in_rank_order || pass->divides_rows)) {
         close_relayed(pass, in_rank_order, out, sums);
-    } else if (feeders(pass) > 1 && in_rank_order) {
-        add_in_rank_order(pass, GROUP_FEED, out, sums, true);
-    } else if (feeders(pass) > 1) {
-        Tensor own = sum_own_part(pass, GROUP_FEED, sums, false);
+    } else if (group_replicas(pass) > 1 && in_rank_order) {
+        add_in_rank_order(pass, GROUP_EXPERT_PARALLEL, out, sums, true);
+    } else if (group_replicas(pass) > 1) {
+        Tensor own = sum_own_part(pass, GROUP_EXPERT_PARALLEL, sums, false);
         RUN(pass->device, add, out, out, own);
     }
 }

@@ -41,7 +41,7 @@ typedef struct {
     LinearTape projection;
     Choices choices;
     Score *scores;
-    SlopeProducts *products;
+    GradientProducts *products;
 } Chunk;
 
 // Each rank projects onto its part of the vocabulary, and then they all get every logit.
@@ -83,7 +83,7 @@ static Chunk chunk_forward(const Pass *pass, const Targets *targets, Tensor hidd
 static void score_chunk(const Pass *pass, const Chunk *chunk) {
     RUN(pass->device, log_softmax, chunk->scores, chunk->logits, chunk->choices);
     if (chunk->products)
-        RUN(pass->device, slope_products, chunk->products, chunk->scores, chunk->logits, chunk->choices);
+        RUN(pass->device, gradient_products, chunk->products, chunk->scores, chunk->logits, chunk->choices);
 }
 
 static void predict(const Pass *pass, const Targets *targets, Tensor hidden, bool sampling) {

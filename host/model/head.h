@@ -20,8 +20,8 @@ typedef struct {
     const int32_t *rows;
     Choices choices;
     Score *scores;
-    SlopeProducts *products; // if set, are computed along with the scores
-    const Stack *stack;      // whose final norm comes before the head; NULL for the trunk
+    GradientProducts *products; // if set, are computed along with the scores
+    const Stack *stack;         // whose final norm comes before the head; NULL for the trunk
 } Targets;
 
 // `rows` and `choices` are in host memory.

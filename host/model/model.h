@@ -167,8 +167,8 @@ typedef struct {
     int linear_count;
     Width least_aligned;     // the width with the fewest factors of 2
     char *layer_path;        // what a layer's tensors start with, before its number
-    ARRAY(char *) ignored;   // globs for the tensors that a checkpoint may hold in vain
-    ARRAY(Renaming) renamed; // other starts that its tensors' names may have
+    ARRAY(char *) ignored;   // globs for the checkpoint's tensors that the model doesn't use
+    ARRAY(Renaming) renamed; // other prefixes that its tensors' names may have
     BlockSize fp8_block;     // that one scale covers, in FP8 that has blocks
 
     // These are set by model_load.

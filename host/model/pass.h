@@ -1,4 +1,4 @@
-// One trip of packed rows through the model. Training, scoring, prefill and decoding differ only in here.
+// One pass of packed rows through the model. Training, scoring, prefill and decoding differ only in here.
 #pragma once
 
 #include "host/model/model.h"
@@ -30,8 +30,7 @@ typedef struct {
     Layout layout;
     Scan scan; // empty unless a block is recurrent
 
-    const Tensor
-        *states; // [cache rows, cols] for each of Model.states; NULL when the rows hold whole sequences
+    const Tensor *states;      // [cache rows, cols] for each of Model.states; NULL outside sampling
     const int32_t *cache_rows; // where each row's keys go
     Layout window_layout;      // these two are the same for a STATE_WINDOW, which has pages of its own
     const int32_t *window_rows;
@@ -42,8 +41,7 @@ typedef struct {
     int chunk_rows; // a block that keeps no tape and treats rows apart takes this many at a time; 0 for all
 
     // The stack and its blocks set these as they go.
-    bool divides_rows; // sequence parallelism: between blocks, each of a replica's ranks has a part of the
-                       // rows
+    bool divides_rows; // sequence parallelism: between blocks, a replica's ranks divide the rows
     int32_t *forced;   // Router.forced for the rows that this block is given
     Tensor angles;
     Selection selection; // the latest indexer's

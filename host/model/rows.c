@@ -19,7 +19,7 @@ void rows_add_segment(Rows *rows, const int32_t *tokens, int count, int first_po
 const int32_t *tokens_upload(const Pass *pass, const int32_t *ids, size_t count) {
     Slice held = pass->model->embedding->module->held;
     int32_t *own = NEW(int32_t, count);
-    for (size_t i = 0; !pass->device->rehearsing && i < count; i++)
+    for (size_t i = 0; !pass->device->in_dry_run && i < count; i++)
         own[i] = ids[i] < held.first_row + held.rows ? ids[i] - held.first_row : -1;
     const int32_t *tokens = workspace_upload(pass->device, KEPT, own, count * sizeof *own);
     free(own);

@@ -221,7 +221,7 @@ static void finish_step(const Pass *pass, const Stack *stack, const BackwardStep
 // Uses the second stream, unless there is an expert-parallel group: two communicators at once can deadlock.
 static void branch(const Pass *pass, BranchStep step) {
     if (pass->device->backend->ops->branch && pass->divides_rows &&
-        pass->model->mesh.groups[GROUP_FEED].place.count == 1)
+        pass->model->mesh.groups[GROUP_EXPERT_PARALLEL].place.count == 1)
         RUN(pass->device, branch, step);
 }
 

@@ -28,13 +28,15 @@ static void gather_allowed_sets(AllowedSets *sets, const Step *step) {
     }
 }
 
-// A step is steady if every chunk is one row with a draw of its own. Replicas that share experts need equal
-// rows.
+// A step is steady if each chunk is one row with a draw of its own. Expert parallelism needs equal row
+// counts.
 static Padding padding_of(const Step *step, const Mesh *mesh, bool may_be_steady) {
     bool is_steady = may_be_steady && step->picks.count == step->chunks.count;
     for (size_t i = 0; is_steady && i < step->chunks.count; i++)
         is_steady = step->chunks.items[i].count == 1 && step->picks.items[i].chunk == (int)i;
-    return is_steady ? PAD_STEADY : mesh->groups[GROUP_FEED].place.count > 1 ? PAD_EQUAL : PAD_LEAST;
+    return is_steady                                             ? PAD_STEADY
+           : mesh->groups[GROUP_EXPERT_PARALLEL].place.count > 1 ? PAD_EQUAL
+                                                                 : PAD_LEAST;
 }
 
 // Also lists the drafting sequences, each at the row whose state gives its first draft.
@@ -65,7 +67,7 @@ static StepShape shape_of(Batch *batch, const Step *step, Homes homes, Padding p
     return shape;
 }
 
-// A replica's first rank speaks for it.
+// Where the report of the home's replica starts. It is that of the replica's first rank.
 static int32_t report_of(Homes homes, int home, StepShape shape) {
     return replica_of(homes, home) * homes.mesh->sizes.tp * report_slots(shape);
 }
@@ -91,7 +93,7 @@ static void assign_draw_slots(const Step *step, Homes homes, StepShape shape) {
     free(draws);
 }
 
-// In the own report.
+// The draft's slot in this rank's own report.
 static int32_t slot_of_draft(const Sequence *sequence, int draft, StepShape shape) {
     return sequence->draft_slot % report_slots(shape) + draft * shape.drafting.rows;
 }

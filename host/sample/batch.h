@@ -7,7 +7,8 @@
 #include "host/sample/request.h"
 #include "host/sample/step_rows.h"
 
-// What a step's launches depend on. Steady steps of one shape differ only in what they upload.
+// What a step's kernel launches depend on, and so the key of its CUDA graph. A step is steady if it only
+// decodes, at padded sizes. Steady steps of one shape differ only in what they upload.
 typedef struct {
     uint64_t variant;
     RowShape rows;

@@ -23,7 +23,7 @@ static Rows largest_rows(size_t count, size_t decoding, int max_rows, int max_ke
     return rows;
 }
 
-// The rows that decode at once in that many places.
+// The rows of a step in which up to `places` sequences decode, with their drafts.
 static int decoding_rows(const Load *load, size_t places, size_t *drafts) {
     size_t running = MIN(load->sequences, places);
     *drafts = load->with_drafts ? MIN(running * MOST_DRAFTS, places) : 0;

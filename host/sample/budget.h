@@ -1,5 +1,5 @@
-// Divides the workspace between the cache and the steps, by dry runs. Every rank makes each call, and gets
-// the same answer.
+// Divides the workspace between the KV cache and the steps' activations, by dry runs. Every rank makes each
+// call, and gets the same answer.
 #pragma once
 
 #include "host/sample/load.h"
@@ -12,7 +12,7 @@ typedef struct {
     CacheSize size;
     int slots;    // of a rank's report
     size_t bytes; // of workspace
-    bool is_all;  // of the memory, and less than the load wanted
+    bool is_all;  // it takes all the memory, which is less than the load wanted
 } Budget;
 
 // Fits the budget to another load, if the same cache and the present workspace can carry that.

@@ -73,7 +73,7 @@ bool draft_costs_allow(const DraftCosts *c, uint64_t variant, int sequences) {
     return has_plain(c, variant, sequences) && drafting_room(c, sequences) > 0;
 }
 
-// They must leave room for the drafts' graphs.
+// The lookups must leave a third of the debt's room for the drafts' graphs.
 bool draft_costs_afford(const DraftCosts *c, int sequences, int64_t lookups, float steps) {
     return (double)lookups * lookup_seconds(c) <
            MIN(drafting_room(c, sequences) * 2 / 3, steps * c->plain.seconds);

@@ -1,9 +1,10 @@
 // What speculation costs under "auto", and how much more it may spend.
 //
-// A step is worth the time that plain decoding would have taken for its tokens. Whatever it takes beyond that
-// is a debt, be it for the table of n-grams, drafts' rows, a step that wasn't queued ahead or a new graph.
-// Gains and a small share of all time repay it, and at its limit "auto" stops. So a wrong forecast can cost
-// little more than that share.
+// A step's baseline is the time that plain decoding would have taken for its tokens. Any time beyond that is
+// a debt: for the n-gram table, drafts' rows, a step that couldn't be queued ahead, or a new CUDA graph.
+// Gains and a small share of all time repay it, and at its limit "auto" stops drafting. So a wrong forecast
+// costs little more than that share. Scouts, the few sequences that the table follows to see whether drafting
+// would pay, have a debt of their own.
 //
 // It reads no clock. Every rank gives it rank 0's times, so they all choose alike.
 #pragma once

@@ -7,7 +7,8 @@ enum { SERVED_CHUNKS = 4 };
 
 enum { DRAFT_STATES = 32, SERVED_TOKENS_PER_STATE = 1024 };
 
-// A running sequence likes to have its state and a snapshot, and each prompt a snapshot.
+// The recurrent states to ask for: one and a snapshot for each running sequence, and a snapshot for each
+// prompt.
 static int states_for(const Model *model, size_t sequences, size_t prompts, bool with_drafts) {
     if (!cache_state_bytes(model)) return 0;
     size_t running = MIN(sequences, (size_t)model->device.head_rows);
@@ -103,8 +104,7 @@ bool load_borrow(const Load *load) {
     return has_lent;
 }
 
-// Dividing the cache adds two collectives to each layer, which few sequences would feel, so borrowing comes
-// first.
+// Dividing the cache by tokens adds two collectives to each layer, so the adapters' memory is tried first.
 static bool is_worth_dividing(Model *model, const Load *load) {
     if (model->mesh.sizes.kv || load->homes > 1 || !model_can_divide_cache(model)) return false;
     size_t bytes = (size_t)load->likely_pages * PAGE_ROWS * model_state_bytes(model, STATE_PER_TOKEN);

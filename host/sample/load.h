@@ -31,8 +31,8 @@ bool reservation_holds(Reservation reservation, const Request *request);
 // among a replica's ranks if `homes` is above 1, or if whole copies would be too small. Every rank calls it.
 Load load_of(Model *model, int homes, Reservation reservation, Request *const *requests, size_t count);
 
-// Has it want room for the episodes that are between turns too, or each would be prefilled again at its next.
+// Adds room for the episodes that are between turns, or each would be prefilled again at its next turn.
 void load_add_waiting_episodes(Load *load, const Model *model, History *const *histories, size_t count);
 
-// Has the load's adapters lend what sampling doesn't need, and returns whether that freed any memory.
+// Frees the adapters' memory that sampling doesn't need, and returns whether there was any.
 bool load_borrow(const Load *load);

@@ -1,7 +1,8 @@
-// The KV cache's pages, counted by reference so that samples can share a prompt's. It touches no device.
+// The paged KV cache and its prefix cache. Pages are reference-counted, so that samples can share a prompt's.
+// It touches no device.
 //
-// A full page can be published under the prefix that it ends. It can then be found again, also after its
-// last owner has gone, until its room is needed.
+// A full page can be published under a hash of the prefix that it ends. It can then be found again, even
+// after its last owner has gone, until it is evicted, least recently used first.
 #pragma once
 
 #include <stdbool.h>
@@ -35,8 +36,7 @@ typedef struct {
 // What a home's cache holds.
 typedef struct {
     int pages;
-    int states; // recurrent states, or shares of the window's pages: 0 if the model has neither, or at least
-                // 2
+    int states; // recurrent states, or shares of the window's pages: 0, or else at least 2
     int window; // the model's sliding window, or 0
 } CacheSize;
 

@@ -30,12 +30,12 @@ typedef struct {
 struct Request {
     int64_t id;
     Adapter *adapter;    // NULL for the base
-    Choice choice;       // its `allowed_set` is of the step in the making
+    Choice choice;       // its `allowed_set` indexes the sets of the step being built
     AllowedSets allowed; // none or one
     Stops stops;
     uint64_t seed;
     bool with_likeliest;
-    Speculate speculate; // and never where it has nothing to gain
+    Speculate speculate; // SPECULATE_NEVER where drafts can't help
     int most_drafts;
 
     Sequence *sequences; // the `n` of the first prompt, then those of the next
@@ -44,7 +44,7 @@ struct Request {
 
     int unfinished; // sequences
     bool is_scheduled;
-    int64_t last_turn; // of its adapter, or before it came
+    int64_t last_turn; // the last turn that its adapter had, or the turn count when it came
 };
 
 // A change to an adapter ends the device's epoch, and the cache with it.

@@ -50,15 +50,16 @@ void runner_place(Runner *runner, CacheSize size, int slots) {
 
 size_t runner_dry_run(Model *model, CacheSize size, int slots, const Batch *batch, const Adapter *adapter) {
     Runner runner = {model};
-    workspace_rehearse(&model->device);
+    dry_run_begin(&model->device);
     take_memory(&runner, size, slots);
     Passes passes = passes_upload(model, &runner.memory, batch, adapter);
     passes_run(&passes, &runner.memory);
     free(runner.memory.cache);
-    return workspace_rehearsed(&model->device);
+    return dry_run_end(&model->device);
 }
 
-// The note's token is the number of the slice, once this rank wants it to end. Two floats carry the lap.
+// Fills in slot 0 of this rank's report. Its token is the slice's number if this rank's deadline has passed,
+// and its floats carry the lap.
 static void write_note(const Runner *runner, TimeSlice slice, Lap lap) {
     Score note = {clock_seconds() >= slice.deadline ? slice.number : 0, lap.seconds, lap.upkeep};
     if (all_ranks(runner)) RUN(&runner->model->device, upload, runner->memory.report, &note, sizeof note);
@@ -73,13 +74,13 @@ static void all_gather_reports(const Runner *runner, StepShape shape) {
 }
 
 // A shape's first step runs plainly, which loads its kernels. The second is captured, on every rank at once.
-static bool find_graph(Runner *runner, Graph **graph, Flight *flight, Passes *passes, Error *error) {
+static bool find_graph(Runner *runner, Graph **graph, QueuedStep *queued, Passes *passes, Error *error) {
     Backend *backend = runner->model->device.backend;
-    StepShape shape = flight->shape;
-    flight->is_typical = !backend->ops->begin_capture;
+    StepShape shape = queued->shape;
+    queued->is_typical = !backend->ops->begin_capture;
     if (shape.rows.padding != PAD_STEADY || !backend->ops->begin_capture) return true;
     ShapeGraph *known = graphs_visit(&runner->graphs, backend, shape);
-    flight->is_typical = known->graph;
+    queued->is_typical = known->graph;
     if (!known->graph && known->steps > 1) {
         backend->ops->begin_capture(backend);
         passes_run(passes, &runner->memory);
@@ -94,54 +95,53 @@ static bool find_graph(Runner *runner, Graph **graph, Flight *flight, Passes *pa
     return true;
 }
 
-static void start_download(const Runner *runner, Flight *flight) {
+static void start_download(const Runner *runner, QueuedStep *queued) {
     Device *device = &runner->model->device;
-    size_t slots = (size_t)reporting_ranks(runner) * report_slots(flight->shape);
-    flight->reports = memory_resize(flight->reports, slots, sizeof(Score));
+    size_t slots = (size_t)reporting_ranks(runner) * report_slots(queued->shape);
+    queued->reports = memory_resize(queued->reports, slots, sizeof(Score));
     if (device->backend->ops->start_download)
-        flight->download = device->backend->ops->start_download(device->backend, runner->memory.reports,
+        queued->download = device->backend->ops->start_download(device->backend, runner->memory.reports,
                                                                 slots * sizeof(Score));
-    if (!flight->download)
-        RUN(device, download, flight->reports, runner->memory.reports, slots * sizeof(Score));
+    if (!queued->download)
+        RUN(device, download, queued->reports, runner->memory.reports, slots * sizeof(Score));
 }
 
-bool runner_launch(Runner *runner, Flight *flight, const Batch *batch, const Adapter *adapter,
+bool runner_launch(Runner *runner, QueuedStep *queued, const Batch *batch, const Adapter *adapter,
                    TimeSlice slice, Error *error) {
     Device *device = &runner->model->device;
     Mark mark = device->top;
     Passes passes = passes_upload(runner->model, &runner->memory, batch, adapter);
     Graph *graph = NULL;
-    flight->shape = batch->shape;
-    bool ok = find_graph(runner, &graph, flight, &passes, error);
+    queued->shape = batch->shape;
+    bool ok = find_graph(runner, &graph, queued, &passes, error);
     if (graph) {
-        write_note(runner, slice, flight->lap);
+        write_note(runner, slice, queued->lap);
         RUN(device, launch_graph, graph);
     } else if (ok) {
         passes_run(&passes, &runner->memory);
-        write_note(runner, slice, flight->lap);
+        write_note(runner, slice, queued->lap);
         all_gather_reports(runner, batch->shape);
     }
     runner->steps++;
-    runner->graph_steps += graph != NULL;
-    if (ok) start_download(runner, flight);
+    if (ok) start_download(runner, queued);
     workspace_return(device, KEPT, mark);
     return ok;
 }
 
-bool runner_land(Runner *runner, Flight *flight, Error *error) {
+bool runner_wait(Runner *runner, QueuedStep *queued, Error *error) {
     Backend *backend = runner->model->device.backend;
-    const char *failure = flight->download
-                              ? backend->ops->finish_download(backend, flight->reports, flight->download)
+    const char *failure = queued->download
+                              ? backend->ops->finish_download(backend, queued->reports, queued->download)
                               : backend->ops->wait(backend);
-    flight->download = NULL;
-    if (all_ranks(runner) && flight->reports)
-        flight->lap = (Lap){flight->reports->logp, flight->reports->entropy};
+    queued->download = NULL;
+    if (all_ranks(runner) && queued->reports)
+        queued->lap = (Lap){queued->reports->logp, queued->reports->entropy};
     return !failure || FAIL(error, "%s: %s", backend->name, failure);
 }
 
-bool runner_is_late(const Runner *runner, const Flight *landed, TimeSlice slice) {
+bool runner_is_late(const Runner *runner, const QueuedStep *finished, TimeSlice slice) {
     if (!all_ranks(runner)) return clock_seconds() >= slice.deadline;
     for (size_t rank = 0; rank < (size_t)reporting_ranks(runner); rank++)
-        if (landed->reports[rank * report_slots(landed->shape)].token == slice.number) return true;
+        if (finished->reports[rank * report_slots(finished->shape)].token == slice.number) return true;
     return false;
 }

@@ -22,7 +22,7 @@ typedef struct {
     Placement placement;
     StepMemory memory;
     Graphs graphs;
-    int64_t steps, graph_steps; // so far
+    int64_t steps; // so far
 } Runner;
 
 // A run of steps between two calls from Lua. Each rank's clock may end it, so the reports say when one has.
@@ -34,11 +34,11 @@ typedef struct {
 // A step that has been queued.
 typedef struct {
     StepShape shape;
-    bool is_typical; // in its time: it replays an earlier graph, if the back end has any
-    Lap lap;         // of an earlier step: the caller's at the launch, and rank 0's once it has landed
+    bool is_typical; // its time is typical: it replays a graph, or the back end has none
+    Lap lap;         // an earlier step's times: this rank's at the launch, and rank 0's after the wait
     Download *download;
-    Score *reports; // in host memory, once it has landed
-} Flight;
+    Score *reports; // in host memory, after runner_wait
+} QueuedStep;
 
 Runner runner_create(Model *model, bool is_pipelined);
 void runner_free(Runner *runner);
@@ -49,10 +49,11 @@ void runner_place(Runner *runner, CacheSize size, int slots);
 // The workspace that the batch needs beside those, on this rank. It needs sizes and no contents.
 size_t runner_dry_run(Model *model, CacheSize size, int slots, const Batch *batch, const Adapter *adapter);
 
-// Fails on every rank or on none. Other failures show when the step lands, or at a later one.
-bool runner_launch(Runner *runner, Flight *flight, const Batch *batch, const Adapter *adapter,
+// Fails on every rank or on none. Other failures show in runner_wait, for this step or a later one.
+bool runner_launch(Runner *runner, QueuedStep *queued, const Batch *batch, const Adapter *adapter,
                    TimeSlice slice, Error *error);
 
 // Waits for the step's reports. After a failure they are still the same on every rank, if the device works.
-bool runner_land(Runner *runner, Flight *flight, Error *error);
-bool runner_is_late(const Runner *runner, const Flight *landed, TimeSlice slice); // the same on every rank
+bool runner_wait(Runner *runner, QueuedStep *queued, Error *error);
+// Whether the slice's deadline has passed. The answer is the same on every rank.
+bool runner_is_late(const Runner *runner, const QueuedStep *finished, TimeSlice slice);

@@ -23,7 +23,7 @@ void sampler_free(Sampler *sampler) {
     batch_free(&sampler->batch);
     runner_free(&sampler->runner);
     for (size_t i = 0; i < COUNT_OF(sampler->unread); i++) {
-        free(sampler->unread[i].flight.reports);
+        free(sampler->unread[i].queued.reports);
         free(sampler->unread[i].awaited.items);
     }
     free(sampler->uncarried.items);
@@ -71,7 +71,7 @@ static Request *find_request(const Sampler *sampler, int64_t id) {
 }
 
 static void free_ended_requests(Sampler *sampler) {
-    scheduler_sweep(&sampler->scheduler);
+    scheduler_drop_finished(&sampler->scheduler);
     for (const Unread *step = sampler->unread; step < sampler->unread + sampler->unread_count; step++)
         for (size_t i = 0; i < step->awaited.count; i++) {
             Sequence **sequence = &step->awaited.items[i].sequence;
@@ -126,14 +126,13 @@ static void record_draw(Sampler *sampler, Sequence *sequence, Score drawn, Score
                                       likeliest.logp, count, 0, follows, request->with_likeliest});
 }
 
-// Keeps the draws up to the first that isn't its draft. Later rows' keys are left for other rows to
-// overwrite.
+// Keeps the draws up to the first that differs from its draft. Later steps overwrite the rejected rows' keys.
 static void record_draws(Sampler *sampler, Sequence *sequence, Unread *step, int32_t slot) {
-    const Flight *flight = &step->flight;
-    const Score *scores = flight->reports + slot;
+    const QueuedStep *queued = &step->queued;
+    const Score *scores = queued->reports + slot;
     for (int i = 0; sequence->drafter == DRAFTER_MTP && i < sequence->draft_count; i++)
-        sequence->drafts[i] = flight->reports[sequence->draft_slot + i * flight->shape.drafting.rows].token;
-    int count = 0, to_likeliest = flight->shape.with_likeliest ? flight->shape.draws : 0;
+        sequence->drafts[i] = queued->reports[sequence->draft_slot + i * queued->shape.drafting.rows].token;
+    int count = 0, to_likeliest = queued->shape.with_likeliest ? queued->shape.draws : 0;
     for (int i = 0; !sequence->stopped; i++) {
         record_draw(sampler, sequence, scores[i], scores[i + to_likeliest]);
         count++;
@@ -141,14 +140,14 @@ static void record_draws(Sampler *sampler, Sequence *sequence, Unread *step, int
         sampler->draws.items[sampler->draws.count - 1].was_drafted = true;
         sequence->cached++;
     }
-    sequence->state_row = slot % report_slots(flight->shape) - 1 + count - 1;
+    sequence->state_row = slot % report_slots(queued->shape) - 1 + count - 1;
     speculation_note(&sampler->speculation, &step->timing, sequence, count);
     sequence->draft_count = 0;
 }
 
 // A step's time counts once a later step has carried rank 0's to every rank.
 static void time_step(Sampler *sampler, Unread *step) {
-    step->carried.lap = step->flight.lap;
+    step->carried.lap = step->queued.lap;
     if (step->carried.sequences) draft_costs_add(&sampler->speculation.costs, step->carried);
     speculation_learn(&sampler->speculation, &step->timing, &sampler->scheduler);
     double now = clock_seconds();
@@ -160,7 +159,7 @@ static void time_step(Sampler *sampler, Unread *step) {
 static void carry_timing(Sampler *sampler, Unread *step) {
     Timing *oldest = sampler->uncarried.items;
     step->carried = sampler->uncarried.count ? *oldest : (Timing){0};
-    step->flight.lap = step->carried.lap;
+    step->queued.lap = step->carried.lap;
     if (sampler->uncarried.count) memmove(oldest, oldest + 1, --sampler->uncarried.count * sizeof *oldest);
 }
 
@@ -169,7 +168,7 @@ static void carry_timing(Sampler *sampler, Unread *step) {
 static bool read_step(Sampler *sampler, Error *error) {
     Unread step = sampler->unread[0];
     Error failure;
-    if (!runner_land(&sampler->runner, &step.flight, &failure) && !sampler->has_failed) {
+    if (!runner_wait(&sampler->runner, &step.queued, &failure) && !sampler->has_failed) {
         sampler->has_failed = true;
         sampler->slice.deadline = 0;
         *error = failure;
@@ -184,19 +183,19 @@ static bool read_step(Sampler *sampler, Error *error) {
         a->sequence->pending--;
         record_draws(sampler, a->sequence, &step, a->slot);
     }
-    StepShape shape = step.flight.shape;
+    StepShape shape = step.queued.shape;
     for (int i = 0; i < shape.mtp_drafts; i++)
-        sampler->mtp_drafts[i] = step.flight.reports[first_draft_slot(shape) + i * shape.drafting.rows];
+        sampler->mtp_drafts[i] = step.queued.reports[first_draft_slot(shape) + i * shape.drafting.rows];
     sampler->mtp_draft_count = shape.mtp_drafts;
     time_step(sampler, &step);
-    return runner_is_late(&sampler->runner, &step.flight, sampler->slice);
+    return runner_is_late(&sampler->runner, &step.queued, sampler->slice);
 }
 
 // Gives the scheduler an empty cache, and no requests. A step in flight is forgotten, and will run again.
 static void reset_cache(Sampler *sampler, int homes, CacheSize size) {
     for (; sampler->unread_count; sampler->unread_count--) {
         Unread *step = &sampler->unread[sampler->unread_count - 1];
-        runner_land(&sampler->runner, &step->flight, &(Error){0});
+        runner_wait(&sampler->runner, &step->queued, &(Error){0});
         for (size_t i = 0; i < step->awaited.count; i++)
             if (step->awaited.items[i].sequence) step->awaited.items[i].sequence->pending--;
     }
@@ -222,7 +221,7 @@ static bool fit_memory(Sampler *sampler, bool is_cached, Error *error) {
     Load load = load_of(model, homes, sampler->reservation, sampler->requests.items, sampler->requests.count);
     load_add_waiting_episodes(&load, model, sampler->scheduler.histories.items,
                               sampler->scheduler.histories.count);
-    budget->is_all &= is_cached; // there may be more by now
+    budget->is_all &= is_cached; // more memory may be free by now
     bool is_kept = budget_keep(budget, model, &load),
          ok = is_kept || budget_make(budget, model, &load, error);
     free(load.adapters.items);
@@ -316,13 +315,13 @@ static void note_picks(Sampler *sampler, Unread *unread) {
                        .is_decoding = step->picks.count == step->chunks.count,
                        .is_stalled = sampler->runner.is_pipelined && sampler->unread_count == 1,
                        .with_mtp = shape.with_mtp};
-    Speculate keenest = SPECULATE_NEVER;
+    Speculate highest_mode = SPECULATE_NEVER;
     for (const Chunk *chunk = step->chunks.items; chunk < ARRAY_END(step->chunks); chunk++) {
-        keenest = MAX(keenest, chunk->sequence->prompt->request->speculate);
+        highest_mode = MAX(highest_mode, chunk->sequence->prompt->request->speculate);
         timing->drafts += chunk->drafts;
         timing->is_decoding &= chunk->count == 1;
     }
-    timing->is_auto = keenest == SPECULATE_AUTO;
+    timing->is_auto = highest_mode == SPECULATE_AUTO;
     for (const Pick *pick = step->picks.items; pick < ARRAY_END(step->picks); pick++) {
         const Chunk *chunk = &step->chunks.items[pick->chunk];
         ARRAY_PUSH(unread->awaited, (Awaited){pick->sequence, pick->sequence->slot});
@@ -339,9 +338,9 @@ static bool queue_step(Sampler *sampler, const Adapter *adapter, Error *error) {
     note_picks(sampler, unread);
     sampler->rows += sampler->batch.shape.rows.rows;
     carry_timing(sampler, unread);
-    bool ok = runner_launch(runner, &unread->flight, &sampler->batch, adapter, sampler->slice, error);
-    unread->timing.is_typical = unread->flight.is_typical;
-    sampler->unread[0].timing.is_typical &= unread->flight.is_typical; // which is read the later for it
+    bool ok = runner_launch(runner, &unread->queued, &sampler->batch, adapter, sampler->slice, error);
+    unread->timing.is_typical = unread->queued.is_typical;
+    sampler->unread[0].timing.is_typical &= unread->queued.is_typical; // since this launch delays its reading
     return ok;
 }
 

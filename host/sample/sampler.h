@@ -1,5 +1,5 @@
 // The sampling engine. Requests join and leave between slices of steps, and those of one adapter share each
-// step. Every rank makes each call, and schedules for all the replicas, so they agree without a word.
+// step. Every rank makes each call, and schedules for all the replicas, so they agree with no messages.
 //
 // The KV cache outlasts the requests, until an adapter changes or something else needs the workspace. If that
 // happens to requests in progress, their keys are computed again and they go on.
@@ -31,7 +31,7 @@ typedef struct {
 
 // A step that has been queued and not yet read.
 typedef struct {
-    Flight flight;
+    QueuedStep queued;
     ARRAY(Awaited) awaited;
     Timing timing;
     Timing carried; // an earlier step's, whose lap travels with this one, or zeroes
@@ -49,14 +49,14 @@ typedef struct {
     ARRAY(Request *) requests; // by rising id
     int64_t last_id;
     int64_t prompt_tokens, rows; // that it has been given, and has run; for tests
-    int64_t turns, turn;         // how many have ended, and a request whose adapter has the present one
+    int64_t turns, turn; // adapters take turns: how many have ended, and a request whose adapter has this one
     int turn_steps;
 
     Unread unread[2]; // the older first; one may stay in flight between slices
     int unread_count;
-    ARRAY(Timing) uncarried;           // of the steps that have been read: two at most
-    double read_at, left_at;           // when the last step was read, and when the last slice ended
-    float step_seconds;                // that the last step took
+    ARRAY(Timing) uncarried; // of the steps that were read, but whose times no step has yet all-gathered
+    double read_at, left_at; // when the last step was read, and when the last slice ended
+    float step_seconds;      // that the last step took
     Score mtp_drafts[MOST_MTP_DRAFTS]; // the first drafting row's in the last step that was read, for tests
     int mtp_draft_count;
     TimeSlice slice;

@@ -71,7 +71,7 @@ static void drop_spent_waiting(Prompt *prompt) {
         prompt->waiting.count--;
 }
 
-void scheduler_sweep(Scheduler *s) {
+void scheduler_drop_finished(Scheduler *s) {
     size_t kept = 0;
     for (size_t i = 0; i < s->prompts.count; i++) {
         Prompt *prompt = s->prompts.items[i];
@@ -130,7 +130,7 @@ void scheduler_add(Scheduler *s, Prompt *prompts, int count) {
     }
 }
 
-// Sends the home's latest sequence back to wait, of a prompt with more than `spared` running.
+// Pre-empts the home's latest sequence, among the prompts that have more than `spared` running.
 static bool preempt(Scheduler *s, int home, size_t spared) {
     for (size_t i = s->prompts.count; i-- > 0;) {
         Prompt *prompt = s->prompts.items[i];
@@ -175,7 +175,7 @@ static void count_on_home(Scheduler *s, const Sequence *sequence) {
 
 static void begin_step(Scheduler *s, uint64_t variant) {
     s->step.chunks.count = s->step.picks.count = s->step.copies.count = 0;
-    scheduler_sweep(s);
+    scheduler_drop_finished(s);
     for (size_t i = 0; i < s->prompts.count; i++)
         if (s->prompts.items[i]->variant == variant) grow_running(s, s->prompts.items[i]);
     for (Home *home = s->homes; home < s->homes + s->home_count; home++)
@@ -251,8 +251,8 @@ static void add_chunk(Scheduler *s, Sequence *sequence) {
     }
 }
 
-// Whether the home can take an open sequence and still let its others grow for a while. A small one asks for
-// little of that.
+// Whether the home can take an open sequence and still leave pages for its others to grow. A short sequence
+// needs less of that headroom.
 static bool can_hold(const Scheduler *s, const Home *home, const Sequence *sequence) {
     bool is_extra = s->is_shared && sequence->prompt->running.count > 0;
     if (home->running >= s->limits.running - (is_extra ? s->limits.running / KEPT_PLACES : 0)) return false;
@@ -315,8 +315,7 @@ static Outcome start_anywhere(Scheduler *s, Prompt *prompt) {
     return start_on(s, best, prompt, NULL);
 }
 
-// `sibling` had the whole prompt cached before this step, or is NULL. Returns whether later prompts may
-// start.
+// `sibling` had the whole prompt cached before this step, or is NULL. True if later prompts may start.
 static bool start_waiting(Scheduler *s, Prompt *prompt, const Sequence *sibling) {
     if (prompt->running.count && !sibling) return true; // they will fork from the one that is prefilling
     Outcome outcome = sibling ? RUNS : BLOCKED;

@@ -57,7 +57,7 @@ typedef struct {
     PagePool pool, states;
     Window window;
     int running;
-    // Of the step in the making:
+    // Of the step being built:
     int prefill_room, draft_room, picks;
     int headroom;     // pages that the running sequences will soon take
     int64_t load;     // their positions, and those of the siblings that will join them
@@ -95,7 +95,7 @@ void scheduler_add(Scheduler *scheduler, Prompt *prompts, int count);
 
 // Lets go of the sequences that have no token left to draw, and of prompts that have no others, so that they
 // can be freed. To abort a sequence, set `stopped` first.
-void scheduler_sweep(Scheduler *scheduler);
+void scheduler_drop_finished(Scheduler *scheduler);
 
 // Fills in the variant's next step, or returns false if it has none now. While a sequence has tokens left,
 // some variant has one, unless `too_long` is set. Each pick adds one to its sequence's `pending`. At most one

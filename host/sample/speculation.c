@@ -32,7 +32,7 @@ static int count_running(const Scheduler *scheduler, uint64_t variant) {
     return (int)count;
 }
 
-// A step has room for only so many drafts. In equal parts they hurry the whole batch, and not just its start.
+// The most drafts for each sequence. Equal shares of a step's room let the whole batch end sooner.
 static int most_drafts(const Scheduler *scheduler, int sequences) {
     int room = 0;
     for (const Home *home = scheduler->homes; home < scheduler->homes + scheduler->home_count; home++) {
@@ -44,7 +44,8 @@ static int most_drafts(const Scheduler *scheduler, int sequences) {
 
 // Learning
 
-// A last token may be of a broken step, and leads to no other.
+// The tokens that the table hasn't seen. A sequence's last is left out: it may be invalid, and nothing
+// follows it.
 static int unlearned(const Sequence *sequence) {
     return MAX((int)sequence->tokens.count - sequence->stopped - sequence->learned, 0);
 }

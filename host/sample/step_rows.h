@@ -4,7 +4,8 @@
 #include "host/model/rows.h"
 #include "host/sample/scheduler.h"
 
-// How the cache is divided. The scheduler's homes are those of the first replica, then those of the next.
+// How the KV cache is divided. A home is a part with tokens of its own: a replica's whole cache, or one
+// rank's where the replica divides it by tokens. The scheduler numbers them replica by replica.
 typedef struct {
     const Mesh *mesh;
     int count;          // of a replica: 1, or one for each of its ranks
@@ -29,7 +30,7 @@ static inline bool is_held_home(Homes homes, int home) {
 typedef enum {
     PAD_LEAST,  // each replica runs its own rows
     PAD_EQUAL,  // they all run as many
-    PAD_STEADY, // and every size is rounded up, so that the shape comes back
+    PAD_STEADY, // and every size is rounded up, so that the shape recurs and its graph is reused
 } Padding;
 
 // It is the same on every rank.

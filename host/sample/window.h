@@ -14,7 +14,7 @@
 typedef struct {
     int size; // of the window, in positions
     PagePool pool;
-    int spare; // in the step in the making: pages beyond the shares of the running sequences
+    int spare; // in the step being built: pages beyond the running sequences' shares
 } Window;
 
 // Follows sequence_open, and takes the sequence back to the latest place whose window is there.

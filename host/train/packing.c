@@ -59,7 +59,7 @@ static int compare_members(const void *a, const void *b) {
     return ((const Member *)a)->sequence->index - ((const Member *)b)->sequence->index;
 }
 
-// The rows of the latest sequence from position `shared` on get no more viewers.
+// Ends the latest sequence's branch of the trie: no later row attends to its rows from `shared` on.
 static void end_branch(Packing *p, const int32_t *path, int shared, int length) {
     for (int position = shared; position < length; position++)
         p->viewers_end[path[position]] = (int32_t)p->rows.tokens.count;

@@ -8,7 +8,7 @@ typedef uint16_t Eight __attribute__((vector_size(16)));
 
 // Whether eight experts are distinct and at most `last`. The largest models pick eight, and a step has
 // millions of routes, so these are compared all at once.
-static bool are_sound(const uint16_t *picks, uint16_t last) {
+static bool are_valid(const uint16_t *picks, uint16_t last) {
     Eight a;
     memcpy(&a, picks, sizeof a);
     Eight by_two = {a[2], a[3], a[4], a[5], a[6], a[7], a[0], a[1]},
@@ -23,7 +23,7 @@ static bool are_sound(const uint16_t *picks, uint16_t last) {
 
 bool route_check(const uint16_t *route, const ModelConfig *config, Error *error) {
     for (int layer = 0; layer < config->layers; layer++, route += config->moe.top_k) {
-        if (config->moe.top_k == 8 && are_sound(route, (uint16_t)(config->moe.experts - 1))) continue;
+        if (config->moe.top_k == 8 && are_valid(route, (uint16_t)(config->moe.experts - 1))) continue;
         for (int k = 0; config->moe.runs_in[layer] && k < config->moe.top_k; k++) {
             if (route[k] >= config->moe.experts)
                 return FAIL(error, "layer %d has experts 0 to %d, not %d", layer, config->moe.experts - 1,
@@ -55,10 +55,8 @@ static inline void pack_rows(uint8_t *restrict bytes, const uint16_t *const *rou
 }
 
 void routes_pack(uint8_t *packed, const uint16_t *const *routes, int rows, const ModelConfig *config) {
-    enum {
-        BLOCK = 16,
-        LINE = 32
-    }; // rows whose routes stay in the cache for all the layers; picks in its line
+    enum { BLOCK = 16 }; // rows whose routes stay in the CPU's cache through all the layers
+    enum { LINE = 32 };  // picks in a cache line
     int layers = config->layers, top_k = config->moe.top_k;
     for (int row = 0; row < rows; row++) packed[row] = routes[row] != NULL;
     for (int first = 0; first < rows; first += BLOCK) {

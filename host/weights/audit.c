@@ -73,9 +73,9 @@ static bool audit_linear(uint64_t *fingerprint, Model *model, const WeightSource
     Pass pass = {model, device};
     size_t cols = linear->weight.cols, count = linear->weight.count * cols;
     float *rows = NEW(float, count);
-    workspace_rehearse(device);
+    dry_run_begin(device);
     probe(rows, &pass, linear);
-    bool sound = workspace_begin(device, workspace_rehearsed(device), "the load audit", error);
+    bool sound = workspace_begin(device, dry_run_end(device), "the load audit", error);
     if (sound) probe(rows, &pass, linear);
     sound = sound && device_wait(device, error);
     for (size_t i = 0; i < count; i++) *fingerprint = noise_bits(*fingerprint, float_bits(rows[i]));

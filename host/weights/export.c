@@ -92,7 +92,7 @@ static bool put_quantized(Export *e, int index, int matrix, Error *error) {
     return !loses_stack || put_decoded(e, &stored, error);
 }
 
-// It needn't belong to a module: a draft layer's matrices would be no use in a format that the config lacks.
+// Rewrites any other FP8 matrix, such as an MTP layer's, as BF16, since the new config doesn't describe FP8.
 static bool put_widened(Export *e, const StoredTensor *tensor, Error *error) {
     StoredMatrix matrix = {e->source->files, .fp8_block = e->source->fp8_block};
     const char *suffix = strrchr(tensor->name, '.');

@@ -5,8 +5,7 @@
 #include "host/io/safetensors_writer.h"
 #include "host/weights/source.h"
 
-// Set the first three to begin. The matrices are walked twice: to declare the tensors, and then to write
-// them.
+// Set the first three fields. An export makes two passes: one declares the tensors, and one writes them.
 typedef struct {
     const Model *model;
     const WeightSource *source;

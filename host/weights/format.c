@@ -35,7 +35,7 @@ static bool has_dtype(const StoredTensor *tensor, const char *dtype) {
 static StoredTensor block_of(const StoredMatrix *m, const StoredTensor *tensor, Slice slice, int packed) {
     int first_col = slice.first_col / packed, cols = slice.cols / packed;
     if (!m->stack) return stored_block(tensor, slice.first_row, slice.rows, first_col, cols);
-    // Where modules take turns, a row of each makes up one row of a wider matrix.
+    // Where modules are interleaved, a row of each makes up one row of a wider matrix.
     const Module *module = m->module;
     int side_by_side = module->stack.is_interleaved ? module->stack.parts : 1, width = m->cols / packed;
     int64_t row = (int64_t)m->matrix * module->stack.parts * m->rows + stacked_row(module, slice.first_row);

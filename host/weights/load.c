@@ -232,7 +232,7 @@ static bool load_share(Model *model, const WeightSource *source, Error *error) {
 }
 
 bool model_load(Model *model, const WeightSource *source, Error *error) {
-    if (model->device.on_paper) return true;
+    if (model->device.has_dry_backend) return true;
     bool loaded = mesh_connect(&model->mesh, model->device.backend, error) &&
                   world_agree(load_share(model, source, error), error) && model_audit(model, source, error);
     workspace_drop(&model->device);

@@ -7,6 +7,6 @@ typedef struct ReadAhead ReadAhead;
 
 // The matrices come in the order of the modules, and within one in that of the experts.
 ReadAhead *read_ahead_start(const WeightSource *source, const Model *model);
-bool read_ahead_take(ReadAhead *reader, HostMatrix *host,
-                     Error *error);      // the caller frees it, even on failure
+// The caller frees `host`, even on failure.
+bool read_ahead_take(ReadAhead *reader, HostMatrix *host, Error *error);
 void read_ahead_stop(ReadAhead *reader); // NULL is allowed

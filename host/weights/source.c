@@ -236,9 +236,9 @@ static StagedMatrix take_room(const WeightSource *source, Device *device, const 
 bool source_stage(StagedMatrix *staged, const WeightSource *source, Device *device, const Module *module,
                   int matrix, const HostMatrix *host, Error *error) {
     Slice slice = module->held;
-    workspace_rehearse(device);
+    dry_run_begin(device);
     take_room(source, device, module, slice);
-    if (!workspace_begin(device, workspace_rehearsed(device), "loading a tensor", error)) return false;
+    if (!workspace_begin(device, dry_run_end(device), "loading a tensor", error)) return false;
     *staged = take_room(source, device, module, slice);
     if (!source->files)
         stage_seeded_values(staged, source->seed, device, module, matrix, slice);

@@ -13,8 +13,7 @@ typedef struct {
 // Opens the folder's files, which the caller closes whether or not it succeeds.
 bool source_open(WeightSource *source, const Model *model, const char *folder, Error *error);
 
-// Whether the folder's files hold a tensor called `head` that differs from the embedding. Not if they can't
-// be read.
+// Whether the folder has a tensor called `head` that differs from the embedding. False if it can't be read.
 bool source_has_own_head(const Model *model, const char *folder, const char *head);
 
 StoredMatrix source_matrix(const WeightSource *source, const Module *module, int matrix); // it has files
@@ -46,7 +45,7 @@ bool source_stage(StagedMatrix *staged, const WeightSource *source, Device *devi
 // Warns that reading has rounded that many weights, unless there are none.
 void source_report_rounding(size_t rounded);
 
-// Whether the format of the module's matrices has a place for the next.
+// Whether the module's format stores input scales.
 bool source_has_input_scales(const WeightSource *source, const Module *module);
 
 // The tensor scale that calibration chose for a matrix's input.

@@ -116,43 +116,43 @@ static void log_softmax_backward(Backend *backend, Tensor d_logits, const ScoreG
     }
 }
 
-// Each slope adds up to 0, so its entry at the token follows from the others. That keeps it accurate where
+// Each gradient adds up to 0, so its entry at the token follows from the others. That keeps it accurate where
 // the token is all but certain.
-static SlopeProducts multiply_slopes(Distribution d, Score score, float temperature) {
+static GradientProducts row_products(Distribution d, Score score, float temperature) {
     d.scaled[score.token] = -INFINITY;
-    double u = 0, v = 0, uu = 0, uv = 0, vv = 0; // u and v: the slopes, negated
+    double u = 0, v = 0, uu = 0, uv = 0, vv = 0; // u and v: the gradients, negated
     for (int first = 0; first < d.padded; first += SHORT_RUN) {
         Floats run_u = {0}, run_v = {0}, run_uu = {0}, run_uv = {0}, run_vv = {0};
         for (int id = first; id < smaller(first + SHORT_RUN, d.padded); id += LANES) {
             Floats logp = load(d.scaled + id, LANES) - score.log_sum, p = exponential(logp),
-                   slope = where(p == 0.0f, p, p * (logp + score.entropy));
+                   entropy_term = where(p == 0.0f, p, p * (logp + score.entropy));
             run_u += p;
-            run_v += slope;
+            run_v += entropy_term;
             run_uu += p * p;
-            run_uv += p * slope;
-            run_vv += slope * slope;
+            run_uv += p * entropy_term;
+            run_vv += entropy_term * entropy_term;
         }
         u += total(run_u), v += total(run_v);
         uu += total(run_uu), uv += total(run_uv), vv += total(run_vv);
     }
     double scale = 1 / (temperature * temperature);
-    return (SlopeProducts){(float)(scale * (uu + u * u)), (float)(scale * (uv + u * v)),
-                           (float)(scale * (vv + v * v))};
+    return (GradientProducts){(float)(scale * (uu + u * u)), (float)(scale * (uv + u * v)),
+                              (float)(scale * (vv + v * v))};
 }
 
-static void slope_products(Backend *backend, SlopeProducts *products, const Score *scores, Tensor logits,
-                           Choices choices) {
+static void gradient_products(Backend *backend, GradientProducts *products, const Score *scores,
+                              Tensor logits, Choices choices) {
     float *scratch = cpu_scratch(backend, omp_get_max_threads() * room_for(logits));
     if (!scratch) return;
     PARALLEL_FOR(4 * elements(logits))
     for (int row = 0; row < logits.rows; row++)
-        products[row] = multiply_slopes(scale_row(scratch, logits, choices, row), scores[row],
-                                        choices.rows[row].temperature);
+        products[row] = row_products(scale_row(scratch, logits, choices, row), scores[row],
+                                     choices.rows[row].temperature);
 }
 
 void cpu_add_head_ops(BackendOps *ops) {
     ops->log_softmax = log_softmax;
     ops->log_softmax_backward = log_softmax_backward;
-    ops->slope_products = slope_products;
+    ops->gradient_products = gradient_products;
     ops->sample = sample;
 }

@@ -204,9 +204,10 @@ __global__ void score_gradient_kernel(Tensor d_logits, const ScoreGradient *grad
     }
 }
 
-// As on the CPU: u and v are the slopes, negated, and their entries at the token follow from the others.
-__global__ __launch_bounds__(THREADS) void slope_products_kernel(SlopeProducts *products, const Score *scores,
-                                                                 Tensor logits, Choices choices) {
+// As on the CPU: u and v are the gradients, negated, and their entries at the token follow from the others.
+__global__ __launch_bounds__(THREADS) void gradient_products_kernel(GradientProducts *products,
+                                                                    const Score *scores, Tensor logits,
+                                                                    Choices choices) {
     Row row(logits, choices, blockIdx.x);
     Score score = scores[blockIdx.x];
     float sum_u = 0, sum_v = 0, uu = 0, uv = 0, vv = 0;
@@ -225,16 +226,16 @@ __global__ __launch_bounds__(THREADS) void slope_products_kernel(SlopeProducts *
         }
     }
     float u = block_reduce(sum_u, Sum()), v = block_reduce(sum_v, Sum()), scale = row.coldness * row.coldness;
-    SlopeProducts result = {scale * (block_reduce(uu, Sum()) + u * u),
-                            scale * (block_reduce(uv, Sum()) + u * v),
-                            scale * (block_reduce(vv, Sum()) + v * v)};
+    GradientProducts result = {scale * (block_reduce(uu, Sum()) + u * u),
+                               scale * (block_reduce(uv, Sum()) + u * v),
+                               scale * (block_reduce(vv, Sum()) + v * v)};
     if (threadIdx.x == 0) products[blockIdx.x] = result;
 }
 
-void slope_products(Backend *backend, SlopeProducts *products, const Score *scores, Tensor logits,
-                    Choices choices) {
-    launch(cuda(backend), "slope_products", slope_products_kernel, logits.rows, THREADS, 0, products, scores,
-           logits, choices);
+void gradient_products(Backend *backend, GradientProducts *products, const Score *scores, Tensor logits,
+                       Choices choices) {
+    launch(cuda(backend), "gradient_products", gradient_products_kernel, logits.rows, THREADS, 0, products,
+           scores, logits, choices);
 }
 
 void log_softmax(Backend *backend, Score *scores, Tensor logits, Choices choices) {
@@ -260,6 +261,6 @@ void log_softmax_backward(Backend *backend, Tensor d_logits, const ScoreGradient
 void cuda_add_head_ops(BackendOps &ops) {
     ops.log_softmax = log_softmax;
     ops.log_softmax_backward = log_softmax_backward;
-    ops.slope_products = slope_products;
+    ops.gradient_products = gradient_products;
     ops.sample = sample;
 }

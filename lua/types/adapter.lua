@@ -9,7 +9,7 @@ local Handle = {}
 ---@param seed integer
 function Handle:seed(seed) end
 
----A frozen copy, which can only be given to a sampler or a scoring sweep, or closed.
+---A frozen copy, which can only be given to a sampler or to scoring, or closed.
 ---@return qhost.AdapterHandle
 function Handle:snapshot() end
 

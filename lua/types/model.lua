@@ -27,12 +27,12 @@ local model = {}
 ---@field window integer that window, or 0
 ---@field collectives integer so far, of these two kinds:
 ---@field replica_bytes number that this rank has sent within its replica,
----@field feed_bytes number and to the other replicas that share its experts
+---@field expert_bytes number and to the other replicas that share its experts
 ---@field held_bytes number
 ---@field peak_bytes number
 
 ---@class qhost.Placement
----@field device? "cpu"|"cuda"|"paper"
+---@field device? "cpu"|"cuda"|"dry-run"
 ---@field memory_limit integer bytes; 0 for none
 ---@field input_scale? "auto"|"checkpoint"|"dynamic" nil leaves activations unquantized
 ---@field mtp? boolean loads the MTP layer, if the family describes one and the checkpoint has it

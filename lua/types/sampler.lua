@@ -34,7 +34,7 @@ function Handle:abort(request) end
 ---Forgets the cached prefixes.
 function Handle:flush() end
 
----@return { steps: integer, graph_steps: integer, preemptions: integer, prompt_tokens: integer, rows: integer, homes: integer, home_tokens: integer } counts so far, and the parts of a replica's cache
+---@return { steps: integer, preemptions: integer, prompt_tokens: integer, rows: integer, homes: integer, home_tokens: integer } counts so far, and the parts of a replica's cache
 function Handle:counts() end
 
 ---What the MTP layer drafted for the first sequence, in the last step that was read.

@@ -144,17 +144,17 @@ return function(folder)
   add("policy:lend", function() return (adapter()) end)
   add("policy:discard", function() return adapter(), "gradient" end)
 
-  local function sweep_arguments()
+  local function loop_arguments()
     local of = model()
     local sequence =
       { tokens = { 1, 2 }, mask = { 0, 1 }, allowed = { 2 }, temperature = 1, routes = { "\1\0" } }
     return of, adapter(of), { sequence }, { training = true, row_limit = 0, recompute = true }
   end
   local function trained()
-    local of, policy, batch, options = sweep_arguments()
-    local sweep = kept(native.sweep.begin(of, policy, batch, options))
-    sweep:forward()
-    return sweep, policy, of
+    local of, policy, batch, options = loop_arguments()
+    local loop = kept(native.micro_batches.begin(of, policy, batch, options))
+    loop:forward()
+    return loop, policy, of
   end
   local function step_options()
     return {
@@ -167,14 +167,14 @@ return function(folder)
       eps = 1e-8,
     }
   end
-  add("sweep.begin", sweep_arguments)
-  add("sweep:forward", function() return kept(native.sweep.begin(sweep_arguments())) end)
+  add("micro_batches.begin", loop_arguments)
+  add("micro-batch loop:forward", function() return kept(native.micro_batches.begin(loop_arguments())) end)
   local ONE = native.array.floats(native.array.from_list { 1 })
-  add("sweep:likeliest", function() return (trained()) end)
-  add("sweep:backward", function() return trained(), ONE, ONE end)
+  add("micro-batch loop:likeliest", function() return (trained()) end)
+  add("micro-batch loop:backward", function() return trained(), ONE, ONE end)
   add("policy:step", function()
-    local sweep, policy = trained()
-    sweep:backward(ONE, ONE)
+    local loop, policy = trained()
+    loop:backward(ONE, ONE)
     return policy, step_options()
   end)
 
@@ -209,15 +209,15 @@ return function(folder)
   add("model or policy:reserve", function() return (order()), { context = 4, n = 1, cache_tokens = 16 } end)
 
   local function outlive_parents()
-    local sweep, policy, of = trained()
+    local loop, policy, of = trained()
     local sampler, sampled, stops = busy_sampler(of)
     for _, parent in ipairs { of, sampled, stops } do
       parent:close()
     end
-    sweep:backward(ONE, ONE)
+    loop:backward(ONE, ONE)
     assert(policy:step(step_options()) >= 0)
     policy:close()
-    t.equal(sweep:forward(), nil)
+    t.equal(loop:forward(), nil)
     assert(select(2, sampler:advance(60, { { {}, {}, {}, {} } })) > 0)
     close_all()
   end

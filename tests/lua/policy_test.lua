@@ -83,7 +83,7 @@ t.test("a sequence that doesn't fit is recomputed", recomputes_to_fit)
 
 t.test("the same holds for a GPU's sizes, in a dry run", function()
   local device = launch.device
-  launch.device = "paper"
+  launch.device = "dry-run"
   local passed, failure = pcall(recomputes_to_fit)
   launch.device = device
   assert(passed, failure)

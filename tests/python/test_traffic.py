@@ -30,7 +30,7 @@ local function measure(trip, work)
   local before = model._handle:describe()
   work()
   local after = model._handle:describe()
-  for _, key in ipairs { "collectives", "replica_bytes", "feed_bytes" } do trip[key] = after[key] - before[key] end
+  for _, key in ipairs { "collectives", "replica_bytes", "expert_bytes" } do trip[key] = after[key] - before[key] end
   trips[#trips + 1] = trip
 end
 
@@ -60,7 +60,7 @@ local json = require "qhost.json"
 local q = require "qhost"
 local cfg = q.config { model = "", ranks = 1, tp = 1, ep = 1 }
 local handle, declared = require "qhost.model.declare"(cfg.model)
-local placement = require("qhost.model").placement({ tp = cfg.tp, ep = cfg.ep }, "paper")
+local placement = require("qhost.model").placement({ tp = cfg.tp, ep = cfg.ep }, "dry-run")
 placement.stand_in_ranks = cfg.ranks
 handle:load(1, {}, placement)
 local shape, results = Costs.new(handle, declared.description, {}, cfg.ranks, { targets = "all", rank = 2 }), {}
@@ -94,5 +94,5 @@ def test_the_ranks_send_what_the_plan_computes(run_qhost, tmp_path, case, ranks,
     assert computed.returncode == 0, computed.stderr
     trips = json.loads((tmp_path / "trips.json").read_text())
     for trip, plan in zip(trips, json.loads(computed.stdout), strict=True):
-        sent = (trip["replica_bytes"] + trip["feed_bytes"]) / 2 / trip["rows"]
+        sent = (trip["replica_bytes"] + trip["expert_bytes"]) / 2 / trip["rows"]
         assert (trip["collectives"], sent) == (plan["collectives"], plan["bytes"] + plan["far_bytes"]), trip

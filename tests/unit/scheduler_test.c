@@ -338,7 +338,7 @@ static void lose_cache(Bench *bench, Group *const *live, int count) {
 
 // Frees the finished groups, whose memory the scheduler must never read again. Returns how many are left.
 static int end_finished(Bench *bench, Group **live, int count) {
-    scheduler_sweep(&bench->scheduler);
+    scheduler_drop_finished(&bench->scheduler);
     int kept = 0;
     for (int i = 0; i < count; i++) {
         if (!group_is_finished(live[i])) {

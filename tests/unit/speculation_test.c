@@ -101,7 +101,7 @@ static void run_step(const Passes *p, const StepMemory *memory) {
 }
 
 void __wrap_passes_run(Passes *passes, const StepMemory *memory) {
-    if (passes->trunk.pass.device->rehearsing) return;
+    if (passes->trunk.pass.device->in_dry_run) return;
     if (capture) {
         *capture = (Graph){*passes, *memory};
     } else {

@@ -25,10 +25,10 @@ static void sample(Backend *backend, Score *scores, Tensor logits, Choices choic
     }
 }
 
-static void gradient_products(Backend *backend, SlopeProducts *products, const Score *scores, Tensor logits,
-                              Choices choices) {
+static void gradient_products(Backend *backend, GradientProducts *products, const Score *scores,
+                              Tensor logits, Choices choices) {
     (void)backend, (void)scores, (void)choices;
-    for (int row = 0; row < logits.rows; row++) products[row] = (SlopeProducts){1, 0, 1};
+    for (int row = 0; row < logits.rows; row++) products[row] = (GradientProducts){1, 0, 1};
 }
 
 static void sum_squares(Backend *backend, double *sum, const float *values, size_t count) {
@@ -47,7 +47,7 @@ static void go_idle(Backend *backend, const Attention *attention) {
     memcpy(&ops.zero, &idle, sizeof idle);
     ops.log_softmax = score;
     ops.sample = sample;
-    ops.slope_products = gradient_products;
+    ops.gradient_products = gradient_products;
     ops.sum_squares = sum_squares;
 }
 

@@ -77,9 +77,9 @@ static void log_softmax_case(Run *run, const void *parameters) {
     run->ops->log_softmax(run->backend, scores, head.logits, choices);
     expect_scores(run, scores, c->rows);
 
-    SlopeProducts *products = poisoned_array(run, c->rows * sizeof *products);
-    run->ops->slope_products(run->backend, products, scores, head.logits, choices);
-    expect_floats(run, "slope products", (const float *)products, 3 * (size_t)c->rows, FP32_ROUNDING);
+    GradientProducts *products = poisoned_array(run, c->rows * sizeof *products);
+    run->ops->gradient_products(run->backend, products, scores, head.logits, choices);
+    expect_floats(run, "gradient products", (const float *)products, 3 * (size_t)c->rows, FP32_ROUNDING);
 
     Tensor d_logits = poisoned_tensor(run, c->rows, 1, c->vocabulary);
     const ScoreGradient *gradients = (const ScoreGradient *)random_floats(run, 2 * (size_t)c->rows, 1);

@@ -15,8 +15,8 @@ local system = require "qhost.native.system"
 local tables = require "qhost.tables"
 local vocabulary = require "qhost.model.vocabulary"
 
----@module "qhost.native.sweep"
-local sweep = ranks.mirror "qhost.native.sweep"
+---@module "qhost.native.micro_batches"
+local native_loop = ranks.mirror "qhost.native.micro_batches"
 ---@module "qhost.native.tokenizer"
 local tokenizers = ranks.mirror "qhost.native.tokenizer"
 
@@ -86,14 +86,14 @@ end
 ---@param model qhost.Model
 ---@param adapter? qhost.AdapterHandle
 ---@param batch qhost.Sequence[]
----@param plan qhost.SweepOptions
----@return qhost.SweepHandle
-function inference.sweep(model, adapter, batch, plan)
-  return sweep.begin(model._handle, adapter, ranks.unsent(batch), plan)
+---@param plan qhost.MicroBatchOptions
+---@return qhost.MicroBatchesHandle
+function inference.micro_batches(model, adapter, batch, plan)
+  return native_loop.begin(model._handle, adapter, ranks.unsent(batch), plan)
 end
 
----Iterates over a sweep's micro-batches, between which Ctrl-C can act. In the REPL, it shows a bar.
----@param micro_batches qhost.SweepHandle
+---Iterates over the micro-batches, between which Ctrl-C can act. In the REPL, it shows a bar.
+---@param micro_batches qhost.MicroBatchesHandle
 ---@param label string
 ---@param sequences integer
 ---@return fun(): integer[]?, qhost.Array, qhost.Array, qhost.Array[]?
@@ -119,7 +119,7 @@ function inference.score(model, adapter, batch, with_likeliest)
   inference.check_list("score", batch, "sequences, such as { { tokens = { 1, 2 } } }")
   local stop_timing = phases.start "scoring"
   local micro_batches, scores =
-    inference.sweep(model, adapter, batch, { row_limit = 0, likeliest = with_likeliest }), {}
+    inference.micro_batches(model, adapter, batch, { row_limit = 0, likeliest = with_likeliest }), {}
   for members, logp, entropy in inference.each(micro_batches, "score", #batch) do
     local at, best, best_logp = 0, {}, {}
     if with_likeliest then

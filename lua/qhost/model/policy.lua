@@ -179,8 +179,8 @@ function Policy:backward(batch, loss_function, opts)
   local o = options.check("backward", opts, BACKWARD_OPTIONS)
   local stop_timing = phases.start "backward"
   local plan = { training = true, row_limit = o.micro_batch_tokens, recompute = o.recompute }
-  plan.slope_products = tally.is_sampled(batch)
-  local micro_batches = inference.sweep(self.model, self._handle, batch, plan)
+  plan.gradient_products = tally.is_sampled(batch)
+  local micro_batches = inference.micro_batches(self.model, self._handle, batch, plan)
   local remark = drop_partial_gradient(self)
   if remark then progress.say("backward: " .. remark) end
 
@@ -200,7 +200,7 @@ function Policy:backward(batch, loss_function, opts)
     if products then sums:add_diagnostics(diagnostics, products) end
     if self._rollouts then self._rollouts:advance() end
   end
-  self._partial, self._sampled_batch = nil, plan.slope_products and batch or nil
+  self._partial, self._sampled_batch = nil, plan.gradient_products and batch or nil
   micro_batches:close()
   return stop_timing(sums:stats())
 end

@@ -157,10 +157,10 @@ end
 ---@param gpu_gib number
 ---@return table<string, any>
 local function estimate(job, parallel, gpu_gib)
-  local r = measure(job, parallel, { device = "paper" })
+  local r = measure(job, parallel, { device = "dry-run" })
   -- Within the GPU's memory a step may make do with less, in smaller chunks. It fails if it can't.
   local ran, limited =
-    pcall(measure, job, parallel, { device = "paper", gpu_gib = math.max(gpu_gib - r.nccl, 1 / GIB) })
+    pcall(measure, job, parallel, { device = "dry-run", gpu_gib = math.max(gpu_gib - r.nccl, 1 / GIB) })
   if ran and total_gib(limited) <= gpu_gib then r = limited end
   local out = {
     folder = job.folder,

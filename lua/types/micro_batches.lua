@@ -1,7 +1,7 @@
----@meta qhost.native.sweep
-local sweep = {}
+---@meta qhost.native.micro_batches
+local micro_batches = {}
 
----@class qhost.SweepHandle
+---@class qhost.MicroBatchesHandle
 local Handle = {}
 
 ---Runs the next micro-batch, or returns nothing after the last. The scores are of its sequences in turn: the
@@ -9,7 +9,7 @@ local Handle = {}
 ---@return integer[]? members places in the batch
 ---@return qhost.Array logp
 ---@return qhost.Array entropy
----@return qhost.Array[]? products if asked for: one for each field of SlopeProducts in kernels/backend.h
+---@return qhost.Array[]? products if asked for: one for each field of GradientProducts in kernels/backend.h
 function Handle:forward() end
 
 ---The likeliest token in place of each that the micro-batch scored, if the options asked for it.
@@ -23,13 +23,13 @@ function Handle:backward(d_logp, d_entropy) end
 
 function Handle:close() end
 
----@alias qhost.SweepOptions { training?: boolean, slope_products?: boolean, likeliest?: boolean, row_limit: integer, recompute?: boolean }
+---@alias qhost.MicroBatchOptions { training?: boolean, gradient_products?: boolean, likeliest?: boolean, row_limit: integer, recompute?: boolean }
 
 ---@param model qhost.ModelHandle
 ---@param adapter? qhost.AdapterHandle
 ---@param batch? qhost.Sequence[] on rank 0
----@param options qhost.SweepOptions
----@return qhost.SweepHandle
-function sweep.begin(model, adapter, batch, options) end
+---@param options qhost.MicroBatchOptions
+---@return qhost.MicroBatchesHandle
+function micro_batches.begin(model, adapter, batch, options) end
 
-return sweep
+return micro_batches

@@ -4,14 +4,14 @@
 #include "host/bind/array_module.h"
 #include "host/bind/model_module.h"
 #include "host/dist/world.h"
+#include "host/train/micro_batches.h"
 #include "host/train/route.h"
-#include "host/train/sweep.h"
 
 enum { MODEL = 1, ADAPTER, BATCH, OPTIONS }; // the arguments of begin
 // Tables that it keeps beside them: the set of each `allowed` list, and the strings that routes point into.
 enum { KNOWN_SETS = OPTIONS + 1, HELD_ROUTES };
 
-static const HandleKind sweep_handle;
+static const HandleKind loop_handle;
 
 // Pushes a field of the sequence, with no metamethod, so that no Lua code runs while the batch is read.
 static bool has_field(lua_State *L, int sequence, const char *name) {
@@ -28,15 +28,15 @@ static float read_temperature(lua_State *L, int sequence, int number) {
     return (float)temperature;
 }
 
-static int read_allowed_set(lua_State *L, Sweep *sweep, int sequence, int number) {
+static int read_allowed_set(lua_State *L, MicroBatches *loop, int sequence, int number) {
     if (!has_field(L, sequence, "allowed")) return -1;
-    int vocabulary = sweep->model->config.vocabulary, list = lua_gettop(L), count;
+    int vocabulary = loop->model->config.vocabulary, list = lua_gettop(L), count;
     lua_pushvalue(L, list);
     lua_rawget(L, KNOWN_SETS);
     if (lua_isnumber(L, -1)) return (int)lua_tointeger(L, -1);
     const char *name = lua_pushfstring(L, "sequence %d: allowed", number);
     const int32_t *ids = bind_token_ids(L, list, name, vocabulary, &count);
-    int set = allowed_sets_add(&sweep->allowed, vocabulary, ids, count);
+    int set = allowed_sets_add(&loop->allowed, vocabulary, ids, count);
     lua_pushvalue(L, list);
     lua_pushinteger(L, set);
     lua_rawset(L, KNOWN_SETS);
@@ -61,11 +61,11 @@ static const bool *read_mask(lua_State *L, int sequence, int number, int length)
 }
 
 // Each entry is false, or a string of 16-bit experts, [layers, top_k].
-static void read_routes(lua_State *L, Sweep *sweep, Sequence *sequence, int number) {
-    const ModelConfig *config = &sweep->model->config;
+static void read_routes(lua_State *L, MicroBatches *loop, Sequence *sequence, int number) {
+    const ModelConfig *config = &loop->model->config;
     if (!config->moe.top_k) bind_raisef(L, "sequence %d has routes, but the model has no experts", number);
     if (!lua_istable(L, -1)) bind_raisef(L, "sequence %d: routes must be a list", number);
-    sweep_add_routes(sweep, sequence);
+    micro_batches_add_routes(loop, sequence);
     size_t bytes = sequence->route_size * sizeof(uint16_t);
     int list = lua_gettop(L);
     lua_createtable(L, sequence->length, 0);
@@ -89,8 +89,8 @@ static void read_routes(lua_State *L, Sweep *sweep, Sequence *sequence, int numb
 }
 
 // Scoring covers every token, and training the masked ones. Allowed ids restrict only masked tokens.
-static void read_sequence(lua_State *L, Sweep *sweep, int number) {
-    const ModelConfig *config = &sweep->model->config;
+static void read_sequence(lua_State *L, MicroBatches *loop, int number) {
+    const ModelConfig *config = &loop->model->config;
     int table = lua_gettop(L), length;
     if (!lua_istable(L, table) || !has_field(L, table, "tokens"))
         bind_raisef(L, "sequence %d must be a table with a field 'tokens'", number);
@@ -102,29 +102,29 @@ static void read_sequence(lua_State *L, Sweep *sweep, int number) {
                     number, length, config->max_positions);
     const bool *mask = read_mask(L, table, number, length);
     float temperature = read_temperature(L, table, number);
-    int allowed_set = read_allowed_set(L, sweep, table, number);
+    int allowed_set = read_allowed_set(L, loop, table, number);
 
-    Sequence *sequence = sweep_add_sequence(sweep, length);
+    Sequence *sequence = micro_batches_add_sequence(loop, length);
     sequence->temperature = temperature;
     sequence->allowed_set = allowed_set;
     for (int i = 0; i < length; i++) {
         bool is_restricted = mask[i] && allowed_set >= 0;
-        if (is_restricted && !allowed_sets_hold(&sweep->allowed, config->vocabulary, allowed_set, tokens[i]))
+        if (is_restricted && !allowed_sets_hold(&loop->allowed, config->vocabulary, allowed_set, tokens[i]))
             bind_raisef(L, "sequence %d: tokens[%d] is %d, which isn't among its allowed ids", number, i + 1,
                         tokens[i]);
         sequence->tokens[i] = tokens[i];
-        sequence->roles[i] = is_restricted                         ? RESTRICTED_TARGET
-                             : mask[i] || !sweep->options.training ? TARGET
-                                                                   : NOT_TARGET;
+        sequence->roles[i] = is_restricted                        ? RESTRICTED_TARGET
+                             : mask[i] || !loop->options.training ? TARGET
+                                                                  : NOT_TARGET;
     }
     // Routes are a policy's. The base, as the KL reference, keeps to its own.
-    if (sweep->adapter && has_field(L, table, "routes")) read_routes(L, sweep, sequence, number);
+    if (loop->adapter && has_field(L, table, "routes")) read_routes(L, loop, sequence, number);
 }
 
 static int begin(lua_State *L) {
-    SweepOptions options = {
+    MicroBatchOptions options = {
         .training = bind_flag_field(L, OPTIONS, "training"),
-        .slope_products = bind_flag_field(L, OPTIONS, "slope_products"),
+        .gradient_products = bind_flag_field(L, OPTIONS, "gradient_products"),
         .likeliest = bind_flag_field(L, OPTIONS, "likeliest"),
         .row_limit = (int)bind_integer_field(L, OPTIONS, "row_limit", 0, 1 << 24),
     };
@@ -136,22 +136,22 @@ static int begin(lua_State *L) {
     lua_settop(L, OPTIONS);
     lua_newtable(L);
     lua_newtable(L);
-    void **slot = bind_new_handle(L, &sweep_handle);
+    void **slot = bind_new_handle(L, &loop_handle);
     lua_pushvalue(L, HELD_ROUTES);
     lua_setfenv(L, -2);
     Model *model = bind_loaded_model(L, MODEL);
     Adapter *adapter = bind_optional_adapter(L, ADAPTER, model);
     if (options.training && !adapter) bind_raisef(L, "training needs an adapter");
-    Sweep *sweep = *slot = sweep_create(model, adapter, options);
+    MicroBatches *loop = *slot = micro_batches_create(model, adapter, options);
     for (int number = 1, top = lua_gettop(L); number <= (int)lua_objlen(L, BATCH); number++) {
         lua_rawgeti(L, BATCH, number);
-        read_sequence(L, sweep, number);
+        read_sequence(L, loop, number);
         lua_settop(L, top);
     }
     return 1;
 }
 
-static void push_products(lua_State *L, const SlopeProducts *products, int count) {
+static void push_products(lua_State *L, const GradientProducts *products, int count) {
     lua_createtable(L, 3, 0);
     Array *columns[3];
     for (int k = 0; k < 3; k++) {
@@ -166,34 +166,34 @@ static void push_products(lua_State *L, const SlopeProducts *products, int count
 }
 
 static int forward(lua_State *L) {
-    Sweep *sweep = bind_handle(L, 1, &sweep_handle);
+    MicroBatches *loop = bind_handle(L, 1, &loop_handle);
     Error error;
-    if (!sweep_forward(sweep, &error)) bind_raise(L, &error);
-    if (!sweep->member_count || world_rank() > 0) return 0;
-    lua_createtable(L, sweep->member_count, 0);
-    for (int i = 0; i < sweep->member_count; i++) {
-        lua_pushinteger(L, sweep->members[i] + 1);
+    if (!micro_batches_forward(loop, &error)) bind_raise(L, &error);
+    if (!loop->member_count || world_rank() > 0) return 0;
+    lua_createtable(L, loop->member_count, 0);
+    for (int i = 0; i < loop->member_count; i++) {
+        lua_pushinteger(L, loop->members[i] + 1);
         lua_rawseti(L, -2, i + 1);
     }
-    int count = sweep->target_count;
+    int count = loop->target_count;
     Array *logp = bind_new_array(L, count), *entropy = bind_new_array(L, count);
     for (int i = 0; i < count; i++) {
-        if (!isfinite(sweep->scores[i].logp)) bind_raisef(L, "the model's logits aren't finite");
-        logp->values[i] = sweep->scores[i].logp;
-        entropy->values[i] = sweep->scores[i].entropy;
+        if (!isfinite(loop->scores[i].logp)) bind_raisef(L, "the model's logits aren't finite");
+        logp->values[i] = loop->scores[i].logp;
+        entropy->values[i] = loop->scores[i].entropy;
     }
-    if (!sweep->products) return 3;
-    push_products(L, sweep->products, count);
+    if (!loop->products) return 3;
+    push_products(L, loop->products, count);
     return 4;
 }
 
 static int likeliest(lua_State *L) {
-    const Sweep *sweep = bind_handle(L, 1, &sweep_handle);
-    int count = sweep->likeliest ? sweep->target_count : 0;
+    const MicroBatches *loop = bind_handle(L, 1, &loop_handle);
+    int count = loop->likeliest ? loop->target_count : 0;
     Array *tokens = bind_new_array(L, count), *logp = bind_new_array(L, count);
     for (int i = 0; i < count; i++) {
-        tokens->values[i] = sweep->likeliest[i].token;
-        logp->values[i] = sweep->likeliest[i].logp;
+        tokens->values[i] = loop->likeliest[i].token;
+        logp->values[i] = loop->likeliest[i].logp;
     }
     return 2;
 }
@@ -209,25 +209,25 @@ static const float *read_gradient(lua_State *L, int index, int count) {
 }
 
 static int backward(lua_State *L) {
-    Sweep *sweep = bind_handle(L, 1, &sweep_handle);
-    if (!sweep->options.training) bind_raisef(L, "this sweep only scores");
-    int count = sweep->target_count;
+    MicroBatches *loop = bind_handle(L, 1, &loop_handle);
+    if (!loop->options.training) bind_raisef(L, "this micro-batch loop only scores");
+    int count = loop->target_count;
     const float *d_logp = read_gradient(L, 2, count), *d_entropy = read_gradient(L, 3, count);
     ScoreGradient *gradients = bind_buffer(L, count, sizeof *gradients);
     for (int i = 0; i < count; i++) gradients[i] = (ScoreGradient){d_logp[i], d_entropy[i]};
     Error error;
-    if (!sweep_backward(sweep, gradients, &error)) bind_raise(L, &error);
+    if (!micro_batches_backward(loop, gradients, &error)) bind_raise(L, &error);
     return 0;
 }
 
-static void destroy(void *sweep) {
-    sweep_free(sweep);
+static void destroy(void *loop) {
+    micro_batches_free(loop);
 }
 
-static const HandleKind sweep_handle = {
-    "sweep", destroy,
+static const HandleKind loop_handle = {
+    "micro-batch loop", destroy,
     (const luaL_Reg[]){{"forward", forward}, {"likeliest", likeliest}, {"backward", backward}, {0}}};
 
-int bind_sweep_module(lua_State *L) {
+int bind_micro_batches_module(lua_State *L) {
     return bind_push_module(L, (const luaL_Reg[]){{"begin", begin}, {0}});
 }
