@@ -66,10 +66,6 @@ __device__ inline void copy_async_commit() {
     asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
-__device__ inline void copy_async_wait_all() {
-    asm volatile("cp.async.wait_all;" ::: "memory");
-}
-
 template <int pending>
 __device__ inline void copy_async_wait() {
     asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
