@@ -38,8 +38,9 @@ static int64_t size_of(FILE *text) {
 
 static FILE *open_bytes(const char *bytes, size_t size) {
     FILE *stream = fdopen(memfd_create("data", MFD_CLOEXEC), "w+b");
-    if (stream && fwrite(bytes, 1, size, stream) == size) fflush(stream);
-    return stream;
+    if (!stream || (fwrite(bytes, 1, size, stream) == size && fflush(stream) == 0)) return stream;
+    fclose(stream);
+    return NULL;
 }
 
 static int open_file(lua_State *L) {
