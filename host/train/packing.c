@@ -27,6 +27,7 @@ static int compare_inputs(const void *left, const void *right) {
 }
 
 void packing_sort(Sequence *sequences, int count) {
+    if (count == 0) return;
     for (Sequence *s = sequences; s < sequences + count; s++) {
         s->targets = s->inputs = s->shared = 0;
         for (int i = 1; i < s->length; i++) {
@@ -35,7 +36,7 @@ void packing_sort(Sequence *sequences, int count) {
             s->inputs = i;
         }
     }
-    if (count) qsort(sequences, count, sizeof *sequences, compare_inputs);
+    qsort(sequences, count, sizeof *sequences, compare_inputs);
     for (int i = 1; i < count; i++) sequences[i].shared = common_inputs(&sequences[i - 1], &sequences[i]);
 }
 
