@@ -1,4 +1,4 @@
-"""The numbers under each parallel layout, on CPU ranks, and the planner."""
+"""The numbers under each parallel layout, on CPU ranks and on ranks that share a GPU, and the planner."""
 
 import json
 import shutil
@@ -12,6 +12,7 @@ from conftest import ROOT
 needs_mpi = pytest.mark.skipif(not shutil.which("mpirun"), reason="CPU ranks need OpenMPI")
 CASE = ROOT / "tests/cases/glm_sharded"
 LAYOUTS = [(2, "tp=2"), (4, "ep=4"), (4, "ep=2,etp=2"), (3, "tp=1"), (8, "tp=4,ep=4,etp=2"), (8, "tp=4,ep=2")]
+NODE_LAYOUTS = ["tp=8,ep=8", "tp=8,ep=8,kv=8", "tp=8,ep=2,etp=4"]
 # The first three replicate their key heads, and the rest cut FP8's blocks, an NVFP4 head and renamed tensors.
 OTHER_CASES = [
     ("granitemoe", 4, "tp=4,ep=2,etp=2"),
@@ -29,20 +30,19 @@ OTHER_CASES = [
 ]
 
 
-@needs_mpi
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=needs_mpi), "cuda"])
 @pytest.mark.parametrize(
     ("case", "ranks", "layout"),
-    [(case, *layout) for case in ("glm_sharded", "qwen3_moe") for layout in LAYOUTS] + OTHER_CASES,
+    [(case, *layout) for case in ("glm_sharded", "qwen3_moe") for layout in LAYOUTS]
+    + [("glm_node", 8, layout) for layout in NODE_LAYOUTS]
+    + OTHER_CASES,
 )
-def test_agrees_with_transformers(qhost, case, ranks, layout):
-    check = [
-        sys.executable,
-        ROOT / "tools/reference/check_case.py",
-        ROOT / "tests/cases" / case,
-        "--qhost",
-        qhost,
-    ]
-    flags = ["--ranks", str(ranks), "--parallel", layout, *(["--split"] if case == "glm_sharded" else [])]
+def test_agrees_with_transformers(qhost, request, device, case, ranks, layout):
+    if device == "cuda":
+        request.getfixturevalue("gpu")
+    check = [sys.executable, ROOT / "tools/reference/check_case.py", ROOT / "tests/cases" / case]
+    flags = ["--qhost", qhost, "--device", device, "--ranks", str(ranks), "--parallel", layout]
+    flags += ["--split"] if case in ("glm_sharded", "glm_node") else []
     result = subprocess.run([*check, *flags], capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stdout + result.stderr
 

@@ -41,6 +41,10 @@ make ../replay_case glm_moe_dsa 2 --replay "${glm[@]}" num_hidden_layers=3 hidde
 make glm_sharded glm_moe_dsa 2 --everything "${glm[@]}" num_hidden_layers=2 num_attention_heads=4 \
   num_key_value_heads=4 vocab_size=125 intermediate_size=64 moe_intermediate_size=64 n_routed_experts=4 \
   num_experts_per_tok=2 attention_bias=true 'indexer_types=["full","shared"]'
+# And eight ways, as GLM-5.2 is on a node.
+make glm_node glm_moe_dsa 2 "" "${glm[@]}" num_hidden_layers=2 num_attention_heads=8 num_key_value_heads=8 \
+  vocab_size=125 intermediate_size=128 moe_intermediate_size=128 n_routed_experts=8 num_experts_per_tok=2 \
+  'indexer_types=["full","shared"]'
 # W4A4. A value that lies on a rounding boundary would make the case depend on the last bit of a sum, so
 # make_case.py refuses such a seed.
 make glm_w4a4 glm_moe_dsa 2 "--everything --w4a4 checkpoint" "${glm[@]}" num_hidden_layers=2 num_attention_heads=2 \
