@@ -34,7 +34,8 @@ class Picks:
         """For each layer with an indexer, each row's keys as the bits of a hexadecimal number."""
         return {
             layer: [
-                f"{sum(1 << key for key in keys if 0 <= key <= row):x}" for row, keys in enumerate(rows.tolist())
+                f"{sum(1 << key for key in keys if 0 <= key <= row):x}"
+                for row, keys in enumerate(rows.tolist())
             ]
             for layer, rows in self.keys.items()
         }
