@@ -244,6 +244,104 @@ t.test(
   end
 )
 
+t.test("a box that is an operand earns nothing by itself", function()
+  -- stylua: ignore
+  for _, around in ipairs {
+    "\\frac{@}{3}", "\\dfrac{1}{@}", "\\frac{ @ }{3}", "\\frac{\\text{all eggs}}{@}", "\\frac{1}{\n@\n}",
+    "\\frac{\n1\n}{\n@\n}", "\\frac{1}\n{@}", "{1 \\over @}", "\\sqrt{@}", "\\sqrt[3]{@}", "\\sqrt[@]{5}", "√@",
+    "\\binom{5}{@}", "3^{@}", "3^@", "@^3", "{@}^3", "@²", "a_{@}", "@/3", "1/@", "1 / @", "@ + 1", "x + @",
+    "5 - @", "3 +\n@", "@\n+ 3", "-@", "\\pm @", "3 \\times @", "@ \\cdot 3", "@ x 3", "@\\pi", "@ \\pi", "@x", "y@",
+    "@\\sqrt{3}", "@\\frac{1}{3}", "@ 1/3", "1@", "@0", "@.5", "0.@", "@,000", "@:3", "3(@)", "(@)^2", "@(x + 1)",
+    "(@, 3)", "[1, @)", "\\{1, @\\}", "|@|", "f(@)", "\\log @", "\\sin(@)", "\\lfloor @ \\rfloor", "@ + 3 = 5",
+    "y = 3 + @", "\\boxed{1} + @", "\\begin{pmatrix} 1 & @ \\end{pmatrix}", "@ million", "@ squared",
+    "@ and a half", "3 plus @", "@ divided by 3", "the square root of @", "negative @", "not @",
+    "@ hours 30 minutes", "\\mathbf{@} + 1",
+  } do
+    for _, box in ipairs { "\\boxed{2}", "\\fbox{2}", "<|begin_of_box|>2<|end_of_box|>" } do
+      for _, frame in ipairs { "%s", "So we get $%s$.", "Thus\n\\[\n%s\n\\]\nDone.", "<answer>%s</answer>" } do
+        check { { frame:format((around:gsub("@", box))), false, "2" } }
+      end
+    end
+  end
+  check {
+    { "\\frac{\\boxed{1}}{\\boxed{2}}", "1/2", false, "1", "2" },
+    { "It is $-\\boxed{2}$.", "-2" },
+    { "A = \\boxed{2}\\pi", "2\\pi" },
+    { "\\boxed{2} million", "2000000" },
+    { "2\\boxed{x+1}", "2(x+1)", false, "x+1", "2x+1" },
+    { "$\\boxed{5}!$", false, "5" },
+    { "\\boxed 2/3", false, "2" },
+    { "\\frac{" .. ("1 + "):rep(500) .. "1}{\\boxed{2}}", false, "2" },
+    { "\\boxed{6}", "It is $x^2 + \\boxed{6}x$, so that is the coefficient." }, -- a reference's box is its answer
+  }
+end)
+
+t.test("a box that is no operand is the answer", function()
+  -- stylua: ignore
+  for _, around in ipairs {
+    "1 + 1 = @", "1+1=@", "@ = 1 + 1", "x &= @ \\\\", "\\frac{4}{2} \\approx @", "n \\ge @", "9 \\equiv @ \\pmod{7}",
+    "x = 1, y = @", "2^1, or @", "On day 3, @", "@, 3 more than before", "@ and 3 are left", "2 @", "(B) @",
+    "@ (2 eggs)", "(@)", "(so she has @ left)", "**@**", "*@*", "- @", "* @", "1. @", "Answer - @", "Answer:@",
+    "@ - the total", "=> @", "-> @", "\\Longrightarrow @", "It is@", "@eggs", "@ eggs a day", "@/day", "@-year",
+    "@\\text{ cm}^2", "@^\\circ", "@\\%", "\\$@", "@!", "@. 3 are left.", "@\n- 3 are red", "Sums:\n---\n@\n---",
+    "| Total | @ |", '{"answer": "@"}', "\\text{It is @}", "{\\bf Answer @}", "\\color{red}{@}", "\\Huge @",
+    "\\textbf{So $\\frac{4}{2} = @$}", "\\begin{array}{c} @ \\end{array}", "\\begin{center}@\\end{center}",
+    "@ \\quad \\blacksquare", "@ \\tag{1}", "@ ∎", "@ ✓", "答案是@。", "@ times", "#### @", "Step 3: @",
+  } do
+    check { { around:gsub("@", "\\boxed{2}"), "2" }, { around:gsub("@", "\\boxed{x+1}"), "x+1" } }
+  end
+end)
+
+t.test("a currency sign is a unit", function()
+  local dollars = {
+    "$18",
+    "\\$18",
+    "$\\$18$",
+    "US$18",
+    "USD 18",
+    "18 dollars",
+    "#### $18",
+    "\\$\\boxed{18}",
+    "\\boxed{\\$\\,18.00}",
+    "\\boxed{\\text{\\$}18}",
+    "The answer is $18.",
+    "At $2 each, she makes 9 * $2 = $18.",
+  }
+  local others = {
+    "18 cents",
+    "18¢",
+    "\\boxed{18 \\text{ cents}}",
+    "18 pennies",
+    "18 dimes",
+    "€18",
+    "18 €",
+    "£18",
+    "18 euros",
+    "₹18",
+    "18%",
+    "18 kg",
+  }
+  for _, price in ipairs(dollars) do
+    check { { price, "18", "$18$", unpack(dollars) }, { "18", price }, { price, false, unpack(others) } }
+    for _, other in ipairs(others) do
+      check { { other, false, price } }
+    end
+  end
+  check {
+    { "$\\boxed{18}$ cents", "18", "18 cents", false, "$18" },
+    { "\\boxed{2} \\text{ hours}", "2", false, "2 days" },
+    { "So it is $18$.", "18 cents" },
+    { "$$18$$", "18 cents" },
+    { "$\\boxed{18}$", "18 cents" },
+    { "It takes $36 / $2 = 18", "18 hours" },
+    { "18 cents, or $0.18", "$0.18", false, "$18" },
+    { "It is 25%.", false, "$0.25" },
+    { "It is $2 million.", "2,000,000 dollars", false, "€2 million" },
+    { "3 cents, 4 cents", false, "$3, $4" },
+    { "£18", "18 pounds" },
+  }
+end)
+
 t.test(
   "an answer may be said twice, in forms that agree",
   function()
@@ -456,9 +554,13 @@ t.test("any completion is checked in linear time", function()
     "<a",
     "_",
     "x = ",
+    "$1",
+    "$1 ",
+    "€",
+    "\\begin{",
   } do
     local run = piece:rep(1e5 / #piece)
-    for _, text in ipairs { run .. "7x", "\\boxed{7" .. run .. "7}" } do
+    for _, text in ipairs { run .. "7x", "\\boxed{7" .. run .. "7}", run .. "\\boxed{7}" } do
       t.equal({ piece, answers.gives_answer(text, "3") }, { piece, false })
     end
   end

@@ -146,11 +146,13 @@ end
 ---The last token of the expression that starts at `first`.
 ---@param tokens qhost.answers.Token[]
 ---@param first integer
+---@param splits_lists? boolean
 ---@return integer last, integer depth of the brackets that it leaves open
-local function extent(tokens, first)
+local function extent(tokens, first, splits_lists)
   local last, depth, braces, has_equals = first - 1, 0, 0, false
   while tokens[last + 1] do
-    local item = last >= first and braces <= 0 and next_item(tokens, last + 1, has_equals)
+    local takes_item = last >= first and braces <= 0 and not splits_lists
+    local item = takes_item and next_item(tokens, last + 1, has_equals)
     if item and tokens[last + 1].text == "to" and first > 1 and tokens[first - 1].text == "from" then
       break
     end
@@ -222,8 +224,9 @@ end
 
 ---The expressions that hold a digit or a LaTeX command, each with any words that qualify it.
 ---@param line string plain
+---@param splits_lists? boolean whether each item of a list without brackets is an expression
 ---@return string[]
-function expressions.find(line)
+function expressions.find(line, splits_lists)
   line = line:gsub("^[-+*>] ", "") -- a bullet or a quotation
   line = line:gsub("[-=]>", "@"):gsub(" |%f[%z ]", " @") -- arrows, and a table's rules
   line = line:gsub("%f[%w*_][*_]([^*_ ]+)[*_]%f[^%w*_]", "%1") -- italics
@@ -235,7 +238,7 @@ function expressions.find(line)
     local last = first
     if is_math(tokens[first]) and DEPTHS[tokens[first].text] ~= -1 then
       local depth
-      last, depth = extent(tokens, first)
+      last, depth = extent(tokens, first, splits_lists)
       local text = line:sub(tokens[first].first, tokens[last].last)
       if depth > 0 then text = text:gsub("^%(", "") end -- it opens a remark
       if text:find "%d" or text:find "\\%a" then

@@ -5,6 +5,7 @@ local quantity = require "qhost.answers.quantity"
 local final = {}
 
 local LONGEST_LEAD = 100 -- bytes of "the answer to ... is"
+local OPEN_BOX, CLOSE_BOX = "<|begin_of_box|>", "<|end_of_box|>"
 
 ---The position of each `part` in `text`.
 ---@param text string
@@ -113,10 +114,12 @@ local JOINERS = { [","] = ", ", ["and"] = ", ", [",and"] = ", ", ["or"] = " or "
 
 ---What the last box holds. Boxes that are joined by commas, "and" or "or" are one list.
 ---@param text string
----@return string? answer, integer position
+---@return string? answer, integer position of the last box
+---@return integer? first, integer? last bytes of all the boxes
 local function in_last_box(text)
-  local boxes, parts = boxes_in(text), {}
+  local boxes, parts, first = boxes_in(text), {}, nil
   for i = #boxes, 1, -1 do
+    first = boxes[i].first
     parts[#parts + 1] = text:sub(boxes[i].inside, boxes[i].last - 1)
     local gap = i > 1 and notation.plain(text:sub(boxes[i - 1].last + 1, boxes[i].first - 1))
     local joiner = gap and JOINERS[gap:gsub("%f[%a]%a ?=$", ""):gsub(" ", "")]
@@ -126,9 +129,9 @@ local function in_last_box(text)
   for i = 1, #parts / 2 do
     parts[i], parts[#parts + 1 - i] = parts[#parts + 1 - i], parts[i]
   end
-  if parts[1] then return table.concat(parts), boxes[#boxes].first end
-  local at, unbraced = text:match "^.*()\\boxed (%d+)" -- as some of MATH's solutions have it
-  return unbraced, at or 0
+  if parts[1] then return table.concat(parts), boxes[#boxes].first, first, boxes[#boxes].last end
+  local at, unbraced, after = text:match "^.*()\\boxed (%d+)()" -- as some of MATH's solutions have it
+  return unbraced, at or 0, at, after and after - 1
 end
 
 ---The rest of the last line with `####`, unless that is a Markdown heading, which has text below it.
@@ -147,19 +150,20 @@ end
 ---The last answer that is marked as one: in a box, in answer tags or after `####`.
 ---@param text string
 ---@return string? answer
----@return boolean is_whole whether it is only the answer, and can't be a sentence that holds it
+---@return string? before, string? after the text around a box, which holds only the answer and no sentence
 function final.marked(text)
-  local answer, position, is_whole = nil, 0, false
-  local function consider(whole, found, at)
+  local answer, position, box_first, box_last = nil, 0, nil, nil
+  local function consider(found, at, first, last)
     if at > position then
-      answer, position, is_whole = found, at, whole
+      answer, position, box_first, box_last = found, at, first, last
     end
   end
-  consider(true, in_last_box(text))
-  consider(true, final.last_between(text, "<|begin_of_box|>", "<|end_of_box|>"))
-  consider(false, final.last_between(text, "<answer>", "</answer>"))
-  consider(false, after_hashes(text))
-  return answer, is_whole
+  consider(in_last_box(text))
+  local inside, at = final.last_between(text, OPEN_BOX, CLOSE_BOX)
+  if inside then consider(inside, at, at, at + #OPEN_BOX + #inside + #CLOSE_BOX - 1) end
+  consider(final.last_between(text, "<answer>", "</answer>"))
+  consider(after_hashes(text))
+  return answer, box_first and text:sub(1, box_first - 1), box_last and text:sub(box_last + 1)
 end
 
 ---What leads to an answer, matched where "answer" starts.

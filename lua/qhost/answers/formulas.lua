@@ -1,4 +1,5 @@
 -- Whether two answers in plain text are the same: numbers, formulas, equations, and lists of them.
+local money = require "qhost.answers.money"
 local notation = require "qhost.answers.notation"
 local quantity = require "qhost.answers.quantity"
 local trim = require("qhost.text").trim
@@ -59,12 +60,19 @@ local function split(text)
   return items, has_or
 end
 
+---@alias qhost.answers.BothPrices { given: qhost.answers.Prices, wanted: qhost.answers.Prices }
+
 ---@param given string
 ---@param wanted string
+---@param prices qhost.answers.BothPrices
 ---@return boolean
-local function same_item(given, wanted)
+local function same_item(given, wanted, prices)
   local a, b = quantity.read(given), quantity.read(wanted)
-  if a and b then return quantity.equal(a, b) end
+  if a and b then
+    a.unit = a.unit or money.currency(prices.given, given)
+    b.unit = b.unit or money.currency(prices.wanted, wanted)
+    return quantity.equal(a, b)
+  end
   local given_formula, given_unit = units.split(given)
   local wanted_formula, wanted_unit = units.split(wanted)
   return units.agree(given_unit, wanted_unit)
@@ -83,8 +91,9 @@ end
 
 ---@param given string
 ---@param wanted string
+---@param prices qhost.answers.BothPrices
 ---@return boolean
-local function same_list(given, wanted)
+local function same_list(given, wanted, prices)
   local items, brackets = as_list(given)
   local others, other_brackets = as_list(wanted)
   if #items < 2 or #items ~= #others or #items > MAX_ITEMS or brackets ~= other_brackets then return false end
@@ -94,7 +103,7 @@ local function same_list(given, wanted)
     for place = 1, brackets == "" and #others or 1 do
       local other, other_name = named(others[place])
       local is_alike = name == other_name or not (name and other_name) and (name or other_name) == "x"
-      match = match or is_alike and same_item(value, other) and place
+      match = match or is_alike and same_item(value, other, prices) and place
     end
     if not match then return false end
     table.remove(others, match)
@@ -124,17 +133,20 @@ end
 
 ---@param given string
 ---@param wanted string
+---@param prices qhost.answers.BothPrices
 ---@return boolean
-function formulas.same(given, wanted)
+function formulas.same(given, wanted, prices)
   local right = formulas.right_side(given)
   if #right > 2 * #wanted + SPARE_BYTES then return false end
   if #given > 2 * #wanted + SPARE_BYTES then given = right end
-  if notation.canonical(given) == notation.canonical(wanted) then return true end
+  if notation.canonical(given) == notation.canonical(wanted) then
+    return units.agree(money.currency(prices.given, right), money.currency(prices.wanted, right))
+  end
   local value, name = named(wanted)
   local given_value, given_name = named(given)
   if name and given_name and name ~= given_name then return false end
   for _, form in ipairs(forms_of(given:find "=" and given or given_value)) do
-    if same_item(form, value) or same_list(form, value) then return true end
+    if same_item(form, value, prices) or same_list(form, value, prices) then return true end
   end
   return false
 end

@@ -1,8 +1,10 @@
 -- Whether a completion gives a known answer: its final answer is compared whole with the reference's.
 -- Nothing is evaluated or simplified, so 2 + 3 is not 5.
+local boxes = require "qhost.answers.boxes"
 local expressions = require "qhost.answers.expressions"
 local final = require "qhost.answers.final"
 local formulas = require "qhost.answers.formulas"
+local money = require "qhost.answers.money"
 local notation = require "qhost.answers.notation"
 local quantity = require "qhost.answers.quantity"
 local trim = require("qhost.text").trim
@@ -11,16 +13,26 @@ local words = require "qhost.answers.words"
 local answers = { after_reasoning = final.after_reasoning, last_between = final.last_between }
 
 local LONGEST_PHRASE = 200 -- bytes of a reference that marks no answer and is still taken as one
+local LONGEST_SIGN = 16
 
 ---@param text string
 ---@return string
 local function tidy(text) return notation.bare(notation.plain(text)) end
+
+---A marked answer as it is written, with any currency sign that stands before its box.
+---@param marked string
+---@param before? string
+---@return string
+local function with_sign(marked, before)
+  return (before or ""):sub(-LONGEST_SIGN):gsub("%f[\\$]%$+$", "") .. marked -- a bare $ opens mathematics
+end
 
 ---Where a completion answers, in plain text.
 ---@class qhost.answers.Found
 ---@field expression? string
 ---@field phrase string the words that it closes with, or all of a box
 ---@field kind "box"|"statement"|"closing"
+---@field source string what the expression was read from, as it is written
 
 ---@param text string
 ---@param wanted string tells whether to look for digits, and how much of the ending matters
@@ -28,22 +40,30 @@ local function tidy(text) return notation.bare(notation.plain(text)) end
 local function find(text, wanted)
   text = text:gsub("\\boxed{%s*}", "") -- a model may echo the empty box of its prompt
   text = final.after_reasoning(text)
-  local marked, is_whole = final.marked(text)
+  local marked, before, after = final.marked(text)
   local whole = marked and tidy(marked)
-  if whole and (is_whole or not whole:find "%a%a" and not whole:find "=") then
+  if marked and whole and (before or not whole:find "%a%a" and not whole:find "=") then
     local inside = (whole:find "^%a%a+ %a%a" or whole:find "^%a+:") and expressions.find(whole) -- a sentence
-    return { expression = inside and #inside == 1 and inside[1] or whole, phrase = whole, kind = "box" }
+    local given = inside and #inside == 1 and inside[1] or whole
+    local widened = before and after and boxes.widen(given, before, after) or given
+    local phrase = widened == given and whole or widened
+    return { expression = widened, phrase = phrase, kind = "box", source = with_sign(marked, before) }
   end
   text = marked or text
   local stated = final.stated(text)
-  local expression = stated and expressions.answer_in(stated, true)
+  local expression, source = stated and expressions.answer_in(stated, true), stated
   if not expression then
     local line = final.last_line(text, wanted:find "%d" and "%d" or "%a")
     line = line == "" and text:sub(-LONGEST_PHRASE) or line -- ½ has no digit
-    expression = expressions.in_noise(line) or expressions.answer_in(line)
+    expression, source = expressions.in_noise(line) or expressions.answer_in(line), line
   end
   local phrase = notation.plain(stated or text:sub(-#wanted - LONGEST_PHRASE))
-  return { expression = expression, phrase = phrase, kind = stated and "statement" or "closing" }
+  return {
+    expression = expression,
+    phrase = phrase,
+    kind = stated and "statement" or "closing",
+    source = source,
+  }
 end
 
 ---The final answer that a reference gives, which may be a worked solution. Nil if it can't be told.
@@ -88,6 +108,17 @@ function answers.submitted(completion)
   return trim(final.marked(text) or text)
 end
 
+---The prices in the part of a reference that gives its answer.
+---@param reference string
+---@return qhost.answers.Prices
+local function prices_in(reference)
+  local text = final.after_reasoning(reference)
+  local marked, before = final.marked(text)
+  return money.prices(
+    marked and with_sign(marked, before) or final.stated(text) or final.last_line(text, "%d")
+  )
+end
+
 local latest = {} -- a group's samples share a reference
 
 ---Whether a completion's final answer is the reference's. That is its last `\boxed{}` or `####` after any
@@ -97,11 +128,12 @@ local latest = {} -- a group's samples share a reference
 ---@return boolean
 function answers.gives_answer(completion, answer)
   if answer ~= latest.answer then
-    latest = { answer = answer, wanted = answers.read(answer) or tidy(answer) }
+    latest = { answer = answer, wanted = answers.read(answer) or tidy(answer), prices = prices_in(answer) }
   end
   local wanted = latest.wanted
   if wanted == "" then return false end
   local found = find(completion, wanted)
+  local prices = { given = money.prices(found.source), wanted = latest.prices }
   local phrase, letter, value = notation.bare(found.phrase), words.choice(wanted)
   if letter and (value == "" or wanted:find "^%(") then -- B, or (B) 12
     local chosen = (found.kind == "closing" and words.chosen or words.choice)(phrase)
@@ -109,8 +141,8 @@ function answers.gives_answer(completion, answer)
     wanted = value
   end
   letter, value = words.choice(phrase)
-  if letter and phrase:find "^%(" and formulas.same(value, wanted) then return true end
-  if found.expression and formulas.same(found.expression, wanted) then return true end
+  if letter and phrase:find "^%(" and formulas.same(value, wanted, prices) then return true end
+  if found.expression and formulas.same(found.expression, wanted, prices) then return true end
   if quantity.read(wanted) then return false end
   if found.kind == "statement" then phrase = words.head(phrase) end
   if notation.canonical(phrase) == notation.canonical(wanted) then return true end

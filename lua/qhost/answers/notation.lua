@@ -69,7 +69,9 @@ local COMMANDS = {
   Rightarrow = "=>", rightarrow = "=>", implies = "=>", therefore = "=>", lor = " or ", land = " and ",
 }
 for name in
-  pairs(notation.set "left right bigl bigr Bigl Bigr big Big displaystyle large Large bf rm euro pounds")
+  pairs(
+    notation.set "left right bigl bigr Bigl Bigr big Big displaystyle large Large LARGE huge Huge bf rm euro pounds textdollar"
+  )
 do
   COMMANDS[name] = ""
 end
@@ -80,7 +82,8 @@ local ESCAPES = {
 }
 local COMPARISONS = { ["<="] = "\\le ", [">="] = "\\ge ", ["!="] = "\\ne " }
 local UPRIGHT = notation.set "text mbox textrm textnormal mathrm operatorname"
-local EMPHATIC = notation.set "textbf mathbf boldsymbol bm textit mathit emph texttt underline boxed fbox"
+local EMPHATIC =
+  notation.set "textbf mathbf textsf mathsf boldsymbol bm textit mathit emph texttt underline boxed fbox"
 
 ---@param command string
 ---@param inner string

@@ -11,7 +11,9 @@ local units = {}
 
 ---One line for each kind: each unit's size, then its spellings. Percent and cents are both hundredths of a number.
 local TABLE = [[
-  0.01 % percent, 0.01 cent, 1 dollar usd, 1 euro
+  0.01 % percent, 0.01 cent penny pennies pence, 0.05 nickel, 0.1 dime, 0.25 quarter, 1 dollar usd, 1 euro
+  1 yen yuan
+  1 rupee
   1 s sec second, 60 min minute, 3600 h hr hour, 86400 day, 604800 week
   1 month, 12 yr year
   1 mm millimeter millimetre, 10 cm centimeter centimetre, 1e3 m meter metre, 1e6 km kilometer kilometre
