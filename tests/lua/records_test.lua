@@ -1,5 +1,7 @@
 -- Records in the shapes in which data sets ship, and what each of them teaches or asks.
+local files = require "qhost.files"
 local json = require "qhost.json"
+local older_run = require "qhost.older_run"
 local progress = require "qhost.progress"
 local q = require "qhost"
 local t = require "tests.lua.testing"
@@ -249,6 +251,13 @@ t.test("plain text opens with the tokenizer's BOS, once", function()
     t.equal(taught({ text = text }, nil, tokenizer), "<|tool|>«ab<|end|>»")
   end
   t.raises("give columns=prompt=text", taught, { text = "a", output = "b" })
+
+  files.make_folder(folder .. "/checkpoints")
+  json.write(folder .. "/run.json", { format = "qhost.run" }) -- a run of format 2, which had no BOS
+  older_run.prepare(folder)
+  local older = taught({ prompt = "a", completion = "b" }, { chat = false }, tokenizer)
+  older_run.prepare(folder .. "/new")
+  t.equal(older, "a«b<|end|>»")
 end)
 
 t.test("a number is taught as it is written", function()

@@ -96,6 +96,45 @@ def test_a_file_that_was_read_whole_keeps_its_order_and_split(run_qhost, tmp_pat
     assert train(todays, "run", 3) == unbroken != train(todays, "new", 3)
 
 
+@pytest.mark.parametrize("recipe, chat", [("sft", "true"), ("sft", "false"), ("dpo", "true")])
+def test_a_run_that_began_without_system_prompts_keeps_its_split(run_qhost, tmp_path, recipe, chat):
+    """Format 2's release read these records as if they had no `system`, so that none was over max_length."""
+
+    def train(out, steps, system=None, reply="a"):
+        with open(tmp_path / "data.jsonl", "w") as file:
+            for n in range(12):
+                record = {"prompt": f"Say {n}", "completion": reply, "chosen": "a", "rejected": "b"}
+                print(json.dumps({**record, "system": system and system * (n % 3)}), file=file)
+        settings = f"data=data.jsonl chat={chat} max_length=45 rank=1 held_out=3 steps={steps} out={out}"
+        done = run_qhost("--device", "cpu", RELEASED.parents[1] / f"recipes/{recipe}.lua", *settings.split())
+        assert done.returncode == 0, done.stderr
+        return json.loads((tmp_path / out / "summary.json").read_text())["after"], done.stderr
+
+    unbroken, _ = train("unbroken", 3)
+    train("run", 1)
+    (tmp_path / "run/run.json").write_text(json.dumps({"format": "qhost.run", "recipe": f"{recipe}.lua"}))
+    train("run", 2, "Be brief. " * 2)
+    resumed, said = train("run", 3, "Be brief. " * 2)
+    assert resumed == unbroken and "began without the records' system prompts" in said
+    assert "left out" not in said and "another way" not in said
+    assert "4 of 12 examples have over max_length" in train("new", 1, "Be brief. " * 2)[1]
+    if (recipe, chat) == ("sft", "true"):
+        parts = [{"role": "assistant", "content": [{"type": "text", "text": "a"}]}]
+        assert "a list or an object in another way" in train("run", 4, reply=parts)[1]
+        assert "another way" not in train("unbroken", 4, reply=parts)[1]
+
+
+def test_a_script_that_names_its_older_run_after_encoding_is_warned(run_qhost, tmp_path):
+    shutil.copytree(RELEASED / "format2/sft/run", tmp_path / "run")
+    (tmp_path / "sft.lua").write_text("""
+        local q = require "qhost"
+        local model = q.load "builtin:glm-mini"
+        q.data.sequences(model.tokenizer, { { system = "Be brief.", prompt = "Say 1", completion = "1" } })
+        q.run(model:lora { rank = 1, targets = "down_proj" }, { out = "run" })""")
+    done = run_qhost("--device", "cpu", "sft.lua")
+    assert done.returncode == 0 and "system prompts in another way" in done.stderr, done.stderr
+
+
 def test_streaming_a_run_of_format_1_is_warned_of(run_qhost, tmp_path):
     shutil.copy(RELEASED / "format1/questions.jsonl", tmp_path)
     shutil.copytree(RELEASED / "format1/grpo_text/run", tmp_path / "run")

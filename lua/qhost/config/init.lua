@@ -5,6 +5,7 @@ local files = require "qhost.files"
 local help = require "qhost.config.help"
 local json = require "qhost.json"
 local launch = require "qhost.launch"
+local older_run = require "qhost.older_run"
 local options = require "qhost.options"
 local progress = require "qhost.progress"
 local setting = require "qhost.setting"
@@ -125,6 +126,7 @@ local function config(defaults)
   end
   if type(values.out) == "string" then
     keep_earlier_defaults(declared, values)
+    older_run.prepare(values.out)
     today.freeze(values.out)
   end
   common_settings.share(values)

@@ -5,6 +5,7 @@ local fail = require "qhost.fail"
 local fields = require "qhost.data.fields"
 local json = require "qhost.json"
 local messages = require "qhost.data.messages"
+local older_run = require "qhost.older_run"
 local render = require "qhost.data.render"
 local tables = require "qhost.tables"
 local truncate = require("qhost.text").truncate
@@ -52,7 +53,10 @@ function examples.sequences(encoding, record)
   elseif whole then
     local chat = messages.opening(record, whole, encoding.system)
     local reply = chat[#chat].role ~= "assistant" and fields.find(record, "completion")
-    if reply then messages.append(chat, record, reply, "assistant") end
+    if reply then
+      older_run.differs "a completion beside a chat"
+      messages.append(chat, record, reply, "assistant")
+    end
     sequence = render.for_training(encoding, record, chat, 0)
   else
     local chat = messages.opening(record, fields.need(record, "prompt"), encoding.system)
@@ -79,6 +83,7 @@ local function take_reply(chat)
   for index = #chat, last + 1, -1 do
     chat[index] = nil
   end
+  older_run.differs "a prompt that ends in a reply"
   fields.note "what follows a chat's last user's message is left out of its prompt"
   return type(reply.content) == "string" and reply.content or nil
 end
@@ -156,6 +161,7 @@ local function side_of(encoding, record, prompt_key, key)
   for index = #chat, 1, -1 do
     if not is_reply and same_message(chat[index], side[1]) then given = index - 1 end
   end
+  if not is_reply and given > 0 then older_run.differs "a pair of chats beside a prompt" end
   return table.move(side, 1, #side, given + 1, tables.slice(chat, 1, given)), is_reply and given or nil
 end
 

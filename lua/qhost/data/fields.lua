@@ -1,6 +1,7 @@
 -- The fields of a record: the names that they go by, the caller's own names for them, and their text.
 local fail = require "qhost.fail"
 local json = require "qhost.json"
+local older_run = require "qhost.older_run"
 local options = require "qhost.options"
 local progress = require "qhost.progress"
 local structured = require "qhost.data.structured"
@@ -155,7 +156,11 @@ end
 ---@return string
 function fields.text(record, key)
   local value = record[key]
-  if type(value) == "number" then return json.literal(record, key) or decimal(value) end
+  if type(value) == "number" then
+    local literal = json.literal(record, key)
+    if literal and literal ~= decimal(value) then older_run.differs "a number such as 1.50" end
+    return literal or decimal(value)
+  end
   if type(value) == "boolean" then return tostring(value) end
   if type(value) ~= "string" then fail("'%s' must be text", key) end
   return value

@@ -2,6 +2,7 @@
 local fail = require "qhost.fail"
 local fields = require "qhost.data.fields"
 local json = require "qhost.json"
+local older_run = require "qhost.older_run"
 local options = require "qhost.options"
 local structured = require "qhost.data.structured"
 
@@ -102,6 +103,10 @@ local function tidy_message(given, label)
   if content == json.null then content = nil end
   local calls = present(given.tool_calls) or present(given.function_call)
   if content == nil and not calls then fail("%s has no content", label) end
+  if type(content) == "table" then older_run.differs "a content that is a list or an object" end
+  if calls or type(given.tool_calls) == "string" or name == "function_call" then
+    older_run.differs "tool calls"
+  end
 
   -- json.copy keeps number literals, so a template would see a content of many digits as an integer, not as text.
   local message = json.literal(given, key) and json.object({}, json.keys(given)) or json.copy(given)
@@ -157,6 +162,8 @@ function messages.chat_key(record)
   return key and record[key] and key or nil
 end
 
+local HOLD_ALL = { messages = true, prompt = true }
+
 ---A field that adds to the prompt. Beside `messages` or `prompt` it counts only if the caller names it, since
 ---those usually hold it already.
 ---@param record table
@@ -167,7 +174,7 @@ local function extra_key(record, name, main_key)
   local key = fields.find(record, name)
   if not key or key == main_key or record[key] == "" then return nil end
   local main = fields.fold(main_key)
-  if fields.is_named(record, name) or (main ~= "messages" and main ~= "prompt") then return key end
+  if fields.is_named(record, name) or not HOLD_ALL[main] then return key end
   fields.note(("'%s' is ignored beside '%s'; columns=%s=%s uses it"):format(key, main, name, key))
   return nil
 end
@@ -181,11 +188,22 @@ local function prompt_text(record, key)
   return fields.text(record, key) .. (input and "\n\n" .. fields.text(record, input) or "")
 end
 
+---Whether formats 1 and 2 read the system prompt under `key`.
+---@param record table
+---@param key string
+---@param main_key? string of the chat or the prompt that it opens
+---@return boolean
+local function was_read(record, key, main_key)
+  if not main_key or fields.fold(key) == "system_message" then return false end
+  return fields.is_named(record, "system") or not HOLD_ALL[fields.fold(main_key)]
+end
+
 ---Opens `chat` with the caller's system prompt, or else with the record's unless it has one already.
 ---@param chat table[]
 ---@param record table
 ---@param system? string
-function messages.add_system(chat, record, system)
+---@param main_key? string
+function messages.add_system(chat, record, system, main_key)
   local key = fields.find(record, "system")
   local given = { content = key and record[key] }
   if type(given.content) == "table" then join_parts(given, given.content, ("'%s'"):format(key)) end
@@ -198,6 +216,14 @@ function messages.add_system(chat, record, system)
     own = table.remove(chat, 1).content
   end
   if system and own and own ~= system then fields.note "system= replaces the records' own system prompts" end
+  if
+    key
+    and own
+    and not was_read(record, key, main_key)
+    and older_run.omits "the records' system prompts"
+  then
+    own = nil
+  end
   if system or own then table.insert(chat, 1, { role = "system", content = system or own }) end
 end
 
@@ -220,6 +246,7 @@ end
 ---@return table[]?
 function messages.from_transcript(text)
   if type(text) ~= "string" or not text:find "^\n*Human: " then return nil end
+  older_run.differs "a transcript"
   local chat, from = {}, 1
   text = "\n\n" .. text:gsub("^\n+", "") .. "\n\nHuman:"
   for at, speaker, after in text:gmatch "()\n\n(%a+): ?()" do
@@ -256,7 +283,7 @@ function messages.opening(record, key, system)
     value = is_list and structured.value(value, ("'%s'"):format(key)) or prompt_text(record, key)
   end
   messages.append(chat, { [key] = value }, key, "user")
-  messages.add_system(chat, record, system)
+  messages.add_system(chat, record, system, key)
   return chat
 end
 
@@ -267,6 +294,7 @@ function messages.tools(record)
   local key = fields.find(record, "tools")
   local given, tools = structured.value(present(record[key]), "'tools'"), {}
   if type(given) ~= "table" or given.name or given["function"] then given = { given } end
+  if given[1] then older_run.differs "tools" end
   for i, each in ipairs(given) do
     local tool = structured.value(each, "a tool")
     if type(tool) ~= "table" then
@@ -291,7 +319,7 @@ function messages.template_variables(record)
   for name, value in pairs(given or {}) do
     if value ~= json.null then variables[name] = value end
   end
-  return variables
+  return next(variables) and older_run.omits "the records' chat_template_kwargs" and {} or variables
 end
 
 return messages

@@ -1,6 +1,7 @@
 -- A chat or a plain text as tokens, with its loss mask.
 local fields = require "qhost.data.fields"
 local messages = require "qhost.data.messages"
+local older_run = require "qhost.older_run"
 local tables = require "qhost.tables"
 local tokenizers = require "qhost.tokenizer"
 local tool_calls = require "qhost.data.tool_calls"
@@ -33,11 +34,16 @@ end
 function render.plain(tokenizer, prompt, reply)
   local sequence, given, trained =
     { tokens = {}, mask = {} }, tokenizer:encode(prompt), tokenizer:encode(reply or "")
-  if (given[1] or trained[1]) ~= tokenizer.start_ids[1] then append(sequence, tokenizer.start_ids, 0) end
+  local lacks_start = tokenizer.start_ids[1] and (given[1] or trained[1]) ~= tokenizer.start_ids[1]
+  if lacks_start and not older_run.omits "a BOS token before plain text" then
+    append(sequence, tokenizer.start_ids, 0)
+  end
   append(sequence, given, 0)
   append(sequence, trained, 1)
   if reply and trained[#trained] ~= tokenizer.stop_ids[1] then
     append(sequence, { tokenizer.stop_ids[1] }, 1)
+  elseif reply then
+    older_run.differs "a text that ends with a stop token"
   end
   sequence.mask[1] = sequence.tokens[1] and 0
   return sequence
@@ -122,7 +128,10 @@ function render.for_training(encoding, record, chat, given)
     text = text or reasoning and encoding.tokenizer:decode(sequence.tokens)
     if reasoning and not text:find(reasoning, 1, true) then
       local restored = index == #chat and index > 1 and with_last_reasoning(encoding, record, chat, sequence)
-      if restored then return restored end
+      if restored then
+        older_run.differs "a reply's reasoning"
+        return restored
+      end
       local turns = index == #chat and "a reply's reasoning" or "the reasoning of earlier turns"
       fields.note(("this model's chat template drops %s, so that isn't taught"):format(turns))
     end

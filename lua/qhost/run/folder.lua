@@ -5,6 +5,7 @@ local files = require "qhost.files"
 local json = require "qhost.json"
 local launch = require "qhost.launch"
 local log = require "qhost.log"
+local older_run = require "qhost.older_run"
 local progress = require "qhost.progress"
 local system = require "qhost.native.system"
 local today = require "qhost.today"
@@ -48,7 +49,7 @@ local function mark(path)
       folder.refuse("%s holds a run of '%s'", path, found.recipe)
     end
     if found.template_time then return end
-    found.template_time = today.frozen
+    found.template_time, found.older_records = today.frozen, older_run.is_in(path) or nil
     return json.write(marker, found)
   end
   for _, name in ipairs(OUTPUTS) do
@@ -94,6 +95,7 @@ end
 function folder.claim(path)
   today.freeze(path)
   mark(path)
+  older_run.review(path)
   return lock(path)
 end
 
