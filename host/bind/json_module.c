@@ -13,7 +13,7 @@ enum { TEXT = 1, NULL_VALUE, KEY_ORDERS, LITERALS }; // the arguments of decode
 // `cursor` stays just after the last string or number that was converted.
 typedef struct {
     lua_State *L;
-    const char *text, *cursor;
+    const char *text, *cursor, *end;
 } Decoder;
 
 static _Noreturn void raise_at(lua_State *L, const char *text, const char *fault) {
@@ -27,16 +27,21 @@ static _Noreturn void raise_at(lua_State *L, const char *text, const char *fault
 }
 
 static void push_string(Decoder *decoder, const char *decoded) {
+    const char *start = strchr(decoder->cursor, '"') + 1, *end = json_string_end(start, decoder->end);
+    const char *c = memchr(start, '\\', end - start);
+    decoder->cursor = end + 1;
+    if (!c) {
+        lua_pushlstring(decoder->L, start, end - start);
+        return;
+    }
     // cJSON wrote on past each NUL, so the whole string is there: one C string more for each \u0000.
     size_t length = strlen(decoded);
-    const char *c = strchr(decoder->cursor, '"') + 1;
-    for (; *c != '"'; c++) {
+    for (; c < end; c++) {
         if (*c != '\\' || *++c != 'u') continue;
         for (int i = 1; i <= 4; i++)
             if (!isxdigit((unsigned char)c[i])) raise_at(decoder->L, decoder->text, c - 1);
         if (strncmp(c, "u0000", 5) == 0) length += 1 + strlen(decoded + length + 1);
     }
-    decoder->cursor = c + 1;
     lua_pushlstring(decoder->L, decoded, length);
 }
 
@@ -130,6 +135,27 @@ static void destroy_tree(void *tree) {
 
 static const HandleKind tree_kind = {"JSON tree", destroy_tree, (const luaL_Reg[]){{0}}};
 
+// cJSON reads a string a byte at a time, and push_string needs no help with one that has no escapes. So
+// cJSON gets the text with the long ones emptied, such as a reply's megabytes of base64.
+static const char *without_long_strings(lua_State *L, const char *text, size_t size) {
+    enum { LONG = 4096 };
+    if (size < LONG) return text;
+    const char *copied = text, *end = text + size;
+    luaL_Buffer rest;
+    luaL_buffinit(L, &rest);
+    for (const char *at = text, *start; at < end && (start = memchr(at, '"', end - at)); at++) {
+        at = json_string_end(++start, end);
+        if (at == end) break;
+        if (at - start < LONG || memchr(start, '\\', at - start)) continue;
+        luaL_addlstring(&rest, copied, start - copied);
+        copied = at;
+    }
+    if (copied == text) return text;
+    luaL_addlstring(&rest, copied, end - copied);
+    luaL_pushresult(&rest);
+    return lua_tostring(L, -1);
+}
+
 static int decode(lua_State *L) {
     size_t size;
     const char *text = luaL_checklstring(L, TEXT, &size), *end = text;
@@ -138,9 +164,12 @@ static int decode(lua_State *L) {
     Error error;
     if (!json_within_limits(text, size, &error)) bind_raise(L, &error);
     void **tree = bind_new_handle(L, &tree_kind);
-    *tree = cJSON_ParseWithOpts(text, &end, true);
-    if (!*tree || end != text + size) raise_at(L, text, end);
-    push_value(&(Decoder){L, text, text}, 0, *tree);
+    if (strlen(text) == size) *tree = cJSON_ParseWithOpts(without_long_strings(L, text, size), NULL, true);
+    if (!*tree) {
+        cJSON_Delete(cJSON_ParseWithOpts(text, &end, true)); // for the fault's place in the whole text
+        raise_at(L, text, end);
+    }
+    push_value(&(Decoder){L, text, text, text + size}, 0, *tree);
     destroy_tree(*tree);
     *tree = NULL;
     return 1;

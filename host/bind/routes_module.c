@@ -5,14 +5,22 @@
 #include "host/bind/model_module.h"
 #include "host/train/route.h"
 
+// Decodes `count` bytes of base64 from byte `first` on, and returns where they are in `buffer`, which needs
+// room for four more.
+static const char *decode_part(lua_State *L, char *buffer, const char *text, size_t size, size_t first,
+                               size_t count) {
+    size_t from = first / 3 * 4, to = (first + count + 2) / 3 * 4;
+    if (to > size || EVP_DecodeBlock((unsigned char *)buffer, (const unsigned char *)text + from,
+                                     (int)(to - from)) != (int)(to - from) / 4 * 3)
+        bind_raisef(L, "they aren't base64");
+    return buffer + first % 3;
+}
+
 static int decode_base64(lua_State *L) {
     size_t size;
     const char *text = luaL_checklstring(L, 1, &size);
-    unsigned char *bytes = bind_buffer(L, size / 4 * 3 + 3, 1);
-    int length = size > INT32_MAX ? -1 : EVP_DecodeBlock(bytes, (const unsigned char *)text, (int)size);
-    if (length < 0) bind_raisef(L, "they aren't base64");
-    for (size_t i = 1; i <= 2 && length > 0 && text[size - i] == '='; i++) length--; // OpenSSL counts padding
-    lua_pushlstring(L, (const char *)bytes, length);
+    size_t count = bind_integer(L, 2, "count", 0, 1 << 20);
+    lua_pushlstring(L, decode_part(L, bind_buffer(L, count + 4, 1), text, size, 0, count), count);
     return 1;
 }
 
@@ -25,18 +33,20 @@ static inline void narrow(uint16_t *restrict route, const char *restrict bytes, 
     }
 }
 
+// A token at a time, so that nothing but the routes themselves leaves the cache or takes fresh pages.
 static int split(lua_State *L) {
     const ModelConfig *config = &((const Model *)bind_handle(L, 1, &model_handle))->config;
     size_t size, picks = (size_t)config->layers * config->moe.top_k;
-    const char *bytes = luaL_checklstring(L, 2, &size);
-    size_t width = bind_integer(L, 3, "an expert's bytes", 1, sizeof(uint64_t));
+    const char *text = luaL_checklstring(L, 2, &size);
+    size_t first = bind_integer(L, 3, "the header's bytes", 0, (int64_t)size);
+    size_t width = bind_integer(L, 4, "an expert's bytes", 1, sizeof(uint64_t));
+    int tokens = (int)bind_integer(L, 5, "tokens", 0, (int64_t)MIN(size, INT32_MAX));
     if (!picks) bind_raisef(L, "the model has no experts");
-    if (size % (picks * width))
-        bind_raisef(L, "%zu bytes aren't whole tokens of %d layers and %d experts", size, config->layers,
-                    config->moe.top_k);
+    char *buffer = bind_buffer(L, picks * width + 4, 1);
     uint16_t *route = bind_buffer(L, picks, sizeof *route);
-    lua_newtable(L);
-    for (int token = 1; size > 0; token++, size -= picks * width, bytes += picks * width) {
+    lua_createtable(L, tokens + 1, 0);
+    for (int token = 1; token <= tokens; token++, first += picks * width) {
+        const char *bytes = decode_part(L, buffer, text, size, first, picks * width);
         if (width == 1) // the servers' usual widths are constants, so that no pick costs a call
             narrow(route, bytes, picks, 1);
         else if (width == 2)

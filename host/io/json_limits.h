@@ -12,3 +12,6 @@ enum {
 
 // Whether the text has few enough values, and nests no deeper than cJSON reads. It needn't be valid.
 bool json_within_limits(const char *text, size_t size, Error *error);
+
+// The quote that closes a string whose contents begin at `start`, or else `end`.
+const char *json_string_end(const char *start, const char *end);

@@ -2,8 +2,9 @@
 local routes = {}
 
 ---@param text string
+---@param count integer of the first bytes, which it must have
 ---@return string bytes
-function routes.decode_base64(text) end
+function routes.decode_base64(text, count) end
 
 ---The entries of one token's route: layers times experts a token. 0 for a model with no experts.
 ---@param model qhost.ModelHandle it needs no weights
@@ -12,9 +13,11 @@ function routes.size(model) end
 
 ---Checks each token's route, and packs it as a sequence's `routes` holds it.
 ---@param model qhost.ModelHandle it needs no weights
----@param bytes string little-endian integers, [tokens, layers, top_k]
----@param width integer the bytes of one
+---@param text string base64 of a header and then little-endian integers, [tokens, layers, top_k]
+---@param header integer its bytes
+---@param width integer the bytes of an integer
+---@param tokens integer how many to read
 ---@return string[]
-function routes.split(model, bytes, width) end
+function routes.split(model, text, header, width, tokens) end
 
 return routes

@@ -108,8 +108,8 @@ return function(folder)
   add("model:export", function() return declared(), 1, { 2 }, folder, 2 ^ 30 end)
   add("model:merge", function() return declared(), base, factors, "f32", folder, 2 ^ 30 end)
   add("routes.size", declared)
-  add("routes.split", function() return declared(), "\1\0\0\0", 2 end)
-  add("routes.decode_base64", function() return "YQ==" end)
+  add("routes.split", function() return declared(), "AQAAAA==", 0, 2, 2 end)
+  add("routes.decode_base64", function() return "YQ==", 1 end)
 
   local function device() return kept(native.doctor.open "cpu") end
   add("device:time_collective", function() return device(), "all-gather", 64 end, { [3] = "small" })

@@ -89,4 +89,21 @@ t.test("files are indented, and errors name them", function()
   t.raises(path .. ": not valid JSON", json.read, t.write(path, "{"))
 end)
 
+t.test("long strings are read as short ones are", function()
+  local long = ("aé+/"):rep(2000)
+  local text = ('{"%s": ["%s", "\\\\", 1.50, "%s\\"\\u0000", "", "%s"], "b": 2}'):format(
+    long,
+    long,
+    long,
+    long
+  )
+  local value = json.decode(text)
+  t.equal(value, { [long] = { long, "\\", 1.5, long .. '"\0', "", long }, b = 2 })
+  t.equal(json.literal(value[long], 3), "1.50")
+  t.raises("at column 8006", json.decode, '["' .. long .. '", ?]')
+  for _, faulty in ipairs { '["' .. long, '["' .. long .. '\0"]', '"' .. long .. '"\0', '"' .. long .. '\\x"' } do
+    t.raises("not valid JSON", json.decode, faulty)
+  end
+end)
+
 t.finish()

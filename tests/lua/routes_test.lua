@@ -1,8 +1,12 @@
 -- Replaying routes. tests/python/test_replay.py holds other routes against transformers.
 local fixtures = require "tests.lua.fixtures"
+local ffi = require "ffi"
 local json = require "qhost.json"
 local q = require "qhost"
+local server_routes = require "qhost.rollout.routes"
 local t = require "tests.lua.testing"
+
+ffi.cdef "int EVP_EncodeBlock(char *text, const char *bytes, int size);"
 
 local CASE = "tests/replay_case"
 local model = q.load(CASE .. "/model")
@@ -72,6 +76,34 @@ t.test("bad routes are named", function()
   t.raises("the model has no experts", dense.score, dense, { { tokens = { 3 }, routes = {} } })
 end)
 
+local function base64(bytes)
+  local text = ffi.new("char[?]", 2 * #bytes + 4)
+  return ffi.string(text, ffi.C.EVP_EncodeBlock(text, bytes, #bytes))
+end
+
+t.test("a server's routes are read wherever they fall in base64's groups of three", function()
+  local folder, config = t.folder(), json.read(CASE .. "/model/config.json")
+  config.num_hidden_layers, config.indexer_types[4], config.mlp_layer_types = 4, "shared", nil
+  json.write(folder .. "/config.json", config)
+  local shape, wanted = require "qhost.model.declare"(folder), {}
+  for token = 1, 4 do
+    wanted[token] = pack { { 0, 1 }, { 3, 2 }, { token % 4, (token + 1) % 4 }, { 1, 3 } }
+  end
+  local words = table.concat(wanted)
+  t.equal(server_routes.decode(shape, base64((words:gsub("..", "%0\0\0"))), nil, 5), wanted)
+  for descr, bytes in pairs { ["|u1"] = (words:gsub("(.).", "%1")), ["<u2"] = words } do
+    for padding = 0, 2 do
+      local header = ("{'descr': '%s', 'fortran_order': False}"):format(descr) .. (" "):rep(padding)
+      local text = base64("\147NUMPY\1\0" .. string.char(#header, 0) .. header .. bytes)
+      local function decode(given) return server_routes.decode(shape, given, server_routes.npy_layout, 5) end
+      t.equal(decode(text), wanted)
+      t.raises("aren't base64", decode, text:sub(1, -10) .. "!" .. text:sub(-8))
+      t.raises("they cover", decode, text:sub(1, -9))
+      t.raises("aren't a .npy array", decode, text:sub(1, 8))
+    end
+  end
+end)
+
 t.test("among eight experts, each repeated pair and each that is out of range is refused", function()
   local folder = t.folder()
   local config = json.read(CASE .. "/model/config.json")
@@ -79,7 +111,8 @@ t.test("among eight experts, each repeated pair and each that is out of range is
   json.write(folder .. "/config.json", config)
   local shape = require "qhost.model.declare"(folder)
   local function split(picks)
-    return require("qhost.native.routes").split(shape, pack({ picks }):rep(config.num_hidden_layers), 2)
+    local text = base64(pack({ picks }):rep(config.num_hidden_layers))
+    return require("qhost.native.routes").split(shape, text, 0, 2, 1)
   end
   t.equal(#split { 1, 2, 3, 4, 5, 6, 7, 15 }, 1)
   for i = 1, 8 do

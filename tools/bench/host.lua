@@ -3,6 +3,7 @@
 --   ninja -C build bench_host
 --   build/bench_host --device cpu tools/bench/host.lua sequences=8000
 --   build/bench_host --device cpu --ranks 2 tools/bench/host.lua routes=true
+local apis = require "qhost.rollout.apis"
 local ffi = require "ffi"
 local files = require "qhost.files"
 local json = require "qhost.json"
@@ -16,6 +17,7 @@ local cfg = q.config {
   turns = 1, -- more makes each completion an episode with history
   steps = 2,
   routes = false, -- gives each token the experts of GLM-5.2's 78 layers, as a rollout server does
+  server = "vllm", -- whose form they have: vllm sends a byte a pick, and sglang four
   allowed = false, -- gives the sequences a list of 154,879 ids
   out = os.tmpname() .. ".run",
 }
@@ -55,26 +57,35 @@ ffi.cdef [[
   int EVP_EncodeBlock(char *text, const char *bytes, int size);
 ]]
 
----A route for each token as a server sends them, in base64 with a byte a pick. No two are equal, so that none is
----stored once for several tokens.
+local NPY_HEADER = "\147NUMPY\1\0\118\0"
+  .. "{'descr': '|u1', 'fortran_order': False}"
+  .. (" "):rep(77)
+  .. "\n"
+
+local POOL_LAYERS, RUN_LAYERS = 4096, 26 -- a token's route is three runs of a pool of random layers
+local pool, pick_bytes = {}, cfg.server == "vllm" and 1 or 4
+for _ = 1, POOL_LAYERS do
+  local first, stride = math.random(EXPERTS), math.random(EXPERTS / TOP_K - 1)
+  for k = 1, TOP_K do
+    pool[#pool + 1] = string.char((first + stride * k) % EXPERTS) .. ("\0"):rep(pick_bytes - 1)
+  end
+end
+local runs = {}
+for first = 1, POOL_LAYERS - RUN_LAYERS do
+  runs[first] = table.concat(pool, "", (first - 1) * TOP_K + 1, (first - 1 + RUN_LAYERS) * TOP_K)
+end
+
+---A reply with a route for each token. Hardly two are equal, so that none is stored once for several tokens.
 ---@param sequence qhost.Sequence
----@param number integer
 ---@return string
-local function sent_routes(sequence, number)
-  local function layer(first)
-    local bytes = {}
-    for k = 1, TOP_K do
-      bytes[k] = (first + 31 * k) % EXPERTS
-    end
-    return string.char(unpack(bytes))
+local function sent_routes(sequence)
+  local parts = {}
+  for i = 1, (#sequence.tokens - 1) * LAYERS / RUN_LAYERS do
+    parts[i] = runs[math.random(#runs)]
   end
-  local middle, parts = layer(number) .. layer(math.floor(number / EXPERTS)):rep(LAYERS - 3), {}
-  for i = 1, #sequence.tokens - 1 do
-    parts[3 * i - 2], parts[3 * i - 1], parts[3 * i] = layer(i), middle, layer(math.floor(i / EXPERTS))
-  end
-  local bytes = table.concat(parts)
+  local bytes = (cfg.server == "vllm" and NPY_HEADER or "") .. table.concat(parts)
   local text = ffi.new("char[?]", 2 * #bytes)
-  return ffi.string(text, ffi.C.EVP_EncodeBlock(text, bytes, #bytes))
+  return '{"routed_experts": "' .. ffi.string(text, ffi.C.EVP_EncodeBlock(text, bytes, #bytes)) .. '"}'
 end
 
 ---@return qhost.Group[]
@@ -115,10 +126,11 @@ for _ in run:steps(cfg.steps) do
     q.rl.add_advantages(group, batch)
   end
   lap "training"
-  for number, sequence in ipairs(cfg.routes and batch or {}) do
-    local text = sent_routes(sequence, number)
+  for _, sequence in ipairs(cfg.routes and batch or {}) do
+    local text = sent_routes(sequence)
     lap()
-    sequence.routes = routes.decode(shape, text, function(bytes) return bytes, 1 end, #sequence.tokens)
+    local encoded = apis.decode(text).routed_experts
+    sequence.routes = routes.decode(shape, encoded, apis[cfg.server].routes_layout, #sequence.tokens)
     lap "decoding"
   end
   if cfg.routes then collectgarbage() end -- of what that left over

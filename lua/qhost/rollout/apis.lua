@@ -28,7 +28,7 @@ local apis = {}
 ---@field generate fun(request: qhost.rollout.Request, id: string): qhost.rollout.Call
 ---@field read fun(body: table): qhost.rollout.Reply
 ---@field gives_policy_logp fun(o: table, is_raw: boolean?): boolean whether its log-probs are those that qhost defines
----@field unwrap_routes? fun(bytes: string): string, integer the bare integers, and the bytes of one
+---@field routes_layout? qhost.rollout.RoutesLayout
 ---@field may_be_raw? boolean whether its log-probs may ignore temperature and allowed ids
 ---@field load_hint? string
 ---@field routes_hint string
@@ -182,7 +182,7 @@ apis.vllm = {
     if is_raw then return o.temperature == 1 and not o.allowed end
     return o.top_k == 0 and o.top_p == 1 and o.temperature >= VLLM_LOWEST_TEMPERATURE
   end,
-  unwrap_routes = routes.unwrap_npy,
+  routes_layout = routes.npy_layout,
   may_be_raw = true,
   load_hint = "vLLM needs --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and must "
     .. SHARED_FOLDER

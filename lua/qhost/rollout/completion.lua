@@ -86,7 +86,7 @@ end
 local function read_routes(reply, request, api, handle, length)
   if type(reply.routes) ~= "string" then fail("the reply has no routed experts; %s", api.routes_hint) end
   local ok, found =
-    pcall(routes.decode, handle, reply.routes, api.unwrap_routes, #request.prompt + #reply.tokens)
+    pcall(routes.decode, handle, reply.routes, api.routes_layout, #request.prompt + #reply.tokens)
   if not ok then fail("the reply's routed experts: %s", found) end
   local kept = tables.slice(found, 1, #request.prompt + length - 1) ---@type (string|false)[]
   kept[#kept + 1] = false
