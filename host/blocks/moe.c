@@ -80,6 +80,7 @@ typedef struct {
     Tensor unweighted; // the experts' outputs, if the routing weights come after them
     LinearTape shared_gate;
     Tensor ungated, gate_logits; // of the shared experts, if they have a gate
+    Tensor awaits_gate;          // their output, until their chain has run
 } MoeTape;
 
 static Routing take_routing(const Pass *pass, const Router *router, int tokens) {
@@ -122,7 +123,9 @@ static const int32_t *served_routes(const Pass *pass) {
     return served(pass, exchange_to_experts(pass, TEMPORARY, own)).data;
 }
 
-static void route(const Pass *pass, MoeTape *tape, const Moe *moe, Tensor x, const int32_t *routes) {
+// Runs `scores` with the router in it.
+static void route(const Pass *pass, MatmulChain *scores, MoeTape *tape, const Moe *moe, Tensor x,
+                  const int32_t *routes) {
     Slice held = moe->experts.gate->module->held;
     tape->router = moe->router;
     tape->router.bias = moe->router_bias ? vector_floats(moe->router_bias) : NULL;
@@ -131,7 +134,8 @@ static void route(const Pass *pass, MoeTape *tape, const Moe *moe, Tensor x, con
     tape->router.forced = routes;
     tape->logits =
         workspace_tensor(pass->device, pass_taped(pass), DTYPE_F32, x.rows, 1, tape->router.experts);
-    tape->scoring = linear_forward(pass, tape->logits, moe->scoring, x);
+    tape->scoring = linear_apply(pass, scores, tape->logits, moe->scoring, x);
+    linear_run(pass, scores);
     tape->routing = take_routing(pass, &tape->router, x.rows);
     RUN(pass->device, route, &tape->routing, tape->logits, &tape->router);
     tape->room = x.rows * MIN(tape->router.top_k, tape->router.held);
@@ -154,6 +158,14 @@ static void shrink_room(const Pass *pass, MoeTape *tape) {
     tape->overflows = held_rows[1] > room;
 }
 
+// The chain may have the shared experts in it, whose gate follows them.
+static void run_experts(const Pass *pass, MatmulChain *chain, MoeTape *tape) {
+    linear_run(pass, chain);
+    if (tensor_present(tape->awaits_gate))
+        RUN(pass->device, sigmoid_gate, tape->awaits_gate, tape->ungated, tape->gate_logits);
+    tape->awaits_gate = (Tensor){0};
+}
+
 // Runs `chain` with the routed experts in it, and sums each token's rows into `out`.
 static void experts_forward(const Pass *pass, MatmulChain *chain, MoeTape *tape, Tensor out, bool accumulate,
                             const Moe *moe, Tensor x) {
@@ -163,7 +175,7 @@ static void experts_forward(const Pass *pass, MatmulChain *chain, MoeTape *tape,
     LinearTape input = {.in = rows, .routing = &tape->routing, .tokens = x};
     swiglu_link(pass, chain, &tape->experts, outputs, &moe->experts, input);
     chain->usual_rows = even_share(&tape->router, x.rows);
-    linear_run(pass, chain);
+    run_experts(pass, chain, tape);
     if (tensor_present(out)) combine(pass, tape, out, outputs, weights, accumulate);
     tape->unweighted = weights ? outputs : (Tensor){0};
 }
@@ -206,8 +218,8 @@ static void run_in_pieces(const Pass *pass, const MoeTape *whole, const Moe *moe
     for (int first = 0; first < end; first += size) {
         int count = MIN(size, end - first);
         Tensor tokens = tensor_rows(x, first, count), own = rows_of(out, first, count);
-        MoeTape tape;
-        route(&part, &tape, moe, tokens, whole->routing.experts + (size_t)first * top_k);
+        MoeTape tape = {0};
+        route(&part, &(MatmulChain){0}, &tape, moe, tokens, whole->routing.experts + (size_t)first * top_k);
         experts_forward(&part, &(MatmulChain){0}, &tape, part.taping ? (Tensor){0} : own, accumulate, moe,
                         tokens);
         workspace_return(pass->device, TEMPORARY, mark);
@@ -217,16 +229,15 @@ static void run_in_pieces(const Pass *pass, const MoeTape *whole, const Moe *moe
     }
 }
 
-// Without a gate, the shared experts are only added to the chain.
-static void shared_forward(const Pass *pass, MatmulChain *chain, MoeTape *tape, Tensor out, const Moe *moe,
-                           Tensor x) {
+// Only adds the shared experts to `chain`, and their gate to `scores`.
+static void shared_link(const Pass *pass, MatmulChain *chain, MatmulChain *scores, MoeTape *tape, Tensor out,
+                        const Moe *moe, Tensor x) {
     tape->ungated = moe->shared_gate && pass->taping ? pass_like(pass, KEPT, x) : out;
     swiglu_link(pass, chain, &tape->shared, tape->ungated, &moe->shared, (LinearTape){.in = x});
     if (!moe->shared_gate) return;
-    linear_run(pass, chain);
     tape->gate_logits = workspace_tensor(pass->device, pass_taped(pass), DTYPE_F32, x.rows, 1, 1);
-    tape->shared_gate = linear_forward(pass, tape->gate_logits, moe->shared_gate, x);
-    if (tensor_present(out)) RUN(pass->device, sigmoid_gate, out, tape->ungated, tape->gate_logits);
+    tape->shared_gate = linear_apply(pass, scores, tape->gate_logits, moe->shared_gate, x);
+    tape->awaits_gate = out;
 }
 
 static void shared_backward(const Pass *pass, const MoeTape *tape, const Moe *moe, Tensor d_x, Tensor d_out) {
@@ -251,20 +262,22 @@ static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor
     Tensor sums = tensor_present(out) ? exchange_open_experts(pass, OUTPUTS, out) : out;
     bool writes_out = !moe->shared.gate && sums.data == out.data && rows.rows == out.rows; // all of it, first
 
-    MatmulChain chain = {0};
+    MatmulChain chain = {0}, scores = {0};
+    tape->awaits_gate = (Tensor){0};
     if (moe->shared.gate)
-        shared_forward(pass, &chain, tape, out, moe, x);
+        shared_link(pass, &chain, &scores, tape, out, moe, x);
     else if (tensor_present(out) && !writes_out)
         pass_zero(pass, out);
     if (rows.rows) {
-        route(pass, tape, moe, rows, routes);
+        route(pass, &scores, tape, moe, rows, routes);
         shrink_room(pass, tape);
         Tensor own = tensor_present(out) ? served(pass, sums) : out;
-        if (tape->overflows) linear_run(pass, &chain);
+        if (tape->overflows) run_experts(pass, &chain, tape);
         if (tensor_present(out)) run_in_pieces(pass, tape, moe, own, !writes_out, (Tensor){0});
         if (!tape->overflows) experts_forward(pass, &chain, tape, own, !writes_out, moe, rows);
     }
-    linear_run(pass, &chain);
+    linear_run(pass, &scores);
+    run_experts(pass, &chain, tape);
     if (tensor_present(out)) exchange_close_experts(pass, OUTPUTS, out, sums);
 }
 
