@@ -303,6 +303,7 @@ void attention_cases(void) {
         {2, 2, 48},
         {5, 1, 80},
         {4, 2, 256},
+        {8, 1, 256},
         {3, 3, 136},
         {72, 1, 8},
         {4, 1, 48, 32},
@@ -328,6 +329,7 @@ void attention_cases(void) {
     const AttentionCase large[] = {
         {64, 1, 576, 512, 0, {"large trie", 3, 100, 180, true}},
         {64, 1, 576, 512, 270, {"large sequence", 1, 330, 330}},
+        {4, 1, 256, 0, 0, {"large sequence", 1, 530, 530}},
         {2, 2, 16, 0, 0, {"large, of several spans", 9, 300, 1500, true}},
         {8, 1, 128, 0, 0, {"large, with shared prompts", 40, 1, 12, false, 1030, 21}},
         {6, 2, 64, 0, 0, {"large, with shared prompts", 150, 1, 9, false, 1020, 70}},

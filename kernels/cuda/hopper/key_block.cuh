@@ -26,3 +26,19 @@ struct KeyBlock {
         copy_async_commit();
     }
 };
+
+// The two warpgroups of a thread block take adjacent bands through the same keys, which halves the traffic
+// from L2 that limits wide heads. `pairs` has bands of twice the tiling's rows, or else the second tile is
+// empty.
+struct TilePair {
+    Piece both;
+    Tile own;
+
+    __device__ TilePair(const Layout &layout, const Tiling &tiling, const Bands &pairs, int index)
+        : both(pairs.piece(layout, index)), own{tiling, both, 0, int(blockIdx.z)} {
+        own.piece.band = both.band * (pairs.band_rows / tiling.rows) + warpgroup_index();
+        own.band_row = pairs.first_row + own.piece.band * tiling.rows;
+        own.piece.first_row = max(both.first_row, own.band_row);
+        own.piece.end_row = min(both.end_row, own.band_row + tiling.rows);
+    }
+};

@@ -6,10 +6,13 @@
 //
 // There is room for only one block of keys. So it is replaced in two halves, an early and a late one, each
 // while the matmuls of the other are running.
+//
+// Without a selection and below the latent width, each warpgroup has the registers for a tile of its own.
 #include "kernels/cuda/attention/backward.cuh"
 #include "kernels/cuda/attention/softmax.cuh"
 #include "kernels/cuda/both/this_path.cuh"
 #include "kernels/cuda/hopper/key_block.cuh"
+#include "kernels/cuda/hopper/ring.cuh"
 
 namespace hopper {
 namespace {
@@ -118,7 +121,8 @@ __device__ void dot_rows(float (&dots)[2], const RowPointers &a, Panel (&b)[PANE
         for (int i = 0; i < COPIED_ROWS; i++)
             if (p * PANEL < a.cols_left[i])
                 chunks[p][i] = __ldcs(reinterpret_cast<uint4 *>(a.chunks[i] + p * PANEL));
-    sync_threads(SECOND_WARPGROUP, WARPGROUP); // or the assembler delays those loads until after the wait
+    // Without the barrier, the assembler delays those loads until after the wait.
+    sync_threads(FIRST_WARPGROUP + warpgroup_index(), WARPGROUP);
     copy_async_wait<2>();
     float sums[COPIED_ROWS] = {};
 #pragma unroll
@@ -256,13 +260,143 @@ __global__ __launch_bounds__(THREADS) void query_gradient_kernel(const __grid_co
         differentiate<W, ScoreGradients<W>, SELECTED>(pass, terms, tile);
 }
 
+template <int PANELS>
+struct PairShared {
+    Panel queries[2][PANELS], d_out[2][PANELS]; // by warpgroup
+    Panel keys[2][PANELS], values[PANELS];
+};
+
+// The longer the sequence, the fewer rows a pass has. Their keys are then cut into parts, to fill the GPU.
+struct KeyParts {
+    int count;
+    float *sums; // [rows of the pass, heads, count, columns in whole panels]
+
+    template <int PANELS>
+    __device__ float *of_line(const BackwardPass &pass, int row, int head) const {
+        return sums +
+               (int64_t(row - pass.bands.first_row) * pass.d_queries.heads + head) * count * PANELS * PANEL;
+    }
+};
+
+// The first warpgroup loads the keys and the second the values, which are used first and so need one buffer.
+template <int PANELS>
+__global__
+__launch_bounds__(THREADS) void paired_query_gradient_kernel(const __grid_constant__ BackwardPass pass,
+                                                             Bands pairs, KeyParts parts) {
+    const Attention &a = pass.attention;
+    TilePair pair(a.layout, pass.tiling, pairs, blockIdx.x / parts.count);
+    if (pair.both.empty()) return;
+    const Tile &tile = pair.own;
+    auto &shared = shared_memory<PairShared<PANELS>>();
+    int group = warpgroup_index();
+    KeyList keys(a.layout, {}, pair.both);
+    int part = blockIdx.x % parts.count, first_block = warp_uniform(keys.blocks() * part / parts.count),
+        end_block = warp_uniform(keys.blocks() * (part + 1) / parts.count);
+    KeyCursor cursor(keys, first_block * PANEL + KeyCursor::copied_slot());
+    auto start_block_load = [&](int b) {
+        if (b < end_block)
+            start_load(group ? shared.values : shared.keys[b % 2], cursor.rows_in(group ? a.values : a.keys));
+        copy_async_commit();
+        cursor.advance();
+    };
+    start_load(shared.d_out[group], tile.lines_in(pass.d_out));
+    copy_async_commit();
+    start_load(shared.queries[group], tile.lines_in(a.queries));
+    copy_async_commit();
+    start_block_load(first_block);
+    float mean[2];
+    dot_rows(mean, tile.lines_in(a.out), shared.d_out[group]);
+    FinishedSoftmax softmax(a, tile, keys);
+    bf16 *saved = pass.saved_line(tile, BackwardPass::D_SCORES, stored_row()) +
+                  int64_t(first_block) * pass.saved_block_stride();
+    int saved_cols = tile.line(stored_row()).present ? PANEL : 0;
+
+    Sums gradient[PANELS] = {};
+    for (int b = first_block; b < end_block; b++, saved += pass.saved_block_stride()) {
+        finish_loads();
+        sync_threads(EVERYONE, THREADS);
+        Sums d[1], scores[1];
+        begin_matmuls();
+        multiply_transposed<PANELS>(d[0], shared.d_out[group], shared.values);
+        commit_matmuls();
+        multiply_transposed<PANELS>(scores[0], shared.queries[group], shared.keys[b % 2]);
+        commit_matmuls();
+        await_matmuls<1>(d);
+        sync_threads(EVERYONE, THREADS);
+        start_block_load(b + 1);
+        await_matmuls(scores);
+        hide_keys(scores[0], b, softmax.visible);
+#pragma unroll
+        for (int i = 0; i < 2 * PAIRS; i++) {
+            scores[0][i] = softmax.probability(scores[0][i], i / 2 % 2, a.scale);
+            d[0][i] = a.scale * scores[0][i] * (d[0][i] - mean[i / 2 % 2]);
+        }
+        Operand d_scores;
+        round_to(d_scores, d[0]);
+        begin_matmuls(gradient, d_scores);
+        multiply<PANELS>(gradient, d_scores, shared.keys[b % 2]);
+        commit_matmuls();
+        store_row(saved + pass.tiling.lines() * PANEL, saved_cols, scores);
+        store_row(saved, saved_cols, d);
+        await_matmuls(gradient, d_scores);
+    }
+    finish_loads(); // an empty part has not waited for its lines
+
+    if (parts.count == 1) {
+        Line line = tile.line(stored_row());
+        return store_row(element(pass.d_queries, line.row, line.head), line.present ? pass.d_queries.cols : 0,
+                         gradient);
+    }
+#pragma unroll
+    for (int r = 0; r < 2; r++)
+        if (Line line = tile.line(thread_row(r)); line.present)
+            store_row_pairs(parts.of_line<PANELS>(pass, line.row, line.head) + part * PANELS * PANEL, r,
+                            gradient);
+}
+
+// The grid is [rows of the pass, heads], with a thread for every eight columns.
+template <int PANELS>
+__global__ void add_key_parts_kernel(const __grid_constant__ BackwardPass pass, KeyParts parts) {
+    int row = pass.bands.first_row + blockIdx.x, col = 8 * threadIdx.x;
+    Float8 total = {};
+    for (int part = 0; part < parts.count; part++) {
+        Float8 term = load8(parts.of_line<PANELS>(pass, row, blockIdx.y) + part * PANELS * PANEL + col);
+        for (int i = 0; i < 8; i++) total[i] += term[i];
+    }
+    store8(element(pass.d_queries, row, blockIdx.y, col), total);
+}
+
+template <int PANELS>
+void launch_paired(CudaBackend &gpu, const BackwardPass &pass) {
+    constexpr int MIN_PART_BLOCKS = 4;
+    Bands pairs(pass.bands.first_row, pass.bands.end_row, 2 * pass.tiling.rows);
+    dim3 grid = tile_grid(pass.attention, pass.tiling, pairs),
+         lines(pairs.end_row - pairs.first_row, pass.d_queries.heads);
+    int room = gpu.multiprocessors / int(pairs.count * grid.y * grid.z);
+    KeyParts parts = {max(min(room, pass.blocks / MIN_PART_BLOCKS), 1)};
+    if (parts.count > 1) {
+        parts.sums = static_cast<float *>(
+            gpu.scratch(sizeof(float) * lines.x * lines.y * parts.count * PANELS * PANEL));
+        if (!parts.sums) return;
+    }
+    grid.x *= parts.count;
+    launch(gpu, "attention's query gradient", paired_query_gradient_kernel<PANELS>, grid, THREADS,
+           sizeof(PairShared<PANELS>), pass, pairs, parts);
+    if (parts.count > 1)
+        launch(gpu, "attention's sum of query gradients", add_key_parts_kernel<PANELS>, lines,
+               pass.d_queries.cols / 8, 0, pass, parts);
+}
+
 template <bool SELECTED>
 void launch_gradient(CudaBackend &gpu, const BackwardPass &pass, const KeyTerms &terms) {
     const Attention &a = pass.attention;
     with_width(max(a.keys.cols, a.values.cols), [&](auto width) {
         using W = decltype(width);
-        launch(gpu, "attention's query gradient", query_gradient_kernel<W, SELECTED>,
-               tile_grid(a, pass.tiling, pass.bands), THREADS, sizeof(Shared<W>), pass, terms);
+        if constexpr (SELECTED || W::LATENT)
+            launch(gpu, "attention's query gradient", query_gradient_kernel<W, SELECTED>,
+                   tile_grid(a, pass.tiling, pass.bands), THREADS, sizeof(Shared<W>), pass, terms);
+        else
+            launch_paired<W::KEY>(gpu, pass);
     });
 }
 
