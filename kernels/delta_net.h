@@ -2,12 +2,11 @@
 //
 // Each value head has an fp32 state S, [key_cols, value_cols], which each token updates:
 //   S *= decay;  error = v - S^T k;  S += beta k error^T;  read = S^T q
-// Training, prefill and decoding all run that token by token, so a row's bits don't depend on how its
-// sequence was divided among passes.
+// The CPU runs that token by token, and a GPU in chunks that start at multiples of DELTA_CHUNK positions.
+// Either way, a row's bits don't depend on how its sequence was divided among passes.
 //
 // The backward pass keeps no earlier S. It walks the rows backwards with dS, which doesn't depend on S, and
-// forwards with S again. The gradient of a row's log decay is the sum of d_read . read - d_v . v over that
-// row and all that follow from it.
+// forwards with S again.
 #pragma once
 
 #include <math.h>
@@ -15,6 +14,7 @@
 #include "kernels/backend.h"
 
 enum { NO_STATE = -1, MAX_TAPS = 8, MAX_GPU_DELTA_COLS = 128 };
+enum { DELTA_CHUNK = 16, DELTA_SPAN = 8 }; // tokens, and the chunks from one anchor to the next
 
 // Consecutive rows that hold consecutive positions of one sequence.
 typedef struct {
@@ -23,21 +23,31 @@ typedef struct {
     // written.
     int32_t from, to;
     int32_t chained; // in a chain's first run, the number of its runs, which go in order; otherwise 0
+    // Its first chunk, in which `offset` tokens come before it. They are given as in Scan.previous.
+    int32_t first_chunk, offset, earlier[DELTA_CHUNK - 1];
 } ScanRun;
 
 // How a pass's rows follow each other. No chain reads a state that another writes.
 typedef struct {
-    int run_count;
+    int run_count, chunk_count;
     int branch_points; // training: the states that the runs use
     const ScanRun *runs;
+    const int32_t *run_of_chunk;
     // [rows]: the row of the token before, or -1 for none, or -2 - s if state s has that token.
     const int32_t *previous;
     const int32_t *positions, *viewers_end; // as Layout has them; for the backward pass
 } Scan;
 
 typedef struct {
-    float decay, beta;
+    float log_decay, beta;
 } DeltaGates;
+
+// What a GPU works out for one head of one chunk before it needs the state (cuda/delta_net/pairs.cuh).
+typedef struct {
+    uint16_t matrices[2][DELTA_CHUNK][DELTA_CHUNK]; // BF16
+    float from_start[DELTA_CHUNK];                  // the decay up to and including each token
+    float to_end[DELTA_CHUNK];                      // beta, times the decay after the token
+} DeltaPairs;
 
 struct DeltaNet {
     // The first two have this rank's value heads. Value head h reads key head h / (heads / key_heads).
@@ -54,26 +64,49 @@ struct DeltaNet {
     float epsilon;
 
     Scan scan;
-    float *states; // [states, heads, value_cols, key_cols]
-    Tensor tails;  // sampling only, [states, taps - 1, own channels]: the last rows of qkv, the latest first
+    float *states;     // [states, heads, delta_state_floats], in the back end's own layout
+    DeltaPairs *pairs; // scratch space, [chunks, heads]
+
+    // The rest of a state, in sampling only. A GPU's S stops at a chunk's start, and tokens wait beside it.
+    Tensor tails;              // [states, taps - 1, own channels]: the last rows of qkv, the latest first
+    Tensor pending;            // [states, DELTA_CHUNK, own channels of k and v]
+    DeltaGates *pending_gates; // [states, DELTA_CHUNK, heads]
 
     // What it leaves for the backward pass.
     Tensor mixed;      // [rows, own channels]: q, k and v after the convolution, SiLU and their norms
     DeltaGates *gates; // [rows, heads]
-    Tensor read;       // F32, like `out`
+    Tensor read;       // like `out`
     Tensor errors;     // like `out`; absent if no backward pass follows
 };
 
-// The backward pass overwrites `d_out`, and the forward pass's `mixed` and `states`.
+// The backward pass overwrites `d_out` and the forward pass's `mixed`. It needs twice as many `states`.
 struct DeltaNetGradients {
     Tensor d_qkv, d_a, d_b; // only this rank's heads are written
     Tensor d_z;             // may be `z`
     Tensor d_out;
     // Scratch space
-    Tensor d_queries, d_written_keys; // [rows, heads, key_cols]
-    Tensor sums;                      // F32 [rows, heads, the larger of key_cols and value_cols]
-    double *decay_terms;              // [heads, rows + 1]
+    Tensor d_queries, d_read_keys, d_written_keys; // [rows, heads, key_cols]; the first may be `read`
+    void *decay_terms;                             // of delta_decay_bytes
 };
+
+// A GPU pads a head's state to whole blocks of 16 x 16.
+HOST_DEVICE size_t delta_state_floats(int key_cols, int value_cols) {
+    return (size_t)((key_cols + 15) / 16) * ((value_cols + 15) / 16) * 256;
+}
+
+// A GPU has an anchor after each span and at each branch point (cuda/delta_net/decay.cuh).
+HOST_DEVICE size_t delta_anchor_count(const Scan *scan) {
+    return scan->chunk_count / DELTA_SPAN + scan->branch_points;
+}
+
+enum { DELTA_TERMS = 2 * MAX_GPU_DELTA_COLS / 16 }; // on a GPU, for each head of each row
+
+HOST_DEVICE size_t delta_decay_bytes(const DeltaNet *d) {
+    size_t rows = d->out.rows, heads = d->out.heads;
+    if (d->out.type == DTYPE_F32) return sizeof(double) * heads * rows;
+    return sizeof(float) * heads *
+           (rows * DELTA_TERMS + delta_anchor_count(&d->scan) * delta_state_floats(d->key_cols, d->out.cols));
+}
 
 // One head of q, k or v.
 typedef struct {

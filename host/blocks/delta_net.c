@@ -1,5 +1,5 @@
 // Gated DeltaNet, the linear attention of Qwen3.5; kernels/delta_net.h has its arithmetic. A sequence's state
-// is a matrix for each value head, and the last rows that the convolution read.
+// is a matrix for each value head, the last rows that the convolution read, and its unfinished chunk.
 //
 // The ranks divide the heads. Each holds in_proj_qkv whole, since its share would be three separate slices,
 // and likewise in_proj_a and in_proj_b, whose shares would be narrower than a GPU's matmuls.
@@ -49,14 +49,24 @@ static int own_channels(const Delta *delta, const Model *model) {
     return delta->qkv->weight.rows / model->mesh.sizes.tp;
 }
 
-static int state_cols(const Delta *delta) {
-    return delta->z->weight.rows * delta->key_cols;
+static int own_heads(const Delta *delta) {
+    return delta->z->weight.rows / delta->value_cols;
 }
+
+static int state_cols(const Delta *delta) {
+    return own_heads(delta) * (int)delta_state_floats(delta->key_cols, delta->value_cols);
+}
+
+enum { MATRICES, TAILS, PENDING, PENDING_GATES }; // the parts of a state
 
 static void add_states(const Block *block, Model *model) {
     const Delta *delta = block->own;
+    int channels = own_channels(delta, model), queries = (channels - delta->z->weight.rows) / 2;
     model_add_state(model, (StateSpec){STATE_PER_SEQUENCE, state_cols(delta), .is_fp32 = true});
-    model_add_state(model, (StateSpec){STATE_PER_SEQUENCE, (delta->taps - 1) * own_channels(delta, model)});
+    model_add_state(model, (StateSpec){STATE_PER_SEQUENCE, (delta->taps - 1) * channels});
+    model_add_state(model, (StateSpec){STATE_PER_SEQUENCE, DELTA_CHUNK * (channels - queries)});
+    model_add_state(model,
+                    (StateSpec){STATE_PER_SEQUENCE, DELTA_CHUNK * 2 * own_heads(delta), .is_fp32 = true});
 }
 
 // Passes
@@ -66,9 +76,13 @@ typedef struct {
     DeltaNet net;
 } DeltaTape;
 
-static float *branch_states(const Pass *pass, const Delta *delta) {
+static float *take_states(const Pass *pass, const Delta *delta, int count) {
+    return workspace_take(pass->device, TEMPORARY, sizeof(float) * count * state_cols(delta));
+}
+
+static DeltaPairs *take_pairs(const Pass *pass, const Delta *delta) {
     return workspace_take(pass->device, TEMPORARY,
-                          sizeof(float) * pass->scan.branch_points * state_cols(delta));
+                          sizeof(DeltaPairs) * pass->scan.chunk_count * own_heads(delta));
 }
 
 static Tensor project(const Pass *pass, MatmulChain *chain, LinearTape *tape, const Linear *linear,
@@ -83,7 +97,7 @@ static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor
     DeltaTape *tape = own_tape;
     Lifetime taped = pass_taped(pass);
     Share share = pass->model->mesh.groups[GROUP_TENSOR].place;
-    int heads = delta->z->weight.rows / delta->value_cols;
+    int heads = own_heads(delta);
     DeltaNet *net = &tape->net;
     *net = (DeltaNet){
         .key_heads = delta->key_heads / share.count,
@@ -108,10 +122,17 @@ static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor
     net->out = pass_like(pass, pass_input_of(pass, delta->output), net->z);
     net->mixed = pass_tensor(pass, taped, x.rows, 1, own_channels(delta, pass->model));
     net->gates = workspace_take(pass->device, taped, sizeof(DeltaGates) * x.rows * heads);
-    net->read = workspace_tensor(pass->device, taped, DTYPE_F32, x.rows, heads, delta->value_cols);
+    net->read = pass_like(pass, taped, net->z);
     if (pass->taping) net->errors = pass_like(pass, KEPT, net->z);
-    net->states = pass->states ? block_state(pass, block, 0)->data : branch_states(pass, delta);
-    if (pass->states) net->tails = tensor_split(*block_state(pass, block, 1), delta->taps - 1);
+    net->pairs = take_pairs(pass, delta);
+    if (pass->states) {
+        net->states = block_state(pass, block, MATRICES)->data;
+        net->tails = tensor_split(*block_state(pass, block, TAILS), delta->taps - 1);
+        net->pending = tensor_split(*block_state(pass, block, PENDING), DELTA_CHUNK);
+        net->pending_gates = block_state(pass, block, PENDING_GATES)->data;
+    } else {
+        net->states = take_states(pass, delta, pass->scan.branch_points);
+    }
     RUN(pass->device, delta_net, net);
     tape->output = linear_forward(pass, out, delta->output, tensor_join(net->out));
 }
@@ -140,10 +161,10 @@ static void backward(const Pass *pass, const Block *block, const void *own_tape,
         g.d_queries.data = net.read.data; // the operation has finished reading it by then
     else
         g.d_queries = pass_like(pass, TEMPORARY, g.d_queries);
-    g.sums =
-        workspace_tensor(pass->device, TEMPORARY, DTYPE_F32, rows, heads, MAX(net.key_cols, net.out.cols));
-    g.decay_terms = workspace_take(pass->device, TEMPORARY, sizeof(double) * heads * (rows + 1));
-    net.states = branch_states(pass, block->own);
+    g.d_read_keys = pass_like(pass, TEMPORARY, g.d_written_keys);
+    g.decay_terms = workspace_take(pass->device, TEMPORARY, delta_decay_bytes(&net));
+    net.states = take_states(pass, block->own, 2 * pass->scan.branch_points);
+    net.pairs = take_pairs(pass, block->own);
     RUN(pass->device, delta_net_backward, &g, &net);
 
     linear_backward(pass, &tape->a, d_x, OVERWRITE, g.d_a);

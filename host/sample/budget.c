@@ -35,7 +35,8 @@ static StepRows largest_step_rows(const Budget *budget, RowShape shape, int deco
                                   int max_rows) {
     StepRows step = {largest_rows(shape.rows, budget->homes > 1 ? 0 : decoding, max_rows, shape.max_keys)};
     step.cache_rows.count = step.sources.count = shape.rows;
-    if (recurrent_states(budget->size)) step.scan.runs.count = step.scan.previous.count = shape.rows;
+    if (recurrent_states(budget->size))
+        step.scan.runs.count = step.scan.run_of_chunk.count = step.scan.previous.count = shape.rows;
     if (budget->size.window) step.window.segments.count = step.window.cache_rows.count = shape.rows;
     step.window.pages.count = (size_t)shape.rows * window_share(budget->size.window);
     if (budget->homes == 1) return step;

@@ -79,9 +79,10 @@ static void add_segment(StepRows *step, Homes homes, const Sequence *sequence, i
 // Each draft writes a state of its own, so that the sequence can go on from any.
 static void add_runs(ScanPlan *scan, const Chunk *chunk) {
     const States *states = &chunk->sequence->states;
-    scan_add_run(scan, chunk->count, -1, states->present, states->written[0]);
+    scan_add_run(scan, chunk->first, chunk->count, -1, states->present, states->written[0]);
     for (int i = 0; i < chunk->drafts; i++)
-        scan_add_run(scan, 1, (int32_t)scan->previous.count - 1, states->written[i], states->written[i + 1]);
+        scan_add_run(scan, chunk->first + chunk->count + i, 1, (int32_t)scan->previous.count - 1,
+                     states->written[i], states->written[i + 1]);
 }
 
 // A draft's row is a segment of its own, so that a step with drafts has the shape of one with more sequences.
@@ -159,7 +160,7 @@ void step_rows_fill(StepRows *step, const Chunk *chunks, size_t count, Homes hom
     while ((int)step->cache_rows.count < rows) ARRAY_PUSH(step->cache_rows, homes.spare_page * PAGE_ROWS);
     while ((int)step->sources.count < rows) ARRAY_PUSH(step->sources, -1);
     while (recurrent_states(homes.size) && (int)step->scan.previous.count < rows)
-        scan_add_run(&step->scan, 1, -1, NO_STATE, NO_STATE);
+        scan_add_run(&step->scan, 0, 1, -1, NO_STATE, NO_STATE);
     if (homes.size.window) pad_window(&step->window, rows, homes.size, shape.padding);
     if (homes.count > 1) assign_slots(step, chunks, count, homes, shape);
 }

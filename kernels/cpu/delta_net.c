@@ -1,4 +1,7 @@
 // Gated DeltaNet. A task takes one head through one chain of runs.
+//
+// The gradient of a row's log decay is the sum of d_read . read - d_v . v over that row and all that follow
+// from it.
 #include "kernels/delta_net.h"
 
 #include "kernels/cpu/context.h"
@@ -47,7 +50,7 @@ static void mix_head(const DeltaNet *d, int row, DeltaHead head) {
     }
     int whole = d->part * d->out.heads + head.value_head;
     *gates_at(d, row, head.value_head) =
-        (DeltaGates){expf(delta_log_decay(d, whole, floats_at(d->a, row, 0)[whole])),
+        (DeltaGates){delta_log_decay(d, whole, floats_at(d->a, row, 0)[whole]),
                      1 / (1 + expf(-floats_at(d->b, row, 0)[whole]))};
 }
 
@@ -71,7 +74,7 @@ typedef struct {
     int row, head;
     const float *q, *k;
     float *v; // the backward pass replaces it with its gradient
-    DeltaGates gates;
+    float decay, beta;
 } Token;
 
 typedef void Advance(float *state, const Token *);
@@ -79,12 +82,16 @@ typedef void Advance(float *state, const Token *);
 static void advance(float *state, const Token *t) {
     const DeltaNet *d = t->d;
     for (int j = 0; j < d->out.cols; j++, state += d->key_cols) {
-        scale_by(state, t->gates.decay, d->key_cols);
+        scale_by(state, t->decay, d->key_cols);
         float error = t->v[j] - dot(state, t->k, d->key_cols);
-        add_scaled(state, t->gates.beta * error, t->k, d->key_cols);
+        add_scaled(state, t->beta * error, t->k, d->key_cols);
         floats_at(d->read, t->row, t->head)[j] = dot(state, t->q, d->key_cols);
         if (tensor_present(d->errors)) floats_at(d->errors, t->row, t->head)[j] = error;
     }
+}
+
+static double *decay_terms(const DeltaNetGradients *g, const DeltaNet *d, int head) {
+    return (double *)g->decay_terms + (size_t)head * d->out.rows;
 }
 
 // Takes dS back through the token. That gives the gradients of v and b, and k's through what it writes.
@@ -92,7 +99,7 @@ static void retreat(float *d_state, const Token *t) {
     const DeltaNet *d = t->d;
     const float *d_read = floats_at(t->g->d_out, t->row, t->head),
                 *errors = floats_at(d->errors, t->row, t->head), *read = floats_at(d->read, t->row, t->head);
-    float *d_k = floats_at(t->g->d_written_keys, t->row, t->head), beta = t->gates.beta, d_beta = 0;
+    float *d_k = floats_at(t->g->d_written_keys, t->row, t->head), beta = t->beta, d_beta = 0;
     double decay_term = 0;
     memset(d_k, 0, d->key_cols * sizeof *d_k);
     for (int j = 0; j < d->out.cols; j++, d_state += d->key_cols) {
@@ -100,31 +107,32 @@ static void retreat(float *d_state, const Token *t) {
         add_scaled(d_k, beta * errors[j], d_state, d->key_cols);
         float d_written = dot(d_state, t->k, d->key_cols), d_v = beta * d_written;
         add_scaled(d_state, -d_v, t->k, d->key_cols);
-        scale_by(d_state, t->gates.decay, d->key_cols);
+        scale_by(d_state, t->decay, d->key_cols);
         d_beta += d_written * errors[j];
         decay_term += (double)d_read[j] * read[j] - (double)d_v * t->v[j];
         t->v[j] = d_v;
     }
     floats_at(t->g->d_b, t->row, 0)[d->part * d->out.heads + t->head] = d_beta * beta * (1 - beta);
-    t->g->decay_terms[(size_t)t->head * (d->out.rows + 1) + t->row] = decay_term;
+    decay_terms(t->g, d, t->head)[t->row] = decay_term;
 }
 
 // Takes S forward again. That gives the gradient of q, and k's through what it reads.
 static void replay(float *state, const Token *t) {
     const DeltaNet *d = t->d;
-    float *d_q = floats_at(t->g->d_queries, t->row, t->head), *d_k = floats_at(t->g->sums, t->row, t->head);
+    float *d_q = floats_at(t->g->d_queries, t->row, t->head),
+          *d_k = floats_at(t->g->d_read_keys, t->row, t->head);
     memset(d_q, 0, d->key_cols * sizeof *d_q);
     memset(d_k, 0, d->key_cols * sizeof *d_k);
     for (int j = 0; j < d->out.cols; j++, state += d->key_cols) {
-        scale_by(state, t->gates.decay, d->key_cols);
+        scale_by(state, t->decay, d->key_cols);
         add_scaled(d_k, -t->v[j], state, d->key_cols);
-        add_scaled(state, t->gates.beta * floats_at(d->errors, t->row, t->head)[j], t->k, d->key_cols);
+        add_scaled(state, t->beta * floats_at(d->errors, t->row, t->head)[j], t->k, d->key_cols);
         add_scaled(d_q, floats_at(t->g->d_out, t->row, t->head)[j], state, d->key_cols);
     }
 }
 
 static size_t state_size(const DeltaNet *d) {
-    return (size_t)d->out.cols * d->key_cols;
+    return delta_state_floats(d->key_cols, d->out.cols);
 }
 
 static float *kept_state(const DeltaNet *d, int index, int head) {
@@ -143,7 +151,8 @@ static void walk_run(float *state, Token t, const ScanRun *run, Advance *step, b
         t.q = floats_at(delta_queries(d), t.row, key_head);
         t.k = floats_at(delta_keys(d), t.row, key_head);
         t.v = floats_at(delta_values(d), t.row, t.head);
-        t.gates = *gates_at(d, t.row, t.head);
+        t.decay = expf(gates_at(d, t.row, t.head)->log_decay);
+        t.beta = gates_at(d, t.row, t.head)->beta;
         step(state, &t);
     }
     float *last = kept_state(d, backwards ? run->from : run->to, t.head);
@@ -203,7 +212,7 @@ static void gated_norm_backward(const DeltaNetGradients *g, const DeltaNet *d, i
 }
 
 static void decay_backward(const DeltaNetGradients *g, const DeltaNet *d, int head) {
-    double *terms = g->decay_terms + (size_t)head * (d->out.rows + 1);
+    double *terms = decay_terms(g, d, head);
     int whole = d->part * d->out.heads + head;
     for (int row = d->out.rows - 1; row >= 0; row--) {
         if (d->scan.previous[row] >= 0) terms[d->scan.previous[row]] += terms[row];
@@ -221,7 +230,8 @@ static void mix_backward(const DeltaNetGradients *g, const DeltaNet *d, int row,
         int group = d->out.heads / d->key_heads, first = index % d->key_heads * group;
         memset(d_x, 0, head.cols * sizeof *d_x);
         for (int h = first; h < first + group; h++) {
-            add_scaled(d_x, 1, floats_at(index < d->key_heads ? g->d_queries : g->sums, row, h), head.cols);
+            add_scaled(d_x, 1, floats_at(index < d->key_heads ? g->d_queries : g->d_read_keys, row, h),
+                       head.cols);
             if (index >= d->key_heads) add_scaled(d_x, 1, floats_at(g->d_written_keys, row, h), head.cols);
         }
         silu(x, sum, head.cols);
@@ -252,7 +262,7 @@ static void delta_net_backward(Backend *backend, const DeltaNetGradients *g, con
     walk(backend, d, g, replay, false);
     for (int head = 0; head < d->out.heads; head++) decay_backward(g, d, head);
 
-    size_t room = 2 * (size_t)g->sums.cols;
+    size_t room = 2 * (size_t)(d->key_cols > d->out.cols ? d->key_cols : d->out.cols);
     float *rooms = cpu_scratch(backend, omp_get_max_threads() * room);
     if (!rooms) return;
     PARALLEL_FOR(8 * elements(d->mixed))

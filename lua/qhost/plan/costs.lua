@@ -102,7 +102,8 @@ function Costs.new(handle, description, quantized, ranks, settings)
     top_k = 0,
     most_keys = math.huge,
     cache_bytes = facts.cache_bytes_per_token,
-    state_bytes = facts.state_bytes * (facts.window > 0 and 1 or 2), -- a recurrent state is written too
+    -- A step reads half of a recurrent state. One in 16 reads the rest, and writes it all.
+    state_bytes = facts.state_bytes * (facts.window > 0 and 1 or 0.5 + 1.5 / 16),
     windows = {},
     windowed = {},
     indexers = 0,
