@@ -12,16 +12,23 @@ static size_t padded(size_t count) {
     return (count + 63) / 64 * 64;
 }
 
-// A row's scores in fp32, or its probabilities and their gradient in bf16, if it has a tile to itself.
-static size_t tile_score_bytes(const Attention *a) {
-    size_t keys =
-        a->selection.count ? least(a->selection.count, a->layout.max_keys) : (size_t)a->layout.max_keys;
-    return a->keys.heads * padded(a->queries.heads / a->keys.heads) * padded(keys) * sizeof(float);
+int attention_score_blocks(const Attention *a) {
+    size_t keys = a->layout.max_keys, ring = 64;
+    if (a->selection.count) keys = least(keys, a->selection.count);
+    if (!a->window) return (int)(padded(keys) / 64);
+    while (ring < least(keys, (size_t)a->window + 2 * 63)) ring *= 2;
+    return (int)(ring / 64);
 }
 
-// Only decoding needs scratch space, to spread its few rows over the GPU.
+// A row's scores in fp32, or its probabilities and their gradient in bf16, if it has a tile to itself.
+static size_t tile_score_bytes(const Attention *a) {
+    size_t keys = (size_t)64 * attention_score_blocks(a);
+    return a->keys.heads * padded(a->queries.heads / a->keys.heads) * keys * sizeof(float);
+}
+
+// Only decoding without a window needs scratch space, to spread its few rows over the GPU.
 size_t attention_scratch_bytes(const Attention *a) {
-    if (a->queries.type == DTYPE_F32 || !a->layout.page_shift) return 0;
+    if (a->queries.type == DTYPE_F32 || !a->layout.page_shift || a->window) return 0;
     size_t rows = a->queries.rows, chunks = (a->layout.max_keys + ATTENTION_CHUNK - 1) / ATTENTION_CHUNK;
     size_t chunk_results = rows * a->queries.heads * chunks * (padded(a->keys.cols) + 2) * sizeof(float);
     size_t scores = 2 * least(rows, 64) * tile_score_bytes(a);
@@ -42,10 +49,6 @@ size_t attention_backward_scratch_bytes(const Attention *a) {
     size_t bands = (rows * (a->queries.heads / a->keys.heads) + 63) / 64;
     band_bytes += span_bytes / 64;
     return key_rows * key_bytes + span_bytes + least(bands * band_bytes, 640 * MIB + band_bytes);
-}
-
-size_t window_backward_scratch_bytes(const Attention *a) {
-    return a->queries.type == DTYPE_F32 ? 0 : sizeof(float) * a->queries.rows * a->queries.heads;
 }
 
 size_t select_keys_scratch_bytes(Tensor queries, const Layout *layout) {

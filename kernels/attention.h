@@ -26,13 +26,16 @@ HOST_DEVICE Attention attention_by_batch_row(Attention a) {
     return a;
 }
 
+// The blocks of 64 keys for which a GPU keeps a row's scores. With a window they are a ring, a power of two
+// that holds the keys of 64 consecutive rows.
+int attention_score_blocks(const Attention *);
+
 // The scratch space with which each operation runs at full speed on any GPU. These read only shapes, and grow
 // with them. With less, an operation takes fewer rows at a time, and fails if one band of them doesn't fit.
 // The CPU, whose activations are F32, needs none.
 
 size_t attention_scratch_bytes(const Attention *);
 size_t attention_backward_scratch_bytes(const Attention *);
-size_t window_backward_scratch_bytes(const Attention *);
 size_t select_keys_scratch_bytes(Tensor queries, const Layout *);
 
 enum { ATTENTION_CHUNK = 512 }; // keys that decoding reads as one task, for heads of up to 128 columns

@@ -147,6 +147,10 @@ typedef struct {
     Layout layout;
     Selection selection;
     float scale;
+    // If not 0, a row sees only so many of the last positions, its own included. Nothing is read of earlier
+    // ones, not even their pages' numbers. There is then no selection, and values aren't a view of keys.
+    int window;
+    const float *sinks; // [heads], or NULL: the score of one more key for each head, whose value is zero
     Scratch scratch;
 } Attention;
 
@@ -358,14 +362,6 @@ typedef struct {
     // A key that no query sees gets a gradient of zero.
     void (*attention_backward)(Backend *, Tensor d_queries, Tensor d_keys, Tensor d_values, Tensor d_out,
                                const Attention *);
-    // The same, where a row sees only the last `window` positions, its own included. They read nothing of
-    // earlier ones, not even their pages' numbers. There is no selection, and values are as wide as keys.
-    void (*window_attention)(Backend *, const Attention *, int window);
-    void (*window_attention_backward)(Backend *, Tensor d_queries, Tensor d_keys, Tensor d_values,
-                                      Tensor d_out, const Attention *, int window);
-    // Turns attention's results into those with one more key for each head, which has the score sinks[head]
-    // and a value of zero. Either backward pass is then right as it is.
-    void (*attention_sinks)(Backend *, Tensor out, float *log_sum, const float *sinks);
 
     // The output head. logits: F32 [rows, vocabulary]. `sample` scores its pick just as `log_softmax` does.
     void (*log_softmax)(Backend *, Score *scores, Tensor logits, Choices);

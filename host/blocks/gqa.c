@@ -124,13 +124,10 @@ static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor
         .values = tensor_split(values, key_heads),
         .layout = cache && gqa->window ? pass->window_layout : pass->layout,
         .scale = gqa->scale,
+        .window = gqa->window,
+        .sinks = gqa->sinks ? vector_floats(gqa->sinks) : NULL,
     };
-    if (gqa->window)
-        RUN(pass->device, window_attention, &tape->attention, gqa->window);
-    else
-        attend(pass, tape->attention);
-    if (gqa->sinks)
-        RUN(pass->device, attention_sinks, attended, tape->attention.log_sum, vector_floats(gqa->sinks));
+    attend(pass, tape->attention);
     Tensor gated = gqa->is_gated && pass->taping ? pass_like(pass, pass_input_of(pass, gqa->output), attended)
                                                  : attended;
     if (gqa->is_gated) RUN(pass->device, sigmoid_gate, gated, attended, tape->gates);
@@ -152,14 +149,7 @@ static void backward(const Pass *pass, const Block *block, const void *own_tape,
             tape->gates);
     Tensor d_keys = pass_like(pass, TEMPORARY, attention->keys);
     Tensor d_values = pass_like(pass, TEMPORARY, attention->values);
-    if (gqa->window) {
-        Attention a = *attention;
-        a.scratch = borrow_scratch(pass, window_backward_scratch_bytes(&a));
-        RUN(pass->device, window_attention_backward, d_queries, d_keys, d_values, d_attended, &a,
-            gqa->window);
-    } else {
-        attend_backward(pass, d_queries, d_keys, d_values, d_attended, *attention);
-    }
+    attend_backward(pass, d_queries, d_keys, d_values, d_attended, *attention);
 
     linear_backward(pass, &tape->value, d_x, OVERWRITE, tensor_join(d_values));
     heads_backward(pass, gqa, d_keys, tape->raw_keys, gqa->key_norm);

@@ -1,8 +1,6 @@
 // Causal attention over paged keys, as matmuls. A block is a few consecutive rows of one sequence, with all
 // the heads that read one key head. It is scored against all the keys of its last row, and then masked. A row
 // with a selection of keys, or with a window that has moved off position 0, is a block by itself.
-#include <limits.h>
-
 #include "kernels/cpu/keys.h"
 #include "kernels/cpu/multiply.h"
 
@@ -20,7 +18,6 @@ typedef struct {
 
 typedef struct {
     const Attention *a;
-    int window;
     int group;           // the heads that read one key head
     int tasks;           // a block for each key head
     int32_t *first_rows; // of each block, and the end of the last
@@ -36,9 +33,9 @@ typedef struct {
     int queries, keys;
 } Block;
 
-static KeyList keys_in_window(const Plan *plan, int row) {
-    KeyList keys = keys_of(&plan->a->layout, plan->a->selection, row);
-    keys.skipped = keys.count - smaller(keys.count, plan->window);
+static KeyList keys_in_window(const Attention *a, int row) {
+    KeyList keys = keys_of(&a->layout, a->selection, row);
+    if (a->window) keys.skipped = keys.count - smaller(keys.count, a->window);
     keys.count -= keys.skipped;
     return keys;
 }
@@ -52,7 +49,8 @@ static float *take(float *memory, size_t *used, size_t count) {
 static Buffers lay_out_buffers(const Plan *plan, float *memory, size_t *used) {
     const Attention *a = plan->a;
     size_t queries = plan->group > BLOCK_QUERIES ? plan->group : BLOCK_QUERIES;
-    size_t keys = smaller(a->selection.count ? a->selection.count : plan->window, a->layout.max_keys);
+    int bound = a->selection.count ? a->selection.count : a->window;
+    size_t keys = bound ? smaller(bound, a->layout.max_keys) : a->layout.max_keys;
     // An odd number of cache lines, so that a column uses every cache set.
     Buffers buffers = {.stride = (int64_t)((keys + 15) / 16 | 1) * 16};
     buffers.panel = (Panel *)take(memory, used, sizeof(Panel) / sizeof(float));
@@ -68,8 +66,8 @@ static Buffers lay_out_buffers(const Plan *plan, float *memory, size_t *used) {
 }
 
 // If memory runs out, the plan has no tasks and the back end has a failure.
-static Plan make_plan(Backend *backend, const Attention *a, int window, bool backward) {
-    Plan plan = {a, window, a->queries.heads / a->keys.heads, .backward = backward};
+static Plan make_plan(Backend *backend, const Attention *a, bool backward) {
+    Plan plan = {a, a->queries.heads / a->keys.heads, .backward = backward};
     lay_out_buffers(&plan, NULL, &plan.thread_floats);
     size_t all_floats = omp_get_max_threads() * plan.thread_floats;
     plan.scratch = cpu_scratch(backend, all_floats + a->queries.rows + 1);
@@ -77,7 +75,7 @@ static Plan make_plan(Backend *backend, const Attention *a, int window, bool bac
     plan.first_rows = (int32_t *)(plan.scratch + all_floats);
     int blocks = 0;
     for (int row = a->layout.first_query, first = row; row < a->queries.rows; row++) {
-        KeyList keys = keys_in_window(&plan, row);
+        KeyList keys = keys_in_window(a, row);
         bool joins = blocks > 0 && a->layout.segment_of_row[row] == a->layout.segment_of_row[first] &&
                      (row - first + 1) * plan.group <= BLOCK_QUERIES && !keys.selected && !keys.skipped;
         if (!joins) plan.first_rows[blocks++] = first = row;
@@ -114,7 +112,7 @@ static void scatter_queries(const Block *b, Tensor t, const float *from) {
 static Block open_block(const Plan *plan, int task) {
     const Attention *a = plan->a;
     const int32_t *rows = plan->first_rows + task / a->keys.heads;
-    KeyList keys = keys_in_window(plan, rows[1] - 1);
+    KeyList keys = keys_in_window(a, rows[1] - 1);
     size_t used = omp_get_thread_num() * plan->thread_floats;
     Block b = {
         a,           lay_out_buffers(plan, plan->scratch, &used),  rows[0],           task % a->keys.heads,
@@ -160,9 +158,10 @@ INLINE Floats first_lanes(Floats v, int count, float otherwise) {
     return where((Ints){0, 1, 2, 3, 4, 5, 6, 7} < count, v, splat(otherwise));
 }
 
-// Turns the first `seen` scores into weights and the rest into zeros. Returns their log-sum-exp.
-static float softmax(float *scores, int seen, int count) {
-    Floats tops = splat(-INFINITY), sums = {0};
+// Turns the first `seen` scores into weights and the rest into zeros. Returns the log-sum-exp of those and
+// the sink.
+static float softmax(float *scores, int seen, int count, float sink) {
+    Floats tops = splat(sink), sums = {0};
     for (int i = 0; i < seen; i += LANES)
         tops = larger(first_lanes(load(scores + i, LANES), seen - i, -INFINITY), tops);
     float top = largest(tops);
@@ -171,20 +170,22 @@ static float softmax(float *scores, int seen, int count) {
         store(scores + i, LANES, mass);
         sums += mass;
     }
-    float sum = total(sums), share = 1 / sum;
+    float sum = total(sums) + expf(sink - top), share = 1 / sum;
     for (int i = 0; i < seen; i += LANES) store(scores + i, LANES, load(scores + i, LANES) * share);
     return top + logf(sum);
 }
 
-static void window_attention(Backend *backend, const Attention *given, int window) {
+static void attention(Backend *backend, const Attention *given) {
     const Attention whole = attention_by_batch_row(*given), *a = &whole;
-    Plan plan = make_plan(backend, a, window, false);
+    Plan plan = make_plan(backend, a, false);
     PARALLEL_TASKS(elements(a->queries) * a->layout.max_keys / 8)
     for (int task = 0; task < plan.tasks; task++) {
         Block b = open_block(&plan, task);
         score_pairs(&b, b.buffers.weights, b.buffers.queries, a->keys, a->scale);
         for (int q = 0; q < b.queries; q++) {
-            float log_sum = softmax(b.buffers.weights + q * b.buffers.stride, keys_seen_by(&b, q), b.keys);
+            float sink = a->sinks ? a->sinks[b.key_head * b.group + q % b.group] : -INFINITY;
+            float log_sum =
+                softmax(b.buffers.weights + q * b.buffers.stride, keys_seen_by(&b, q), b.keys, sink);
             if (a->log_sum) *log_sum_of(&b, q) = log_sum;
         }
         sum_over_keys(&b, b.buffers.outs, b.buffers.weights, a->values);
@@ -231,12 +232,12 @@ static void clear(Tensor t) {
 }
 
 // Blocks share keys, so they add to those gradients in turn, in the same order on any number of threads.
-static void window_attention_backward(Backend *backend, Tensor d_queries, Tensor d_keys, Tensor d_values,
-                                      Tensor d_out, const Attention *given, int window) {
+static void attention_backward(Backend *backend, Tensor d_queries, Tensor d_keys, Tensor d_values,
+                               Tensor d_out, const Attention *given) {
     const Attention whole = attention_by_batch_row(*given), *a = &whole;
     d_queries = by_batch_row(d_queries, &a->layout);
     d_out = by_batch_row(d_out, &a->layout);
-    Plan plan = make_plan(backend, a, window, true);
+    Plan plan = make_plan(backend, a, true);
     clear(d_keys);
     clear(d_values);
     PARALLEL_ORDERED_TASKS(elements(a->queries) * a->layout.max_keys / 4)
@@ -250,32 +251,7 @@ static void window_attention_backward(Backend *backend, Tensor d_queries, Tensor
     }
 }
 
-static void attention(Backend *backend, const Attention *a) {
-    window_attention(backend, a, INT_MAX);
-}
-
-static void attention_backward(Backend *backend, Tensor d_queries, Tensor d_keys, Tensor d_values,
-                               Tensor d_out, const Attention *a) {
-    window_attention_backward(backend, d_queries, d_keys, d_values, d_out, a, INT_MAX);
-}
-
-static void attention_sinks(Backend *backend, Tensor out, float *log_sum, const float *sinks) {
-    (void)backend;
-    PARALLEL_FOR(elements(out))
-    for (int64_t row = 0; row < out.rows; row++) {
-        for (int head = 0; head < out.heads; head++) {
-            float *line = floats_at(out, row, head), *own = log_sum + row * out.heads + head;
-            float lead = *own - sinks[head], share = 1 / (1 + expf(-lead));
-            for (int i = 0; i < out.cols; i++) line[i] *= share;
-            *own = fmaxf(*own, sinks[head]) + log1pf(expf(-fabsf(lead)));
-        }
-    }
-}
-
 void cpu_add_attention_ops(BackendOps *ops) {
-    ops->window_attention = window_attention;
-    ops->window_attention_backward = window_attention_backward;
-    ops->attention_sinks = attention_sinks;
     ops->attention = attention;
     ops->attention_backward = attention_backward;
 }

@@ -101,7 +101,6 @@ BackendOps make_ops() {
     cuda_add_norm_ops(ops);
     cuda_add_gate_ops(ops);
     cuda_add_epilogue_ops(ops);
-    cuda_add_window_ops(ops);
     cuda_add_delta_net_ops(ops);
     cuda_add_optimizer_ops(ops);
     return ops;

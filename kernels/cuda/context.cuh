@@ -91,7 +91,6 @@ void cuda_add_layer_ops(BackendOps &ops); // rotary angles and SwiGLU
 void cuda_add_norm_ops(BackendOps &ops);
 void cuda_add_gate_ops(BackendOps &ops);
 void cuda_add_epilogue_ops(BackendOps &ops);
-void cuda_add_window_ops(BackendOps &ops);
 void cuda_add_delta_net_ops(BackendOps &ops);
 void cuda_add_routing_ops(BackendOps &ops);
 void cuda_add_head_ops(BackendOps &ops);

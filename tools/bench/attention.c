@@ -1,6 +1,6 @@
 // bench_attention [FILTER] times attention, the indexer, the router and the output head on a GPU, at
-// the shapes of GLM-5.2, Qwen3-30B-A3B and Granite 3.1 1B, and on random data. tests/ops checks their
-// results.
+// the shapes of GLM-5.2, Qwen3-30B-A3B, gpt-oss and Granite 3.1 1B, and on random data. tests/ops checks
+// their results.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -80,7 +80,7 @@ static double finished_at(void) {
 #define TIME(name, what, work, unit, call) TIME_EACH(name, what, work, unit, 1, call)
 
 typedef struct {
-    int heads, key_heads, key_cols, value_cols;
+    int heads, key_heads, key_cols, value_cols, window;
 } Heads;
 
 // Each prompt has `samples` continuations of `own` positions. Decoding takes the last position of each, and
@@ -124,7 +124,7 @@ static Batch make_batch(const Workload *w) {
             segment_of_row[row] = s;
             positions[row] = keys - 1;
             if (row < first_query) continue;
-            batch.pairs += keys;
+            batch.pairs += w->heads.window && w->heads.window < keys ? w->heads.window : keys;
             batch.selected_pairs += keys < SELECTED ? keys : SELECTED;
         }
     }
@@ -194,7 +194,7 @@ static void time_attention(const Workload *w) {
     int rows = batch.rows, cache_cols = h.key_heads * (h.key_cols + (latent ? 0 : h.value_cols));
     size_t key_bytes = sizeof(uint16_t) * cache_cols;
     int layers = count_layers(w, key_bytes * batch.key_rows);
-    Attention a = {.layout = batch.layout, .scale = 1.0f / 16};
+    Attention a = {.layout = batch.layout, .scale = 1.0f / 16, .window = h.window};
     if (latent && a.layout.max_keys > SELECTED) a.selection = time_indexer(w, &batch);
     a.out = random_tensor(DTYPE_BF16, rows, h.heads, h.value_cols);
     a.log_sum = device_array(sizeof(float) * rows * h.heads);
@@ -206,7 +206,7 @@ static void time_attention(const Workload *w) {
         tensor_split(tensor_cols(cache, latent ? 0 : cache_cols - value_width, value_width), h.key_heads);
     a.scratch = scratch_of(attention_scratch_bytes(&a));
     if (!w->parts) {
-        double keys_read = a.selection.count ? batch.selected_pairs : batch.key_rows;
+        double keys_read = a.selection.count ? batch.selected_pairs : h.window ? batch.pairs : batch.key_rows;
         TIME_LAYERS(w->name, "attention", keys_read * key_bytes, layers, attend_in_layer(a, &batch, layer));
         return;
     }
@@ -259,7 +259,7 @@ static void time_head(const char *name, int rows) {
 
 int main(int argc, char **argv) {
     const Heads glm = {64, 1, 576, 512}, glm_eighth = {8, 1, 576, 512}, qwen = {32, 4, 128, 128},
-                granite = {16, 8, 64, 64};
+                granite = {16, 8, 64, 64}, sliding = {64, 8, 64, 64, 128};
     const Workload workloads[] = {
         {"MLA decode 1 x 512, 8 heads", glm_eighth, 1, 512, 1, 8},
         {"MLA decode 16 x 512, 8 heads", glm_eighth, 16, 512, 1, 8},
@@ -287,6 +287,10 @@ int main(int argc, char **argv) {
         {"GQA train 8,192", qwen, 1, 0, 1, 8192, 1},
         {"GQA train 32,768", qwen, 1, 0, 1, 32768, 1},
         {"GQA train 32 x (128 + 256), Granite", granite, 2, 128, 16, 256, 1},
+        {"Window decode 1 x 512", sliding, 1, 512, 1, 8},
+        {"Window decode 8 x 16 x 512", sliding, 8, 512, 16, 8},
+        {"Window train 16 x (512 + 1,536)", sliding, 1, 512, 16, 1536, 1},
+        {"Window train 32,768", sliding, 1, 0, 1, 32768, 1},
     };
     static const struct {
         const char *name;

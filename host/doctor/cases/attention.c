@@ -181,28 +181,21 @@ static const float *sinks_of(Run *run, int heads) {
 static void attend(Run *run, const AttentionCase *c, Attention *a) {
     a->out = poisoned_tensor(run, a->queries.rows, a->queries.heads, a->values.cols);
     a->log_sum = poisoned_array(run, (size_t)a->queries.rows * a->queries.heads * sizeof(float));
+    a->window = c->window;
+    a->sinks = c->has_sinks ? sinks_of(run, c->heads) : NULL;
     a->scratch = scratch_of(run, attention_scratch_bytes(a));
-    if (c->window)
-        run->ops->window_attention(run->backend, a, c->window);
-    else
-        run->ops->attention(run->backend, a);
-    if (c->has_sinks) run->ops->attention_sinks(run->backend, a->out, a->log_sum, sinks_of(run, c->heads));
+    run->ops->attention(run->backend, a);
 }
 
 static void check_backward(Run *run, const AttentionCase *c, Attention *a) {
-    a->scratch =
-        scratch_of(run, c->window ? window_backward_scratch_bytes(a) : attention_backward_scratch_bytes(a));
+    a->scratch = scratch_of(run, attention_backward_scratch_bytes(a));
     int rows = a->queries.rows, key_rows = a->keys.rows;
     Tensor d_out = random_tensor(run, rows, c->heads, a->values.cols, 1);
     Tensor d_queries = poisoned_tensor(run, rows, c->heads, c->key_cols), d_keys[2], d_values = {0};
     if (!c->latent) d_values = poisoned_tensor(run, key_rows, c->key_heads, c->key_cols);
     for (int i = 0; i < 2; i++) {
         d_keys[i] = poisoned_tensor(run, key_rows, c->key_heads, c->key_cols);
-        if (c->window)
-            run->ops->window_attention_backward(run->backend, d_queries, d_keys[i], d_values, d_out, a,
-                                                c->window);
-        else
-            run->ops->attention_backward(run->backend, d_queries, d_keys[i], d_values, d_out, a);
+        run->ops->attention_backward(run->backend, d_queries, d_keys[i], d_values, d_out, a);
     }
     expect_close(run, "d_queries", d_queries, GRADIENT);
     expect_close(run, "d_keys", d_keys[0], GRADIENT);
@@ -317,6 +310,8 @@ void attention_cases(void) {
         {16, 2, 64, .window = 128, true},
         {6, 2, 40, .window = 5},
         {3, 3, 8, .window = 2},
+        {4, 2, 128, .window = 66},
+        {2, 2, 136, .has_sinks = true},
         {2, 1, 256, .window = 33, true},
     };
     const Shape shapes[] = {SHORT, FEW, TRIE, TWIGS};
@@ -336,6 +331,9 @@ void attention_cases(void) {
         {8, 1, 576, 512, 200, {"large, with shared prompts", 20, 1, 9, false, 300, 20}},
         {8, 1, 64, 0, 0, {"large, with shared prompts", 40, 1, 12, false, 1030, 21}, 0, true},
         {8, 1, 64, 0, 0, {"large, with shared prompts", 16, 100, 200, false, 300, 8}, 128, true},
+        {4, 1, 16, 0, 0, {"large, of several spans", 9, 300, 1500, true}, 131},
+        {8, 1, 64, 0, 0, {"large, with shared prompts", 40, 1, 12, false, 1030, 21}, 600, true},
+        {64, 1, 16, 0, 0, {"large, in several passes", 700, 1, 24, true, 600}, 128},
         {1, 1, 8, 0, 0, {"large, of 70,000 segments", 70000, 1, 2}},
         {64, 1, 16, 8, 0, {"large, in several passes", 700, 1, 24, true, 600}},
         {64, 1, 16, 8, 520, {"large, in several passes", 500, 1, 24, true, 600}},

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/attention/backward.cuh"
+#include "kernels/cuda/hopper/gqa.cuh"
 #include "kernels/cuda/path.cuh"
 
 namespace {
@@ -17,6 +18,8 @@ bool check_shape(CudaBackend &gpu, const Attention &a) {
         gpu.fail("attention: %d heads can't share %d key heads", a.queries.heads, a.keys.heads);
     else if (a.selection.count && !latent)
         gpu.fail("attention: a selection needs one key head, with values that are a view of it");
+    else if (a.window && latent)
+        gpu.fail("attention: a window needs values of their own");
     else if (!(a.scale > 0))
         gpu.fail("attention: the scale is %g, and must be above 0", a.scale);
     else
@@ -34,10 +37,15 @@ Tiling tiling_for(const Attention &a) {
     return Tiling(a.queries.heads / a.keys.heads, a.selection.count == 0);
 }
 
+// Of Hopper's kernels, only those for ordinary heads take a window.
+const Path &path_for(const CudaBackend &gpu, const Attention &a) {
+    return a.window && !hopper::has_ordinary_heads(a) ? *portable::path() : *gpu.path;
+}
+
 void attention(Backend *backend, const Attention *given) {
     if (!check_shape(cuda(backend), *given)) return;
     Attention a = simplify(*given);
-    cuda(backend).path->attention(cuda(backend), a, tiling_for(a));
+    path_for(cuda(backend), a).attention(cuda(backend), a, tiling_for(a));
 }
 
 size_t saved_bytes_per_band(const BackwardPass &pass) {
@@ -85,7 +93,7 @@ void backward_over_all_keys(CudaBackend &gpu, BackwardPass pass) {
     sums.partial = sums.totals + total_floats;
     pass.saved = reinterpret_cast<bf16 *>(sums.partial + ceil_div(bands, SPAN_BANDS) * span_floats);
     run_passes(pass, bands, [&](const BackwardPass &part) {
-        gpu.path->query_gradient(gpu, part);
+        path_for(gpu, a).query_gradient(gpu, part);
         gpu.path->key_gradient(gpu, part, sums);
     });
 }
@@ -138,8 +146,7 @@ void attention_backward(Backend *backend, Tensor d_queries, Tensor d_keys, Tenso
     Bands bands = query_bands(a, tiling.rows);
     d_queries = by_batch_row(d_queries, &a.layout);
     d_out = by_batch_row(d_out, &a.layout);
-    int blocks = ceil_div(a.selection.count ? a.selection.count : a.layout.max_keys, PANEL);
-    BackwardPass pass = {a, d_queries, d_keys, d_values, d_out, tiling, blocks, bands};
+    BackwardPass pass = {a, d_queries, d_keys, d_values, d_out, tiling, attention_score_blocks(&a), bands};
     if (gpu.path->gqa_backward && gpu.path->gqa_backward(gpu, pass)) return;
     a.selection.count ? backward_over_selected_keys(gpu, pass) : backward_over_all_keys(gpu, pass);
 }

@@ -13,7 +13,7 @@ struct BackwardPass {
     Attention attention;
     Tensor d_queries, d_keys, d_values, d_out;
     Tiling tiling;
-    int blocks; // of the longest key list
+    int blocks; // attention_score_blocks
     Bands bands, spans;
     bf16 *saved; // [bands, band_tiles, key_heads, blocks, 2, lines, 64]
 
@@ -21,6 +21,11 @@ struct BackwardPass {
 
     __device__ int saved_block_stride() const {
         return 2 * tiling.lines() * PANEL;
+    }
+
+    // Where a block of keys is among the saved ones.
+    __device__ int saved_block(int block) const {
+        return attention.window ? block & (blocks - 1) : block;
     }
 
     // A tile's line in block 0.

@@ -4,28 +4,44 @@
 #include "kernels/cuda/attention/tile.cuh"
 
 constexpr float LOG2_E = 1.44269504f;
+constexpr float NO_PEAK =
+    -1e30f; // finite, so that keys that a line can't see add zeros even if they come first
 
 __device__ inline float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
 
-// Sets the scores of the keys that a line doesn't see to -infinity.
+// Sets the scores of the keys that a line doesn't see to -infinity. It sees the `window` before `visible`.
 template <int COUNT>
-__device__ inline void hide_keys(float (&scores)[COUNT], int block, const int (&visible)[2]) {
+__device__ inline void hide_keys(float (&scores)[COUNT], int block, const int (&visible)[2], int window = 0) {
     constexpr int KEYS = 2 * COUNT;
-    if ((block + 1) * KEYS <= min(visible[0], visible[1])) return;
+    bool slid = window && block * KEYS + window < max(visible[0], visible[1]);
+    if (!slid && (block + 1) * KEYS <= min(visible[0], visible[1])) return;
     int first = block * KEYS + pair_col(0), left[2] = {visible[0] - first, visible[1] - first};
 #pragma unroll
-    for (int i = 0; i < COUNT; i++)
-        if (i / 4 * 8 + i % 2 >= left[i / 2 % 2]) scores[i] = -INFINITY;
+    for (int i = 0; i < COUNT; i++) {
+        int key = i / 4 * 8 + i % 2;
+        if (key >= left[i / 2 % 2] || (slid && key + window < left[i / 2 % 2])) scores[i] = -INFINITY;
+    }
 }
 
 // These two take and give base 2.
 
-__device__ inline void write_log_sum(const Attention &a, const Line &line, float peak, float sum) {
-    if (a.log_sum && line.present)
+// Adds the line's sink to its softmax, and returns the factor that normalizes its output. Of the threads that
+// share a line, one `writes` the log-sum-exp.
+__device__ inline float finish_line(const Attention &a, const Line &line, float peak, float sum,
+                                    bool writes) {
+    float fading = 1;
+    if (a.sinks && line.present) {
+        float sink = __fmul_rn(a.sinks[line.head], LOG2_E), best = fmaxf(peak, sink);
+        fading = fast_exp2(peak - best);
+        sum = fmaf(sum, fading, fast_exp2(sink - best));
+        peak = best;
+    }
+    if (writes && a.log_sum && line.present)
         a.log_sum[(int64_t)line.row * a.queries.heads + line.head] = (peak + log2f(sum)) / LOG2_E;
+    return __fmul_rn(1 / sum, fading);
 }
 
 __device__ inline float read_log_sum(const Attention &a, const Line &line) {
@@ -34,7 +50,7 @@ __device__ inline float read_log_sum(const Attention &a, const Line &line) {
 
 // Of a thread's two lines, in base 2.
 struct RunningSoftmax {
-    float peak[2] = {-INFINITY, -INFINITY};
+    float peak[2] = {NO_PEAK, NO_PEAK};
     float sum[2] = {}; // over the thread's own columns
 
     // Turns a block's scores into weights. What earlier blocks gave must be multiplied by `factors`.
@@ -69,11 +85,9 @@ struct RunningSoftmax {
     // Gives the factors that normalize the output.
     __device__ void finish(float (&factors)[2], const Attention &a, const Tile &tile) const {
 #pragma unroll
-        for (int r = 0; r < 2; r++) {
-            float total = row_reduce(sum[r], Sum());
-            factors[r] = 1 / total;
-            if (threadIdx.x % 4 == 0) write_log_sum(a, tile.line(thread_row(r)), peak[r], total);
-        }
+        for (int r = 0; r < 2; r++)
+            factors[r] = finish_line(a, tile.line(thread_row(r)), peak[r], row_reduce(sum[r], Sum()),
+                                     threadIdx.x % 4 == 0);
     }
 };
 

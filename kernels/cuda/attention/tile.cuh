@@ -18,6 +18,11 @@ inline bool values_view_keys(const Attention &a) {
            a.values.cols <= a.keys.cols;
 }
 
+// The first position that a row at `position` sees.
+__device__ inline int window_start(int position, int window) {
+    return window ? max(position + 1 - window, 0) : 0;
+}
+
 // The lines of one key head. A band is a run of rows, whose heads fill one tile, or several if over 64.
 struct Tiling {
     int group;      // query heads per key head
@@ -43,6 +48,25 @@ struct Piece {
 
     __device__ bool empty() const {
         return first_row >= end_row;
+    }
+};
+
+// The rows from `first_row` on that the gradient of some keys takes in one go. With a window they end with
+// their segment, so that those that see a key are still consecutive.
+struct ViewerRun {
+    int first_row, end_row;
+    int reach; // a key at position p is in the window of the rows before p + reach
+
+    __device__ ViewerRun(const Attention &a, int first_row, int last_end)
+        : first_row(first_row), end_row(last_end), reach(a.queries.rows) {
+        if (!a.window || first_row >= last_end) return;
+        Segment segment = a.layout.segments[a.layout.segment_of_row[first_row]];
+        end_row = min(segment.first_row + segment.rows, last_end);
+        reach = segment.first_row - segment.first_position + a.window;
+    }
+
+    __device__ int end_for(int key_position, int viewers_end) const {
+        return min(min(viewers_end, end_row), key_position + reach);
     }
 };
 
@@ -82,10 +106,11 @@ inline Bands query_bands(const Attention &a, int band_rows) {
 // The keys that a piece reads, by slot: the position, or the place in the selection.
 struct KeyList {
     const int32_t *pages, *selected;
-    int page_shift, count;
+    int page_shift, first, count; // it reads slots [first, count)
 
-    __device__ KeyList(const Layout &layout, const Selection &selection, const Piece &piece)
+    __device__ KeyList(const Layout &layout, const Selection &selection, const Piece &piece, int window = 0)
         : pages(layout.pages + piece.first_page), selected(nullptr), page_shift(layout.page_shift),
+          first(window_start(piece.position_offset + piece.first_row, window)),
           count(piece.position_offset + piece.end_row) {
         if (!selection.count) return;
         selected = selection.positions + (int64_t)piece.first_row * selection.count;
@@ -96,9 +121,9 @@ struct KeyList {
         return ceil_div(count, PANEL);
     }
 
-    // Slots past the end repeat the last key, since an unused row of a cache may hold NaN.
+    // Other slots repeat the nearest key, since an unused row of a cache may hold NaN, or its page be freed.
     __device__ int position(int slot) const {
-        slot = min(slot, count - 1);
+        slot = max(min(slot, count - 1), first);
         return selected ? selected[slot] : slot;
     }
 };

@@ -47,7 +47,7 @@ struct Job {
         first_position = starts_span ? 0 : piece.position_offset + piece.first_row;
         run_position = (first_position / KEYS + index % runs) * KEYS;
         first_position = max(first_position, run_position);
-        end_position = piece.position_offset + piece.end_row;
+        end_position = min(piece.position_offset + piece.end_row, run_position + KEYS);
     }
 };
 
@@ -62,6 +62,13 @@ struct Key {
         if (!present) return;
         row = layout_key_row(&layout, job.piece.first_page, position);
         viewers_end = layout.viewers_end[row];
+    }
+
+    // With only the viewers in the run.
+    __device__ Key within(const ViewerRun &run) const {
+        Key key = *this;
+        key.row = max(row, run.first_row), key.viewers_end = run.end_for(position, viewers_end);
+        return key;
     }
 };
 
@@ -116,6 +123,7 @@ struct BandLoader {
     __device__ BandLoader(const BackwardPass &pass, const Tile &tile, BackwardPass::Saved term, int block,
                           int first_col)
         : saved(pass, tile, term), band_rows(pass.tiling.rows) {
+        block = pass.saved_block(block);
         saved.first += (int64_t)block * saved.block_stride;
         saved_step = (int64_t)pass.tiling.band_tiles * gridDim.y * pass.blocks * saved.block_stride;
         if (block >= pass.blocks) saved.present = 0;
@@ -196,15 +204,20 @@ __launch_bounds__(WARPGROUPS *WARPGROUP) void sum_span_kernel(const __grid_const
 
     // A query that sees a key also sees those before it.
     Key earliest(layout, job, job.first_position);
-    int band = (max(earliest.row, job.span_row) - pass.bands.first_row) / pass.tiling.rows;
-    int band_row = pass.bands.first_row + band * pass.tiling.rows;
-    Piece viewers = {band, band_row, min(earliest.viewers_end, job.span_end)};
-
+    int end_row = min(earliest.viewers_end, job.span_end);
     Sums gradient[PANELS] = {};
-    for (int sweep = 0; sweep < slice.terms * pass.tiling.band_tiles; sweep++) {
-        Tile tile = {pass.tiling, viewers, band_row, sweep / slice.terms};
-        auto term = static_cast<BackwardPass::Saved>(slice.first_term + sweep % slice.terms);
-        add_bands(gradient, BandLoader<PANELS>(pass, tile, term, block, slice.first_col), tile, keys);
+    for (int row = max(earliest.row, job.span_row); row < end_row;) {
+        ViewerRun run(pass.attention, row, end_row);
+        int band = (row - pass.bands.first_row) / pass.tiling.rows;
+        int band_row = pass.bands.first_row + band * pass.tiling.rows;
+        Piece viewers = {band, band_row, run.end_for(job.end_position - 1, end_row)};
+        for (int sweep = 0; row < viewers.end_row && sweep < slice.terms * pass.tiling.band_tiles; sweep++) {
+            Tile tile = {pass.tiling, viewers, band_row, sweep / slice.terms};
+            auto term = static_cast<BackwardPass::Saved>(slice.first_term + sweep % slice.terms);
+            add_bands(gradient, BandLoader<PANELS>(pass, tile, term, block, slice.first_col), tile,
+                      {keys[0].within(run), keys[1].within(run)});
+        }
+        row = run.end_row;
     }
 
 #pragma unroll

@@ -21,35 +21,64 @@ struct Parts {
     int wave;         // thread blocks that run at once
 };
 
-// The lines, numbered as in LineTerms, that see a key.
+// The lines of a run, numbered as in LineTerms, that see a key.
 struct Viewers {
     int first, end;
 
-    __device__ Viewers(const BackwardPass &pass, int key_row) {
+    __device__ Viewers(const BackwardPass &pass, const ViewerRun &run, int key_row) {
         const Attention &a = pass.attention;
-        int end_row = key_row < a.keys.rows ? min(a.layout.viewers_end[key_row], a.queries.rows) : 0;
-        first = max(key_row - a.layout.first_query, 0) * pass.tiling.group;
+        int end_row = key_row < a.keys.rows
+                          ? run.end_for(a.layout.positions[key_row], a.layout.viewers_end[key_row])
+                          : 0;
+        first = (max(key_row, run.first_row) - a.layout.first_query) * pass.tiling.group;
         end = max(end_row - a.layout.first_query, 0) * pass.tiling.group;
     }
 };
 
-// A thread block's keys, and its tiles of 64 lines.
+// A thread block's keys, and its tiles of 64 lines. With a window, it has one part and several runs.
 struct Job {
     int key_head, first_key, part, parts, first_tile, tiles;
+    int end_row; // of the rows that come after one of its keys
+    ViewerRun run;
 
-    __device__ Job(const BackwardPass &pass, const Parts &plan, int index) {
-        key_head = index % pass.d_keys.heads, index /= pass.d_keys.heads;
-        part = index % plan.count, first_key = index / plan.count * KEYS;
-        int first = Viewers(pass, first_key).first, end = 0;
+    __device__ Job(const BackwardPass &pass, const Parts &plan, int index)
+        : key_head(index % pass.d_keys.heads), first_key(index / pass.d_keys.heads / plan.count * KEYS),
+          part(index / pass.d_keys.heads % plan.count), end_row(find_end_row(pass.attention)),
+          run(pass.attention, max(first_key, pass.attention.layout.first_query), end_row) {
+        find_tiles(pass, plan);
+    }
+
+    template <typename Of>
+    __device__ int largest(Of of_key) const {
+        int most = 0;
 #pragma unroll
-        for (int i = 0; i < KEYS; i += WARP)
-            end = max(end, Viewers(pass, first_key + i + threadIdx.x % WARP).end);
-        end = __reduce_max_sync(ALL_LANES, end);
+        for (int i = 0; i < KEYS; i += WARP) most = max(most, of_key(first_key + i + threadIdx.x % WARP));
+        return __reduce_max_sync(ALL_LANES, most);
+    }
+
+    __device__ int find_end_row(const Attention &a) const {
+        return min(largest([&](int key) { return key < a.keys.rows ? a.layout.viewers_end[key] : 0; }),
+                   a.queries.rows);
+    }
+
+    __device__ void find_tiles(const BackwardPass &pass, const Parts &plan) {
+        int first = warp_uniform(Viewers(pass, run, first_key).first),
+            end = largest([&](int key) { return Viewers(pass, run, key).end; });
         int all_tiles = first < end ? ceil_div(end, PANEL) - first / PANEL : 0;
         parts = max(ceil_div(all_tiles, plan.tiles), 1);
         int each = ceil_div(all_tiles, parts);
         first_tile = first / PANEL + part * each;
         tiles = max(min(each, all_tiles - part * each), 0);
+    }
+
+    // Past a run's last tile, it moves to step 0 of the next run that has any.
+    __device__ bool has_tile(const BackwardPass &pass, const Parts &plan, int &step) {
+        for (; step == tiles; step = 0) {
+            if (warp_uniform(run.end_row >= end_row)) return false;
+            run = {pass.attention, run.end_row, end_row};
+            find_tiles(pass, plan);
+        }
+        return true;
     }
 
     // Thread blocks that run together should read the same lines at the same time. In a long sequence one
@@ -79,13 +108,12 @@ struct Shared {
 };
 
 template <int PANELS>
-__device__ void load_lines(const BackwardPass &pass, const LineTerms &terms, const Parts &plan,
-                           const Job &job) {
+__device__ void load_lines(const BackwardPass &pass, const LineTerms &terms, const Parts &plan, Job job) {
     const Attention &a = pass.attention;
     typename Shared<PANELS>::Lines::Cursor stages{shared_memory<Shared<PANELS>>().ring};
     unsigned group = pass.tiling.group;
     int lines = (a.queries.rows - a.layout.first_query) * group, thread = threadIdx.x % WARPGROUP;
-    for (int step = 0; step < job.tiles; step++) {
+    for (int step = 0; job.has_tile(pass, plan, step); step++) {
         int first = job.first_line(plan, step);
         stages.fill([&](Stage<PANELS> &stage) {
             RowPointers queries, d_out;
@@ -128,7 +156,7 @@ __device__ void hide_lines(Sums &scores, int first_line, const Viewers (&viewers
 }
 
 template <int PANELS>
-__device__ void sum_over_lines(const BackwardPass &pass, const Parts &plan, const Job &job) {
+__device__ void sum_over_lines(const BackwardPass &pass, const Parts &plan, Job job) {
     const Attention &a = pass.attention;
     Shared<PANELS> &shared = shared_memory<Shared<PANELS>>();
     int own = warpgroup_index(), first_key = job.first_key + own * PANEL;
@@ -143,14 +171,16 @@ __device__ void sum_over_lines(const BackwardPass &pass, const Parts &plan, cons
     start_key_load(shared.keys[own], a.keys);
     start_key_load(shared.values[own], a.values);
     copy_async_commit();
-    Viewers viewers[2] = {{pass, first_key + thread_row(0)}, {pass, first_key + thread_row(1)}};
+    auto viewers_of = [&](int r) { return Viewers(pass, job.run, first_key + thread_row(r)); };
+    Viewers viewers[2] = {viewers_of(0), viewers_of(1)};
     finish_loads();
     sync_threads(1 + own, WARPGROUP);
 
     typename Shared<PANELS>::Lines::Cursor stages{shared.ring};
     Sums d_keys[PANELS] = {}, d_values[PANELS] = {};
     float scale = a.scale * LOG2_E;
-    for (int step = 0; step < job.tiles; step++) {
+    for (int step = 0; job.has_tile(pass, plan, step); step++) {
+        if (a.window && step == 0) viewers[0] = viewers_of(0), viewers[1] = viewers_of(1);
         int taken = stages.take();
         Stage<PANELS> &stage = stages[taken];
         Sums scores, d;
@@ -252,7 +282,7 @@ void backward(CudaBackend &gpu, const BackwardPass &pass) {
     if (!check_scratch(gpu, "attention_backward", a.scratch, 2 * term_floats * sizeof(float))) return;
 
     // A line meets about max_keys / 2 keys. No part should be over half of a multiprocessor's work.
-    int wanted = ceil_div(4 * gpu.multiprocessors * KEYS, a.layout.max_keys * a.keys.heads);
+    int wanted = a.window ? 1 : ceil_div(4 * gpu.multiprocessors * KEYS, a.layout.max_keys * a.keys.heads);
     int fitting =
         int(std::min<size_t>((a.scratch.bytes / sizeof(float) - 2 * term_floats) / part_floats, MAX_PARTS));
     Parts plan = {std::max(std::min({wanted, fitting, tiles / MIN_TILES}), 1)};

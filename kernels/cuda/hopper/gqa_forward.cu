@@ -11,7 +11,6 @@ namespace {
 
 constexpr int CHUNK = ATTENTION_CHUNK; // keys
 constexpr int MAX_SEGMENTS = 2048;     // to divide into chunks
-constexpr float NO_PEAK = -1e30f;      // finite, so that a chunk that a line can't see adds zeros
 
 // A line's softmax over the chunks so far, in base 2.
 struct Merged {
@@ -126,8 +125,9 @@ struct Shared {
 template <int PANELS>
 __device__ void attend_chunk(Sums (&out)[PANELS], RunningSoftmax &softmax,
                              typename TaskRing<PANELS>::Cursor &stages, Operand (&queries)[PANELS],
-                             const int (&visible)[2], int block, int end_block, float scale) {
-    softmax = {{NO_PEAK, NO_PEAK}};
+                             const int (&visible)[2], int block, int end_block, const Attention &a) {
+    softmax = {};
+    float scale = a.scale * LOG2_E;
     Sums scores;
     Operand weights;
     float factors[2];
@@ -135,7 +135,7 @@ __device__ void attend_chunk(Sums (&out)[PANELS], RunningSoftmax &softmax,
     begin_matmuls(queries);
     multiply_transposed<PANELS>(scores, queries, stages[current][0]);
     finish_matmuls(scores);
-    hide_keys(scores, block, visible);
+    hide_keys(scores, block, visible, a.window);
     softmax.add(weights, factors, scores, scale);
 #pragma unroll
     for (int i = 0; i < PANELS * 2 * PAIRS; i++) out[i / (2 * PAIRS)][i % (2 * PAIRS)] = 0;
@@ -148,7 +148,7 @@ __device__ void attend_chunk(Sums (&out)[PANELS], RunningSoftmax &softmax,
         multiply<PANELS>(out, weights, stages[current][1]);
         commit_matmuls();
         await_matmuls<1>(scores);
-        hide_keys(scores, block, visible);
+        hide_keys(scores, block, visible, a.window);
         softmax.add(factors, scores, scale);
         finish_first(softmax.sum[0] + softmax.sum[1]);
         await_matmuls(out, weights);
@@ -179,7 +179,7 @@ __device__ void attend(typename TaskRing<PANELS>::Cursor &stages, const Task &ta
     RunningSoftmax softmax;
 
     if constexpr (ONE_CHUNK) {
-        attend_chunk(out, softmax, stages, queries, visible, first_block, end_block, a.scale * LOG2_E);
+        attend_chunk(out, softmax, stages, queries, visible, first_block, end_block, a);
 #pragma unroll
         for (int r = 0; r < 2; r++) {
             Line line = own_line(r);
@@ -192,9 +192,9 @@ __device__ void attend(typename TaskRing<PANELS>::Cursor &stages, const Task &ta
     } else {
         Sums total[PANELS] = {};
         Merged merged[2];
-        for (int block = first_block; block < end_block; block += CHUNK / PANEL) {
-            attend_chunk(out, softmax, stages, queries, visible, block, min(block + CHUNK / PANEL, end_block),
-                         a.scale * LOG2_E);
+        for (int block = first_block, next; block < end_block; block = next) {
+            next = (block | (CHUNK / PANEL - 1)) + 1; // a window may start within a chunk
+            attend_chunk(out, softmax, stages, queries, visible, block, min(next, end_block), a);
 #pragma unroll
             for (int r = 0; r < 2; r++) merged[r].add(softmax.peak[r], softmax.sum[r]);
 #pragma unroll
@@ -203,10 +203,11 @@ __device__ void attend(typename TaskRing<PANELS>::Cursor &stages, const Task &ta
                 merged[i / 2 % 2].merge(total[p][j], out[p][j]);
             }
         }
+        float factors[2];
 #pragma unroll
         for (int r = 0; r < 2; r++)
-            if (threadIdx.x % 4 == 0) write_log_sum(a, own_line(r), merged[r].peak, merged[r].sum);
-        rescale(total, {1 / merged[0].sum, 1 / merged[1].sum});
+            factors[r] = finish_line(a, own_line(r), merged[r].peak, merged[r].sum, threadIdx.x % 4 == 0);
+        rescale(total, factors);
         Line line = shape.line(task, half * PANEL + stored_row());
         store_row(element(a.out, line.row, line.head), line.present ? a.out.cols : 0, total);
     }
@@ -265,8 +266,7 @@ __global__ __launch_bounds__(MERGE_THREADS) void merge_chunks_kernel(const __gri
             merged.merge(total.z, out[i].z), merged.merge(total.w, out[i].w);
         }
     }
-    if (col == 0) write_log_sum(a, line, merged.peak, merged.sum);
-    float factor = 1 / merged.sum;
+    float factor = finish_line(a, line, merged.peak, merged.sum, col == 0);
     *reinterpret_cast<uint2 *>(element(a.out, line.row, line.head, col)) = {
         pack_bf16(total.x * factor, total.y * factor), pack_bf16(total.z * factor, total.w * factor)};
 }
@@ -281,7 +281,7 @@ void forward(CudaBackend &gpu, const Attention &a) {
     size_t bytes = results * (sizeof(float2) + PANELS * PANEL * sizeof(float));
     bool decoding = !layout.viewers_end && !layout.first_query && layout.max_rows <= shape.rows() &&
                     layout.segment_count <= MAX_SEGMENTS;
-    if (!decoding || chunks.count == 1 || bytes > a.scratch.bytes)
+    if (!decoding || a.window || chunks.count == 1 || bytes > a.scratch.bytes)
         return launch_overlapped(gpu, "attention", gqa_kernel<PANELS, false>,
                                  task_blocks(gpu, (int64_t)bands.pieces(layout) * a.keys.heads), RING_THREADS,
                                  sizeof(Shared<PANELS>), a, shape, bands, chunks);

@@ -57,7 +57,8 @@ __device__ void differentiate(typename TaskRing<PANELS>::Cursor &stages, const T
     }
 
     Sums gradient[PANELS] = {};
-    for (int block = 0, blocks = warp_uniform(ceil_div(task.end_key, PANEL)); block < blocks; block++) {
+    int end_block = warp_uniform(ceil_div(task.end_key, PANEL));
+    for (int block = warp_uniform(task.first_key / PANEL); block < end_block; block++) {
         int taken = stages.take();
         auto &[keys, values] = stages[taken];
         Sums scores, d;
@@ -68,7 +69,7 @@ __device__ void differentiate(typename TaskRing<PANELS>::Cursor &stages, const T
         multiply_transposed<PANELS>(d, d_out, values);
         commit_matmuls();
         await_matmuls<1>(scores);
-        hide_keys(scores, block, visible);
+        hide_keys(scores, block, visible, a.window);
 #pragma unroll
         for (int i = 0; i < 2 * PAIRS; i++)
             scores[i] = fast_exp2(fmaf(scores[i], scale, -log_sum[i / 2 % 2]));

@@ -63,7 +63,8 @@ struct TaskList {
         return deal(pieces * a.keys.heads, [&](int index) {
             int key_head = index / pieces, place = index % pieces;
             Piece piece = bands.piece(a.layout, key_head % 2 ? pieces - 1 - place : place);
-            return Task{piece, key_head, 0, piece.position_offset + piece.end_row};
+            int first_key = window_start(piece.position_offset + piece.first_row, a.window) / PANEL * PANEL;
+            return Task{piece, key_head, first_key, piece.position_offset + piece.end_row};
         });
     }
 };
@@ -80,7 +81,7 @@ __device__ void load_tasks(TaskRing<PANELS> &ring, const TaskList &list, int cou
     for (int t = 0; t < count; t++) {
         const Task &task = list.tasks[t];
         if (task.piece.empty()) continue;
-        KeyList keys(a.layout, {}, task.piece);
+        KeyList keys(a.layout, {}, task.piece, a.window);
         keys.count = task.end_key;
         KeyCursor cursor(keys, task.first_key + KeyCursor::copied_slot());
         wait_for_earlier_kernels();

@@ -36,7 +36,7 @@ __global__ __launch_bounds__(Slices<W>::THREADS) void attention_kernel(const __g
     Tile tile = find_tile(a.layout, tiling, bands);
     if (tile.piece.empty()) return;
     auto &shared = shared_memory<StreamMemory<W>>();
-    KeyList keys(a.layout, a.selection, tile.piece);
+    KeyList keys(a.layout, a.selection, tile.piece, window_of<W>(a));
     KeyStream<W> stream(shared.stages, a, keys);
     Block queries[Slices<W>::KEY];
     WarpLines<W>(tile, a.queries).load(queries);
@@ -45,11 +45,11 @@ __global__ __launch_bounds__(Slices<W>::THREADS) void attention_kernel(const __g
 
     RunningSoftmax softmax;
     float out[Slices<W>::VALUE][8] = {}, factors[2];
-    for (int block = 0; block < stream.blocks(); block++) {
+    for (int block = stream.first_block(); block < stream.end_block(); block++) {
         stream.begin(block);
         Scores scores = {};
         score_block(scores, queries, stream, shared.exchange);
-        hide_keys(scores, block, visible);
+        hide_keys(scores, block, visible, window_of<W>(a));
         OperandOf<KEYS> weights;
         softmax.add(weights, factors, scores, a.scale * LOG2_E);
         if (__any_sync(ALL_LANES, factors[0] != 1 || factors[1] != 1)) rescale(out, factors);

@@ -28,6 +28,12 @@ struct Slices {
     }
 };
 
+// The latent width has no window, and no registers to spare for one.
+template <typename W>
+__device__ int window_of(const Attention &a) {
+    return W::LATENT ? 0 : a.window;
+}
+
 // The line of which this lane moves chunks.
 __device__ inline int chunk_line() {
     return threadIdx.x % WARPGROUP / WARP * 16 + chunk_row();
@@ -80,11 +86,15 @@ class KeyStream {
     using Stages = bf16[2][KEYS][KEY_COLS + VALUE_COLS + 8];
 
     __device__ KeyStream(Stages &stages, const Attention &a, const KeyList &keys)
-        : stages(stages), a(a), cursor(keys, threadIdx.x / TEAM, KEYS) {
-        start_load(0);
+        : stages(stages), a(a), cursor(keys, keys.first / KEYS * KEYS + threadIdx.x / TEAM, KEYS) {
+        start_load(first_block());
     }
 
-    __device__ int blocks() const {
+    __device__ int first_block() const {
+        return cursor.keys.first / KEYS;
+    }
+
+    __device__ int end_block() const {
         return ceil_div(cursor.keys.count, KEYS);
     }
 
@@ -92,7 +102,7 @@ class KeyStream {
     __device__ void begin(int block) {
         copy_async_wait<0>();
         __syncthreads();
-        if (block + 1 < blocks()) start_load(block + 1);
+        if (block + 1 < end_block()) start_load(block + 1);
         current = shared_address(stages[block % 2]);
     }
 

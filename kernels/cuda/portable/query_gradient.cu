@@ -10,17 +10,17 @@ namespace {
 
 // This lane's chunks of BackwardPass::saved.
 struct SavedChunks {
+    const BackwardPass &pass;
     bf16 *first;
-    int block_stride;
     bool present;
 
     __device__ SavedChunks(const BackwardPass &pass, const Tile &tile, BackwardPass::Saved which)
-        : first(pass.saved_line(tile, which, chunk_line()) + chunk_col()),
-          block_stride(pass.saved_block_stride()), present(tile.line(chunk_line()).present) {}
+        : pass(pass), first(pass.saved_line(tile, which, chunk_line()) + chunk_col()),
+          present(tile.line(chunk_line()).present) {}
 
     // Of keys [16 index, 16 index + 16).
     __device__ bf16 *at(unsigned index) const {
-        return first + int64_t(index / 4) * block_stride + index % 4 * 16;
+        return first + int64_t(pass.saved_block(index / 4)) * pass.saved_block_stride() + index % 4 * 16;
     }
 };
 
@@ -70,7 +70,7 @@ __launch_bounds__(Slices<W>::THREADS) void save_scores_kernel(const __grid_const
     Tile tile = find_tile(a.layout, pass.tiling, pass.bands);
     if (tile.piece.empty()) return;
     auto &shared = shared_memory<StreamMemory<W>>();
-    KeyList keys(a.layout, a.selection, tile.piece);
+    KeyList keys(a.layout, a.selection, tile.piece, window_of<W>(a));
     KeyStream<W> stream(shared.stages, a, keys);
     Block queries[Slices<W>::KEY], d_out[Slices<W>::VALUE];
     WarpLines<W>(tile, a.queries).load(queries);
@@ -82,7 +82,7 @@ __launch_bounds__(Slices<W>::THREADS) void save_scores_kernel(const __grid_const
     SavedChunks probabilities(pass, tile, BackwardPass::PROBABILITIES),
         d_scores(pass, tile, BackwardPass::D_SCORES);
     auto save = [&](Meeting m, int index) {
-        hide_keys(m.scores, index, softmax.visible);
+        hide_keys(m.scores, index, softmax.visible, window_of<W>(a));
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             m.scores[i] = softmax.probability(m.scores[i], i / 2 % 2, a.scale);
@@ -92,7 +92,7 @@ __launch_bounds__(Slices<W>::THREADS) void save_scores_kernel(const __grid_const
         store_chunk(d_scores.at(index), d_scores.present, m.d_weights);
     };
 
-    for (int block = 0; block < stream.blocks(); block++) {
+    for (int block = stream.first_block(); block < stream.end_block(); block++) {
         stream.begin(block);
         Meeting meetings[2] = {};
 #pragma unroll
@@ -121,18 +121,18 @@ __launch_bounds__(Slices<W>::THREADS) void query_gradient_kernel(const __grid_co
     const Attention &a = pass.attention;
     Tile tile = find_tile(a.layout, pass.tiling, pass.bands);
     if (tile.piece.empty()) return;
-    KeyList keys(a.layout, a.selection, tile.piece);
+    KeyList keys(a.layout, a.selection, tile.piece, window_of<W>(a));
     KeyStream<W, false> stream(shared_memory<typename KeyStream<W, false>::Stages>(), a, keys);
     SavedChunks saved(pass, tile, BackwardPass::D_SCORES);
     uint4 ahead[2];
     auto load_ahead = [&](int block) {
         for (int half = 0; half < 2; half++)
-            ahead[half] = load_chunk(saved.at(2 * block + half), saved.present && block < stream.blocks());
+            ahead[half] = load_chunk(saved.at(2 * block + half), saved.present && block < stream.end_block());
     };
-    load_ahead(0);
+    load_ahead(stream.first_block());
 
     float sums[Slices<W>::KEY][8] = {};
-    for (int block = 0; block < stream.blocks(); block++) {
+    for (int block = stream.first_block(); block < stream.end_block(); block++) {
         Block d_scores[2];
         for (int half = 0; half < 2; half++) chunk_to_left(d_scores[half], ahead[half]);
         load_ahead(block + 1);
