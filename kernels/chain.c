@@ -13,14 +13,8 @@ void chain_run_links(Backend *backend, const MatmulChain *chain) {
             ops->w4a4_matmul(backend, matmul, link->input_scales, link->w4a4_room);
         else
             ops->matmul(backend, matmul);
-        if (tensor_present(link->bias) && !has_plain_bias(link)) {
+        if (tensor_present(link->bias))
             ops->add_bias(backend, matmul->out, link->bias, link->bias.rows > 1 ? matmul->row_starts : NULL);
-        } else if (tensor_present(link->bias)) {
-            Tensor biases = link->bias;
-            biases.rows = matmul->out.rows;
-            biases.row_stride = 0;
-            ops->add(backend, matmul->out, matmul->out, biases);
-        }
         if (link->clamp.limit > 0)
             ops->clamped_swiglu(backend, link->hidden, link->gate, matmul->out, link->clamp);
         else if (tensor_present(link->hidden))

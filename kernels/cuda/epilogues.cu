@@ -1,4 +1,4 @@
-// The epilogues that a fused chain lacks: biases by group or in fp32, and the clamped SwiGLU.
+// gpt-oss's steps after a matmul outside a fused chain: biases by group or in fp32, and the clamped SwiGLU.
 #include "kernels/cuda/lines.cuh"
 #include "kernels/cuda/swiglu.cuh"
 
@@ -31,23 +31,11 @@ void add_bias(Backend *backend, Tensor out, Tensor biases, RowStarts starts) {
     });
 }
 
-// Unlike fminf and fmaxf, these keep a NaN.
-__device__ float clamped_gate(float gate, Clamp clamp) {
-    return gate > clamp.limit ? clamp.limit : gate;
-}
-
-__device__ float clamped_up(float up, Clamp clamp) {
-    return (up < -clamp.limit ? -clamp.limit : clamped_gate(up, clamp)) + 1;
-}
-
 void clamped_swiglu(Backend *backend, Tensor out, Tensor gate, Tensor up, Clamp clamp) {
     for_lines(backend, "clamped_swiglu", out, [=] __device__(Line line) {
         for (int col : line.columns(out.cols)) {
             Float8 x = load8(line.at(gate, col)), u = load8(line.at(up, col));
-            for (int i = 0; i < 8; i++) {
-                float g = clamped_gate(x[i], clamp);
-                x[i] = g * sigmoid(clamp.alpha * g) * clamped_up(u[i], clamp);
-            }
+            for (int i = 0; i < 8; i++) x[i] = clamped_swiglu_value(x[i], u[i], clamp);
             store8(line.at(out, col), x);
         }
     });

@@ -275,7 +275,26 @@ static void chain_case(Run *run, const void *parameters) {
     for (int i = 0; i < 2; i++) expect_identical(run, "link by link", copies[i], outs[i]);
 }
 
+// A router's logits with a bias, which a chain adds in fp32.
+static void biased_logits_case(Run *run, const void *shape) {
+    MatmulChain chain = {{{random_matmul(run, shape)}}, 1};
+    Tensor out = chain.links[0].matmul.out;
+    chain.links[0].bias = tensor_cols(random_tensor(run, 1, 1, 64, 1), 0, out.cols);
+    run->ops->matmul_chain(run->backend, &chain);
+    expect_close(run, "out", out, TENSOR_CORE_SUM);
+    chain.links[0].matmul.out = typed_tensor(run, DTYPE_F32, out.rows, 1, out.cols);
+    chain_run_links(run->backend, &chain);
+    expect_identical(run, "link by link", out, chain.links[0].matmul.out);
+}
+
 void chain_cases(void) {
+    static const Shape routers[] = {
+        {PLAIN, 1, 3, 32, 2880, 0, DTYPE_BF16, .f32_out = true, .exact = true},
+        {PLAIN, 1, 130, 11, 64, 0, DTYPE_BF16, .f32_out = true, .exact = true},
+    };
+    for (const Shape *s = routers; s < routers + COUNT_OF(routers); s++)
+        run_case(biased_logits_case, s, "chain/biased-logits/%dx%d", s->rows, s->weight_rows);
+
     static const ChainShape cases[] = {
         {{GROUPED, 8, 1, 48, 128, 8, DTYPE_NVFP4}},
         {{GROUPED, 32, 8, 512, 2048, 64, DTYPE_NVFP4}},
@@ -284,6 +303,8 @@ void chain_cases(void) {
         {{GROUPED, 7, 90, 56, 192, 0, DTYPE_BF16}},
         {{GROUPED, 4, 900, 64, 128, 16, DTYPE_NVFP4}},
         {{GROUPED, 4, 24, 320, 2880, 32, DTYPE_NVFP4}, .is_clamped = true},
+        {{GROUPED, 32, 500, 192, 320, 16, DTYPE_NVFP4}, .is_clamped = true},
+        {{GROUPED, 4, 900, 64, 128, 16, DTYPE_NVFP4}, .is_clamped = true},
     };
     for (const ChainShape *c = cases; c < cases + COUNT_OF(cases); c++)
         run_case(chain_case, c, "chain/%d-experts/%dx%dx%d/rank%d", c->shape.count, c->shape.rows,

@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <array>
 
-#include "kernels/chain.h"
 #include "kernels/cuda/hopper/chain_loader.cuh"
 #include "kernels/cuda/hopper/chain_multiplier.cuh"
 #include "kernels/cuda/path.cuh"
@@ -217,12 +216,12 @@ class Planner {
         const Matmul &m = own.matmul;
         Link &link = schedule.links[index];
         if (m.accumulate || m.is_gradient || tensor_present(own.w4a4_room)) return false;
-        if (own.clamp.limit > 0 || (tensor_present(own.bias) && !has_plain_bias(&own))) return false;
         if ((m.out.type == DTYPE_BF16 && !in_chunks(m.out)) || (own.source_rows && !m.row_starts))
             return false;
         link.out = m.out, link.scale = m.scale, link.tensor_scales = m.weight.tensor_scales;
         link.grouped = m.row_starts, link.transposed = m.transposed;
-        link.bias = element(own.bias, 0), link.row_weights = own.row_weights;
+        link.bias = element(own.bias, 0), link.bias_stride = own.bias.rows > 1 ? own.bias.row_stride : 0;
+        link.row_weights = own.row_weights, link.clamp = own.clamp;
         link.gate = element(own.gate, 0), link.gate_stride = own.gate.row_stride;
         link.hidden = element(own.hidden, 0), link.hidden_stride = own.hidden.row_stride;
         link.terms[0].source_rows = own.source_rows;

@@ -167,12 +167,18 @@ __device__ __forceinline__ void add_tall_term(float (&sums)[N / 2], Cursor &curs
 
 // Logits. Eight lanes write adjacent columns.
 template <int EIGHTS>
-__device__ __forceinline__ void write_f32(const float (&sums)[4 * EIGHTS], const Link &link, const Tile &tile,
+__device__ __forceinline__ void write_f32(float (&sums)[4 * EIGHTS], const Link &link, const Tile &tile,
                                           const Part &part) {
     int lane = fresh_lane(), row = lane % 4 * 2, col = tile.first_col + 16 * part.block + lane / 4;
     int rows = part.rows - row, cols = link.out.cols - col, stride = link.out.row_stride;
     float *to =
         element<float>(link.out, tile.first_row + part.first_row + row, link.grouped ? 0 : tile.group, col);
+    if (link.bias) {
+        float bias[2];
+        for (int h = 0; h < 2; h++) bias[h] = 8 * h < cols ? __bfloat162float(link.bias[col + 8 * h]) : 0;
+#pragma unroll
+        for (int i = 0; i < 4 * EIGHTS; i++) sums[i] = __fadd_rn(sums[i], bias[i / 2 % 2]);
+    }
 #pragma unroll
     for (int j = 0; j < EIGHTS; j++, to += 8 * stride)
 #pragma unroll
@@ -213,19 +219,24 @@ __device__ __forceinline__ void write_bf16(const float (&sums)[4 * EIGHTS], cons
         for (int i = 0; i + 2 < 2 * EIGHTS; i++) pairs[i] = pairs[i + 2];
         if (link.bias) {
             for (int h = 0; h < 2; h++) {
-                float2 x = unpack_bf16(own[h]), bias = load(link.bias + col, h);
+                float2 x = unpack_bf16(own[h]),
+                       bias = load(link.bias + tile.group * link.bias_stride + col, h);
                 own[h] = pack_bf16(x.x + bias.x, x.y + bias.y);
             }
         }
         for (int h = 0; h < 2; h++) store(to, h, own[h]);
         if (!link.hidden) continue;
         float weight = link.row_weights ? __ldcg(link.row_weights + row) : 1;
+        auto activate = [&](float gate, float up) {
+            return link.clamp.limit > 0 ? clamped_swiglu_value(gate, up, link.clamp)
+                                        : swiglu_value(gate, up, weight);
+        };
         float2 gates[2];
         for (int h = 0; h < 2; h++) gates[h] = load(link.gate + int64_t(row) * link.gate_stride + col, h);
         for (int h = 0; h < 2; h++) {
             float2 up = unpack_bf16(own[h]);
             store(link.hidden + int64_t(row) * link.hidden_stride + col, h,
-                  pack_bf16(swiglu_value(gates[h].x, up.x, weight), swiglu_value(gates[h].y, up.y, weight)));
+                  pack_bf16(activate(gates[h].x, up.x), activate(gates[h].y, up.y)));
         }
     }
 }

@@ -40,8 +40,9 @@ struct alignas(16) Link {
     const bf16 *bias, *gate;
     bf16 *hidden;
     const float *row_weights, *tensor_scales;
-    int gate_stride, hidden_stride;
+    int bias_stride, gate_stride, hidden_stride; // the first from group to group
     float scale;
+    Clamp clamp;
     int awaited[AWAITED_KINDS]; // the links that write them
     int width, across;          // a tile's columns, and the tiles in a band
     int run, runs;              // tiles that are claimed together, and such runs in a band
