@@ -1,14 +1,22 @@
 -- qhost's side of the whole-model benchmarks. Prints one JSON object for each workload.
 --
 --   qhost tools/bench/model.lua train=8x1024 groups=4x16x512x256 decode=1x16x512x256
+local builtin = require "qhost.model.builtin"
 local clock = require("qhost.native.system").clock
+local common_settings = require "qhost.common_settings"
+local declare = require "qhost.model.declare"
 local json = require "qhost.json"
+local launch = require "qhost.launch"
+local models = require "qhost.model"
 local q = require "qhost"
+local quantization = require "qhost.model.quantization"
 
 local cfg = q.config {
   model = "builtin:glm-5.2-5layer",
   quantize = false,
+  seeded = false, -- reads only the model's config, and draws weights in the formats that it names
   rank = 64,
+  warmups = 2,
   runs = 5,
   -- Each is a list of shapes, with commas between them.
   train = "", -- SEQUENCESxTOKENS
@@ -16,7 +24,20 @@ local cfg = q.config {
   decode = "", -- sampling that shape
   grpo = "", -- sampling that shape, then a training step on the samples
 }
-local model = q.load(cfg.model, { quantize = cfg.quantize })
+
+---@return qhost.Model
+local function load_seeded()
+  assert(not cfg.quantize, "seeded=true takes its formats from the config, so it can't quantize")
+  local folder, placement = models.locate(cfg.model, "config"), models.placement(launch.parallel, launch.device)
+  local handle, declared = declare(folder, { family = common_settings.get "family", on_every_rank = true })
+  placement.memory_limit = math.ceil(common_settings.get "max_memory_gib" * 2 ^ 30)
+  placement.exact = common_settings.get "exact"
+  placement.input_scale = common_settings.get "activations" and "dynamic"
+  handle:load(builtin.SEED, (quantization.nvfp4_modules(declared.quantization, handle:modules(), {})), placement)
+  return models.wrap(handle, cfg.model, folder)
+end
+
+local model = cfg.seeded and load_seeded() or q.load(cfg.model, { quantize = cfg.quantize })
 local policy = model:lora { rank = cfg.rank }
 local rng = q.random.new(1)
 
@@ -31,12 +52,12 @@ local function random_tokens(count, prefix)
   return tokens
 end
 
----The median of several runs, after two that warm up.
+---The median of several runs, after those that warm up.
 ---@param work fun()
 ---@return number
 local function seconds(work)
   local times = {}
-  for run = -1, cfg.runs do
+  for run = 1 - cfg.warmups, cfg.runs do
     local start = clock()
     work()
     if run > 0 then times[run] = clock() - start end
@@ -154,6 +175,7 @@ for _, name in ipairs { "train", "groups", "decode", "grpo" } do
     end
     local result = workloads[name](unpack(sizes))
     result.name, result.folder, result.card_gib = name .. " " .. shape, model.folder, card_gib()
+    result.peak_gib = model:memory().peak_gib
     print(json.encode(result))
     io.stdout:flush()
   end
