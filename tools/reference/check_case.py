@@ -4,8 +4,9 @@ e.g.  check_case.py tests/cases/llama --device cpu
 
 The CPU must agree to 1e-3. On CUDA the bounds come from the errors that transformers itself makes in bf16 on the
 same case: twice those for the log-probs and the whole gradient, and three times for each tensor's. Rounding flips
-a router's choices, which would hide a fault, so the gradient is then taken with the reference's experts, and with
---split its indexers' keys too. In exact mode the sampler's gap must be 0. Needs only Python's standard library.
+a router's near ties, which would hide a fault. So the rows that a case lists as such are left out of the mean
+errors, and the gradient is taken with the reference's experts, and on one rank with its indexers' keys too. In
+exact mode the sampler's gap must be 0. Needs only Python's standard library.
 """
 
 import argparse
@@ -143,7 +144,7 @@ def main() -> None:
     options = dict(micro_batch_tokens=60, recompute=True) if args.split else {}
     expected = json.loads((args.case / "expected.json").read_text())
     bf16, forced = expected["bf16_error"], {"routes", "picks"} if rounds or args.split else {"routes"}
-    if args.split and args.ranks == "1" and "selected" in bf16:
+    if "picks" in forced and args.ranks == "1" and "selected" in bf16:
         bf16, forced = bf16 | bf16["selected"], forced | {"selections"}
     figures, after = run(
         [args.qhost, "--device", args.device, "--ranks", args.ranks, "--parallel", args.parallel],
@@ -158,7 +159,9 @@ def main() -> None:
     rows = [("sampler_gap", worst(gaps), 0.0) if figures["exact"][0] else ("sampler_gap", mean(gaps), bound)]
     for name in ("base_logp", "logp", "entropy", "forced_logp"):
         want = [v for item in expected["batch"] for v in item[name.removeprefix("forced_")]]
-        error = summary([abs(a - b) for a, b in zip(figures[name], want, strict=True)])
+        ties = {"base_logp": "base_near_ties", "forced_logp": None}.get(name, "near_ties") if rounds else None
+        is_tie = [i in item.get(ties, []) for item in expected["batch"] for i in range(len(item["tokens"]))]
+        error = summary([abs(a - b) for a, b, tie in zip(figures[name], want, is_tie, strict=True) if not tie])
         rows.append((name, error, 2 * bf16[name] if rounds and name == "forced_logp" else bound))
     before, grads = (
         read_tensors(args.case / "adapter/adapter_model.safetensors"),

@@ -133,8 +133,8 @@ GPT_OSS = dict(
     num_local_experts=16,
     sliding_window=24,
     max_position_embeddings=131072,
-    swiglu_limit=1.5,
-)  # a limit that these weights often reach
+    swiglu_limit=6.0,
+)
 QWEN3_5_VISION = dict(
     depth=1,
     hidden_size=8,
@@ -174,6 +174,10 @@ FAMILIES: dict[str, tuple[dict[str, Any], str, str]] = {
 
 def bf16(x: Tensor) -> Tensor:
     return x.to(torch.bfloat16).float()
+
+
+def rounded_to(dtype: torch.dtype, state: Weights) -> Weights:
+    return {name: t if "correction_bias" in name else t.to(dtype) for name, t in state.items()}
 
 
 def is_stack(name: str) -> bool:
@@ -218,6 +222,9 @@ def random_weights(model: Any) -> Weights:
             "sinks"
         ):  # from those that take most of a head's attention to those that take little
             weights[name] = bf16(2 * noise + 1)
+        elif name.endswith("gate_up_proj_bias"):
+            # The clamp's gradient jumps at its limit, so a tenth of the columns lie well past it, and none near.
+            weights[name] = bf16(0.3 * noise + 12 * noise.sign() * (noise.abs() > 1.65))
         elif name.endswith("_proj_bias"):
             weights[name] = bf16(0.3 * noise)
         elif len(shape) == 1:
@@ -462,14 +469,16 @@ def main() -> None:
             item.setdefault("selections", picks.selections())
         return scores
 
-    def run(dtype: torch.dtype, choices: SameChoices | None = None) -> tuple[Scores, float, Weights]:
-        """Scores, loss and gradients with the adapter applied."""
+    def with_adapter() -> Weights:
         adapted_weights = {
             n: weights[n] + LORA_SCALE * adapter[lora_key(n, "B")] @ adapter[lora_key(n, "A")]
             for n in targets
         }
-        state = fused(weights | adapted_weights, model)
-        state = {n: t if "correction_bias" in n else t.to(dtype) for n, t in state.items()}
+        return fused(weights | adapted_weights, model)
+
+    def run(dtype: torch.dtype, choices: SameChoices | None = None) -> tuple[Scores, float, Weights]:
+        """Scores, loss and gradients with the adapter applied."""
+        state = rounded_to(dtype, with_adapter())
         with choices or nullcontext():
             scores = [score_replayed(state, item) for item in batch]
         loss = torch.stack(
@@ -502,16 +511,31 @@ def main() -> None:
             tensors=[float(f"{(rounded[key] - grads[key]).norm():.3g}") for key in sorted(grads)],
         )
 
-    bf16_error = dict(rounding_errors(False), logp=logp_error(run(torch.bfloat16)[0], scores).mean().item())
+    bf16_error = rounding_errors(False)
     if any("selections" in item for item in batch):
         bf16_error["selected"] = rounding_errors(True)
-    base = fused(weights, model)
+
+    def near_ties(state: Weights, tokens: list[int]) -> list[int]:
+        """The log-probs that follow a row whose experts rounding may change."""
+        with SameChoices() as own:
+            score(model, state, tokens)
+        with own.again(True):
+            score(model, rounded_to(torch.bfloat16, state), tokens)
+        return [row + 1 for row in sorted(own.near_ties) if row + 1 < len(tokens)]
+
+    base, tuned = fused(weights, model), with_adapter()
     for item, (logp, entropy) in zip(batch, scores, strict=True):
         item |= dict(
             logp=logp.tolist(),
             entropy=entropy.tolist(),
             base_logp=score(model, base, item["tokens"])[0].tolist(),
         )
+        if "picks" in item:
+            with torch.no_grad():
+                item["near_ties"] = near_ties(tuned, item["tokens"])
+                item["base_near_ties"] = near_ties(base, item["tokens"])
+    is_clear = [i not in item.get("near_ties", []) for item in batch for i in range(len(item["tokens"]))]
+    bf16_error["logp"] = logp_error(run(torch.bfloat16)[0], scores)[is_clear].mean().item()
     save_file({key: value.contiguous() for key, value in grads.items()}, args.out / "grads.safetensors")
     load = dict(activations="nvfp4", input_scale=args.w4a4) if args.w4a4 else {}
     (args.out / "expected.json").write_text(

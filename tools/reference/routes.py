@@ -50,11 +50,16 @@ def stack_layers(picks: dict[int, Tensor], layers: int) -> Routes:
 
 
 class SameChoices(TorchFunctionMode):
-    """Used again, it repeats the routers' choices of the first time, and on request the indexers'."""
+    """Used again, it repeats the routers' choices of the first time, and on request the indexers'.
+
+    It then notes the rows where a router's last pick first led the next by under 3 times the rms change in a score.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.choices: list[Tensor] = []
+        self.scores: list[Tensor] = []
+        self.near_ties: set[int] = set()
         self.made, self.with_keys = 0, False
 
     def again(self, with_keys: bool) -> "SameChoices":
@@ -67,9 +72,15 @@ class SameChoices(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func not in (torch.topk, Tensor.topk):
             return result
+        is_router, scores = args[0].dim() == 2, args[0].detach().float()
         if self.made == len(self.choices):
             self.choices.append(result.indices)
-        is_router = args[0].dim() == 2
+            self.scores.append(scores)
+        elif is_router and (k := result.indices.shape[1]) < scores.shape[1]:
+            first = self.scores[self.made]
+            ranked = first.sort(descending=True).values
+            change = (scores - first).nan_to_num(0).square().mean().sqrt()
+            self.near_ties |= set((ranked[:, k - 1] - ranked[:, k] < 3 * change).nonzero()[:, 0].tolist())
         indices = self.choices[self.made] if is_router or self.with_keys else result.indices
         self.made += 1
         return torch.return_types.topk((args[0].gather(-1, indices), indices))
