@@ -63,13 +63,19 @@ end
 result.backward_gap = 0
 for _, temperature in ipairs { 0.6, 1, 1.4 } do
   local batch = {}
-  -- The second call finds its prompts in the cache, and has another number of rows.
-  for _, call in ipairs { { prompts, 3 }, { { prompts[3], prompts[1] }, 1 } } do
-    local opts = { n = call[2], max_tokens = cfg.new_tokens, temperature = temperature, ignore_eos = true }
-    for _, group in ipairs(policy:sample(call[1], opts)) do
+  ---@param given integer[][]
+  ---@param n integer
+  local function sample(given, n)
+    local opts = { n = n, max_tokens = cfg.new_tokens, temperature = temperature, ignore_eos = true }
+    for _, group in ipairs(policy:sample(given, opts)) do
       table.move(group, 1, #group, #batch + 1, batch)
     end
   end
+  sample(prompts, 3)
+  local next_turn = table.move(batch[#batch].tokens, 1, #batch[#batch].tokens, 1, {})
+  table.move(prompts[1], 1, 3, #next_turn + 1, next_turn)
+  -- The second call resumes from the cache, after two prompts and a sample, and has another number of rows.
+  sample({ prompts[3], prompts[1], next_turn }, 1)
   compare(rng:shuffle(batch))
   compare { batch[1] }
   for _, opts in ipairs { {}, { micro_batch_tokens = cfg.tokens + 2 * cfg.new_tokens, recompute = true } } do

@@ -44,6 +44,19 @@ def test_the_gap_is_zero_while_requests_join_and_leave(run_qhost, ranks, layout)
     assert found["homes"] == (2 if "kv=2" in layout else 1)
 
 
+@pytest.mark.parametrize("case", ["gpt_oss", "qwen3_5_moe"])
+def test_the_gap_is_zero_with_windows_and_recurrent_states(run_qhost, case):
+    def run(tool, *settings):
+        result = run_qhost(ROOT / "tools" / tool, f"model={ROOT}/tests/cases/{case}/model", *settings)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return json.loads(result.stdout)
+
+    assert run("check_exact.lua", "new_tokens=6")["largest_gap"] == 0
+    traffic = run("check_traffic.lua")
+    assert traffic["largest_gap"] == 0 and traffic["preemptions"] > 0 and traffic["accepted_drafts"] > 0
+    assert run("bench/model.lua", "seeded=true", "exact=true", "runs=1", "grpo=2x4x30x8")["logp_gap"] == 0
+
+
 @needs_mpi
 def test_ranks_choose_the_same_drafts_under_auto(run_qhost, tmp_path):
     (tmp_path / "auto.lua").write_text(f"""
