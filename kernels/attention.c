@@ -16,7 +16,7 @@ int attention_score_blocks(const Attention *a) {
     size_t keys = a->layout.max_keys, ring = 64;
     if (a->selection.count) keys = least(keys, a->selection.count);
     if (!a->window) return (int)(padded(keys) / 64);
-    while (ring < least(keys, (size_t)a->window + 2 * 63)) ring *= 2;
+    while (ring < least(keys, (size_t)a->window + 63 + 63)) ring *= 2;
     return (int)(ring / 64);
 }
 

@@ -28,12 +28,17 @@ local cfg = q.config {
 ---@return qhost.Model
 local function load_seeded()
   assert(not cfg.quantize, "seeded=true takes its formats from the config, so it can't quantize")
-  local folder, placement = models.locate(cfg.model, "config"), models.placement(launch.parallel, launch.device)
+  local folder, placement =
+    models.locate(cfg.model, "config"), models.placement(launch.parallel, launch.device)
   local handle, declared = declare(folder, { family = common_settings.get "family", on_every_rank = true })
   placement.memory_limit = math.ceil(common_settings.get "max_memory_gib" * 2 ^ 30)
   placement.exact = common_settings.get "exact"
   placement.input_scale = common_settings.get "activations" and "dynamic"
-  handle:load(builtin.SEED, (quantization.nvfp4_modules(declared.quantization, handle:modules(), {})), placement)
+  handle:load(
+    builtin.SEED,
+    (quantization.nvfp4_modules(declared.quantization, handle:modules(), {})),
+    placement
+  )
   return models.wrap(handle, cfg.model, folder)
 end
 

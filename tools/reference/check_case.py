@@ -161,7 +161,9 @@ def main() -> None:
         want = [v for item in expected["batch"] for v in item[name.removeprefix("forced_")]]
         ties = {"base_logp": "base_near_ties", "forced_logp": None}.get(name, "near_ties") if rounds else None
         is_tie = [i in item.get(ties, []) for item in expected["batch"] for i in range(len(item["tokens"]))]
-        error = summary([abs(a - b) for a, b, tie in zip(figures[name], want, is_tie, strict=True) if not tie])
+        error = summary(
+            [abs(a - b) for a, b, tie in zip(figures[name], want, is_tie, strict=True) if not tie]
+        )
         rows.append((name, error, 2 * bf16[name] if rounds and name == "forced_logp" else bound))
     before, grads = (
         read_tensors(args.case / "adapter/adapter_model.safetensors"),
