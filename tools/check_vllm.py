@@ -10,15 +10,18 @@ import argparse
 import json
 import os
 import shlex
-import signal
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
+
+sys.path.append(str(Path(__file__).with_name("bench")))
+from children import child, exit_with_parent
 
 ROOT = Path(__file__).resolve().parents[1]
 COMMON = dict(
@@ -119,28 +122,19 @@ end
 """
 
 
-servers: set[subprocess.Popen[bytes]] = set()
-
-
-def end_servers(number: int, _: object) -> None:
-    """They are in sessions of their own, so that their workers can be ended with them."""
-    for server in list(servers):
-        with suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
-    os._exit(128 + number)
-
-
 class CheckError(Exception):
     pass
 
 
 def run(command: list[str], log: Path, deadline: float) -> str:
-    with log.open("w") as errors:
+    with log.open("w") as errors, child(command, stdout=subprocess.PIPE, stderr=errors) as process:
         try:
-            seconds = deadline - time.monotonic()
-            return subprocess.check_output(command, stderr=errors, text=True, timeout=seconds)
-        except subprocess.SubprocessError as failure:
-            raise CheckError(f"{type(failure).__name__}; {ending(log)}") from None
+            output = process.communicate(timeout=deadline - time.monotonic())[0]
+        except subprocess.TimeoutExpired:
+            raise CheckError(f"out of time; {ending(log)}") from None
+    if process.returncode:
+        raise CheckError(f"status {process.returncode}; {ending(log)}")
+    return output.decode()
 
 
 def ending(log: Path) -> str:
@@ -151,26 +145,13 @@ def ending(log: Path) -> str:
 def serve(command: list[str], log: Path, deadline: float) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    with log.open("w") as output:
-        server = subprocess.Popen(
-            [*command, "--port", str(port)],
-            env=os.environ | VARIABLES,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-    servers.add(server)
-    try:
+    command, variables = [*command, "--port", str(port)], os.environ | VARIABLES
+    with log.open("w") as output, child(command, env=variables, stdout=output, stderr=output) as server:
         while not answers(port):
             if server.poll() is not None or time.monotonic() > deadline:
                 raise CheckError(f"the server didn't start; {ending(log)}")
             time.sleep(0.5)
         yield f"http://127.0.0.1:{port}"
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
-        servers.remove(server)
-        server.wait()
 
 
 def answers(port: int) -> bool:
@@ -265,10 +246,9 @@ def main() -> None:
     given, began = parser.parse_intermixed_args(), time.monotonic()
     if given.out.exists():
         parser.error(f"{given.out} is there already")
-    for number in signal.SIGINT, signal.SIGTERM:
-        signal.signal(number, end_servers)
-    with ThreadPoolExecutor(len(given.models)) as pool:
-        passed = list(pool.map(lambda name: check(name, given, began), given.models))
+    exit_with_parent()
+    with ThreadPool(len(given.models)) as pool:  # its threads don't hold up an exit
+        passed = pool.map(lambda name: check(name, given, began), given.models, chunksize=1)
     raise SystemExit(not all(passed))
 
 

@@ -4,31 +4,40 @@
     model     training and decoding five layers of GLM-5.2, beside transformers in bf16 (GPU)
     rank      one rank's share of all 78 layers of GLM-5.2, beside its floor (an H200)
     serving   decoding Qwen3-30B-A3B, beside vLLM with and without the same LoRA (GPU)
+    hybrid    training Qwen3.6-35B-A3B, beside transformers with flash-linear-attention (an H200; needs fla-core)
     grpo      steps of recipes/gsm8k.lua, beside TRL's GRPOTrainer (GPU; needs trl and --data, and vllm for its fastest)
     cpu       training and sampling SmolLM2-135M on 2 threads, beside PyTorch in fp32 with PEFT
 
 It needs torch, transformers and peft. Humming is the PyPI package humming-kernels, and is optional.
-`serving` needs vllm. It and `rank` read only a config.json, from the hub unless GLM_CONFIG and QWEN_CONFIG name folders.
+`serving` needs vllm. It, `rank` and `hybrid` read only a config.json, from the hub unless QWEN_CONFIG, GLM_CONFIG and
+HYBRID_CONFIG name folders. QWEN_CONFIG may be Qwen3.6's too.
 """
 
 import argparse
 import importlib
 import multiprocessing
+import os
 import sys
+import tempfile
+import time
 from pathlib import Path
 
 import grpo
+import hybrid
+import serving
 from children import exit_with_parent
 from table import HEADING, Report
 
-PARTS = ["products", "model", "rank", "serving", "grpo", "cpu"]
+PARTS = ["products", "model", "rank", "serving", "hybrid", "grpo", "cpu"]
+WITH_OPTIONS = {"serving": serving, "hybrid": hybrid, "grpo": grpo}
 
 
 def run_part(name: str, options: argparse.Namespace) -> None:
     exit_with_parent()
+    os.environ["BENCH_START_BY"] = str(time.time() + options.start_limit)
     report = Report()
     with report.attempt(f"the part '{name}'"):
-        importlib.import_module(name).run(report, options if name == "grpo" else options.build)
+        importlib.import_module(name).run(report, options if name in WITH_OPTIONS else options.build)
     report.finish()
 
 
@@ -47,7 +56,11 @@ def main() -> None:
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help="by default all")
     parser.add_argument("--build", type=Path, default=Path(__file__).parents[2] / "build", metavar="DIR")
-    grpo.add_options(parser)
+    parser.add_argument(
+        "--start_limit", type=int, default=600, metavar="N", help="seconds for a part's peers: %(default)s"
+    )
+    for part in WITH_OPTIONS.values():
+        part.add_options(parser)
     options = parser.parse_args()
     options.build = options.build.resolve()
     if unknown := [name for name in options.parts if name not in PARTS]:
@@ -56,7 +69,9 @@ def main() -> None:
         parser.error(f"{options.build} holds no qhost; build it, or give --build")
     if "grpo" in (options.parts or PARTS) and (fault := grpo.option_fault(options)):
         parser.error(fault)
-    failed = [name for name in options.parts or PARTS if not succeeds_alone(name, options)]
+    with tempfile.NamedTemporaryFile() as lock:
+        os.environ.setdefault("BENCH_LOCK", lock.name)
+        failed = [name for name in options.parts or PARTS if not succeeds_alone(name, options)]
     if failed:
         sys.exit(f"\nIncomplete: {', '.join(failed)}")
 

@@ -10,32 +10,42 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 PR_SET_PDEATHSIG = 1
+prctl = ctypes.CDLL(None).prctl
+running: set[subprocess.Popen[bytes]] = set()
 
 
-def die_with_parent(number: int = signal.SIGKILL) -> None:
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, number)
+def kill_group(process: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 def exit_with_parent() -> None:
-    """Ends this process by an exception, which runs its `finally` clauses. So do SIGTERM and SIGHUP."""
-    for number in signal.SIGTERM, signal.SIGHUP:
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
-    die_with_parent(signal.SIGTERM)
+    """Kills the children of every thread, and exits by an exception. So do SIGINT, SIGTERM and SIGHUP."""
+
+    def end(number: int, _: object) -> None:
+        for process in list(running):
+            kill_group(process)
+        sys.exit(128 + number)
+
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+        signal.signal(number, end)
+    prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 @contextmanager
-def child(command: list[Any]) -> Iterator[subprocess.Popen[bytes]]:
-    """Its output goes to stderr. On the way out, it is killed with all that it has started."""
-    process = subprocess.Popen(
+def child(command: list[Any], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+    """On the way out, it is killed with all that it has started. By default its output goes to stderr."""
+    options.setdefault("stdout", sys.stderr)
+    with subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,
-        stdout=sys.stderr,
         start_new_session=True,
-        preexec_fn=die_with_parent,
-    )
-    try:
-        yield process
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
+        **options,
+    ) as process:
+        running.add(process)
+        try:
+            yield process
+        finally:
+            kill_group(process)
+            running.remove(process)

@@ -1,6 +1,6 @@
 """The part `grpo`: steps of recipes/gsm8k.lua, beside TRL's GRPOTrainer.
 
-Each trainer runs alone, in a process of its own and under a time limit, and appends a line of JSON to a file
+Each trainer runs in a process of its own, under a time limit, and appends a line of JSON to a file
 after each step. qhost goes first, and TRL then gets the questions that it drew, in their order.
 """
 
@@ -11,11 +11,13 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
 from children import child
 from table import Report, against
+from turns import timed
 
 HERE = Path(__file__).parent
 SAMPLERS = {
@@ -62,7 +64,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         *((name, default, "as in the recipe") for name, default in SIZES.items()),
         ("steps", 3, "timed, after one that warms up"),
         ("micro_batch", 32, "TRL's sequences in a pass"),
-        ("limit", 240, "seconds for each trainer, with its start"),
+        ("limit", 900, "seconds for each trainer, with its start and its wait"),
     ):
         add(f"--{name}", type=int, default=default, metavar="N", help=f"{meaning}: {default}")
 
@@ -121,7 +123,8 @@ def time_qhost(report: Report, folder: Path, job: dict[str, Any], options: argpa
     settings = job | own | {"lr_scale": 1, "held_out": 1, "eval_every": 0, "eval_samples": 0}
     command = [options.build / "qhost", "--device", options.device, HERE.parents[1] / "recipes/gsm8k.lua"]
     command += [f"{name}={value}" for name, value in settings.items()]
-    return follow(report, "qhost", command, folder / "run/metrics.jsonl", options.limit)
+    with timed():
+        return follow(report, "qhost", command, folder / "run/metrics.jsonl", options.limit)
 
 
 def run(report: Report, options: argparse.Namespace) -> None:
@@ -138,11 +141,12 @@ def run(report: Report, options: argparse.Namespace) -> None:
         report.note(
             f"Medians, after a step that warms up. qhost's {len(steps)} drew {ours.tokens} tokens a step."
         )
-        for sampler in dict.fromkeys(options.samplers):
+
+        def compare(sampler: str) -> None:
             peer, metrics = f"TRL with {sampler}", folder / f"{sampler}.jsonl"
             command = [sys.executable, HERE / "trl_peer.py", folder / "job.json", sampler, metrics]
             if not (steps := follow(report, peer, command, metrics, options.limit)):
-                continue
+                return
             theirs = medians(steps)
             for work, own, other in (
                 (
@@ -157,3 +161,6 @@ def run(report: Report, options: argparse.Namespace) -> None:
                 f"TRL in bf16, sampling with {SAMPLERS[sampler]}: {len(steps)} steps of {theirs.tokens} tokens, "
                 f"with {read_lines(metrics)[0]['versions']}."
             )
+
+        with ThreadPool(len(SAMPLERS)) as pool:
+            pool.map(compare, dict.fromkeys(options.samplers), chunksize=1)

@@ -1,53 +1,58 @@
-"""The part `serving`: decoding Qwen3-30B-A3B with NVFP4 experts on one GPU, beside vLLM."""
+"""The part `serving`: decoding a Qwen mixture with NVFP4 experts on one GPU, beside vLLM."""
 
+import argparse
 import json
 import os
-import subprocess
 import sys
-from contextlib import ExitStack
+import tempfile
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from typing import Any
 
+from children import child
 from table import Report, against, milliseconds
-from workloads import rehearse, report_timing
+from turns import timed_on_empty_gpu
+from workloads import config_folder, rehearse, report_timing
 
 RANK = 32
-SHAPES = "1x1x512,1x16x512,8x16x512,8x16x8192,32x16x512"
-PEERS = {"vLLM, LoRA": RANK, "vLLM, no LoRA": 0}
+PEERS = {"lora": ("vLLM, LoRA", RANK), "base": ("vLLM, no LoRA", 0)}
 
 
-def time_peers(report: Report, folder: str) -> dict[str, dict[str, float]]:
-    """By peer and shape, the seconds of a step.
-
-    The engines take minutes to start, so they start together, and are then timed in turn.
-    """
-    results = {}
-    with ExitStack() as stack:
-        engines = {}
-        for name, rank in PEERS.items():
-            command = [
-                sys.executable,
-                str(Path(__file__).with_name("vllm_peer.py")),
-                folder,
-                SHAPES,
-                str(rank),
-            ]
-            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-            engines[name] = stack.enter_context(process)
-        for engine in engines.values():
-            any(line == "ready\n" for line in engine.stdout or [])
-        for name, engine in engines.items():
-            with report.attempt(name):
-                lines = engine.communicate("go\n")[0].splitlines()
-                results[name] = json.loads(next(line for line in lines if line.startswith('{"1x')))
-    return results
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("serving").add_argument
+    shapes = "1x1x512,1x16x512,8x16x512,8x16x8192,32x16x512"
+    add("--decode", default=shapes, metavar="SHAPES", help="%(default)s")
+    add("--engines", nargs="+", choices=PEERS, default=list(PEERS), help="vLLM's; by default each")
 
 
-def run(report: Report, build: Path) -> None:
+def time_peer(report: Report, folder: Path, shapes: str, name: str, rank: int) -> dict[str, float]:
+    """By shape, the seconds of a step. If the model's own formats fail, only the experts are quantized."""
+    published = "quantization_config" in json.loads((folder / "config.json").read_text())
+    for formats in ["published"] * published + ["experts"]:
+        with tempfile.TemporaryDirectory() as work:
+            command: list[Any] = [sys.executable, Path(__file__).with_name("vllm_peer.py")]
+            with child([*command, folder, shapes, str(rank), formats, work]) as process:
+                status = process.wait()
+            if (results := Path(work, "steps.json")).exists():
+                if formats == "experts":
+                    report.note(f"{name} had NVFP4 routed experts, and all else in bf16.")
+                steps: dict[str, float] = json.loads(results.read_text())
+                return steps
+        report.fail(f"{name} with the formats '{formats}' exited with {status}")
+    return {}
+
+
+def run(report: Report, options: argparse.Namespace) -> None:
     model = os.environ.get("QWEN_CONFIG", "Qwen/Qwen3-30B-A3B")
-    plan = rehearse(build, model, "quantize=nvfp4", f"rank={RANK}", "tokens=512", f"decode={SHAPES}")
-    peers = time_peers(report, plan["folder"])
+    folder, chosen = config_folder(options.build, model), dict(PEERS[name] for name in options.engines)
+    jobs = [(report, folder, options.decode, name, rank) for name, rank in chosen.items()]
+    with ThreadPool(len(jobs)) as pool:
+        peers = dict(zip(chosen, pool.starmap(time_peer, jobs), strict=True))
+    settings = "quantize=nvfp4", f"rank={RANK}", "tokens=512", f"decode={options.decode}"
+    with timed_on_empty_gpu():
+        plan = rehearse(options.build, model, *settings)
     for timing in plan["rehearsal"]["timings"]:
-        theirs = {name: steps[timing["shape"]] for name, steps in peers.items()}
+        theirs = {name: steps[timing["shape"]] for name, steps in peers.items() if steps}
         ratios = (
             against(name, milliseconds(step), step / timing["seconds"]) for name, step in theirs.items()
         )

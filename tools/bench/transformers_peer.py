@@ -4,6 +4,8 @@ Its experts are held in bf16 and run through torch._grouped_mm, so it pays nothi
 and expert has a LoRA, never merged, trained by fused AdamW with bf16 state.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from timing import mean_seconds, median_seconds
@@ -49,29 +51,41 @@ class LoraExperts(nn.Module):
         return (out[order.argsort()].view(*index.shape, -1) * weight[..., None].to(x.dtype)).sum(1)
 
 
+def add_lora(model: nn.Module, rank: int) -> nn.Module:
+    for name, module in list(model.requires_grad_(False).named_modules()):
+        if name.endswith(".experts"):
+            model.set_submodule(name, LoraExperts(module, rank))
+        elif name.endswith((".gate_proj", ".up_proj", ".down_proj")):
+            model.set_submodule(name, LoraLinear(module, rank))
+    return model
+
+
 def five_layer_glm(rank: int) -> nn.Module:
     """With seeded weights, on the default device."""
     config = GlmMoeDsaConfig(num_hidden_layers=5, index_topk_freq=4, index_skip_topk_offset=3)
-    model = GlmMoeDsaForCausalLM._from_config(config, dtype=torch.bfloat16).requires_grad_(False)
-    for layer in model.model.layers:
-        mlp = layer.mlp
-        if hasattr(mlp, "experts"):
-            mlp.experts, mlp = LoraExperts(mlp.experts, rank), mlp.shared_experts
-        for name in ("gate_proj", "up_proj", "down_proj"):
-            setattr(mlp, name, LoraLinear(getattr(mlp, name), rank))
-    return model
+    return add_lora(GlmMoeDsaForCausalLM._from_config(config, dtype=torch.bfloat16), rank)
 
 
 def random_tokens(model: nn.Module, sequences: int, length: int) -> Tensor:
     return torch.randint(2, model.config.vocab_size, (sequences, length), device=model.device)
 
 
-def training_seconds(model: nn.Module, sequences: int, length: int, runs: int) -> float:
+def plain_backward(model: nn.Module, ids: Tensor) -> None:
+    model(ids, labels=ids, use_cache=False).loss.backward()
+
+
+def training_seconds(
+    model: nn.Module,
+    sequences: int,
+    length: int,
+    runs: int,
+    backward: Callable[[nn.Module, Tensor], None] = plain_backward,
+) -> float:
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-6, fused=True)
     ids = random_tokens(model.train(), sequences, length)
 
     def step() -> None:
-        model(ids, labels=ids, use_cache=False).loss.backward()
+        backward(model, ids)
         optimizer.step()
         optimizer.zero_grad()
 

@@ -8,7 +8,8 @@ import random
 import re
 import sys
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,6 +21,9 @@ import torch
 import transformers
 import trl
 from timing import wait
+from turns import starting, timed
+
+CACHE_BYTES = 12 << 30
 
 
 def correct(completions: list[list[dict[str, str]]], answer: list[str], **_: Any) -> list[float]:
@@ -50,12 +54,16 @@ class TimedTrainer(trl.GRPOTrainer):
 
 
 class Clock(transformers.TrainerCallback):
-    def __init__(self, trainer: TimedTrainer, job: SimpleNamespace, metrics: Path) -> None:
-        self.trainer, self.job, self.metrics = trainer, job, metrics
+    def __init__(self, trainer: TimedTrainer, job: SimpleNamespace, metrics: Path, turn: ExitStack) -> None:
+        self.trainer, self.job, self.metrics, self.turn = trainer, job, metrics, turn
         packages = ["trl", "transformers", "peft", "torch", *(["vllm"] if trainer.use_vllm else [])]
         self.versions = ", ".join(f"{name} {version(name)}" for name in packages)
 
     def on_step_begin(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
+        if state.global_step == self.job.minibatches:  # the first step has warmed up
+            torch.cuda.empty_cache()
+            self.turn.close()
+            self.turn.enter_context(timed())
         if state.global_step % self.job.minibatches == 0:
             self.start = time.perf_counter()
 
@@ -94,6 +102,7 @@ def make_config(job: SimpleNamespace, sampler: str, folder: Path) -> Any:
         pad_to_multiple_of=None,  # which only cuDNN's attention needs
         use_vllm=sampler == "vllm",
         vllm_mode="colocate",
+        vllm_gpu_memory_utilization=0.05,  # only checked against what is free, once the cache has a size
         vllm_max_model_length=max(question["tokens"] for question in job.questions) + job.max_tokens + 64,
         use_cpu=job.device == "cpu",
         save_strategy="no",
@@ -112,6 +121,10 @@ def main() -> None:
     # decodes with batched_mm, which copies an expert's weights for every row that picks it.
     torch.backends.cuda.enable_cudnn_sdp(False)
     transformers.GenerationMixin._optimize_model_for_decode = lambda _: nullcontext()
+    if sampler == "vllm":  # it would size its cache by the free memory, which other peers change meanwhile
+        from trl.generation import vllm_generation
+
+        vllm_generation.LLM = partial(vllm_generation.LLM, kv_cache_memory_bytes=CACHE_BYTES)
 
     system = {"role": "system", "content": job.system}
     records = [
@@ -119,17 +132,19 @@ def main() -> None:
         for each in job.questions
     ]
     experts = ["experts.gate_up_proj", "experts.down_proj"]
-    trainer = TimedTrainer(
-        job.model,
-        [correct, noise],
-        make_config(job, sampler, job_file.with_name(sampler)),
-        train_dataset=datasets.Dataset.from_list(records),
-        peft_config=peft.LoraConfig(
-            r=job.rank, lora_alpha=job.rank, target_modules=[], target_parameters=experts
-        ),
-    )
-    trainer.add_callback(Clock(trainer, job, metrics))
-    trainer.train()
+    with ExitStack() as turn:
+        turn.enter_context(starting())
+        trainer = TimedTrainer(
+            job.model,
+            [correct, noise],
+            make_config(job, sampler, job_file.with_name(sampler)),
+            train_dataset=datasets.Dataset.from_list(records),
+            peft_config=peft.LoraConfig(
+                r=job.rank, lora_alpha=job.rank, target_modules=[], target_parameters=experts
+            ),
+        )
+        trainer.add_callback(Clock(trainer, job, metrics, turn))
+        trainer.train()
 
 
 if __name__ == "__main__":

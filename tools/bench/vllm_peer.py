@@ -1,31 +1,35 @@
-"""Times vLLM's decoding on seeded weights: vllm_peer.py CONFIG_FOLDER SHAPES RANK
+"""Times vLLM's decoding on seeded weights: vllm_peer.py CONFIG_FOLDER SHAPES RANK FORMATS WORK_FOLDER
 
-Routed experts are NVFP4 and all else is bf16, the cache included. A RANK of 0 means no LoRA. It prints "ready", waits
-for a line of input, and then prints the seconds of a step for each shape, PROMPTSxSAMPLESxPROMPT_TOKENS, as JSON.
+FORMATS is "published", for the config's own, or "experts": routed experts in NVFP4, and all else in bf16. The cache
+is bf16, and a RANK of 0 means no LoRA. WORK_FOLDER/steps.json gets the seconds of a step for each shape,
+PROMPTSxSAMPLESxPROMPT_TOKENS.
 """
 
 import gc
 import json
+import math
 import random
 import statistics
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from turns import starting, timed
 from vllm import LLM, SamplingParams
 from vllm.config import ModelConfig
+from vllm.lora import lora_model, model_manager
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 FEW_STEPS, MANY_STEPS, REPEATS = 9, 41, 3  # as in `qhost plan --rehearse`
-CACHE_BYTES = 9 << 30
+CACHE_BYTES, HYBRID_CACHE_BYTES = 9 << 30, 14 << 30
 CODE_RMS = 2.926  # of the sixteen E2M1 values
 Config = dict[str, Any]
+lora_model.PIN_MEMORY = model_manager.PIN_MEMORY = False  # or loading pins each expert's factors in turn
 
 
 @register_model_loader("seeded")
@@ -36,30 +40,41 @@ class SeededLoader(DummyModelLoader):
         super().load_weights(model, model_config)
         parameters = dict(model.named_parameters())
         for name, parameter in parameters.items():
-            tensor = parameter.data
+            tensor, stem = parameter.data, name.rpartition("_scale")[0]
             if tensor.dtype == torch.uint8:
                 tensor.random_(0, 256)
             elif name.endswith("weight_scale_2"):
-                inputs = 2 * parameters[name.removesuffix("_scale_2")].shape[-1]
-                tensor.fill_(1 / (256 * CODE_RMS * inputs**0.5))
+                tensor.fill_(1 / (256 * CODE_RMS * (2 * parameters[stem].shape[-1]) ** 0.5))
             elif name.endswith("weight_scale"):
-                tensor.copy_(torch.tensor(256.0))
-            elif tensor.dim() == 2 and not name.endswith("scale"):
-                tensor.normal_(std=1 if "embed_tokens" in name else tensor.shape[1] ** -0.5)
-            else:
-                tensor.fill_("bias" not in name)
+                weight = parameters[stem]
+                tensor.copy_(torch.tensor(256.0 if weight.dtype == torch.uint8 else weight.shape[1] ** -0.5))
+            elif tensor.dtype == torch.float8_e4m3fn:
+                tensor.copy_(torch.randn_like(tensor, dtype=torch.bfloat16))
+            elif tensor.dim() > 1 and not name.endswith("scale"):
+                tensor.normal_(std=1 if "embed_tokens" in name else tensor.shape[-1] ** -0.5)
+            elif name.endswith("A_log"):
+                tensor.fill_(-3)  # a state lasts some 30 tokens
+            else:  # Qwen3.5's norms add 1 to their weights, but for DeltaNet's own
+                adds_one = is_hybrid(model_config.hf_config.to_dict()) and name.endswith("norm.weight")
+                tensor.fill_("bias" not in name and (not adds_one or "linear_attn" in name))
 
 
-def write_config(source: Path, folder: Path) -> Config:
+def is_hybrid(config: Config) -> bool:
+    return "linear_attention" in (config.get("layer_types") or [])
+
+
+def write_config(source: Path, folder: Path, formats: str) -> Config:
     config: Config = json.loads((source / "config.json").read_text())
-    plain = ["lm_head", "*embed_tokens", "*self_attn*", "*mlp.gate", "*shared_experts*"]
-    plain += [f"model.layers.{layer}.*" for layer in range(config.get("first_k_dense_replace", 0))]
-    fp4 = {"num_bits": 4, "type": "float", "group_size": 16, "dynamic": False}
-    groups = {"group_0": {"targets": ["Linear"], "weights": fp4, "input_activations": fp4}}
-    config["quantization_config"] = dict(
-        quant_method="modelopt", quant_algo="NVFP4", config_groups=groups, ignore=plain
-    )
-    (folder / "config.json").write_text(json.dumps(config))
+    quantization = config.get("quantization_config")
+    if "text_config" in config:  # Qwen3.5's wrapper
+        config = config["text_config"] | dict(architectures=["Qwen3_5MoeForCausalLM"], dtype="bfloat16")
+    if formats == "experts":
+        plain = ["lm_head", "*embed_tokens", "*_attn*", "*mlp.gate", "*shared_expert*"]
+        plain += [f"model.layers.{layer}.*" for layer in range(config.get("first_k_dense_replace", 0))]
+        fp4 = {"num_bits": 4, "type": "float", "group_size": 16, "dynamic": False}
+        groups = {"group_0": {"targets": ["Linear"], "weights": fp4, "input_activations": fp4}}
+        quantization = dict(quant_method="modelopt", quant_algo="NVFP4", config_groups=groups, ignore=plain)
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization}))
     return config
 
 
@@ -78,6 +93,8 @@ def write_adapter(config: Config, folder: Path, rank: int) -> None:
         widths |= {f"{mlp}.experts.{i}": config["moe_intermediate_size"] for i in range(expert_count(config))}
         if shared := config.get("n_shared_experts"):
             widths[f"{mlp}.shared_experts"] = shared * config["moe_intermediate_size"]
+        if shared := config.get("shared_expert_intermediate_size"):
+            widths[f"{mlp}.shared_expert"] = shared
     noise, tensors = (0.01 * torch.randn(1 << 22)).bfloat16(), {}
     for mlp, width in widths.items():
         for leaf, inputs, outputs in ("gate", hidden, width), ("up", hidden, width), ("down", width, hidden):
@@ -93,8 +110,8 @@ def write_adapter(config: Config, folder: Path, rank: int) -> None:
 
 
 class Engine:
-    def __init__(self, source: Path, folder: Path, shapes: list[list[int]], rank: int) -> None:
-        self.config, self.lora = write_config(source, folder), None
+    def __init__(self, source: Path, folder: Path, shapes: list[list[int]], rank: int, formats: str) -> None:
+        self.config, self.lora = write_config(source, folder, formats), None
         batches = sorted({prompts * samples for prompts, samples, _ in shapes})
         options: Config = dict(
             load_format="seeded",
@@ -105,13 +122,24 @@ class Engine:
             gpu_memory_utilization=0.05,  # only checked against what is free, once the cache has a size
             compilation_config={"cudagraph_capture_sizes": sorted({1, *batches, 512})},
         )
+        if is_hybrid(self.config):
+            options |= dict(
+                kv_cache_memory_bytes=HYBRID_CACHE_BYTES,
+                mamba_ssm_cache_dtype="float32",  # as qhost's
+                enable_prefix_caching=False,  # its pages are longer than these prompts
+                # These three start sooner than the defaults, which compile for longer.
+                gdn_prefill_backend="triton",
+                kernel_config={"linear_backend_per_quant": {"nvfp4_w4a4": "marlin"}},
+                compilation_config={"cudagraph_capture_sizes": batches, "cudagraph_mode": "FULL_DECODE_ONLY"},
+            )
         if rank:
             write_adapter(self.config, folder / "adapter", rank)
             self.lora = LoRARequest("adapter", 1, str(folder / "adapter"))
             targets = ["experts", "gate_up_proj", "down_proj"]  # or attention would run an empty LoRA too
             options |= dict(enable_lora=True, max_lora_rank=rank, lora_target_modules=targets)
         self.llm = LLM(str(folder), **options)
-        self.seconds(self.prompts(1, 512), batches[-1], 2)  # loads the adapter
+        for count, samples, length in shapes:  # loads the adapter, and compiles
+            self.seconds(self.prompts(count, length), samples, FEW_STEPS)
 
     def prompts(self, count: int, length: int) -> list[Any]:
         ids = range(2, self.config["vocab_size"])
@@ -128,34 +156,39 @@ class Engine:
             detokenize=False,
         )
         start = time.perf_counter()
-        self.llm.generate(prompts, options, lora_request=self.lora, use_tqdm=False)
-        return time.perf_counter() - start
+        results = self.llm.generate(prompts, options, lora_request=self.lora, use_tqdm=False)
+        seconds = time.perf_counter() - start
+        if not math.isfinite(logp := results[0].outputs[0].cumulative_logprob):
+            raise RuntimeError(f"the seeded model's log-prob is {logp}, so its routes mean nothing")
+        return seconds
 
     def step_seconds(self, count: int, samples: int, length: int) -> float:
-        """What one more token adds, with the prompts cached. The median passes over a kernel that compiles late."""
+        """What one more token adds. The median passes over a kernel that compiles late."""
         prompts = self.prompts(count, length)
-        self.seconds(prompts, 1, 1)
-        self.seconds(prompts, samples, FEW_STEPS)
+        self.seconds(prompts, 1, 1)  # caches them
         extra = [
             self.seconds(prompts, samples, MANY_STEPS) - self.seconds(prompts, samples, FEW_STEPS)
             for _ in range(REPEATS)
         ]
-        return statistics.median(extra) / (MANY_STEPS - FEW_STEPS)
+        steps = [seconds / (MANY_STEPS - FEW_STEPS) for seconds in extra]
+        each = ", ".join(f"{1e3 * step:.2f}" for step in steps)
+        print(
+            f"vLLM {'with' if self.lora else 'without'} a LoRA, {count}x{samples}x{length}: {each} ms",
+            flush=True,
+        )
+        return statistics.median(steps)
 
 
 def main() -> None:
-    source, names, rank = sys.argv[1:]
+    source, names, rank, formats, work = sys.argv[1:]
     shapes = {name: [int(size) for size in name.split("x")] for name in names.split(",")}
     random.seed(1)
-    with tempfile.TemporaryDirectory() as folder:
-        engine = Engine(Path(source), Path(folder), list(shapes.values()), int(rank))
+    with starting():
+        engine = Engine(Path(source), Path(work), list(shapes.values()), int(rank), formats)
         gc.freeze()  # or a collection now and then lands in a timed run
-        print("\nready", flush=True)
-        input()
-        print(
-            "\n" + json.dumps({name: engine.step_seconds(*shape) for name, shape in shapes.items()}),
-            flush=True,
-        )
+    with timed():
+        steps = {name: engine.step_seconds(*shape) for name, shape in shapes.items()}
+    Path(work, "steps.json").write_text(json.dumps(steps))
 
 
 if __name__ == "__main__":

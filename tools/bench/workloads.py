@@ -26,6 +26,11 @@ def run_qhost(report: Report, build: Path, device: str, *settings: str, **enviro
     return {result["name"]: result for result in map(json.loads, process.stdout.splitlines())}
 
 
+def config_folder(build: Path, model: str) -> Path:
+    command = [str(build / "qhost"), "--device", "cpu", "plan", model, "--json", "tokens=2"]
+    return Path(json.loads(subprocess.check_output(command))["folder"])
+
+
 def rehearse(build: Path, model: str, *arguments: str) -> dict[str, Any]:
     """The plan, with its rehearsal's timings. The mode is exact, and the routing even."""
     command = [str(build / "qhost"), "--device", "cuda", "plan", model, "--rehearse", "--json", "exact=true"]
