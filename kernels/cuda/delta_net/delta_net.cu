@@ -59,13 +59,17 @@ __device__ inline void keep_pending(const DeltaNet &d, const ScanRun &run, Delta
     }
 }
 
-// The last run goes first, since the first may overwrite the state that they all read.
-__device__ inline void keep_rows(const DeltaNet &d, const ScanRun *chain, int index, int col) {
+// Each head has a line for its tail, and then one for its pending tokens. The last run goes first, since the
+// first may overwrite the state that they all read.
+__device__ inline void keep_rows(const DeltaNet &d, const ScanRun *chain, int line, int col) {
+    int index = line % delta_head_count(&d);
     DeltaHead head = delta_head(&d, index);
     for (const ScanRun *run = chain + chain->chained; col < head.cols && run-- > chain;) {
         if (run->to == NO_STATE) continue;
-        keep_tail(d, *run, head, col);
-        if (index >= d.key_heads) keep_pending(d, *run, head, col);
+        if (line == index)
+            keep_tail(d, *run, head, col);
+        else if (index >= d.key_heads)
+            keep_pending(d, *run, head, col);
     }
 }
 
@@ -79,7 +83,7 @@ __device__ inline void gated_norm(const DeltaNet &d, Line line) {
 
 // In sampling, further lines of the same launch keep the states' rows. No pass has more runs than rows.
 void finish(Backend *backend, const DeltaNet &d) {
-    int heads = d.out.heads + (tensor_present(d.tails) ? delta_head_count(&d) : 0);
+    int heads = d.out.heads + (tensor_present(d.tails) ? 2 * delta_head_count(&d) : 0);
     for_heads(backend, "delta_net: norm", d.out.rows, heads, d, [=] __device__(Line line) {
         if (line.head < d.out.heads)
             gated_norm(d, line);

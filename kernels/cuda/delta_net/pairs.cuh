@@ -119,6 +119,12 @@ __global__ __launch_bounds__(PAIR_WARPS *WARP) void token_pairs(const __grid_con
     int row = with_earlier ? chunks.any_row(chunk, slot) : chunks.own_row(chunk, slot);
     int rows[2] = {__shfl_sync(ALL_LANES, row, pair_row(0)), __shfl_sync(ALL_LANES, row, pair_row(1))};
     HeadColumns columns(d, task.head);
+    if (row < NO_ROW) { // a pending token's k, and its v for the walk
+        int first = lane() < CHUNK ? columns.key : columns.value,
+            cols = lane() < CHUNK ? d.key_cols : d.out.cols;
+        for (int col = 0; col < cols; col += 64) prefetch(mixed_at(d, row, slot, first + col));
+        prefetch(&gates_at(d, row, slot, task.head));
+    }
     wait_for_earlier_kernels();
 
     Vectors k(d.key_cols, [&](int half) {

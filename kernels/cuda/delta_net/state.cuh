@@ -8,6 +8,23 @@
 
 namespace delta {
 
+// One plane of a warp's lines. In memory it is [count, WARP], for the first `count` blocks, and a lane reads
+// only what it wrote.
+struct Plane {
+    Matrix blocks[COL_BLOCKS];
+
+    // Null gives zeros.
+    __device__ Plane(const uint4 *from, int count) {
+#pragma unroll
+        for (int j = 0; j < COL_BLOCKS; j++)
+            blocks[j] = bit_cast<Matrix>(from && j < count ? from[j * WARP + lane()] : uint4{});
+    }
+
+    __device__ Matrix rounded(int j) const {
+        return blocks[j];
+    }
+};
+
 struct StateLines {
     Sums blocks[COL_BLOCKS];
 
@@ -31,8 +48,6 @@ struct StateLines {
             blocks[i / 8].values[i % 8] = __fmul_rn(blocks[i / 8].values[i % 8], factor);
     }
 
-    // A plane is [count, WARP], for the first `count` blocks. A lane reads only what it wrote.
-
     __device__ void store_rounded(uint4 *plane, int count) const {
 #pragma unroll
         for (int j = 0; j < COL_BLOCKS; j++)
@@ -48,18 +63,12 @@ struct StateLines {
         }
     }
 
-    // Null gives zeros.
-    __device__ static StateLines load(const uint4 *planes, int count, bool with_remainders) {
-        uint4 high[COL_BLOCKS] = {}, low[COL_BLOCKS] = {};
-#pragma unroll
-        for (int j = 0; j < COL_BLOCKS; j++) {
-            if (planes && j < count) high[j] = planes[j * WARP + lane()];
-            if (planes && j < count && with_remainders) low[j] = planes[(count + j) * WARP + lane()];
-        }
+    __device__ static StateLines load(const uint4 *planes, int count) {
+        Plane high(planes, count), low(planes ? planes + count * WARP : nullptr, count);
         StateLines lines;
 #pragma unroll
         for (int j = 0; j < COL_BLOCKS; j++) {
-            Matrix h = bit_cast<Matrix>(high[j]), l = bit_cast<Matrix>(low[j]);
+            Matrix h = high.blocks[j], l = low.blocks[j];
             lines.blocks[j] = Sums::of([&](int, int, int i) {
                 uint32_t a = h.pairs[i / 2], b = l.pairs[i / 2];
                 return __uint_as_float(i % 2 ? (a & 0xFFFF0000) + (int(b) >> 16) : (a << 16) + int16_t(b));

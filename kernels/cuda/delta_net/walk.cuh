@@ -132,8 +132,10 @@ struct ValueStage {
             is_empty ? 0 : p.lines - p.block_line);
     }
 
-    // E = T (V - from K X^T);  read = from Q X^T + H E;  X += (to E)^T K
-    __device__ void advance(StateLines &x, const Place &p, const int (&rows)[2], bool is_finished) const {
+    // E = T (V - from K X^T);  read = from Q X^T + H E.  The next chunk waits for write(E^T), so it goes
+    // first.
+    template <typename Lines, typename Write>
+    __device__ void read_state(const Lines &x, const Place &p, const int (&rows)[2], Write write) const {
         Sums predicted = {}, read = {};
 #pragma unroll
         for (int j = 0; j < COL_BLOCKS; j++) {
@@ -148,19 +150,22 @@ struct ValueStage {
         Matrix t = block_of<true>(pairs.matrices[T_TRANSPOSED]);
         Sums errors = product(missed, t);
         read = read.times_rows(pairs.from_start).add(block_of(pairs.matrices[H_MATRIX]), errors.rounded());
-        if (is_finished) {
-            x.scale(pairs.from_start[CHUNK - 1]);
-            add_to_state(x, errors.times_columns(pairs.to_end), k);
-        }
+        write(errors);
         p.store(p.d.read, rows, read);
         if (tensor_present(p.d.errors)) p.store(p.d.errors, rows, product(t, missed));
+    }
+
+    // X += (to E)^T K
+    __device__ void write_state(StateLines &x, const Sums &errors) const {
+        x.scale(pairs.from_start[CHUNK - 1]);
+        add_to_state(x, errors.times_columns(pairs.to_end), k);
     }
 
     // dV = T^T (to K X^T + H^T dO);  X += (from dO)^T Q - (from dV)^T K
     __device__ void retreat(StateLines &x, const Place &p, const int (&rows)[2]) const {
         Sums written = {};
 #pragma unroll
-        for (int j = 0; j < COL_BLOCKS; j++) written.add(x.rounded(j), right_block_of(k.rows, j));
+        for (int j = 0; j < COL_BLOCKS; j++) written.add(x.blocks[j].rounded(), right_block_of(k.rows, j));
         Matrix d_read = block_of<true>(given.rows, p.warp), t = block_of(pairs.matrices[T_TRANSPOSED]);
         x.scale(pairs.from_start[CHUNK - 1]);
         add_to_state(x, Sums::widened(d_read).times_columns(pairs.from_start), q);
@@ -212,7 +217,7 @@ struct KeyStage {
         Sums d_q = {}, d_k = {};
 #pragma unroll
         for (int j = 0; j < COL_BLOCKS; j++) {
-            Matrix lines = x.rounded(j);
+            Matrix lines = x.blocks[j].rounded();
             d_q.add(block_of(d_read.rows, j), lines);
             d_k.add(block_of(d_v.rows, j), lines);
         }
@@ -232,7 +237,7 @@ struct KeyStage {
                             const DecayTerms &terms) const {
         Sums d_k = {};
 #pragma unroll
-        for (int j = 0; j < COL_BLOCKS; j++) d_k.add(block_of(errors.rows, j), x.rounded(j));
+        for (int j = 0; j < COL_BLOCKS; j++) d_k.add(block_of(errors.rows, j), x.blocks[j].rounded());
         Matrix queries = block_of<true>(q.rows, p.warp), keys = block_of<true>(k.rows, p.warp);
         x.scale(pairs.from_start[CHUNK - 1]);
         add_to_state(x, Sums::widened(queries).times_columns(pairs.from_start), d_read);
@@ -291,7 +296,9 @@ struct Walker {
         int chunk = chunk_at(chunks, step);
         int rows[2] = {chunks.own_row(chunk, pair_row(0)), chunks.own_row(chunk, pair_row(1))};
         if constexpr (walk == ADVANCE) {
-            stage.advance(x, p, rows, chunk < chunks.finished());
+            stage.read_state(x, p, rows, [&](const Sums &errors) {
+                if (chunk < chunks.finished()) stage.write_state(x, errors);
+            });
         } else if constexpr (walk == RETREAT) {
             stage.retreat(x, p, rows);
         } else {
@@ -303,13 +310,24 @@ struct Walker {
         }
     }
 
+    // As in most steps of decoding.
+    __device__ void only_read(const Chunks &chunks) const {
+        Plane x(state(chunks.from), p.col_blocks());
+        fetch(chunks, 0);
+        copy_async_wait<0>();
+        __syncthreads();
+        int rows[2] = {chunks.own_row(0, pair_row(0)), chunks.own_row(0, pair_row(1))};
+        if (p.has_lines()) stages[0].read_state(x, p, rows, [](const Sums &) {});
+        __syncthreads();
+    }
+
     // Going backwards, a branch point's state is the sum of the gradients from its branches.
     __device__ void take_run(const Chunks &chunks) const {
-        bool is_unchanged = walk == ADVANCE && chunks.from == chunks.to && !chunks.finished();
+        if constexpr (runs == SHORT_RUNS)
+            if (chunks.from == chunks.to && !chunks.finished()) return only_read(chunks);
 #pragma unroll 1
         for (int step = 0; step < STAGES - 1; step++) fetch(chunks, step);
-        StateLines x =
-            StateLines::load(state(BACKWARDS ? chunks.to : chunks.from), p.col_blocks(), !is_unchanged);
+        StateLines x = StateLines::load(state(BACKWARDS ? chunks.to : chunks.from), p.col_blocks());
         DecayTerms terms(p.d, p.g, p.head);
 #pragma unroll 1
         for (int step = 0; step < chunks.count; step++) {
@@ -320,8 +338,8 @@ struct Walker {
         }
         __syncthreads();
         uint4 *last = state(BACKWARDS ? chunks.from : chunks.to);
-        if (!last || is_unchanged) return;
-        if (BACKWARDS) x.add(StateLines::load(last, p.col_blocks(), true));
+        if (!last) return;
+        if (BACKWARDS) x.add(StateLines::load(last, p.col_blocks()));
         x.store(last, p.col_blocks());
     }
 
@@ -343,10 +361,9 @@ struct Walker {
 template <Walk walk, Runs runs>
 __global__ __launch_bounds__(FIRST_COPIER<runs> + WALK_THREADS, runs == LONG_RUNS ? 1 : 4) void walk_kernel(
     const __grid_constant__ DeltaNet d, const __grid_constant__ DeltaNetGradients g) {
-    if (walk == ADVANCE_BY_KEYS && blockIdx.z)
-        Walker<RETREAT_BY_KEYS, runs>::take_chain(d, g);
-    else
-        Walker<walk, runs>::take_chain(d, g);
+    if constexpr (walk == ADVANCE_BY_KEYS)
+        if (blockIdx.z) return Walker<RETREAT_BY_KEYS, runs>::take_chain(d, g);
+    Walker<walk, runs>::take_chain(d, g);
 }
 
 // ADVANCE_BY_KEYS brings RETREAT_BY_KEYS with it.
