@@ -134,13 +134,18 @@ static Budget measured(Model *model, const Load *load, StepLimits limits, int pa
     return budget;
 }
 
+// With next to no cache. Steps count their runs' scratch space only if there is a state.
+static size_t step_bytes(Model *model, const Load *load, StepLimits limits) {
+    return measured(model, load, limits, 1, MIN(load->states, 1)).bytes;
+}
+
 // Shrinks the steps until they leave most of the room to the cache, then gives the cache what it can use.
 static bool fit_in_room(Budget *budget, Model *model, const Load *load, int most_pages, Error *error) {
     size_t room = workspace_room(&model->device);
     StepLimits limits = limits_for(&model->device, load);
     int states = states_in_room(model, load, room);
     for (; limits.prefill_rows > 1; limits.prefill_rows /= 2) {
-        if (measured(model, load, limits, 1, 0).bytes <= room / STEP_SHARE &&
+        if (step_bytes(model, load, limits) <= room / STEP_SHARE &&
             measured(model, load, limits, load->least_pages, states).bytes <= room)
             break;
         limits.running = MIN(limits.running, limits.prefill_rows / 2);
@@ -169,7 +174,7 @@ bool budget_make(Budget *budget, Model *model, const Load *load, Error *error) {
     for (int scale = load->may_grow ? 2 : 1; scale > 0; scale--) {
         Budget roomy =
             measured(model, load, limits_for(&model->device, load), scale * pages, scale * load->states);
-        if (scale > 1) roomy.bytes += measured(model, load, roomy.limits, 1, 0).bytes;
+        if (scale > 1) roomy.bytes += step_bytes(model, load, roomy.limits);
         if (!workspace_fits(&model->device, roomy.bytes)) continue;
         *budget = roomy;
         return true;
