@@ -20,7 +20,8 @@ file(GLOB lua_tests CONFIGURE_DEPENDS lua/*_test.lua)
 foreach(source IN LISTS lua_tests)
   get_filename_component(name ${source} NAME_WE)
   add_test(NAME lua/${name} COMMAND qhost ${source} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-  set_tests_properties(lua/${name} PROPERTIES SKIP_RETURN_CODE 77)
+  # A file that forgets t.finish() exits with 0 whatever failed.
+  set_tests_properties(lua/${name} PROPERTIES SKIP_RETURN_CODE 77 FAIL_REGULAR_EXPRESSION "(^|\n)FAILED ")
 endforeach()
 
 # The benchmark still runs. Its times are not judged.

@@ -11,7 +11,7 @@ local function assert_no_gap(policy, groups)
   end
 end
 
-for case, tight_gib in pairs { qwen3_5 = 9e-4, gpt_oss = 7e-4 } do
+for _, case in ipairs { "qwen3_5", "gpt_oss" } do
   t.test(case .. ": later turns resume the state, and their log-probs are the trainer's", function()
     local _, policy = fixtures.open(case, { exact = true })
     local prompts, turns = {}, {}
@@ -39,7 +39,7 @@ for case, tight_gib in pairs { qwen3_5 = 9e-4, gpt_oss = 7e-4 } do
       end
       local function run(max_memory_gib, is_pipelined)
         local model =
-          q.load(("tests/cases/%s/model"):format(case), { device = "cpu", max_memory_gib = max_memory_gib })
+          q.load(("tests/cases/%s/model"):format(case), { exact = true, max_memory_gib = max_memory_gib })
         local sampler = engine.new(model._handle, is_pipelined)
         local opts =
           { n = 4, max_tokens = 120, seed = 3, ignore_eos = true, temperature = 0.3, speculate = "siblings" }
@@ -52,10 +52,15 @@ for case, tight_gib in pairs { qwen3_5 = 9e-4, gpt_oss = 7e-4 } do
         return results, sampler.handle:counts().preemptions
       end
       local wanted, none = run(nil, false)
+      assert(#wanted == 24 and none == 0)
       for _, is_pipelined in ipairs { false, true } do
-        local got, preemptions = run(tight_gib, is_pipelined)
-        t.equal(got, wanted)
-        assert(#got == 24 and none == 0 and preemptions > 0, preemptions)
+        local total = 0
+        for _, gib in ipairs { 7e-4, 1.3e-3, 2e-3, 3e-3, 4e-3, 6e-3 } do -- each is divided differently
+          local got, preemptions = run(gib, is_pipelined)
+          t.equal(got, wanted)
+          total = total + preemptions
+        end
+        assert(total > 0)
       end
     end
   )
@@ -69,7 +74,8 @@ for case, tight_gib in pairs { qwen3_5 = 9e-4, gpt_oss = 7e-4 } do
       end
     end
     local function trained(batches)
-      local _, policy = fixtures.open(case, { device = "cpu" })
+      local model, policy = fixtures.open(case)
+      if model.device ~= "cpu" then t.skip "bf16 rounds a shared row's gradient differently" end
       for _, part in ipairs(batches) do
         policy:backward(part, function(v) return -v.logp:sum() end, { recompute = #batches == 1 })
       end
@@ -86,3 +92,5 @@ for case, tight_gib in pairs { qwen3_5 = 9e-4, gpt_oss = 7e-4 } do
     end
   end)
 end
+
+t.finish()
