@@ -102,7 +102,7 @@ struct Stage {
 
 template <int PANELS>
 struct Shared {
-    using Lines = Ring<Stage<PANELS>, 4>;
+    using Lines = Ring<Stage<PANELS>, 4, true>;
     Panel keys[READERS][PANELS], values[READERS][PANELS];
     Lines ring;
 };

@@ -8,7 +8,9 @@
 
 namespace hopper {
 
-template <typename Stage, int STAGES>
+// One lane frees a stage for its warp, which racecheck can't follow. So where threads read a stage with
+// ordinary loads, which it watches, they all do.
+template <typename Stage, int STAGES, bool ALL_FREE = false>
 struct Ring {
     Stage stages[STAGES];
     uint64_t filled[STAGES], freed[STAGES];
@@ -17,7 +19,8 @@ struct Ring {
     __device__ void init(int reading_warpgroups) {
         if (threadIdx.x >= STAGES) return;
         mbarrier_init(shared_address(&filled[threadIdx.x]), WARPGROUP);
-        mbarrier_init(shared_address(&freed[threadIdx.x]), reading_warpgroups * WARPGROUP / WARP);
+        mbarrier_init(shared_address(&freed[threadIdx.x]),
+                      reading_warpgroups * WARPGROUP / (ALL_FREE ? 1 : WARP));
     }
 
     // A warpgroup's place in the ring.
@@ -57,7 +60,7 @@ struct Ring {
 
         __device__ void free(int taken) const {
             __syncwarp();
-            if (elect_one()) mbarrier_arrive(shared_address(&ring.freed[taken]));
+            if (ALL_FREE || elect_one()) mbarrier_arrive(shared_address(&ring.freed[taken]));
         }
 
         __device__ Stage &operator[](int taken) const {
