@@ -211,8 +211,7 @@ static void run_backward(MicroBatches *loop, const ScoreGradient *gradients) {
     loop->targets.products = NULL; // the forward pass gave them
     const float *weights = targets_backward(loop, gradients);
     Tensor d_hidden = loop->hidden; // which nothing reads any more
-    pass_zero(&loop->pass, d_hidden);
-    RUN(device, sum_rows, d_hidden, loop->d_targets, targets_by_row, row_starts, weights, true);
+    RUN(device, sum_rows, d_hidden, loop->d_targets, targets_by_row, row_starts, weights, false);
     workspace_return(device, TEMPORARY, (Mark){0});
     stack_backward(&loop->pass, &loop->model->trunk, &loop->tape, d_hidden);
 }

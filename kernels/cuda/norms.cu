@@ -4,7 +4,7 @@
 
 namespace {
 
-constexpr int RUNS = 2; // of eight columns, that a thread of add_norm keeps in registers
+constexpr int MOST_RUNS = 2; // of eight columns, that a thread of add_norm keeps in registers
 
 struct AddNorm {
     Tensor normed, sum, residual, terms; // without terms, the residual is normed as it is
@@ -13,10 +13,10 @@ struct AddNorm {
 };
 
 // Rounded, so that it makes no difference whether sum_rows has added the terms already.
+template <int AT_ONCE>
 __device__ Float8 sum_terms(const Tensor &terms, int first_row, int row_step, int col) {
-    constexpr int AT_ONCE = 4;
     Float8 sum = {};
-#pragma unroll 2
+#pragma unroll(AT_ONCE > 1 ? 2 : 1)
     for (int row = first_row; row < terms.rows; row += AT_ONCE * row_step) {
         uint4 values[AT_ONCE] = {};
 #pragma unroll
@@ -30,6 +30,7 @@ __device__ Float8 sum_terms(const Tensor &terms, int first_row, int row_step, in
     return unpack8(pack8(sum));
 }
 
+template <int RUNS, int AT_ONCE>
 __global__ __launch_bounds__(Teams::MOST_THREADS) void add_norm_kernel(Teams teams, AddNorm p) {
     Line line;
     bool has_line = teams.find(line, blockIdx.x);
@@ -49,7 +50,7 @@ __global__ __launch_bounds__(Teams::MOST_THREADS) void add_norm_kernel(Teams tea
         if (cols[r] >= p.normed.cols) continue;
         if (tensor_present(p.residual)) x[r] = load8(line.at(p.residual, cols[r]));
         if (tensor_present(p.terms)) {
-            Float8 change = sum_terms(p.terms, line.row, p.sum.rows, cols[r]);
+            Float8 change = sum_terms<AT_ONCE>(p.terms, line.row, p.sum.rows, cols[r]);
             for (int i = 0; i < 8; i++) x[r][i] += change[i];
             store8(line.at(p.sum, cols[r]), x[r]);
             x[r] = unpack8(pack8(x[r]));
@@ -71,12 +72,15 @@ __global__ __launch_bounds__(Teams::MOST_THREADS) void add_norm_kernel(Teams tea
 
 void add_norm(Backend *backend, Tensor normed, Tensor sum, Tensor residual, Tensor terms, const float *gain,
               float epsilon) {
-    constexpr int MOST_COLS = 8 * RUNS * Teams::MOST_THREADS;
+    constexpr int MOST_COLS = 8 * MOST_RUNS * Teams::MOST_THREADS;
     if (normed.cols > MOST_COLS)
         return cuda(backend).fail("a norm over %d columns is too wide (at most %d)", normed.cols, MOST_COLS);
     Teams teams(normed, 8);
-    launch_overlapped(cuda(backend), "add_norm", add_norm_kernel, teams.blocks(), teams.threads, 0, teams,
-                      AddNorm{normed, sum, residual, terms, gain, epsilon});
+    // The least form has the same bits, and so few registers that two wide rows share a multiprocessor.
+    bool is_least = normed.cols <= MOST_COLS / MOST_RUNS && terms.rows <= normed.rows;
+    launch_overlapped(cuda(backend), "add_norm",
+                      is_least ? add_norm_kernel<1, 1> : add_norm_kernel<MOST_RUNS, 4>, teams.blocks(),
+                      teams.threads, 0, teams, AddNorm{normed, sum, residual, terms, gain, epsilon});
 }
 
 void rms_norm(Backend *backend, Tensor out, Tensor in, const float *gain, float epsilon) {

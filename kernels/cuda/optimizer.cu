@@ -15,6 +15,7 @@ __device__ size_t thread_index() {
 
 __global__ void sum_parts(double *parts, const float *values, size_t count) {
     double sum = 0;
+#pragma unroll 2
     for (size_t i = 8 * thread_index(); i < count; i += 8 * THREADS * gridDim.x)
         for (double value : load8(values + i).values) sum += value * value;
     sum = block_reduce(sum, Sum());
@@ -37,68 +38,59 @@ void sum_squares(Backend *backend, double *sum, const float *values, size_t coun
 }
 
 // With four values a thread, a warp's accesses are contiguous.
-struct alignas(16) Float4 {
-    float values[4];
+template <typename T>
+struct alignas(4 * sizeof(T)) Four {
+    T values[4];
 };
 
-__device__ Float4 &four_of(float *array) {
-    return reinterpret_cast<Float4 *>(array)[thread_index()];
+template <typename T = float>
+__device__ Four<T> &four_of(void *array) {
+    return static_cast<Four<T> *>(array)[thread_index()];
 }
 
-struct alignas(8) Half4 {
-    uint16_t values[4];
-};
-
-__device__ Float4 load_moment(const Update &u, void *moment) {
-    if (u.moment_type == DTYPE_F32) return four_of(static_cast<float *>(moment));
-    Half4 halves = static_cast<Half4 *>(moment)[thread_index()];
-    Float4 floats;
-    for (int i = 0; i < 4; i++) floats.values[i] = bf16_decode(halves.values[i]);
-    return floats;
+// Takes a moment a step further, and returns it unrounded.
+__device__ float advance(float &moment, float beta, float term, uint64_t) {
+    return moment = beta * moment + term;
 }
 
-__device__ void store_moment(const Update &u, void *moment, const Float4 &floats, int noise_shift) {
-    if (u.moment_type == DTYPE_F32) {
-        four_of(static_cast<float *>(moment)) = floats;
-        return;
-    }
-    Half4 halves;
-    for (int i = 0; i < 4; i++)
-        halves.values[i] =
-            bf16_dither(floats.values[i], noise_bits(u.seed, 4 * thread_index() + i) >> noise_shift);
-    static_cast<Half4 *>(moment)[thread_index()] = halves;
+__device__ float advance(uint16_t &moment, float beta, float term, uint64_t noise) {
+    float value = beta * bf16_decode(moment) + term;
+    moment = bf16_dither(value, noise);
+    return value;
 }
 
-__device__ void adam_direction(float (&gradient)[4], const Update &u) {
-    Float4 means = load_moment(u, u.mean), variances = load_moment(u, u.variance);
-    for (int i = 0; i < 4; i++) {
-        float &mean = means.values[i], &variance = variances.values[i];
-        mean = u.beta1 * mean + (1 - u.beta1) * gradient[i];
-        variance = u.beta2 * variance + (1 - u.beta2) * gradient[i] * gradient[i];
-        gradient[i] = mean / u.correction1 / (sqrtf(variance / u.correction2) + u.epsilon);
-    }
-    store_moment(u, u.mean, means, 0);
-    store_moment(u, u.variance, variances, 32);
-}
-
+// Everything is loaded before anything is used, since memory bounds it.
+template <typename Moment>
 __global__ void update_kernel(const __grid_constant__ Update u) {
     if (4 * thread_index() >= u.count) return;
-    Float4 direction = four_of(u.gradient), masters = four_of(u.master);
-    for (float &value : direction.values) value *= u.gradient_scale;
-    if (u.mean) adam_direction(direction.values, u);
+    Four<float> gradients = four_of(u.gradient), masters = four_of(u.master);
+    Four<Moment> means, variances;
+    if (u.mean) means = four_of<Moment>(u.mean), variances = four_of<Moment>(u.variance);
     float *master = masters.values;
-    for (int i = 0; i < 4; i++)
-        master[i] = master[i] * (1 - u.lr * u.weight_decay) - u.lr * direction.values[i];
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        float direction = gradients.values[i] * u.gradient_scale;
+        if (u.mean) {
+            uint64_t noise = noise_bits(u.seed, 4 * thread_index() + i);
+            float mean = advance(means.values[i], u.beta1, (1 - u.beta1) * direction, noise),
+                  variance = advance(variances.values[i], u.beta2, (1 - u.beta2) * direction * direction,
+                                     noise >> 32);
+            direction = mean / u.correction1 / (sqrtf(variance / u.correction2) + u.epsilon);
+        }
+        master[i] = master[i] * (1 - u.lr * u.weight_decay) - u.lr * direction;
+    }
+    if (u.mean) four_of<Moment>(u.mean) = means, four_of<Moment>(u.variance) = variances;
     four_of(u.master) = masters;
     four_of(u.gradient) = {};
-    reinterpret_cast<uint2 *>(u.rounded)[thread_index()] = {pack_bf16(master[0], master[1]),
-                                                            pack_bf16(master[2], master[3])};
+    four_of<uint16_t>(u.rounded) =
+        bit_cast<Four<uint16_t>>(uint2{pack_bf16(master[0], master[1]), pack_bf16(master[2], master[3])});
 }
 
 void update(Backend *backend, const Update *u) {
     CudaBackend &gpu = cuda(backend);
     if (u->count == 0) return;
-    update_kernel<<<ceil_div<size_t>(u->count, 4 * THREADS), THREADS, 0, gpu.stream>>>(*u);
+    auto kernel = u->moment_type == DTYPE_F32 ? update_kernel<float> : update_kernel<uint16_t>;
+    kernel<<<ceil_div<size_t>(u->count, 4 * THREADS), THREADS, 0, gpu.stream>>>(*u);
     gpu.check_launch("update");
 }
 

@@ -95,7 +95,8 @@ static void sum_rows_case(Run *run, const void *shape) {
     Tensor in = random_tensor(run, TERMS * even.rows, 1, even.cols, 1);
     const int32_t *rows = random_rows(run, in.rows, in.rows);
     int32_t *starts = host_array(run, (even.rows + 1) * sizeof *starts);
-    for (int i = 0; i < even.rows; i++) starts[i + 1] = starts[i] + random_below(run, TERMS + 1);
+    for (int i = 0; i < even.rows; i++) // the first of many rows has more terms than a warp has lanes
+        starts[i + 1] = MIN(starts[i] + (i ? random_below(run, TERMS + 1) : in.rows / 20), in.rows);
     run->ops->sum_rows(run->backend, even, in, rows, NULL, NULL, true);
     run->ops->sum_rows(run->backend, uneven, in, rows,
                        uploaded_array(run, starts, (even.rows + 1) * sizeof *starts),
@@ -236,5 +237,6 @@ void row_cases(void) {
             run_case(cases[c].body, &s, "rows/%s/%dx%dx%d", cases[c].name, s.rows, s.heads, s.cols);
         }
     }
+    run_case(sum_rows_case, &(Shape){300, 1, 1288}, "rows/sum/300x1x1288");
     run_case(copy_case, &(Shape){7, 1, 259}, "rows/copy/7x1x259");
 }
