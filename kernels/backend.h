@@ -63,6 +63,7 @@ enum { MAX_CHAIN_LINKS = 12 };
 
 // Matmuls that run in order, or with few rows as one fused kernel that gives the same bits. So a link may
 // overwrite what another reads only if it depends on that link's result. Grouped links share one grouping.
+// Where the last two are gradients and the last adds to the other's output, their sum may be rounded once.
 typedef struct {
     ChainLink links[MAX_CHAIN_LINKS];
     int count;
@@ -282,7 +283,9 @@ typedef struct {
     void (*matmul)(Backend *, const Matmul *);
     void (*matmul_chain)(Backend *, const MatmulChain *);
     // gradient [count, d_out.cols, in.cols] += d_out^T in, over the rows or heads that each matrix took.
-    void (*weight_gradient)(Backend *, float *gradient, int count, Tensor d_out, Tensor in, RowStarts);
+    // With `in_rows`, which needs groups, row r of d_out meets row in_rows[r] of `in`.
+    void (*weight_gradient)(Backend *, float *gradient, int count, Tensor d_out, Tensor in,
+                            const int32_t *in_rows, RowStarts);
 
     // W4A4: a matmul with an NVFP4 weight, whose first term takes `in` in NVFP4 too. A row is quantized under
     // its matrix's input scale, or without `input_scales` under nvfp4_tensor_scale of its own largest

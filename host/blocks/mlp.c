@@ -60,9 +60,8 @@ void swiglu_backward(const Pass *pass, const MlpTape *tape, Tensor d_x, float *d
     else
         RUN(pass->device, swiglu_backward, tape->gates, tape->ups, d_row_weights, d_hidden, tape->gates,
             tape->ups, tape->row_weights);
-    linear_backward(pass, &tape->gate, d_x, OVERWRITE, tape->gates);
-    linear_backward(pass, &tape->up, d_x, ADD, tape->ups);
     workspace_return(pass->device, TEMPORARY, mark);
+    linear_pair_backward(pass, &tape->gate, &tape->up, d_x, tape->gates, tape->ups);
 }
 
 static void forward(const Pass *pass, const Block *block, void *tape, Tensor out, Tensor x) {

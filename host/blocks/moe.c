@@ -96,13 +96,6 @@ static Routing take_routing(const Pass *pass, const Router *router, int tokens) 
     return routing;
 }
 
-// A copy of each token's row for each of its experts.
-static Tensor dispatch(const Pass *pass, const MoeTape *tape, Tensor tokens) {
-    Tensor rows = pass_tensor(pass, TEMPORARY, tape->room, 1, tokens.cols);
-    RUN(pass->device, gather_rows, rows, tokens, tape->routing.token_of_row);
-    return rows;
-}
-
 // Sums each token's expert rows. sum_rows gets top_k from `rows.rows`, but reads only the held experts' rows.
 static void combine(const Pass *pass, const MoeTape *tape, Tensor out, Tensor rows, const float *weights,
                     bool accumulate) {
@@ -181,17 +174,14 @@ static void experts_forward(const Pass *pass, MatmulChain *chain, MoeTape *tape,
 }
 
 static void experts_backward(const Pass *pass, const MoeTape *tape, Tensor d_x, Tensor d_out) {
-    MlpTape experts = tape->experts;
-    // Dispatching again is cheaper than keeping top_k copies of the input.
-    if (pass_lora(pass, experts.gate.linear) || pass_lora(pass, experts.up.linear))
-        experts.gate.in = experts.up.in = dispatch(pass, tape, tape->scoring.in);
-    Tensor d_rows = dispatch(pass, tape, d_out);
+    Tensor d_rows = pass_tensor(pass, TEMPORARY, tape->room, 1, d_out.cols);
+    RUN(pass->device, gather_rows, d_rows, d_out, tape->routing.token_of_row);
     float *d_row_weights = workspace_take(pass->device, TEMPORARY, sizeof(float) * d_rows.rows);
     bool weighed_outputs = tensor_present(tape->unweighted);
     if (weighed_outputs)
         RUN(pass->device, weigh_rows_backward, d_rows, d_row_weights, tape->unweighted,
             tape->routing.row_weights);
-    swiglu_backward(pass, &experts, tensor_present(d_x) ? d_rows : d_x,
+    swiglu_backward(pass, &tape->experts, tensor_present(d_x) ? d_rows : d_x,
                     weighed_outputs ? NULL : d_row_weights, d_rows);
     if (!tensor_present(d_x)) return;
     combine(pass, tape, d_x, d_rows, NULL, true);

@@ -12,26 +12,30 @@ static Tensor w4a4_room(const Pass *pass, const MatmulChain *chain, Tensor in) {
     return pass_like(pass, TEMPORARY, in);
 }
 
-// Completes `link`, whose input and output are set, with the weights and the adapter's term, and adds it to
-// the chain. Returns the low-rank rows. In W4A4 the adapter still reads the unquantized input, and gradients
-// pass straight through the quantizer.
-static Tensor add_links(const Pass *pass, MatmulChain *chain, const LinearTape *tape, ChainLink link,
-                        Lifetime lifetime) {
+// If there is an adapter, adds the link of its first factor to the chain, and gives `link` the adapter's
+// term. In W4A4 the adapter still reads the unquantized input.
+static void add_low_link(const Pass *pass, MatmulChain *chain, const LinearTape *tape, ChainLink *link,
+                         Lifetime lifetime) {
+    const Lora *lora = pass_lora(pass, tape->linear);
+    if (!lora) return;
+    Matmul *matmul = &link->matmul;
+    ChainLink narrow = *link;
+    narrow.matmul.out = pass_tensor(pass, lifetime, matmul->in.rows, matmul->in.heads, lora->a.rows);
+    narrow.matmul.weight = matmul->transposed ? lora->b : lora->a;
+    narrow.matmul.row_starts = groups_of(tape->routing, narrow.matmul.weight);
+    narrow.matmul.scale = lora->scale * tape->linear->scale;
+    narrow.matmul.accumulate = false;
+    chain->links[chain->count++] = narrow;
+    matmul->low = narrow.matmul.out;
+    matmul->low_weight = matmul->transposed ? lora->a : lora->b;
+}
+
+// Completes `link` with the frozen weights and adds it to the chain, unless it has no output. In W4A4,
+// gradients pass straight through the quantizer.
+static void add_link(const Pass *pass, MatmulChain *chain, const LinearTape *tape, ChainLink link) {
     const Linear *linear = tape->linear;
-    const Lora *lora = pass_lora(pass, linear);
     Matmul *matmul = &link.matmul;
-    if (lora) {
-        ChainLink narrow = link;
-        narrow.matmul.out = pass_tensor(pass, lifetime, matmul->in.rows, matmul->in.heads, lora->a.rows);
-        narrow.matmul.weight = matmul->transposed ? lora->b : lora->a;
-        narrow.matmul.row_starts = groups_of(tape->routing, narrow.matmul.weight);
-        narrow.matmul.scale = lora->scale * linear->scale;
-        narrow.matmul.accumulate = false;
-        chain->links[chain->count++] = narrow;
-        matmul->low = narrow.matmul.out;
-        matmul->low_weight = matmul->transposed ? lora->a : lora->b;
-    }
-    if (!tensor_present(matmul->out)) return matmul->low;
+    if (!tensor_present(matmul->out)) return;
     matmul->weight = linear->weight;
     matmul->row_starts = groups_of(tape->routing, matmul->weight);
     matmul->scale = linear->scale;
@@ -41,7 +45,6 @@ static Tensor add_links(const Pass *pass, MatmulChain *chain, const LinearTape *
         link.input_scales = linear->input_scales;
     }
     chain->links[chain->count++] = link;
-    return matmul->low;
 }
 
 void linear_link(const Pass *pass, MatmulChain *chain, LinearTape *tape, Tensor out) {
@@ -50,7 +53,9 @@ void linear_link(const Pass *pass, MatmulChain *chain, LinearTape *tape, Tensor 
         link.source = tape->tokens;
         link.source_rows = tape->routing->token_of_row;
     }
-    tape->low = add_links(pass, chain, tape, link, pass_taped(pass));
+    add_low_link(pass, chain, tape, &link, pass_taped(pass));
+    add_link(pass, chain, tape, link);
+    tape->low = link.matmul.low;
 }
 
 LinearTape linear_apply(const Pass *pass, MatmulChain *chain, Tensor out, const Linear *linear, Tensor in) {
@@ -71,25 +76,46 @@ LinearTape linear_forward(const Pass *pass, Tensor out, const Linear *linear, Te
     return tape;
 }
 
-// The input's gradient is the same matmul run the other way. Each factor's gradient then pairs the wide
-// rows on its side with the low-rank rows that came from the other side.
-void linear_backward(const Pass *pass, const LinearTape *tape, Tensor d_in, WriteMode mode, Tensor d_out) {
-    Mark mark = pass->device->top;
-    Matmul matmul = {.out = d_in,
-                     .in = d_out,
-                     .transposed = !tape->transposed,
-                     .accumulate = mode == ADD,
-                     .is_gradient = true};
-    MatmulChain chain = {0};
-    Tensor d_low = add_links(pass, &chain, tape, (ChainLink){matmul}, TEMPORARY);
-    linear_run(pass, &chain);
+// Each factor's gradient pairs the wide rows on its side with the low-rank rows that came from the other
+// side.
+static void lora_backward(const Pass *pass, const LinearTape *tape, Tensor d_out, Tensor d_low) {
     const Lora *lora = pass_lora(pass, tape->linear);
-    if (lora) {
-        bool transposed = tape->transposed; // then the rows on A's side are the output's
-        RUN(pass->device, weight_gradient, lora->d_a, lora->a.count, transposed ? tape->low : d_low,
-            transposed ? d_out : tape->in, groups_of(tape->routing, lora->a));
-        RUN(pass->device, weight_gradient, lora->d_b, lora->b.count, transposed ? tape->in : d_out,
-            transposed ? d_low : tape->low, groups_of(tape->routing, lora->b));
+    if (!lora) return;
+    bool transposed = tape->transposed; // then the rows on A's side are the output's
+    const int32_t *in_rows = tensor_present(tape->tokens) ? tape->routing->token_of_row : NULL;
+    Tensor in = in_rows ? tape->tokens : tape->in;
+    RUN(pass->device, weight_gradient, lora->d_a, lora->a.count, transposed ? tape->low : d_low,
+        transposed ? d_out : in, in_rows, groups_of(tape->routing, lora->a));
+    RUN(pass->device, weight_gradient, lora->d_b, lora->b.count, transposed ? in : d_out,
+        transposed ? d_low : tape->low, NULL, groups_of(tape->routing, lora->b));
+}
+
+// The input's gradient is the same matmuls run the other way. Those with the frozen weights go last, where a
+// back end can sum them at once.
+static void backward(const Pass *pass, int count, const LinearTape *tapes, Tensor d_in, WriteMode mode,
+                     const Tensor *d_outs) {
+    Mark mark = pass->device->top;
+    MatmulChain chain = {0};
+    ChainLink links[2];
+    for (int i = 0; i < count; i++) {
+        links[i] = (ChainLink){{.out = d_in,
+                                .in = d_outs[i],
+                                .transposed = !tapes[i].transposed,
+                                .accumulate = mode == ADD || i > 0,
+                                .is_gradient = true}};
+        add_low_link(pass, &chain, &tapes[i], &links[i], TEMPORARY);
     }
+    for (int i = 0; i < count; i++) add_link(pass, &chain, &tapes[i], links[i]);
+    linear_run(pass, &chain);
+    for (int i = 0; i < count; i++) lora_backward(pass, &tapes[i], d_outs[i], links[i].matmul.low);
     workspace_return(pass->device, TEMPORARY, mark);
+}
+
+void linear_backward(const Pass *pass, const LinearTape *tape, Tensor d_in, WriteMode mode, Tensor d_out) {
+    backward(pass, 1, tape, d_in, mode, &d_out);
+}
+
+void linear_pair_backward(const Pass *pass, const LinearTape *first, const LinearTape *second, Tensor d_in,
+                          Tensor d_first, Tensor d_second) {
+    backward(pass, 2, (LinearTape[]){*first, *second}, d_in, OVERWRITE, (Tensor[]){d_first, d_second});
 }

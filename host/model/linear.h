@@ -26,3 +26,6 @@ typedef enum { OVERWRITE, ADD } WriteMode;
 
 // Adds to the adapter's gradient, and writes the input's unless `d_in` is absent.
 void linear_backward(const Pass *pass, const LinearTape *tape, Tensor d_in, WriteMode mode, Tensor d_out);
+// The same for two Linears of one input, whose gradient it overwrites.
+void linear_pair_backward(const Pass *pass, const LinearTape *first, const LinearTape *second, Tensor d_in,
+                          Tensor d_first, Tensor d_second);

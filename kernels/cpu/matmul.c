@@ -111,7 +111,7 @@ static void matmul(Backend *backend, const Matmul *p) {
 }
 
 static void weight_gradient(Backend *backend, float *gradient, int count, Tensor d_out, Tensor in,
-                            RowStarts starts) {
+                            const int32_t *in_rows, RowStarts starts) {
     Panel *panels = take_panels(backend);
     if (!panels) return;
     Grid grid = grid_over(count, d_out.cols, in.cols);
@@ -120,20 +120,22 @@ static void weight_gradient(Backend *backend, float *gradient, int count, Tensor
     for (int index = 0; index < grid.tasks; index++) {
         Task task = grid_task(grid, index);
         for (int part = 0; part < parts; part++) {
-            Tensor met = group_of(in, starts, task.group + part);
+            Tensor own = group_of(d_out, starts, task.group + part),
+                   met = in_rows ? in : group_of(in, starts, task.group + part);
             Multiply m = {
                 .out = gradient + (size_t)task.group * d_out.cols * in.cols,
                 .out_stride = in.cols,
-                .left = group_of(d_out, starts, task.group + part).data,
+                .left = own.data,
                 .left_row_stride = 1,
                 .left_depth_stride = d_out.row_stride,
                 .right = float_matrix(met.data, met.row_stride),
                 .rows = d_out.cols,
                 .cols = in.cols,
-                .depth = met.rows,
+                .depth = own.rows,
                 .scale = 1,
                 .accumulate = true,
             };
+            if (starts && in_rows) m.right.rows = in_rows + starts[task.group];
             multiply_block(m, panels, task);
         }
     }

@@ -10,9 +10,12 @@ struct KeySums;
 struct KeyTerms;
 
 using TileMatmul = void(CudaBackend &, const Matmul &);
+// Two matmuls with one output and one grouping, of which the second accumulates, as one launch.
+using TileSum = void(CudaBackend &, const Matmul &, const Matmul &);
 // Runs a chain over few rows as one launch, or else returns false.
 using FusedChain = bool(CudaBackend &, const MatmulChain &);
-using WeightGradient = void(CudaBackend &, float *gradient, int count, Tensor d_out, Tensor in, RowStarts);
+using WeightGradient = void(CudaBackend &, float *gradient, int count, Tensor d_out, Tensor in,
+                            const int32_t *in_rows, RowStarts);
 using SelectKeys = void(CudaBackend &, Selection, Tensor queries, Tensor weights, Tensor keys, const Layout &,
                         Scratch);
 using Attend = void(CudaBackend &, const Attention &, const Tiling &);
@@ -26,6 +29,7 @@ using GqaBackward = bool(CudaBackend &, const BackwardPass &);
 
 struct Path {
     TileMatmul *tile_matmul;
+    TileSum *tile_sum; // may be null
     FusedChain *fused_chain;
     WeightGradient *weight_gradient;
     SelectKeys *select_keys;

@@ -50,5 +50,5 @@ void bench_product(void *out, void *in, const Weight *weight, void *low, const W
 void bench_gradient(float *gradient, const Weight *weight, void *d_out, void *in, RowStarts starts,
                     int rows) {
     gpu->ops->weight_gradient(gpu, gradient, weight->count, input_of(weight, d_out, rows, true),
-                              input_of(weight, in, rows, false), starts);
+                              input_of(weight, in, rows, false), NULL, starts);
 }

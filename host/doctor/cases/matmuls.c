@@ -5,6 +5,8 @@
 
 // Tensor cores truncate as they add, so their error grows with the length of the sum.
 #define TENSOR_CORE_SUM ((Tolerance){2e-5, 1e-4})
+// cuBLASLt rounds after each of their four terms.
+#define TWO_MATMULS ((Tolerance){4.5e-3, 2e-2})
 
 typedef enum { PLAIN, BY_HEAD, SHARED_BY_HEADS, GROUPED } Pairing;
 static const char *const PAIRINGS[] = {"plain", "by-head", "shared", "grouped"};
@@ -14,7 +16,7 @@ typedef struct {
     int count; // of heads or groups
     int rows, weight_rows, weight_cols, rank;
     DType type;
-    bool transposed, accumulate, f32_out, repeated_row, exact;
+    bool transposed, accumulate, f32_out, repeated_row, exact, gathers;
 } Shape;
 
 static int heads_of(const Shape *s) {
@@ -35,6 +37,12 @@ static RowStarts random_groups(Run *run, const Shape *s) {
     }
     for (int group = 0; group < s->count; group++) starts[group + 1] += starts[group];
     return uploaded_array(run, starts, (s->count + 1) * sizeof *starts);
+}
+
+static const int32_t *random_picks(Run *run, int count, int limit) {
+    int32_t *picks = host_array(run, count * sizeof *picks);
+    for (int i = 0; i < count; i++) picks[i] = random_below(run, limit);
+    return uploaded_array(run, picks, count * sizeof *picks);
 }
 
 static Weight bf16_weight(Run *run, int count, int rows, int cols) {
@@ -92,6 +100,22 @@ static void matmul_case(Run *run, const void *shape) {
     bool in_cublas = s->type == DTYPE_BF16 && s->pairing != GROUPED && !s->exact;
     Tolerance rounding = s->accumulate || (s->rank && in_cublas) ? TWO_ROUNDINGS : BF16_ROUNDING;
     expect_close(run, "out", p.out, s->f32_out ? TENSOR_CORE_SUM : rounding);
+}
+
+// Two gradients that add up in one output. They differ in depth and in scale, which may be zero.
+static void sum_case(Run *run, const void *shape) {
+    Shape deeper = *(const Shape *)shape;
+    *(deeper.transposed ? &deeper.weight_rows : &deeper.weight_cols) += 80;
+    MatmulChain chain = {{{random_matmul(run, shape)}, {random_matmul(run, &deeper)}}, 2};
+    Matmul *first = &chain.links[0].matmul, *second = &chain.links[1].matmul;
+    first->is_gradient = second->is_gradient = second->accumulate = true;
+    second->out = first->out;
+    second->row_starts = first->row_starts;
+    for (int i = 0; i < 2; i++) {
+        second->scale = i ? 0 : 0.3f;
+        run->ops->matmul_chain(run->backend, &chain);
+        expect_close(run, "out", first->out, TWO_MATMULS);
+    }
 }
 
 // A row alone, or among a few, gets the bits that it gets in a large batch.
@@ -167,6 +191,14 @@ void matmul_cases(void) {
         if (s.type == DTYPE_BF16 && s.pairing != GROUPED) plain_and_transposed(matmul_case, "matmul", s);
     }
 
+    static const Shape sums[] = {
+        {PLAIN, 1, 700, 256, 592, 64, DTYPE_BF16},
+        {PLAIN, 1, 37, 48, 64, 0, DTYPE_NVFP4},
+        {GROUPED, 12, 2500, 192, 528, 32, DTYPE_NVFP4},
+        {GROUPED, 5, 300, 72, 136, 8, DTYPE_BF16},
+    };
+    for (size_t i = 0; i < COUNT_OF(sums); i++) plain_and_transposed(sum_case, "matmul_sum", sums[i]);
+
     // A vocabulary, a router and a LoRA's factors
     for (int exact = 0; exact < 2; exact++) {
         plain_and_transposed(matmul_case, "matmul",
@@ -225,10 +257,8 @@ static Tensor add_mlp(Run *run, MatmulChain *chain, const ChainShape *c, Tensor 
     const Shape *s = &c->shape;
     ChainLink in = {{.in = tokens, .row_starts = random_groups(run, s), .scale = 0.7f}};
     if (s->pairing == GROUPED) {
-        int32_t *picks = host_array(run, s->rows * sizeof *picks);
-        for (int row = 0; row < s->rows; row++) picks[row] = random_below(run, tokens.rows);
         in.source = tokens;
-        in.source_rows = uploaded_array(run, picks, s->rows * sizeof *picks);
+        in.source_rows = random_picks(run, s->rows, tokens.rows);
         in.matmul.in = poisoned_tensor(run, s->rows, 1, tokens.cols);
     }
     ChainLink *gate = add_projection(run, chain, c, in, false),
@@ -371,7 +401,8 @@ static void gradient_case(Run *run, const void *shape) {
     const Shape *s = shape;
     RowStarts starts = random_groups(run, s);
     Tensor d_out = random_tensor(run, s->rows, heads_of(s), s->weight_rows, 1);
-    Tensor in = random_tensor(run, s->rows, heads_of(s), s->weight_cols, 1);
+    Tensor in = random_tensor(run, s->gathers ? s->rows / 4 : s->rows, heads_of(s), s->weight_cols, 1);
+    const int32_t *in_rows = s->gathers ? random_picks(run, s->rows, in.rows) : NULL;
     int count = matrices_of(s);
     run->gap = 0;
     Tensor gradients[2];
@@ -380,7 +411,7 @@ static void gradient_case(Run *run, const void *shape) {
     fill_random(run, gradients[0], 1);
     write_tensor(run, gradients[1], read_tensor(run, gradients[0]));
     for (int i = 0; i < 2; i++)
-        run->ops->weight_gradient(run->backend, gradients[i].data, count, d_out, in, starts);
+        run->ops->weight_gradient(run->backend, gradients[i].data, count, d_out, in, in_rows, starts);
     expect_close(run, "gradient", gradients[0], TENSOR_CORE_SUM);
     expect_identical(run, "a second run", gradients[1], gradients[0]);
 }
@@ -397,10 +428,12 @@ void weight_gradient_cases(void) {
         {GROUPED, 8, 5000, 32, 8},
         {GROUPED, 256, 128, 64, 72},
         {GROUPED, 20, 3000, 2048, 64},
+        {GROUPED, 20, 3000, 32, 1256, .gathers = true},
+        {GROUPED, 1, 2100, 72, 648, .gathers = true},
     };
     for (const Shape *s = shapes; s < shapes + COUNT_OF(shapes); s++)
-        run_case(gradient_case, s, "weight_gradient/%s%d/%dx%dx%d", PAIRINGS[s->pairing], s->count, s->rows,
-                 s->weight_rows, s->weight_cols);
+        run_case(gradient_case, s, "weight_gradient/%s%d/%dx%dx%d%s", PAIRINGS[s->pairing], s->count, s->rows,
+                 s->weight_rows, s->weight_cols, s->gathers ? "/gathered" : "");
 }
 
 static void noise_case(Run *run, const void *type) {

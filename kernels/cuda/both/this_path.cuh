@@ -23,8 +23,10 @@ QueryGradient query_gradient;
 KeyGradient key_gradient;
 SelectedGradients selected_gradients;
 #ifdef QHOST_FOR_HOPPER
+TileSum tile_sum;
 GqaBackward gqa_backward;
 #else
+constexpr TileSum *tile_sum = nullptr;
 constexpr GqaBackward *gqa_backward = nullptr;
 #endif
 

@@ -17,10 +17,15 @@ class Loader {
 
     __device__ void load_strips(const Term &term, const Tile &tile, int step, int panel_bytes) const {
         mbarrier_arrive_expecting(cursor.filled(), tile.strips() * STRIP_BYTES + panel_bytes);
-#pragma unroll
-        for (int strip = 0; strip < MAX_STRIPS && strip < tile.strips(); strip++)
-            tma_load(cursor.memory() + strip * STRIP_BYTES, term.in, step * STEP, tile.head(plan),
+        int strip = 0;
+        auto load = [&](const CUtensorMap &map) {
+            tma_load(cursor.memory() + strip * STRIP_BYTES, map, step * STEP, tile.head(plan),
                      tile.first_row + strip * STRIP, cursor.filled());
+        };
+#pragma unroll 1
+        for (; strip + TALL_STRIPS <= tile.strips(); strip += TALL_STRIPS) load(term.in[1]);
+#pragma unroll 1
+        for (; strip < tile.strips(); strip++) load(term.in[0]);
     }
 
     __device__ void load_nvfp4(const Term &term, const Tile &tile) {
@@ -34,10 +39,11 @@ class Loader {
             wait_for_slot();
             if (!elect_one()) continue;
             load_strips(term, tile, step, panels * nvfp4::TILE_BYTES);
-#pragma unroll
-            for (int panel = 0; panel < MAX_PANELS && panel < panels; panel++)
+            int together = transposed ? panels : 1; // those that are adjacent
+#pragma unroll 1
+            for (int panel = 0; panel < panels; panel += together)
                 bulk_load(cursor.memory() + PANELS_OFFSET + panel * nvfp4::TILE_BYTES,
-                          from + panel * panel_stride, nvfp4::TILE_BYTES, cursor.filled());
+                          from + panel * panel_stride, together * nvfp4::TILE_BYTES, cursor.filled());
         }
     }
 
@@ -68,11 +74,27 @@ class Loader {
         }
     }
 
+    static __device__ float scale_of(const Term &term, const Tile &tile) {
+        return term.scale * (term.tiles ? term.tensor_scales[term.matrix(tile)] * nvfp4::SHORTFALL : 1);
+    }
+
+    // The tensor cores scale nothing, so the first of two matmuls is left in the units of the second. A scale
+    // of zero there becomes a negligible one.
+    __device__ float2 factors_of(const Tile &tile) const {
+        float first = scale_of(plan.terms[0], tile);
+        if (plan.matmuls == 1) return {first};
+        float second = scale_of(plan.terms[1], tile);
+        if (second == 0) second = 0x1p-64f;
+        return {__fdividef(first, second), second};
+    }
+
     // The arrival that fills the slot publishes the tile.
     __device__ void announce(const Tile &tile) const {
+        float2 factors = factors_of(tile);
         wait_for_slot();
         if (!elect_one()) return;
         shared().tiles[cursor.slot] = tile;
+        shared().factors[cursor.slot] = factors;
         if (tile.rows == 0) mbarrier_arrive(cursor.filled());
     }
 
@@ -87,8 +109,9 @@ class Loader {
             Tile tile = finder.find(number);
             announce(tile);
             if (tile.rows == 0) break;
-            plan.first.tiles ? load_nvfp4(plan.first, tile) : load_bf16(plan.first, tile);
-            load_bf16(plan.low, tile);
+#pragma unroll 1
+            for (int t = 0; t < plan.term_count; t++)
+                plan.terms[t].tiles ? load_nvfp4(plan.terms[t], tile) : load_bf16(plan.terms[t], tile);
             if (leader) number = gridDim.x + atomicAdd(&plan.claims->taken, 1);
             number = __shfl_sync(ALL_LANES, number, 0);
         }

@@ -184,19 +184,21 @@ template <bool transposed, int N>
 __device__ __forceinline__ void multiply_tile(const Plan &plan, const Tile &tile, Cursor &cursor, int warp) {
     // A warp past the last panel repeats that one, since wgmma needs its whole warpgroup.
     int panels = tile.panels(plan), panel = min(warp / 2, panels - 1), first_block = warp % 2 * BLOCKS;
-    auto bf16_source = [=] { return Bf16Source<transposed>{fresh_lane(), panel, first_block, panels}; };
-    float sums[BLOCKS][N / 2] = {}, scale = plan.scale;
-    if (plan.first.tiles) {
-        float tensor_scale = plan.tensor_scales[plan.first.matrix(tile)];
-        add_term<N>(sums, cursor, Nvfp4Source<transposed>{{fresh_lane(), first_block}, panel},
-                    plan.first.steps);
-        scale *= tensor_scale * nvfp4::SHORTFALL;
-    } else {
-        add_term<N>(sums, cursor, bf16_source(), plan.first.steps);
-    }
+    float2 factors = shared().factors[cursor.slot];
+    float sums[BLOCKS][N / 2] = {};
+#pragma unroll 1
+    for (int t = 0; t < plan.term_count; t++) {
+        if (plan.terms[t].tiles)
+            add_term<N>(sums, cursor, Nvfp4Source<transposed>{{fresh_lane(), first_block}, panel},
+                        plan.terms[t].steps);
+        else
+            add_term<N>(sums, cursor, Bf16Source<transposed>{fresh_lane(), panel, first_block, panels},
+                        plan.terms[t].steps);
+        if (t >= plan.matmuls) continue;
 #pragma unroll
-    for (int i = 0; i < N; i++) sums[i % BLOCKS][i / BLOCKS] *= scale;
-    if (plan.low.steps) add_term<N>(sums, cursor, bf16_source(), plan.low.steps);
+        for (int i = 0; i < N; i++) sums[i % BLOCKS][i / BLOCKS] *= factors.x;
+        factors.x = factors.y;
+    }
     if (plan.out.type == DTYPE_BF16 && plan.out.cols % 8 == 0)
         write_bf16<N>(sums, plan, tile, warp);
     else if (!transposed && plan.out.type == DTYPE_F32 && !plan.accumulate)
@@ -216,8 +218,9 @@ __device__ __forceinline__ void multiply_any_tile(const Plan &plan, const Tile &
 
 // For a warpgroup that has none of the tile's columns.
 __device__ inline void skip_tile(const Plan &plan, const Tile &tile, Cursor &cursor) {
-    int bf16_slots = tile.panels(plan) > 1 ? 2 : 1;
-    int slots = plan.first.steps * (plan.first.tiles ? 1 : bf16_slots) + plan.low.steps * bf16_slots;
+    int bf16_slots = tile.panels(plan) > 1 ? 2 : 1, slots = 0;
+    for (int t = 0; t < plan.term_count; t++)
+        slots += plan.terms[t].steps * (plan.terms[t].tiles ? 1 : bf16_slots);
 #pragma unroll 1
     for (; slots > 0; slots--) {
         mbarrier_wait(cursor.filled(), cursor.lap);

@@ -10,27 +10,29 @@
 
 namespace tiled {
 
-constexpr int MAX_PANELS = 4, MAX_STRIPS = 10;
+constexpr int MAX_PANELS = 4, MAX_STRIPS = 10, TALL_STRIPS = 4;
 constexpr int MULTIPLYING_WARPS = 2 * MAX_PANELS;
 constexpr int STRIP_BYTES = STRIP * STEP * sizeof(bf16), BF16_PANEL_BYTES = PANEL * STEP * sizeof(bf16);
 
 struct Term {
-    CUtensorMap in;       // [rows, heads, cols], in strips
+    CUtensorMap in[2];    // [rows, heads, cols], in strips and in boxes of TALL_STRIPS
     CUtensorMap weight;   // bf16: [count, rows, cols], in panels
     const uint8_t *tiles; // NVFP4, or else null
-    int steps;            // 0 if the term is absent
-    bool shared;          // every head meets matrix 0
+    const float *tensor_scales;
+    float scale;
+    int steps;
+    bool shared; // every head meets matrix 0
 
     __device__ int matrix(const Tile &tile) const {
         return shared ? 0 : tile.group;
     }
 };
 
+// The sum of one or two matmuls. Their first terms come first, and then the LoRAs', which have no scale.
 struct Plan : Tiles {
-    Term first, low;
-    const float *tensor_scales;
+    Term terms[4];
+    int matmuls, term_count;
     Counters::Claims *claims;
-    float scale;
     bool accumulate;
 };
 
@@ -46,6 +48,7 @@ struct Shared {
     uint8_t slots[SLOTS][SLOT_BYTES];
     uint4 outgoing[MULTIPLYING_WARPS][2][WARP]; // results on their way to global memory
     Tile tiles[SLOTS];                          // the tile that starts in this slot, if one does
+    float2 factors[SLOTS];                      // and what multiplies its sums after each matmul's first term
     uint64_t filled[SLOTS], emptied[SLOTS];     // barriers
 };
 
