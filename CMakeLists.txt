@@ -42,7 +42,7 @@ target_include_directories(qhost_host SYSTEM PRIVATE ${LIBRETRO_HEADERS})
 
 # Their loops run over every token of a step, and -O2 leaves them scalar. No value changes.
 set_source_files_properties(host/train/route.c host/bind/array_module.c host/bind/routes_module.c
-                            PROPERTIES COMPILE_OPTIONS "-ftree-vectorize;-fno-trapping-math")
+                            PROPERTIES COMPILE_OPTIONS "${cpu_options};-fno-trapping-math")
 
 add_executable(qhost ${cli_sources})
 # host/cli/threads.c says why OpenMP's runtime is static.

@@ -5,25 +5,30 @@
 #include "host/base/memory.h"
 
 typedef uint16_t Eight __attribute__((vector_size(16)));
+typedef uint8_t EightBytes __attribute__((vector_size(8)));
 
-// Whether eight experts are distinct and at most `last`. The largest models pick eight, and a step has
+// Whether each layer's eight experts are distinct and in range. The largest models pick eight, and a step has
 // millions of routes, so these are compared all at once.
-static bool are_valid(const uint16_t *picks, uint16_t last) {
-    Eight a;
-    memcpy(&a, picks, sizeof a);
-    Eight by_two = {a[2], a[3], a[4], a[5], a[6], a[7], a[0], a[1]},
-          by_four = {a[4], a[5], a[6], a[7], a[0], a[1], a[2], a[3]},
-          swapped = {a[1], a[0], a[3], a[2], a[5], a[4], a[7], a[6]};
-    Eight faults = (Eight)((a > last) | (a == by_two) | (a == by_four) | (swapped == a) |
-                           (swapped == by_two) | (swapped == by_four));
+static bool are_valid_eights(const uint16_t *picks, const ModelConfig *config) {
+    uint16_t last = (uint16_t)(config->moe.experts - 1);
+    Eight faults = {0}, a;
+    for (int layer = 0; layer < config->layers; layer++, picks += 8) {
+        if (!config->moe.runs_in[layer]) continue;
+        memcpy(&a, picks, sizeof a);
+        Eight by_two = {a[2], a[3], a[4], a[5], a[6], a[7], a[0], a[1]},
+              by_four = {a[4], a[5], a[6], a[7], a[0], a[1], a[2], a[3]},
+              swapped = {a[1], a[0], a[3], a[2], a[5], a[4], a[7], a[6]};
+        faults |= (Eight)((a > last) | (a == by_two) | (a == by_four) | (swapped == a) | (swapped == by_two) |
+                          (swapped == by_four));
+    }
     uint64_t halves[2];
     memcpy(halves, &faults, sizeof halves);
     return !(halves[0] | halves[1]);
 }
 
 bool route_check(const uint16_t *route, const ModelConfig *config, Error *error) {
+    if (config->moe.top_k == 8 && are_valid_eights(route, config)) return true;
     for (int layer = 0; layer < config->layers; layer++, route += config->moe.top_k) {
-        if (config->moe.top_k == 8 && are_valid(route, (uint16_t)(config->moe.experts - 1))) continue;
         for (int k = 0; config->moe.runs_in[layer] && k < config->moe.top_k; k++) {
             if (route[k] >= config->moe.experts)
                 return FAIL(error, "layer %d has experts 0 to %d, not %d", layer, config->moe.experts - 1,
@@ -50,12 +55,19 @@ static inline void pack_rows(uint8_t *restrict bytes, const uint16_t *const *rou
     for (int row = 0; row < rows; row++, bytes += top_k) {
         if (!routes[row]) continue;
         const uint16_t *restrict picks = routes[row] + (size_t)layer * top_k;
-        for (int k = 0; k < top_k; k++) bytes[k] = (uint8_t)(picks[k] >> shift);
+        if (top_k == 8) {
+            Eight eight;
+            memcpy(&eight, picks, sizeof eight);
+            EightBytes narrow = __builtin_convertvector(eight >> shift, EightBytes);
+            memcpy(bytes, &narrow, sizeof narrow);
+        } else {
+            for (int k = 0; k < top_k; k++) bytes[k] = (uint8_t)(picks[k] >> shift);
+        }
     }
 }
 
 void routes_pack(uint8_t *packed, const uint16_t *const *routes, int rows, const ModelConfig *config) {
-    enum { BLOCK = 16 }; // rows whose routes stay in the CPU's cache through all the layers
+    enum { BLOCK = 64 }; // rows whose routes stay in the CPU's cache through all the layers
     enum { LINE = 32 };  // picks in a cache line
     int layers = config->layers, top_k = config->moe.top_k;
     for (int row = 0; row < rows; row++) packed[row] = routes[row] != NULL;
@@ -65,10 +77,7 @@ void routes_pack(uint8_t *packed, const uint16_t *const *routes, int rows, const
             for (int row = first + size; layer * top_k % LINE < top_k && row < first + size + ahead; row++)
                 if (routes[row]) __builtin_prefetch(routes[row] + (size_t)layer * top_k);
             uint8_t *low = packed + rows + ((size_t)layer * rows + first) * top_k;
-            if (top_k == 8) // a constant lets the compiler use vectors
-                pack_rows(low, routes + first, size, layer, 8, 0);
-            else
-                pack_rows(low, routes + first, size, layer, top_k, 0);
+            pack_rows(low, routes + first, size, layer, top_k, 0);
             if (bytes_of_pick(config) > 1)
                 pack_rows(low + (size_t)layers * rows * top_k, routes + first, size, layer, top_k, 8);
         }
