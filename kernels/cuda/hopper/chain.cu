@@ -122,25 +122,36 @@ class Planner {
                group_rows <= MOST_GROUP_ROWS;
     }
 
-    // With few tiles, each gets a deep ring, and a tall one all of a multiprocessor's shared memory. With
-    // many, more blocks are resident, to keep up with decoding NVFP4.
+    int tables_bytes() const {
+        return sizeof(Tables) + most_bands * sizeof(Band);
+    }
+
+    // With many tiles, more blocks are resident, to keep up with decoding NVFP4. With few, each gets a deep
+    // ring, and all of a multiprocessor's shared memory if it is tall or the chain starts with much to read.
     void plan_ring() {
-        constexpr int SHARED_BYTES = 228 << 10, RESERVED_BYTES = 1 << 10;
+        constexpr int SHARED_BYTES = 228 << 10, RESERVED_BYTES = 1 << 10, MANY_WEIGHTS = 4 << 20;
         resident = usual_rounds >= MOST_RESIDENT ? MOST_RESIDENT : 2;
         for (int i = 0; i < chain.count && !schedule.row_starts; i++)
             if (links[i]->matmul.out.rows > MAX_ROWS / 2) resident = 1;
-        int ring_bytes = SHARED_BYTES / resident - RESERVED_BYTES - sizeof(Tables);
+        const Weight &first = links[0]->matmul.weight;
+        if (!schedule.row_starts && first.type == DTYPE_BF16 && int64_t(first.rows) * first.cols >= MANY_WEIGHTS)
+            resident = 1;
+        int ring_bytes = SHARED_BYTES / resident - RESERVED_BYTES - tables_bytes();
         schedule.slot_bytes = ring_bytes / SLOTS / 1024 * 1024;
     }
 
-    // Clock cycles for a step of a tile: its sum's latency, or its bytes' trip through shared memory.
-    static int step_clocks(int width, int rows, int weight_bytes) {
-        constexpr int LATENCY = 160, ARRIVING_BYTES = 48, SHARED_BYTES = 128; // the last two in a clock
+    // Clock cycles for a step of a multiprocessor's tiles. A block waits for its sum and for its ring to fill,
+    // and all the blocks' bytes pass through one shared memory.
+    int64_t step_clocks(int64_t tiles, int width, int rows, int weight_bytes) const {
+        constexpr int SUM_CLOCKS = 150, LOAD_CLOCKS = 2600;
+        constexpr int ARRIVING_BYTES = 48, SHARED_BYTES = 128; // in a clock
         int bytes = weight_bytes + rows * ROW_BYTES;
         int read_bytes =
             std::min(MAX_WIDTH / width, ceil_div(rows, 8)) * weight_bytes + width / 16 * rows * ROW_BYTES;
         if (width == MAX_WIDTH && rows > MAX_NVFP4_ROWS) read_bytes = bytes; // by wgmma
-        return std::max({LATENCY, bytes / ARRIVING_BYTES, (bytes + read_bytes) / SHARED_BYTES});
+        int latency = std::max(SUM_CLOCKS, LOAD_CLOCKS * bytes / ((SLOTS - 1) * schedule.slot_bytes));
+        return std::max(ceil_div<int64_t>(tiles, resident) * latency,
+                        tiles * std::max(bytes / ARRIVING_BYTES, (bytes + read_bytes) / SHARED_BYTES));
     }
 
     // Takes the tile that finishes soonest, given that links with one input run side by side.
@@ -159,8 +170,7 @@ class Planner {
                  height >= 16; height /= 2) {
                 int rows = std::min(height, ceil_div(m.out.rows, 8) * 8);
                 int64_t count = int64_t(ceil_div(cols, width)) * ceil_div(m.out.rows, rows) * m.out.heads;
-                int64_t clocks = ceil_div<int64_t>(count, processors) *
-                                 step_clocks(width, rows, is_nvfp4 ? nvfp4::TILE_BYTES : width * ROW_BYTES);
+                int64_t clocks = step_clocks(ceil_div<int64_t>(count, processors), width, rows, is_nvfp4 ? nvfp4::TILE_BYTES : width * ROW_BYTES);
                 if (clocks >= least_clocks) continue;
                 least_clocks = clocks, tiles = count, link.width = width, link.band_rows = rows;
             }
@@ -228,7 +238,7 @@ class Planner {
 
         // An adapter's first factor is cut so that its tiles take no longer than those that wait for them.
         bool is_narrow = m.weight.type == DTYPE_BF16 && !m.transposed && m.out.cols <= 2 * MAX_WIDTH;
-        link.width = !is_narrow ? MAX_WIDTH : group_rows > 2 ? 32 : 16;
+        link.width = !is_narrow ? MAX_WIDTH : group_rows > 4 ? 32 : 16;
         if (!link.grouped && !cut_plain(link, own)) return false;
         link.across = ceil_div(m.out.cols, link.width);
         bool is_plenty = link.grouped && !is_narrow && usual_rounds >= PLENTY_OF_ROUNDS;
@@ -257,7 +267,7 @@ class Planner {
         schedule.claims_once = !schedule.row_starts && most_runs <= resident * gpu.multiprocessors;
         launch_overlapped(gpu, "matmul chain", chain_kernel,
                           std::min<int64_t>(most_runs, resident * gpu.multiprocessors), THREADS,
-                          SLOTS * schedule.slot_bytes + sizeof(Tables), plan);
+                          SLOTS * schedule.slot_bytes + tables_bytes(), plan);
     }
 };
 

@@ -9,13 +9,33 @@
 
 namespace chained {
 
+// Experts are read once, so they leave L2 first, and don't push out the activations.
+__device__ inline uint64_t evict_first() {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    return policy;
+}
+
+__device__ inline void bulk_load_once(uint32_t to, const void *from, uint32_t bytes, uint32_t barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+                 "l"(from), "r"(bytes), "r"(barrier), "l"(evict_first())
+                 : "memory");
+}
+
 // One box of a four-dimensional tensor map.
 __device__ inline void tma_load(uint32_t to, const CUtensorMap &map, int x, int y, int z, int w,
-                                uint32_t barrier) {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
-                 "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier)
-                 : "memory");
+                                uint32_t barrier, bool is_read_once = false) {
+    if (is_read_once)
+        asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                     " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+                     "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier), "l"(evict_first())
+                     : "memory");
+    else
+        asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                     " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+                     "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier)
+                     : "memory");
 }
 
 // Orders the stores to global memory that this thread has seen before its bulk copies.
@@ -72,11 +92,12 @@ class Loader {
             int step_pitch = l.band_rows * ROW_BYTES;
             return {term.box_steps, ROW_BYTES, step_pitch, term.box_steps * step_pitch};
         }
-        constexpr int PADDING = 16, ALIGNMENT = 1024;
+        constexpr int PADDING = 16;
+        int alignment = term.tiles ? 128 : 1024; // bf16 weights are swizzled
         int box_bytes = term.box_steps * (tile.rows * ROW_BYTES + term.weight_bytes);
-        int boxes = __fdividef(cursor.slot_bytes - ALIGNMENT - tile.rows * PADDING + 0.5f, box_bytes);
+        int boxes = __fdividef(cursor.slot_bytes - alignment - tile.rows * PADDING + 0.5f, box_bytes);
         int steps = boxes * term.box_steps, row_pitch = steps * ROW_BYTES + PADDING;
-        return {steps, row_pitch, ROW_BYTES, (tile.rows * row_pitch + ALIGNMENT - 1) & -ALIGNMENT};
+        return {steps, row_pitch, ROW_BYTES, (tile.rows * row_pitch + alignment - 1) & -alignment};
     }
 
     // Runs of tiles are numbered by link, then by band, then by column. False past the last.
@@ -138,7 +159,7 @@ class Loader {
         if (term.tiles) {
             int64_t first = (int64_t(matrix) * l.across + tile.first_col / MAX_WIDTH) * term.steps + step;
             mbarrier_expect(at.filled(), steps * nvfp4::TILE_BYTES);
-            return bulk_load(to, term.tiles + first * nvfp4::TILE_BYTES, steps * nvfp4::TILE_BYTES,
+            return bulk_load_once(to, term.tiles + first * nvfp4::TILE_BYTES, steps * nvfp4::TILE_BYTES,
                              at.filled());
         }
         int box_bytes = term.box_steps * term.weight_bytes;
@@ -146,7 +167,7 @@ class Loader {
         for (int end = step + steps; step < end; step += term.box_steps, to += box_bytes) {
             mbarrier_expect(at.filled(), box_bytes);
             tma_load(to, plan.maps[term.weight_map], l.transposed ? tile.first_col : 0,
-                     l.transposed ? 0 : tile.first_col, step, matrix, at.filled());
+                     l.transposed ? 0 : tile.first_col, step, matrix, at.filled(), l.grouped && !term.shared);
         }
     }
 

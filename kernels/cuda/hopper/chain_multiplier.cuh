@@ -108,6 +108,7 @@ template <int EIGHTS, typename Weights>
 __device__ __forceinline__ void add_term(float (&sums)[4 * EIGHTS], Cursor &cursor, const Link &link,
                                          const Term &term, const SlotLayout layout, const Part &part) {
     Operands<EIGHTS, Weights> operands = {{link, part.block}, {layout, part}};
+    constexpr int UNROLLED_STEPS = 4; // so that decoding a step can go between the last one's mma
     int weight_bytes = term.weight_bytes, cols = term.cols;
     bool is_first = true;
 #pragma unroll 1
@@ -129,6 +130,11 @@ __device__ __forceinline__ void add_term(float (&sums)[4 * EIGHTS], Cursor &curs
         operands.weights.open(weights);
         if (is_first) take_step(false);
         is_first = false;
+#pragma unroll 1
+        while (EIGHTS == 1 && steps >= UNROLLED_STEPS) {
+#pragma unroll
+            for (int i = 0; i < UNROLLED_STEPS; i++) take_step(true);
+        }
 #pragma unroll 1
         while (steps > 0) take_step(true);
         mbarrier_arrive(cursor.emptied());

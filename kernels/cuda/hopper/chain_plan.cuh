@@ -94,10 +94,10 @@ struct Signal {
 // It follows the ring.
 struct Tables {
     Schedule schedule;
-    Band bands[MAX_BANDS];
     Tile tiles[SLOTS];                      // the tile that starts in this slot, if one does
     Signal signals[2];                      // taken in turn
     uint64_t filled[SLOTS], emptied[SLOTS]; // barriers
+    Band bands[];
 };
 
 // A place in the ring of slots.
