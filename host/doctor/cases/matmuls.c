@@ -335,6 +335,10 @@ void chain_cases(void) {
         {{GROUPED, 4, 24, 320, 2880, 32, DTYPE_NVFP4}, .is_clamped = true},
         {{GROUPED, 32, 500, 192, 320, 16, DTYPE_NVFP4}, .is_clamped = true},
         {{GROUPED, 4, 900, 64, 128, 16, DTYPE_NVFP4}, .is_clamped = true},
+        // So many tiles that they are two panels wide, some with half of their columns.
+        {{GROUPED, 120, 700, 256, 640, 24, DTYPE_NVFP4}},
+        {{GROUPED, 100, 2000, 384, 448, 72, DTYPE_NVFP4}, .shared_outer = true},
+        {{GROUPED, 110, 900, 320, 512, 16, DTYPE_NVFP4}, .is_clamped = true},
     };
     for (const ChainShape *c = cases; c < cases + COUNT_OF(cases); c++)
         run_case(chain_case, c, "chain/%d-experts/%dx%dx%d/rank%d", c->shape.count, c->shape.rows,

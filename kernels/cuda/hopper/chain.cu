@@ -12,13 +12,14 @@ namespace {
 
 constexpr int LOADING_WARP = WARPGROUP / WARP,
               SIGNALLING_WARP = LOADING_WARP + 1; // after the multiplying ones
-constexpr int THREADS = WARPGROUP + 2 * WARP, MOST_RESIDENT = 3;
+constexpr int THREADS = WARPGROUP + 2 * WARP, MOST_RESIDENT = 2;
 
 // A round is one tile for each multiprocessor. Past either of the first two limits, tile_matmul is used,
 // since its larger tiles read less.
 constexpr int MOST_GROUP_ROWS = 24, MOST_ROUNDS = 3;
-// With plenty of rounds of groups' tiles, short ones are claimed in runs of about this many steps.
-constexpr int PLENTY_OF_ROUNDS = 16, RUN_STEPS = 32;
+// With many rounds of groups' tiles, each takes two panels, which share the reading of their input. With
+// plenty, short ones are claimed in runs of about RUN_STEPS.
+constexpr int MANY_ROUNDS = 8, PLENTY_OF_ROUNDS = 16, RUN_STEPS = 32;
 
 __global__ __launch_bounds__(THREADS, MOST_RESIDENT) void chain_kernel(const __grid_constant__ Plan plan) {
     extern __shared__ __align__(1024) uint8_t ring[];
@@ -109,7 +110,7 @@ class Planner {
         for (int i = 0; i < chain.count; i++) {
             const Matmul &m = links[i]->matmul;
             if (!m.row_starts) continue;
-            tiles_across += ceil_div(m.out.cols, MAX_WIDTH);
+            tiles_across += ceil_div(m.out.cols, PANEL);
             if (schedule.row_starts && m.weight.count <= schedule.groups) continue;
             schedule.row_starts = m.row_starts, schedule.groups = m.weight.count;
             int usual_rows = chain.usual_rows ? chain.usual_rows : m.out.rows;
@@ -126,29 +127,30 @@ class Planner {
         return sizeof(Tables) + most_bands * sizeof(Band);
     }
 
-    // With many tiles, more blocks are resident, to keep up with decoding NVFP4. With few, each gets a deep
-    // ring, and all of a multiprocessor's shared memory if it is tall or the chain starts with much to read.
+    // Without groups, a block gets all of a multiprocessor's shared memory if its tiles are tall, or if the
+    // chain starts with much to read.
     void plan_ring() {
         constexpr int SHARED_BYTES = 228 << 10, RESERVED_BYTES = 1 << 10, MANY_WEIGHTS = 4 << 20;
-        resident = usual_rounds >= MOST_RESIDENT ? MOST_RESIDENT : 2;
+        resident = MOST_RESIDENT;
         for (int i = 0; i < chain.count && !schedule.row_starts; i++)
             if (links[i]->matmul.out.rows > MAX_ROWS / 2) resident = 1;
         const Weight &first = links[0]->matmul.weight;
-        if (!schedule.row_starts && first.type == DTYPE_BF16 && int64_t(first.rows) * first.cols >= MANY_WEIGHTS)
+        if (!schedule.row_starts && first.type == DTYPE_BF16 &&
+            int64_t(first.rows) * first.cols >= MANY_WEIGHTS)
             resident = 1;
         int ring_bytes = SHARED_BYTES / resident - RESERVED_BYTES - tables_bytes();
         schedule.slot_bytes = ring_bytes / SLOTS / 1024 * 1024;
     }
 
-    // Clock cycles for a step of a multiprocessor's tiles. A block waits for its sum and for its ring to fill,
-    // and all the blocks' bytes pass through one shared memory.
+    // Clock cycles for a step of a multiprocessor's tiles. A block waits for its sum and for its ring to
+    // fill, and all the blocks' bytes pass through one shared memory.
     int64_t step_clocks(int64_t tiles, int width, int rows, int weight_bytes) const {
         constexpr int SUM_CLOCKS = 150, LOAD_CLOCKS = 2600;
         constexpr int ARRIVING_BYTES = 48, SHARED_BYTES = 128; // in a clock
         int bytes = weight_bytes + rows * ROW_BYTES;
         int read_bytes =
-            std::min(MAX_WIDTH / width, ceil_div(rows, 8)) * weight_bytes + width / 16 * rows * ROW_BYTES;
-        if (width == MAX_WIDTH && rows > MAX_NVFP4_ROWS) read_bytes = bytes; // by wgmma
+            std::min(PANEL / width, ceil_div(rows, 8)) * weight_bytes + width / 16 * rows * ROW_BYTES;
+        if (width == PANEL && rows > MAX_NVFP4_ROWS) read_bytes = bytes; // by wgmma
         int latency = std::max(SUM_CLOCKS, LOAD_CLOCKS * bytes / ((SLOTS - 1) * schedule.slot_bytes));
         return std::max(ceil_div<int64_t>(tiles, resident) * latency,
                         tiles * std::max(bytes / ARRIVING_BYTES, (bytes + read_bytes) / SHARED_BYTES));
@@ -163,14 +165,15 @@ class Planner {
                 cols += links[i]->matmul.out.cols;
         bool is_nvfp4 = m.weight.type == DTYPE_NVFP4;
         int64_t least_clocks = INT64_MAX, tiles = 0;
-        for (int width = MAX_WIDTH; width >= (is_nvfp4 || m.transposed ? MAX_WIDTH : 16); width /= 2) {
-            for (int height = is_nvfp4                            ? MAX_NVFP4_ROWS
-                              : width < MAX_WIDTH || resident > 1 ? MAX_ROWS / 2
-                                                                  : MAX_ROWS;
+        for (int width = PANEL; width >= (is_nvfp4 || m.transposed ? PANEL : 16); width /= 2) {
+            for (int height = is_nvfp4                        ? MAX_NVFP4_ROWS
+                              : width < PANEL || resident > 1 ? MAX_ROWS / 2
+                                                              : MAX_ROWS;
                  height >= 16; height /= 2) {
                 int rows = std::min(height, ceil_div(m.out.rows, 8) * 8);
                 int64_t count = int64_t(ceil_div(cols, width)) * ceil_div(m.out.rows, rows) * m.out.heads;
-                int64_t clocks = step_clocks(ceil_div<int64_t>(count, processors), width, rows, is_nvfp4 ? nvfp4::TILE_BYTES : width * ROW_BYTES);
+                int64_t clocks = step_clocks(ceil_div<int64_t>(count, processors), width, rows,
+                                             is_nvfp4 ? nvfp4::TILE_BYTES : width * ROW_BYTES);
                 if (clocks >= least_clocks) continue;
                 least_clocks = clocks, tiles = count, link.width = width, link.band_rows = rows;
             }
@@ -199,7 +202,7 @@ class Planner {
         term.in = element(in, 0), term.cols = in.cols, term.row_stride = in.row_stride;
         term.steps = ceil_div(in.cols, STEP), term.shared = weight.count == 1;
         if (weight.type == DTYPE_NVFP4) term.tiles = static_cast<const uint8_t *>(weight.data);
-        term.weight_bytes = term.tiles ? nvfp4::TILE_BYTES : link.width * ROW_BYTES;
+        term.weight_bytes = term.tiles ? link.width / PANEL * nvfp4::TILE_BYTES : link.width * ROW_BYTES;
         int most_rows = link.grouped ? MAX_NVFP4_ROWS : link.band_rows, padding = link.grouped ? 2048 : 0;
         int fitting = (schedule.slot_bytes - padding) / (term.weight_bytes + most_rows * ROW_BYTES);
         term.box_steps = link.grouped && term.tiles ? 1 : std::clamp(term.steps, 1, fitting);
@@ -237,8 +240,11 @@ class Planner {
         link.terms[0].source_rows = own.source_rows;
 
         // An adapter's first factor is cut so that its tiles take no longer than those that wait for them.
-        bool is_narrow = m.weight.type == DTYPE_BF16 && !m.transposed && m.out.cols <= 2 * MAX_WIDTH;
-        link.width = !is_narrow ? MAX_WIDTH : group_rows > 4 ? 32 : 16;
+        bool is_narrow = m.weight.type == DTYPE_BF16 && !m.transposed && m.out.cols <= 2 * PANEL;
+        link.width = !is_narrow ? PANEL : group_rows > 2 ? 32 : 16;
+        if (link.grouped && m.weight.type == DTYPE_NVFP4 && m.out.type == DTYPE_BF16 &&
+            usual_rounds >= MANY_ROUNDS)
+            link.width = MAX_WIDTH;
         if (!link.grouped && !cut_plain(link, own)) return false;
         link.across = ceil_div(m.out.cols, link.width);
         bool is_plenty = link.grouped && !is_narrow && usual_rounds >= PLENTY_OF_ROUNDS;

@@ -27,10 +27,11 @@ __device__ inline void bulk_load_once(uint32_t to, const void *from, uint32_t by
 __device__ inline void tma_load(uint32_t to, const CUtensorMap &map, int x, int y, int z, int w,
                                 uint32_t barrier, bool is_read_once = false) {
     if (is_read_once)
-        asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                     " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
-                     "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier), "l"(evict_first())
-                     : "memory");
+        asm volatile(
+            "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+            " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+            "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier), "l"(evict_first())
+            : "memory");
     else
         asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
@@ -157,10 +158,17 @@ class Loader {
         if (!elect_one()) return;
         if (starts_tile) tables.tiles[at.slot] = tile;
         if (term.tiles) {
-            int64_t first = (int64_t(matrix) * l.across + tile.first_col / MAX_WIDTH) * term.steps + step;
-            mbarrier_expect(at.filled(), steps * nvfp4::TILE_BYTES);
-            return bulk_load_once(to, term.tiles + first * nvfp4::TILE_BYTES, steps * nvfp4::TILE_BYTES,
-                             at.filled());
+            // A tile's second panel may lie past the matrix. Its sums are then never written.
+            int panels = ceil_div(l.out.cols, PANEL), first = tile.first_col / PANEL;
+#pragma unroll 1
+            for (int p = first; p < min(first + l.width / PANEL, panels);
+                 p++, to += layout.steps * nvfp4::TILE_BYTES) {
+                int64_t index = (int64_t(matrix) * panels + p) * term.steps + step;
+                mbarrier_expect(at.filled(), steps * nvfp4::TILE_BYTES);
+                bulk_load_once(to, term.tiles + index * nvfp4::TILE_BYTES, steps * nvfp4::TILE_BYTES,
+                               at.filled());
+            }
+            return;
         }
         int box_bytes = term.box_steps * term.weight_bytes;
 #pragma unroll 1

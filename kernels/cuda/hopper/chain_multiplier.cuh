@@ -1,5 +1,5 @@
-// The multiplying warps of a chain. As in tile_matmul, a tile is the transposed matmul. A warp has 16 of its
-// columns, and EIGHTS x 8 of its rows: all of them, or in a narrow tile a part.
+// The multiplying warps of a chain. As in tile_matmul, a tile is the transposed matmul. A warp has 16 columns
+// of each panel, and EIGHTS x 8 of its rows: all of them, or in a narrow tile a part.
 #pragma once
 
 #include "kernels/cuda/hopper/chain_plan.cuh"
@@ -21,11 +21,19 @@ struct Part {
     int block, first_row, rows; // its columns are block `block` of 16
 };
 
-// A warp's weights. `open` names the next step, `advance` moves to it, and `read` gives a slice's operand.
+// A warp's weights in one panel. `open` names the next step, `advance` moves to it, and `read` gives a
+// slice's operand.
 
 struct Nvfp4Weights {
     tiled::Nvfp4Blocks<false, 1> blocks, next;
     uint32_t units_offset, scales_offset;
+
+    static __device__ int step_pitch(const Term &) {
+        return nvfp4::TILE_BYTES;
+    }
+    static __device__ int panel_pitch(const SlotLayout &layout) {
+        return layout.steps * nvfp4::TILE_BYTES;
+    }
 
     __device__ Nvfp4Weights(const Link &, int block) : next{fresh_lane(), block} {
         units_offset = nvfp4::unit_row_offset(block, next.lane / 8, next.lane % 8);
@@ -49,6 +57,13 @@ struct Nvfp4Weights {
 struct Bf16Weights {
     uint32_t offset, at, next;
     bool transposed;
+
+    static __device__ int step_pitch(const Term &term) {
+        return term.weight_bytes;
+    }
+    static __device__ int panel_pitch(const SlotLayout &) {
+        return PANEL * ROW_BYTES;
+    }
 
     __device__ Bf16Weights(const Link &link, int block) : transposed(link.transposed) {
         int lane = fresh_lane(), col = 2 * block + lane / 8 % 2, summed = lane / 16; // in eights
@@ -79,14 +94,19 @@ struct InputPlaces {
 };
 
 // One step's operands. Each mma waits for the one before, so the next step's are read in between.
-template <int EIGHTS, typename Weights>
+template <int EIGHTS, int PANELS, typename Weights>
 struct Operands {
-    Weights weights;
+    Weights weights[2];
     InputPlaces places;
-    uint32_t a[SLICES][4], b[2][EIGHTS][4];
+    int panel_pitch;
+    uint32_t a[PANELS][SLICES][4], b[2][EIGHTS][4];
+
+    __device__ void open(const uint8_t *step) {
+        for (int p = 0; p < PANELS; p++) weights[p].open(step + p * panel_pitch);
+    }
 
     __device__ void read(uint32_t input, int slice) {
-        weights.read(a[slice], slice);
+        for (int p = 0; p < PANELS; p++) weights[p].read(a[p][slice], slice);
         if (slice % 2 == 0) return;
 #pragma unroll
         for (int j = 0; j < EIGHTS; j++)
@@ -94,22 +114,25 @@ struct Operands {
     }
 
     // Past `cols` columns, the input in the slot is stale.
-    __device__ void multiply(float (&sums)[4 * EIGHTS], int slice, int cols = STEP) const {
+    __device__ void multiply(float (&sums)[PANELS][4 * EIGHTS], int slice, int cols = STEP) const {
 #pragma unroll
         for (int j = 0; j < EIGHTS; j++) {
             const uint32_t *pair = &b[slice / 2][j][slice % 2 * 2];
-            mma_eight(sums + 4 * j, a[slice], 16 * slice < cols ? pair[0] : 0,
-                      16 * slice + 8 < cols ? pair[1] : 0);
+            for (int p = 0; p < PANELS; p++)
+                mma_eight(sums[p] + 4 * j, a[p][slice], 16 * slice < cols ? pair[0] : 0,
+                          16 * slice + 8 < cols ? pair[1] : 0);
         }
     }
 };
 
-template <int EIGHTS, typename Weights>
-__device__ __forceinline__ void add_term(float (&sums)[4 * EIGHTS], Cursor &cursor, const Link &link,
+template <int EIGHTS, int PANELS, typename Weights>
+__device__ __forceinline__ void add_term(float (&sums)[PANELS][4 * EIGHTS], Cursor &cursor, const Link &link,
                                          const Term &term, const SlotLayout layout, const Part &part) {
-    Operands<EIGHTS, Weights> operands = {{link, part.block}, {layout, part}};
-    constexpr int UNROLLED_STEPS = 4; // so that decoding a step can go between the last one's mma
-    int weight_bytes = term.weight_bytes, cols = term.cols;
+    Weights first(link, part.block);
+    Operands<EIGHTS, PANELS, Weights> operands = {
+        {first, first}, {layout, part}, Weights::panel_pitch(layout)};
+    constexpr int UNROLLED_STEPS = 4; // for a lone sum, so that the next step is decoded between its mma
+    int weight_pitch = Weights::step_pitch(term), cols = term.cols;
     bool is_first = true;
 #pragma unroll 1
     for (int left = term.steps; left > 0; left -= layout.steps, cursor.advance()) {
@@ -117,8 +140,8 @@ __device__ __forceinline__ void add_term(float (&sums)[4 * EIGHTS], Cursor &curs
         uint32_t input = shared_address(cursor.memory());
         const uint8_t *weights = cursor.memory() + layout.weights_offset;
         auto take_step = [&](bool multiplies) {
-            operands.weights.advance();
-            operands.weights.open(weights += --steps ? weight_bytes : 0);
+            for (Weights &panel : operands.weights) panel.advance();
+            operands.open(weights += --steps ? weight_pitch : 0);
 #pragma unroll
             for (int slice = 0; slice < SLICES; slice++) {
                 if (multiplies) operands.multiply(sums, slice);
@@ -127,11 +150,11 @@ __device__ __forceinline__ void add_term(float (&sums)[4 * EIGHTS], Cursor &curs
             input += layout.step_pitch;
         };
         mbarrier_wait(cursor.filled(), cursor.lap);
-        operands.weights.open(weights);
+        operands.open(weights);
         if (is_first) take_step(false);
         is_first = false;
 #pragma unroll 1
-        while (EIGHTS == 1 && steps >= UNROLLED_STEPS) {
+        while (EIGHTS * PANELS == 1 && steps >= UNROLLED_STEPS) {
 #pragma unroll
             for (int i = 0; i < UNROLLED_STEPS; i++) take_step(true);
         }
@@ -163,7 +186,7 @@ __device__ __forceinline__ void add_tall_term(float (&sums)[N / 2], Cursor &curs
             for (int slice = 0; slice < SLICES; slice++)
                 Wgmma<N>::template multiply<major>(sums, a + slice * SLICE_BYTES / 16, b + slice * 32 / 16);
             wgmma_commit();
-            weights += MAX_WIDTH * ROW_BYTES, input += layout.step_pitch;
+            weights += PANEL * ROW_BYTES, input += layout.step_pitch;
         } while (--steps > 0);
         wgmma_wait<0>();
         wgmma_pin(sums);
@@ -247,10 +270,10 @@ __device__ __forceinline__ void write_bf16(const float (&sums)[4 * EIGHTS], cons
     }
 }
 
-template <int EIGHTS>
+template <int EIGHTS, int PANELS = 1>
 __device__ __forceinline__ void multiply_part(Cursor &cursor, const Link &link, const Tile &tile,
                                               const Part &part) {
-    float sums[4 * EIGHTS] = {};
+    float sums[PANELS][4 * EIGHTS] = {};
 #pragma unroll 1
     for (int t = 0; t < 2 && link.terms[t].steps; t++) {
         const Term &term = link.terms[t];
@@ -258,21 +281,23 @@ __device__ __forceinline__ void multiply_part(Cursor &cursor, const Link &link, 
         float scale = t ? 1 : link.scale;
         if constexpr (8 * EIGHTS > MAX_NVFP4_ROWS) {
             if (warp_uniform(link.transposed))
-                add_tall_term<8 * EIGHTS, Major::MN>(sums, cursor, term, layout);
+                add_tall_term<8 * EIGHTS, Major::MN>(sums[0], cursor, term, layout);
             else
-                add_tall_term<8 * EIGHTS, Major::K>(sums, cursor, term, layout);
+                add_tall_term<8 * EIGHTS, Major::K>(sums[0], cursor, term, layout);
         } else if (!term.tiles) {
-            add_term<EIGHTS, Bf16Weights>(sums, cursor, link, term, layout, part);
+            add_term<EIGHTS, PANELS, Bf16Weights>(sums, cursor, link, term, layout, part);
         } else {
             float tensor_scale = __ldg(link.tensor_scales + (term.shared ? 0 : tile.group));
-            add_term<EIGHTS, Nvfp4Weights>(sums, cursor, link, term, layout, part);
+            add_term<EIGHTS, PANELS, Nvfp4Weights>(sums, cursor, link, term, layout, part);
             scale *= tensor_scale * nvfp4::SHORTFALL;
         }
 #pragma unroll
-        for (float &sum : sums) sum *= scale;
+        for (int i = 0; i < PANELS * 4 * EIGHTS; i++) sums[i / (4 * EIGHTS)][i % (4 * EIGHTS)] *= scale;
     }
-    link.out.type == DTYPE_F32 ? write_f32<EIGHTS>(sums, link, tile, part)
-                               : write_bf16<EIGHTS>(sums, link, tile, part);
+    if (PANELS == 1 && link.out.type == DTYPE_F32) return write_f32<EIGHTS>(sums[0], link, tile, part);
+#pragma unroll
+    for (int p = 0; p < PANELS; p++)
+        write_bf16<EIGHTS>(sums[p], link, tile, {part.block + p * PANEL / 16, part.first_row, part.rows});
 }
 
 // For a warp that has none of the tile's rows.
@@ -316,13 +341,17 @@ __device__ __forceinline__ void multiply_tiles(Cursor cursor, int warp) {
         const Tile tile = cursor.tables->tiles[cursor.slot];
         if (tile.rows == 0) return signal(nullptr, 0);
         const Link &link = schedule.links[tile.link];
-        int log_blocks = link.width / 32; // of 1, 2 or 4
+        int log_blocks = min(link.width, PANEL) / 32; // of 1, 2 or 4
         int eights = ((ceil_div(tile.rows, 8) << log_blocks) + 3) / 4,
             first_row = 8 * eights * (warp >> log_blocks);
         Part part = {warp & ((1 << log_blocks) - 1), first_row, min(8 * eights, tile.rows - first_row)};
         eights = warp_uniform(eights);
         if (part.rows <= 0)
             skip_tile(cursor, link, tile);
+        else if (warp_uniform(link.width == MAX_WIDTH))
+            eights == 1   ? multiply_part<1, 2>(cursor, link, tile, part)
+            : eights == 2 ? multiply_part<2, 2>(cursor, link, tile, part)
+                          : multiply_part<4, 2>(cursor, link, tile, part);
         else if (eights == 1)
             multiply_part<1>(cursor, link, tile, part);
         else if (eights == 2)

@@ -1,7 +1,7 @@
 // A chain of matmuls over few rows, as one launch: what its loader and its multipliers agree on.
 //
 // Such matmuls are bound by reading their weights, or by the latency of one tile's sum. So tiles are narrow,
-// several small blocks share a multiprocessor, and all but the tallest use mma.sync, which
+// two small blocks share a multiprocessor, and all but the tallest use mma.sync, which
 // rounds just as wgmma does: the sums are tile_matmul's, bit for bit.
 // Blocks claim tiles in order, and a tile waits only for earlier ones.
 #pragma once
@@ -11,12 +11,12 @@
 
 namespace chained {
 
-using tiled::SLICES, tiled::STEP;
+using tiled::PANEL, tiled::SLICES, tiled::STEP;
 
 constexpr int MAX_LINKS = MAX_CHAIN_LINKS, MAX_MAPS = 30, MAX_BANDS = 400, SLOTS = 3;
-constexpr int MAX_WIDTH = tiled::PANEL, MAX_ROWS = 128; // of a tile
-constexpr int MAX_NVFP4_ROWS = 32;                      // and of a group's band
-constexpr int ROW_BYTES = STEP * sizeof(bf16);          // of the input or of bf16 weights, in one step
+constexpr int MAX_WIDTH = 2 * PANEL, MAX_ROWS = 128; // of a tile
+constexpr int MAX_NVFP4_ROWS = 32;                   // and of a group's band
+constexpr int ROW_BYTES = STEP * sizeof(bf16);       // of the input or of bf16 weights, in one step
 constexpr int NO_LINK = -1;
 
 // A term's width is a multiple of STEP, or less than one.
@@ -70,7 +70,8 @@ struct Plan {
 };
 
 // A slot of the ring holds `steps` steps of one term: their input, and then their weights. A group's input is
-// whole rows, padded to spare bank conflicts. Any other is swizzled, step after step.
+// whole rows, padded to spare bank conflicts. Any other is swizzled, step after step. NVFP4 comes panel by
+// panel.
 struct SlotLayout {
     int steps, row_pitch, step_pitch, weights_offset;
 };
