@@ -312,11 +312,12 @@ def test_a_rehearsal_says_what_it_leaves_out(run_qhost):
 
 
 def test_a_rehearsal_times_rounds_of_drafts(run_qhost):
-    settings = ["--rehearse", "--json", "tokens=8", "rank=2", "decode=1x2x8", "drafts=1,3"]
+    settings = ["--rehearse", "--json", "tokens=8", "rank=2", "decode=1x1x8", "drafts=1,5"]
     (timing,) = json.loads(run_qhost("plan", ROOT / "tests/mtp_case", *settings).stdout)["rehearsal"][
         "timings"
     ]
-    assert [found["drafts"] for found in timing["draft_rounds"]] == [1, 3]
+    assert [found["drafts"] for found in timing["draft_rounds"]] == [1, 5]
+    assert timing["draft_rounds"][1]["experts_hit"] > timing["experts_hit"]  # each draft has its own route
 
 
 def test_a_rehearsal_times_its_shapes_and_counts_the_experts(run_qhost):
@@ -330,7 +331,7 @@ def test_a_rehearsal_times_its_shapes_and_counts_the_experts(run_qhost):
     assert timings["1x1x8"]["experts_hit"] <= 2  # a token's picks
     assert timings["2x32x8"]["experts_hit"] == even["held_experts"] == 4
     assert timings["2x32x8"]["floor_seconds"] > timings["1x1x8"]["floor_seconds"] > 0
-    assert even["grpo_step"]["shape"] == "2x32x8x12"
+    assert even["grpo_step"]["shape"] == "2x32x8x12" and even["measured_gib"] > 0
     assert rehearse("decode=1x8x8", "skew=2")["timings"][0]["experts_hit"] < 3
 
 
@@ -344,6 +345,8 @@ def test_a_rehearsal_times_its_shapes_and_counts_the_experts(run_qhost):
         (["--rehearse", "train=0x9"], "train= takes shapes like SEQUENCESxTOKENS"),
         (["--rehearse", "skew=-1"], "skew must be at least 0"),
         (["train=1x9"], "train= needs --rehearse"),
+        (["--rehearse", "train=1x9", "drafts=1"], "drafts= needs decode="),
+        (["--rehearse", "tokens=8", "drafts=1"], "drafts= needs a model with an MTP layer"),
     ],
 )
 def test_a_bad_rehearsal_is_refused(run_qhost, settings, message):

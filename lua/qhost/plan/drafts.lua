@@ -6,12 +6,14 @@ local usage = require "qhost.usage"
 
 local drafts = {}
 
-local MAX_DRAFTS, FEW_TOKENS, MANY_TOKENS = 5, 9, 25
+drafts.MOST = 5
+local FEW_TOKENS, MANY_TOKENS = 9, 25
 
 ---@class qhost.DraftRound
 ---@field drafts integer
 ---@field seconds number measured
 ---@field plain_steps number what it costs
+---@field experts_hit number of this rank's, in a layer
 ---@field break_even? number the acceptance rate at which drafting pays; nil if it never does
 
 ---@param text string|number such as "1,3,5"
@@ -20,8 +22,8 @@ function drafts.parse(text)
   local counts = {}
   for item in tostring(text):gmatch "[^,%s]+" do
     local count = tonumber(item:match "^%d$" or "0") --[[@as integer]]
-    if count < 1 or count > MAX_DRAFTS then
-      usage.fail("drafts= takes numbers from 1 to %d, got '%s'", MAX_DRAFTS, item)
+    if count < 1 or count > drafts.MOST then
+      usage.fail("drafts= takes numbers from 1 to %d, got '%s'", drafts.MOST, item)
     end
     counts[#counts + 1] = count
   end
@@ -46,8 +48,9 @@ end
 ---@param prompts integer[][]
 ---@param w qhost.Timing of plain decoding
 ---@param count integer
+---@param experts_hit number by the routes of a round
 ---@return qhost.DraftRound
-function drafts.time(policy, prompts, w, count)
+function drafts.time(policy, prompts, w, count, experts_hit)
   local engine = internals.sampler(policy).engine
   ---@param max_tokens integer
   ---@return number seconds
@@ -75,6 +78,7 @@ function drafts.time(policy, prompts, w, count)
     drafts = count,
     seconds = seconds,
     plain_steps = plain_steps,
+    experts_hit = experts_hit,
     break_even = break_even(count, plain_steps),
   }
 end
@@ -85,9 +89,10 @@ function drafts.print(timings)
     for _, round in ipairs(w.draft_rounds or {}) do
       local verdict = round.break_even and ("pays from an acceptance of %.2f"):format(round.break_even)
       print(
-        ("  decode %s, drafts=%d: %.2f ms a round, or %.2f plain steps; %s"):format(
+        ("  decode %s, drafts=%d: %.1f experts hit, and %.2f ms a round, or %.2f plain steps; %s"):format(
           w.shape,
           round.drafts,
+          round.experts_hit,
           1000 * round.seconds,
           round.plain_steps,
           verdict or "never pays"

@@ -136,7 +136,8 @@ local function measure(job, parallel, target)
   if target.work then
     local costs = Costs.new(handle, declared.description, quantized, job.ranks, s)
     result.rehearsal = rehearsal.run(policy, handle, costs, target.work)
-    result.rehearsal.measured_gib = facts.taken_bytes / GIB
+    -- The host's free memory changes with every other process, so there the allocator's count must do.
+    result.rehearsal.measured_gib = (facts.device == "cpu" and facts.held_bytes or facts.taken_bytes) / GIB
   end
   policy:close()
   base:close()

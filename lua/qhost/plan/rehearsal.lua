@@ -70,14 +70,15 @@ end
 ---@param rehearsing? boolean
 ---@return qhost.Workload[]
 function rehearsal.workloads(settings, rehearsing)
-  if #drafts.parse(settings.drafts) > 0 and not rehearsing then usage.fail "drafts= needs --rehearse" end
-  local work = {}
+  local has_drafts, work = #drafts.parse(settings.drafts) > 0, {}
+  if has_drafts and not rehearsing then usage.fail "drafts= needs --rehearse" end
   for _, kind in ipairs { "train", "groups", "decode" } do
     for shape in settings[kind]:gmatch "[^,%s]+" do
       if not rehearsing then usage.fail("%s= needs --rehearse", kind) end
       work[#work + 1] = parse_shape(kind, shape)
     end
   end
+  if has_drafts and #work > 0 and work[#work].kind ~= "decode" then usage.fail "drafts= needs decode=" end
   if #work > 0 then return work end
   return {
     parse_shape("train", ("1x%d"):format(settings.tokens)),
@@ -194,7 +195,8 @@ local function time_decoding(bench, w)
   w.communication_seconds = traffic.seconds(costs, pass, costs.settings)
   for i, count in ipairs(drafts.parse(costs.settings.drafts)) do
     w.draft_rounds = w.draft_rounds or {}
-    w.draft_rounds[i] = drafts.time(bench.policy, prompts, w, count)
+    local load = bench.route(sequences * (1 + count)) -- each draft is a row, with a route of its own
+    w.draft_rounds[i] = drafts.time(bench.policy, prompts, w, count, load.hit)
   end
 end
 
@@ -227,9 +229,12 @@ end
 ---@param work qhost.Workload[]
 ---@return table<string, any>
 function rehearsal.run(policy, handle, costs, work)
+  if #drafts.parse(costs.settings.drafts) > 0 and not handle:describe().has_mtp then
+    usage.fail "drafts= needs a model with an MTP layer"
+  end
   local most_rows = 0
   for _, w in ipairs(work) do
-    local rows = math.max(distinct_tokens(w), w.prompts * w.samples)
+    local rows = math.max(distinct_tokens(w), w.prompts * w.samples * (1 + drafts.MOST))
     most_rows = math.max(most_rows, math.min(rows, MAX_ROWS), w.length + w.new)
   end
   local bench = { policy = policy, costs = costs, tokens = rehearsal.token_source(policy.model) }
