@@ -337,8 +337,16 @@ void chain_cases(void) {
         {{GROUPED, 4, 900, 64, 128, 16, DTYPE_NVFP4}, .is_clamped = true},
         // So many tiles that they are two panels wide, some with half of their columns.
         {{GROUPED, 120, 700, 256, 640, 24, DTYPE_NVFP4}},
-        {{GROUPED, 100, 2000, 384, 448, 72, DTYPE_NVFP4}, .shared_outer = true},
+        {{GROUPED, 100, 2000, 384, 448, 128, DTYPE_NVFP4}, .shared_outer = true},
         {{GROUPED, 110, 900, 320, 512, 16, DTYPE_NVFP4}, .is_clamped = true},
+        {{GROUPED, 64, 200, 192, 256, 256, DTYPE_NVFP4}},
+        // The most and the fewest experts of one launch, and bf16 tiles that are claimed in runs.
+        {{GROUPED, 512, 300, 64, 192, 8, DTYPE_NVFP4}},
+        {{GROUPED, 1, 20, 64, 192, 8, DTYPE_NVFP4}},
+        {{GROUPED, 160, 400, 192, 320, 16, DTYPE_BF16}},
+        // Too many experts for one launch, and a rank that ends within a step.
+        {{GROUPED, 520, 300, 64, 64, 8, DTYPE_NVFP4}},
+        {{GROUPED, 8, 40, 64, 128, 72, DTYPE_NVFP4}, .shared_outer = true},
     };
     for (const ChainShape *c = cases; c < cases + COUNT_OF(cases); c++)
         run_case(chain_case, c, "chain/%d-experts/%dx%dx%d/rank%d", c->shape.count, c->shape.rows,
