@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Writes tests/cases again, or the named ones. The shapes are small and awkward, and cover what the families'
 # defaults don't: adapters and NVFP4 on attention, biases, grouped routing, and ranks that need padding.
+# tests/fixtures/peft holds log-probs for some of them, so follow this with check_peft.py --keep.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 only=("$@")
