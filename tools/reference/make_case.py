@@ -512,6 +512,8 @@ def main() -> None:
         )
 
     bf16_error = rounding_errors(False)
+    # The check leaves near ties out, so a route that bf16 flips must not widen its bound.
+    bf16_error["logp"] = bf16_error["forced_logp"]
     if any("selections" in item for item in batch):
         bf16_error["selected"] = rounding_errors(True)
 
@@ -534,8 +536,6 @@ def main() -> None:
             with torch.no_grad():
                 item["near_ties"] = near_ties(tuned, item["tokens"])
                 item["base_near_ties"] = near_ties(base, item["tokens"])
-    is_clear = [i not in item.get("near_ties", []) for item in batch for i in range(len(item["tokens"]))]
-    bf16_error["logp"] = logp_error(run(torch.bfloat16)[0], scores)[is_clear].mean().item()
     save_file({key: value.contiguous() for key, value in grads.items()}, args.out / "grads.safetensors")
     load = dict(activations="nvfp4", input_scale=args.w4a4) if args.w4a4 else {}
     (args.out / "expected.json").write_text(
