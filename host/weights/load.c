@@ -10,11 +10,12 @@
 #include "kernels/numbers.h"
 
 static bool check_widths(const Model *model, Error *error) {
-    const Backend *backend = model->device.backend;
+    int multiple = model->device.backend->width_multiple;
     Width least = model->least_aligned;
-    return least.width % backend->width_multiple == 0 ||
-           FAIL(error, "%s is %d, but the %s device needs a multiple of %d; try --device cpu", least.field,
-                least.width, backend->name, backend->width_multiple);
+    return least.width % multiple == 0 ||
+           FAIL(error,
+                "%s is %d, but a GPU needs a multiple of %d, so this model runs only with --device cpu",
+                least.field, least.width, multiple);
 }
 
 // The next slice of the weights' allocation, or NULL while there is none and the slices are only counted.
