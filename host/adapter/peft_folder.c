@@ -14,6 +14,8 @@ struct PeftFolder {
     PeftConfig *config;
     TensorFiles *files;
     Loaded loaded[2]; // by Factor.is_b
+    // Set if the keys were renamed: how layers' names start in the model, and in the folder's config.
+    const char *model_prefix, *stored_prefix;
 };
 
 // Where a factor lies in a tensor. Its wide axis is a module's inputs in A, and its outputs in B.
@@ -46,7 +48,7 @@ void peft_folder_close(PeftFolder *folder) {
 
 Name stack_key(const Module *module, const char *middle, bool is_b) {
     Name name;
-    snprintf(name.text, sizeof name.text, "base_model.model.%s%slora_%c.weight", module->parent, middle,
+    snprintf(name.text, sizeof name.text, KEY_START "%s%slora_%c.weight", module->parent, middle,
              is_b ? 'B' : 'A');
     return name;
 }
@@ -57,6 +59,18 @@ static StoredTensor *find_stacked(const PeftFolder *folder, Factor factor) {
     return factor.module->role == ROLE_EXPERT
                ? tensor_files_find(folder->files, stack_key(factor.module, middle, factor.is_b).text)
                : NULL;
+}
+
+static bool starts_with(const char *text, const char *prefix) {
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+static bool find_shape(LoraShape *shape, const PeftFolder *folder, Name name, Error *error) {
+    Name stored = name;
+    if (folder->model_prefix && starts_with(name.text, folder->model_prefix))
+        snprintf(stored.text, sizeof stored.text, "%s%s", folder->stored_prefix,
+                 name.text + strlen(folder->model_prefix));
+    return peft_config_shape(shape, folder->config, stored.text, error);
 }
 
 static int fused_outputs(const Module *module) {
@@ -83,7 +97,7 @@ static bool view_fused(View *view, PeftFolder *folder, Factor factor, const char
     Name name;
     snprintf(name.text, sizeof name.text, "%s%s", module->parent,
              is_down(module) ? "down_proj" : "gate_up_proj");
-    if (!peft_config_shape(&view->shape, folder->config, name.text, error)) return false;
+    if (!find_shape(&view->shape, folder, name, error)) return false;
     int experts = module->matrices, rank = view->shape.rank,
         wide = factor.is_b ? fused_outputs(module) : module->cols;
     if ((int64_t)experts * rank > INT32_MAX)
@@ -120,7 +134,7 @@ static bool view_factor(View *view, PeftFolder *folder, Factor factor, Error *er
 
     Name name = module_name(module, factor.matrix, "", "");
     if (view->tensor) snprintf(name.text, sizeof name.text, "%s%s", module->parent, module->leaf);
-    if (!peft_config_shape(&view->shape, folder->config, name.text, error)) return false;
+    if (!find_shape(&view->shape, folder, name, error)) return false;
     int rows = factor_extent(factor, view->shape.rank).rows,
         cols = factor_extent(factor, view->shape.rank).cols;
     view->rank_stride = factor.is_b ? 1 : cols;
@@ -156,7 +170,26 @@ bool peft_folder_shares(PeftFolder *folder, Factor factor) {
     return tensor && tensor->dims == 3 && tensor->shape[0] == 1;
 }
 
+// transformers loads a multimodal checkpoint whole or as its text model alone, and PEFT's keys follow suit.
+static bool match_wrapper(PeftFolder *folder, const Model *model, Error *error) {
+    static const char *const keys[] = {KEY_START "model.layers.", KEY_START "model.language_model.layers."};
+    const TensorFiles *files = folder->files;
+    for (int own = 0; own < 2; own++) {
+        bool in_model = false, in_folder = false;
+        for (size_t i = 0; i < model->modules.count; i++)
+            in_model |= starts_with(model->modules.items[i]->parent, keys[own] + strlen(KEY_START));
+        for (size_t i = 0; i < files->tensors.count; i++)
+            in_folder |= starts_with(files->tensors.items[i].name, keys[!own]);
+        if (!in_model || !in_folder) continue;
+        folder->model_prefix = keys[own] + strlen(KEY_START);
+        folder->stored_prefix = keys[!own] + strlen(KEY_START);
+        return tensor_files_rename(folder->files, keys[!own], keys[own], error);
+    }
+    return true;
+}
+
 bool peft_folder_survey(LoraShape *shapes, PeftFolder *folder, const Model *model, Error *error) {
+    if (!match_wrapper(folder, model, error)) return false;
     const TensorFiles *files = folder->files;
     bool any = false;
     for (size_t i = 0; i < trunk_modules(model); i++) {

@@ -10,6 +10,8 @@
 #include "host/io/safetensors.h"
 #include "host/model/model.h"
 
+#define KEY_START "base_model.model."
+
 // One factor of one matrix: A [rank, module cols] or B [module rows, rank].
 typedef struct {
     const Module *module;
@@ -18,7 +20,7 @@ typedef struct {
 } Factor;
 
 static inline Name factor_key(Factor factor) {
-    return module_name(factor.module, factor.matrix, "base_model.model.",
+    return module_name(factor.module, factor.matrix, KEY_START,
                        factor.is_b ? ".lora_B.weight" : ".lora_A.weight");
 }
 

@@ -86,6 +86,23 @@ def test_what_peft_wrote_reads_saves_and_merges_to_its_log_probs(run_qhost, scor
     assert score("merged") == wanted
 
 
+@pytest.mark.parametrize("case", ["qwen3_5_moe", "qwen3_5"], ids=["wrapped", "bare"])
+def test_keys_may_be_those_of_the_wrapper_or_of_its_text_model(attempt, score, tmp_path, case):
+    score(case, CASES / case / "adapter")
+    tensors, config = read(tmp_path / "saved/fused")
+    own, other = "model.layers.", "model.language_model.layers."
+    if case == "qwen3_5_moe":
+        own, other = other, own
+    config["alpha_pattern"] = config.get("alpha_pattern", {}) | {f"^{own}0.linear_attn.out_proj": 19}
+    wanted = score(case, write(tmp_path / "own", tensors, config))
+    assert wanted != close_to(score(case, CASES / case / "adapter"), 1e-2)
+
+    renamed = {key.replace(own, other): value for key, value in tensors.items()}
+    config = json.loads(json.dumps(config).replace(own, other))
+    assert score(case, write(tmp_path / "other", renamed, config)) == wanted
+    assert "under two names" in attempt(case, write(tmp_path / "both", tensors | renamed, config)).stderr
+
+
 def test_the_fused_layout_is_pefts(score, tmp_path):
     score("qwen3_moe", FIXTURES / "down_alone")
     ours, theirs = read(tmp_path / "saved/fused")[0], read(FIXTURES / "down_alone")[0]
