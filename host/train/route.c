@@ -6,24 +6,31 @@
 
 typedef uint16_t Eight __attribute__((vector_size(16)));
 typedef uint8_t EightBytes __attribute__((vector_size(8)));
+typedef uint16_t Sixteen __attribute__((vector_size(32)));
 
-// Whether each layer's eight experts are distinct and in range. The largest models pick eight, and a step has
-// millions of routes, so these are compared all at once.
+// True only if each layer's eight experts are distinct and in range. The largest models pick eight, and a
+// step has millions of routes, so two layers are compared at once. It skips only the dense layers that come
+// first.
 static bool are_valid_eights(const uint16_t *picks, const ModelConfig *config) {
     uint16_t last = (uint16_t)(config->moe.experts - 1);
-    Eight faults = {0}, a;
-    for (int layer = 0; layer < config->layers; layer++, picks += 8) {
-        if (!config->moe.runs_in[layer]) continue;
-        memcpy(&a, picks, sizeof a);
-        Eight by_two = {a[2], a[3], a[4], a[5], a[6], a[7], a[0], a[1]},
-              by_four = {a[4], a[5], a[6], a[7], a[0], a[1], a[2], a[3]},
-              swapped = {a[1], a[0], a[3], a[2], a[5], a[4], a[7], a[6]};
-        faults |= (Eight)((a > last) | (a == by_two) | (a == by_four) | (swapped == a) | (swapped == by_two) |
-                          (swapped == by_four));
+    int first = 0, last_pair = config->layers - 2;
+    while (first <= last_pair && !config->moe.runs_in[first]) first++;
+    if (first > last_pair) return false;
+    Sixteen faults = {0}, a;
+    for (int layer = first; layer <= last_pair + 1; layer += 2) {
+        memcpy(&a, picks + (size_t)8 * MIN(layer, last_pair), sizeof a);
+        Sixteen by_two = {a[2],  a[3],  a[4],  a[5],  a[6],  a[7],  a[0], a[1],
+                          a[10], a[11], a[12], a[13], a[14], a[15], a[8], a[9]},
+                by_four = {a[4],  a[5],  a[6],  a[7],  a[0], a[1], a[2],  a[3],
+                           a[12], a[13], a[14], a[15], a[8], a[9], a[10], a[11]},
+                swapped = {a[1], a[0], a[3],  a[2],  a[5],  a[4],  a[7],  a[6],
+                           a[9], a[8], a[11], a[10], a[13], a[12], a[15], a[14]};
+        faults |= (Sixteen)((a > last) | (a == by_two) | (a == by_four) | (swapped == a) |
+                            (swapped == by_two) | (swapped == by_four));
     }
-    uint64_t halves[2];
-    memcpy(halves, &faults, sizeof halves);
-    return !(halves[0] | halves[1]);
+    uint64_t quarters[4];
+    memcpy(quarters, &faults, sizeof quarters);
+    return !(quarters[0] | quarters[1] | quarters[2] | quarters[3]);
 }
 
 bool route_check(const uint16_t *route, const ModelConfig *config, Error *error) {
@@ -88,7 +95,12 @@ void routes_unpack(int32_t *restrict picks, const uint8_t *restrict packed, int 
                    const ModelConfig *config) {
     size_t top_k = config->moe.top_k, count = rows * top_k;
     const uint8_t *low = packed + rows + layer * count, *high = low + config->layers * count;
-    for (size_t i = 0; i < count; i++) picks[i] = low[i];
+    enum { PAGE = 4096, LINE = 64, SPAN = 4 * LINE }; // the processor's own prefetching stops at each page
+    for (size_t first = 0; first < count; first += SPAN) {
+        for (size_t at = first + PAGE; at < MIN(first + PAGE + SPAN, count); at += LINE)
+            __builtin_prefetch(low + at);
+        for (size_t i = first; i < MIN(first + SPAN, count); i++) picks[i] = low[i];
+    }
     if (bytes_of_pick(config) > 1)
         for (size_t i = 0; i < count; i++) picks[i] |= high[i] << 8;
     for (const uint8_t *flag = packed; (flag = memchr(flag, 0, packed + rows - flag)); flag++)

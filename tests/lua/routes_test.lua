@@ -108,18 +108,25 @@ t.test("among eight experts, each repeated pair and each that is out of range is
   local folder = t.folder()
   local config = json.read(CASE .. "/model/config.json")
   config.n_routed_experts, config.num_experts_per_tok, config.n_group, config.topk_group = 16, 8, 1, 1
+  config.num_hidden_layers, config.indexer_types[4], config.mlp_layer_types = 4, "shared", nil
   json.write(folder .. "/config.json", config)
   local shape = require "qhost.model.declare"(folder)
-  local function split(picks)
-    local text = base64(pack({ picks }):rep(config.num_hidden_layers))
+  local function split(picks, layer)
+    local valid = { 1, 2, 3, 4, 5, 6, 7, 8 }
+    local layers = { valid, valid, valid, valid }
+    layers[layer] = picks
+    local text = base64(pack(layers))
     return require("qhost.native.routes").split(shape, text, 0, 2, 1)
   end
-  t.equal(#split { 1, 2, 3, 4, 5, 6, 7, 15 }, 1)
+  t.equal(#split({ 1, 2, 3, 4, 5, 6, 7, 15 }, 2), 1)
+  t.equal(#split({ 99, 0, 0, 0, 0, 0, 0, 0 }, 1), 1) -- a dense layer
   for i = 1, 8 do
     for j = 1, 8 do
       local picks = { 1, 2, 3, 4, 5, 6, 7, 8 }
       picks[i] = i == j and 16 or j
-      t.raises(i == j and "not 16" or ("expert %d twice"):format(j), split, picks)
+      for layer = 2, 4 do
+        t.raises(i == j and "not 16" or ("expert %d twice"):format(j), split, picks, layer)
+      end
     end
   end
 end)
