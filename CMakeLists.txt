@@ -56,7 +56,7 @@ target_link_libraries(qhost PRIVATE qhost_host)
 # qhost over a device that computes nothing, for tools/bench/host.lua.
 add_executable(bench_host ${cli_sources} tools/bench/idle_device.c)
 target_link_libraries(bench_host PRIVATE qhost_host -Wl,--wrap=cpu_backend_open,--wrap=mpi_collectives
-                      -Wl,--export-dynamic-symbol=collective_seconds)
+                      -Wl,--export-dynamic-symbol=collective_seconds,--export-dynamic-symbol=transfer_seconds)
 
 include(cmake/package.cmake)
 

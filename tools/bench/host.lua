@@ -53,7 +53,7 @@ for id = 1, allowed and model.vocab_size - 1 or 0 do
 end
 
 ffi.cdef [[
-  extern double collective_seconds; // of idle_device.c
+  extern double collective_seconds, transfer_seconds; // of idle_device.c
   int EVP_EncodeBlock(char *text, const char *bytes, int size);
 ]]
 
@@ -75,17 +75,25 @@ for first = 1, POOL_LAYERS - RUN_LAYERS do
   runs[first] = table.concat(pool, "", (first - 1) * TOP_K + 1, (first - 1 + RUN_LAYERS) * TOP_K)
 end
 
+local OPENING, header = '{"routed_experts": "', cfg.server == "vllm" and NPY_HEADER or ""
+local room = cfg.routes and #header + (cfg.tokens + 1000) * LAYERS * TOP_K * pick_bytes or 0
+local bytes, reply = ffi.new("char[?]", room), ffi.new("char[?]", 2 * room + 100, OPENING)
+
 ---A reply with a route for each token. Hardly two are equal, so that none is stored once for several tokens.
+---It is the only garbage made here, since the decoder's time includes the collector's.
 ---@param sequence qhost.Sequence
 ---@return string
 local function sent_routes(sequence)
-  local parts = {}
-  for i = 1, (#sequence.tokens - 1) * LAYERS / RUN_LAYERS do
-    parts[i] = runs[math.random(#runs)]
+  local size = #header
+  ffi.copy(bytes, header)
+  for _ = 1, (#sequence.tokens - 1) * LAYERS / RUN_LAYERS do
+    assert(size + #runs[1] <= room, "routes=true takes one turn")
+    ffi.copy(bytes + size, runs[math.random(#runs)], #runs[1])
+    size = size + #runs[1]
   end
-  local bytes = (cfg.server == "vllm" and NPY_HEADER or "") .. table.concat(parts)
-  local text = ffi.new("char[?]", 2 * #bytes)
-  return '{"routed_experts": "' .. ffi.string(text, ffi.C.EVP_EncodeBlock(text, bytes, #bytes)) .. '"}'
+  size = #OPENING + ffi.C.EVP_EncodeBlock(reply + #OPENING, bytes, size)
+  ffi.copy(reply + size, '"}')
+  return ffi.string(reply, size + 2)
 end
 
 ---@return qhost.Group[]
@@ -103,9 +111,9 @@ end
 
 local times, tokens, since = { collectives = 0 }, 0, { clock = 0, collectives = 0 }
 
----@param part? string to which the time since the last call goes, less that in collectives
+---@param part? string to which the time since the last call goes, less that in collectives and the device's transfers
 local function lap(part)
-  local now = { clock = os.clock(), collectives = ffi.C.collective_seconds }
+  local now = { clock = os.clock() - ffi.C.transfer_seconds, collectives = ffi.C.collective_seconds }
   if part then
     local collectives = now.collectives - since.collectives
     times[part] = (times[part] or 0) + now.clock - since.clock - collectives
