@@ -408,6 +408,8 @@ t.test(
     check {
       { "\\boxed{18 cm^3}", "18 cm", false, "18 cm^2" },
       { "It is 18 km/s", "18 km", false, "18 km per hour" },
+      { "\\boxed{\\$18 \\text{ per hour}}", "18", "$18", "18/hr", false, "18 dollars per day", "18 cents" },
+      { "\\boxed{18}", "18 per day", "$18/day", false, "18 per thousand", "18/ab" },
       { "It is 18℉", "18°", false, "18 °C" },
       { "\\boxed{18\\pi \\text{ cm}^2}", "18\\pi", false, "18\\pi m^2", "18" },
     }

@@ -10,6 +10,7 @@ local quantity = {}
 ---@field top? number of a fraction, an integer
 ---@field bottom? number
 ---@field unit? qhost.answers.Unit if it is a known one
+---@field divisor? string of a rate
 
 local EXACT_DIGITS = 15 -- that a Lua number always holds
 
@@ -116,8 +117,9 @@ function quantity.read(text)
     read = decimal(sign == "-" and "-" or "", digits, exponent)
   end
   local is_unit, unit = units.read(text:sub(after))
-  read.unit = unit
-  return is_unit and read or nil
+  local divisor, is_bare_rate = units.divisor(text:sub(after))
+  read.unit, read.divisor = unit, divisor
+  return (is_unit or is_bare_rate) and read or nil
 end
 
 ---@param a qhost.answers.Quantity
@@ -141,6 +143,7 @@ end
 ---@param b qhost.answers.Quantity
 ---@return boolean
 function quantity.equal(a, b)
+  if a.divisor and b.divisor and a.divisor ~= b.divisor then return false end
   if a.unit and b.unit then return units.agree(a.unit, b.unit) and same_number(a, b) end
   if b.unit then
     a, b = b, a

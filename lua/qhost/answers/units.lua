@@ -115,6 +115,20 @@ function units.read(tail)
   return true, { name = known.name, kind = known.kind, size = known.size, details = details }
 end
 
+---What a rate divides by, as in "per hour" or "/day".
+---@param tail string what follows a number
+---@return string? divisor
+---@return boolean? is_all whether the tail has nothing else, as after the number of "$18 per hour"
+function units.divisor(tail)
+  local at, word = tail:match "() per (%a%a+)$"
+  if not word then
+    at, word = tail:match "() ?/ ?(%a%a+)$"
+    word = word and units.find(word) and word -- 18/ab is a formula
+  end
+  if not word or word == "cent" or modifies(word) then return nil end
+  return (units.find(word) or { name = word:lower() }).name, at == 1
+end
+
 ---Whether two units can be the same: a part of either may be left out.
 ---@param a? qhost.answers.Unit
 ---@param b? qhost.answers.Unit
