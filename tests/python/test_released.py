@@ -122,6 +122,10 @@ def test_a_run_that_began_without_system_prompts_keeps_its_split(run_qhost, tmp_
         parts = [{"role": "assistant", "content": [{"type": "text", "text": "a"}]}]
         assert "a list or an object in another way" in train("run", 4, reply=parts)[1]
         assert "another way" not in train("unbroken", 4, reply=parts)[1]
+        for name in "checkpoints", "adapter":
+            shutil.rmtree(tmp_path / "run" / name)
+        for steps in 1, 2:  # it starts over, and then resumes
+            assert "4 of 12 examples have over max_length" in train("run", steps, "Be brief. " * 2)[1]
 
 
 def test_a_script_that_names_its_older_run_after_encoding_is_warned(run_qhost, tmp_path):

@@ -48,8 +48,9 @@ local function mark(path)
     if found.recipe ~= recipe and recipe ~= RECIPE_COPY then
       folder.refuse("%s holds a run of '%s'", path, found.recipe)
     end
-    if found.template_time then return end
-    found.template_time, found.older_records = today.frozen, older_run.is_in(path) or nil
+    local is_older = older_run.is_in(path) or nil -- a run that starts over no longer is
+    if found.template_time and found.older_records == is_older then return end
+    found.template_time, found.older_records = today.frozen, is_older
     return json.write(marker, found)
   end
   for _, name in ipairs(OUTPUTS) do
