@@ -178,6 +178,16 @@ def probe(command: list[str], log: Path, deadline: float) -> str:
     return text
 
 
+def expect_refusal(command: list[str], log: Path, deadline: float) -> str:
+    try:
+        run(command, log, deadline)
+    except CheckError:
+        if "would misread" not in log.read_text(errors="replace"):
+            raise
+        return "refused, since vLLM would ignore it"
+    raise CheckError("it wasn't refused")
+
+
 def train(command: list[str], log: Path, deadline: float) -> str:
     out = log.with_suffix("")
     run([*command, f"out={out}"], log, deadline)
@@ -217,7 +227,8 @@ def check(name: str, given: argparse.Namespace, began: float) -> bool:
                 checks["grpo_routes"] = train, [*grpo, "rollout_routes=true"]
             for what, targets in probed_modules(family).items():
                 command = [given.qhost, "-e", PROBE, *settings, f"targets={targets}", "rollout_max_gap=100"]
-                checks[what] = probe, command
+                is_ignored = what == "kv_b_proj" and "index_topk" in CONFIGS[family]
+                checks[what] = expect_refusal if is_ignored else probe, command
             for what, (measure, command) in checks.items():
                 try:
                     say(what, measure(command, folder / f"{what}.log", deadline))

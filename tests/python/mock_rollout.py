@@ -48,7 +48,8 @@ class Scorer:
         command = [qhost, "-e", f"local NAME = {json.dumps(str(model))}" + SCORER]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         self.model, self.lock, self.answers = str(model), threading.Lock(), {}
-        self.config = self.ask(config=True)
+        config = self.ask(config=True)
+        self.config = config.get("text_config", config)
 
     def ask(self, **question):
         line = json.dumps(question)

@@ -1,6 +1,7 @@
 """What SGLang and vLLM need in order to load an adapter, and to read it rightly."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -99,3 +100,37 @@ def test_modules_that_servers_fuse_are_published_together(start, client, case, t
     lua = f'policy = model:lora {{ rank = 2, targets = "{targets}" }} train() {SAMPLE}'
     assert client([server], lua=lua, model=model).shown[0] < 0.02
     assert leaves == set(published.split())
+
+
+@pytest.mark.parametrize(
+    ("case", "misreader", "other", "refused"),
+    [
+        ("glm_moe_dsa", ProcessedVllm, SGLang, "kv_b_proj"),
+        ("deepseek_v32", ProcessedVllm, SGLang, "kv_b_proj"),
+        ("gpt_oss", SGLang, ProcessedVllm, "gate_proj, up_proj"),
+        ("qwen3_5", SGLang, ProcessedVllm, "in_proj_qkv, in_proj_z, in_proj_b, in_proj_a"),
+        ("qwen3_5_moe", SGLang, ProcessedVllm, "in_proj_qkv, in_proj_z, in_proj_b, in_proj_a"),
+    ],
+)
+def test_a_server_that_would_misread_a_module_is_refused(start, client, case, misreader, other, refused):  # noqa: F811
+    model = ROOT / f"tests/cases/{case}/model"
+    server = start(misreader, model)
+
+    def sample(servers, targets, status=0):
+        urls = ",".join(one.url for one in servers)
+        lua = (
+            f'policy = model:lora {{ rank = 2, targets = "{targets}", rollout = "{urls}" }} train() {SAMPLE}'
+        )
+        return client([], lua=lua, model=model, status=status)
+
+    said = sample([server], "all", status=1).stderr
+    assert f"{server.url}: it would misread this model's LoRA on {refused};" in said
+    assert "is set aside" in sample([server, start(other, model)], "all").stderr
+    assert not any("load_lora" in path for path, _ in server.log)
+    assert sample([server], re.search(r"use targets=(\S+),", said)[1]).shown[0] < 0.02
+
+
+def test_vllm_takes_kv_b_proj_without_sparse_attention(start, client):  # noqa: F811
+    model = ROOT / "tests/cases/glm4_moe_lite/model"
+    lua = f'policy = model:lora {{ rank = 2, targets = "kv_b_proj" }} train() {SAMPLE}'
+    assert client([start(ProcessedVllm, model)], lua=lua, model=model).shown[0] < 0.02

@@ -11,6 +11,10 @@ function internals.model_handle(model) return model._handle end
 ---@return qhost.AdapterHandle?
 function internals.adapter_handle(policy) return policy and policy._handle end
 
+---@param policy table
+---@return qhost.AdapterShape
+function internals.adapter_shape(policy) return policy._shape end
+
 ---@param model qhost.Model
 ---@return qhost.ModelFacts
 function internals.facts(model) return model._handle:describe() end

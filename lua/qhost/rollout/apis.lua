@@ -30,6 +30,7 @@ local apis = {}
 ---@field gives_policy_logp fun(o: table, is_raw: boolean?): boolean whether its log-probs are those that qhost defines
 ---@field routes_layout? qhost.rollout.RoutesLayout
 ---@field may_be_raw? boolean whether its log-probs may ignore temperature and allowed ids
+---@field misread? table<string, string[]> by model_type, the modules whose LoRA it ignores or applies wrongly
 ---@field load_hint? string
 ---@field routes_hint string
 
@@ -124,6 +125,8 @@ apis.qhost = {
 ---ids no mass, and costs a 32-bit logit only about 1e-5.
 local ALLOWED_BIAS = 100
 
+local DELTA_NET_INPUTS = { "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a" }
+
 ---@type qhost.rollout.Api
 apis.sglang = {
   load = function(version, pinned)
@@ -145,6 +148,13 @@ apis.sglang = {
   end,
   read = native_read,
   gives_policy_logp = function(o) return o.top_k ~= 1 or o.temperature == 1 end, -- a greedy batch is untempered
+  misread = {
+    -- It interleaves gate's and up's rows of B, but then gives the first half gate's A, and the second up's.
+    gpt_oss = { "gate_proj", "up_proj" },
+    -- It knows only other names for the first two, and none for the others.
+    qwen3_5_text = DELTA_NET_INPUTS,
+    qwen3_5_moe_text = DELTA_NET_INPUTS,
+  },
   load_hint = "SGLang needs --enable-lora and --admin-api-key, and must " .. SHARED_FOLDER,
   routes_hint = "start SGLang with --enable-return-routed-experts",
 }
@@ -184,6 +194,8 @@ apis.vllm = {
   end,
   routes_layout = routes.npy_layout,
   may_be_raw = true,
+  -- Its sparse attention multiplies by the absorbed weights alone. Its dense MLA adds the LoRA.
+  misread = { glm_moe_dsa = { "kv_b_proj" }, deepseek_v32 = { "kv_b_proj" } },
   load_hint = "vLLM needs --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and must "
     .. SHARED_FOLDER
     .. ". If it expects `experts` as a module, add --enable-mixed-moe-lora-format",

@@ -41,6 +41,7 @@ local CLOSING_SECONDS = 5
 ---@field max_in_flight integer
 ---@field id string starts every request's id
 ---@field vocab_size integer
+---@field refusal fun(api: qhost.rollout.Api): string? why that kind of server can't take the adapter
 ---@field reply_bytes_per_token integer
 ---@field read fun(body: table, task: qhost.rollout.Task, api: qhost.rollout.Api): qhost.Completion
 ---@field on_completed fun(task: qhost.rollout.Task)
@@ -235,6 +236,7 @@ function fleet.connect(o)
     timeout = o.timeout,
     kind = o.kind,
     vocab_size = o.vocab_size,
+    refusal = o.refusal,
     next_id = function() -- of one width, since SGLang matches ids by prefix
       sent = sent + 1
       return ("%s-%012d"):format(o.id, sent)

@@ -89,7 +89,7 @@ end
 ---@return qhost.Rollouts
 local function connect(policy, urls)
   local get, model = common_settings.get, policy.model
-  local handle = declare(model.folder, { family = model.family })
+  local handle, declared = declare(model.folder, { family = model.family })
   if get "rollout_routes" and native_routes.size(handle) == 0 then
     usage.fail("rollout_routes=true needs a mixture of experts, and %s has none", model.name)
   end
@@ -106,6 +106,14 @@ local function connect(policy, urls)
     max_in_flight = get "rollout_requests",
     id = self.versions.id,
     vocab_size = model.vocab_size,
+    refusal = function(api)
+      local misread = api.misread and api.misread[declared.config.model_type] or {}
+      return portable.refusal(
+        internals.model_handle(model):modules(),
+        internals.adapter_shape(policy),
+        misread
+      )
+    end,
     reply_bytes_per_token = 2048 + 12 * native_routes.size(handle),
     read = function(body, task, api) return completion.read(body, task, api, model, handle) end,
     on_completed = function(task)

@@ -1,5 +1,7 @@
 -- An adapter in the form that SGLang and vLLM both read rightly. SGLang ignores use_rslora and the rank and
 -- alpha patterns, and both want the modules that they fuse to be adapted together or not at all.
+local modules = require "qhost.model.modules"
+
 local portable = {}
 
 ---@param all qhost.Module[]
@@ -26,6 +28,32 @@ function portable.shape(all, shape)
     end
   end
   return { rank = rank, alpha = scale * rank, use_rslora = false, targets = targets }
+end
+
+---Why a server can't be given the adapter in any form, if that is so.
+---@param all qhost.Module[]
+---@param shape qhost.AdapterShape
+---@param misread string[] the last names of the modules whose LoRA the server gets wrong
+---@return string?
+function portable.refusal(all, shape, misread)
+  local is_misread, is_adapted, is_listed, refused, sound = {}, {}, {}, {}, {}
+  for _, leaf in ipairs(misread) do
+    is_misread[leaf] = true
+  end
+  for _, target in ipairs(shape.targets) do
+    is_adapted[all[target.module].leaf] = true
+  end
+  for _, module in ipairs(all) do
+    local leaf = module.leaf
+    if modules.takes_adapter(module) and not is_listed[leaf] then
+      is_listed[leaf] = true
+      if not is_misread[leaf] then sound[#sound + 1] = leaf end
+      if is_misread[leaf] and is_adapted[leaf] then refused[#refused + 1] = leaf end
+    end
+  end
+  local text =
+    "it would misread this model's LoRA on %s; use targets=%s, or some of those, or sample from qhost serve"
+  return refused[1] and text:format(table.concat(refused, ", "), table.concat(sound, ","))
 end
 
 return portable

@@ -17,6 +17,7 @@ local LONGEST_PAUSE = 10 -- between tries at a server that is down
 ---@field timeout number
 ---@field kind? string of every server, if it is forced
 ---@field vocab_size integer
+---@field refusal fun(api: qhost.rollout.Api): string?
 ---@field next_id fun(): string
 ---@field others_are_up fun(server: qhost.rollout.Server): boolean
 ---@field on_change fun(server: qhost.rollout.Server) it came up, went down, or loaded an adapter
@@ -160,6 +161,8 @@ function Server:come_up(kind, info)
     local message = "it serves another model, with %d token ids and not %d"
     return self:set_aside(message:format(info.vocab_size, self.link.vocab_size))
   end
+  local refusal = self.link.refusal(apis[kind])
+  if refusal then return self:set_aside(refusal) end
   self.api, self.is_up = apis[kind], true
   self:unload_retired()
   self.link.on_change(self)
