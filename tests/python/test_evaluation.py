@@ -129,6 +129,27 @@ def test_the_last_step_competes_though_no_evaluation_is_due(succeed, tmp_path, l
     assert "eval" not in read_lines(tmp_path / "a/metrics.jsonl")[-1]
 
 
+@pytest.mark.parametrize("save_every", [0, 3])
+def test_a_last_step_that_a_signal_stopped_competes_on_resuming(succeed, run_qhost, tmp_path, save_every):
+    (tmp_path / "r.lua").write_text("""
+    local q = require "qhost"
+    local cfg = q.config { out = "a", eval_every = 2, save_every = 0 }
+    local run = q.run(q.load("builtin:glm-mini"):lora { rank = 1 }, cfg)
+    local done = run:keep("done", { steps = 0 })
+    run:evaluate(function() return { loss = 10 - done.steps } end)
+    for step in run:steps(3) do
+      done.steps = step
+      if step == 3 then io.popen("kill -TERM $PPID"):close() end
+    end
+    run:finish()
+    """)
+    recipe = ["r.lua", f"save_every={save_every}"]
+    assert "stopped after step 3" in run_qhost("--device", "cpu", *recipe).stderr
+    said = succeed(*recipe).stderr
+    assert "of step 3, with eval/loss 7" in said
+    assert succeed(*recipe).stderr == said  # which names the same checkpoint
+
+
 def test_eval_and_chat_name_what_they_cant_use(succeed, run_qhost, tmp_path):
     succeed(*GRPO, "held_out=1", "steps=0", "chat=false", "out=a")
     asked, before = ["data=q.jsonl", "max_tokens=1"], (tmp_path / "q.jsonl").read_text()

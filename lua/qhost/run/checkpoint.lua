@@ -213,6 +213,12 @@ function Checkpoints:leader()
   return best and (best.score or -math.huge) > -math.huge and best or nil
 end
 
+---@return boolean
+function Checkpoints:is_last_scored()
+  local all = stored(self)
+  return (all[1] and all[#all].score or -math.huge) > -math.huge
+end
+
 ---The best sound checkpoint.
 ---@return qhost.StoredCheckpoint?
 function Checkpoints:best()

@@ -205,16 +205,23 @@ function Run:batch(count)
   return self.epochs:take(count)
 end
 
+---@param self qhost.Run
+---@param first table the first evaluation
+local function choose_ranking(self, first)
+  self.saver.ranking.prefers_evaluation = eval_every(self) > 0 and ranking.has_headline(first)
+end
+
 ---Calls `measure` now, every `eval_every` steps and in run:finish. Its results are the metrics eval/NAME.
 ---@param measure fun(): table<string, number> `greedy`, `reward_mean` or `loss` picks the best checkpoint
 function Run:evaluate(measure)
   if type(measure) ~= "function" then error("evaluate: expected a function", 2) end
   local before = self:once("first evaluation", function()
     local result = measure()
-    self.saver.ranking.prefers_evaluation = eval_every(self) > 0 and ranking.has_headline(result)
+    choose_ranking(self, result)
     self.saver.ranking:add_first(result, saver.options(self.config).best_by)
     return result
   end)
+  choose_ranking(self, before) -- on a resume too
   json.write(self.folder .. "/first_evaluation.json", before)
   self.evaluation = { measure = measure, before = before, latest = self.state.step == 0 and before or nil }
 end
@@ -254,7 +261,7 @@ local function evaluate_if_due(self, metrics)
   local evaluation, began = self.evaluation, clock()
   if not evaluation then return end
   evaluation.latest = nil
-  self.saver.ranking.prefers_evaluation = eval_every(self) > 0 and ranking.has_headline(evaluation.before)
+  choose_ranking(self, evaluation.before)
   if eval_every(self) == 0 or metrics.step % eval_every(self) ~= 0 then return end
   evaluation.latest = evaluation.measure()
   metrics.eval = evaluation.latest
@@ -355,8 +362,13 @@ function Run:finish(summary)
   export(self)
   summary = settings.storable(summary)
   if evaluation then
+    local function latest()
+      evaluation.latest = evaluation.latest or evaluation.measure()
+      return evaluation.latest
+    end
+    if not evaluation.latest then self.saver:rank_last(latest) end
     summary.before = summary.before or evaluation.before
-    summary.after = summary.after or evaluation.latest or evaluation.measure()
+    summary.after = summary.after or latest()
   end
   summary.steps = self.state.step
   self.saver:settle()

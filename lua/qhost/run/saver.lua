@@ -209,6 +209,13 @@ function Saver:save_last()
   self:save_if_new()
 end
 
+---A signal in the last step leaves it unevaluated. This lets it compete when the run is resumed.
+---@param measure fun(): table
+function Saver:rank_last(measure)
+  if not ranking.is_evaluation(self.state.ranked_by) or self.checkpoints:is_last_scored() then return end
+  if self.ranking:add({ eval = measure() }, saver.options(self.config).best_by) then self:save_ranked() end
+end
+
 ---Returns once the steps that are done are durable.
 function Saver:save_if_new()
   self:settle()
