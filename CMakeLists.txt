@@ -40,8 +40,9 @@ add_library(qhost_host STATIC ${host_sources} ${PROJECT_BINARY_DIR}/modules.c)
 target_link_libraries(qhost_host PUBLIC qhost_kernels PkgConfig::LIBRARIES GIF::GIF ${CMAKE_DL_LIBS})
 target_include_directories(qhost_host SYSTEM PRIVATE ${LIBRETRO_HEADERS})
 
-# Their loops run over every token of a step, and -O2 leaves them scalar. No value changes.
+# Their loops run over every token of a step or every weight, and -O2 leaves them scalar. No value changes.
 set_source_files_properties(host/train/route.c host/bind/array_module.c host/bind/routes_module.c
+                            host/adapter/merge.c host/weights/format.c
                             PROPERTIES COMPILE_OPTIONS "${cpu_options};-fno-trapping-math")
 
 add_executable(qhost ${cli_sources})

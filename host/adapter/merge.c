@@ -4,13 +4,25 @@
 #include "host/weights/export.h"
 #include "kernels/numbers.h"
 
+// Memory that serves every tensor in turn, since fresh pages cost more than the arithmetic does.
+typedef struct {
+    void *data;
+    size_t bytes;
+} Buffer;
+
 typedef struct {
     Export export;
     PeftFolder *adapter;
     LoraShape *shapes; // by module
     DType type;
     size_t rounded;
+    Buffer weights, tensor;
 } Merge;
+
+static void *reserve(Buffer *buffer, size_t bytes) {
+    if (bytes > buffer->bytes) *buffer = (Buffer){memory_resize(buffer->data, bytes, 1), bytes};
+    return buffer->data;
+}
 
 // weights += scale * B A
 static bool add_update(Merge *m, float *weights, int index, int matrix, Error *error) {
@@ -36,19 +48,26 @@ static bool add_update(Merge *m, float *weights, int index, int matrix, Error *e
 }
 
 // Writes the matrix, with its update if it has one, to its place among the modules that it is stacked with.
-static bool merge_matrix(Merge *m, float *out, int index, int matrix, Error *error) {
+static bool merge_matrix(Merge *m, void *out, DType type, int index, int matrix, Error *error) {
     const Module *module = m->export.model->modules.items[index];
     StoredMatrix stored = source_matrix(m->export.source, module, matrix);
-    float *weights = stored_decode(&stored, module->held, &m->rounded, error);
-    bool merged = weights && (!m->shapes[index].rank || add_update(m, weights, index, matrix, error));
     size_t cols = module->cols, row_stride = module->stack.is_transposed ? 1 : cols,
            col_stride = module->stack.is_transposed ? (size_t)module->stack.parts * module->rows : 1;
-    for (int row = 0; merged && row < module->rows; row++) {
-        float *to = out + (module->stack.name ? stacked_row(module, row) : row) * row_stride;
-        for (size_t col = 0; col < cols; col++) to[col * col_stride] = weights[row * cols + col];
+    float *weights = reserve(&m->weights, module->rows * cols * sizeof *weights);
+    if (!stored_decode(weights, &stored, module->held, &m->rounded, error) ||
+        (m->shapes[index].rank && !add_update(m, weights, index, matrix, error)))
+        return false;
+#pragma omp parallel for
+    for (int row = 0; row < module->rows; row++) {
+        size_t start = (module->stack.name ? stacked_row(module, row) : row) * row_stride;
+        const float *from = weights + row * cols;
+        if (type == DTYPE_F32)
+            for (size_t col = 0; col < cols; col++) ((float *)out)[start + col * col_stride] = from[col];
+        else
+            for (size_t col = 0; col < cols; col++)
+                ((uint16_t *)out)[start + col * col_stride] = bf16_encode(from[col]);
     }
-    free(weights);
-    return merged;
+    return true;
 }
 
 // One tensor, for `matrices` matrices from `first` on of each of `parts` modules from `index` on.
@@ -68,23 +87,21 @@ static bool put_tensor(Merge *m, const char *name, int index, int parts, int fir
     }
     if (!changes) return true;
 
-    size_t size = (size_t)module->rows * module->cols;
-    float *values = e->writing ? memory_zeroed(size * matrices * parts, sizeof *values) : NULL;
+    size_t size = (size_t)module->rows * module->cols * dtype_size(type);
+    char *values = e->writing ? reserve(&m->tensor, size * matrices * parts) : NULL;
     bool written = true;
     for (int i = 0; written && i < matrices * parts; i++) {
         StoredMatrix stored =
             source_matrix(e->source, e->model->modules.items[index + i % parts], first + i / parts);
         export_drop(e, &stored);
-        written = !values || merge_matrix(m, values + (i - i % parts) * size, index + i % parts,
+        written = !values || merge_matrix(m, values + (i - i % parts) * size, type, index + i % parts,
                                           first + i / parts, error);
     }
     int64_t rows = (int64_t)parts * module->rows, cols = module->cols;
     const int64_t shape[] = {matrices, module->stack.is_transposed ? cols : rows,
                              module->stack.is_transposed ? rows : cols};
     int dims = module->stack.name ? 3 : 2;
-    written = written && export_put_floats(e, name, type, dims, shape + 3 - dims, values, error);
-    free(values);
-    return written;
+    return written && export_put_values(e, name, type, dims, shape + 3 - dims, values, error);
 }
 
 // A family that stacks its experts gets them stacked, since transformers reads them no other way.
@@ -112,5 +129,7 @@ bool merge_adapter(const Model *model, const WeightSource *source, const char *a
     if (merged) source_report_rounding(m.rounded);
     peft_folder_close(m.adapter);
     free(m.shapes);
+    free(m.weights.data);
+    free(m.tensor.data);
     return merged;
 }

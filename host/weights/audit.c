@@ -55,8 +55,11 @@ static bool matches_file(const float *found, Device *device, const WeightSource 
         linear->first_row + index % linear_slices(linear) * linear->row_step + probed_row(linear, index);
     row.rows = 1;
     StoredMatrix whole = source_matrix(source, module, matrix);
-    float *stored = stored_decode(&whole, row, NULL, error);
-    if (!stored) return false;
+    float *stored = NEW(float, row.cols);
+    if (!stored_decode(stored, &whole, row, NULL, error)) {
+        free(stored);
+        return false;
+    }
     if (module->quantize && source_stored_type(source, module) != DTYPE_NVFP4)
         round_to_nvfp4(stored, row.cols, device, linear->weight.tensor_scales + index);
     bool equal = true;

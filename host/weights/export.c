@@ -10,7 +10,8 @@ static bool put(Export *e, const char *name, const char *dtype, int dims, const 
         tensor_writer_declare(&e->writer, name, dtype, dims, shape);
         return true;
     }
-    progress_update(&e->progress, (double)e->writer.appended + 1, NULL);
+    size_t size = e->writer.tensors.items[e->writer.appended].bytes;
+    progress_update(&e->progress, e->progress.done + (double)size, NULL);
     return tensor_writer_append(&e->writer, bytes, error);
 }
 
@@ -27,29 +28,28 @@ void export_drop(Export *e, const StoredMatrix *matrix) {
         if (suffixes[i]) export_drop_tensor(e, stored_part(matrix, suffixes[i]));
 }
 
-bool export_put_floats(Export *e, const char *name, DType type, int dims, const int64_t *shape, float *values,
-                       Error *error) {
-    size_t count = values && type == DTYPE_BF16;
-    for (int i = 0; i < dims; i++) count *= shape[i];
-    for (size_t i = 0; i < count; i++) {
-        uint16_t half = bf16_encode(values[i]);
-        memcpy((char *)values + i * sizeof half, &half, sizeof half);
-    }
+bool export_put_values(Export *e, const char *name, DType type, int dims, const int64_t *shape,
+                       const void *values, Error *error) {
     return put(e, name, type == DTYPE_BF16 ? "BF16" : "F32", dims, shape, values, error);
 }
 
 // As one plain tensor of its own.
 static bool put_decoded(Export *e, const StoredMatrix *matrix, Error *error) {
     const Format *format = format_of(matrix);
-    float *values =
-        e->writing ? stored_decode(matrix, (Slice){.rows = matrix->rows, .cols = matrix->cols}, NULL, error)
-                   : NULL;
+    DType type = format->is_quantized ? DTYPE_BF16 : format->type;
+    int rows = matrix->rows, cols = matrix->cols;
+    size_t count = e->writing ? (size_t)rows * cols : 0;
+    Tensor decoded = tensor_matrix(NEW(float, count), DTYPE_F32, rows, cols),
+           out = tensor_matrix(memory_zeroed(count, dtype_size(type)), type, rows, cols);
+    bool is_ready =
+        !count || stored_decode(decoded.data, matrix, (Slice){.rows = rows, .cols = cols}, NULL, error);
+    if (count) RUN(&e->device, copy, out, decoded);
     export_drop(e, matrix);
     Name name = stored_name(&(StoredMatrix){.stem = matrix->stem}, ".weight"); // and not its stack's
-    bool written = (values || !e->writing) &&
-                   export_put_floats(e, name.text, format->is_quantized ? DTYPE_BF16 : format->type, 2,
-                                     (int64_t[]){matrix->rows, matrix->cols}, values, error);
-    free(values);
+    bool written =
+        is_ready && export_put_values(e, name.text, type, 2, (int64_t[]){rows, cols}, out.data, error);
+    free(decoded.data);
+    free(out.data);
     return written;
 }
 
@@ -155,7 +155,9 @@ bool export_run(Export *e, PutMatrix *put_matrix, const char *activity, Error *e
     e->dropped = NEW(bool, e->source->files ? e->source->files->tensors.count : 0);
     bool written = put_all(e, put_matrix, error);
     e->writing = true;
-    e->progress = progress_begin(activity, (double)e->writer.tensors.count);
+    size_t bytes = 0;
+    for (size_t i = 0; i < e->writer.tensors.count; i++) bytes += e->writer.tensors.items[i].bytes;
+    e->progress = progress_begin(activity, (double)bytes);
     written = written && put_all(e, put_matrix, error);
     progress_end(&e->progress);
     free(e->dropped);

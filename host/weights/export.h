@@ -27,9 +27,9 @@ bool export_run(Export *e, PutMatrix *put_matrix, const char *activity, Error *e
 void export_drop(Export *e, const StoredMatrix *matrix);
 void export_drop_tensor(Export *e, const StoredTensor *tensor); // NULL is allowed
 
-// `values` is NULL unless it is writing, and is overwritten.
-bool export_put_floats(Export *e, const char *name, DType type, int dims, const int64_t *shape, float *values,
-                       Error *error);
+// `values` are BF16 or F32, and are read only when it is writing.
+bool export_put_values(Export *e, const char *name, DType type, int dims, const int64_t *shape,
+                       const void *values, Error *error);
 
 // Writes the source's tensors into `folder`, quantizing the modules that ask for it. The experts of a
 // stack that changes get tensors of their own.

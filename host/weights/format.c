@@ -357,18 +357,29 @@ void host_matrix_free(HostMatrix *host) {
     free(host->scales);
 }
 
-float *stored_decode(const StoredMatrix *matrix, Slice slice, size_t *rounded, Error *error) {
+static void decode_range(float *restrict values, const HostMatrix *host, size_t start, size_t end) {
+    if (host->type == DTYPE_F32)
+        memcpy(values + start, (const float *)host->values + start, (end - start) * sizeof *values);
+    for (size_t i = start; host->type == DTYPE_BF16 && i < end; i++)
+        values[i] = bf16_decode(((const uint16_t *)host->values)[i]);
+    for (size_t i = start; host->type == DTYPE_NVFP4 && i < end; i += NVFP4_BLOCK) {
+        // A block has only 16 values to choose from, and looking them up has no branch on the sign.
+        float choices[16], scale = e4m3_decode(host->scales[i / NVFP4_BLOCK]);
+        for (unsigned code = 0; code < 16; code++)
+            choices[code] = e2m1_decode(code) * scale * host->tensor_scale;
+        const uint8_t *codes = (const uint8_t *)host->values + i / 2;
+        for (int k = 0; k < NVFP4_BLOCK; k++) values[i + k] = choices[codes[k / 2] >> k % 2 * 4 & 15];
+    }
+}
+
+bool stored_decode(float *values, const StoredMatrix *matrix, Slice slice, size_t *rounded, Error *error) {
+    enum { WORTH_THREADS = 1 << 17 };
     HostMatrix host = {0};
     bool read = stored_read(&host, matrix, slice, error);
     if (rounded) *rounded += host.rounded;
-    if (read && host.type == DTYPE_F32) return host.values;
-    size_t count = (size_t)slice.rows * slice.cols;
-    float *values = read ? NEW(float, count) : NULL;
-    for (size_t i = 0; read && host.type == DTYPE_BF16 && i < count; i++)
-        values[i] = bf16_decode(((const uint16_t *)host.values)[i]);
-    for (size_t i = 0; read && host.type == DTYPE_NVFP4 && i < count; i += NVFP4_BLOCK)
-        nvfp4_decode_block(values + i, (const uint8_t *)host.values + i / 2, host.scales[i / NVFP4_BLOCK],
-                           host.tensor_scale);
+    size_t rows = read ? slice.rows : 0, cols = slice.cols;
+#pragma omp parallel for if (rows * cols > WORTH_THREADS)
+    for (size_t row = 0; row < rows; row++) decode_range(values, &host, row * cols, (row + 1) * cols);
     host_matrix_free(&host);
-    return values;
+    return read;
 }

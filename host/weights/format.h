@@ -59,8 +59,8 @@ Name stored_name(const StoredMatrix *matrix, const char *suffix);
 // These two follow the format's check. Call host_matrix_free whether or not the first succeeds. It takes a
 // `host` that is zeroed but for its place.
 bool stored_read(HostMatrix *host, const StoredMatrix *matrix, Slice slice, Error *error);
-// Its result is to be freed. It adds HostMatrix.rounded to `rounded`, unless that is NULL.
-float *stored_decode(const StoredMatrix *matrix, Slice slice, size_t *rounded, Error *error);
+// It adds HostMatrix.rounded to `rounded`, unless that is NULL.
+bool stored_decode(float *values, const StoredMatrix *matrix, Slice slice, size_t *rounded, Error *error);
 void host_matrix_free(HostMatrix *host);
 
 static inline bool host_matrix_is_in_place(const HostMatrix *host) {

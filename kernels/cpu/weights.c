@@ -24,15 +24,39 @@ static void nvfp4_store(Backend *backend, Weight weight, int index, const uint8_
     memcpy(matrix + size / 2, scales, size / NVFP4_BLOCK);
 }
 
+// Eight values as e2m1_encode has them, a nibble each. A comparison gives -1 where it holds.
+INLINE uint32_t e2m1_word(Floats v) {
+    Floats m = larger(v, -v);
+    Ints codes =
+        -((m > 0.25f) + (m >= 0.75f) + (m > 1.25f) + (m >= 1.75f) + (m > 2.5f) + (m >= 3.5f) + (m > 5.0f));
+    codes |= (v < 0.0f) & 8;
+    uint32_t word = 0;
+    for (int i = 0; i < LANES; i++) word |= (uint32_t)codes[i] << 4 * i;
+    return word;
+}
+
+// nvfp4_encode_block in vectors, for finite values.
+INLINE uint8_t encode_block(uint8_t *codes, Floats low, Floats high, float tensor_scale) {
+    float most = largest(larger(larger(low, -low), larger(high, -high)));
+    float wanted = most > 0 ? most / (E2M1_MAX * tensor_scale) : 1;
+    uint8_t scale = e4m3_encode(wanted < E4M3_MIN ? E4M3_MIN : wanted > E4M3_MAX ? E4M3_MAX : wanted);
+    float step = e4m3_decode(scale) * tensor_scale;
+    memcpy(codes, (uint32_t[]){e2m1_word(low / step), e2m1_word(high / step)}, NVFP4_BLOCK / 2);
+    return scale;
+}
+
 static void nvfp4_quantize(Backend *backend, uint8_t *codes, uint8_t *scales, Tensor in, float tensor_scale) {
     (void)backend;
     PARALLEL_FOR(4 * elements(in))
     for (int row = 0; row < in.rows; row++) {
         for (int col = 0; col < in.cols; col += NVFP4_BLOCK) {
-            float values[NVFP4_BLOCK];
+            Floats halves[2];
+            for (int i = 0; i < 2; i++) {
+                const void *values = tensor_at(in, row, 0, col + i * LANES);
+                halves[i] = in.type == DTYPE_BF16 ? widen(values) : load(values, LANES);
+            }
             size_t at = (size_t)row * in.cols + col;
-            cpu_widen(values, tensor_at(in, row, 0, col), in.type, NVFP4_BLOCK);
-            scales[at / NVFP4_BLOCK] = nvfp4_encode_block(codes + at / 2, values, tensor_scale);
+            scales[at / NVFP4_BLOCK] = encode_block(codes + at / 2, halves[0], halves[1], tensor_scale);
         }
     }
 }

@@ -5,6 +5,7 @@
 
 #include "host/base/memory.h"
 #include "kernels/backend.h"
+#include "kernels/numbers.h"
 #include "tests/unit/check.h"
 
 static Backend *cpu;
@@ -177,10 +178,33 @@ static void check_attention(void) {
     CHECK(near_zero(d.queries) && near_zero(d.keys) && near_zero(d.values));
 }
 
+// The vector quantizer gives the scalar one's bytes: for ties, both zeros, and scales past either end.
+static void check_quantizing(DType type) {
+    enum { ROWS = 64, WIDTH = 256, BLOCKS = ROWS * WIDTH / NVFP4_BLOCK };
+    Tensor values = noise(DTYPE_F32, ROWS, 1, WIDTH), in = noise(type, ROWS, 1, WIDTH);
+    for (int row = 0; row < ROWS; row++) {
+        for (int col = 0; col < WIDTH; col++) {
+            float *value = at(values, row, 0, col);
+            if (row % 2) *value = col % NVFP4_BLOCK ? copysignf((float)draw(0, 24) / 4, *value) : E2M1_MAX;
+            *value *= row ? ldexpf(1, 12 - row / 2) : 0;
+        }
+    }
+    cpu->ops->copy(cpu, in, values);
+    cpu->ops->copy(cpu, values, in);
+    uint8_t codes[BLOCKS][NVFP4_BLOCK / 2], scales[BLOCKS], expected[NVFP4_BLOCK / 2];
+    cpu->ops->nvfp4_quantize(cpu, *codes, scales, in, 0.5f);
+    for (size_t i = 0; i < BLOCKS; i++) {
+        CHECK(scales[i] == nvfp4_encode_block(expected, (float *)values.data + i * NVFP4_BLOCK, 0.5f));
+        CHECK(memcmp(codes[i], expected, sizeof expected) == 0);
+    }
+}
+
 int main(void) {
     cpu = cpu_backend_open();
     for (int round = 0; round < 48; round++) check_product((DType)(round % 3), round % 2);
     check_attention();
+    check_quantizing(DTYPE_F32);
+    check_quantizing(DTYPE_BF16);
     CHECK(!cpu->ops->wait(cpu));
     cpu->ops->close(cpu);
     for (size_t i = 0; i < allocations.count; i++) free(allocations.items[i]);
