@@ -163,13 +163,13 @@ class Engine:
         return seconds
 
     def step_seconds(self, count: int, samples: int, length: int) -> float:
-        """What one more token adds. The median passes over a kernel that compiles late."""
+        """What one more token adds. A first pair of runs compiles what kernels it still needs."""
         prompts = self.prompts(count, length)
         self.seconds(prompts, 1, 1)  # caches them
         extra = [
             self.seconds(prompts, samples, MANY_STEPS) - self.seconds(prompts, samples, FEW_STEPS)
-            for _ in range(REPEATS)
-        ]
+            for _ in range(1 + REPEATS)
+        ][1:]
         steps = [seconds / (MANY_STEPS - FEW_STEPS) for seconds in extra]
         each = ", ".join(f"{1e3 * step:.2f}" for step in steps)
         print(
