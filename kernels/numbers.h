@@ -69,12 +69,17 @@ HOST_DEVICE float nvfp4_tensor_scale(float largest) {
     return largest > 0 ? largest / (E2M1_MAX * E4M3_MAX) : 1;
 }
 
+// The scale that maps a block's largest magnitude to the largest code, or as near as E4M3 allows.
+HOST_DEVICE uint8_t nvfp4_block_scale(float largest, float tensor_scale) {
+    float wanted = largest > 0 ? largest / (E2M1_MAX * tensor_scale) : 1;
+    return e4m3_encode(fminf(fmaxf(wanted, E4M3_MIN), E4M3_MAX));
+}
+
 // Quantizes 16 values as ModelOpt does: writes 8 bytes of codes, low nibble first, and returns their scale.
 HOST_DEVICE uint8_t nvfp4_encode_block(uint8_t *codes, const float *values, float tensor_scale) {
     float largest = 0;
     for (int i = 0; i < NVFP4_BLOCK; i++) largest = fabsf(values[i]) > largest ? fabsf(values[i]) : largest;
-    float wanted = largest > 0 ? largest / (E2M1_MAX * tensor_scale) : 1;
-    uint8_t scale = e4m3_encode(fminf(fmaxf(wanted, E4M3_MIN), E4M3_MAX));
+    uint8_t scale = nvfp4_block_scale(largest, tensor_scale);
     float step = e4m3_decode(scale) * tensor_scale;
     for (int i = 0; i < NVFP4_BLOCK; i += 2)
         codes[i / 2] = (uint8_t)(e2m1_encode(values[i] / step) | e2m1_encode(values[i + 1] / step) << 4);

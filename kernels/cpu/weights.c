@@ -38,8 +38,7 @@ INLINE uint32_t e2m1_word(Floats v) {
 // nvfp4_encode_block in vectors, for finite values.
 INLINE uint8_t encode_block(uint8_t *codes, Floats low, Floats high, float tensor_scale) {
     float most = largest(larger(larger(low, -low), larger(high, -high)));
-    float wanted = most > 0 ? most / (E2M1_MAX * tensor_scale) : 1;
-    uint8_t scale = e4m3_encode(wanted < E4M3_MIN ? E4M3_MIN : wanted > E4M3_MAX ? E4M3_MAX : wanted);
+    uint8_t scale = nvfp4_block_scale(most, tensor_scale);
     float step = e4m3_decode(scale) * tensor_scale;
     memcpy(codes, (uint32_t[]){e2m1_word(low / step), e2m1_word(high / step)}, NVFP4_BLOCK / 2);
     return scale;
