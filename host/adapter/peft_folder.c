@@ -61,13 +61,9 @@ static StoredTensor *find_stacked(const PeftFolder *folder, Factor factor) {
                : NULL;
 }
 
-static bool starts_with(const char *text, const char *prefix) {
-    return strncmp(text, prefix, strlen(prefix)) == 0;
-}
-
 static bool find_shape(LoraShape *shape, const PeftFolder *folder, Name name, Error *error) {
     Name stored = name;
-    if (folder->model_prefix && starts_with(name.text, folder->model_prefix))
+    if (folder->model_prefix && string_starts_with(name.text, folder->model_prefix))
         snprintf(stored.text, sizeof stored.text, "%s%s", folder->stored_prefix,
                  name.text + strlen(folder->model_prefix));
     return peft_config_shape(shape, folder->config, stored.text, error);
@@ -177,9 +173,9 @@ static bool match_wrapper(PeftFolder *folder, const Model *model, Error *error) 
     for (int own = 0; own < 2; own++) {
         bool in_model = false, in_folder = false;
         for (size_t i = 0; i < model->modules.count; i++)
-            in_model |= starts_with(model->modules.items[i]->parent, keys[own] + strlen(KEY_START));
+            in_model |= string_starts_with(model->modules.items[i]->parent, keys[own] + strlen(KEY_START));
         for (size_t i = 0; i < files->tensors.count; i++)
-            in_folder |= starts_with(files->tensors.items[i].name, keys[!own]);
+            in_folder |= string_starts_with(files->tensors.items[i].name, keys[!own]);
         if (!in_model || !in_folder) continue;
         folder->model_prefix = keys[own] + strlen(KEY_START);
         folder->stored_prefix = keys[!own] + strlen(KEY_START);

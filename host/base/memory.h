@@ -49,6 +49,10 @@ char *string_copy(const char *text); // NULL gives NULL
         (array).count += (n);                                                                                \
     } while (0)
 
+static inline bool string_starts_with(const char *text, const char *prefix) {
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
 static inline size_t round_up(size_t value, size_t multiple) {
     return (value + multiple - 1) / multiple * multiple;
 }

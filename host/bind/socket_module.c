@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 
 #include "host/base/clock.h"
+#include "host/base/memory.h"
 #include "host/bind/bind.h"
 #include "host/bind/interrupt_module.h"
 #include "host/io/local_socket.h"
@@ -68,7 +69,7 @@ static struct {
 } calling;
 
 static bool is_in_library(lua_State *L, lua_Debug *place) {
-    return lua_getinfo(L, "S", place) && strncmp(place->source, "@lua/qhost/", strlen("@lua/qhost/")) == 0;
+    return lua_getinfo(L, "S", place) && string_starts_with(place->source, "@lua/qhost/");
 }
 
 // A hook that raises "interrupted" once the client or a signal asks. The library's code gets the error once,

@@ -210,7 +210,7 @@ bool tensor_files_rename(TensorFiles *files, const char *from, const char *to, E
     name_map_free(&files->by_name);
     for (size_t i = 0; i < files->tensors.count; i++) {
         char *old = files->tensors.items[i].name, *name = old;
-        if (strncmp(old, from, strlen(from)) == 0) {
+        if (string_starts_with(old, from)) {
             files->tensors.items[i].name = name = string_format("%s%s", to, old + strlen(from));
             free(old);
         }

@@ -67,7 +67,7 @@ static bool read_merges(Bpe *bpe, const cJSON *json, Error *error) {
     int rank = 0;
     const cJSON *item;
     cJSON_ArrayForEach(item, json) {
-        if (cJSON_IsString(item) && strncmp(item->valuestring, "#version", strlen("#version")) == 0) continue;
+        if (cJSON_IsString(item) && string_starts_with(item->valuestring, "#version")) continue;
         Merge *merge = &bpe->merges[rank];
         if (!read_merge(bpe, merge, item, error)) return FAIL_IN(error, "merge %d", rank + 1);
         name_map_put(&bpe->ranks, (const char *)merge->pair, sizeof merge->pair, rank++);

@@ -1,6 +1,7 @@
 -- An adapter in the form that SGLang and vLLM both read rightly. SGLang ignores use_rslora and the rank and
 -- alpha patterns, and both want the modules that they fuse to be adapted together or not at all.
 local modules = require "qhost.model.modules"
+local tables = require "qhost.tables"
 
 local portable = {}
 
@@ -36,10 +37,7 @@ end
 ---@param misread string[] the last names of the modules whose LoRA the server gets wrong
 ---@return string?
 function portable.refusal(all, shape, misread)
-  local is_misread, is_adapted, is_listed, refused, sound = {}, {}, {}, {}, {}
-  for _, leaf in ipairs(misread) do
-    is_misread[leaf] = true
-  end
+  local is_misread, is_adapted, is_listed, refused, sound = tables.set(misread), {}, {}, {}, {}
   for _, target in ipairs(shape.targets) do
     is_adapted[all[target.module].leaf] = true
   end
