@@ -16,6 +16,7 @@ from workloads import config_folder, rehearse, report_timing
 
 RANK = 32
 PEERS = {"lora": ("vLLM, LoRA", RANK), "base": ("vLLM, no LoRA", 0)}
+Steps = dict[str, dict[str, dict[str, float]]]  # by shape and routing, as vllm_peer.py writes them
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -25,21 +26,27 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--engines", nargs="+", choices=PEERS, default=list(PEERS), help="vLLM's; by default each")
 
 
-def time_peer(report: Report, folder: Path, shapes: str, name: str, rank: int) -> dict[str, float]:
-    """By shape, the seconds of a step. If the model's own formats fail, only the experts are quantized."""
+def time_peer(report: Report, folder: Path, shapes: str, name: str, rank: int) -> Steps:
+    """As much as it measured. If the model's own formats fail, only the experts are quantized."""
     published = "quantization_config" in json.loads((folder / "config.json").read_text())
     for formats in ["published"] * published + ["experts"]:
         with tempfile.TemporaryDirectory() as work:
             command: list[Any] = [sys.executable, Path(__file__).with_name("vllm_peer.py")]
             with child([*command, folder, shapes, str(rank), formats, work]) as process:
                 status = process.wait()
+            if status:
+                report.fail(f"{name} with the formats '{formats}' exited with {status}")
             if (results := Path(work, "steps.json")).exists():
                 if formats == "experts":
                     report.note(f"{name} had NVFP4 routed experts, and all else in bf16.")
-                steps: dict[str, float] = json.loads(results.read_text())
+                steps: Steps = json.loads(results.read_text())
                 return steps
-        report.fail(f"{name} with the formats '{formats}' exited with {status}")
     return {}
+
+
+def compare(name: str, step: dict[str, float], ours: float) -> str:
+    hit = f"{step['experts_hit']:.1f} experts" if "experts_hit" in step else "experts not counted"
+    return against(f"{name} ({hit})", milliseconds(step["seconds"]), step["seconds"] / ours)
 
 
 def run(report: Report, options: argparse.Namespace) -> None:
@@ -52,12 +59,10 @@ def run(report: Report, options: argparse.Namespace) -> None:
     with timed_on_empty_gpu():
         plan = rehearse(options.build, model, *settings)
     for timing in plan["rehearsal"]["timings"]:
-        theirs = {name: steps[timing["shape"]] for name, steps in peers.items() if steps}
         ratios = (
-            against(name, milliseconds(step), step / timing["seconds"]) for name, step in theirs.items()
+            compare(f"{name}, {routing}", step, timing["seconds"])
+            for name, steps in peers.items()
+            for routing, step in steps.get(timing["shape"], {}).items()
         )
         report_timing(report, timing, *ratios)
-    report.note(
-        "qhost's routes are drawn evenly. vLLM's seeded routers choose for themselves and hit fewer experts, "
-        "which favours it."
-    )
+    report.note("qhost's routes are drawn evenly. vLLM is timed with its seeded routes, and with even ones.")

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 FREE_SHARE = 0.95
 
@@ -26,16 +26,18 @@ def locked(mode: int) -> Iterator[None]:
 
 
 @contextmanager
-def starting() -> Iterator[None]:
-    """Nothing is timed meanwhile, so a start that lasts past BENCH_START_BY prints its stack and exits."""
+def untimed(limit: float) -> Iterator[None]:
+    """Nothing is timed meanwhile, so after `limit` seconds the process prints its stack and exits."""
     with locked(fcntl.LOCK_SH):
-        faulthandler.dump_traceback_later(
-            max(float(os.environ["BENCH_START_BY"]) - time.time(), 1), exit=True
-        )
+        faulthandler.dump_traceback_later(limit, exit=True)
         try:
             yield
         finally:
             faulthandler.cancel_dump_traceback_later()
+
+
+def starting() -> AbstractContextManager[None]:
+    return untimed(max(float(os.environ["BENCH_START_BY"]) - time.time(), 1))
 
 
 @contextmanager

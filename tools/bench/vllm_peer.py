@@ -1,23 +1,23 @@
 """Times vLLM's decoding on seeded weights: vllm_peer.py CONFIG_FOLDER SHAPES RANK FORMATS WORK_FOLDER
 
 FORMATS is "published", for the config's own, or "experts": routed experts in NVFP4, and all else in bf16. The cache
-is bf16, and a RANK of 0 means no LoRA. WORK_FOLDER/steps.json gets the seconds of a step for each shape,
-PROMPTSxSAMPLESxPROMPT_TOKENS.
+is bf16, and a RANK of 0 means no LoRA. For each shape, PROMPTSxSAMPLESxPROMPT_TOKENS, and each routing,
+WORK_FOLDER/steps.json gets a step's `seconds` and `experts_hit`. It is saved after every figure.
 """
 
 import gc
 import json
 import math
 import random
-import statistics
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from turns import starting, timed
+from turns import starting, timed, untimed
 from vllm import LLM, SamplingParams
 from vllm.config import ModelConfig
 from vllm.lora import lora_model, model_manager
@@ -25,7 +25,12 @@ from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
-FEW_STEPS, MANY_STEPS, REPEATS = 9, 41, 3  # as in `qhost plan --rehearse`
+FEW_STEPS, MANY_STEPS = 9, 41  # as in `qhost plan --rehearse`
+LEAST_REPEATS, LEAST_SECONDS = 2, 1.5  # of a shape's timing
+COUNTING_SECONDS = 45  # at most
+# Of the embeddings, by routing. Seeded layers make a prompt's samples alike, so they share their experts. Where
+# each token's own embedding outweighs the layers, the routes are as even as qhost's drawn ones.
+SPREADS = {"seeded": 1, "even": 64}
 CACHE_BYTES, HYBRID_CACHE_BYTES = 9 << 30, 14 << 30
 CODE_RMS = 2.926  # of the sixteen E2M1 values
 Config = dict[str, Any]
@@ -111,10 +116,11 @@ def write_adapter(config: Config, folder: Path, rank: int) -> None:
 
 class Engine:
     def __init__(self, source: Path, folder: Path, shapes: list[list[int]], rank: int, formats: str) -> None:
-        self.config, self.lora = write_config(source, folder, formats), None
+        self.config, self.lora, self.spread = write_config(source, folder, formats), None, SPREADS["seeded"]
         batches = sorted({prompts * samples for prompts, samples, _ in shapes})
         options: Config = dict(
             load_format="seeded",
+            worker_extension_cls="vllm_probe.Probe",
             skip_tokenizer_init=True,
             max_model_len=max(length for _, _, length in shapes) + 256,
             max_num_seqs=batches[-1],
@@ -155,28 +161,43 @@ class Engine:
             ignore_eos=True,
             detokenize=False,
         )
+        self.llm.sleep(level=0)  # so that all start in one step, and not in a number that varies
+        self.llm.enqueue(prompts, options, lora_request=self.lora, use_tqdm=False)
         start = time.perf_counter()
-        results = self.llm.generate(prompts, options, lora_request=self.lora, use_tqdm=False)
+        self.llm.wake_up(tags=["scheduling"])
+        results = self.llm.wait_for_completion(use_tqdm=False)
         seconds = time.perf_counter() - start
         if not math.isfinite(logp := results[0].outputs[0].cumulative_logprob):
             raise RuntimeError(f"the seeded model's log-prob is {logp}, so its routes mean nothing")
         return seconds
 
-    def step_seconds(self, count: int, samples: int, length: int) -> float:
-        """What one more token adds. A first pair of runs compiles what kernels it still needs."""
+    def cached_prompts(self, count: int, length: int) -> list[Any]:
         prompts = self.prompts(count, length)
-        self.seconds(prompts, 1, 1)  # caches them
-        extra = [
-            self.seconds(prompts, samples, MANY_STEPS) - self.seconds(prompts, samples, FEW_STEPS)
-            for _ in range(1 + REPEATS)
-        ][1:]
-        steps = [seconds / (MANY_STEPS - FEW_STEPS) for seconds in extra]
-        each = ", ".join(f"{1e3 * step:.2f}" for step in steps)
-        print(
-            f"vLLM {'with' if self.lora else 'without'} a LoRA, {count}x{samples}x{length}: {each} ms",
-            flush=True,
-        )
-        return statistics.median(steps)
+        self.seconds(prompts, 1, 1)
+        return prompts
+
+    def route(self, routing: str) -> None:
+        self.llm.collective_rpc("scale_embeddings", args=(SPREADS[routing] / self.spread,))
+        self.spread = SPREADS[routing]
+
+    def step_seconds(self, count: int, samples: int, length: int) -> float:
+        """What one more token adds. The fastest runs count, since a kernel may compile during any."""
+        prompts, few, many = self.cached_prompts(count, length), list[float](), list[float]()
+        while len(few) < LEAST_REPEATS or len(few) * (min(few) + min(many)) < LEAST_SECONDS:
+            few.append(self.seconds(prompts, samples, FEW_STEPS))
+            many.append(self.seconds(prompts, samples, MANY_STEPS))
+        steps = MANY_STEPS - FEW_STEPS
+        each = ", ".join(f"{1e3 * (long - short) / steps:.2f}" for short, long in zip(few, many, strict=True))
+        lora = "with" if self.lora else "without"
+        print(f"vLLM {lora} a LoRA, spread {self.spread}, {count}x{samples}x{length}: {each} ms", flush=True)
+        return (min(many) - min(few)) / steps
+
+    def experts_hit(self, count: int, samples: int, length: int) -> float:
+        """By a layer in a step. Nothing can be timed after this."""
+        prompts = self.cached_prompts(count, length)
+        self.llm.collective_rpc("watch_routes", args=(count * samples,))
+        self.seconds(prompts, samples, FEW_STEPS)
+        return float(self.llm.collective_rpc("experts_hit")[0])
 
 
 def main() -> None:
@@ -186,9 +207,20 @@ def main() -> None:
     with starting():
         engine = Engine(Path(source), Path(work), list(shapes.values()), int(rank), formats)
         gc.freeze()  # or a collection now and then lands in a timed run
+    results: Config = {name: {} for name in shapes}
+
+    def measure(key: str, figure: Callable[..., float]) -> None:
+        for routing in SPREADS:
+            engine.route(routing)
+            for name, shape in shapes.items():
+                value = figure(*shape)
+                results[name].setdefault(routing, {})[key] = value
+                Path(work, "steps.json").write_text(json.dumps(results))
+
     with timed():
-        steps = {name: engine.step_seconds(*shape) for name, shape in shapes.items()}
-    Path(work, "steps.json").write_text(json.dumps(steps))
+        measure("seconds", engine.step_seconds)
+    with untimed(COUNTING_SECONDS):
+        measure("experts_hit", engine.experts_hit)
 
 
 if __name__ == "__main__":
