@@ -140,6 +140,37 @@ def test_a_long_sequence_is_divided_and_runs_in_chunks(run_qhost, tmp_path):
         assert errors[len(errors) * 9 // 10] < 2e-3  # rounding flips a few choices of keys
 
 
+# Four ranks divide 1, 5 and 7 targets, which leaves some with fewer, or none.
+FEW_TARGETS = """
+local q, json = require "qhost", require "qhost.json"
+local policy, results = q.load(q.config({ model = "" }).model):lora { rank = 4 }, {}
+local function loss(t) return { policy = -(t.logp * t.logp):mean(), entropy = t.entropy:mean() } end
+for _, tokens in ipairs { { 3, 9 }, { 5, 60, 2, 33, 8, 1 }, { 4, 7, 50, 21, 6, 6, 40, 12 } } do
+  local batch = { { tokens = tokens, temperature = 0.7 } }
+  batch[1].sample_logp = policy:score(batch)[1].logp
+  local stats = policy:backward(batch, loss)
+  for _, value in ipairs { stats.gradient_shares.entropy, policy:step({ lr = 0 }).grad_norm } do
+    results[#results + 1] = value
+  end
+  for _, logp in ipairs(batch[1].sample_logp) do results[#results + 1] = logp end
+end
+print(json.encode(results))
+"""
+
+
+@needs_mpi
+def test_ranks_that_divide_few_targets_give_what_one_does(run_qhost, tmp_path):
+    (tmp_path / "few.lua").write_text(FEW_TARGETS)
+
+    def train(ranks):
+        flags = ["--device", "cpu", "--ranks", str(ranks), "--parallel", f"tp={ranks}"]
+        result = run_qhost(*flags, "few.lua", f"model={CASE}/model")
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    assert train(4) == pytest.approx(train(1), rel=1e-3)
+
+
 # Equal prefixes with other routes, tokens without any, and a last micro-batch that leaves a replica no rows.
 ROUTED = """
 local q, json = require "qhost", require "qhost.json"

@@ -58,17 +58,18 @@ COMPUTE = """
 local Costs = require "qhost.plan.costs"
 local json = require "qhost.json"
 local q = require "qhost"
+local traffic = require "qhost.plan.traffic"
 local cfg = q.config { model = "", ranks = 1, tp = 1, ep = 1 }
 local handle, declared = require "qhost.model.declare"(cfg.model)
 local placement = require("qhost.model").placement({ tp = cfg.tp, ep = cfg.ep }, "dry-run")
 placement.stand_in_ranks = cfg.ranks
 handle:load(1, {}, placement)
 local shape, results = Costs.new(handle, declared.description, {}, cfg.ranks, { targets = "all", rank = 2 }), {}
-shape.vocabulary = math.ceil(shape.vocabulary / cfg.tp / 8) * 8 * cfg.tp / 2
-shape.index_heads = shape.index_heads / 2
+shape.vocabulary = math.ceil(shape.vocabulary / cfg.tp / 8) * 8 * cfg.tp
+traffic.F32 = 2
 for i, trip in ipairs(json.read "trips.json") do
   trip.is_sparse = trip.keys > shape.most_keys
-  results[i] = require("qhost.plan.traffic").of(shape, trip)
+  results[i] = traffic.of(shape, trip)
 end
 print(json.encode(results))
 """

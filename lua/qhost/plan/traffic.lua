@@ -3,8 +3,9 @@ local traffic = {}
 
 traffic.COLLECTIVE_SECONDS = 10e-6 -- a small one within a node
 traffic.LINK_GB_S = 370 -- that leave one rank over NVLink. `qhost doctor` measures both
+traffic.F32 = 4 -- bytes a value
 
-local BF16, F32 = 2, 4 -- bytes a value
+local BF16, SCORE_VALUES = 2, 4
 local FEW_ROWS, NODE_GPUS = 32, 8
 
 ---Widths are in values for each token.
@@ -68,7 +69,9 @@ function traffic.of(shape, pass)
     within_replica(layers * ins, (shape.latents or shape.hidden) * BF16)
     if pass.training and not shape.latents then within_replica(-1, row) end -- no gradient leaves the first block
     if pass.is_sparse or not pass.training then within_replica(shape.indexers, shape.index_cols * BF16) end
-    if pass.is_sparse and pass.has_homes then within_replica(shape.indexers, shape.index_heads * F32) end
+    if pass.is_sparse and pass.has_homes then
+      within_replica(shape.indexers, shape.index_heads * traffic.F32)
+    end
   else
     sum_rows(1 + 2 * layers)
   end
@@ -76,8 +79,13 @@ function traffic.of(shape, pass)
     within_replica(layers * ins, shape.queries * BF16)
     within_replica(layers * (shape.adapts_output and ins or outs), shape.attended * BF16)
   end
-  within_replica(1, shape.vocabulary * F32)
-  if pass.training then sum_rows(1) end -- the head's gradient
+  local padding = math.ceil(pass.rows / tp) * tp / pass.rows -- every rank scores as many rows
+  within_replica(1, padding * shape.vocabulary * traffic.F32 / tp)
+  within_replica(1, padding * SCORE_VALUES * traffic.F32)
+  if pass.training then -- the head's gradient
+    within_replica(1, padding * shape.vocabulary * BF16 / tp)
+    sum_rows(1)
+  end
   if shape.splits_rows then sum_rows(#shape.expert_layers) end
 
   if ep_replicas == 1 then return total end
