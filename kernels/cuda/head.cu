@@ -1,4 +1,7 @@
-// The output head: scores, their gradient and sampling. A thread block takes one row of logits.
+// The output head: scores, their gradient and sampling.
+//
+// A warp reduces each part of a row of logits to its moments. The score follows from those, and a draw picks
+// a part by its mass and reads only that one again.
 #include <cfloat>
 
 #include "kernels/cuda/launch.cuh"
@@ -7,6 +10,11 @@
 namespace {
 
 constexpr int THREADS = SEARCH_THREADS;
+constexpr int PART_RUNS = 4, PART_IDS = PART_RUNS * 8 * WARP;
+
+__device__ int lane() {
+    return threadIdx.x % WARP;
+}
 
 // One row of logits / temperature, with -infinity for the ids that aren't allowed.
 struct Row {
@@ -27,41 +35,39 @@ struct Row {
     }
 
     __device__ float operator[](int id) const {
-        return allows(id) ? __fmul_rn(logits[id], coldness) : -INFINITY;
+        float value = __fmul_rn(logits[id], coldness);
+        return allows(id) ? value : -INFINITY;
     }
 
-    // From a multiple of 8. Ids past the end aren't allowed.
+    // From a multiple of 8. Ids past the end aren't allowed. With no branch, several can be in flight.
     __device__ Float8 eight(int first) const {
-        Float8 values = {};
-        uint32_t bits = 0;
-        if (first < size) {
-            values = load8(logits + first);
-            bits = (allowed ? allowed[first / 32] >> first % 32 : ~0u) & 0xFF >> max(first + 8 - size, 0);
-        }
+        int within = min(first, (size - 1) & ~7);
+        Float8 values = load8(logits + within);
+        uint32_t bits = allowed ? allowed[within / 32] >> within % 32 : ~0u;
+        bits &= 0xFF >> min(max(first + 8 - size, 0), 8);
 #pragma unroll
-        for (int i = 0; i < 8; i++) values[i] = __fmul_rn(values[i], coldness);
-        if (bits == 0xFF) return values;
-#pragma unroll
-        for (int i = 0; i < 8; i++) values[i] = bits >> i & 1 ? values[i] : -INFINITY;
+        for (int i = 0; i < 8; i++) values[i] = bits >> i & 1 ? __fmul_rn(values[i], coldness) : -INFINITY;
         return values;
     }
 
-    // Visits the thread's share of the values, eight at a time, with the next eight on their way.
-    template <typename Visit>
-    __device__ void for_each_eight(Visit visit) const {
-        for (int first = 8 * threadIdx.x; first < size; first += 2 * 8 * THREADS) {
-            Float8 some = eight(first), more = eight(first + 8 * THREADS);
-            visit(some);
-            visit(more);
-        }
+    __device__ int parts() const {
+        return ceil_div(size, PART_IDS);
+    }
+};
+
+// A lane's values of one part of a row.
+struct Part {
+    Float8 runs[PART_RUNS];
+
+    __device__ Part(const Row &row, int part) {
+#pragma unroll
+        for (int r = 0; r < PART_RUNS; r++) runs[r] = row.eight(part * PART_IDS + 8 * (r * WARP + lane()));
     }
 
     template <typename Visit>
     __device__ void for_each(Visit visit) const {
-        for_each_eight([&](const Float8 &values) {
 #pragma unroll
-            for (int i = 0; i < 8; i++) visit(values[i]);
-        });
+        for (int i = 0; i < 8 * PART_RUNS; i++) visit(runs[i / 8][i % 8]);
     }
 };
 
@@ -69,106 +75,147 @@ struct Row {
 struct Moments {
     float peak = -FLT_MAX, mass = 0, weighted = 0;
 
-    __device__ void raise_peak(float higher) {
-        float drop = peak - higher, factor = __expf(drop);
-        mass *= factor;
-        weighted = fmaf(mass, fmaxf(drop, -FLT_MAX), weighted * factor);
-        peak = higher;
-    }
-
-    __device__ void add(const Float8 &values) {
-        float highest = peak;
-#pragma unroll
-        for (int i = 0; i < 8; i++) highest = fmaxf(highest, values[i]);
-        raise_peak(highest);
-#pragma unroll
-        for (int i = 0; i < 8; i++) {
-            float d = values[i] - peak, term = __expf(d);
-            mass += term;
-            weighted = fmaf(term, fmaxf(d, -FLT_MAX), weighted);
-        }
+    __device__ void add(const Moments &lower) {
+        float drop = lower.peak - peak, factor = __expf(drop), term = lower.mass * factor;
+        mass += term;
+        weighted += fmaf(term, fmaxf(drop, -FLT_MAX), lower.weighted * factor);
     }
 };
 
-__device__ Moments moments_of(const Row &row) {
-    Moments moments;
-    row.for_each_eight([&](const Float8 &values) { moments.add(values); });
-    moments.raise_peak(block_reduce(moments.peak, Max()));
-    moments.mass = block_reduce(moments.mass, Sum());
-    moments.weighted = block_reduce(moments.weighted, Sum());
-    return moments;
+// Over a warp. `for_each(visit)` calls visit(moments) on the lane's share.
+template <typename ForEach>
+__device__ Moments merge(ForEach for_each) {
+    Moments all;
+    for_each([&](Moments some) { all.peak = fmaxf(all.peak, some.peak); });
+    all.peak = warp_reduce(all.peak, Max());
+    for_each([&](Moments some) { all.add(some); });
+    return {all.peak, warp_reduce(all.mass, Sum()), warp_reduce(all.weighted, Sum())};
 }
 
-// The lowest rank that top-k and then top-p keep.
-__device__ uint32_t find_cut(const Row &row, const Choice &choice, const Moments &moments) {
+// Of the values whose rank is at least `cut`.
+__device__ Moments moments_of(const Part &part, uint32_t cut) {
+    return merge([&](auto visit) {
+        part.for_each([&](float value) { visit({rank_of(value) >= cut ? value : -INFINITY, 1, 0}); });
+    });
+}
+
+__device__ Moments moments_of(const Row &row, const Moments *parts) {
+    return merge([&](auto visit) {
+        constexpr int AT_ONCE = 8;
+#pragma unroll 1
+        for (int first = lane(); first < row.parts(); first += AT_ONCE * WARP) {
+#pragma unroll
+            for (int k = 0; k < AT_ONCE; k++)
+                visit(first + k * WARP < row.parts() ? parts[first + k * WARP] : Moments());
+        }
+    });
+}
+
+constexpr int PART_WARPS = 4;
+
+// The grid is [rows, parts / PART_WARPS].
+__global__ __launch_bounds__(PART_WARPS *WARP) void parts_kernel(Moments *parts, Tensor logits,
+                                                                 Choices choices) {
+    Row row(logits, choices, blockIdx.x);
+    int part = blockIdx.y * PART_WARPS + threadIdx.x / WARP;
+    overlap_launch();
+    if (part >= row.parts()) return;
+    Moments moments = moments_of(Part(row, part), 0);
+    if (lane() == 0) parts[blockIdx.x * row.parts() + part] = moments;
+}
+
+// The lowest rank that top-k and then top-p keep. The moments become those of what is kept.
+__device__ uint32_t apply_cuts(const Row &row, const Choice &choice, Moments *parts, Moments &kept) {
     uint32_t cut = 0;
-    if (choice.top_k > 0 && choice.top_k < row.size)
-        cut = find_threshold(choice.top_k, [&](auto visit) {
-                  row.for_each([&](float value) { visit(rank_of(value), value > -INFINITY); });
-              }).rank;
+    auto for_each_kept = [&](auto visit) { // and others of their parts
+        for (int part = threadIdx.x / WARP; part < row.parts(); part += THREADS / WARP)
+            if (rank_of(parts[part].peak) >= cut) Part(row, part).for_each(visit);
+    };
+    auto raise_cut = [&](Threshold threshold) {
+        cut = max(cut, threshold.rank);
+        for (int part = threadIdx.x / WARP; part < row.parts(); part += THREADS / WARP) {
+            Moments left = rank_of(parts[part].peak) >= cut ? moments_of(Part(row, part), cut) : Moments();
+            __syncwarp();
+            if (lane() == 0) parts[part] = left;
+        }
+        __syncthreads();
+        kept = moments_of(row, parts);
+    };
+    if (choice.top_k > 0 && choice.top_k < row.size) {
+        auto peaks = [&](auto visit) {
+            for (int part = threadIdx.x; part < row.parts(); part += THREADS)
+                visit(rank_of(parts[part].peak), parts[part].mass > 0);
+        };
+        cut = find_threshold(choice.top_k, peaks).rank; // a lower bound, which rules out most parts
+        raise_cut(find_threshold(choice.top_k, [&](auto visit) {
+            for_each_kept(
+                [&](float value) { visit(rank_of(value), value > -INFINITY && rank_of(value) >= cut); });
+        }));
+    }
     if (choice.top_p >= 1) return cut;
 
-    auto kept_mass = [&](float value) { return rank_of(value) >= cut ? __expf(value - moments.peak) : 0; };
-    float total = moments.mass;
-    if (cut) {
-        total = 0;
-        row.for_each([&](float value) { total += kept_mass(value); });
-        total = block_reduce(total, Sum());
-    }
     constexpr float WHOLE = 1u << 31; // masses in fixed point
-    float unit = WHOLE / total;
-    Threshold nucleus = find_threshold(max(__float2uint_ru(choice.top_p * WHOLE), 1u), [&](auto visit) {
-        row.for_each([&](float value) { visit(rank_of(value), __float2uint_rn(kept_mass(value) * unit)); });
-    });
-    return max(cut, nucleus.rank);
+    float unit = WHOLE / kept.mass;
+    raise_cut(find_threshold(max(__float2uint_ru(choice.top_p * WHOLE), 1u), [&](auto visit) {
+        for_each_kept([&](float value) {
+            visit(rank_of(value),
+                  rank_of(value) >= cut ? __float2uint_rn(__expf(value - kept.peak) * unit) : 0);
+        });
+    }));
+    return cut;
 }
 
-// The first id at which the running mass exceeds `uniform` of the whole. Each round, the warps weigh 32 parts
-// of the ids that are left and keep one. Rounding never leads to an id without mass.
+// The first item at which the running mass exceeds `target`, which loses the mass before it. Each round, the
+// warps weigh 32 runs of the items that are left and keep one. Rounding never leads to an item without mass.
 template <typename Mass>
-__device__ int find_quantile(int size, float uniform, Mass mass_of) {
+__device__ int find_quantile(int first, int end, float &target, Mass mass_of) {
     __shared__ float masses[WARP];
-    int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, first = 0, end = size;
-    float target = 0;
+    int warp = threadIdx.x / WARP;
     while (end - first > 1) {
-        int part = ceil_div(end - first, WARP), part_end = min(first + (warp + 1) * part, end);
+        int run = ceil_div(end - first, WARP), run_end = min(first + (warp + 1) * run, end);
         float mass = 0;
-#pragma unroll 16
-        for (int id = first + warp * part + lane; id < part_end; id += WARP) mass += mass_of(id);
+#pragma unroll 1
+        for (int item = first + warp * run + lane(); item < run_end; item += WARP) mass += mass_of(item);
         mass = warp_reduce(mass, Sum());
         __syncthreads();
-        if (lane == 0) masses[warp] = mass;
+        if (lane() == 0) masses[warp] = mass;
         __syncthreads();
 
-        float running = warp_running_sum(masses[lane]);
-        if (end - first == size) target = uniform * __shfl_sync(ALL_LANES, running, WARP - 1);
-        uint32_t possible = __ballot_sync(ALL_LANES, masses[lane] > 0);
+        float running = warp_running_sum(masses[lane()]);
+        uint32_t possible = __ballot_sync(ALL_LANES, masses[lane()] > 0);
         uint32_t past = possible & __ballot_sync(ALL_LANES, running > target);
         int chosen = past ? __ffs(past) - 1 : 31 - __clz(possible | 1);
         if (chosen) target -= __shfl_sync(ALL_LANES, running, chosen - 1);
-        first += chosen * part;
-        end = min(first + part, end);
+        first += chosen * run;
+        end = min(first + run, end);
     }
     return first;
 }
 
-__device__ int draw(const Row &row, const Choice &choice, const Moments &moments) {
-    if (!(moments.mass > 0)) return find_quantile(row.size, 0, [&](int id) { return (float)row.allows(id); });
-    uint32_t cut = find_cut(row, choice, moments);
-    return find_quantile(row.size, choice.uniform, [&](int id) {
+__device__ int draw(const Row &row, const Choice &choice, Moments *parts, Moments kept) {
+    float target = 0;
+    if (!(kept.mass > 0))
+        return find_quantile(0, row.size, target, [&](int id) { return (float)row.allows(id); });
+    uint32_t cut = apply_cuts(row, choice, parts, kept);
+    target = choice.uniform * kept.mass;
+    int first = PART_IDS * find_quantile(0, row.parts(), target, [&](int part) {
+                    return parts[part].mass * __expf(parts[part].peak - kept.peak);
+                });
+    return find_quantile(first, min(first + PART_IDS, row.size), target, [&](int id) {
         float value = row[id];
-        return rank_of(value) >= cut ? __expf(value - moments.peak) : 0;
+        return rank_of(value) >= cut ? __expf(value - kept.peak) : 0;
     });
 }
 
-// Scoring and sampling are one kernel, so that they can't round differently.
-__global__ __launch_bounds__(THREADS) void score_kernel(Score *scores, Tensor logits, Choices choices,
-                                                        bool samples) {
-    overlap_launch();
+// Scoring and sampling are one kernel, so that they can't round differently. Scoring needs only a warp.
+__global__ __launch_bounds__(THREADS) void score_kernel(Score *scores, Moments *parts, Tensor logits,
+                                                        Choices choices, bool samples) {
     Row row(logits, choices, blockIdx.x);
     Choice choice = choices.rows[blockIdx.x];
-    Moments moments = moments_of(row);
-    int token = samples ? draw(row, choice, moments) : choice.token;
+    parts += blockIdx.x * row.parts();
+    overlap_launch();
+    Moments moments = moments_of(row, parts);
+    int token = samples ? draw(row, choice, parts, moments) : choice.token;
     if (threadIdx.x) return;
     float log_mass = logf(moments.mass);
     scores[blockIdx.x] = {token, row[token] - moments.peak - log_mass,
@@ -238,14 +285,17 @@ void gradient_products(Backend *backend, GradientProducts *products, const Score
            scores, logits, choices);
 }
 
-void log_softmax(Backend *backend, Score *scores, Tensor logits, Choices choices) {
-    launch_overlapped(cuda(backend), "log_softmax", score_kernel, logits.rows, THREADS, 0, scores, logits,
-                      choices, false);
-}
-
-void sample(Backend *backend, Score *scores, Tensor logits, Choices choices) {
-    launch_overlapped(cuda(backend), "sample", score_kernel, logits.rows, THREADS, 0, scores, logits, choices,
-                      true);
+template <bool samples>
+void score(Backend *backend, Score *scores, Tensor logits, Choices choices) {
+    CudaBackend &gpu = cuda(backend);
+    const char *name = samples ? "sample" : "log_softmax";
+    int count = ceil_div(logits.cols, PART_IDS);
+    auto *parts = static_cast<Moments *>(gpu.scratch(sizeof(Moments) * logits.rows * count));
+    if (!parts) return;
+    launch_overlapped(gpu, name, parts_kernel, dim3(logits.rows, ceil_div(count, PART_WARPS)),
+                      PART_WARPS * WARP, 0, parts, logits, choices);
+    launch_overlapped(gpu, name, score_kernel, logits.rows, samples ? THREADS : WARP, 0, scores, parts,
+                      logits, choices, samples);
 }
 
 void log_softmax_backward(Backend *backend, Tensor d_logits, const ScoreGradient *gradients,
@@ -259,8 +309,8 @@ void log_softmax_backward(Backend *backend, Tensor d_logits, const ScoreGradient
 } // namespace
 
 void cuda_add_head_ops(BackendOps &ops) {
-    ops.log_softmax = log_softmax;
+    ops.log_softmax = score<false>;
     ops.log_softmax_backward = log_softmax_backward;
     ops.gradient_products = gradient_products;
-    ops.sample = sample;
+    ops.sample = score<true>;
 }

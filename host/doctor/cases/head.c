@@ -190,7 +190,7 @@ static void feed_case(Run *run, const void *parameters) {
 
 void head_cases(void) {
     const HeadCase cases[] = {{1, 5},      {60, 33},     {2000, 259}, {90, 8193},
-                              {40, 49152}, {16, 154880}, {9, 262147}};
+                              {40, 49152}, {16, 154880}, {9, 262147}, {3, 1100003}};
     for (const HeadCase *c = cases; c < cases + COUNT_OF(cases); c++) {
         run_case(log_softmax_case, c, "log_softmax %d x %d", c->rows, c->vocabulary);
         run_case(sample_case, c, "sample %d x %d", c->rows, c->vocabulary);
