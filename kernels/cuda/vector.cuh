@@ -61,6 +61,16 @@ __device__ inline void store8(float *to, const Float8 &x) {
     reinterpret_cast<float4 *>(to)[1] = {x[4], x[5], x[6], x[7]};
 }
 
+// Of `count` runs that lie `stride` apart, in their order.
+__device__ inline Float8 sum8(const float *first, int count, int64_t stride) {
+    Float8 sum = {};
+    for (int k = 0; k < count; k++) {
+        Float8 term = load8(first + k * stride);
+        for (int i = 0; i < 8; i++) sum[i] += term[i];
+    }
+    return sum;
+}
+
 // tensor_at, for a tensor whose type is known.
 template <typename T = bf16>
 __host__ __device__ inline T *element(const Tensor &t, int64_t row, int head = 0, int col = 0) {

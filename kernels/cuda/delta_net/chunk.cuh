@@ -134,9 +134,4 @@ __device__ inline Sums product(const Matrix &a, const Matrix &b) {
     return Sums{}.add(a, b);
 }
 
-// The four lanes of a row all get its sum.
-__device__ inline float row_sum(float part) {
-    return warp_reduce<4>(part, Sum());
-}
-
 } // namespace delta

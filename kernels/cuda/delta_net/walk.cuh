@@ -205,7 +205,7 @@ struct KeyStage {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const float *x = parts.values + 2 * half;
-            float sum = row_sum(x[0] + x[1] + x[4] + x[5]);
+            float sum = warp_reduce<4>(x[0] + x[1] + x[4] + x[5], Sum()); // a row's four lanes
             if (rows[half] != NO_ROW && lane() % 4 == 0)
                 terms.of_row(rows[half], side)[p.first_line() / 16] = side ? -sum : sum;
         }

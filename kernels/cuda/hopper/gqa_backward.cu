@@ -261,12 +261,8 @@ __global__ __launch_bounds__(ADD_THREADS) void add_parts_kernel(const __grid_con
     if (job.parts == 1 || place % COLS >= target.cols) return;
     for (int row = job.first_key + job.part * ROWS + threadIdx.x / LANES; row < end;
          row += plan.count * ROWS) {
-        Float8 total = {};
-        for (int part = 0; part < job.parts; part++) {
-            Float8 term = load8(job.part_sums<PANELS>(pass, plan, part, row) + place);
-#pragma unroll
-            for (int i = 0; i < 8; i++) total[i] += term[i];
-        }
+        const float *first = job.part_sums<PANELS>(pass, plan, 0, row);
+        Float8 total = sum8(first + place, job.parts, job.part_sums<PANELS>(pass, plan, 1, row) - first);
         store8(element(target, row, job.key_head, place % COLS), total);
     }
 }

@@ -358,11 +358,7 @@ __launch_bounds__(THREADS) void paired_query_gradient_kernel(const __grid_consta
 template <int PANELS>
 __global__ void add_key_parts_kernel(const __grid_constant__ BackwardPass pass, KeyParts parts) {
     int row = pass.bands.first_row + blockIdx.x, col = 8 * threadIdx.x;
-    Float8 total = {};
-    for (int part = 0; part < parts.count; part++) {
-        Float8 term = load8(parts.of_line<PANELS>(pass, row, blockIdx.y) + part * PANELS * PANEL + col);
-        for (int i = 0; i < 8; i++) total[i] += term[i];
-    }
+    Float8 total = sum8(parts.of_line<PANELS>(pass, row, blockIdx.y) + col, parts.count, PANELS * PANEL);
     store8(element(pass.d_queries, row, blockIdx.y, col), total);
 }
 
