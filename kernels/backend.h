@@ -70,6 +70,13 @@ typedef struct {
     int usual_rows; // the rows that the groups usually have in all, if fewer than the buffers hold; or 0
 } MatmulChain;
 
+// A sum that is yet to be taken, as sum_rows would take it without `starts`.
+typedef struct {
+    Tensor in;
+    const int32_t *rows;
+    const float *weights; // only with `rows`
+} Terms;
+
 // out = rope(norm(in)), over the columns of each head. Both steps are optional, and `out` may be `in`.
 typedef struct {
     Tensor out, in;
@@ -317,9 +324,9 @@ typedef struct {
 
     // Norms, over the columns of each head. `out` may be `in`, and `d_in` may be `d_out`.
     void (*rms_norm)(Backend *, Tensor out, Tensor in, const float *gain, float epsilon);
-    // sum = residual + change, and then normed = rms_norm(sum); one head, and `sum` may be `residual`, which
-    // may be absent. `terms` is a stack of tensors like `sum`, and the change is what sum_rows makes of them.
-    void (*add_norm)(Backend *, Tensor normed, Tensor sum, Tensor residual, Tensor terms, const float *gain,
+    // sum = residual + what sum_rows makes of the terms, and then normed = rms_norm(sum); one head. `sum` may
+    // be `residual`, which may be absent.
+    void (*add_norm)(Backend *, Tensor normed, Tensor sum, Tensor residual, Terms, const float *gain,
                      float epsilon);
     void (*norm_rope)(Backend *, const NormRope *parts, int count); // which don't depend on each other
     void (*rms_norm_backward)(Backend *, Tensor d_in, Tensor d_out, Tensor in, const float *gain,

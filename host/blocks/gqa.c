@@ -111,7 +111,7 @@ static void forward(const Pass *pass, const Block *block, void *own_tape, Tensor
     Tensor keys = tensor_split(tensor_cols(all, 0, width), key_heads);
     NormRope parts[] = {rope_of(pass, gqa, queries, tape->raw_queries, gqa->query_norm),
                         rope_of(pass, gqa, keys, tape->raw_keys, gqa->key_norm),
-                        {values, fresh_values, cache_rows}};
+                        {tensor_split(values, key_heads), tensor_split(fresh_values, key_heads), cache_rows}};
     parts[1].out_rows = cache ? cache_rows : NULL;
     RUN(pass->device, norm_rope, parts, cache ? 3 : 2);
 

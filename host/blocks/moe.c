@@ -100,7 +100,10 @@ static Routing take_routing(const Pass *pass, const Router *router, int tokens) 
 static void combine(const Pass *pass, const MoeTape *tape, Tensor out, Tensor rows, const float *weights,
                     bool accumulate) {
     rows.rows = out.rows * tape->router.top_k;
-    RUN(pass->device, sum_rows, out, rows, tape->routing.row_of_pick, NULL, weights, accumulate);
+    if (pass->terms && !accumulate)
+        *pass->terms = (Terms){rows, tape->routing.row_of_pick, weights};
+    else
+        RUN(pass->device, sum_rows, out, rows, tape->routing.row_of_pick, NULL, weights, accumulate);
 }
 
 // This expert-parallel group's share of the gathered rows. It is all of them unless tp exceeds ep * etp.
@@ -204,6 +207,7 @@ static void run_in_pieces(const Pass *pass, const MoeTape *whole, const Moe *moe
     int end = whole->overflows ? x.rows : pass->device->in_dry_run && size < x.rows ? size : 0;
     Pass part = *pass;
     part.taping = tensor_present(d_out);
+    part.terms = NULL;
     Mark mark = pass->device->top;
     for (int first = 0; first < end; first += size) {
         int count = MIN(size, end - first);

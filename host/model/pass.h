@@ -43,6 +43,7 @@ typedef struct {
     // The stack and its blocks set these as they go.
     bool divides_rows; // sequence parallelism: between blocks, a replica's ranks divide the rows
     int32_t *forced;   // Router.forced for the rows that this block is given
+    Terms *terms; // if set, a block whose output is a sum of rows may leave that here, and `out` unwritten
     Tensor angles;
     Selection selection; // the latest indexer's
     bool taping;         // a backward pass will follow this block

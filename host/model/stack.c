@@ -33,13 +33,13 @@ static Residual residual_rows(Residual h, Chunk chunk) {
 
 // sum = residual + the sum of the terms, and then the norm of block `next`, if there is one.
 static void add_norm(const Pass *pass, const Stack *stack, int next, Residual out, Tensor residual,
-                     Tensor terms) {
+                     Terms terms) {
     if (next < stack->count) {
         RUN(pass->device, add_norm, out.normed, out.sum, residual, terms,
             vector_floats(stack->blocks[next].norm), stack->norm_epsilon);
         return;
     }
-    RUN(pass->device, sum_rows, out.normed, terms, NULL, NULL, NULL, false);
+    RUN(pass->device, sum_rows, out.normed, terms.in, terms.rows, NULL, terms.weights, false);
     RUN(pass->device, add, out.sum, residual, out.normed);
 }
 
@@ -98,9 +98,14 @@ static void run_block(const Pass *pass, const Stack *stack, int index, const Blo
         Residual in = residual_rows(before, chunk);
         Tensor out = pass_tensor(pass, TEMPORARY, part.rows, 1, in.sum.cols);
         Mark with_out = pass->device->top;
+        Terms terms = {0};
+        if (pass->model->mesh.sizes.tp == 1) part.terms = &terms;
         block_forward(&part, block, tape, out, in.normed);
-        workspace_return(pass->device, TEMPORARY, with_out);
-        add_norm(pass, stack, index + 1, residual_rows(after, chunk), in.sum, exchange_own_terms(pass, out));
+        if (!tensor_present(terms.in)) {
+            workspace_return(pass->device, TEMPORARY, with_out);
+            terms.in = exchange_own_terms(pass, out);
+        }
+        add_norm(pass, stack, index + 1, residual_rows(after, chunk), in.sum, terms);
         workspace_return(pass->device, TEMPORARY, mark);
     }
 }
@@ -110,7 +115,7 @@ static Tensor project_mtp_input(const Pass *pass, Tensor terms) {
     const Mtp *mtp = &pass->model->mtp;
     Tensor state = pass_own_rows(pass, pass->mtp_input), out = pass_like(pass, TEMPORARY, state);
     Tensor both = pass_tensor(pass, TEMPORARY, state.rows, 1, 2 * state.cols);
-    RUN(pass->device, add_norm, tensor_cols(both, 0, state.cols), out, (Tensor){0}, terms,
+    RUN(pass->device, add_norm, tensor_cols(both, 0, state.cols), out, (Tensor){0}, (Terms){terms},
         vector_floats(mtp->token_norm), mtp->stack.norm_epsilon);
     RUN(pass->device, rms_norm, tensor_cols(both, state.cols, state.cols), state,
         vector_floats(mtp->state_norm), mtp->stack.norm_epsilon);
@@ -132,7 +137,7 @@ static void embed(Pass *pass, const Stack *stack, Residual out) {
     RUN(pass->device, gather_rows, term, tensor_matrix(table.data, table.type, table.rows, table.cols),
         pass->tokens);
     Tensor terms = exchange_own_terms(pass, term);
-    add_norm(pass, stack, 0, out, (Tensor){0}, is_mtp ? project_mtp_input(pass, terms) : terms);
+    add_norm(pass, stack, 0, out, (Tensor){0}, (Terms){is_mtp ? project_mtp_input(pass, terms) : terms});
     workspace_return(pass->device, TEMPORARY, mark);
 }
 

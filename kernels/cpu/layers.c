@@ -28,16 +28,14 @@ static void rms_norm(Backend *backend, Tensor out, Tensor in, const float *gain,
             rms_norm_line(floats_at(out, row, head), floats_at(in, row, head), in.cols, gain, epsilon);
 }
 
-static void add_norm(Backend *backend, Tensor normed, Tensor sum, Tensor residual, Tensor terms,
+static void add_norm(Backend *backend, Tensor normed, Tensor sum, Tensor residual, Terms terms,
                      const float *gain, float epsilon) {
-    (void)backend;
-    PARALLEL_FOR(elements(terms) + elements(sum))
+    backend->ops->sum_rows(backend, normed, terms.in, terms.rows, NULL, terms.weights, false);
+    PARALLEL_FOR(2 * elements(sum))
     for (int row = 0; row < sum.rows; row++) {
         float *total = floats_at(sum, row, 0);
         for (int i = 0, rest = sum.cols; rest > 0; i += LANES, rest -= LANES) {
-            Floats change = {0};
-            for (int term = row; term < terms.rows; term += sum.rows)
-                change += load(floats_at(terms, term, 0) + i, rest);
+            Floats change = load(floats_at(normed, row, 0) + i, rest);
             if (tensor_present(residual)) change += load(floats_at(residual, row, 0) + i, rest);
             store(total + i, rest, change);
         }

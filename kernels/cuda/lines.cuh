@@ -104,10 +104,12 @@ struct Teams {
         return ceil_div(lines, threads / team);
     }
 
-    // False for a thread past the last line.
+    // False for a thread past the last line. It shifts, since a small kernel would notice divisions.
     __device__ bool find(Line &line, unsigned block) const {
-        unsigned thread = threadIdx.x, number = block * (threads / team) + thread / team;
-        line = {int(number / heads), int(number % heads), int(thread % team), int(team)};
+        unsigned shift = 32 - __clz(team - 1),
+                 number = block * max(threads >> shift, 1u) + (threadIdx.x >> shift);
+        line = {int(number), 0, int(threadIdx.x & ((1 << shift) - 1)), int(team)};
+        if (heads > 1) line.row = number / heads, line.head = number % heads;
         return number < lines;
     }
 };

@@ -1,66 +1,106 @@
 // Norms, with what they are fused with: the residual's sum before one, and rotary positions after.
+//
+// With few rows their time is that of the loads, so a thread asks for all that it needs before it uses any.
 #include "kernels/cuda/lines.cuh"
-#include "kernels/cuda/ptx.cuh"
 
 namespace {
 
 constexpr int MOST_RUNS = 2; // of eight columns, that a thread of add_norm keeps in registers
+constexpr int BLOCK_COLS = 8 * Teams::MOST_THREADS;
+
+bool is_too_wide(Backend *backend, const Tensor &t, int runs) {
+    int most = runs * BLOCK_COLS;
+    if (t.cols > most) cuda(backend).fail("a norm over %d columns is too wide (at most %d)", t.cols, most);
+    return t.cols > most;
+}
 
 struct AddNorm {
-    Tensor normed, sum, residual, terms; // without terms, the residual is normed as it is
+    Tensor normed, sum, residual;
+    Terms terms;
+    int term_count; // of each row; with none, the residual is normed as it is
     const float *gain;
     float epsilon;
 };
 
-// Rounded, so that it makes no difference whether sum_rows has added the terms already.
-template <int AT_ONCE>
-__device__ Float8 sum_terms(const Tensor &terms, int first_row, int row_step, int col) {
-    Float8 sum = {};
-#pragma unroll(AT_ONCE > 1 ? 2 : 1)
-    for (int row = first_row; row < terms.rows; row += AT_ONCE * row_step) {
-        uint4 values[AT_ONCE] = {};
-#pragma unroll
-        for (int k = 0; k < AT_ONCE; k++)
-            if (row + k * row_step < terms.rows)
-                values[k] = *reinterpret_cast<const uint4 *>(element(terms, row + k * row_step, 0, col));
-#pragma unroll
-        for (uint4 bits : values)
-            for (int i = 0; i < 8; i++) sum[i] += unpack8(bits)[i];
-    }
-    return unpack8(pack8(sum));
-}
+// The two ways to sum a row's terms, with AT_ONCE in flight, and the threads that this leaves registers for.
 
-template <int RUNS, int AT_ONCE>
-__global__ __launch_bounds__(Teams::MOST_THREADS) void add_norm_kernel(Teams teams, AddNorm p) {
+template <int AT_ONCE> // divides their number
+struct Stacked {
+    static constexpr int MOST_THREADS = Teams::MOST_THREADS;
+
+    __device__ static void add(Float8 &sum, const AddNorm &p, int row, int col) {
+        auto *term = reinterpret_cast<const uint4 *>(element(p.terms.in, row, 0, col));
+        int64_t step = p.sum.rows * (p.terms.in.row_stride >> 3);
+#pragma unroll 1
+        for (int left = p.term_count; left > 0; left -= AT_ONCE) {
+            uint4 values[AT_ONCE];
+#pragma unroll
+            for (int k = 0; k < AT_ONCE; k++, term += step) values[k] = *term;
+#pragma unroll
+            for (uint4 bits : values)
+                for (int i = 0; i < 8; i++) sum[i] += unpack8(bits)[i];
+        }
+    }
+};
+
+struct Picked {
+    static constexpr int AT_ONCE = 8, MOST_THREADS = Teams::MOST_THREADS / 2;
+
+    __device__ static void add(Float8 &sum, const AddNorm &p, int row, int col) {
+        const int32_t *picks = p.terms.rows + row * p.term_count;
+#pragma unroll 1
+        for (int left = p.term_count; left > 0; left -= AT_ONCE, picks += AT_ONCE) {
+            int rows[AT_ONCE];
+            uint4 values[AT_ONCE];
+            float weights[AT_ONCE];
+#pragma unroll
+            for (int k = 0; k < AT_ONCE; k++) rows[k] = k < left ? picks[k] : -1;
+#pragma unroll
+            for (int k = 0; k < AT_ONCE; k++) {
+                values[k] = rows[k] < 0
+                                ? uint4{}
+                                : *reinterpret_cast<const uint4 *>(element(p.terms.in, rows[k], 0, col));
+                weights[k] = rows[k] < 0 || !p.terms.weights ? 1 : p.terms.weights[rows[k]];
+            }
+#pragma unroll
+            for (int k = 0; k < AT_ONCE; k++)
+                for (int i = 0; i < 8; i++) sum[i] += weights[k] * unpack8(values[k])[i];
+        }
+    }
+};
+
+// All forms give the same bits. The terms' sum is rounded, as if sum_rows had taken it.
+template <typename Summing, int RUNS = 1>
+__global__ __launch_bounds__(Summing::MOST_THREADS, 1) void add_norm_kernel(Teams teams, AddNorm p) {
     Line line;
     bool has_line = teams.find(line, blockIdx.x);
     int cols[RUNS];
+    Float8 gains[RUNS];
 #pragma unroll
     for (int r = 0; r < RUNS; r++) {
         cols[r] = 8 * (line.member + r * line.team);
-        if (cols[r] < p.normed.cols && blockIdx.x == 0) prefetch(p.gain + cols[r]);
+        if (cols[r] < p.normed.cols) gains[r] = load8(p.gain + cols[r]);
     }
     overlap_launch();
     if (!has_line) return;
 
-    Float8 x[RUNS] = {};
+    Float8 x[RUNS];
     float squares = 0;
 #pragma unroll
     for (int r = 0; r < RUNS; r++) {
         if (cols[r] >= p.normed.cols) continue;
-        if (tensor_present(p.residual)) x[r] = load8(line.at(p.residual, cols[r]));
-        if (tensor_present(p.terms)) {
-            Float8 change = sum_terms<AT_ONCE>(p.terms, line.row, p.sum.rows, cols[r]);
-            for (int i = 0; i < 8; i++) x[r][i] += change[i];
-            store8(line.at(p.sum, cols[r]), x[r]);
-            x[r] = unpack8(pack8(x[r]));
+        uint4 bits = {};
+        if (tensor_present(p.residual)) bits = *reinterpret_cast<const uint4 *>(line.at(p.residual, cols[r]));
+        if (p.term_count) {
+            Float8 sum = {};
+            Summing::add(sum, p, line.row, cols[r]);
+            sum = unpack8(pack8(sum));
+            for (int i = 0; i < 8; i++) sum[i] += unpack8(bits)[i];
+            bits = *reinterpret_cast<uint4 *>(line.at(p.sum, cols[r])) = pack8(sum);
         }
+        x[r] = unpack8(bits);
         for (float value : x[r].values) squares += value * value;
     }
-    Float8 gains[RUNS];
-#pragma unroll
-    for (int r = 0; r < RUNS; r++)
-        if (cols[r] < p.normed.cols) gains[r] = load8(p.gain + cols[r]);
     float scale = rsqrtf(line.sum(squares) / p.normed.cols + p.epsilon);
 #pragma unroll
     for (int r = 0; r < RUNS; r++) {
@@ -70,17 +110,22 @@ __global__ __launch_bounds__(Teams::MOST_THREADS) void add_norm_kernel(Teams tea
     }
 }
 
-void add_norm(Backend *backend, Tensor normed, Tensor sum, Tensor residual, Tensor terms, const float *gain,
+void add_norm(Backend *backend, Tensor normed, Tensor sum, Tensor residual, Terms terms, const float *gain,
               float epsilon) {
-    constexpr int MOST_COLS = 8 * MOST_RUNS * Teams::MOST_THREADS;
-    if (normed.cols > MOST_COLS)
-        return cuda(backend).fail("a norm over %d columns is too wide (at most %d)", normed.cols, MOST_COLS);
+    if (is_too_wide(backend, normed, MOST_RUNS)) return;
     Teams teams(normed, 8);
-    // The least form has the same bits, and so few registers that two wide rows share a multiprocessor.
-    bool is_least = normed.cols <= MOST_COLS / MOST_RUNS && terms.rows <= normed.rows;
-    launch_overlapped(cuda(backend), "add_norm",
-                      is_least ? add_norm_kernel<1, 1> : add_norm_kernel<MOST_RUNS, 4>, teams.blocks(),
-                      teams.threads, 0, teams, AddNorm{normed, sum, residual, terms, gain, epsilon});
+    if (terms.rows && teams.threads > Picked::MOST_THREADS) {
+        backend->ops->sum_rows(backend, normed, terms.in, terms.rows, nullptr, terms.weights, false);
+        terms = {normed};
+    }
+    int count = terms.in.rows / normed.rows;
+    auto kernel = terms.rows                 ? add_norm_kernel<Picked>
+                  : normed.cols > BLOCK_COLS ? add_norm_kernel<Stacked<1>, MOST_RUNS>
+                  : count < 2 || count % 2   ? add_norm_kernel<Stacked<1>>
+                  : count % 8                ? add_norm_kernel<Stacked<2>>
+                                             : add_norm_kernel<Stacked<8>>;
+    launch_overlapped(cuda(backend), "add_norm", kernel, teams.blocks(), teams.threads, 0, teams,
+                      AddNorm{normed, sum, residual, terms, count, gain, epsilon});
 }
 
 void rms_norm(Backend *backend, Tensor out, Tensor in, const float *gain, float epsilon) {
@@ -107,6 +152,11 @@ void rms_norm_backward(Backend *backend, Tensor d_in, Tensor d_out, Tensor in, c
     });
 }
 
+__device__ Float8 load_fours(const float *first, const float *second) {
+    float4 a = *reinterpret_cast<const float4 *>(first), b = *reinterpret_cast<const float4 *>(second);
+    return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+}
+
 // Eight columns in two runs of four, which hold four whole pairs where they rotate.
 struct Runs {
     int first, second;
@@ -119,16 +169,14 @@ struct Runs {
         if (!p.interleaved) first = p.first_rotated + pair, second = first + p.angles.cols / 2;
     }
 
-    __device__ Float8 load(const bf16 *line) const {
+    __device__ uint4 load(const bf16 *line) const {
         uint2 a = *reinterpret_cast<const uint2 *>(line + first),
               b = *reinterpret_cast<const uint2 *>(line + second);
-        return unpack8({a.x, a.y, b.x, b.y});
+        return {a.x, a.y, b.x, b.y};
     }
 
     __device__ Float8 load(const float *line) const {
-        float4 a = *reinterpret_cast<const float4 *>(line + first),
-               b = *reinterpret_cast<const float4 *>(line + second);
-        return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+        return load_fours(line + first, line + second);
     }
 
     __device__ void store(bf16 *line, const Float8 &x) const {
@@ -138,42 +186,15 @@ struct Runs {
     }
 };
 
+// `angles` has four cosines and then their sines.
 template <bool interleaved>
-__device__ void rotate(Float8 &x, const float *cosines, const float *sines, float sign) {
+__device__ void rotate(Float8 &x, const Float8 &angles, float sign) {
 #pragma unroll
     for (int i = 0; i < 4; i++) {
         int left = interleaved ? 2 * i : i, right = left + (interleaved ? 1 : 4);
-        float a = x[left], b = x[right], cosine = cosines[i], sine = sign * sines[i];
+        float a = x[left], b = x[right], cosine = angles[i], sine = sign * angles[4 + i];
         x[left] = a * cosine - b * sine;
         x[right] = a * sine + b * cosine;
-    }
-}
-
-// The later passes over a line find it in the cache.
-__device__ void norm_rope_line(const NormRope &p, Line line) {
-    int to = p.out_rows ? p.out_rows[line.row] : line.row, cols = p.in.cols;
-    const bf16 *in = line.at(p.in, 0);
-    auto average = [&](auto term) {
-        float sum = 0;
-        for (int col : line.columns(cols))
-            for (float x : load8(in + col).values) sum += term(x);
-        return line.sum(sum) / cols;
-    };
-    float mean = p.bias ? average([](float x) { return x; }) : 0;
-    float scale = p.gain ? rsqrtf(average([=](float x) { return (x - mean) * (x - mean); }) + p.epsilon) : 1;
-    for (int col : line.columns(cols)) {
-        Runs runs(p, col);
-        Float8 x = runs.load(in);
-        if (p.gain) {
-            Float8 gain = runs.load(p.gain), bias = p.bias ? runs.load(p.bias) : Float8{};
-            for (int i = 0; i < 8; i++) x[i] = (x[i] - mean) * scale * gain[i] + bias[i];
-        }
-        if (runs.pair >= 0) {
-            const float *cosines = element<float>(p.angles, line.row, 0, runs.pair);
-            const float *sines = cosines + p.angles.cols / 2, sign = p.inverse ? -1 : 1;
-            p.interleaved ? rotate<true>(x, cosines, sines, sign) : rotate<false>(x, cosines, sines, sign);
-        }
-        if (to >= 0) runs.store(element(p.out, to, line.head), x);
     }
 }
 
@@ -183,32 +204,60 @@ struct NormRopes {
     unsigned first_blocks[MAX_NORM_ROPES + 1];
 };
 
+// A thread has eight columns of a line.
 __global__
-__launch_bounds__(Teams::SHARED_BLOCK) void norm_rope_kernel(const __grid_constant__ NormRopes all) {
+__launch_bounds__(Teams::MOST_THREADS) void norm_rope_kernel(const __grid_constant__ NormRopes all) {
     int index = 0;
     while (blockIdx.x >= all.first_blocks[index + 1]) index++;
     const NormRope p = all.parts[index];
-    unsigned block = blockIdx.x - all.first_blocks[index];
     Line line;
-    bool has_line = all.teams[index].find(line, block);
-    if (block == 0 && p.gain && 8 * threadIdx.x < p.in.cols) prefetch(p.gain + 8 * threadIdx.x);
+    bool has_line = all.teams[index].find(line, blockIdx.x - all.first_blocks[index]);
+    bool has_cols = 8 * line.member < p.in.cols;
+    Runs runs(p, 8 * line.member);
+    Float8 gain = has_cols && p.gain ? runs.load(p.gain) : Float8{},
+           bias = has_cols && p.bias ? runs.load(p.bias) : Float8{}, angles;
     overlap_launch();
-    if (has_line) norm_rope_line(p, line);
+    if (!has_line) return;
+
+    uint4 bits = has_cols ? runs.load(line.at(p.in, 0)) : uint4{};
+    int to = p.out_rows ? p.out_rows[line.row] : line.row;
+    if (runs.pair >= 0) {
+        const float *cosines = element<float>(p.angles, line.row, 0, runs.pair);
+        angles = load_fours(cosines, cosines + p.angles.cols / 2);
+    }
+    Float8 x = unpack8(bits);
+    auto average = [&](auto term) {
+        float sum = 0;
+        for (float value : x.values) sum += term(value);
+        return line.sum(has_cols ? sum : 0) / p.in.cols;
+    };
+    if (p.gain) {
+        float mean = p.bias ? average([](float value) { return value; }) : 0;
+        for (float &value : x.values) value -= mean;
+        float scale = rsqrtf(average([](float value) { return value * value; }) + p.epsilon);
+        for (int i = 0; i < 8; i++) x[i] = x[i] * scale * gain[i] + bias[i];
+    }
+    float sign = p.inverse ? -1 : 1;
+    if (runs.pair >= 0) p.interleaved ? rotate<true>(x, angles, sign) : rotate<false>(x, angles, sign);
+    if (has_cols && to >= 0) runs.store(element(p.out, to, line.head), x);
 }
 
 void norm_rope(Backend *backend, const NormRope *parts, int count) {
     NormRopes all = {};
+    unsigned threads = Teams::SHARED_BLOCK;
     for (int i = 0; i < count; i++) {
+        if (is_too_wide(backend, parts[i].in, 1)) return;
         all.parts[i] = parts[i];
-        // The parts share a size of block, so a team is at most a warp unless it can fill half of one.
-        Teams &teams = all.teams[i] = Teams(parts[i].in, 8);
-        if (teams.team > WARP)
-            teams.team = 2 * teams.team >= Teams::SHARED_BLOCK ? Teams::SHARED_BLOCK : WARP;
-        teams.threads = Teams::SHARED_BLOCK;
+        all.teams[i] = Teams(parts[i].in, 8);
+        threads = std::max(threads, all.teams[i].threads);
+    }
+    for (int i = 0; i < count; i++) { // the parts share a size of block; idle threads add only zeros
+        Teams &teams = all.teams[i];
+        teams.threads = threads;
+        if (teams.team > WARP) teams.team = threads;
         all.first_blocks[i + 1] = all.first_blocks[i] + teams.blocks();
     }
-    launch_overlapped(cuda(backend), "norm_rope", norm_rope_kernel, all.first_blocks[count],
-                      Teams::SHARED_BLOCK, 0, all);
+    launch_overlapped(cuda(backend), "norm_rope", norm_rope_kernel, all.first_blocks[count], threads, 0, all);
 }
 
 } // namespace

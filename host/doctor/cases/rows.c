@@ -125,9 +125,11 @@ static void rms_norm_case(Run *run, const void *shape) {
 }
 
 // The norm of the sum is rms_norm's, and terms give the bits of their sum.
-static void add_norm_case(Run *run, const void *shape) {
-    Tensor residual = random_of(run, shape),
-           terms = random_tensor(run, 6 * residual.rows, 1, residual.cols, 1);
+static void check_add_norm(Run *run, const Shape *s, int count, bool picked, bool weighted) {
+    Tensor residual = random_of(run, s);
+    Terms terms = {random_tensor(run, count * s->rows, 1, s->cols, sqrtf(6.0f / (float)count))};
+    if (picked) terms.rows = random_rows(run, terms.in.rows, terms.in.rows);
+    if (weighted) terms.weights = random_floats(run, terms.in.rows, 1);
     Tensor sum = poisoned_like(run, residual), normed = poisoned_like(run, residual),
            again = poisoned_like(run, residual), change = poisoned_like(run, residual);
     const float *gain = random_floats(run, sum.cols, 1), epsilon = 0.1f;
@@ -137,12 +139,21 @@ static void add_norm_case(Run *run, const void *shape) {
     run->ops->rms_norm(run->backend, again, sum, gain, epsilon);
     expect_identical(run, "its norm alone", again, normed);
 
-    run->ops->sum_rows(run->backend, change, terms, NULL, NULL, NULL, false);
-    run->ops->add_norm(run->backend, again, residual, residual, change, gain, epsilon);
+    run->ops->sum_rows(run->backend, change, terms.in, terms.rows, NULL, terms.weights, false);
+    run->ops->add_norm(run->backend, again, residual, residual, (Terms){change}, gain, epsilon);
     expect_identical(run, "in place, from one term", residual, sum);
 }
 
-// Each kind of part at once: plain, with either norm, with partial or whole RoPE, in place and scattered.
+static void add_norm_case(Run *run, const void *shape) {
+    check_add_norm(run, shape, 3, false, false);
+    check_add_norm(run, shape, 6, false, false);
+    check_add_norm(run, shape, 16, false, false);
+    check_add_norm(run, shape, 8, true, false);
+    check_add_norm(run, shape, 11, true, true);
+}
+
+// Each kind of part at once: plain, with either norm, with partial or whole RoPE, in place, scattered and
+// narrower.
 static void norm_rope_case(Run *run, const void *shape) {
     const Shape *s = shape;
     int32_t *rows = host_array(run, s->rows * sizeof *rows);
@@ -152,16 +163,19 @@ static void norm_rope_case(Run *run, const void *shape) {
         NormRope parts[MAX_NORM_ROPES];
         for (int i = 0; i < MAX_NORM_ROPES; i++) {
             NormRope *p = &parts[i];
-            *p = (NormRope){
-                .in = random_of(run, s), .epsilon = 0.1f, .interleaved = mode & 1, .inverse = mode & 2};
-            p->out = i == mode ? p->in : poisoned_tensor(run, 2 * s->rows, s->heads, s->cols);
+            int cols = i == 3 && mode % 2 ? (s->cols + 127) / 128 * 8 : s->cols;
+            *p = (NormRope){.in = random_tensor(run, s->rows, s->heads, cols, 2),
+                            .epsilon = 0.1f,
+                            .interleaved = mode & 1,
+                            .inverse = mode & 2};
+            p->out = i == mode ? p->in : poisoned_tensor(run, 2 * s->rows, s->heads, cols);
             if (i != mode) p->out_rows = uploaded_array(run, rows, s->rows * sizeof *rows);
-            if (i % 2) p->gain = random_floats(run, s->cols, 1);
-            if (i == 3) p->bias = random_floats(run, s->cols, 1);
+            if (i % 2) p->gain = random_floats(run, cols, 1);
+            if (i == 3) p->bias = random_floats(run, cols, 1);
             if (i == 0) continue;
-            p->angles = typed_tensor(run, DTYPE_F32, s->rows, 1, i == 1 ? s->cols : (s->cols + 15) / 16 * 8);
+            p->angles = typed_tensor(run, DTYPE_F32, s->rows, 1, i == 1 ? cols : (cols + 15) / 16 * 8);
             fill_random(run, p->angles, 1);
-            p->first_rotated = i == 2 ? s->cols - p->angles.cols : 0;
+            p->first_rotated = i == 2 ? cols - p->angles.cols : 0;
         }
         run->ops->norm_rope(run->backend, parts, MAX_NORM_ROPES);
         for (int i = 0; i < MAX_NORM_ROPES; i++) expect_close(run, "out", parts[i].out, BF16_ROUNDING);
@@ -238,5 +252,7 @@ void row_cases(void) {
         }
     }
     run_case(sum_rows_case, &(Shape){300, 1, 1288}, "rows/sum/300x1x1288");
+    run_case(add_norm_case, &(Shape){5, 1, 2880}, "rows/add_norm/5x1x2880");
+    run_case(add_norm_case, &(Shape){3, 1, 8200}, "rows/add_norm/3x1x8200");
     run_case(copy_case, &(Shape){7, 1, 259}, "rows/copy/7x1x259");
 }
