@@ -106,6 +106,9 @@ typedef struct {
     // Sampling: the number of leading positions whose pages are also the previous segment's, so that they can
     // be read once for both. 0 is always correct.
     int32_t shared_keys;
+    // Sampling: the number of leading positions whose keys were stored before this pass's `feed_tokens`, so
+    // that they can be read while earlier kernels still run. 0 is always correct.
+    int32_t settled_keys;
 } Segment;
 
 // Where each row of a packed batch finds the keys of its sequence, from position 0 to its own.

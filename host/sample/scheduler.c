@@ -227,7 +227,7 @@ static void fit_drafts(Home *home, Sequence *sequence) {
 }
 
 // Its pages can serve another chunk of the same step, since a layer stores every key before it reads any.
-static void add_chunk(Scheduler *s, Sequence *sequence) {
+static void add_chunk(Scheduler *s, Sequence *sequence, int settled) {
     const Prompt *prompt = sequence->prompt;
     Home *home = &s->homes[sequence->home];
     int length = sequence_length(sequence), rows = length - sequence->cached;
@@ -239,7 +239,7 @@ static void add_chunk(Scheduler *s, Sequence *sequence) {
     fit_drafts(home, sequence);
     sequence_publish(sequence, &home->pool); // the token that ends a page may only now be known
     states_advance(sequence, &home->states, rows, &home->spare_states);
-    ARRAY_PUSH(s->step.chunks, (Chunk){sequence, sequence->cached, rows, sequence->draft_count});
+    ARRAY_PUSH(s->step.chunks, (Chunk){sequence, sequence->cached, rows, sequence->draft_count, settled});
     sequence->cached += rows;
     sequence_publish(sequence, &home->pool);
     window_advance(sequence, &home->window, &home->pool, sequence->cached - rows);
@@ -291,7 +291,7 @@ static Outcome start_on(Scheduler *s, int home_index, Prompt *prompt, const Sequ
     prompt->waiting.count--;
     ARRAY_PUSH(prompt->running, sequence);
     count_on_home(s, sequence);
-    add_chunk(s, sequence);
+    add_chunk(s, sequence, 0);
     drop_spent_waiting(prompt);
     return RUNS;
 }
@@ -330,7 +330,7 @@ static void add_running(Scheduler *s, const Prompt *prompt) {
     for (size_t i = 0; i < prompt->running.count; i++) {
         Sequence *sequence = prompt->running.items[i];
         if (find_room(s, &s->homes[sequence->home], sequence_length(sequence) - sequence->cached) == RUNS)
-            add_chunk(s, sequence);
+            add_chunk(s, sequence, sequence->cached);
         else
             sequence->draft_count = 0;
     }

@@ -28,6 +28,7 @@ typedef struct {
 typedef struct {
     Sequence *sequence;
     int first, count, drafts;
+    int settled; // leading positions that no chunk of this step stores
 } Chunk;
 
 static inline int chunk_rows(const Chunk *chunk) {

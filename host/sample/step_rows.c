@@ -61,8 +61,8 @@ static void add_window_segment(WindowRows *rows, int window, const Sequence *seq
         ARRAY_PUSH(rows->cache_rows, window_cache_row(sequence, position));
 }
 
-static void add_segment(StepRows *step, Homes homes, const Sequence *sequence, int first, int count,
-                        int shared) {
+static void add_segment(StepRows *step, Homes homes, const Chunk *chunk, int first, int count, int shared) {
+    const Sequence *sequence = chunk->sequence;
     bool is_held = is_held_home(homes, sequence->home);
     for (int position = first; position < first + count; position++)
         ARRAY_PUSH(step->cache_rows,
@@ -72,6 +72,7 @@ static void add_segment(StepRows *step, Homes homes, const Sequence *sequence, i
     Rows *rows = attended(step, homes);
     rows_add_segment(rows, NULL, count, first, sequence->pages.items);
     Segment *segment = &rows->segments.items[rows->segments.count - 1];
+    segment->settled_keys = chunk->settled;
     if (homes.size.window) add_window_segment(&step->window, homes.size.window, sequence, *segment);
     segment->shared_keys = MIN(shared, first);
 }
@@ -92,11 +93,11 @@ static void add_chunks(StepRows *step, const Chunk *chunks, size_t count, Homes 
         const Sequence *sequence = chunk->sequence;
         if (!is_own_home(homes, sequence->home)) continue;
         bool is_held = is_held_home(homes, sequence->home);
-        add_segment(step, homes, sequence, chunk->first, chunk->count,
+        add_segment(step, homes, chunk, chunk->first, chunk->count,
                     is_held && previous ? shared_keys(sequence, previous) : 0);
         for (int position = chunk->first + chunk->count; position < chunk->first + chunk_rows(chunk);
              position++)
-            add_segment(step, homes, sequence, position, 1, position);
+            add_segment(step, homes, chunk, position, 1, position);
         if (recurrent_states(homes.size)) add_runs(&step->scan, chunk);
         if (is_held) previous = sequence;
     }

@@ -129,6 +129,18 @@ static void check_sizes(const Scheduler *s, int home) {
     CHECK(picks <= s->limits.running + MOST_SAMPLES && copies <= chunks * (PAGE_ROWS - 1));
 }
 
+// Settled keys may be read while the step's own are being stored.
+static void check_settled(Bench *bench, const Step *step) {
+    const Chunk *first = step->chunks.items, *last = ARRAY_END(step->chunks);
+    for (const Chunk *chunk = first; chunk < last; chunk++)
+        for (int at = chunk->first; at < chunk->first + chunk_rows(chunk); at++)
+            *key_at(bench, chunk->sequence->home, sequence_cache_row(chunk->sequence, at)) = INT32_MIN;
+    for (const Chunk *chunk = first; chunk < last; chunk++)
+        for (int at = 0; at < chunk->settled; at++)
+            CHECK(*key_at(bench, chunk->sequence->home, sequence_cache_row(chunk->sequence, at)) !=
+                  INT32_MIN);
+}
+
 static void write_keys(Bench *bench, const Step *step) {
     const Copy *copies = step->copies.items;
     int32_t *copied = NEW(int32_t, step->copies.count);
@@ -136,6 +148,7 @@ static void write_keys(Bench *bench, const Step *step) {
         copied[i] = *key_at(bench, copies[i].home, copies[i].from);
     for (size_t i = 0; i < step->copies.count; i++) *key_at(bench, copies[i].home, copies[i].to) = copied[i];
     free(copied);
+    check_settled(bench, step);
     for (const Chunk *chunk = step->chunks.items; chunk < ARRAY_END(step->chunks); chunk++) {
         const Sequence *sequence = chunk->sequence;
         int end = chunk->first + chunk->count;

@@ -13,13 +13,17 @@ namespace portable {
 
 using Block = uint32_t[4];
 
+// For eight columns of B.
+__device__ inline void mma_eight(float *sums, const Block &a, uint32_t b_upper, uint32_t b_lower) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_upper), "r"(b_lower));
+}
+
 __device__ inline void mma(float *sums, const Block &a, const Block &b) {
-#pragma unroll
-    for (int j = 0; j < 2; j++, sums += 4)
-        asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
-            " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * j]), "r"(b[2 * j + 1]));
+    mma_eight(sums, a, b[0], b[1]);
+    mma_eight(sums + 4, a, b[2], b[3]);
 }
 
 // Reading blocks from shared memory, where each is stored as it is or `transposed`.
