@@ -22,11 +22,11 @@ struct AddNorm {
     float epsilon;
 };
 
-// The two ways to sum a row's terms, with AT_ONCE in flight, and the threads that this leaves registers for.
+// The ways to sum a row's terms, with AT_ONCE in flight, and the threads that this leaves registers for.
 
 template <int AT_ONCE> // divides their number
 struct Stacked {
-    static constexpr int MOST_THREADS = Teams::MOST_THREADS;
+    static constexpr int MOST_THREADS = Teams::MOST_THREADS, BLOCKS = 1;
 
     __device__ static void add(Float8 &sum, const AddNorm &p, int row, int col) {
         auto *term = reinterpret_cast<const uint4 *>(element(p.terms.in, row, 0, col));
@@ -43,8 +43,12 @@ struct Stacked {
     }
 };
 
+struct Lean : Stacked<1> { // so that two wide rows share a multiprocessor
+    static constexpr int MOST_THREADS = 768, BLOCKS = 2;
+};
+
 struct Picked {
-    static constexpr int AT_ONCE = 8, MOST_THREADS = Teams::MOST_THREADS / 2;
+    static constexpr int AT_ONCE = 8, MOST_THREADS = Teams::MOST_THREADS / 2, BLOCKS = 1;
 
     __device__ static void add(Float8 &sum, const AddNorm &p, int row, int col) {
         const int32_t *picks = p.terms.rows + row * p.term_count;
@@ -71,7 +75,8 @@ struct Picked {
 
 // All forms give the same bits. The terms' sum is rounded, as if sum_rows had taken it.
 template <typename Summing, int RUNS = 1>
-__global__ __launch_bounds__(Summing::MOST_THREADS, 1) void add_norm_kernel(Teams teams, AddNorm p) {
+__global__ __launch_bounds__(Summing::MOST_THREADS, Summing::BLOCKS) void add_norm_kernel(Teams teams,
+                                                                                          AddNorm p) {
     Line line;
     bool has_line = teams.find(line, blockIdx.x);
     int cols[RUNS];
@@ -110,6 +115,14 @@ __global__ __launch_bounds__(Summing::MOST_THREADS, 1) void add_norm_kernel(Team
     }
 }
 
+auto *stacked_kernel(int cols, int count) {
+    if (cols > BLOCK_COLS) return add_norm_kernel<Stacked<1>, MOST_RUNS>;
+    if (count && count % 8 == 0) return add_norm_kernel<Stacked<8>>;
+    if (count && count % 2 == 0) return add_norm_kernel<Stacked<2>>;
+    bool is_lean = cols > BLOCK_COLS / 2 && cols <= 8 * Lean::MOST_THREADS;
+    return is_lean ? add_norm_kernel<Lean> : add_norm_kernel<Stacked<1>>;
+}
+
 void add_norm(Backend *backend, Tensor normed, Tensor sum, Tensor residual, Terms terms, const float *gain,
               float epsilon) {
     if (is_too_wide(backend, normed, MOST_RUNS)) return;
@@ -119,11 +132,7 @@ void add_norm(Backend *backend, Tensor normed, Tensor sum, Tensor residual, Term
         terms = {normed};
     }
     int count = terms.in.rows / normed.rows;
-    auto kernel = terms.rows                 ? add_norm_kernel<Picked>
-                  : normed.cols > BLOCK_COLS ? add_norm_kernel<Stacked<1>, MOST_RUNS>
-                  : count < 2 || count % 2   ? add_norm_kernel<Stacked<1>>
-                  : count % 8                ? add_norm_kernel<Stacked<2>>
-                                             : add_norm_kernel<Stacked<8>>;
+    auto kernel = terms.rows ? add_norm_kernel<Picked> : stacked_kernel(normed.cols, count);
     launch_overlapped(cuda(backend), "add_norm", kernel, teams.blocks(), teams.threads, 0, teams,
                       AddNorm{normed, sum, residual, terms, count, gain, epsilon});
 }
