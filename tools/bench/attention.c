@@ -113,7 +113,7 @@ static Batch make_batch(const Workload *w) {
             *viewers_end = host_array(row_bytes);
     for (int s = 0, row = 0; s < count; s++) {
         int sample = s % w->samples, shared = sample ? w->prompt : 0, first = w->parts ? shared : length - 1;
-        segments[s] = (Segment){row, length - first, first, s * pages_each, shared};
+        segments[s] = (Segment){row, length - first, first, s * pages_each, shared, w->parts ? 0 : first};
         for (int p = 0; p < pages_each; p++) {
             int page = s / w->samples * group_pages + p +
                        (p < prompt_pages ? 0 : sample * (pages_each - prompt_pages));
@@ -264,6 +264,8 @@ int main(int argc, char **argv) {
         {"MLA decode 1 x 512, 8 heads", glm_eighth, 1, 512, 1, 8},
         {"MLA decode 16 x 512, 8 heads", glm_eighth, 16, 512, 1, 8},
         {"MLA decode 128 x 512, 8 heads", glm_eighth, 128, 512, 1, 8},
+        {"MLA decode 8 x 16 x 512, 8 heads", glm_eighth, 8, 512, 16, 8},
+        {"MLA decode 8 x 16 x 1,280, 8 heads", glm_eighth, 8, 512, 16, 768},
         {"MLA decode 1 x 512", glm, 1, 512, 1, 8},
         {"MLA decode 16 x 512", glm, 16, 512, 1, 8},
         {"MLA decode 32 x 512", glm, 32, 512, 1, 8},

@@ -112,6 +112,7 @@ static Replay draw_replay(Run *run, const Batch *trie, int max_rows) {
                         batch->page_count};
         Segment before = s > 0 ? batch->segments[s - 1] : (Segment){0};
         part.shared_keys = MIN(whole.first_position, end_position(before)) / PAGE * PAGE;
+        part.settled_keys = s % 3 == 1 ? 0 : part.first_position;
         batch->segments[s] = part;
         for (int r = 0; r < part.rows; r++) replay.trie_row[batch->rows++] = whole.first_row + skipped + r;
         for (int p = 0; p < end_position(part); p++) {
@@ -329,6 +330,13 @@ void attention_cases(void) {
         {8, 1, 128, 0, 0, {"large, with shared prompts", 40, 1, 12, false, 1030, 21}},
         {6, 2, 64, 0, 0, {"large, with shared prompts", 150, 1, 9, false, 1020, 70}},
         {8, 1, 576, 512, 200, {"large, with shared prompts", 20, 1, 9, false, 300, 20}},
+        // Their replays take clusters of each size, and go round the rings of keys and of scores.
+        {8, 1, 576, 512, 0, {"large, decoded", 10, 1, 9, false, 200, 10}},
+        {2, 1, 272, 264, 0, {"large, decoded", 10, 1, 9, false, 1100, 10}},
+        {1, 1, 272, 264, 0, {"large, decoded", 36, 1, 40, false, 700, 36}},
+        {2, 1, 136, 0, 0, {"large, decoded", 14, 3, 9, false, 1100, 14}},
+        {12, 1, 72, 0, 0, {"large, decoded", 16, 1, 9, false, 900, 16}, 0, true},
+        {2, 1, 72, 0, 0, {"large, decoded", 10, 1, 9, false, 1100, 10}, 700},
         {8, 1, 64, 0, 0, {"large, with shared prompts", 40, 1, 12, false, 1030, 21}, 0, true},
         {8, 1, 64, 0, 0, {"large, with shared prompts", 16, 100, 200, false, 300, 8}, 128, true},
         {4, 1, 16, 0, 0, {"large, of several spans", 9, 300, 1500, true}, 131},

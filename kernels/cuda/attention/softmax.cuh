@@ -53,26 +53,30 @@ struct RunningSoftmax {
     float peak[2] = {NO_PEAK, NO_PEAK};
     float sum[2] = {}; // over the thread's own columns
 
-    // Turns a block's scores into weights. What earlier blocks gave must be multiplied by `factors`.
+    // Turns a block's scores for line r into weights. What earlier blocks gave must be multiplied by the
+    // result.
+    template <int COUNT>
+    __device__ float add_line(int r, float (&scores)[COUNT], float scale) {
+        float best = -INFINITY;
+#pragma unroll
+        for (int n = r; n < COUNT / 2; n += 2) best = fmaxf(best, fmaxf(scores[2 * n], scores[2 * n + 1]));
+        best = fmaxf(peak[r], __fmul_rn(row_reduce(best, Max()), scale));
+        float factor = fast_exp2(peak[r] - best);
+        peak[r] = best;
+        sum[r] = __fmul_rn(sum[r], factor);
+#pragma unroll
+        for (int n = r; n < COUNT / 2; n += 2) {
+            scores[2 * n] = fast_exp2(fmaf(scores[2 * n], scale, -best));
+            scores[2 * n + 1] = fast_exp2(fmaf(scores[2 * n + 1], scale, -best));
+            sum[r] += scores[2 * n] + scores[2 * n + 1];
+        }
+        return factor;
+    }
+
     template <int COUNT>
     __device__ void add(float (&factors)[2], float (&scores)[COUNT], float scale) {
-        constexpr int KEYS = 2 * COUNT;
 #pragma unroll
-        for (int r = 0; r < 2; r++) {
-            float best = -INFINITY;
-#pragma unroll
-            for (int n = r; n < KEYS / 4; n += 2) best = fmaxf(best, fmaxf(scores[2 * n], scores[2 * n + 1]));
-            best = fmaxf(peak[r], __fmul_rn(row_reduce(best, Max()), scale));
-            factors[r] = fast_exp2(peak[r] - best);
-            peak[r] = best;
-            sum[r] = __fmul_rn(sum[r], factors[r]);
-#pragma unroll
-            for (int n = r; n < KEYS / 4; n += 2) {
-                scores[2 * n] = fast_exp2(fmaf(scores[2 * n], scale, -best));
-                scores[2 * n + 1] = fast_exp2(fmaf(scores[2 * n + 1], scale, -best));
-                sum[r] += scores[2 * n] + scores[2 * n + 1];
-            }
-        }
+        for (int r = 0; r < 2; r++) factors[r] = add_line(r, scores, scale);
     }
 
     template <int KEYS>
@@ -88,6 +92,24 @@ struct RunningSoftmax {
         for (int r = 0; r < 2; r++)
             factors[r] = finish_line(a, tile.line(thread_row(r)), peak[r], row_reduce(sum[r], Sum()),
                                      threadIdx.x % 4 == 0);
+    }
+};
+
+// A line's softmax over the chunks so far, in base 2.
+struct Merged {
+    float peak = NO_PEAK, sum = 0;
+    float old_factor, new_factor;
+
+    __device__ void add(float chunk_peak, float chunk_sum) {
+        float best = fmaxf(peak, chunk_peak);
+        old_factor = fast_exp2(peak - best), new_factor = fast_exp2(chunk_peak - best);
+        peak = best;
+        merge(sum, chunk_sum);
+    }
+
+    // For each column of the chunk just added.
+    __device__ void merge(float &total, float part) const {
+        total = fmaf(part, new_factor, __fmul_rn(total, old_factor));
     }
 };
 

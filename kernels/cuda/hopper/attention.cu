@@ -121,6 +121,7 @@ __global__ __launch_bounds__(THREADS) void attention_kernel(const __grid_constan
 } // namespace
 
 void attention(CudaBackend &gpu, const Attention &a, const Tiling &tiling) {
+    if (decode_attention(gpu, a)) return;
     if (has_ordinary_heads(a)) return gqa_forward(gpu, a);
     if (spread_attention(gpu, a, tiling)) return;
     with_width(max(a.keys.cols, a.values.cols), [&](auto width) {

@@ -14,6 +14,7 @@ inline bool has_ordinary_heads(const Attention &a) {
 }
 
 void gqa_forward(CudaBackend &, const Attention &);
+bool decode_attention(CudaBackend &, const Attention &);
 bool spread_attention(CudaBackend &, const Attention &, const Tiling &);
 
 // What the queries' gradient leaves for the keys': two floats for each line, [key_heads, stride], where the

@@ -12,24 +12,6 @@ namespace {
 constexpr int CHUNK = ATTENTION_CHUNK; // keys
 constexpr int MAX_SEGMENTS = 2048;     // to divide into chunks
 
-// A line's softmax over the chunks so far, in base 2.
-struct Merged {
-    float peak = NO_PEAK, sum = 0;
-    float old_factor, new_factor;
-
-    __device__ void add(float chunk_peak, float chunk_sum) {
-        float best = fmaxf(peak, chunk_peak);
-        old_factor = fast_exp2(peak - best), new_factor = fast_exp2(chunk_peak - best);
-        peak = best;
-        merge(sum, chunk_sum);
-    }
-
-    // For each column of the chunk just added.
-    __device__ void merge(float &total, float part) const {
-        total = fmaf(part, new_factor, __fmul_rn(total, old_factor));
-    }
-};
-
 // Each chunk's result for each line: [rows, heads, count].
 struct Chunks {
     int count;

@@ -1,4 +1,5 @@
-// The forward pass for few tiles of wide heads, as in decoding with MLA. A tile takes many multiprocessors.
+// The forward pass for few, full tiles of wide heads, as when a row has all of MLA's 64 heads. A tile takes
+// many multiprocessors.
 //
 // Merging chunks of keys would need a second set of sums in training, for which there are no registers. So
 // the running softmax stays as it is. One kernel scores the blocks of keys, which don't depend on each other.
