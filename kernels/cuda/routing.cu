@@ -7,14 +7,34 @@
 
 namespace {
 
-constexpr int BATCH = 32;       // tokens in a thread block, so that those which picked an expert fit one word
-constexpr int SHORT_BATCH = 16; // where latency counts
+constexpr int BATCH = 32; // tokens in a thread block, so that those which picked an expert fit one word
+constexpr int PICKING_WARPS = 8; // of a block, so that they fit one byte
+constexpr int FEW_TOKENS = 16, FEW_BATCHES = 32;
 constexpr int THREADS = 32 * BATCH, MAX_EXPERTS = THREADS;
+
+// One expert's picks: in this block's batch, in earlier ones, and in all.
+struct Count {
+    uint32_t pickers, earlier, total;
+};
 
 // The counting sort's scratch, both [batches, experts].
 struct Tally {
     uint32_t *pickers; // bit t: token t of the batch picked the expert
-    uint32_t *earlier; // its picks in earlier batches; a last row holds its total
+    uint32_t *earlier; // its picks in earlier batches; a last row holds its total. Null for few batches.
+
+    // There is a block for each batch.
+    __device__ Count count(int expert, int experts) const {
+        Count count = {pickers[blockIdx.x * experts + expert]};
+        if (earlier)
+            return {count.pickers, earlier[blockIdx.x * experts + expert],
+                    earlier[gridDim.x * experts + expert]};
+#pragma unroll 8
+        for (int batch = 0; batch < gridDim.x; batch++) {
+            if (batch == blockIdx.x) count.earlier = count.total;
+            count.total += __popc(pickers[batch * experts + expert]);
+        }
+        return count;
+    }
 };
 
 // One token's scores. Its whole warp makes them.
@@ -119,6 +139,17 @@ struct Picks {
     }
 };
 
+// All that a block can do before the logits are there. It then waits for them. A warp may have no token.
+__device__ void prepare_picks(uint32_t *pickers, const Router &router, int token) {
+    for (int e = threadIdx.x; e < router.experts; e += blockDim.x) {
+        if (router.bias) prefetch(router.bias + e);
+        pickers[e] = 0;
+    }
+    if (router.forced && token >= 0) prefetch(router.forced + int64_t(token) * router.top_k);
+    __syncthreads();
+    overlap_launch();
+}
+
 // A warp picks for its token, and sets its bit in the block's `pickers`. The result is in shared memory.
 // The work is one warp's chain of instructions, so each lane's experts stay in its registers.
 template <int PER_LANE>
@@ -169,17 +200,19 @@ __device__ Picks pick_experts(uint32_t *pickers, const Routing &routing, const T
     return {scores, experts, router.top_k};
 }
 
+// A warp's work is bound by issuing instructions, so blocks are small. Each writes a byte of the pickers.
 template <int PER_LANE>
-__global__ __launch_bounds__(THREADS, 1) void pick_experts_kernel(Routing routing, Tensor logits,
-                                                                  Router router, Tally tally) {
-    __shared__ uint32_t pickers[MAX_EXPERTS];
-    int token = blockIdx.x * BATCH + threadIdx.x / 32;
-    pickers[threadIdx.x] = 0;
-    __syncthreads();
+__global__ __launch_bounds__(32 * PICKING_WARPS) void pick_experts_kernel(Routing routing, Tensor logits,
+                                                                          Router router, Tally tally) {
+    __shared__ uint32_t pickers[32 * PER_LANE];
+    int token = blockIdx.x * PICKING_WARPS + threadIdx.x / 32;
+    prepare_picks(pickers, router, token < logits.rows ? token : -1);
     if (token < logits.rows) pick_experts<PER_LANE>(pickers, routing, logits, router, token);
     __syncthreads();
-    if (threadIdx.x < router.experts)
-        tally.pickers[blockIdx.x * router.experts + threadIdx.x] = pickers[threadIdx.x];
+    constexpr int PARTS = BATCH / PICKING_WARPS;
+    auto *bytes = reinterpret_cast<uint8_t *>(tally.pickers + blockIdx.x / PARTS * router.experts);
+    for (int e = threadIdx.x; e < router.experts; e += blockDim.x)
+        bytes[PARTS * e + blockIdx.x % PARTS] = pickers[e];
 }
 
 // One warp for each expert.
@@ -193,11 +226,6 @@ __global__ void count_picks_kernel(Tally tally, int batches) {
         total += __shfl_sync(ALL_LANES, running, 31);
     }
 }
-
-// One expert's picks: in this block's batch, in earlier ones, and in all.
-struct Count {
-    uint32_t pickers, earlier, total;
-};
 
 // Where the rows of a block's picks go.
 struct Places {
@@ -244,86 +272,58 @@ __global__ __launch_bounds__(THREADS) void place_picks_kernel(Routing routing, T
                                                               Tally tally) {
     __shared__ Places places;
     Count count = {};
-    int at = blockIdx.x * router.experts + threadIdx.x, token = blockIdx.x * BATCH + threadIdx.x / 32;
-    if (threadIdx.x < router.experts)
-        count = {tally.pickers[at], tally.earlier[at],
-                 tally.earlier[gridDim.x * router.experts + threadIdx.x]};
-    places.find(routing, router, count);
-    if (token < logits.rows)
-        places.write(routing, router, stored_picks(routing, logits, router, token), token);
-}
-
-// The grid is small enough to be resident at once.
-__device__ void wait_for_other_blocks(Counters &counters) {
-    __syncthreads();
-    if (threadIdx.x == 0) {
-        add_release(&counters.routers_arrived, 1);
-        while (load_acquire(&counters.routers_arrived) < gridDim.x) {
-        }
-    }
-    __syncthreads();
-}
-
-// All three steps, for few tokens. Each block counts for itself.
-template <int PER_LANE>
-__global__ __launch_bounds__(32 * std::max(PER_LANE, SHORT_BATCH),
-                             1) void route_few_kernel(Routing routing, Tensor logits, Router router,
-                                                      Tally tally, Counters *counters) {
-    __shared__ Places places;
-    __shared__ uint32_t pickers[MAX_EXPERTS];
-    int warp = threadIdx.x / 32, token = blockIdx.x * SHORT_BATCH + warp;
-    bool has_expert = threadIdx.x < router.experts, has_token = warp < SHORT_BATCH && token < logits.rows;
-    if (has_expert && router.bias) prefetch(router.bias + threadIdx.x);
-    if (has_token && router.forced) prefetch(router.forced + token * router.top_k);
-    pickers[threadIdx.x] = 0;
-    __syncthreads();
+    int token = blockIdx.x * BATCH + threadIdx.x / 32;
     overlap_launch();
+    if (threadIdx.x < router.experts) count = tally.count(threadIdx.x, router.experts);
     Picks picks;
-    if (has_token) picks = pick_experts<PER_LANE>(pickers, routing, logits, router, token);
-    __syncthreads();
-    Count count = {pickers[threadIdx.x], 0, uint32_t(__popc(pickers[threadIdx.x]))};
-    if (gridDim.x > 1) {
-        if (has_expert) tally.pickers[blockIdx.x * router.experts + threadIdx.x] = count.pickers;
-        wait_for_other_blocks(*counters);
-        count.total = 0;
-#pragma unroll 8
-        for (int batch = 0; batch < (has_expert ? gridDim.x : 0); batch++) {
-            if (batch == blockIdx.x) count.earlier = count.total;
-            count.total += __popc(__ldcg(&tally.pickers[batch * router.experts + threadIdx.x]));
-        }
-    }
-    bool is_last = gridDim.x > 1 && threadIdx.x == 0 &&
-                   atomicInc(&counters->routers_left, gridDim.x - 1) == gridDim.x - 1;
+    if (token < logits.rows) picks = stored_picks(routing, logits, router, token);
     places.find(routing, router, count);
-    if (has_token) places.write(routing, router, picks, token);
-    if (is_last) counters->routers_arrived = 0;
+    if (token < logits.rows) places.write(routing, router, picks, token);
+}
+
+// Both steps, for the tokens of one block.
+template <int PER_LANE>
+__global__ __launch_bounds__(32 * std::max(PER_LANE, FEW_TOKENS),
+                             1) void route_few_kernel(Routing routing, Tensor logits, Router router) {
+    __shared__ Places places;
+    __shared__ uint32_t pickers[32 * PER_LANE];
+    int token = threadIdx.x / 32;
+    prepare_picks(pickers, router, token < logits.rows ? token : -1);
+    Picks picks;
+    if (token < logits.rows) picks = pick_experts<PER_LANE>(pickers, routing, logits, router, token);
+    __syncthreads();
+    uint32_t own = threadIdx.x < router.experts ? pickers[threadIdx.x] : 0;
+    places.find(routing, router, {own, 0, uint32_t(__popc(own))});
+    if (token < logits.rows) places.write(routing, router, picks, token);
 }
 
 template <int PER_LANE>
 void launch_route(CudaBackend &gpu, const Routing &routing, const Tensor &logits, const Router &router) {
-    bool is_few = logits.rows <= SHORT_BATCH * gpu.multiprocessors / 2;
-    int batch = is_few ? SHORT_BATCH : BATCH, batches = ceil_div(logits.rows, batch);
+    size_t warp_bytes = (router.experts + router.top_k) * sizeof(float);
+    if (logits.rows <= FEW_TOKENS)
+        return launch_overlapped(gpu, "route", route_few_kernel<PER_LANE>, 1,
+                                 32 * max(logits.rows, ceil_div(router.experts, 32)),
+                                 logits.rows * warp_bytes, routing, logits, router);
+    int batches = ceil_div(logits.rows, BATCH);
     size_t words = (size_t)(batches + 1) * router.experts;
     auto *scratch = static_cast<uint32_t *>(gpu.scratch(2 * words * sizeof(uint32_t)));
     if (!scratch) return;
-    Tally tally = {scratch, scratch + words};
-    size_t shared_bytes = batch * (router.experts + router.top_k) * sizeof(float);
-    if (is_few)
-        return launch_overlapped(gpu, "route", route_few_kernel<PER_LANE>, batches,
-                                 32 * max(min(logits.rows, SHORT_BATCH), ceil_div(router.experts, 32)),
-                                 shared_bytes, routing, logits, router, tally, gpu.counters);
-    launch(gpu, "route", pick_experts_kernel<PER_LANE>, batches, THREADS, shared_bytes, routing, logits,
-           router, tally);
-    launch(gpu, "route's count", count_picks_kernel, router.experts, 32, 0, tally, batches);
-    launch(gpu, "route's sort", place_picks_kernel, batches, THREADS, 0, routing, logits, router, tally);
+    Tally tally = {scratch, batches > FEW_BATCHES ? scratch + words : nullptr};
+    launch_overlapped(gpu, "route", pick_experts_kernel<PER_LANE>, batches * (BATCH / PICKING_WARPS),
+                      32 * PICKING_WARPS, PICKING_WARPS * warp_bytes, routing, logits, router, tally);
+    if (tally.earlier)
+        launch(gpu, "route's count", count_picks_kernel, router.experts, 32, 0, tally, batches);
+    launch_overlapped(gpu, "route's sort", place_picks_kernel, batches, THREADS, 0, routing, logits, router,
+                      tally);
 }
 
 void route(Backend *backend, const Routing *routing, Tensor logits, const Router *router) {
     CudaBackend &gpu = cuda(backend);
     if (router->experts > MAX_EXPERTS)
         return gpu.fail("route: %d experts are too many (at most %d)", router->experts, MAX_EXPERTS);
-    (router->experts <= 8 * 32 ? launch_route<8> : launch_route<MAX_EXPERTS / 32>)(gpu, *routing, logits,
-                                                                                   *router);
+    (router->experts <= 4 * 32   ? launch_route<4>
+     : router->experts <= 8 * 32 ? launch_route<8>
+                                 : launch_route<MAX_EXPERTS / 32>)(gpu, *routing, logits, *router);
 }
 
 __global__ __launch_bounds__(THREADS) void route_backward_kernel(Tensor d_logits, const float *d_row_weights,
