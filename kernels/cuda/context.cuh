@@ -11,17 +11,17 @@ using bf16 = __nv_bfloat16;
 
 enum class Fp4 { EMULATED, NATIVE_IF_LARGE, NATIVE, SIMULATED }; // how W4A4 runs
 
-// What the blocks of one launch count together, in device memory. It is all zero between launches.
+// What the blocks of one launch count together, in device memory. All but the last are zero between launches.
 struct Counters {
     struct Claims {
         unsigned taken, finished; // tiles, and blocks
     };
-    static constexpr int CHAIN_TURNS = 256, CHAIN_GROUPS = 512;
+    static constexpr int CHAIN_TURNS = 256, CHAIN_GROUPS = 512, MULTIPROCESSORS = 256;
 
     Claims tiles;
     Claims chain_tiles[CHAIN_TURNS]; // taken in turn, since a chain claims tiles while earlier ones still run
     unsigned chain_rows[MAX_CHAIN_LINKS * CHAIN_GROUPS]; // [link, group]: of its finished tiles
-    unsigned routers_arrived, routers_left;
+    unsigned chain_arrivals[MULTIPROCESSORS];            // of blocks
 };
 
 struct CudaBackend : Backend {

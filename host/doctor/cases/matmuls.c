@@ -268,7 +268,7 @@ static Tensor add_mlp(Run *run, MatmulChain *chain, const ChainShape *c, Tensor 
     up->hidden = poisoned_tensor(run, s->rows, 1, s->weight_rows);
     float *weights = host_array(run, s->rows * sizeof *weights);
     for (int row = 0; row < s->rows; row++) weights[row] = 0.25f * (float)(1 + row % 4);
-    up->row_weights = uploaded_array(run, weights, s->rows * sizeof *weights);
+    if (s->pairing == GROUPED) up->row_weights = uploaded_array(run, weights, s->rows * sizeof *weights);
     ChainLink hidden = {{.in = up->hidden, .row_starts = in.matmul.row_starts, .scale = 1}};
     ChainLink *down = add_projection(run, chain, c, hidden, true);
     if (!c->is_clamped) return down->matmul.out;
@@ -279,11 +279,11 @@ static Tensor add_mlp(Run *run, MatmulChain *chain, const ChainShape *c, Tensor 
     return down->matmul.out;
 }
 
-// Experts beside a shared one. The chain gives the bits of its links, run after run.
+// Experts beside a shared one, or two dense MLPs. The chain gives the bits of its links, run after run.
 static void chain_case(Run *run, const void *parameters) {
     ChainShape experts = *(const ChainShape *)parameters, shared = experts;
-    shared.shape =
-        (Shape){PLAIN, 1, (experts.shape.rows + 3) / 4, 40, experts.shape.weight_cols, 8, DTYPE_BF16};
+    int rows = experts.shape.pairing == PLAIN ? experts.shape.rows : (experts.shape.rows + 3) / 4;
+    shared.shape = (Shape){PLAIN, 1, rows, 40, experts.shape.weight_cols, 8, DTYPE_BF16};
     run->backend->exact = true;
     MatmulChain chain = {0};
     Tensor tokens = random_tensor(run, shared.shape.rows, 1, shared.shape.weight_cols, 1);
@@ -340,10 +340,14 @@ void chain_cases(void) {
         {{GROUPED, 100, 2000, 384, 448, 128, DTYPE_NVFP4}, .shared_outer = true},
         {{GROUPED, 110, 900, 320, 512, 16, DTYPE_NVFP4}, .is_clamped = true},
         {{GROUPED, 64, 200, 192, 256, 256, DTYPE_NVFP4}},
-        // The most and the fewest experts of one launch, and bf16 tiles that are claimed in runs.
+        // The most and the fewest experts of one launch, and experts in bf16.
         {{GROUPED, 512, 300, 64, 192, 8, DTYPE_NVFP4}},
         {{GROUPED, 1, 20, 64, 192, 8, DTYPE_NVFP4}},
         {{GROUPED, 160, 400, 192, 320, 16, DTYPE_BF16}},
+        // Without groups: tiles of one row, of some, and of the most.
+        {{PLAIN, 1, 1, 1536, 1024, 16, DTYPE_BF16}},
+        {{PLAIN, 1, 27, 320, 448, 64, DTYPE_NVFP4}},
+        {{PLAIN, 1, 100, 8192, 128, 8, DTYPE_BF16}, .is_clamped = true},
         // Too many experts for one launch, and a rank that ends within a step.
         {{GROUPED, 520, 300, 64, 64, 8, DTYPE_NVFP4}},
         {{GROUPED, 8, 40, 64, 128, 72, DTYPE_NVFP4}, .shared_outer = true},

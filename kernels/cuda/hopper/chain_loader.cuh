@@ -1,4 +1,5 @@
-// The loading warp of a chain: it claims tiles, waits for the tiles that they read, and fills the ring.
+// The two loading warps of a chain. One claims tiles, waits for the tiles that they read, and copies their
+// input. The other copies their weights, without waiting for other tiles or kernels.
 #pragma once
 
 #include <climits>
@@ -39,29 +40,111 @@ __device__ inline void tma_load(uint32_t to, const CUtensorMap &map, int x, int 
                      : "memory");
 }
 
+__device__ inline void copy_float_async(float *to, const float *from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
 // Orders the stores to global memory that this thread has seen before its bulk copies.
 __device__ inline void fence_global_async_proxy() {
     asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
-class Loader {
+// What both warps do.
+struct Loader {
     const Plan &plan;
-    Tables &tables;
-    const Schedule &schedule;
     Cursor cursor;
+    Tables &tables = cursor.tables;
+    const Schedule &schedule = tables.schedule;
     int lane = threadIdx.x % WARP;
-    bool has_waited = false; // for earlier kernels
-    int band_count = 0;      // of the groups
-    int link = 0, runs_before = 0;
-    Tile tile;
-    int end_col;      // of the run of tiles
-    int source_row;   // for the tile's row `lane`, if it is grouped
-    unsigned wanted;  // lane k < AWAITED_KINDS: the count that it waits for,
-    unsigned *count;  // and where, or null
-    unsigned missing; // bit k: it isn't known to be there yet
+    uint32_t start = 0, end = 0; // of what slot `lane` last held
+
+    // Takes the next slot, once the multipliers have left its barriers and its memory.
+    __device__ Slot reserve(const Tile &tile, const Term &term) {
+        int index = cursor.index;
+        Slot slot = cursor.take(tile, term);
+        if (lane == index || (start < slot.end && slot.input < end))
+            mbarrier_wait(shared_address(&tables.emptied[lane]), slot.lap ^ (lane >= index));
+        if (lane == index) start = slot.input, end = slot.end;
+        __syncwarp();
+        return slot;
+    }
+
+    // A multiprocessor's loads queue up, so gathered rows would be late behind later slots' weights.
+    __device__ void keep_abreast(const Link &link, int t) const {
+        if (t == MAIN && link.source_rows) sync_threads(LOADERS, 2 * WARP);
+    }
+};
+
+class WeightLoader : Loader {
+    __device__ void load(const Tile &tile, const Link &link, const Term &term, const Slot &slot,
+                         int step) const {
+        int matrix = term.shared ? 0 : tile.group;
+        if (term.tiles) {
+            // A tile's second panel may lie past the matrix. Its sums are then never written.
+            int panels = ceil_div(link.out.cols, PANEL), first = tile.first_col / PANEL;
+            int count = min(link.width / PANEL, panels - first);
+            int bytes = min(term.slot_steps, term.steps - step) * nvfp4::TILE_BYTES;
+            mbarrier_arrive_expecting(slot.filled, count * bytes);
+#pragma unroll 1
+            for (int p = 0; p < count; p++) {
+                int64_t index = (int64_t(matrix) * panels + first + p) * term.steps + step;
+                bulk_load_once(slot.weights + p * term.slot_steps * nvfp4::TILE_BYTES,
+                               term.tiles + index * nvfp4::TILE_BYTES, bytes, slot.filled);
+            }
+            return;
+        }
+        mbarrier_arrive_expecting(slot.filled, term.weight_bytes);
+        if (term.weight_bytes)
+            tma_load(slot.weights, plan.maps[term.weight_map], link.transposed ? tile.first_col : 0,
+                     link.transposed ? 0 : tile.first_col, step, matrix, slot.filled,
+                     link.grouped && !term.shared);
+    }
+
+  public:
+    __device__ WeightLoader(const Plan &plan, Cursor cursor) : Loader{plan, cursor} {}
+
+    __device__ void run() {
+        for (;;) {
+            sync_threads(LOADERS, 2 * WARP);
+            const Tile tile = tables.headers[cursor.index].tile;
+            if (tile.rows == 0) break;
+            const Link &link = schedule.links[tile.link];
+#pragma unroll 1
+            for (int t = 0; t < TERMS; t++) {
+                const Term term = link.terms[t];
+#pragma unroll 1
+                for (int step = 0; step < term.steps; step += term.slot_steps) {
+                    Slot slot = reserve(tile, term);
+                    if (elect_one()) load(tile, link, term, slot, step);
+                    keep_abreast(link, t);
+                }
+            }
+        }
+        if (elect_one()) mbarrier_arrive(cursor.next().filled);
+    }
+};
+
+constexpr int UNCLAIMED = -1;
+
+// Of the two blocks on a multiprocessor, one claims nothing until earlier kernels have ended. So the first
+// tiles, which may be all the long ones, each get a multiprocessor to themselves.
+__device__ inline int claim_early(const Schedule &schedule) {
+    unsigned multiprocessor;
+    asm("mov.u32 %0, %%smid;" : "=r"(multiprocessor));
+    if (schedule.arrivals && atomicAdd(&schedule.arrivals[multiprocessor % Counters::MULTIPROCESSORS], 1) % 2)
+        return UNCLAIMED;
+    return atomicAdd(&schedule.claims->taken, 1);
+}
+
+class InputLoader : Loader {
+    int band_count = -1;  // of the groups, once earlier kernels have ended
+    int tiles_before = 0; // those of the links before the tile's
+    Tile tile = {};
+    int group_rows, own_row; // the latter is the input's row for the tile's row `lane`
 
     // Each lane cuts a run of groups into bands.
     __device__ void list_bands() {
+        wait_for_earlier_kernels();
         int run = ceil_div(schedule.groups, WARP), first = lane * run,
             end = min(first + run, schedule.groups);
         RowStarts starts = schedule.row_starts;
@@ -81,154 +164,101 @@ class Loader {
         __syncwarp();
     }
 
-    __device__ void wait_for_kernels() {
-        if (has_waited) return;
-        wait_for_earlier_kernels();
-        if (schedule.row_starts) list_bands();
-        has_waited = true;
-    }
-
-    __device__ SlotLayout lay_out(const Link &l, const Term &term) const {
-        if (!l.grouped) {
-            int step_pitch = l.band_rows * ROW_BYTES;
-            return {term.box_steps, ROW_BYTES, step_pitch, term.box_steps * step_pitch};
+    // Tiles are numbered by link, then by band, then by column. Past the last, the tile has no rows.
+    __device__ void find(int number) {
+        for (tile.rows = 0;; tile.link++) {
+            if (tile.link == schedule.count) return;
+            const Link &link = schedule.links[tile.link];
+            if (link.grouped && band_count < 0) list_bands();
+            int tiles = link.across * (link.grouped ? band_count : link.bands * link.out.heads);
+            if (number < tiles_before + tiles) break;
+            tiles_before += tiles;
         }
-        constexpr int PADDING = 16;
-        int alignment = term.tiles ? 128 : 1024; // bf16 weights are swizzled
-        int box_bytes = term.box_steps * (tile.rows * ROW_BYTES + term.weight_bytes);
-        int boxes = __fdividef(cursor.slot_bytes - alignment - tile.rows * PADDING + 0.5f, box_bytes);
-        int steps = boxes * term.box_steps, row_pitch = steps * ROW_BYTES + PADDING;
-        return {steps, row_pitch, ROW_BYTES, (tile.rows * row_pitch + alignment - 1) & -alignment};
-    }
-
-    // Runs of tiles are numbered by link, then by band, then by column. False past the last.
-    __device__ bool find(int number) {
-        for (;; link++) {
-            if (link == schedule.count) return false;
-            const Link &l = schedule.links[link];
-            if (l.grouped) wait_for_kernels();
-            int runs = l.runs * (l.grouped ? band_count : l.bands * l.out.heads);
-            if (number < runs_before + runs) break;
-            runs_before += runs;
-        }
-        const Link &l = schedule.links[link];
-        int band = unsigned(number - runs_before) / l.runs, group_rows = l.out.rows * l.out.heads;
-        tile.link = link;
-        tile.first_col = (number - runs_before - band * l.runs) * l.run * l.width;
-        end_col = min(tile.first_col + l.run * l.width, l.out.cols);
-        if (l.grouped) {
+        const Link &link = schedule.links[tile.link];
+        int band = unsigned(number - tiles_before) / link.across;
+        tile.first_col = (number - tiles_before - band * link.across) * link.width;
+        if (link.grouped) {
             Band b = tables.bands[band];
-            tile.group = b.group, tile.first_row = b.first_row, tile.rows = b.rows, group_rows = b.group_rows;
-            source_row = tile.first_row + lane;
-            if (l.terms[0].source_rows && lane < tile.rows) source_row = l.terms[0].source_rows[source_row];
+            tile.group = b.group, tile.first_row = b.first_row, tile.rows = tile.step_rows = b.rows;
+            group_rows = b.group_rows;
+            own_row = tile.first_row + lane;
+            if (link.source_rows && lane < tile.rows) own_row = link.source_rows[own_row];
         } else {
-            tile.group = unsigned(band) / l.bands;
-            tile.first_row = (band - tile.group * l.bands) * l.band_rows;
-            tile.rows = min(l.band_rows, l.out.rows - tile.first_row);
+            tile.group = unsigned(band) / link.bands;
+            tile.first_row = (band - tile.group * link.bands) * link.band_rows;
+            tile.rows = min(tile.step_rows = link.band_rows, link.out.rows - tile.first_row);
         }
-        for (int t = 0; t < 2; t++) tile.layouts[t] = lay_out(l, l.terms[t]);
+    }
 
-        int awaited = lane < AWAITED_KINDS ? l.awaited[lane] : NO_LINK;
-        count = nullptr;
+    __device__ void announce() {
+        mbarrier_wait(cursor.next().emptied, cursor.lap ^ 1);
+        if (elect_one()) tables.headers[cursor.index].tile = tile;
+        sync_threads(LOADERS, 2 * WARP);
+    }
+
+    // Eight lanes copy a row.
+    __device__ void copy_rows(const Term &term, const Slot &slot, int first_step) const {
+        int steps = min(term.slot_steps, ceil_div(term.cols, STEP) - first_step);
+        bool is_inside = lane % 8 * 8 < term.cols;
+        const bf16 *corner = term.in + first_step * STEP + (is_inside ? lane % 8 * 8 : 0);
+#pragma unroll 1
+        for (int top = 0; top < tile.rows; top += 4) {
+            int row = top + lane / 8;
+            const bf16 *from = corner + int64_t(__shfl_sync(ALL_LANES, own_row, row)) * term.row_stride;
+            uint32_t to = slot.input + row * ROW_BYTES;
+#pragma unroll 2
+            for (int step = 0; step < steps; step++, to += tile.rows * ROW_BYTES)
+                if (row < tile.rows) copy_async(swizzled_in(to, lane % 8), from + step * STEP, is_inside);
+        }
+    }
+
+    // Returns the next tile's number in lane 0. It is claimed only once this one can start, since a block
+    // that waits would otherwise take the tiles of blocks that are still busy.
+    __device__ int load_tile() {
+        const Link &link = schedule.links[tile.link];
+        int next_number = INT_MAX;
+        Header &header = tables.headers[cursor.index];
+        if (link.row_weights && lane < tile.rows)
+            copy_float_async(&header.row_weights[lane], link.row_weights + tile.first_row + lane);
+        if (link.terms[MAIN].tiles && lane == 0)
+            copy_float_async(&header.tensor_scale,
+                             link.tensor_scales + (link.terms[MAIN].shared ? 0 : tile.group));
+
+        // Lane t watches term t's input, so that one look serves all the terms.
+        int awaited = lane < TERMS ? link.terms[lane].awaited : NO_LINK;
+        const unsigned *count = nullptr;
+        unsigned wanted;
         if (awaited != NO_LINK) {
             const Link &other = schedule.links[awaited];
             count = schedule.done(awaited, tile.group);
-            wanted = other.across * (l.grouped ? group_rows : other.out.rows * other.out.heads);
+            wanted = other.across * (link.grouped ? group_rows : other.out.rows * other.out.heads);
         }
-        missing = __ballot_sync(ALL_LANES, count != nullptr);
-        return true;
-    }
-
-    // Whether another link has written what the tile reads as `kind`. One look serves all the kinds.
-    __device__ bool is_written(int kind) {
-        if (!has_waited) return false;
-        if (!(missing >> kind & 1)) return true;
-        unsigned before = missing;
-        missing = __ballot_sync(ALL_LANES, count && load_acquire(count) != wanted);
-        if (missing != before) fence_global_async_proxy();
-        return !(missing >> kind & 1);
-    }
-
-    __device__ void load_weights(const Cursor &at, const Term &term, const SlotLayout &layout, int step,
-                                 bool starts_tile) const {
-        const Link &l = schedule.links[link];
-        int steps = min(layout.steps, term.steps - step), matrix = term.shared ? 0 : tile.group;
-        uint32_t to = shared_address(at.memory()) + layout.weights_offset;
-        mbarrier_wait(at.emptied(), at.lap ^ 1);
-        if (!elect_one()) return;
-        if (starts_tile) tables.tiles[at.slot] = tile;
-        if (term.tiles) {
-            // A tile's second panel may lie past the matrix. Its sums are then never written.
-            int panels = ceil_div(l.out.cols, PANEL), first = tile.first_col / PANEL;
+        auto look = [&] { return __ballot_sync(ALL_LANES, count && load_acquire(count) != wanted); };
+        unsigned missing = band_count >= 0 ? look() : __ballot_sync(ALL_LANES, count != nullptr);
 #pragma unroll 1
-            for (int p = first; p < min(first + l.width / PANEL, panels);
-                 p++, to += layout.steps * nvfp4::TILE_BYTES) {
-                int64_t index = (int64_t(matrix) * panels + p) * term.steps + step;
-                mbarrier_expect(at.filled(), steps * nvfp4::TILE_BYTES);
-                bulk_load_once(to, term.tiles + index * nvfp4::TILE_BYTES, steps * nvfp4::TILE_BYTES,
-                               at.filled());
-            }
-            return;
-        }
-        int box_bytes = term.box_steps * term.weight_bytes;
+        for (int t = 0; t < TERMS; t++, own_row = tile.first_row + lane) {
+            const Term term = link.terms[t];
+            int first_step = t == GATE ? tile.first_col / STEP : 0;
 #pragma unroll 1
-        for (int end = step + steps; step < end; step += term.box_steps, to += box_bytes) {
-            mbarrier_expect(at.filled(), box_bytes);
-            tma_load(to, plan.maps[term.weight_map], l.transposed ? tile.first_col : 0,
-                     l.transposed ? 0 : tile.first_col, step, matrix, at.filled(), l.grouped && !term.shared);
-        }
-    }
-
-    // Returns the bytes that the slot's barrier must expect.
-    __device__ int load_input(const Term &term, const SlotLayout &layout, int row, int step) const {
-        uint32_t to = shared_address(cursor.memory());
-        if (!schedule.links[link].grouped) {
-            if (elect_one())
-                tma_load(to, plan.maps[term.in_map], 0, tile.first_row, step, tile.group, cursor.filled());
-            return layout.weights_offset;
-        }
-        int bytes = min(layout.steps * STEP, term.cols - step * STEP) * sizeof(bf16);
-        if (lane < tile.rows)
-            bulk_load(to + lane * layout.row_pitch, term.in + int64_t(row) * term.row_stride + step * STEP,
-                      bytes, cursor.filled());
-        return tile.rows * bytes;
-    }
-
-    // The weights run ahead while the input isn't ready. Near the end of a run, the next is claimed.
-    __device__ void load_term(int t, const SlotLayout layout, int &next_number) {
-        const Link &l = schedule.links[link];
-        const Term term = l.terms[t];
-        Cursor ahead = cursor;
-        bool is_ready = false, is_last_term = t == 1 || l.terms[1].steps == 0;
-        bool claims = !schedule.claims_once && t == 0 && tile.first_col + l.width >= end_col;
-#pragma unroll 1
-        for (int step = 0, loaded = 0; step < term.steps;) {
-            if (loaded < min(term.steps, step + (is_ready ? 1 : SLOTS * layout.steps))) {
-                load_weights(ahead, term, layout, loaded, t == 0 && loaded == 0);
-                ahead.advance();
-                loaded += layout.steps;
-            } else if (!is_ready) {
-                wait_for_kernels();
-            }
-            if (!is_ready && !(is_ready = is_written(t))) continue;
-            int bytes = load_input(term, layout, t ? tile.first_row + lane : source_row, step);
-            step += layout.steps;
-            if (claims && step >= term.steps && lane == 0)
-                next_number = atomicAdd(&schedule.claims->taken, 1);
-            if (is_last_term && step >= term.steps)
-                while (!is_written(GATE)) {
+            for (int step = 0; step < term.steps; step += term.slot_steps) {
+                Slot slot = reserve(tile, term);
+                wait_for_earlier_kernels();
+                while (missing >> t & 1) missing = look();
+                if (link.grouped) {
+                    copy_rows(term, slot, first_step + step);
+                } else if (elect_one()) {
+                    if (step == 0 && term.awaited != NO_LINK) fence_global_async_proxy();
+                    mbarrier_expect(slot.filled, term.slot_steps * tile.step_rows * ROW_BYTES);
+                    tma_load(slot.input, plan.maps[term.in_map], 0, tile.first_row, first_step + step,
+                             tile.group, slot.filled);
                 }
-            __syncwarp();
-            if (elect_one()) mbarrier_arrive_expecting(cursor.filled(), bytes);
-            cursor.advance();
+                mbarrier_arrive_after_copies(slot.filled);
+                keep_abreast(link, t);
+            }
+            if (t == MAIN && !schedule.claims_once && lane == 0)
+                next_number = atomicAdd(&schedule.claims->taken, 1);
         }
-    }
-
-    __device__ void announce_end() {
-        mbarrier_wait(cursor.emptied(), cursor.lap ^ 1);
-        if (!elect_one()) return;
-        tables.tiles[cursor.slot].rows = 0;
-        mbarrier_arrive(cursor.filled());
+        return next_number;
     }
 
     // Every count is awaited by some loader, so none changes after the last loader has finished.
@@ -240,23 +270,24 @@ class Loader {
     }
 
   public:
-    __device__ Loader(const Plan &plan, Cursor cursor)
-        : plan(plan), tables(*cursor.tables), schedule(tables.schedule), cursor(cursor) {}
+    __device__ InputLoader(const Plan &plan, Cursor cursor) : Loader{plan, cursor} {}
 
-    // The first run's number is in lane 0.
+    // The first tile's number is in lane 0.
     __device__ void run(int number) {
-        while (find(__shfl_sync(ALL_LANES, number, 0))) {
-            const Link &l = schedule.links[link];
-            number = INT_MAX;
-#pragma unroll 1
-            for (; tile.first_col < end_col; tile.first_col += l.width)
-#pragma unroll 1
-                for (int t = 0; t < 2 && l.terms[t].steps; t++)
-                    load_term(t, t ? tile.layouts[1] : tile.layouts[0], number);
+        if (__shfl_sync(ALL_LANES, number, 0) == UNCLAIMED) {
+            wait_for_earlier_kernels();
+            if (lane == 0) number = atomicAdd(&schedule.claims->taken, 1);
         }
-        wait_for_kernels();
-        announce_end();
+        for (;; number = load_tile()) {
+            find(__shfl_sync(ALL_LANES, number, 0));
+            announce();
+            if (tile.rows == 0) break;
+        }
+        mbarrier_arrive_after_copies(cursor.next().filled);
+        wait_for_earlier_kernels();
         clear_counters(*schedule.claims);
+        copy_async_commit();
+        copy_async_wait<0>(); // a loader must outlive its copies
     }
 };
 

@@ -1,4 +1,4 @@
-// Hopper's warpgroup matmul in bf16: D [64, N] += A [64, 16] B [16, N], for N a multiple of 16.
+// Hopper's warpgroup matmul in bf16: D [64, N] += A [64, 16] B [16, N], for N of 8 or a multiple of 16.
 //
 // Lane l of warp w of the warpgroup has row r = 16 w + l / 4 and column c = 2 (l % 4). It holds
 //   d[4 j + 2 h + i] = D[r + 8 h, 8 j + c + i], and
@@ -52,25 +52,27 @@ struct Wgmma;
 
 // Inline PTX numbers its operands, so each width spells out its own.
 // clang-format off
-#define WGMMA_D8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
-                    "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define WGMMA_D16 WGMMA_D8(0)
-#define WGMMA_D32 WGMMA_D16, WGMMA_D8(8)
-#define WGMMA_D48 WGMMA_D32, WGMMA_D8(16)
-#define WGMMA_D64 WGMMA_D48, WGMMA_D8(24)
-#define WGMMA_D80 WGMMA_D64, WGMMA_D8(32)
-#define WGMMA_D96 WGMMA_D80, WGMMA_D8(40)
-#define WGMMA_D112 WGMMA_D96, WGMMA_D8(48)
-#define WGMMA_D128 WGMMA_D112, WGMMA_D8(56)
-#define WGMMA_D144 WGMMA_D128, WGMMA_D8(64)
-#define WGMMA_D160 WGMMA_D144, WGMMA_D8(72)
-#define WGMMA_D176 WGMMA_D160, WGMMA_D8(80)
-#define WGMMA_D192 WGMMA_D176, WGMMA_D8(88)
-#define WGMMA_D208 WGMMA_D192, WGMMA_D8(96)
-#define WGMMA_D224 WGMMA_D208, WGMMA_D8(104)
-#define WGMMA_D240 WGMMA_D224, WGMMA_D8(112)
-#define WGMMA_D256 WGMMA_D240, WGMMA_D8(120)
-#define WGMMA_NAMES16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define WGMMA_FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define WGMMA_EIGHT(i) WGMMA_FOUR(i), WGMMA_FOUR(i + 4)
+#define WGMMA_D8 WGMMA_FOUR(0)
+#define WGMMA_D16 WGMMA_EIGHT(0)
+#define WGMMA_D32 WGMMA_D16, WGMMA_EIGHT(8)
+#define WGMMA_D48 WGMMA_D32, WGMMA_EIGHT(16)
+#define WGMMA_D64 WGMMA_D48, WGMMA_EIGHT(24)
+#define WGMMA_D80 WGMMA_D64, WGMMA_EIGHT(32)
+#define WGMMA_D96 WGMMA_D80, WGMMA_EIGHT(40)
+#define WGMMA_D112 WGMMA_D96, WGMMA_EIGHT(48)
+#define WGMMA_D128 WGMMA_D112, WGMMA_EIGHT(56)
+#define WGMMA_D144 WGMMA_D128, WGMMA_EIGHT(64)
+#define WGMMA_D160 WGMMA_D144, WGMMA_EIGHT(72)
+#define WGMMA_D176 WGMMA_D160, WGMMA_EIGHT(80)
+#define WGMMA_D192 WGMMA_D176, WGMMA_EIGHT(88)
+#define WGMMA_D208 WGMMA_D192, WGMMA_EIGHT(96)
+#define WGMMA_D224 WGMMA_D208, WGMMA_EIGHT(104)
+#define WGMMA_D240 WGMMA_D224, WGMMA_EIGHT(112)
+#define WGMMA_D256 WGMMA_D240, WGMMA_EIGHT(120)
+#define WGMMA_NAMES8 "%0, %1, %2, %3"
+#define WGMMA_NAMES16 WGMMA_NAMES8 ", %4, %5, %6, %7"
 #define WGMMA_NAMES32 WGMMA_NAMES16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define WGMMA_NAMES48 WGMMA_NAMES32 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define WGMMA_NAMES64 WGMMA_NAMES48 ", %24, %25, %26, %27, %28, %29, %30, %31"
@@ -109,6 +111,7 @@ struct Wgmma;
         }                                                                                                    \
     };
 
+WGMMA_DEFINE(8, 4, 5, 6, 7, 8, 9, 10)
 WGMMA_DEFINE(16, 8, 9, 10, 11, 12, 13, 14)
 WGMMA_DEFINE(32, 16, 17, 18, 19, 20, 21, 22)
 WGMMA_DEFINE(48, 24, 25, 26, 27, 28, 29, 30)
