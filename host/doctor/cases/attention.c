@@ -337,6 +337,9 @@ void attention_cases(void) {
         {2, 1, 136, 0, 0, {"large, decoded", 14, 3, 9, false, 1100, 14}},
         {12, 1, 72, 0, 0, {"large, decoded", 16, 1, 9, false, 900, 16}, 0, true},
         {2, 1, 72, 0, 0, {"large, decoded", 10, 1, 9, false, 1100, 10}, 700},
+        // Too many heads for clusters. Their replays sum the values by one panel, and by two.
+        {40, 1, 272, 264, 140, {"large, spread", 8, 1, 9, false, 150, 8}},
+        {16, 1, 576, 512, 140, {"large, spread", 20, 1, 9, false, 150, 20}},
         {8, 1, 64, 0, 0, {"large, with shared prompts", 40, 1, 12, false, 1030, 21}, 0, true},
         {8, 1, 64, 0, 0, {"large, with shared prompts", 16, 100, 200, false, 300, 8}, 128, true},
         {4, 1, 16, 0, 0, {"large, of several spans", 9, 300, 1500, true}, 131},

@@ -94,6 +94,11 @@ void routing_cases(void) {
         {{256, 8, 1, 1, true, 2.5f, .first_held = 192, 64}, 300},
         {{256, 8, 8, 4, true, 2.5f, .first_held = 64, 64}, 130, .is_replayed = true},
         {{60, 4, 1, 1, false, 1, .softmax = true}, 45, .is_replayed = true},
+        // Few tokens have a kernel of their own.
+        {{128, 8, 1, 1, true, 1, .softmax = true}, 16},
+        {{256, 8, 8, 4, true, 2.5f, .first_held = 64, 64}, 12, .is_replayed = true},
+        {{385, 40, 1, 1, false, 2}, 3},
+        {{1024, 10, 1, 1, true, 1, .softmax = true}, 16},
     };
     for (const RoutingCase *c = cases; c < cases + COUNT_OF(cases); c++)
         run_case(routing_case, c, "route %d tokens to %d of %d experts in %d groups%s", c->tokens,
