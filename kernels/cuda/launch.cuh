@@ -14,7 +14,7 @@ __device__ inline void let_next_kernel_start() {
 }
 
 // Until it has called this, an overlapped kernel may read only weights, uploads and a Segment's settled keys,
-// and write nothing. No overlapped kernel writes weights.
+// and write only the counters that deal out its tiles. No overlapped kernel writes weights.
 __device__ inline void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -25,11 +25,10 @@ __global__ __launch_bounds__(THREADS, MOST_RESIDENT) void chain_kernel(const __g
     if (threadIdx.x == INPUT_WARP * WARP) first_tile = claim_early(schedule);
 
     // Each miss of the constant cache would add to a tile's latency.
-    int chunks = (offsetof(Schedule, links) + schedule.count * sizeof(Link)) / sizeof(uint4);
-#pragma unroll 1
-    for (int i = threadIdx.x; i < chunks; i += THREADS)
-        reinterpret_cast<uint4 *>(&tables.schedule)[i] =
-            load_generic(reinterpret_cast<const uint4 *>(&schedule) + i);
+    static_assert(sizeof schedule <= THREADS * sizeof(uint4));
+    if (threadIdx.x < sizeof schedule / sizeof(uint4))
+        reinterpret_cast<uint4 *>(&tables.schedule)[threadIdx.x] =
+            load_generic(reinterpret_cast<const uint4 *>(&schedule) + threadIdx.x);
     if (threadIdx.x < SLOTS) {
         mbarrier_init(shared_address(&tables.filled[threadIdx.x]), 1 + WARP); // the weights, and the input
         mbarrier_init(shared_address(&tables.emptied[threadIdx.x]), WARPGROUP);

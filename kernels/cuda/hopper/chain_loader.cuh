@@ -1,5 +1,5 @@
 // The two loading warps of a chain. One claims tiles, waits for the tiles that they read, and copies their
-// input. The other copies their weights, without waiting for other tiles or kernels.
+// input. The other copies their weights, and runs ahead unless the input is gathered.
 #pragma once
 
 #include <climits>
@@ -126,6 +126,11 @@ class WeightLoader : Loader {
 
 constexpr int UNCLAIMED = -1;
 
+// The compiler would share an atomicAdd among the warp, and wait for it at once.
+__device__ inline int claim(const Schedule &schedule) {
+    return atomicInc(&schedule.claims->taken, INT_MAX);
+}
+
 // Of the two blocks on a multiprocessor, one claims nothing until earlier kernels have ended. So the first
 // tiles, which may be all the long ones, each get a multiprocessor to themselves.
 __device__ inline int claim_early(const Schedule &schedule) {
@@ -133,7 +138,7 @@ __device__ inline int claim_early(const Schedule &schedule) {
     asm("mov.u32 %0, %%smid;" : "=r"(multiprocessor));
     if (schedule.arrivals && atomicAdd(&schedule.arrivals[multiprocessor % Counters::MULTIPROCESSORS], 1) % 2)
         return UNCLAIMED;
-    return atomicAdd(&schedule.claims->taken, 1);
+    return claim(schedule);
 }
 
 class InputLoader : Loader {
@@ -198,17 +203,22 @@ class InputLoader : Loader {
 
     // Eight lanes copy a row.
     __device__ void copy_rows(const Term &term, const Slot &slot, int first_step) const {
+        constexpr int AT_ONCE = 3;
         int steps = min(term.slot_steps, ceil_div(term.cols, STEP) - first_step);
         bool is_inside = lane % 8 * 8 < term.cols;
-        const bf16 *corner = term.in + first_step * STEP + (is_inside ? lane % 8 * 8 : 0);
+        int first_col = first_step * STEP + (is_inside ? lane % 8 * 8 : 0), pitch = tile.rows * ROW_BYTES;
 #pragma unroll 1
         for (int top = 0; top < tile.rows; top += 4) {
             int row = top + lane / 8;
-            const bf16 *from = corner + int64_t(__shfl_sync(ALL_LANES, own_row, row)) * term.row_stride;
+            auto *from = reinterpret_cast<const char *>(term.in + first_col) +
+                         int64_t(__shfl_sync(ALL_LANES, own_row, row)) * int(term.row_stride * sizeof(bf16));
             uint32_t to = slot.input + row * ROW_BYTES;
-#pragma unroll 2
-            for (int step = 0; step < steps; step++, to += tile.rows * ROW_BYTES)
-                if (row < tile.rows) copy_async(swizzled_in(to, lane % 8), from + step * STEP, is_inside);
+#pragma unroll 1
+            for (int left = row < tile.rows ? steps : 0; left > 0;
+                 left -= AT_ONCE, from += AT_ONCE * ROW_BYTES)
+#pragma unroll
+                for (int i = 0; i < AT_ONCE; i++, to += pitch)
+                    if (i < left) copy_async(swizzled_in(to, lane % 8), from + i * ROW_BYTES, is_inside);
         }
     }
 
@@ -255,8 +265,7 @@ class InputLoader : Loader {
                 mbarrier_arrive_after_copies(slot.filled);
                 keep_abreast(link, t);
             }
-            if (t == MAIN && !schedule.claims_once && lane == 0)
-                next_number = atomicAdd(&schedule.claims->taken, 1);
+            if (t == MAIN && !schedule.claims_once && lane == 0) next_number = claim(schedule);
         }
         return next_number;
     }
@@ -276,7 +285,7 @@ class InputLoader : Loader {
     __device__ void run(int number) {
         if (__shfl_sync(ALL_LANES, number, 0) == UNCLAIMED) {
             wait_for_earlier_kernels();
-            if (lane == 0) number = atomicAdd(&schedule.claims->taken, 1);
+            if (lane == 0) number = claim(schedule);
         }
         for (;; number = load_tile()) {
             find(__shfl_sync(ALL_LANES, number, 0));

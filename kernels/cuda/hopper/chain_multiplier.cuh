@@ -166,7 +166,7 @@ __device__ inline void send_signals(const Tables &tables) {
 }
 
 __device__ __forceinline__ void multiply_tiles(Cursor cursor) {
-    Thread thread = {warp_uniform(threadIdx.x / WARP), int(threadIdx.x % WARP)};
+    Thread thread = {warp_uniform(threadIdx.x / WARP), int(fresh_lane() % unsigned(WARP))};
     const Schedule &schedule = cursor.tables.schedule;
     int turn = 0;
     auto signal = [&](unsigned *count, int rows) {

@@ -71,27 +71,23 @@ struct Rounded {
 
     // SwiGLU, of which these are the ups. Their gates start at `col` of the slot's row at `gate_row`, and
     // lane r has row r's weight.
-    __device__ void activate(uint32_t gate_row, const Link &link, int col, const Patch &patch,
-                             float row_weight) {
+    template <typename Swiglu>
+    __device__ void activate(uint32_t gate_row, int col, const Patch &patch, float row_weight,
+                             Swiglu swiglu) {
         int lane = patch.lane;
-        Clamp clamp = link.clamp;
+        gate_row += (lane / 16 * 8 + lane % 8) * ROW_BYTES;
+        uint32_t gates[4];
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            uint32_t gates[4];
-            load_matrices<true>(gates,
-                                swizzled_in(gate_row + (16 * half + lane / 16 * 8 + lane % 8) * ROW_BYTES,
-                                            col / 8 + lane / 8 % 2));
-#pragma unroll
-            for (int i = 0; i < 4; i++) {
-                int row = 16 * half + i / 2 * 8;
-                if (i % 2 == 0 && row >= patch.rows) return;
-                auto value = [&](float gate, float up, int own) {
-                    float weight = __shfl_sync(ALL_LANES, row_weight, row + lane % 4 * 2 + own);
-                    return clamp.limit > 0 ? clamped_swiglu_value(gate, up, clamp)
-                                           : swiglu_value(gate, up, weight);
-                };
-                float2 gate = unpack_bf16(gates[i]), up = unpack_bf16(words[4 * half + i]);
-                words[4 * half + i] = pack_bf16(value(gate.x, up.x, 0), value(gate.y, up.y, 1));
+        for (int j = 0; j < PATCH_ROWS / 8 && 8 * j < patch.rows; j++) {
+            if (j % 2 == 0)
+                load_matrices<true>(gates, swizzled_in(gate_row + j * ALIGNMENT, col / 8 + lane / 8 % 2));
+            float weights[2];
+            for (int i = 0; i < 2; i++)
+                weights[i] = __shfl_sync(ALL_LANES, row_weight, 8 * j + lane % 4 * 2 + i);
+            for (int h = 0; h < 2; h++) {
+                float2 gate = unpack_bf16(gates[j % 2 * 2 + h]), up = unpack_bf16(words[2 * j + h]);
+                words[2 * j + h] =
+                    pack_bf16(swiglu(gate.x, up.x, weights[0]), swiglu(gate.y, up.y, weights[1]));
             }
         }
     }
@@ -124,7 +120,16 @@ __device__ __forceinline__ void write_tile(Results &sums, Cursor &cursor, const 
             rounded.store(element(out, row, head, col), out.row_stride, patch);
             if (hidden) {
                 int gate_row = patch.first_col / STEP * tile.step_rows + patch.first_row;
-                rounded.activate(gates.input + gate_row * ROW_BYTES, link, col % STEP, patch, row_weight);
+                auto activate = [&](auto swiglu) {
+                    rounded.activate(gates.input + gate_row * ROW_BYTES, col % STEP, patch, row_weight,
+                                     swiglu);
+                };
+                if (Clamp clamp = link.clamp; clamp.limit > 0)
+                    activate(
+                        [=](float gate, float up, float) { return clamped_swiglu_value(gate, up, clamp); });
+                else
+                    activate(
+                        [](float gate, float up, float weight) { return swiglu_value(gate, up, weight); });
                 rounded.store(hidden + int64_t(row) * link.hidden_stride + col, link.hidden_stride, patch);
             }
         }
